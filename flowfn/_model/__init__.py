@@ -1,0 +1,1 @@
+"""Plain data: records, outcomes, policies and errors. No I/O."""

@@ -1,0 +1,75 @@
+"""The errors and warnings that flowfn raises."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from flowfn._model.outcome import Outcome
+
+
+class FlowError(Exception):
+    """The base of flowfn's own errors."""
+
+
+class UsageError(FlowError, RuntimeError):
+    """flowfn was called in a way that cannot work."""
+
+
+class LimitExceeded(FlowError, ValueError):
+    """A thread id, or the nesting of scopes, is over its limit."""
+
+
+class UnknownThread(FlowError, LookupError):
+    """The checkpointer has no such thread."""
+
+
+class ThreadConflict(FlowError):
+    """The request does not fit what the thread holds: its flow, its arguments or its status."""
+
+
+class ThreadBusy(FlowError):
+    """Another executor has the thread."""
+
+
+class LeaseLost(ThreadBusy):
+    """This executor lost the thread in the middle of an attempt, and recorded nothing more."""
+
+
+class RunCancelled(FlowError):
+    """The run was cancelled, so it has no value."""
+
+
+class RunPaused(FlowError):
+    """The run has no value yet, because it waits. `outcome` says for what."""
+
+    def __init__(self, message: str, outcome: Outcome[Any]) -> None:
+        super().__init__(message)
+        self.outcome = outcome
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.outcome)
+
+
+class ReplayMismatch(FlowError):
+    """The code no longer makes the calls that the journal recorded. The run is unharmed."""
+
+
+class InvalidAnswer(FlowError, ValueError):
+    """An answer was refused, and the interrupt still waits."""
+
+
+class InterruptClosed(FlowError):
+    """The interrupt no longer waits: it has another answer, timed out or was withdrawn."""
+
+
+class StorageError(FlowError):
+    """The checkpointer could not be opened, read or written."""
+
+
+class SerializationError(FlowError):
+    """A value cannot be stored, or a stored one cannot be loaded."""
+
+
+class FlowWarning(UserWarning):
+    """The flow runs now, but may not replay."""
