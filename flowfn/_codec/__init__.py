@@ -1,0 +1,1 @@
+"""Values to bytes and back, and their previews, fingerprints and schemas."""

@@ -1,0 +1,225 @@
+"""What identifies a call: its arguments, bound to the signature and fingerprinted."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import struct
+from collections.abc import Callable, Iterable, Mapping
+from hashlib import blake2b
+from typing import Any
+from zlib import crc32
+
+from flowfn._codec.classes import MISSING, attributes_of, fields_of, name_of
+from flowfn._codec.encoding import SCALARS, text
+from flowfn._codec.fingerprint import Resolver, Walk, fingerprint
+from flowfn._codec.kinds import is_wrapper
+from flowfn._codec.objects import Receiver
+from flowfn._codec.preview import clip, preview
+from flowfn._codec.signatures import Parameters
+from flowfn._model.errors import UsageError
+
+_PREVIEW_LIMIT = 120
+_HINT = struct.Struct("<BH")  # a hash of the parameter's name, and one of its argument
+_pack_hint = _HINT.pack
+# Copying a hasher is quicker than making one.
+_new_hasher = blake2b(digest_size=16).copy
+
+
+@functools.lru_cache(maxsize=4096)
+def _label(name: str) -> tuple[bytes, int]:
+    encoded = text(name)
+    return encoded, crc32(encoded) & 0xFF
+
+
+class Call:
+    """One call. `digest` identifies it, and `hints` lets a later call say how it differs."""
+
+    __slots__ = ("_binder", "_counted", "_shown", "_watched", "digest", "hints", "watches")
+
+    def __init__(
+        self,
+        binder: Binder,
+        shown: dict[str, Any],
+        counted: dict[str, Any],
+        resolver: Resolver | None,
+    ) -> None:
+        self._binder = binder
+        self._shown = shown
+        self._counted = counted
+        self._watched: list[tuple[str, Walk, bytes]] = []
+        hasher = _new_hasher()
+        hints = b""
+        for name in sorted(counted) if len(counted) > 1 else counted:
+            value = counted[name]
+            if scalar := SCALARS.get(type(value)):
+                encoded = scalar(value)
+            else:
+                walk = Walk(resolver)
+                encoded = walk.encode(value)
+                if walk.found_mutable and counted is shown and type(value) is not Receiver:
+                    self._watched.append((name, walk.again(), encoded))
+            label, mark = _label(name)
+            hasher.update(label + encoded)
+            hints += _pack_hint(mark, crc32(encoded) & 0xFFFF)
+        self.digest: bytes = hasher.digest()
+        self.hints: bytes = hints
+        self.watches: bool = bool(self._watched)
+
+    def preview(self) -> str:
+        """The arguments as they might be written, such as `day='2026-03-01', n=3`."""
+        shown = self._shown
+        limit = _PREVIEW_LIMIT if len(shown) < 2 else max(_PREVIEW_LIMIT // len(shown), 40)
+        line = ""
+        for name, value in shown.items():
+            if type(value) is Receiver:
+                continue
+            if name[:1] == "*" and name[:2] != "**":
+                part = ", ".join([preview(item, limit) for item in value[:40]])
+            else:
+                part = f"{name}={preview(value, limit)}"
+            line = f"{line}, {part}" if line else part
+            if len(line) > _PREVIEW_LIMIT:
+                break
+        return clip(line, _PREVIEW_LIMIT)
+
+    def differing(self, stored_hints: bytes) -> list[str]:
+        """The parameters whose arguments differ from those of the call that left these hints."""
+        whole = len(stored_hints) - len(stored_hints) % _HINT.size
+        stored = list(_HINT.iter_unpack(stored_hints[:whole]))
+        own = dict(zip(sorted(self._counted), _HINT.iter_unpack(self.hints), strict=True))
+        names = [name for name in self._counted if own[name] not in stored]
+        # These were given then, and are left out or at their default now.
+        gone = {mark for mark, _ in stored} - {mark for mark, _ in own.values()}
+        names += [name for name in self._binder.names if _label(name)[1] in gone]
+        return [name.lstrip("*") for name in names]
+
+    def changed(self, result: object, resolver: Resolver | None = None) -> list[str]:
+        """The data arguments that the task changed in place and did not return.
+
+        Objects that are not data count as they did at the call, so the resolver is not asked.
+        """
+        return [
+            name.lstrip("*")
+            for name, walk, encoded in self._watched
+            if (value := self._counted[name]) is not result
+            and walk.again().encode(value) != encoded
+            and not _is_returned(name, value, result)
+        ]
+
+
+def _is_returned(name: str, value: Any, result: object) -> bool:
+    members: Iterable[object] = ()
+    if isinstance(result, dict):
+        members = result.values()
+    elif isinstance(result, list | tuple | set | frozenset):
+        members = result
+    elif fields_of(type(result)):
+        members = attributes_of(result).values()
+    returned = {id(result), *map(id, members)}
+    if name[:1] == "*" and name[:2] != "**":
+        return all(id(item) in returned for item in value if _is_mutable(item))
+    return id(value) in returned
+
+
+def _is_mutable(value: object) -> bool:
+    walk = Walk(lambda *_: b"")
+    walk.encode(value)
+    return walk.found_mutable
+
+
+class Binder:
+    """Makes a `Call` of each call of one function."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        *,
+        key: Callable[..., object] | None = None,
+        ignore: Iterable[str] = (),
+    ) -> None:
+        self._key = key
+        self._args: tuple[Any, ...] = ()
+        self._kwargs: dict[str, Any] = {}
+        while isinstance(fn, functools.partial):
+            self._args = (*fn.args, *self._args)
+            self._kwargs = {**fn.keywords, **self._kwargs}
+            fn = fn.func
+        self._name = name_of(fn) or name_of(type(fn))
+        self._parameters = parameters = Parameters(fn)
+        # A decorator may supply arguments itself, or take more than the function under it.
+        self._outer = Parameters(fn, follow_wrapped=False) if is_wrapper(fn) else parameters
+        self._receiver = _receiver_of(fn)
+        self._has_self = self._receiver is not MISSING or parameters.positional[:1] == ["self"]
+        self._ignored = self._check_ignored([ignore] if isinstance(ignore, str) else list(ignore))
+        self.names = [*parameters.names, "*" + parameters.rest]
+
+    def _check_ignored(self, names: list[str]) -> frozenset[str]:
+        parameters = self._parameters
+        known = parameters.names + ["self"] * (self._receiver is not MISSING)
+        unknown = [name for name in names if name not in known]
+        if unknown and not parameters.rest_keywords:
+            raise UsageError(
+                f"ignore= names {', '.join(map(repr, unknown))}, which {self._name}() does not "
+                f"take. Its parameters are: {', '.join(known) or 'none'}."
+            )
+        return frozenset("*" + name if name == parameters.rest else name for name in names)
+
+    def call(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], resolver: Resolver | None = None
+    ) -> Call:
+        """Fingerprint a call, or raise the `TypeError` that making it would raise."""
+        all_args = (*self._args, *args) if self._args else args
+        all_kwargs = {**self._kwargs, **kwargs} if self._kwargs else kwargs
+        parameters = self._parameters
+        bound = parameters.bind(all_args, all_kwargs)
+        if bound is None:
+            parameters = self._outer
+            bound = parameters.bind(all_args, all_kwargs)
+            if bound is None:
+                raise parameters.misfit(self._name, all_args, all_kwargs)
+        if self._has_self:
+            receiver = bound.get("self", self._receiver)
+            if receiver is not MISSING:
+                bound["self"] = Receiver(receiver)
+        if self._ignored:
+            bound = {name: value for name, value in bound.items() if not self._ignores(name)}
+        if self._key is not None:
+            return Call(self, bound, {"key": self._key(*args, **kwargs)}, resolver)
+        if defaults := parameters.defaults:
+            for name in defaults.keys() & bound.keys():
+                if _is_default(bound[name], defaults[name]):
+                    del bound[name]
+        return Call(self, bound, bound, resolver)
+
+    def _ignores(self, name: str) -> bool:
+        if name in self._ignored:
+            return True
+        parameters = self._parameters
+        is_extra = name not in self.names and name != "self"
+        return is_extra and parameters.rest_keywords in self._ignored
+
+
+def _receiver_of(fn: Any) -> object:
+    """The object whose state a callable works on: a method's `self`, or the callable itself."""
+    while not inspect.ismethod(fn) and not inspect.isclass(fn) and is_wrapper(fn):
+        fn = fn.__wrapped__
+    if inspect.ismethod(fn) or inspect.isbuiltin(fn):
+        owner = fn.__self__
+        return MISSING if owner is None or inspect.ismodule(owner) else owner
+    return MISSING if inspect.isroutine(fn) or inspect.isclass(fn) else fn
+
+
+def _is_default(value: object, default: object) -> bool:
+    if value is default:
+        return True
+    if type(value) is not type(default):
+        return False
+    if scalar := SCALARS.get(type(value)):
+        return scalar(value) == scalar(default)
+    # An object that is not data is the default only if it is that very object.
+    return fingerprint(value, _by_identity) == fingerprint(default, _by_identity)
+
+
+def _by_identity(obj: object, type_name: str, state: Callable[[], bytes]) -> bytes:
+    return b"%d" % id(obj)

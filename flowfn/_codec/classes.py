@@ -1,0 +1,129 @@
+"""What the codec needs to know about a class: its name, its fields and its attributes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+MISSING: Any = object()
+
+# Python 3.12 took list, set and dict comprehensions out of qualified names.
+_COMPREHENSION = re.compile(r"<(?:list|set|dict)comp>\.")
+
+
+class Field(NamedTuple):
+    """A field of a dataclass, a named tuple, an attrs class or a pydantic model."""
+
+    name: str
+    default: Any = MISSING
+    factory: Callable[..., Any] | None = None
+    factory_takes: str = ""  # "instance" or "values", if the factory has a parameter
+    init: bool = True
+    shown: bool = True
+
+
+def name_of(thing: Any) -> str:
+    """The name of a class or function, without its module, which depends on how it was run."""
+    name = str(getattr(thing, "__qualname__", None) or getattr(thing, "__name__", ""))
+    return _COMPREHENSION.sub("", name) if "comp>" in name else name
+
+
+def lineage(cls: type) -> Iterator[str]:
+    """Name a class and its bases as "package.Class", to recognise them without an import."""
+    for base in cls.__mro__:
+        yield f"{str(base.__module__).partition('.')[0]}.{base.__name__}"
+
+
+def is_pydantic(cls: type) -> bool:
+    return "pydantic.BaseModel" in lineage(cls)
+
+
+def is_frozen(cls: Any) -> bool:
+    """Whether the fields of a record class cannot be assigned."""
+    if hasattr(cls, "__dataclass_params__"):
+        return bool(cls.__dataclass_params__.frozen)
+    if is_pydantic(cls):
+        return bool(getattr(cls, "model_config", {}).get("frozen"))
+    return issubclass(cls, tuple) or cls.__setattr__.__name__ == "_frozen_setattrs"
+
+
+@functools.lru_cache(maxsize=1024)
+def fields_of(cls: Any) -> tuple[Field, ...] | None:
+    """The fields of a record class, or None for any other class."""
+    if is_pydantic(cls):
+        declared = cls.model_fields if hasattr(cls, "model_fields") else cls.__fields__
+        return tuple(_pydantic_field(name, info) for name, info in declared.items())
+    if dataclasses.is_dataclass(cls):
+        return tuple(map(_dataclass_field, dataclasses.fields(cls)))
+    if hasattr(cls, "__attrs_attrs__"):
+        return tuple(map(_attrs_field, cls.__attrs_attrs__))
+    if issubclass(cls, tuple) and hasattr(cls, "_field_defaults"):
+        return tuple(Field(name, cls._field_defaults.get(name, MISSING)) for name in cls._fields)
+    return None
+
+
+def _dataclass_field(field: dataclasses.Field[Any]) -> Field:
+    if "pydantic.FieldInfo" in lineage(type(field.default)):
+        return _pydantic_field(field.name, field.default)
+    default = MISSING if field.default is dataclasses.MISSING else field.default
+    factory = None if field.default_factory is dataclasses.MISSING else field.default_factory
+    return Field(field.name, default, factory, "", field.init, field.repr)
+
+
+def _attrs_field(field: Any) -> Field:
+    default, shown = field.default, field.repr is True
+    if "attr.Factory" in lineage(type(default)):
+        takes = "instance" if default.takes_self else ""
+        return Field(field.name, MISSING, default.factory, takes, field.init, shown)
+    if "attr._Nothing" in lineage(type(default)):
+        default = MISSING
+    return Field(field.name, default, None, "", field.init, shown)
+
+
+def _pydantic_field(name: str, info: Any) -> Field:
+    required = info.is_required() if hasattr(info, "is_required") else info.required
+    default = MISSING if required or info.default_factory else info.default
+    takes = "values" if getattr(info, "default_factory_takes_validated_data", False) else ""
+    return Field(name, default, info.default_factory, takes, True, getattr(info, "repr", True))
+
+
+@functools.lru_cache(maxsize=1024)
+def slots_of(cls: type) -> dict[str, Any]:
+    """The descriptors of what instances hold outside `__dict__`: slots, and fields kept in C."""
+    return {
+        name: member
+        for base in reversed(cls.__mro__)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType) and not name.startswith("__")
+    }
+
+
+def attributes_of(obj: object) -> dict[str, Any]:
+    """What an object holds, read without running any code of its class."""
+    try:
+        found = dict(object.__getattribute__(obj, "__dict__"))
+    except AttributeError:
+        found = {}
+    for name, slot in slots_of(type(obj)).items():
+        try:
+            found[name] = slot.__get__(obj)
+        except AttributeError:
+            continue
+    return found
+
+
+def set_attributes(obj: object, values: dict[str, Any]) -> None:
+    """The reverse of `attributes_of`. What the class no longer has a place for is left out."""
+    slots = slots_of(type(obj))
+    for name, value in values.items():
+        try:
+            if name in slots:
+                slots[name].__set__(obj, value)
+            else:
+                object.__getattribute__(obj, "__dict__")[name] = value
+        except AttributeError:
+            continue

@@ -1,0 +1,167 @@
+"""The envelope of a stored value: a tag, the serializer's bytes, and a checksum or signature."""
+
+from __future__ import annotations
+
+import hmac
+from typing import Any
+from zlib import crc32
+
+from flowfn._codec import exceptions, tagged_json
+from flowfn._codec.classes import name_of
+from flowfn._codec.preview import preview_error
+from flowfn._codec.serializers import JsonSerializer, PickleSerializer, Serializer
+from flowfn._model.errors import SerializationError, UsageError
+
+# The tag of a signed value is the capital letter.
+_PICKLE, _JSON, _CUSTOM = b"p", b"j", b"c"
+_WRITERS = {_PICKLE: "PickleSerializer", _JSON: "JsonSerializer", _CUSTOM: "a custom serializer"}
+_CHECKSUM_SIZE = 4
+_SIGNATURE_SIZE = 16
+
+
+class Codec:
+    """Stores values and errors as bytes that are checked before they are loaded.
+
+    With a secret, `bound_to` ties a value to its place, so that it cannot be moved to another.
+    """
+
+    def __init__(
+        self,
+        serializer: Serializer | None = None,
+        *,
+        secret: str | bytes | None = None,
+        max_bytes: int = 256 * 2**20,
+    ) -> None:
+        serializer = PickleSerializer() if serializer is None else serializer
+        methods = [getattr(serializer, name, None) for name in ("dumps", "loads")]
+        if isinstance(serializer, type) or not all(map(callable, methods)):
+            raise UsageError(
+                f"serializer= takes an object with dumps() and loads(), such as JsonSerializer(), "
+                f"not {serializer!r}."
+            )
+        if secret is not None and not (secret and isinstance(secret, str | bytes)):
+            raise UsageError("secret= takes a str or bytes that is not empty, or None.")
+        self._serializer = serializer
+        self._secret = secret.encode() if isinstance(secret, str) else secret
+        self._max_bytes = max_bytes
+        tags: dict[type, bytes] = {PickleSerializer: _PICKLE, JsonSerializer: _JSON}
+        self._format = tags.get(type(serializer), _CUSTOM)
+        self._tag = self._format.upper() if secret else self._format
+        self._seal_size = _SIGNATURE_SIZE if secret else _CHECKSUM_SIZE
+
+    def dump(self, value: object, bound_to: bytes = b"") -> bytes:
+        payload = self._serialize(value)
+        if len(payload) > self._max_bytes:
+            raise SerializationError(
+                f"a value of type {name_of(type(value))} takes {len(payload):,} bytes, over the "
+                f"limit of {self._max_bytes:,}; store it elsewhere and pass its path or key, or "
+                f"raise max_value_bytes="
+            )
+        return b"".join((self._tag, payload, self._seal(self._tag, payload, bound_to)))
+
+    def load(self, data: bytes, bound_to: bytes = b"") -> Any:
+        data = bytes(data)
+        tag, payload, seal = data[:1], data[1 : -self._seal_size], data[-self._seal_size :]
+        if tag != self._tag:
+            self._check_foreign(tag)
+        if not hmac.compare_digest(seal, self._seal(tag, payload, bound_to)):
+            raise SerializationError(
+                "the stored value does not match its signature: it was altered or moved, or signed "
+                "with another secret="
+                if self._secret
+                else "the stored value is damaged: it does not match its checksum"
+            )
+        try:
+            return (
+                self._serializer.loads(payload) if tag == self._tag else tagged_json.loads(payload)
+            )
+        except (SerializationError, MemoryError):
+            raise
+        except Exception as error:
+            raise SerializationError(
+                f"the stored value cannot be loaded: {preview_error(error)}"
+            ) from error
+
+    def dump_error(self, error: BaseException, bound_to: bytes = b"") -> bytes:
+        """Store as much of an error as can be stored. This does not fail."""
+        try:
+            return self.dump(self._error_form(error), bound_to)
+        except MemoryError:
+            raise
+        except Exception:
+            return self._dump_outline(error, bound_to)
+
+    def load_error(self, data: bytes, bound_to: bytes = b"") -> BaseException:
+        loaded = self.load(data, bound_to)
+        if isinstance(loaded, BaseException):
+            return loaded
+        try:
+            form = tagged_json.loads(loaded.encode()) if isinstance(loaded, str) else loaded
+            return tagged_json.error_from_data(form)
+        except (SerializationError, MemoryError):
+            raise
+        except Exception as reason:
+            raise SerializationError(
+                f"the stored error cannot be rebuilt: {preview_error(reason)}"
+            ) from reason
+
+    def _error_form(self, error: BaseException) -> object:
+        if isinstance(self._serializer, PickleSerializer):
+            return error
+        form = tagged_json.error_to_data(error)
+        # A custom serializer may be there to encrypt, so errors go through it too, as a string.
+        return form if self._format == _JSON else tagged_json.dumps(form).decode()
+
+    def _dump_outline(self, error: BaseException, bound_to: bytes) -> bytes:
+        """Store only the class and text of an error that is too large or too deep."""
+        tag = self._tag
+        try:
+            if isinstance(self._serializer, PickleSerializer):
+                payload = self._serialize(exceptions.reduced_to_outline(error))
+            else:
+                form = tagged_json.dumps(tagged_json.error_to_data(error, whole=False))
+                payload = form if self._format == _JSON else self._serialize(form.decode())
+        except Exception:
+            # Every codec reads JSON. The text is left out, as the serializer cannot encrypt it.
+            tag = _JSON.upper() if self._secret else _JSON
+            payload = tagged_json.dumps({**tagged_json.class_to_data(type(error)), "args": []})
+        return b"".join((tag, payload, self._seal(tag, payload, bound_to)))
+
+    def _serialize(self, value: object) -> bytes:
+        try:
+            payload = self._serializer.dumps(value)
+        except (SerializationError, MemoryError):
+            raise
+        except Exception as error:
+            raise SerializationError(
+                f"a value of type {name_of(type(value))} cannot be stored: {preview_error(error)}"
+            ) from error
+        if not isinstance(payload, bytes):
+            raise SerializationError(
+                f"the serializer's dumps() must return bytes, not {name_of(type(payload))}"
+            )
+        return payload
+
+    def _seal(self, tag: bytes, payload: bytes, bound_to: bytes) -> bytes:
+        if self._secret is None:
+            return crc32(payload, crc32(tag)).to_bytes(_CHECKSUM_SIZE, "little")
+        signature = hmac.new(self._secret, b"%d:%b%b" % (len(bound_to), bound_to, tag), "sha256")
+        signature.update(payload)
+        return signature.digest()[:_SIGNATURE_SIZE]
+
+    def _check_foreign(self, tag: bytes) -> None:
+        """Refuse a tag that is not this codec's own, unless it is JSON, which is safe to read."""
+        written = tag.lower()
+        if written not in _WRITERS:
+            raise SerializationError(
+                "the stored value is damaged, or was written by a newer version of flowfn"
+            )
+        if self._secret and tag == written:
+            raise SerializationError("the stored value is not signed, but secret= is set")
+        if not self._secret and tag != written:
+            raise SerializationError("the stored value is signed, but no secret= is set")
+        if written != _JSON:
+            raise SerializationError(
+                f"the stored value was written by {_WRITERS[written]}, but the checkpointer now "
+                f"uses {name_of(type(self._serializer))}"
+            )

@@ -1,0 +1,196 @@
+"""Taking an exception apart, and putting it together again without calling `__init__`.
+
+Stored pickles use `blank`, `fill`, `validation_error` and `StandIn` by name, so they cannot be
+moved or renamed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from flowfn._codec.classes import attributes_of, lineage, set_attributes, slots_of
+from flowfn._codec.preview import error_text
+
+_LONGEST_STAND_IN = 10_000
+_ORIGINAL_CLASS = "_flowfn_original_class"
+
+Storable = Callable[[object], bool]
+
+
+class StandIn:
+    """Prints as the value that could not be stored did."""
+
+    def __init__(self, text: str, representation: str) -> None:
+        self.text = text
+        self.representation = representation
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __repr__(self) -> str:
+        return self.representation
+
+
+def _printed(value: object) -> list[str]:
+    try:
+        return [str(value)[:_LONGEST_STAND_IN], repr(value)[:_LONGEST_STAND_IN]]
+    except Exception:
+        return [f"<{type(value).__name__}>"] * 2
+
+
+def class_of(error: BaseException) -> type[BaseException]:
+    return vars(type(error)).get(_ORIGINAL_CLASS, type(error))  # type: ignore[no-any-return]
+
+
+def group_arguments(error: Any) -> tuple[Any, ...]:
+    """What `blank` needs beside the class: a built-in group takes its members only when made."""
+    if "builtins.BaseExceptionGroup" in lineage(type(error)):
+        return error.message, list(error.exceptions)
+    return ()
+
+
+def take_apart(error: BaseException, storable: Storable) -> dict[str, Any]:
+    """The parts of an error, as plain containers. `fill` takes them."""
+    args = dict(enumerate(vars(BaseException)["args"].__get__(error)))
+    held = attributes_of(error)
+    for name, slot in slots_of(type(error)).items():
+        # Fields kept in C read as None when they are unset, but print differently once set to it.
+        if held.get(name) is None and slot.__objclass__.__module__ == "builtins":
+            held.pop(name, None)
+    if isinstance(error, AttributeError):
+        held.pop("obj", None)  # the whole object that lacked the attribute
+    if group_arguments(error):
+        del held["message"], held["exceptions"]
+    lost_args = {index: _printed(value) for index, value in args.items() if not storable(value)}
+    lost = {name: _printed(value) for name, value in held.items() if not storable(value)}
+    is_whole = not lost and not lost_args and class_of(error) is type(error)
+    is_partial_write = isinstance(error, BlockingIOError)
+    return {
+        "args": [None if index in lost_args else value for index, value in args.items()],
+        "attributes": {name: value for name, value in held.items() if name not in lost},
+        "lost_args": [[index, *printed] for index, printed in lost_args.items()],
+        "lost": lost,
+        "text": None if is_whole else error_text(error),
+        "written": getattr(error, "characters_written", None) if is_partial_write else None,
+        "cause": error.__cause__,
+    }
+
+
+def outline(error: BaseException) -> dict[str, Any]:
+    """The least that stands for an error, for when its parts are too much."""
+    text = error_text(error)[:_LONGEST_STAND_IN]
+    return {"args": [text], "text": text}
+
+
+def reduced_to_outline(error: BaseException) -> BaseException:
+    """An error of the same class and text that holds nothing else."""
+    group = group_arguments(error)
+    members = [group[0], [reduced_to_outline(member) for member in group[1]]] if group else []
+    smaller = blank(class_of(error), *members)
+    fill(smaller, outline(error))
+    return smaller
+
+
+def blank(cls: type[BaseException], *arguments: Any) -> BaseException:
+    """An instance that no Python code of its class has touched."""
+    if not (isinstance(cls, type) and issubclass(cls, BaseException)):
+        raise TypeError(f"{cls!r} is no longer an exception class")
+    base: Any = cls
+    while not isinstance(base.__new__, types.BuiltinFunctionType):
+        base = base.__base__
+    try:
+        return base.__new__(cls, *arguments)  # type: ignore[no-any-return]
+    except TypeError:
+        # With several bases, only the one that decides the layout may make the instance.
+        while base.__module__ != "builtins" or "__new__" not in vars(base):
+            base = base.__base__
+        return base.__new__(cls, *arguments)  # type: ignore[no-any-return]
+
+
+def fill(error: BaseException, parts: dict[str, Any]) -> None:
+    args = list(parts["args"])
+    for index, *printed in parts.get("lost_args", ()):
+        args[index] = StandIn(*printed)
+    # Through the descriptors, since the class may be frozen.
+    vars(BaseException)["args"].__set__(error, tuple(args))
+    if parts.get("cause") is not None:
+        vars(BaseException)["__cause__"].__set__(error, parts["cause"])
+    if parts.get("written") is not None:
+        vars(OSError)["characters_written"].__set__(error, parts["written"])
+    set_attributes(error, parts.get("attributes", {}))
+    text = parts.get("text")
+    if text is not None and error_text(error) != text:
+        # Its `__str__` needs something that was lost.
+        set_attributes(error, {name: StandIn(*it) for name, it in parts.get("lost", {}).items()})
+        if error_text(error) != text:
+            _pin_text(error, text)
+
+
+def _pin_text(error: BaseException, text: str) -> None:
+    """Move the error to a subclass of the same name, as `__str__` cannot be set on an instance."""
+    cls = type(error)
+    namespace = {
+        "__str__": lambda _: text,
+        "__module__": cls.__module__,
+        "__qualname__": cls.__qualname__,
+        "__slots__": (),
+        _ORIGINAL_CLASS: cls,
+    }
+    with contextlib.suppress(Exception):
+        object.__setattr__(error, "__class__", type(cls.__name__, (cls,), namespace))
+
+
+def reduce_error(error: BaseException, storable: Storable) -> tuple[Any, ...]:
+    """Tell pickle how to store an error: as its own class, or else the nearest base that can be."""
+    parts = take_apart(error, storable)
+    if "pydantic_core.ValidationError" in lineage(type(error)):
+        return validation_error, _validation_parts(error, storable), parts, None, None, fill
+    arguments = group_arguments(error)
+    for cls in class_of(error).__mro__:
+        if issubclass(cls, BaseException) and storable(cls):
+            if _can_be_blank(cls, arguments):
+                break
+            # An extension type, which only its own `__reduce__` can make.
+            with contextlib.suppress(Exception):
+                own = error.__reduce__()[:2]
+                if storable(own) and type(own[0](*own[1])) is cls:  # type: ignore[operator]
+                    return *own, parts, None, None, fill
+    if cls is not type(error):
+        parts["text"] = error_text(error)
+    return blank, (cls, *arguments), parts, None, None, fill
+
+
+def _can_be_blank(cls: type[BaseException], arguments: tuple[Any, ...]) -> bool:
+    try:
+        blank(cls, *arguments)
+    except Exception:
+        return False
+    return True
+
+
+def _validation_parts(error: Any, storable: Storable) -> tuple[Any, ...]:
+    lines = error.errors()
+    for line in lines:
+        if not storable(line["input"]):
+            line["input"] = StandIn(*_printed(line["input"]))
+        for name, value in line.get("ctx", {}).items():
+            if not storable(value):
+                line["ctx"][name] = StandIn(*_printed(value))
+    hides_input = "input_value=" not in error_text(error)
+    return type(error), error.title, lines, hides_input
+
+
+def validation_error(cls: Any, title: str, lines: list[dict[str, Any]], hides_input: bool) -> Any:
+    """Rebuild pydantic's error, whose own pickle cannot be loaded if it has a custom error type."""
+    custom = sys.modules["pydantic_core"].PydanticCustomError
+    details = [
+        line
+        if "url" in line
+        else {**line, "type": custom(line["type"], line["msg"], line.get("ctx"))}
+        for line in lines
+    ]
+    return cls.from_exception_data(title, details, hide_input=hides_input)

@@ -1,0 +1,200 @@
+"""Encodings of functions, records, errors and the state of other objects."""
+
+from __future__ import annotations
+
+import collections
+import copyreg
+import functools
+import re
+from typing import Any, NamedTuple
+
+from flowfn._codec.classes import MISSING, Field, attributes_of, fields_of, lineage, name_of
+from flowfn._codec.encoding import SCALARS, Steps, each, joined, text
+from flowfn._codec.preview import error_text
+
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_PURE_FACTORIES = (
+    *(list, dict, set, frozenset, tuple, str, bytes, bytearray, int, float, bool),
+    *(collections.deque, collections.Counter, collections.OrderedDict),
+)
+
+
+class Receiver(NamedTuple):
+    """Marks an object as a method's `self`, which may drift even if it is a dataclass."""
+
+    obj: object
+
+
+def function(value: Any) -> bytes | Steps:
+    if "__wrapped__" in value.__dict__:
+        return wrapper(value)
+    if value.__name__ != "<lambda>":
+        return named(value)
+    bound = dict(value.__kwdefaults__ or {})
+    for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+        try:
+            bound[name] = cell.cell_contents
+        except ValueError:  # not assigned yet
+            continue
+    return each(b"y", [name_of(value), value.__defaults__, bound])
+
+
+def named(value: Any) -> bytes:
+    return b"g" + text(name_of(value))
+
+
+def wrapper(value: Any) -> Steps:
+    return (yield value.__wrapped__)
+
+
+def method(value: Any) -> Steps:
+    return each(b"h", [value.__func__, Receiver(value.__self__)])
+
+
+def builtin(value: Any) -> bytes | Steps:
+    owner = value.__self__
+    if owner is None or isinstance(owner, type(re)):
+        return named(value)
+    return each(b"h", [name_of(value), Receiver(owner)])
+
+
+def partial(value: functools.partial[Any]) -> Steps:
+    return each(b"p", [value.func, value.args, value.keywords])
+
+
+def keyed(value: Any) -> Steps:
+    return each(b"k", [name_of(type(value)), value.__flowfn_key__()])
+
+
+def error(value: BaseException) -> Steps:
+    """Count only what a replayed error is sure to have kept."""
+    plain = {name: item for name, item in vars(value).items() if type(item) in SCALARS}
+    members = value.exceptions if is_group(value) else ()  # type: ignore[attr-defined]
+    message = _ADDRESS.sub("", error_text(value))
+    return each(b"x", [name_of(type(value)), message, plain, tuple(members)])
+
+
+def is_group(value: BaseException) -> bool:
+    return any(base.__name__ == "BaseExceptionGroup" for base in type(value).__mro__)
+
+
+class RecordEncoder:
+    """Encodes the instances of one record class by the fields that are not at their default."""
+
+    def __init__(self, cls: type, fields: tuple[Field, ...]) -> None:
+        is_message = "langchain_core.BaseMessage" in lineage(cls)
+        self._name = text(name_of(cls))
+        self._declared = {field.name for field in fields}
+        self._has_undeclared = _may_hold_undeclared_data(cls)
+        self._fields = [
+            (field.name, text(field.name), known_default(field), field.factory)
+            for field in sorted(fields, key=lambda field: field.name)
+            if not (is_message and field.name == "id")
+        ]
+
+    def __call__(self, value: Any) -> Steps:
+        parts = [self._name]
+        # A pydantic field that is deprecated warns when it is read as an attribute.
+        held = getattr(value, "__dict__", {})
+        for name, label, default, factory in self._fields:
+            item = held[name] if name in held else getattr(value, name, MISSING)
+            if item is default or item is MISSING:
+                continue
+            scalar = SCALARS.get(type(item))
+            encoded = scalar(item) if scalar else (yield item)
+            if type(item) is type(default):
+                if encoded == (scalar(default) if scalar else (yield default)):
+                    continue
+            elif type(item) is factory and encoded == joined(b"r", [text(name_of(factory))]):
+                continue  # a nested record, itself all defaults
+            parts.append(label + encoded)
+        if extra := self._undeclared(value):
+            parts.append((yield extra))
+        return joined(b"r", parts)
+
+    def _undeclared(self, value: Any) -> Any:
+        if self._has_undeclared:
+            held = lasting(type(value), attributes_of(value))
+            return {name: item for name, item in held.items() if name not in self._declared}
+        return hasattr(type(value), "__pydantic_extra__") and value.__pydantic_extra__
+
+
+def _may_hold_undeclared_data(cls: Any) -> bool:
+    """Whether the constructor may keep arguments in attributes that are not fields."""
+    if hasattr(cls, "__dataclass_fields__"):
+        kinds = (field._field_type.name for field in cls.__dataclass_fields__.values())
+        own = "__dataclass_fields__" in vars(cls) and cls.__dataclass_params__.init
+        return not own or not cls.__dataclass_fields__ or "_FIELD_INITVAR" in kinds
+    return hasattr(cls, "__attrs_attrs__") and "__attrs_attrs__" not in vars(cls)
+
+
+def known_default(field: Field) -> Any:
+    """A field's default. A factory is called only if it cannot have effects or vary."""
+    factory = field.factory
+    if factory is None or field.factory_takes:
+        return field.default
+    code = getattr(factory, "__code__", None)
+    is_literal = code and not (code.co_names or code.co_freevars or code.co_argcount)
+    return factory() if is_literal or factory in _PURE_FACTORIES else MISSING
+
+
+def lasting(cls: type, attributes: dict[Any, Any]) -> dict[Any, Any]:
+    """Leave out caches and bookkeeping, which come and go as an object is used."""
+    return {
+        name: item
+        for name, item in attributes.items()
+        if not isinstance(name, str)
+        or not (
+            name.startswith(("_sa_", "__orig_class__"))
+            or isinstance(getattr(cls, name, None), functools.cached_property)
+        )
+    }
+
+
+def state(value: Any) -> Steps:
+    """Encode what pickle would store of an object, or only its type if pickle would refuse."""
+    try:
+        content = _stored_parts(value)
+    except Exception:
+        content = ()
+    return each(b"O", [name_of(type(value)), *content])
+
+
+def _stored_parts(value: Any) -> tuple[Any, ...]:
+    cls = type(value)
+    # A mock records its calls, and itertools warns when it is pickled.
+    if cls.__module__ in ("itertools", "unittest.mock"):
+        return ()
+    reducer: Any = copyreg.dispatch_table.get(cls)
+    reduced = reducer(value) if reducer else cls.__reduce_ex__(value, 4)
+    if isinstance(reduced, str):
+        return (reduced,)
+    _, arguments, held, items, pairs = (*reduced, None, None, None)[:5]
+    if type(held) is tuple and len(held) == 2 and not hasattr(cls, "__setstate__"):
+        held = {**(held[0] or {}), **held[1]}
+    if type(held) is dict:
+        held = lasting(cls, held) or None
+    arguments = tuple(argument for argument in arguments if argument is not cls)
+    return arguments, held, list(items or ()), list(pairs or ())
+
+
+def sqlalchemy_instance(value: Any) -> Steps:
+    """A saved row counts by its primary key, since its other columns load and expire unasked."""
+    held = vars(value)
+    tracker = held["_sa_instance_state"]
+    columns = {
+        column.key: held[column.key]
+        for column in tracker.mapper.column_attrs
+        if held.get(column.key) is not None
+    }
+    if tracker.identity is not None:
+        return each(b"O", [name_of(type(value)), tuple(tracker.identity)])
+    related = {
+        link.key: held[link.key] for link in tracker.mapper.relationships if held.get(link.key)
+    }
+    return each(b"O", [name_of(type(value)), columns, related])
+
+
+def record_encoder(cls: type) -> RecordEncoder | None:
+    fields = fields_of(cls)
+    return None if fields is None else RecordEncoder(cls, fields)

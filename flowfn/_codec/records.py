@@ -1,0 +1,110 @@
+"""Pickling dataclasses, attrs classes and pydantic models so that they may gain fields.
+
+Stored pickles call `restore` by name, so it cannot be moved or renamed.
+"""
+
+from __future__ import annotations
+
+import copy
+import copyreg
+import functools
+from typing import Any
+
+from flowfn._codec.classes import (
+    MISSING,
+    Field,
+    attributes_of,
+    fields_of,
+    is_pydantic,
+    name_of,
+    set_attributes,
+)
+from flowfn._model.errors import SerializationError
+
+_PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
+_GENERATED_HOOKS = (
+    "_dataclass_getstate",
+    "_dataclass_setstate",
+    "slots_getstate",
+    "slots_setstate",
+)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_restorable(cls: type) -> bool:
+    """Whether this is a record class that leaves pickling to its library."""
+    if issubclass(cls, tuple) or hasattr(cls, "_sa_class_manager") or fields_of(cls) is None:
+        return False
+    return cls not in copyreg.dispatch_table and all(
+        hook is getattr(object, name, None)
+        or getattr(hook, "__name__", "") in _GENERATED_HOOKS
+        or getattr(hook, "__module__", "") == "pydantic.main"
+        for name in _PICKLE_HOOKS
+        for hook in [getattr(cls, name, None)]
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_model(cls: type) -> bool:
+    return is_pydantic(cls)
+
+
+def reduce_record(record: Any) -> tuple[Any, ...]:
+    cls = type(record)
+    create, arguments, state, items, pairs = (*record.__reduce_ex__(5), None, None, None)[:5]
+    if _is_model(cls):
+        values = state["__dict__"]
+    else:
+        values = state = attributes_of(record)
+        if "_attrs_cached_hash" in state:
+            state["_attrs_cached_hash"] = None  # hashes differ between processes
+    unset = tuple(field.name for field in fields_of(cls) or () if field.name not in values)
+    return create, arguments, (state, unset), items, pairs, restore
+
+
+def restore(record: Any, stored: tuple[dict[str, Any], tuple[str, ...]]) -> None:
+    """Give a blank record its stored attributes, and defaults for the fields added since."""
+    state, unset = stored
+    cls = type(record)
+    values = state.get("__dict__", state)
+    if _is_model(cls):
+        _restore_model(record, state, values)
+    else:
+        set_attributes(record, values)
+    for field in fields_of(cls) or ():
+        if field.name not in values and field.name not in unset:
+            set_attributes(record, {field.name: _default(record, field)})
+
+
+def _restore_model(model: Any, state: dict[str, Any], values: dict[str, Any]) -> None:
+    if "__dict__" not in state:
+        raise SerializationError(
+            f"the stored {name_of(type(model))} is from before its class became a pydantic model"
+        )
+    names = {field.name for field in fields_of(type(model)) or ()}
+    kept = {name: value for name, value in values.items() if name in names}
+    model.__setstate__({**state, "__dict__": kept})
+    declared = getattr(type(model), "__private_attributes__", {})
+    if declared and hasattr(model, "__pydantic_private__"):
+        private = model.__pydantic_private__ or {}
+        for name in declared.keys() - private.keys():
+            attribute = declared[name]
+            if attribute.default_factory:
+                private[name] = attribute.default_factory()
+            elif type(attribute.default).__name__ != "PydanticUndefinedType":
+                private[name] = copy.deepcopy(attribute.default)
+        object.__setattr__(model, "__pydantic_private__", private)
+
+
+def _default(record: Any, field: Field) -> Any:
+    if field.factory is not None:
+        if not field.factory_takes:
+            return field.factory()
+        return field.factory(record if field.factory_takes == "instance" else vars(record))
+    if field.default is MISSING:
+        raise SerializationError(
+            f"the stored {name_of(type(record))} has no field {field.name!r}, which was added "
+            f"since; give the field a default"
+        )
+    # Only pydantic allows a mutable default, which it copies for each instance.
+    return copy.deepcopy(field.default) if _is_model(type(record)) else field.default
