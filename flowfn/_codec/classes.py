@@ -7,12 +7,20 @@ import functools
 import re
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 MISSING: Any = object()
 
 # Python 3.12 took list, set and dict comprehensions out of qualified names.
 _COMPREHENSION = re.compile(r"<(?:list|set|dict)comp>\.")
+
+
+_T = TypeVar("_T")
+
+
+def per_class(compute: Callable[[Any], _T]) -> Callable[[Any], _T]:
+    """Cache by class, with a bound, since a flow may define new classes at every attempt."""
+    return functools.lru_cache(maxsize=1024)(compute)
 
 
 class Field(NamedTuple):
@@ -51,7 +59,7 @@ def is_frozen(cls: Any) -> bool:
     return issubclass(cls, tuple) or cls.__setattr__.__name__ == "_frozen_setattrs"
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def fields_of(cls: Any) -> tuple[Field, ...] | None:
     """The fields of a record class, or None for any other class."""
     if is_pydantic(cls):
@@ -91,7 +99,7 @@ def _pydantic_field(name: str, info: Any) -> Field:
     return Field(name, default, info.default_factory, takes, True, getattr(info, "repr", True))
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def slots_of(cls: type) -> dict[str, Any]:
     """The descriptors of what instances hold outside `__dict__`: slots, and fields kept in C."""
     return {

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from flowfn._codec import arrays, objects
-from flowfn._codec.classes import attributes_of, is_frozen, lineage, name_of
+from flowfn._codec.classes import attributes_of, is_frozen, lineage, name_of, per_class
 from flowfn._codec.encoding import SCALARS, Steps, each, mapping, sequence, sized, text, unordered
 
 Encoder = Callable[[Any], bytes | Steps]
@@ -157,7 +157,7 @@ def is_wrapper(value: object) -> bool:
     return hasattr(type(value), "__wrapped__") or "__wrapped__" in attributes_of(value)
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def _kind_of_class(cls: type) -> Kind:
     if cls in _BUILTINS:
         return _BUILTINS[cls]

@@ -161,7 +161,7 @@ def state(value: Any) -> Steps:
 
 
 def _stored_parts(value: Any) -> tuple[Any, ...]:
-    cls = type(value)
+    cls: Any = type(value)
     # A mock records its calls, and itertools warns when it is pickled.
     if cls.__module__ in ("itertools", "unittest.mock"):
         return ()
@@ -169,7 +169,8 @@ def _stored_parts(value: Any) -> tuple[Any, ...]:
     reduced = reducer(value) if reducer else cls.__reduce_ex__(value, 4)
     if isinstance(reduced, str):
         return (reduced,)
-    _, arguments, held, items, pairs = (*reduced, None, None, None)[:5]
+    padded: tuple[Any, ...] = (*reduced, None, None, None)
+    _, arguments, held, items, pairs = padded[:5]
     if type(held) is tuple and len(held) == 2 and not hasattr(cls, "__setstate__"):
         held = {**(held[0] or {}), **held[1]}
     if type(held) is dict:

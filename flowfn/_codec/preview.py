@@ -10,6 +10,7 @@ from typing import Any
 from flowfn._codec.classes import MISSING, fields_of, lineage
 
 _ERROR_LIMIT = 500
+_SHORT_SCALARS = frozenset({type(None), bool, float})
 _BRACKETS: dict[type, tuple[str, str]] = {
     list: ("[", "]"),
     tuple: ("(", ")"),
@@ -25,15 +26,13 @@ _SHORT_REPRS = {
 }
 
 
-def preview(value: object, limit: int = 120) -> str:
+def preview(value: Any, limit: int = 120) -> str:
     """Show a value much as `repr` would, in at most `limit` characters. It never raises."""
     cls = type(value)
     try:
         if cls is str:
-            shown = repr(value[:limit])  # type: ignore[index]
-        elif value is None or cls is bool or cls is float:
-            shown = repr(value)
-        elif cls is int and value.bit_length() < 1000:  # type: ignore[attr-defined]
+            shown = repr(value[:limit])
+        elif (cls is int and value.bit_length() < 1000) or cls in _SHORT_SCALARS:
             shown = repr(value)
         else:
             return clip(_show(value, limit), limit)
@@ -67,7 +66,7 @@ def _show(value: Any, room: int) -> str:
     cls = type(value)
     if room <= 0:
         return "..."
-    if value is None or cls is bool or cls is float:
+    if cls in _SHORT_SCALARS:
         return repr(value)
     if cls is int:
         bits = value.bit_length()

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import copy
 import copyreg
-import functools
 from typing import Any
 
 from flowfn._codec.classes import (
@@ -17,6 +16,7 @@ from flowfn._codec.classes import (
     fields_of,
     is_pydantic,
     name_of,
+    per_class,
     set_attributes,
 )
 from flowfn._model.errors import SerializationError
@@ -30,7 +30,7 @@ _GENERATED_HOOKS = (
 )
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def is_restorable(cls: type) -> bool:
     """Whether this is a record class that leaves pickling to its library."""
     if issubclass(cls, tuple) or hasattr(cls, "_sa_class_manager") or fields_of(cls) is None:
@@ -44,14 +44,15 @@ def is_restorable(cls: type) -> bool:
     )
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def _is_model(cls: type) -> bool:
     return is_pydantic(cls)
 
 
 def reduce_record(record: Any) -> tuple[Any, ...]:
     cls = type(record)
-    create, arguments, state, items, pairs = (*record.__reduce_ex__(5), None, None, None)[:5]
+    reduced: tuple[Any, ...] = (*record.__reduce_ex__(5), None, None, None)
+    create, arguments, state, items, pairs = reduced[:5]
     if _is_model(cls):
         values = state["__dict__"]
     else:
