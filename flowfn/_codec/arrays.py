@@ -20,7 +20,9 @@ def memory(value: memoryview) -> bytes:
 
 def numpy_array(value: Any) -> bytes | Steps:
     numpy = sys.modules["numpy"]
-    value = numpy.asarray(value)
+    if type(value) is not numpy.ndarray and not isinstance(value, numpy.memmap):
+        # A subclass may add a meaning, such as a unit.
+        return each(b"a", [type(value), getattr(value, "__dict__", {}), numpy.asarray(value)])
     dtype, shape = value.dtype, value.shape
     if dtype.names:
         # Field by field, as the padding between fields holds arbitrary bytes.

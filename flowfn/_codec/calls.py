@@ -148,7 +148,8 @@ class Binder:
         self._name = name_of(fn) or name_of(type(fn))
         self._parameters = parameters = Parameters(fn)
         # A decorator may supply arguments itself, or take more than the function under it.
-        self._outer = Parameters(fn, follow_wrapped=False) if is_wrapper(fn) else parameters
+        is_decorated = hasattr(fn, "__wrapped__")
+        self._outer = Parameters(fn, follow_wrapped=False) if is_decorated else parameters
         self._receiver = _receiver_of(fn)
         self._has_self = self._receiver is not MISSING or parameters.positional[:1] == ["self"]
         self._ignored = self._check_ignored([ignore] if isinstance(ignore, str) else list(ignore))

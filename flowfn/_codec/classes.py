@@ -77,8 +77,10 @@ def fields_of(cls: Any) -> tuple[Field, ...] | None:
 def _dataclass_field(field: dataclasses.Field[Any]) -> Field:
     if "pydantic.FieldInfo" in lineage(type(field.default)):
         return _pydantic_field(field.name, field.default)
-    default = MISSING if field.default is dataclasses.MISSING else field.default
-    factory = None if field.default_factory is dataclasses.MISSING else field.default_factory
+    # By type, since a class that cloudpickle has loaded holds a copy of the marker.
+    absent = type(dataclasses.MISSING)
+    default = MISSING if isinstance(field.default, absent) else field.default
+    factory: Any = None if isinstance(field.default_factory, absent) else field.default_factory
     return Field(field.name, default, factory, "", field.init, field.repr)
 
 

@@ -17,6 +17,7 @@ from flowfn._codec.preview import error_text
 
 _LONGEST_STAND_IN = 10_000
 _ORIGINAL_CLASS = "_flowfn_original_class"
+_GROUP_FIELDS = ("message", "exceptions", "_message", "_exceptions")
 
 Storable = Callable[[object], bool]
 
@@ -47,8 +48,8 @@ def class_of(error: BaseException) -> type[BaseException]:
 
 
 def group_arguments(error: Any) -> tuple[Any, ...]:
-    """What `blank` needs beside the class: a built-in group takes its members only when made."""
-    if "builtins.BaseExceptionGroup" in lineage(type(error)):
+    """What `blank` needs beside the class: a group takes its members only when made."""
+    if any(base.__name__ == "BaseExceptionGroup" for base in type(error).__mro__):
         return error.message, list(error.exceptions)
     return ()
 
@@ -64,7 +65,7 @@ def take_apart(error: BaseException, storable: Storable) -> dict[str, Any]:
     if isinstance(error, AttributeError):
         held.pop("obj", None)  # the whole object that lacked the attribute
     if group_arguments(error):
-        del held["message"], held["exceptions"]
+        held = {name: value for name, value in held.items() if name not in _GROUP_FIELDS}
     lost_args = {index: _printed(value) for index, value in args.items() if not storable(value)}
     lost = {name: _printed(value) for name, value in held.items() if not storable(value)}
     is_whole = not lost and not lost_args and class_of(error) is type(error)
@@ -100,6 +101,9 @@ def blank(cls: type[BaseException], *arguments: Any) -> BaseException:
     if not (isinstance(cls, type) and issubclass(cls, BaseException)):
         raise TypeError(f"{cls!r} is no longer an exception class")
     base: Any = cls
+    if "exceptiongroup.BaseExceptionGroup" in lineage(cls):  # Python 3.10's backport
+        base = sys.modules["exceptiongroup"].BaseExceptionGroup
+        return base.__new__(cls, *arguments)  # type: ignore[no-any-return]
     while not isinstance(base.__new__, types.BuiltinFunctionType):
         base = base.__base__
     try:
@@ -176,7 +180,8 @@ def _validation_parts(error: Any, storable: Storable) -> tuple[Any, ...]:
     lines = error.errors()
     for line in lines:
         if not storable(line["input"]):
-            line["input"] = StandIn(*_printed(line["input"]))
+            line["input_type"] = type(line["input"]).__name__
+            line["input"] = _printed(line["input"])
         for name, value in line.get("ctx", {}).items():
             if not storable(value):
                 line["ctx"][name] = StandIn(*_printed(value))
@@ -187,10 +192,10 @@ def _validation_parts(error: Any, storable: Storable) -> tuple[Any, ...]:
 def validation_error(cls: Any, title: str, lines: list[dict[str, Any]], hides_input: bool) -> Any:
     """Rebuild pydantic's error, whose own pickle cannot be loaded if it has a custom error type."""
     custom = sys.modules["pydantic_core"].PydanticCustomError
-    details = [
-        line
-        if "url" in line
-        else {**line, "type": custom(line["type"], line["msg"], line.get("ctx"))}
-        for line in lines
-    ]
-    return cls.from_exception_data(title, details, hide_input=hides_input)
+    for line in lines:
+        if "url" not in line:
+            line["type"] = custom(line["type"], line["msg"], line.get("ctx"))
+        if "input_type" in line:
+            # The error's text names the type of the input.
+            line["input"] = type(line.pop("input_type"), (StandIn,), {})(*line["input"])
+    return cls.from_exception_data(title, lines, hide_input=hides_input)

@@ -196,7 +196,7 @@ class Checker:
         if names := schema.get("propertyNames"):
             for key in value:
                 # JSON can only spell a number key as a string.
-                spelled = str(key) if type(key) is int and "pattern" in names else key
+                spelled = str(key) if "pattern" in names and "type" not in names else key
                 self.check(spelled, names, f"a key of {path}")
 
     def _check_values(self, value: dict[Any, Any], schema: dict[str, Any], path: str) -> None:

@@ -119,6 +119,7 @@ _BY_NAME: dict[str, Kind] = {
     "sqlite3.Row": Kind(FROZEN, _row),
     "sqlalchemy.Row": Kind(FROZEN, lambda value: each(b"w", [value._fields, tuple(value)])),
     "sqlalchemy.RowMapping": _VIEW,
+    "django.Model": Kind(OTHER, objects.django_instance),
     "numpy.ndarray": Kind(MUTABLE, arrays.numpy_array),
     "numpy.MaskedArray": Kind(MUTABLE, arrays.masked_array),
     "numpy.generic": Kind(FROZEN, arrays.numpy_scalar),

@@ -6,10 +6,12 @@ import collections
 import copyreg
 import functools
 import re
+import types
 from typing import Any, NamedTuple
 
 from flowfn._codec.classes import MISSING, Field, attributes_of, fields_of, lineage, name_of
 from flowfn._codec.encoding import SCALARS, Steps, each, joined, text
+from flowfn._codec.exceptions import group_arguments
 from flowfn._codec.preview import error_text
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
@@ -53,7 +55,7 @@ def method(value: Any) -> Steps:
 
 def builtin(value: Any) -> bytes | Steps:
     owner = value.__self__
-    if owner is None or isinstance(owner, type(re)):
+    if owner is None or isinstance(owner, types.ModuleType):
         return named(value)
     return each(b"h", [name_of(value), Receiver(owner)])
 
@@ -69,13 +71,8 @@ def keyed(value: Any) -> Steps:
 def error(value: BaseException) -> Steps:
     """Count only what a replayed error is sure to have kept."""
     plain = {name: item for name, item in vars(value).items() if type(item) in SCALARS}
-    members = value.exceptions if is_group(value) else ()  # type: ignore[attr-defined]
     message = _ADDRESS.sub("", error_text(value))
-    return each(b"x", [name_of(type(value)), message, plain, tuple(members)])
-
-
-def is_group(value: BaseException) -> bool:
-    return any(base.__name__ == "BaseExceptionGroup" for base in type(value).__mro__)
+    return each(b"x", [name_of(type(value)), message, plain, group_arguments(value)[1:]])
 
 
 class RecordEncoder:
@@ -183,17 +180,24 @@ def sqlalchemy_instance(value: Any) -> Steps:
     """A saved row counts by its primary key, since its other columns load and expire unasked."""
     held = vars(value)
     tracker = held["_sa_instance_state"]
+    if tracker.identity is not None:
+        return each(b"O", [name_of(type(value)), tuple(tracker.identity)])
     columns = {
         column.key: held[column.key]
         for column in tracker.mapper.column_attrs
         if held.get(column.key) is not None
     }
-    if tracker.identity is not None:
-        return each(b"O", [name_of(type(value)), tuple(tracker.identity)])
     related = {
         link.key: held[link.key] for link in tracker.mapper.relationships if held.get(link.key)
     }
     return each(b"O", [name_of(type(value)), columns, related])
+
+
+def django_instance(value: Any) -> Steps:
+    """A row counts by its loaded columns, without the related rows that Django caches on it."""
+    held = vars(value)
+    columns = {field.attname: held.get(field.attname) for field in value._meta.concrete_fields}
+    return each(b"O", [name_of(type(value)), columns])
 
 
 def record_encoder(cls: type) -> RecordEncoder | None:

@@ -73,18 +73,14 @@ def _cloud_pickler() -> Any:
     class CloudPickler(_Rules, cloudpickle.Pickler):  # type: ignore[misc]
         def reduce_code(self, obj: Any) -> Any:
             reduced = cloudpickle.Pickler.reducer_override(self, obj)
-            is_class_by_value = isinstance(obj, type) and len(_or_empty(reduced)) > 2
-            if is_class_by_value and not self.is_class_body:
+            has_body = reduced is not NotImplemented and len(reduced) > 2
+            if has_body and isinstance(obj, type) and not self.is_class_body:
                 token = _token_of_class.setdefault(obj, os.urandom(16))
                 _class_of_token[token] = obj
-                return local_class, (token, _dump_class(obj))
+                return local_class, (token, obj.__qualname__, _dump_class(obj))
             return reduced
 
     return CloudPickler
-
-
-def _or_empty(reduced: Any) -> Any:
-    return () if reduced is NotImplemented else reduced
 
 
 def _dump_class(cls: type) -> bytes:
@@ -95,11 +91,12 @@ def _dump_class(cls: type) -> bytes:
     return file.getvalue()
 
 
-def local_class(token: bytes, definition: bytes) -> type:
+def local_class(token: bytes, qualname: str, definition: bytes) -> type:
     """The class itself if this process has it. cloudpickle would overwrite its attributes."""
     cls = _class_of_token.get(token)
     if cls is None:
         cls = _class_of_token[token] = _Unpickler(io.BytesIO(definition)).load()
+        cls.__qualname__ = qualname  # cloudpickle loses it, and fingerprints need it
         _token_of_class[cls] = token
     return cls
 

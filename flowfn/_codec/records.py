@@ -50,10 +50,14 @@ def _is_model(cls: type) -> bool:
 
 
 def reduce_record(record: Any) -> tuple[Any, ...]:
-    cls = type(record)
-    reduced: tuple[Any, ...] = (*record.__reduce_ex__(5), None, None, None)
-    create, arguments, state, items, pairs = reduced[:5]
+    cls: Any = type(record)
+    if cls.__new__ is object.__new__:
+        reduced: tuple[Any, ...] = copyreg.__newobj__, (cls,)  # type: ignore[attr-defined]
+    else:
+        reduced = record.__reduce_ex__(5)
+    create, arguments, _, items, pairs = (*reduced, None, None, None)[:5]
     if _is_model(cls):
+        state = record.__getstate__()
         values = state["__dict__"]
     else:
         values = state = attributes_of(record)

@@ -76,9 +76,7 @@ def _convert(given: Any, hint: Any, path: str) -> Any:
 
 
 def _convert_key(key: Any, hint: Any, path: str) -> Any:
-    if hint is int and type(key) not in (int, str):
-        raise refusal(f"a key of {path}", "an integer", key)
-    return int(key) if hint is int else _convert(key, hint, path)
+    return int(str(key)) if hint is int else _convert(key, hint, path)
 
 
 def _convert_union(value: Any, options: tuple[Any, ...], path: str) -> Any:
