@@ -1,0 +1,99 @@
+"""Durable Python functions: they survive crashes, pause for days and redo no finished work.
+
+Put `@entrypoint` on a function and `@task` on those that it calls. Then `flow.thread(id)` gives a
+`Thread` to run it on and resume it by, and each of those returns an `Outcome`.
+
+Inside a flow:  interrupt, as_completed, race, now, uuid, random, patched, current_step
+Storage:        SqliteSaver, InMemorySaver, PickleSerializer, JsonSerializer
+LangGraph's:    flow.invoke, Command, get_stream_writer
+For tests:      flowfn.testing
+"""
+
+from flowfn._adapter.command import Command
+from flowfn._adapter.entrypoint import entrypoint
+from flowfn._adapter.flow import Flow
+from flowfn._api.checkpointers import Checkpointer, InMemorySaver, SqliteSaver
+from flowfn._api.inside import (
+    current_step,
+    get_stream_writer,
+    interrupt,
+    is_pausing,
+    now,
+    patched,
+    random,
+    uuid,
+)
+from flowfn._api.order import as_completed, race
+from flowfn._api.task import Task, task
+from flowfn._api.thread import Thread
+from flowfn._codec.serializers import JsonSerializer, PickleSerializer, Serializer
+from flowfn._hosts.future import Future
+from flowfn._model.errors import (
+    FlowError,
+    FlowWarning,
+    InterruptClosed,
+    InterruptTimeout,
+    InvalidAnswer,
+    LeaseLost,
+    LimitExceeded,
+    ReplayMismatch,
+    RunCancelled,
+    RunPaused,
+    SerializationError,
+    StorageError,
+    TaskTimeout,
+    ThreadBusy,
+    ThreadConflict,
+    UnknownThread,
+    UsageError,
+)
+from flowfn._model.outcome import CurrentStep, Interrupt, Outcome, StepInfo
+from flowfn._model.policies import RetryPolicy
+
+__all__ = [
+    "Checkpointer",
+    "Command",
+    "CurrentStep",
+    "Flow",
+    "FlowError",
+    "FlowWarning",
+    "Future",
+    "InMemorySaver",
+    "Interrupt",
+    "InterruptClosed",
+    "InterruptTimeout",
+    "InvalidAnswer",
+    "JsonSerializer",
+    "LeaseLost",
+    "LimitExceeded",
+    "Outcome",
+    "PickleSerializer",
+    "ReplayMismatch",
+    "RetryPolicy",
+    "RunCancelled",
+    "RunPaused",
+    "SerializationError",
+    "Serializer",
+    "SqliteSaver",
+    "StepInfo",
+    "StorageError",
+    "Task",
+    "TaskTimeout",
+    "Thread",
+    "ThreadBusy",
+    "ThreadConflict",
+    "UnknownThread",
+    "UsageError",
+    "as_completed",
+    "current_step",
+    "entrypoint",
+    "get_stream_writer",
+    "interrupt",
+    "is_pausing",
+    "now",
+    "patched",
+    "race",
+    "random",
+    "task",
+    "uuid",
+]

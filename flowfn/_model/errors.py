@@ -63,6 +63,14 @@ class InterruptClosed(FlowError):
     """The interrupt no longer waits: it has another answer, timed out or was withdrawn."""
 
 
+class InterruptTimeout(FlowError, TimeoutError):
+    """No answer or message came in time, and there is no default."""
+
+
+class TaskTimeout(FlowError, TimeoutError):
+    """A try of a task or flow took longer than its `timeout`."""
+
+
 class StorageError(FlowError):
     """The checkpointer could not be opened, read or written."""
 

@@ -1,0 +1,1 @@
+"""LangGraph's dialect, translated to threads."""

@@ -1,0 +1,66 @@
+"""`@entrypoint`. It is here, above the rest, because every flow speaks both dialects."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
+
+from flowfn._adapter.flow import Flow
+from flowfn._api.flow import FlowOptions
+from flowfn._api.task import check_options
+from flowfn._model.policies import Final
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(
+        self, fn: Callable[P, Coroutine[Any, Any, T]], /
+    ) -> Flow[P, T, Coroutine[Any, Any, T]]: ...
+    @overload
+    def __call__(self, fn: Callable[P, T], /) -> Flow[P, T, T]: ...
+
+
+class _Entrypoint(Protocol):
+    final: type[Final[Any, Any]]
+
+    @overload
+    def __call__(
+        self, fn: Callable[P, Coroutine[Any, Any, T]], /, **options: Unpack[FlowOptions]
+    ) -> Flow[P, T, Coroutine[Any, Any, T]]: ...
+    @overload
+    def __call__(self, fn: Callable[P, T], /, **options: Unpack[FlowOptions]) -> Flow[P, T, T]: ...
+    @overload
+    def __call__(self, **options: Unpack[FlowOptions]) -> _Decorator: ...
+
+
+def _with_final(function: Any) -> _Entrypoint:
+    function.final = Final
+    typed: _Entrypoint = function
+    return typed
+
+
+@_with_final
+def entrypoint(fn: Any = None, /, **options: Unpack[FlowOptions]) -> Any:
+    """Make a function a flow: one whose runs survive crashes, and can pause.
+
+    Calling it works as before. `flow.thread(id).run(...)` gives the run a name to continue it by.
+
+    Args:
+        checkpointer: Where runs are kept: a path, a URL or a saver.
+        name: The name that its threads are stored under. Set it to the old name when you rename
+            the function.
+        retry_policy: As for a task. Steps that have finished are not run again.
+        timeout: How long one try may take, before it fails with `TaskTimeout`.
+        on_mismatch: What a call does that differs from the recorded one: "error", "run" or "reuse".
+        quiet_seconds: How long replay waits for a slow branch to make its recorded calls.
+    """
+    check_options("entrypoint", options, FlowOptions)
+    remake = partial(entrypoint, **options)
+    return remake if fn is None else Flow(fn, remake, options)

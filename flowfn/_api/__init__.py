@@ -1,0 +1,1 @@
+"""What users call: thin, typed and documented."""

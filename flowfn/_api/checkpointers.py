@@ -1,0 +1,143 @@
+"""Where runs are kept, and how their values are stored."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from typing import TypeVar
+
+from flowfn._codec.codec import Codec
+from flowfn._codec.serializers import Serializer
+from flowfn._model.clock import Duration, to_seconds
+from flowfn._model.errors import UsageError
+from flowfn._savers.saver import Saver
+from flowfn._savers.sqlite import SqliteFile, SqliteMemory
+
+C = TypeVar("C", bound="Checkpointer")
+
+MAX_VALUE_BYTES = 256 * 2**20
+LEASE_SECONDS = 30.0
+DEFAULT_PATH = os.path.join(".flowfn", "runs.db")
+
+
+class Checkpointer:
+    """The base of the savers. Each serves sync and async callers, and needs no setup or closing."""
+
+    def __init__(self, saver: Saver, codec: Codec, lease: Duration) -> None:
+        self._saver = saver
+        self._codec = codec
+        self._lease_seconds = to_seconds(lease, "lease=")
+        if not self._lease_seconds:
+            raise UsageError("lease= must be longer than zero.")
+
+    def close(self) -> None:
+        """Close its connections now. They open again if it is used again."""
+        self._saver.close()
+
+    def __enter__(self: C) -> C:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self: C) -> C:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+
+class InMemorySaver(Checkpointer):
+    """Keeps runs for as long as it lives. Values are serialized, just as they are for a file.
+
+    The options are those of `SqliteSaver`.
+    """
+
+    def __init__(
+        self,
+        *,
+        serializer: Serializer | None = None,
+        secret: str | bytes | None = None,
+        max_value_bytes: int = MAX_VALUE_BYTES,
+    ) -> None:
+        codec = Codec(serializer, secret=secret, max_bytes=max_value_bytes)
+        super().__init__(SqliteMemory(), codec, LEASE_SECONDS)
+
+    def __repr__(self) -> str:
+        return "InMemorySaver()"
+
+
+class SqliteSaver(Checkpointer):
+    """Keeps runs in a SQLite file, which any number of processes on one machine may share.
+
+    Args:
+        path: The file. It and its folder are made at first use.
+        fsync: With False, commits survive a killed process, but a power cut may lose the newest.
+        serializer: How values become bytes. The default is `PickleSerializer()`.
+        secret: Sign every value with this, and load none whose signature is wrong.
+        max_value_bytes: The largest value that may be stored.
+        lease: How long an executor may stall before another may take its thread over.
+        timeout: How long to wait for a database that another program keeps locked.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        fsync: bool = True,
+        serializer: Serializer | None = None,
+        secret: str | bytes | None = None,
+        max_value_bytes: int = MAX_VALUE_BYTES,
+        lease: Duration = LEASE_SECONDS,
+        timeout: Duration = 60.0,
+    ) -> None:
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+            raise UsageError(
+                f"SqliteSaver takes the path of a file, such as 'runs.db', not {path!r}."
+            )
+        patience = to_seconds(timeout, "timeout=")
+        saver: Saver = SqliteMemory()
+        self.path = os.fspath(path)
+        if self.path != ":memory:":
+            self.path = os.path.abspath(os.path.expanduser(self.path))
+            saver = SqliteFile(self.path, fsync=fsync, patience=patience)
+        super().__init__(saver, Codec(serializer, secret=secret, max_bytes=max_value_bytes), lease)
+
+    def __repr__(self) -> str:
+        return f"SqliteSaver({self.path!r})"
+
+
+CheckpointerLike = Checkpointer | str | os.PathLike[str]
+
+# Flows that name one file share its connections, and so its commits.
+_by_location: weakref.WeakValueDictionary[str, Checkpointer] = weakref.WeakValueDictionary()
+_lock = threading.Lock()
+
+
+def to_checkpointer(given: CheckpointerLike) -> Checkpointer:
+    """This opens nothing yet."""
+    if isinstance(given, Checkpointer):
+        return given
+    if not isinstance(given, str | os.PathLike):
+        kind = given if isinstance(given, type) else type(given)
+        raise UsageError(
+            "checkpointer= takes a path, a URL or one of flowfn's savers, such as 'runs.db' or "
+            f"InMemorySaver(), not {'the class' if kind is given else 'a'} "
+            f"{kind.__module__}.{kind.__qualname__}."
+        )
+    location = os.fspath(given)
+    scheme, is_url, _ = location.partition("://")
+    if is_url and not location.startswith("sqlite:///"):
+        raise UsageError(
+            f"flowfn cannot open a {scheme}:// URL of this form. Use a path, or sqlite:///runs.db."
+        )
+    made = SqliteSaver(location.removeprefix("sqlite:///"))
+    if made.path == ":memory:":
+        return made
+    with _lock:
+        return _by_location.setdefault(made.path, made)
+
+
+def default_checkpointer() -> Checkpointer:
+    return to_checkpointer(os.environ.get("FLOWFN_CHECKPOINTER") or DEFAULT_PATH)

@@ -1,0 +1,246 @@
+"""A function under `@entrypoint`: calling it, and getting at its threads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar
+
+from flowfn._api import outcomes, steps
+from flowfn._api.checkpointers import (
+    Checkpointer,
+    CheckpointerLike,
+    default_checkpointer,
+    to_checkpointer,
+)
+from flowfn._api.decorated import Decorated, check_function, check_name, is_async, names_of
+from flowfn._api.operations import Operations, to_labels, to_thread_id
+from flowfn._api.program import Program
+from flowfn._api.thread import Thread
+from flowfn._codec.calls import Binder
+from flowfn._engine.execution import Arguments, execute_unstored
+from flowfn._engine.host import Host
+from flowfn._engine.runs import Address, Snapshot, new_uid
+from flowfn._engine.scope import current_scope
+from flowfn._engine.spec import Settings, Spec
+from flowfn._hosts.calling import awaiting, blocking
+from flowfn._model.clock import Duration, to_seconds
+from flowfn._model.errors import RunPaused, UsageError
+from flowfn._model.outcome import Outcome
+from flowfn._model.policies import (
+    Durability,
+    IfUnfinished,
+    OnMismatch,
+    Retries,
+    check_choice,
+    retry_policies,
+)
+from flowfn._model.records import Status
+from flowfn._savers.tables import Tables
+
+if TYPE_CHECKING:
+    from uuid import UUID
+
+P = ParamSpec("P")
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class FlowOptions(TypedDict, total=False):
+    checkpointer: CheckpointerLike | None
+    name: str | None
+    retry_policy: Retries
+    timeout: Duration | None
+    on_mismatch: OnMismatch | None
+    quiet_seconds: Duration
+
+
+class BaseFlow(Decorated, Generic[P, T, R]):
+    """`T` is a run's value, and `R` what a call returns: that, or a coroutine of it."""
+
+    def __init__(
+        self, fn: Callable[P, Any], remake: Callable[..., Any], options: FlowOptions
+    ) -> None:
+        program = _program(fn, options)
+        super().__init__(fn, remake, awaits=program.spec.is_async)
+        self._program = program
+
+    @property
+    def name(self) -> str:
+        """The name that its threads are stored under."""
+        return self._program.spec.name
+
+    @property
+    def checkpointer(self) -> Checkpointer | None:
+        return self._program.checkpointer
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        call: Any = self._call_async if self._awaits else self._call
+        result: R = call(args, kwargs)
+        return result
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if _in_flow():
+            return self._call_as_step(args, kwargs)
+        return blocking(self._run_directly, (args, kwargs))
+
+    async def _call_async(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if _in_flow():
+            return await self._call_as_step(args, kwargs)
+        return await awaiting(self._run_directly, (args, kwargs))
+
+    def _call_as_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        spec, kwargs = self._program.as_step(args := self._receiver + args, kwargs)
+        return steps.call(spec, args, kwargs)
+
+    async def _run_directly(self, host: Host, arguments: Arguments) -> Any:
+        if self.checkpointer is not None:
+            return (await self._operations(new_uid()).run(host, arguments)).value
+        outcome = await self._run_unstored(host, arguments, Settings())
+        if outcome.status != "done":
+            raise RunPaused(
+                f"{self.__name__}() waits for {outcome.summary or 'its timer'}, but has no "
+                f"checkpointer to resume from. Call {self.__name__}.thread(id).run(...) instead.",
+                outcome,
+            )
+        return outcome.value
+
+    async def _run_unstored(
+        self, host: Host, arguments: Arguments, settings: Settings, thread_id: str | None = None
+    ) -> Outcome[T]:
+        job = self._program.job(self._receiver, arguments, settings)
+        return outcomes.from_report(await execute_unstored(host, job, self.name, thread_id))
+
+    def _operations(self, thread_id: object, **options: Any) -> Operations:
+        address = Address(to_thread_id(thread_id), self.name)
+        return Operations(
+            self._storage(), address, program=self._program, receiver=self._receiver, **options
+        )
+
+    def _storage(self) -> Checkpointer:
+        program = self._program
+        if program.checkpointer is not None:
+            return program.checkpointer
+        program.last_default = default_checkpointer()  # Its connections stay open between calls.
+        return program.last_default
+
+    def thread(
+        self,
+        id: str | int | UUID,
+        *,
+        labels: Mapping[str, str] | None = None,
+        durability: Durability = "sync",
+        on_mismatch: OnMismatch | None = None,
+        if_unfinished: IfUnfinished = "error",
+    ) -> Thread[P, T]:
+        """A handle on a named series of runs.
+
+        A flow with no checkpointer keeps them in `$FLOWFN_CHECKPOINTER`, or `.flowfn/runs.db`.
+
+        Args:
+            labels: Text to find the thread by, with `threads(labels=...)`.
+            durability: When a result is committed: "sync", before the flow sees it; "async",
+                within 50 ms; "exit", when the attempt ends.
+            on_mismatch: Overrides the flow's setting, but not a task's.
+            if_unfinished: What `start()` does with an unfinished run: raise an "error", "cancel"
+                it, or "continue" it instead of beginning a new one.
+        """
+        check_choice("durability", durability, Durability)
+        check_choice("if_unfinished", if_unfinished, IfUnfinished)
+        if on_mismatch is not None:
+            check_choice("on_mismatch", on_mismatch, OnMismatch)
+        settings = Settings(durability, on_mismatch)
+        return Thread(
+            self._operations(
+                id, labels=to_labels(labels), settings=settings, if_unfinished=if_unfinished
+            )
+        )
+
+    def threads(
+        self,
+        *,
+        status: Status | Iterable[Status] | None = None,
+        labels: Mapping[str, str] | None = None,
+        limit: int | None = None,
+        after: str | None = None,
+    ) -> list[Outcome[T]]:
+        """The current run of each of its threads, in the order of their ids.
+
+        For the next page, pass the last `thread_id` as `after`.
+        """
+        return blocking(list_threads, self._storage(), self.name, status, labels, limit, after)
+
+    async def athreads(
+        self,
+        *,
+        status: Status | Iterable[Status] | None = None,
+        labels: Mapping[str, str] | None = None,
+        limit: int | None = None,
+        after: str | None = None,
+    ) -> list[Outcome[T]]:
+        storage = self._storage()
+        return await awaiting(list_threads, storage, self.name, status, labels, limit, after)
+
+
+async def list_threads(
+    host: Host,
+    checkpointer: Checkpointer,
+    flow: str | None,
+    status: Status | Iterable[Status] | None,
+    labels: Mapping[str, str] | None,
+    limit: int | None,
+    after: str | None,
+) -> list[Outcome[Any]]:
+    wanted = {status} if isinstance(status, str) else set(status or ())
+    for each in wanted:
+        check_choice("status", each, Status)
+    if limit is not None and (not isinstance(limit, int) or limit < 0):
+        raise UsageError(f"limit= takes a whole number that is not negative, not {limit!r}.")
+    # Whether a running run has crashed is not stored, so those are sorted out page by page.
+    stored = {"running" if each == "crashed" else each for each in wanted}
+    checked = to_labels(labels)
+
+    async def look(tables: Tables) -> list[Snapshot]:
+        found: list[Snapshot] = []
+        start = None if after is None else to_thread_id(after)
+        while limit is None or len(found) < limit:
+            page = await tables.current_runs(
+                flow=flow, statuses=stored, labels=checked, after=start, limit=limit
+            )
+            listed = await outcomes.listing(tables, page)
+            found += [each for each in listed if not wanted or each.status in wanted]
+            if limit is None or len(page) < limit:
+                break
+            start = page[-1].thread
+        return found[:limit]
+
+    snapshots = await host.read(checkpointer._saver, look)
+    return [outcomes.from_snapshot(checkpointer, snapshot) for snapshot in snapshots]
+
+
+def _in_flow() -> bool:
+    scope = current_scope.get()
+    return scope is not None and scope.attempt.in_flow
+
+
+def _program(fn: Callable[..., Any], options: FlowOptions) -> Program:
+    check_function(fn, "entrypoint")
+    check_name(name := options.get("name"))
+    if (on_mismatch := options.get("on_mismatch")) is not None:
+        check_choice("on_mismatch", on_mismatch, OnMismatch)
+    qualified, plain = names_of(fn)
+    timeout, checkpointer = options.get("timeout"), options.get("checkpointer")
+    spec = Spec(
+        *(fn, name or qualified, name or plain, Binder(fn)),
+        is_async=is_async(fn),
+        inline=True,
+        retries=retry_policies(options.get("retry_policy")),
+        timeout=None if timeout is None else to_seconds(timeout, "timeout="),
+        tag=FLOW,
+    )
+    quiet = to_seconds(options.get("quiet_seconds", Settings().quiet_seconds), "quiet_seconds=")
+    storage = None if checkpointer is None else to_checkpointer(checkpointer)
+    return Program(spec, storage, on_mismatch, quiet)
+
+
+FLOW = "flow"
+"""The tag of a flow's step."""

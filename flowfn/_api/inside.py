@@ -1,0 +1,176 @@
+"""What a flow or a task can call about its own run."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from datetime import datetime
+from random import SystemRandom
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from flowfn._api import steps
+from flowfn._codec.calls import Binder
+from flowfn._engine import waits
+from flowfn._engine.host import Ending, Pause
+from flowfn._engine.scope import current_scope
+from flowfn._engine.spec import BUILT_IN, Spec
+from flowfn._hosts.loops import keep_pause_quiet
+from flowfn._model import clock
+from flowfn._model.clock import Duration, to_seconds
+from flowfn._model.errors import InterruptTimeout, UsageError
+from flowfn._model.outcome import CurrentStep, to_datetime
+
+if TYPE_CHECKING:
+    from uuid import UUID
+
+T = TypeVar("T")
+
+NOTHING: Any = type("Nothing", (), {"__repr__": lambda self: "..."})()
+"""The default of parameters for which None is a value."""
+
+
+def built_in(name: str, fn: Callable[..., Any], **options: Any) -> Spec:
+    """One of our own steps. They are inline, and streams leave them out by their tag."""
+    binder = Binder(fn, ignore=options.pop("ignore", ()))
+    return Spec(fn, BUILT_IN + name, name, binder, inline=True, tag=BUILT_IN, **options)
+
+
+def await_reply(wait: Callable[[float | None], T], timeout: Duration | None, default: T) -> T:
+    try:
+        return wait(None if timeout is None else to_seconds(timeout, "timeout="))
+    except InterruptTimeout:
+        if default is NOTHING:
+            raise
+        return default
+    except Pause:
+        keep_pause_quiet()
+        raise
+
+
+def check_text(what: str, text: object) -> None:
+    if not (isinstance(text, str) and text and text.isprintable()):
+        raise UsageError(f"{what} takes printable text that is not empty, not {text!r}.")
+
+
+_INTERRUPT = built_in("interrupt", lambda value: None)
+_KEYED_INTERRUPT = built_in("interrupt", lambda key: None)
+
+
+@overload
+def interrupt(
+    value: Any,
+    *,
+    response_schema: type[T],
+    key: str | None = None,
+    timeout: Duration | None = None,
+) -> T: ...
+@overload
+def interrupt(
+    value: Any,
+    *,
+    response_schema: Any = None,
+    key: str | None = None,
+    timeout: Duration | None = None,
+    default: Any = ...,
+) -> Any: ...
+def interrupt(
+    value: Any,
+    *,
+    response_schema: Any = None,
+    key: str | None = None,
+    timeout: Duration | None = None,
+    default: Any = NOTHING,
+) -> Any:
+    """Pause the run until someone answers, and return the answer. It is not awaited in async code.
+
+    Args:
+        value: The question. It identifies the interrupt, so it must be the same in each attempt.
+        response_schema: A type or JSON Schema. An answer that does not fit it is refused.
+        key: A name for the question, which identifies it in place of `value`.
+        timeout: How long to wait, from the first asking. Then `InterruptTimeout` is raised.
+        default: What to return past the timeout, instead of raising.
+    """
+    scope = steps.flow_scope("interrupt()")
+    if key is not None:
+        check_text("key=", key)
+    spec, identity = (_INTERRUPT, value) if key is None else (_KEYED_INTERRUPT, key)
+
+    def wait(seconds: float | None) -> Any:
+        return waits.interrupt(
+            scope, spec, identity, value, schema=response_schema, key=key, timeout=seconds
+        )
+
+    return await_reply(wait, timeout, default)
+
+
+def is_pausing() -> bool:
+    """Whether the stack is unwinding for a pause. `finally` blocks run then too, and can ask."""
+    scope = current_scope.get()
+    return scope is not None and scope.paused and not scope.abandoned
+
+
+def current_step() -> CurrentStep:
+    """The task that is running, or the flow if this is called in its own body."""
+    scope = current_scope.get()
+    if scope is None:
+        raise UsageError("current_step() was called outside any task or flow. Call it inside one.")
+    step, attempt = scope.step, scope.attempt
+    return CurrentStep(step.id, step.spec.label, step.tries + 1, attempt.thread_id, attempt.run_id)
+
+
+def get_stream_writer() -> Callable[[Any], None]:
+    """A function that sends a value to whoever streams this run. With no reader it does nothing."""
+    scope = current_scope.get()
+
+    def write(chunk: Any) -> None:
+        if scope is not None:
+            scope.step.emit("custom", Ending(chunk))
+
+    return write
+
+
+def _new_uuid() -> UUID:
+    from uuid import UUID
+
+    return UUID(bytes=os.urandom(16), version=4)
+
+
+_NOW = built_in("now", lambda: to_datetime(clock.current.now()), on_mismatch="run")
+_UUID = built_in("uuid", _new_uuid, on_mismatch="run")
+_RANDOM = built_in("random", lambda: SystemRandom().random(), on_mismatch="run")
+_PATCHED = built_in("patched", lambda name, is_new: is_new, ignore=["is_new"], on_mismatch="run")
+
+
+def now() -> datetime:
+    """The time, in UTC. It is recorded, so every attempt gets the same."""
+    time: datetime = steps.call(_NOW, (), {})
+    return time
+
+
+def uuid() -> UUID:
+    """A random UUID. It is recorded, so every attempt gets the same."""
+    value: UUID = steps.call(_UUID, (), {})
+    return value
+
+
+def random() -> float:
+    """A random number from 0 up to 1. It is recorded, so every attempt gets the same."""
+    number: float = steps.call(_RANDOM, (), {})
+    return number
+
+
+def patched(name: str) -> bool:
+    """False in runs that passed this point before this call was added to the code, else True.
+
+    Put an edit that waiting runs must not see under `if patched("its-name"):`.
+    """
+    check_text("patched()", name)
+    scope = current_scope.get()
+    if scope is None:
+        return True
+    memo = (_PATCHED.name, name)
+    if memo not in scope.memo:
+        with scope.attempt.lock:
+            is_new = not scope.claims.unclaimed
+        scope.memo[memo] = steps.call(_PATCHED, (name, is_new), {})
+    return bool(scope.memo[memo])

@@ -1,0 +1,209 @@
+"""What can be done with a thread. Each operation is written once, for any host."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, TypeVar
+
+from flowfn._api import outcomes
+from flowfn._api.checkpointers import Checkpointer
+from flowfn._api.program import Program
+from flowfn._codec.calls import Call
+from flowfn._concurrency.signal import Signal
+from flowfn._engine import answers, history, runs
+from flowfn._engine.answers import Answer
+from flowfn._engine.attempt import Attempt
+from flowfn._engine.execution import Arguments, execute
+from flowfn._engine.host import Host, commit
+from flowfn._engine.journal import DIGEST_SIZE, describe_call
+from flowfn._engine.lease import Lease
+from flowfn._engine.runs import Address, Snapshot, Taken
+from flowfn._engine.spec import Settings
+from flowfn._hosts.calling import Raised
+from flowfn._model.errors import LimitExceeded, ThreadConflict, UsageError
+from flowfn._model.outcome import Outcome, StepInfo
+from flowfn._model.policies import IfUnfinished
+from flowfn._model.records import Run
+from flowfn._savers.saver import Transaction
+from flowfn._savers.tables import Tables
+
+T = TypeVar("T")
+
+MAX_THREAD_ID_BYTES = 1024
+_FIRST_POLL, _LAST_POLL = 0.005, 0.25
+
+
+def to_thread_id(given: object) -> str:
+    is_number = isinstance(given, int) and not isinstance(given, bool)
+    text = str(given) if is_number or type(given).__name__ == "UUID" else given
+    if not isinstance(text, str) or not text:
+        raise UsageError(
+            f"A thread id is text that is not empty, a number or a UUID, not {given!r}."
+        )
+    if (size := len(text.encode(errors="replace"))) > MAX_THREAD_ID_BYTES:
+        raise LimitExceeded(
+            f"The thread id {text[:30]!r}... has {size:,} bytes, over the limit of "
+            f"{MAX_THREAD_ID_BYTES:,}. Use a hash of it."
+        )
+    if "\0" in text or text.encode(errors="replace").decode() != text:
+        raise UsageError(f"The thread id {text!r} has a NUL or a lone surrogate. Leave that out.")
+    return str.__str__(text)
+
+
+def to_labels(given: Mapping[str, str] | None) -> dict[str, str]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or not all(
+        isinstance(text, str) for label in given.items() for text in label
+    ):
+        raise UsageError(f"labels= takes a dict of text to text, not {given!r}.")
+    return dict(given)
+
+
+@dataclass(frozen=True)
+class Records:
+    """The operations that need only the database."""
+
+    checkpointer: Checkpointer
+    address: Address
+    labels: Mapping[str, str] = field(default_factory=dict)
+
+    async def write(self, host: Host, transaction: Transaction[T]) -> T:
+        return await commit(host, self.checkpointer._saver, transaction)
+
+    async def read(self, host: Host, look: Callable[[Tables, Run], Any]) -> Any:
+        """Look at the current run."""
+
+        async def transaction(tables: Tables) -> Any:
+            run = runs.require(self.address, await tables.current_run(self.address.thread))
+            return await look(tables, run)
+
+        return await host.read(self.checkpointer._saver, transaction)
+
+    def present(self, snapshot: Snapshot) -> Outcome[Any]:
+        return outcomes.from_snapshot(self.checkpointer, snapshot)
+
+    async def outcome(self, host: Host) -> Outcome[Any]:
+        return self.present(await self.read(host, runs.snapshot))
+
+    async def steps(self, host: Host) -> list[StepInfo]:
+        found: list[StepInfo] = await self.read(host, history.steps)
+        return found
+
+    async def runs(self, host: Host) -> list[Outcome[Any]]:
+        async def look(tables: Tables, current: Run) -> list[Snapshot]:
+            return await outcomes.listing(tables, await tables.runs(current.thread))
+
+        return list(map(self.present, await self.read(host, look)))
+
+    async def wait_while(
+        self, host: Host, statuses: Sequence[str], timeout: float | None, run: Run | None = None
+    ) -> Snapshot:
+        """Follow one run, by default the current one, until it has none of these statuses."""
+        end = time.monotonic() + (float("inf") if timeout is None else timeout)
+        delay = _FIRST_POLL
+
+        async def look(tables: Tables, current: Run) -> Snapshot:
+            return await runs.snapshot(tables, (run and await tables.run(run.id)) or current)
+
+        while True:
+            snapshot: Snapshot = await self.read(host, look)
+            run, left = snapshot.run, end - time.monotonic()
+            if snapshot.status not in statuses or left <= 0:
+                return snapshot
+            await host.wait(Signal(), min(delay, left))
+            delay = min(1.5 * delay, _LAST_POLL)
+
+    async def answer(self, host: Host, given: Sequence[Answer]) -> Outcome[Any]:
+        codec = self.checkpointer._codec
+        return self.present(
+            await self.write(host, lambda t: answers.answer(t, self.address, codec, given))
+        )
+
+    async def cancel(self, host: Host) -> Outcome[Any]:
+        return self.present(await self.write(host, lambda t: runs.cancel(t, self.address)))
+
+    async def delete(self, host: Host) -> None:
+        await self.write(host, lambda tables: runs.delete(tables, self.address))
+
+    async def redo(self, host: Host, step: str | None) -> Outcome[Any]:
+        return self.present(await self.write(host, lambda t: history.redo(t, self.address, step)))
+
+    async def fork(self, host: Host, new_id: str, before: str | None) -> None:
+        await self.write(host, lambda t: history.fork(t, self.address, new_id, before, self.labels))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operations(Records):
+    """The operations that may run the flow."""
+
+    program: Program
+    receiver: tuple[Any, ...] = ()
+    settings: Settings = field(default_factory=Settings)
+    if_unfinished: IfUnfinished = "error"
+    on_attempt: Callable[[Attempt], object] | None = None
+
+    def lease(self) -> Lease:
+        return Lease(self.checkpointer._saver, self.checkpointer._lease_seconds)
+
+    async def execute(
+        self, host: Host, lease: Lease, taken: Taken, arguments: Arguments | None = None
+    ) -> Outcome[Any]:
+        job = self.program.job(self.receiver, arguments, self.settings)
+        if self.on_attempt is not None:
+            job = replace(job, on_attempt=self.on_attempt)
+        report = await execute(host, self.checkpointer._codec, lease, taken, job)
+        return outcomes.from_report(report)
+
+    async def run(self, host: Host, arguments: Arguments) -> Outcome[Any]:
+        call = self.program.identify(self.receiver, arguments)
+        new = self.program.new_run(self.checkpointer._codec, call, arguments, must_store=False)
+        with self.lease() as lease:
+            found = await self.write(
+                host, lambda tables: runs.ensure(tables, self.address, new, self.labels, lease)
+            )
+            if isinstance(found, Run):
+                raise _other_arguments(found, call)
+            if isinstance(found, Snapshot):
+                return self.present(found)
+            own = None if found.run.is_continuation else arguments
+            return await self.execute(host, lease, found, own)
+
+    async def start(self, host: Host, arguments: Arguments) -> Outcome[Any]:
+        call = self.program.identify(self.receiver, arguments)
+        new = self.program.new_run(self.checkpointer._codec, call, arguments, must_store=True)
+        with self.lease() as lease:
+            taken = await self.write(
+                host,
+                lambda t: runs.start(t, self.address, new, self.labels, lease, self.if_unfinished),
+            )
+            return await self.execute(host, lease, taken, arguments if taken.is_new else None)
+
+    async def resume(self, host: Host, given: Sequence[Answer]) -> Outcome[Any]:
+        async def take(tables: Tables, lease: Lease) -> Taken | Snapshot:
+            codec = self.checkpointer._codec
+            return await answers.resume(tables, self.address, codec, given, self.labels, lease)
+
+        while True:
+            with self.lease() as lease:
+                found = await self.write(host, partial(take, lease=lease))
+                if isinstance(found, Taken):
+                    return await self.execute(host, lease, found)
+            found = await self.wait_while(host, ["running"], None, found.run)
+            if found.status not in ("queued", "crashed"):
+                outcome = self.present(found)
+                if outcome.error is not None:
+                    raise Raised(outcome.error)
+                return outcome
+
+
+def _other_arguments(run: Run, call: Call) -> ThreadConflict:
+    differing = ", ".join(f"`{name}`" for name in call.differing(run.call[DIGEST_SIZE:]))
+    return ThreadConflict(
+        f"Thread {run.thread!r} holds the run {describe_call(run.flow, run.args)}, but run() is "
+        f"given ({call.preview()}), which differs in {differing or 'an argument'}. Pass the same "
+        "arguments to continue it, or use start() or another thread id for a new run."
+    )

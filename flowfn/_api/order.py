@@ -1,0 +1,153 @@
+"""Wait for whichever task ends first, in an order that every attempt repeats."""
+
+from __future__ import annotations
+
+import heapq
+import threading
+from collections.abc import Generator, Iterable
+from concurrent.futures import CancelledError
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from flowfn._concurrency.signal import Signal
+from flowfn._engine.step import HELD, PAUSED, SETTLED, Step
+from flowfn._hosts.future import Future
+from flowfn._hosts.loops import running_host, running_token
+from flowfn._model.errors import UsageError
+
+T = TypeVar("T")
+
+
+class Completed(Generic[T]):
+    """Futures in the order in which their tasks ended. Use `for` or `async for`."""
+
+    def __init__(self, futures: Iterable[Future[T]] = ()) -> None:
+        self._lock = threading.Lock()
+        self._left: dict[Future[T], None] = {}
+        self._ended: list[tuple[float, int, Future[T]]] = []
+        self._news = Signal()
+        self._added = 0
+        for future in futures:
+            self._add(future)
+
+    def _add(self, future: Future[T]) -> None:
+        if not isinstance(future, Future):
+            raise UsageError(
+                f"as_completed() and race() take the futures that tasks return, not {future!r}. "
+                "An inline task returns none."
+            )
+        if future not in self._left:
+            self._left[future] = None
+            self._added += 1
+            future._step.on_set(partial(self._note, future, self._added))
+
+    def _note(self, future: Future[T], place: int) -> None:
+        step = future._step
+        # One that is paused or cancelled has no place in the journal's order, and comes last.
+        order = step.seq if step.state is SETTLED else float("inf")
+        with self._lock:
+            heapq.heappush(self._ended, (order, place, future))
+            news = self._news
+        news.set()
+
+    def _next_or_signal(self) -> Future[T] | Signal:
+        with self._lock:
+            if self._ended:
+                future = self._ended[0][2]
+                is_placed = future._step.state is SETTLED
+                if is_placed or len(self._ended) == len(self._left):
+                    heapq.heappop(self._ended)
+                    del self._left[future]
+                    return future
+            self._news = Signal()
+            return self._news
+
+    def __iter__(self) -> Completed[T]:
+        return self
+
+    def __next__(self) -> Future[T]:
+        if not self._left:
+            raise StopIteration
+        while isinstance(found := self._next_or_signal(), Signal):
+            _prepare_to_block(next(iter(self._left))._step, self._left)
+            found.block()
+        return _unless_paused(found)
+
+    def __aiter__(self) -> Completed[T]:
+        return self
+
+    async def __anext__(self) -> Future[T]:
+        if not self._left:
+            raise StopAsyncIteration
+        while isinstance(found := self._next_or_signal(), Signal):
+            await running_host().wait(found)
+        if found._step.state is PAUSED:
+            await found
+        return found
+
+
+def _prepare_to_block(any_step: Step, futures: Iterable[Future[Any]]) -> None:
+    scope = any_step.scope
+    if scope.host.loop is not None and getattr(scope.host, "token", None) is running_token():
+        raise UsageError(
+            "This would block the event loop for good. In async code, write "
+            "`async for future in as_completed(...)` or `await race(...)`."
+        )
+    if scope.held:
+        for step in [future._step for future in futures if future._step.state is HELD]:
+            scope.block_on(step, blocks_loop=False)
+
+
+def _unless_paused(future: Future[T]) -> Future[T]:
+    if future._step.state is PAUSED:
+        future.result()
+    return future
+
+
+def as_completed(futures: Iterable[Future[T]]) -> Completed[T]:
+    """Give each future when its task has ended, with `for` or `async for`.
+
+    The order is the same in every attempt. The run pauses only when all that remain are paused.
+    """
+    return Completed(futures)
+
+
+class Race(Generic[T]):
+    """Like a task's future, it is awaited or asked for its `result()`."""
+
+    def __init__(self, futures: tuple[Future[T], ...]) -> None:
+        if not futures:
+            raise UsageError("race() needs at least one future.")
+        self._futures = futures
+        self._completed = Completed(futures)
+        self._winner: Future[T] | None = None
+
+    def result(self) -> T:
+        """What the first task to end returned or raised."""
+        return self._declare(self._winner or next(self._completed))
+
+    def __await__(self) -> Generator[Any, None, T]:
+        try:
+            winner = self._winner or (yield from anext(self._completed).__await__())
+        except BaseException:
+            for future in self._futures:
+                future.cancel()
+            raise
+        return self._declare(winner)
+
+    def _declare(self, winner: Future[T]) -> T:
+        self._winner = winner
+        for future in self._futures:
+            future.cancel()
+        if winner.cancelled():
+            raise CancelledError("Every task in the race was cancelled.")
+        return winner.result()
+
+
+def race(*futures: Future[T]) -> Race[T]:
+    """Take the result of the first task to end, and cancel the others.
+
+    Write `race(a, b).result()` or `await race(a, b)`. The same task wins in every attempt, and the
+    run pauses only when all of them are paused.
+    """
+    return Race(futures)

@@ -1,0 +1,135 @@
+"""A flow's function and options, in the form that the engine takes."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from flowfn._api.checkpointers import Checkpointer
+from flowfn._api.inside import get_stream_writer
+from flowfn._codec.calls import Binder, Call
+from flowfn._engine.attempt import Values
+from flowfn._engine.execution import INPUT, RESULT, Arguments, Job, stored_arguments
+from flowfn._engine.host import Ending, Host
+from flowfn._engine.runs import NewRun
+from flowfn._engine.scope import Scope
+from flowfn._engine.spec import Settings, Spec
+from flowfn._hosts.runner import Runner
+from flowfn._model.errors import SerializationError
+from flowfn._model.policies import Final, OnMismatch
+
+
+def _previous(scope: Scope, default: Any) -> Any:
+    attempt = scope.attempt
+    if attempt.previous is None or not scope.step.is_root:
+        return default
+    try:
+        return attempt.codec.load(attempt.previous, RESULT)
+    except SerializationError as error:
+        scope.halt(SerializationError(f"{attempt.about}, the last run's saved value: {error}."))
+
+
+INJECTED: dict[str, Callable[[Scope, Any], Any]] = {
+    "previous": _previous,
+    "writer": lambda scope, default: get_stream_writer(),
+}
+"""How to get each injected argument, given the scope and the parameter's default."""
+
+
+@dataclass
+class Program:
+    spec: Spec
+    """As a step of another flow."""
+    checkpointer: Checkpointer | None
+    on_mismatch: OnMismatch | None
+    quiet_seconds: float
+    last_default: Checkpointer | None = None
+    _binders: dict[tuple[str, ...], Binder] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        try:
+            parameters = list(inspect.signature(self.spec.fn).parameters.values())
+        except (TypeError, ValueError):
+            parameters = []
+        self._first = parameters[0].name if parameters else ""
+        skipped = 2 if self._first in ("self", "cls") else 1
+        self._injectable = {
+            p.name: (place if p.kind is p.POSITIONAL_OR_KEYWORD else None, p.default)
+            for place, p in enumerate(parameters)
+            if place >= skipped
+            and p.name in INJECTED
+            and p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
+        }
+
+    def _missing(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[str, ...]:
+        return tuple(
+            name
+            for name, (place, _) in self._injectable.items()
+            if name not in kwargs and (place is None or place >= len(args))
+        )
+
+    def _binder(self, ignored: tuple[str, ...]) -> Binder:
+        if ignored not in self._binders:
+            self._binders[ignored] = Binder(self.spec.fn, ignore=ignored)
+        return self._binders[ignored]
+
+    def identify(self, receiver: tuple[Any, ...], arguments: Arguments) -> Call:
+        """A run's own call. `self` is never stored, so it does not count."""
+        args, kwargs = receiver + arguments[0], arguments[1]
+        missing = self._missing(args, kwargs)
+        own = (self._first,) if receiver and self._first else ()
+        own = ("self",) if inspect.ismethod(self.spec.fn) else own
+        return self._binder(missing + own).call(args, {**kwargs, **dict.fromkeys(missing)})
+
+    def new_run(
+        self, codec: Values, call: Call, arguments: Arguments, *, must_store: bool
+    ) -> NewRun:
+        try:
+            stored = codec.dump(arguments, INPUT)
+        except SerializationError as error:
+            if must_store:
+                raise SerializationError(
+                    f"The arguments of {self.spec.label}(): {error}. Pass data that can be stored, "
+                    "or use run(), which is given its arguments again at each attempt."
+                ) from error
+            stored = None
+        return NewRun(call.digest + call.hints, call.preview(), stored)
+
+    def _call(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        scope.on_mismatch = self.on_mismatch or scope.on_mismatch
+        for name in self._missing(args, kwargs):
+            default = self._injectable[name][1]
+            default = None if default is inspect.Parameter.empty else default
+            kwargs = {**kwargs, name: INJECTED[name](scope, default)}
+        return self.spec.fn(*args, **kwargs)
+
+    def job(
+        self, receiver: tuple[Any, ...], arguments: Arguments | None, settings: Settings
+    ) -> Job:
+        def body(scope: Scope, host: Host) -> Awaitable[Ending]:
+            def call() -> Any:
+                step, attempt = scope.step, scope.attempt
+                args, kwargs = step.args, step.kwargs
+                if attempt.input is not None and attempt.root_ran:  # A try may have changed them.
+                    args, kwargs = stored_arguments(attempt)
+                attempt.root_ran = True
+                return self._call(scope, receiver + args, kwargs)
+
+            return host.call(scope, call)
+
+        settings = replace(settings, quiet_seconds=self.quiet_seconds)
+        wants_previous = "previous" in self._injectable
+        return Job(replace(self.spec, body=body), settings, Runner, arguments, wants_previous)
+
+    def as_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Spec, dict[str, Any]]:
+        """The spec and the keywords for a call from inside another flow."""
+        missing = self._missing(args, kwargs)
+
+        async def body(scope: Scope, host: Host) -> Ending:
+            ending = await host.call(scope, lambda: self._call(scope, args, kwargs))
+            return Ending(ending.value.value) if isinstance(ending.value, Final) else ending
+
+        spec = replace(self.spec, binder=self._binder(missing), body=body)
+        return spec, {**kwargs, **dict.fromkeys(missing)}

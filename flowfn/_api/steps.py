@@ -1,0 +1,119 @@
+"""Make a call a step of the scope that makes it, or just run it if there is none."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from typing import Any
+
+from flowfn._concurrency import crew
+from flowfn._concurrency.signal import run_now
+from flowfn._engine.attempt import Attempt
+from flowfn._engine.host import Host, Pause
+from flowfn._engine.journal import Journal
+from flowfn._engine.runs import new_uid
+from flowfn._engine.scope import Scope, current_scope
+from flowfn._engine.spec import Settings, Spec
+from flowfn._engine.step import Step
+from flowfn._hosts.blocking import BLOCKING
+from flowfn._hosts.calling import Raised, awaiting, blocking
+from flowfn._hosts.future import Future
+from flowfn._hosts.loops import keep_pause_quiet
+from flowfn._hosts.runner import THREADS, Runner
+from flowfn._model.errors import UsageError
+
+_SETTINGS = Settings()
+
+
+def flow_scope(caller: str) -> Scope:
+    """The running scope, for the calls that mean nothing outside a flow."""
+    scope = current_scope.get()
+    if scope is None or not scope.attempt.in_flow:
+        raise UsageError(
+            f"{caller} was called outside a flow. Call it in a function under @entrypoint, or in a "
+            "task that one calls. A thread of your own needs contextvars.copy_context().run."
+        )
+    return scope
+
+
+def start(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Future[Any]:
+    scope = current_scope.get()
+    if scope is None:
+        return Future(_start_alone(spec, args, kwargs))
+    try:
+        return Future(scope.call(spec, args, kwargs))
+    except Pause:
+        keep_pause_quiet()
+        raise
+
+
+def call(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call an inline step: this returns its value, or a coroutine if it is async."""
+    if spec.is_async:
+        return _call_async(spec, args, kwargs)
+    if current_scope.get() is None:
+        return blocking(_run_alone, spec, args, kwargs)
+    return start(spec, args, kwargs).result()
+
+
+async def _call_async(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if current_scope.get() is None:
+        return await awaiting(_run_alone, spec, args, kwargs)
+    return await start(spec, args, kwargs)
+
+
+def _attempt_alone(host: Host) -> Attempt:
+    uid = new_uid()
+    return Attempt(host, Runner, _SETTINGS, Journal(uid), run_id=uid, in_flow=False)
+
+
+async def _run_alone(host: Host, spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    attempt = _attempt_alone(host)
+    attempt.start(spec, args, kwargs)
+    (value, error), _ = await attempt.finish()
+    if error is not None:
+        raise Raised(error)
+    return value
+
+
+def _start_alone(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step:
+    crew.hold()
+    attempt = _attempt_alone(BLOCKING)
+    step = attempt.start(spec, args, kwargs)
+    if spec.is_async:
+        step.on_set(lambda: _finishers.add(attempt))
+    else:
+        _finishers.add(attempt)
+    return step
+
+
+class _Finishers:
+    """A bounded set of threads that see through the tasks which were called outside any flow."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._queue: deque[Attempt] = deque()
+        self._threads = 0
+
+    def add(self, attempt: Attempt) -> None:
+        with self._lock:
+            self._queue.append(attempt)
+            if self._threads >= THREADS:
+                return
+            self._threads += 1
+        crew.submit(self._serve)
+
+    def _serve(self) -> None:
+        while True:
+            with self._lock:
+                if not self._queue:
+                    self._threads -= 1
+                    return
+                attempt = self._queue.popleft()
+            try:
+                run_now(attempt.finish())
+            finally:
+                crew.release()
+
+
+_finishers = _Finishers()

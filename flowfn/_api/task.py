@@ -1,0 +1,181 @@
+"""`@task`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Coroutine, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    Literal,
+    ParamSpec,
+    Protocol,
+    TypedDict,
+    TypeVar,
+    overload,
+)
+
+from flowfn._api import steps
+from flowfn._api.decorated import Decorated, check_function, check_name, is_async, names_of
+from flowfn._codec.calls import Binder
+from flowfn._engine.spec import Spec
+from flowfn._hosts.future import Future
+from flowfn._model.clock import Duration, to_seconds
+from flowfn._model.errors import UsageError
+from flowfn._model.policies import OnMismatch, Retries, check_choice, retry_policies
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+T = TypeVar("T")
+R = TypeVar("R")
+S = TypeVar("S")
+
+
+class TaskOptions(TypedDict, total=False):
+    name: str | None
+    retry_policy: Retries
+    timeout: Duration | None
+    key: Callable[..., object] | None
+    ignore: Iterable[str]
+    on_mismatch: OnMismatch | None
+    at_most_once: bool
+
+
+@dataclass
+class Definition:
+    """Shared by a method's bound copies, so that a fake reaches them all."""
+
+    spec: Spec
+
+
+class Task(Decorated, Generic[P, T, R]):
+    """A function under `@task`. `T` is what its body returns, and `R` what a call of it does."""
+
+    def __init__(self, fn: Callable[P, Any], inline: bool, options: TaskOptions) -> None:
+        spec = _spec(fn, inline, options)
+        super().__init__(
+            fn, partial(task, inline=inline, **options), awaits=inline and spec.is_async
+        )
+        self._definition = Definition(spec)
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        spec = self._definition.spec
+        begin: Any = steps.call if spec.inline else steps.start
+        result: R = begin(spec, self._receiver + args, kwargs)
+        return result
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None, /) -> Task[P, T, R]: ...
+    @overload
+    def __get__(
+        self: Task[Concatenate[S, Q], T, R], instance: S, owner: type | None = None, /
+    ) -> Task[Q, T, R]: ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None, /) -> Task[P, T, R]: ...
+    def __get__(self, instance: object, owner: type | None = None, /) -> Any:
+        return self._bind(instance)
+
+
+def _spec(fn: Callable[..., Any], inline: bool, options: TaskOptions) -> Spec:
+    check_function(fn, "task")
+    check_name(name := options.get("name"))
+    if (on_mismatch := options.get("on_mismatch")) is not None:
+        check_choice("on_mismatch", on_mismatch, OnMismatch)
+    timeout = options.get("timeout")
+    if timeout is not None and inline and not is_async(fn):
+        raise UsageError(
+            "A sync task cannot be both inline and under a timeout, as nothing could stop it on "
+            "its caller's thread. Drop one of the two."
+        )
+    qualified, plain = names_of(fn)
+    return Spec(
+        fn,
+        name or qualified,
+        name or plain,
+        Binder(fn, key=options.get("key"), ignore=options.get("ignore", ())),
+        is_async=is_async(fn),
+        inline=inline,
+        retries=retry_policies(options.get("retry_policy")),
+        timeout=None if timeout is None else to_seconds(timeout, "timeout="),
+        on_mismatch=on_mismatch,
+        at_most_once=options.get("at_most_once", False),
+    )
+
+
+class _FutureDecorator(Protocol):
+    @overload
+    def __call__(self, fn: Callable[P, Coroutine[Any, Any, T]], /) -> Task[P, T, Future[T]]: ...
+    @overload
+    def __call__(self, fn: Callable[P, T], /) -> Task[P, T, Future[T]]: ...
+
+
+class _InlineDecorator(Protocol):
+    @overload
+    def __call__(
+        self, fn: Callable[P, Coroutine[Any, Any, T]], /
+    ) -> Task[P, T, Coroutine[Any, Any, T]]: ...
+    @overload
+    def __call__(self, fn: Callable[P, T], /) -> Task[P, T, T]: ...
+
+
+@overload
+def task(
+    fn: Callable[P, Coroutine[Any, Any, T]],
+    /,
+    *,
+    inline: Literal[False] = False,
+    **options: Unpack[TaskOptions],
+) -> Task[P, T, Future[T]]: ...
+@overload
+def task(
+    fn: Callable[P, T], /, *, inline: Literal[False] = False, **options: Unpack[TaskOptions]
+) -> Task[P, T, Future[T]]: ...
+@overload
+def task(
+    fn: Callable[P, Coroutine[Any, Any, T]],
+    /,
+    *,
+    inline: Literal[True],
+    **options: Unpack[TaskOptions],
+) -> Task[P, T, Coroutine[Any, Any, T]]: ...
+@overload
+def task(
+    fn: Callable[P, T], /, *, inline: Literal[True], **options: Unpack[TaskOptions]
+) -> Task[P, T, T]: ...
+@overload
+def task(*, inline: Literal[False] = False, **options: Unpack[TaskOptions]) -> _FutureDecorator: ...
+@overload
+def task(*, inline: Literal[True], **options: Unpack[TaskOptions]) -> _InlineDecorator: ...
+def task(fn: Any = None, /, *, inline: bool = False, **options: Unpack[TaskOptions]) -> Any:
+    """Make each call of a function a step: inside a flow, its result is recorded and replayed.
+
+    A call starts the task at once and returns a `Future`. Outside a flow it runs unrecorded.
+
+    Args:
+        inline: Keep the function's own signature. A call runs on the caller's thread and returns
+            the value, or is a plain coroutine.
+        name: Its name in the journal. Set it to the old name when you rename the function.
+        retry_policy: A `RetryPolicy`, a list of them, or a number of tries for any exception.
+        timeout: How long one try may take, before it fails with `TaskTimeout`.
+        key: Gets the arguments, and returns what identifies the call in their place.
+        ignore: Parameters that do not identify the call, such as a client.
+        on_mismatch: What a call does that differs from the recorded one: "error", "run" or "reuse".
+        at_most_once: If a crash leaves its fate unknown, ask before running it again.
+    """
+    check_options("task", options, TaskOptions)
+    if fn is None:
+        return partial(task, inline=inline, **options)
+    return Task(fn, inline, options)
+
+
+def check_options(decorator: str, given: Iterable[str], known: type) -> None:
+    if unknown := sorted(set(given) - known.__annotations__.keys()):
+        raise TypeError(
+            f"@{decorator} has no option {unknown[0]}=. It has {', '.join(known.__annotations__)}."
+        )

@@ -1,0 +1,165 @@
+"""`Thread`: a named series of runs of one flow."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from flowfn._api.inside import NOTHING, check_text
+from flowfn._api.operations import Operations, to_thread_id
+from flowfn._engine.answers import Answer
+from flowfn._engine.host import Host
+from flowfn._hosts.calling import awaiting, blocking
+from flowfn._model.errors import UsageError
+from flowfn._model.outcome import Interrupt, Outcome, StepInfo
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+To = Interrupt | str | None
+StepRef = StepInfo | str
+
+
+class Thread(Generic[P, T]):
+    """A handle on a thread, from `flow.thread(id)`. Making one reads and writes nothing.
+
+    Each method has a twin for async callers, with an `a` before its name. Both work for sync and
+    for async flows.
+    """
+
+    def __init__(self, operations: Operations) -> None:
+        self._do = operations
+
+    @property
+    def id(self) -> str:
+        return self._do.address.thread
+
+    def __repr__(self) -> str:
+        return f"<Thread {self.id!r} of {self._do.address.flow}>"
+
+    def run(self, /, *args: P.args, **kwargs: P.kwargs) -> Outcome[T]:
+        """Make sure that this call has happened: start it, continue it, or return its outcome.
+
+        Raises `ThreadConflict` if the thread's run has other arguments.
+        """
+        return blocking(self._do.run, (args, kwargs))
+
+    async def arun(self, /, *args: P.args, **kwargs: P.kwargs) -> Outcome[T]:
+        return await awaiting(self._do.run, (args, kwargs))
+
+    def start(self, /, *args: P.args, **kwargs: P.kwargs) -> Outcome[T]:
+        """Begin a new run. If the last is unfinished, the thread's `if_unfinished` decides."""
+        return blocking(self._do.start, (args, kwargs))
+
+    async def astart(self, /, *args: P.args, **kwargs: P.kwargs) -> Outcome[T]:
+        return await awaiting(self._do.start, (args, kwargs))
+
+    def answer(self, value: Any, *, to: To = None, by: str | None = None) -> Outcome[T]:
+        """Check and commit an answer, and run nothing.
+
+        Args:
+            to: An interrupt, its id or its key. It is needed if several wait. The same answer
+                `to` the same interrupt again does nothing, so callers that may retry pass it.
+            by: Who answered, for `steps()` to show.
+        """
+        return blocking(self._do.answer, _answers(value, to, by))
+
+    async def aanswer(self, value: Any, *, to: To = None, by: str | None = None) -> Outcome[T]:
+        return await awaiting(self._do.answer, _answers(value, to, by))
+
+    def resume(self, value: Any = NOTHING, *, to: To = None, by: str | None = None) -> Outcome[T]:
+        """`answer`, if a value is given, and then continue the run.
+
+        If another executor has the thread, a call with `to` commits its answer and waits for the
+        outcome. One without raises `ThreadBusy`, and commits nothing.
+        """
+        return blocking(self._do.resume, _answers(value, to, by))
+
+    async def aresume(
+        self, value: Any = NOTHING, *, to: To = None, by: str | None = None
+    ) -> Outcome[T]:
+        return await awaiting(self._do.resume, _answers(value, to, by))
+
+    def outcome(self) -> Outcome[T]:
+        """Where the thread's current run stands."""
+        return blocking(self._do.outcome)
+
+    async def aoutcome(self) -> Outcome[T]:
+        return await awaiting(self._do.outcome)
+
+    def steps(self) -> list[StepInfo]:
+        """The steps of the current run, at any depth, in the order in which they began."""
+        return blocking(self._do.steps)
+
+    async def asteps(self) -> list[StepInfo]:
+        return await awaiting(self._do.steps)
+
+    def runs(self) -> list[Outcome[T]]:
+        """All of the thread's runs, oldest first."""
+        return blocking(self._do.runs)
+
+    async def aruns(self) -> list[Outcome[T]]:
+        return await awaiting(self._do.runs)
+
+    def redo(self, step: StepRef | None = None, *, failed: bool = False) -> Outcome[T]:
+        """Void a step, or every failed one, and all that began after it ended.
+
+        They run again when the run is continued. `step` is one of `steps()`, its id, or the name
+        of a task that was called once.
+        """
+        return blocking(self._do.redo, _target(step, failed))
+
+    async def aredo(self, step: StepRef | None = None, *, failed: bool = False) -> Outcome[T]:
+        return await awaiting(self._do.redo, _target(step, failed))
+
+    def fork(self, new_id: str, *, before: StepRef | None = None) -> Thread[P, T]:
+        """Copy the current run, or its history before a step, to a new thread. Then resume that."""
+        return blocking(self._fork, new_id, before)
+
+    async def afork(self, new_id: str, *, before: StepRef | None = None) -> Thread[P, T]:
+        return await awaiting(self._fork, new_id, before)
+
+    async def _fork(self, host: Host, new_id: str, before: StepRef | None) -> Thread[P, T]:
+        address = self._do.address._replace(thread=to_thread_id(new_id))
+        await self._do.fork(host, address.thread, None if before is None else _step_id(before))
+        return type(self)(replace(self._do, address=address))
+
+    def cancel(self) -> Outcome[T]:
+        """End the current run for good. Its executor, in any process, records nothing more."""
+        return blocking(self._do.cancel)
+
+    async def acancel(self) -> Outcome[T]:
+        return await awaiting(self._do.cancel)
+
+    def delete(self) -> None:
+        """Remove the thread and all of its runs, if it exists."""
+        blocking(self._do.delete)
+
+    async def adelete(self) -> None:
+        await awaiting(self._do.delete)
+
+
+def _answers(value: Any, to: To, by: str | None) -> list[Answer]:
+    if value is NOTHING:
+        if to is not None or by is not None:
+            raise UsageError("to= and by= go with an answer. Pass the value too.")
+        return []
+    to = to.id if isinstance(to, Interrupt) else to
+    for option, text in (("to=", to), ("by=", by)):
+        if text is not None:
+            check_text(option, text)
+    return [Answer(value, to, by)]
+
+
+def _target(step: StepRef | None, failed: bool) -> str | None:
+    if (step is not None) == failed:
+        raise UsageError("Write redo(step) or redo(failed=True).")
+    return None if step is None else _step_id(step)
+
+
+def _step_id(step: StepRef) -> str:
+    if isinstance(step, StepInfo):
+        return step.id
+    if not isinstance(step, str):
+        raise UsageError(f"A step is one of steps(), its id or its name, not {step!r}.")
+    return step

@@ -1,0 +1,1 @@
+"""Signals and background threads, for all the layers above."""

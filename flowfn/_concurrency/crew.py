@@ -1,0 +1,188 @@
+"""The process's background threads. They start on demand, and end when the last user leaves."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+
+Job = Callable[[], object]
+
+_NAP = 0.001
+_NAPS_BEFORE_SLEEP = 20
+_LONGEST_JOIN = 2.0
+
+in_user_code: set[int] = set()
+"""The threads that run a task's body. One that was abandoned there is not waited for."""
+
+
+class Timer:
+    __slots__ = ("job",)
+
+    def __init__(self, job: Job) -> None:
+        self.job: Job | None = job
+
+    def cancel(self) -> None:
+        self.job = None
+
+
+class _Shift:
+    """The threads of one unbroken stretch of use."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.over = False
+        self.threads: list[threading.Thread] = []
+        self.jobs: SimpleQueue[Job | None] = SimpleQueue()
+        self.idle = 0
+        self.offers: list[Job] = []
+        self.timers: list[tuple[float, int, Timer]] = []
+        self.sweep_at = 64
+        self.nudges: SimpleQueue[None] | None = None
+        self.napping = False
+
+    def submit(self, job: Job) -> None:
+        with self.lock:
+            if self.idle:
+                self.idle -= 1
+                self.jobs.put(job)
+                return
+        self._start(self._work, [job])
+
+    def offer(self, job: Job) -> None:
+        with self.lock:
+            self.offers.append(job)
+            if self.napping:
+                return
+            self.napping = True
+        self._nudge()
+
+    def after(self, seconds: float, job: Job) -> Timer:
+        timer = Timer(job)
+        with self.lock:
+            if len(self.timers) > self.sweep_at:
+                self.timers = sorted(entry for entry in self.timers if entry[2].job)
+                self.sweep_at = 64 + 2 * len(self.timers)
+            heapq.heappush(self.timers, (time.monotonic() + seconds, next(_order), timer))
+            if self.napping or self.timers[0][2] is not timer:
+                return timer
+        self._nudge()
+        return timer
+
+    def end(self) -> None:
+        with self.lock:
+            self.over = True
+            for _ in range(self.idle):
+                self.jobs.put(None)
+            self.idle = 0
+        if self.nudges is not None:
+            self.nudges.put(None)
+        for thread in self.threads:
+            if thread is not threading.current_thread() and thread.ident not in in_user_code:
+                thread.join(_LONGEST_JOIN)
+
+    def _start(self, target: Callable[..., None], argument: object) -> None:
+        thread = threading.Thread(target=target, args=[argument], name="flowfn", daemon=True)
+        thread.start()
+        if not self.over:
+            self.threads.append(thread)
+
+    def _nudge(self) -> None:
+        with self.lock:
+            if self.nudges is not None:
+                self.nudges.put(None)
+                return
+            self.nudges = SimpleQueue()
+        self._start(self._look_out, self.nudges)
+
+    def _work(self, first: list[Job]) -> None:
+        job: Job | None = first.pop()  # The thread's own arguments would keep it alive.
+        while job is not None:
+            _run(job)
+            del job
+            with self.lock:
+                if self.over:
+                    return
+                self.idle += 1
+            job = self.jobs.get()
+
+    def _look_out(self, nudges: SimpleQueue[None]) -> None:
+        naps = 0
+        while not self.over:
+            with self.lock:
+                due, self.offers = self.offers, []
+                naps = 0 if due else naps + 1
+                self.napping = self.napping and naps < _NAPS_BEFORE_SLEEP
+                now = time.monotonic()
+                while self.timers and self.timers[0][0] <= now:
+                    if job := heapq.heappop(self.timers)[2].job:
+                        due.append(job)
+                pause = _NAP if self.napping else self.timers[0][0] - now if self.timers else 60
+            while due:
+                _run(due.pop(0))
+            job = None
+            try:
+                nudges.get(timeout=min(pause, 60))
+                naps = 0
+            except Empty:
+                pass
+
+
+def _run(job: Job) -> None:
+    try:
+        job()
+    except BaseException:
+        logging.getLogger("flowfn").exception("A background job failed.")
+
+
+def _reset() -> None:
+    global _lock, _shift, _users
+    _lock, _users, _shift = threading.Lock(), 0, _Shift()
+    _shift.over = True
+
+
+_order = itertools.count()
+_lock: threading.Lock
+_users: int
+_shift: _Shift
+_reset()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset)
+
+
+def hold() -> None:
+    global _shift, _users
+    with _lock:
+        _users += 1
+        if _users == 1:
+            _shift = _Shift()
+
+
+def release() -> None:
+    global _users
+    with _lock:
+        _users = max(0, _users - 1)
+        if _users:
+            return
+        shift = _shift
+    shift.end()
+
+
+def submit(job: Job) -> None:
+    """Run a job that may block, at once, on a thread of its own."""
+    _shift.submit(job)
+
+
+def offer(job: Job) -> None:
+    """Run a quick job within a millisecond. Unlike `submit`, this seldom wakes a thread."""
+    _shift.offer(job)
+
+
+def after(seconds: float, job: Job) -> Timer:
+    """Run a quick job later, if the crew is still held then."""
+    return _shift.after(seconds, job)

@@ -1,0 +1,1 @@
+"""The rules of durable execution, written once. docs/internals.md is the map."""

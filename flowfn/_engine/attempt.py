@@ -1,0 +1,245 @@
+"""One call of a flow's body, and what its scopes share."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from flowfn._concurrency import crew
+from flowfn._concurrency.signal import Pending, Signal
+from flowfn._engine import once
+from flowfn._engine.host import Ending, Host, Pause, Runner
+from flowfn._engine.journal import Entry, Journal
+from flowfn._engine.lease import Lease
+from flowfn._engine.runs import NewRun
+from flowfn._engine.scope import Scope
+from flowfn._engine.spec import Settings, Spec
+from flowfn._engine.step import ENDED, SETTLED, Step
+from flowfn._engine.waits import Ask, Mail
+from flowfn._engine.writer import Writer
+from flowfn._model import records
+from flowfn._model.errors import LeaseLost
+
+_log = logging.getLogger("flowfn")
+
+# How soon an executor hears of a cancel() from elsewhere, if it has nothing to write.
+_POLL_SECONDS = 0.5
+
+
+class Values(Protocol):
+    def dump(self, value: Any, bound_to: bytes = ..., /) -> bytes: ...
+    def load(self, data: bytes, bound_to: bytes = ..., /) -> Any: ...
+    def dump_error(self, error: BaseException, bound_to: bytes = ..., /) -> bytes: ...
+    def load_error(self, data: bytes, bound_to: bytes = ..., /) -> BaseException: ...
+
+
+class _Unserialized:
+    """With no checkpointer, a record lives only for a retry, and holds the value itself."""
+
+    def dump(self, value: Any, bound_to: bytes = b"") -> Any:
+        return (value,)
+
+    def load(self, data: Any, bound_to: bytes = b"") -> Any:
+        return data[0]
+
+    dump_error, load_error = dump, load
+
+
+class Attempt:
+    def __init__(
+        self,
+        host: Host,
+        make_runner: Callable[[Attempt], Runner],
+        settings: Settings,
+        journal: Journal,
+        *,
+        run_id: str,
+        thread_id: str | None = None,
+        in_flow: bool = True,
+        codec: Values | None = None,
+        lease: Lease | None = None,
+        mail: Mail | None = None,
+        last_seq: int = 0,
+    ) -> None:
+        """With a codec and no lease it only replays: it writes nothing and runs no task."""
+        self.lock = threading.RLock()
+        self.settings = settings
+        self.journal = journal
+        self.run_id = run_id
+        self.thread_id = thread_id
+        self.in_flow = in_flow
+        self.stores = codec is not None
+        self.codec: Values = codec or _Unserialized()
+        self.lease = lease
+        self.mail = mail or Mail(journal)
+        self.draining = self.stores and lease is None
+        self.error: BaseException | None = None
+        self.unclaimed: list[Entry] = []
+        # What `continue_as_new` asked for: as it was given, and as it is stored.
+        self.next_arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None
+        self.successor: NewRun | None = None
+        self.input: bytes | None = None
+        self.root_ran = False
+        self.previous: bytes | None = None
+        self.next_number = itertools.count(1).__next__
+        self.writer = Writer(self, last_seq)
+        self.top = Scope(self, None, host)
+        self.runner = make_runner(self)
+        self._naps: set[Signal] = set()
+        self._keeper: crew.Timer | None = None
+        self._over = False
+
+    @property
+    def about(self) -> str:
+        return "this run" if self.thread_id is None else f"thread {self.thread_id!r}"
+
+    def start(self, spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step:
+        """Launch the root step. Its call and its result are the run's, not the journal's."""
+        self.root = root = Step(self.top, spec, args, kwargs)
+        root.entry = self.journal.scopes.get(records.TOP, {}).get(records.ROOT)
+        root.tries = root.entry.tries if root.entry else 0
+        root.began = -1
+        with self.lock:
+            if self.error is None:
+                self.top.launch(root)
+            else:
+                self.top.drop(root)
+            self._keep_lease()
+        return root
+
+    async def finish(self) -> tuple[Ending, list[Ask]]:
+        """Wait for the flow. Whatever happens, nothing of it runs or is written afterwards."""
+        host, root = self.top.host, self.root
+        try:
+            await self.runner.join(root, host)
+        except BaseException as error:
+            self.abort(error)
+        try:
+            with self.lock:
+                self.top.idle = idle = Signal()
+                self.top.review()
+            await host.wait(idle, shield=True)
+            while settled := self.writer.settled():
+                await host.wait(settled, shield=True)
+        except BaseException as error:
+            self.error = error
+        finally:
+            self.close()
+        if self.error is None and root.state is SETTLED and root.ending is not None:
+            return root.ending, []
+        return Ending(error=self.error or Pause()), root.asks or []
+
+    def close(self) -> None:
+        with self.lock:
+            self._over = True
+            if self._keeper is not None:
+                self._keeper.cancel()
+        self.runner.close()
+
+    # Stopping early
+
+    def drain(self, error: Exception | None = None, origin: Scope | None = None) -> None:
+        """Let the steps in flight finish and be recorded, and start no other."""
+        with self.lock:
+            self.draining = True
+            self.error = self.error or error
+            while origin is not None and origin is not self.top:
+                origin.pause()
+                origin = origin.step.scope
+            for nap in list(self._naps):
+                nap.set()
+
+    def abort(self, error: BaseException) -> None:
+        """Stop now. Async bodies are cancelled; sync ones are left to end unrecorded."""
+        with self.lock:
+            if not self.top.abandoned:
+                self.error = error
+                self.drain()
+                self.top.abandon()
+
+    def lost_lease(self) -> LeaseLost:
+        return LeaseLost(
+            f"This executor no longer holds {self.about}: it stalled past its lease and another "
+            "took over, or the thread was deleted. It recorded nothing more. See outcome()."
+        )
+
+    # Services for steps
+
+    def release(self, step: Step) -> None:
+        if step.state is ENDED:
+            step.emit("ended", step.ending)
+            step.scope.release(step)
+
+    def record_cancel(self, step: Step) -> None:
+        if not step.is_root:
+            self.writer.add(step, records.CANCELLED)
+            self.writer.hurry()
+        waits = self.mail.waits
+        if self.lease is not None and waits:
+            keys = [step.key, *(entry.first.step for entry in self.journal.under(step.key))]
+            run, ids = self.lease.run.id, [waits[key].id for key in keys if key in waits]
+            self.writer.also(lambda tables: tables.withdraw(run, ids))
+
+    async def make_durable(self, host: Host) -> None:
+        if self.settings.durability == "sync":
+            await host.wait(self.writer.flush_all(may_block=host.loop is None), shield=True)
+
+    async def nap(self, host: Host, step: Step, seconds: float) -> bool:
+        """Wait, unless the step is dropped or the attempt drains. True if the time has passed."""
+        wake = Signal()
+        with self.lock:
+            if self.draining:
+                return False
+            self._naps.add(wake)
+        step.on_set(wake.set)
+        try:
+            await host.wait(wake, seconds)
+        finally:
+            self._naps.discard(wake)
+            step.forget(wake.set)
+        return not wake.is_set
+
+    def note_unclaimed(self, scope: Scope) -> None:
+        if scope.key in self.journal.scopes:
+            claims = scope.claims
+            left = (entry for entry in claims.unclaimed.values() if entry.first.name != once.NAME)
+            self.unclaimed += filter(claims.holds_something, left)
+
+    def warn_of_unclaimed(self) -> None:
+        if self.unclaimed:
+            _log.warning(
+                "%s ended without calling %d of its recorded steps again, such as %s.",
+                self.about,
+                len(self.unclaimed),
+                self.unclaimed[0].describe(),
+            )
+
+    # The lease
+
+    def tend_lease(self) -> Signal:
+        """Check the lease, and renew it if that is due. The attempt aborts if it is lost."""
+        tended, lease = Signal(), self.lease
+        assert lease is not None
+
+        def note(written: Pending[tuple[bool, float]]) -> None:
+            if written.error is None and written.value[0]:
+                lease.note_renewal(written.value[1])
+            elif not self._over:
+                self.abort(written.error or self.lost_lease())
+            tended.set()
+
+        lease.saver.write(lease.tend, may_block=False, atomic=True, then=note)
+        return tended
+
+    def _keep_lease(self) -> None:
+        with self.lock:
+            if self.lease is not None and not self._over and not self.top.abandoned:
+                self._keeper = crew.after(min(_POLL_SECONDS, self.lease.seconds / 4), self._tick)
+
+    def _tick(self) -> None:
+        if self.settings.durability != "exit" and not self._over:
+            self.writer.flush()  # So that readers see the start of a long step.
+        self.tend_lease().on_set(self._keep_lease)

@@ -1,0 +1,157 @@
+"""How a scope ends, once its body has."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+
+from flowfn._concurrency.signal import Signal
+from flowfn._engine import mismatch
+from flowfn._engine.host import Ending, Pause
+from flowfn._engine.scope import Scope
+from flowfn._engine.step import AWAITING_CANCEL, SETTLED, Step
+from flowfn._model import records
+from flowfn._model.tracebacks import add_note
+
+_log = logging.getLogger("flowfn")
+
+
+async def close(scope: Scope, ending: Ending) -> Ending:
+    """Wait for the scope's steps, and say how it ended: by a value, a failure or a pause."""
+    if not scope.calls and "claims" not in vars(scope) and ending.error is None:
+        scope.returned = scope.closed = True  # Most bodies call no step.
+        if not scope.paused and scope.key not in scope.attempt.journal.scopes:
+            return ending
+    with scope.attempt.lock:
+        failure = _failure(scope, ending.error)
+        scope.returned = ending.error is None
+        scope.closed = failure is not None
+        _stop_expecting(scope)
+    while idle := _idle_signal(scope):
+        await scope.host.wait(idle, shield=True)
+        if not scope.active:
+            break
+    with scope.attempt.lock:
+        scope.closed = True
+        return _conclude(scope, ending, failure)
+
+
+def _failure(scope: Scope, error: BaseException | None) -> Exception | None:
+    """The part of what the body raised that is its own failure, and no effect of a pause."""
+    if error is None or scope.abandoned:
+        return None
+    leaves = list(_leaves(error))
+    if any(isinstance(leaf, Pause) for leaf in leaves):
+        scope.paused = True
+    for leaf in leaves:
+        is_ours = isinstance(leaf, Pause) or (scope.paused and _is_cancellation(leaf))
+        if not is_ours and not isinstance(leaf, Exception):
+            scope.attempt.abort(leaf)  # Ctrl-C, sys.exit(), or a loop that shuts down.
+            return None
+    if not scope.paused:
+        return error if isinstance(error, Exception) else None
+    if leaves != [error]:
+        real = error.subgroup(_is_real_error)  # type: ignore[attr-defined]
+        if isinstance(real, Exception):
+            return real
+    elif _is_real_error(error):
+        _log.warning("%s raised %r while it paused. The pause stands.", scope.step.about(), error)
+    return None
+
+
+def _leaves(error: BaseException) -> Iterator[BaseException]:
+    # Python 3.10 has exception groups only through a package that may not be installed.
+    if _is_group(error):
+        for inner in error.exceptions:  # type: ignore[attr-defined]
+            yield from _leaves(inner)
+    else:
+        yield error
+
+
+def _is_group(error: BaseException) -> bool:
+    return any(cls.__name__ == "BaseExceptionGroup" for cls in type(error).__mro__)
+
+
+def _is_cancellation(error: BaseException) -> bool:
+    return type(error).__name__ in ("CancelledError", "Cancelled")
+
+
+def _is_real_error(error: BaseException) -> bool:
+    is_ordinary = isinstance(error, Exception) and not isinstance(error, CancelledError)
+    return is_ordinary and not _is_group(error)
+
+
+def _stop_expecting(scope: Scope) -> None:
+    """The body has ended, so it will cancel nothing more, and claims may not come."""
+    if scope.closed or scope.paused:
+        for step in [step for step in scope.active if step.state is AWAITING_CANCEL]:
+            scope.drop(step)
+    for step in list(scope.held):
+        if scope.closed or scope.paused:
+            scope.drop(step)
+        else:
+            scope.give_up_holding(step)
+
+
+def _idle_signal(scope: Scope) -> Signal | None:
+    with scope.attempt.lock:
+        branches_may_go_on = scope.gate is not None and (scope.paused or scope.gate.is_turning)
+        if not (scope.active or scope.loose_ends or branches_may_go_on):
+            return None
+        scope.idle = idle = Signal()
+        scope.nudge()
+        return idle
+
+
+def _conclude(scope: Scope, ending: Ending, failure: Exception | None) -> Ending:
+    paused = failure is None and (scope.paused or bool(scope.parked))
+    asks = list(scope.asks)
+    scope.paused = scope.paused or paused
+    for step in [*scope.parked, *scope.held]:
+        asks += step.asks or ()
+        scope.drop(step)
+    if failure is not None:
+        reopen_setbacks(scope, failure)
+        return Ending(error=failure)
+    if paused:
+        for ask in scope.asks:
+            if not scope.abandoned and (rivals := ask.rivals()):
+                scope.attempt.drain(mismatch.changed_call(ask.step, rivals), scope)
+        scope.step.asks = asks
+        return Ending(error=Pause())
+    for step in scope.setbacks:
+        if step.seen_at is None and step.ending is not None:
+            error = step.ending.error
+            _log.warning("%s failed with %r, and nothing looked at it.", step.about(), error)
+    scope.attempt.note_unclaimed(scope)
+    return ending
+
+
+def reopen_setbacks(scope: Scope, failure: Exception) -> None:
+    """Let the failures that the scope has not acted on run again. The others must replay."""
+    acted_on: list[Step] = []
+    for step in scope.setbacks:
+        if step.seen_at is not None and step.seen_at < scope.calls:
+            acted_on.append(step)
+        else:
+            scope.attempt.writer.add(step, records.REOPENED)
+    causes = set(map(id, _chain(failure)))
+    for step in acted_on:
+        if step.state is SETTLED and step.ending and id(step.ending.error) in causes:
+            if scope.attempt.stores:
+                add_note(
+                    failure,
+                    f"flowfn: the flow went on after {step.describe()} failed, so resuming "
+                    f"replays that failure. To run it again, first call redo({step.id!r}) on "
+                    "the thread.",
+                )
+            break
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield from _leaves(error)
+        error = error.__cause__ or error.__context__

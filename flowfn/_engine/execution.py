@@ -1,0 +1,291 @@
+"""From a run that a lease holds to the commit that lets it go."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from flowfn._codec.preview import preview, preview_error
+from flowfn._engine import runs
+from flowfn._engine.attempt import Attempt, Values
+from flowfn._engine.host import Ending, Host, Pause, Runner, commit
+from flowfn._engine.journal import Journal
+from flowfn._engine.lease import Lease
+from flowfn._engine.runs import Address, NewRun, Snapshot, Taken
+from flowfn._engine.spec import Settings, Spec
+from flowfn._engine.waits import Ask, Mail
+from flowfn._engine.writer import Batch
+from flowfn._model import clock, records
+from flowfn._model.errors import LeaseLost, SerializationError, StorageError
+from flowfn._model.policies import Final
+from flowfn._model.records import Message, Record, Result, Run, Status, Wait
+from flowfn._savers.saver import Saver
+from flowfn._savers.tables import Tables
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+# What the signatures of a run's own values are bound to.
+INPUT, RESULT = b"input", b"result"
+
+
+@dataclass(frozen=True)
+class Job:
+    """How to call a flow."""
+
+    spec: Spec
+    settings: Settings
+    make_runner: Callable[[Attempt], Runner]
+    arguments: Arguments | None = None
+    """None to use the stored ones."""
+    wants_previous: bool = False
+    on_attempt: Callable[[Attempt], object] = lambda attempt: None
+    """Gets each attempt before it starts, so that it can be drained or aborted from outside."""
+
+
+class Report(NamedTuple):
+    """How an execution ended. `ending` has the flow's own objects, not stored copies."""
+
+    snapshot: Snapshot
+    ending: Ending | None = None
+    asks: tuple[Ask, ...] = ()
+
+
+@dataclass
+class _Verdict:
+    status: Status
+    ending: Ending
+    summary: str | None = None
+    result: Result | None = None
+    asks: list[Ask] = field(default_factory=list)
+    keeps_waits: bool = False
+    successor: NewRun | None = None
+
+
+async def execute(host: Host, codec: Values, lease: Lease, taken: Taken, job: Job) -> Report:
+    """Make attempts until the run ends, or has to wait."""
+    while True:
+        try:
+            attempt = await load_attempt(host, lease.saver, codec, taken, job, lease)
+            arguments = job.arguments or stored_arguments(attempt)
+        except BaseException as error:
+            await _give_back(host, codec, lease, error)
+            raise
+        job.on_attempt(attempt)
+        attempt.start(job.spec, *arguments)
+        verdict = _judge(attempt, *await attempt.finish())
+        with attempt.lock:
+            batch = Batch([], [], []) if attempt.writer.broken else attempt.writer.take()
+            attempt.writer.broken = True
+        conclusion = partial(_conclude, lease=lease, batch=batch, verdict=verdict)
+        try:
+            after = await commit(host, lease.saver, conclusion)
+        except StorageError as error:
+            await _give_back(host, codec, lease, error)
+            raise (attempt.error if isinstance(attempt.error, StorageError) else error) from None
+        if not isinstance(after, Taken):
+            return _report(attempt, verdict, after)
+        taken = after
+        if taken.input is not None:  # The flow may have changed the objects that it was given.
+            job = replace(job, arguments=None)
+
+
+async def execute_unstored(host: Host, job: Job, flow: str, thread_id: str | None) -> Report:
+    """Call a flow that has no checkpointer."""
+    now, uid = clock.current.now(), runs.new_uid()
+    arguments = job.arguments or ((), {})
+    while True:
+        attempt = Attempt(
+            host, job.make_runner, job.settings, Journal(uid), run_id=uid, thread_id=thread_id
+        )
+        job.on_attempt(attempt)
+        attempt.start(job.spec, *arguments)
+        ending, asks = await attempt.finish()
+        if attempt.next_arguments is None or attempt.error is not None:
+            break
+        arguments, uid = attempt.next_arguments, runs.new_uid()
+    run = Run(uid, thread_id or uid, flow, b"", "", now, now, "done")
+    if isinstance(ending.error, Pause):
+        _set_waiting(run, [ask.wait for ask in asks])
+        return Report(Snapshot(run, run.status, [], None), None, tuple(asks))
+    run.status = "done" if ending.error is None else "failed"
+    return Report(Snapshot(run, run.status, [], None), _unwrapped(ending))
+
+
+async def load_attempt(
+    host: Host, saver: Saver, codec: Values, taken: Taken, job: Job, lease: Lease | None
+) -> Attempt:
+    """Read the journal, once: replay does no I/O."""
+    run = taken.run
+    parent = run.parent if job.wants_previous else None
+
+    async def load(tables: Tables) -> tuple[list[Record], int, Result | None]:
+        previous = None if parent is None else await tables.result(parent)
+        return await tables.records_to_replay(run.id), await tables.last_seq(run.id), previous
+
+    nothing: tuple[list[Record], int, Result | None] = [], 0, None
+    is_blank = taken.is_new and parent is None
+    stored, last_seq, previous = nothing if is_blank else await host.read(saver, load)
+    journal = Journal(run.uid, stored)
+    attempt = Attempt(
+        *(host, job.make_runner, job.settings, journal),
+        run_id=run.uid,
+        thread_id=run.thread,
+        codec=codec,
+        lease=lease,
+        mail=Mail(journal, taken.waits, taken.messages),
+        last_seq=last_seq,
+    )
+    attempt.input = taken.input
+    attempt.previous = None if previous is None else previous.saved or previous.value
+    return attempt
+
+
+def stored_arguments(attempt: Attempt) -> Arguments:
+    try:
+        args, kwargs = attempt.codec.load(attempt.input or b"", INPUT)
+    except SerializationError as error:
+        raise SerializationError(
+            f"{attempt.about}, the flow's arguments: {error}. The run is unharmed. Put that right, "
+            "or continue it with run() and the same arguments."
+        ) from error
+    return tuple(args), kwargs
+
+
+def _unwrapped(ending: Ending) -> Ending:
+    return Ending(ending.value.value) if isinstance(ending.value, Final) else ending
+
+
+def _judge(attempt: Attempt, ending: Ending, asks: list[Ask]) -> _Verdict:
+    codec, error = attempt.codec, ending.error
+    if isinstance(error, Pause):
+        if attempt.successor is not None:
+            return _Verdict("done", Ending(), "continued as new", successor=attempt.successor)
+        if attempt.draining:
+            return _Verdict("queued", Ending(), keeps_waits=True)
+        return _Verdict("paused", Ending(), asks=asks)
+    if error is None:
+        try:
+            return _done(attempt, ending)
+        except SerializationError as problem:
+            error = SerializationError(
+                f"{attempt.about}, the flow's result: {problem}. Its steps are kept, so return "
+                "data that can be stored, and run it again."
+            )
+    if attempt.error is not None and attempt.top.abandoned:
+        return _Verdict("running", Ending(error=error), preview_error(error), keeps_waits=True)
+    if attempt.error is None and attempt.root.tries:
+        with attempt.lock:
+            attempt.writer.add(attempt.root, records.REOPENED)
+    return _failed(codec, error, keeps_waits=attempt.error is not None)
+
+
+def _done(attempt: Attempt, ending: Ending) -> _Verdict:
+    returned, codec = _unwrapped(ending), attempt.codec
+    saved = None if returned is ending else codec.dump(ending.value.save, RESULT)
+    result = Result(codec.dump(returned.value, RESULT), saved)
+    attempt.warn_of_unclaimed()
+    return _Verdict("done", returned, preview(returned.value), result)
+
+
+def _failed(codec: Values, error: BaseException, *, keeps_waits: bool) -> _Verdict:
+    result = Result(codec.dump_error(error, RESULT))
+    return _Verdict("failed", Ending(error=error), preview_error(error), result, [], keeps_waits)
+
+
+def _report(attempt: Attempt, verdict: _Verdict, after: Snapshot | None) -> Report:
+    error = verdict.ending.error
+    is_cancelled = after is not None and after.status == "cancelled"
+    if after is None or is_cancelled:
+        if error is not None and not isinstance(error, Exception):
+            raise error
+        if after is None:
+            raise error if isinstance(error, LeaseLost) else attempt.lost_lease()
+        return Report(after)
+    if error is None:
+        error = next((ask.refused for ask in verdict.asks if ask.refused), None)
+    has_ending = error is not None or verdict.status == "done"
+    ending = Ending(verdict.ending.value, error) if has_ending else None
+    return Report(after, ending, tuple(verdict.asks))
+
+
+async def _give_back(host: Host, codec: Values, lease: Lease, error: BaseException) -> None:
+    """Let go of the lease, if the database allows. Otherwise it runs out."""
+    verdict = _Verdict("running", Ending(error=error), preview_error(error), keeps_waits=True)
+    if isinstance(error, SerializationError):
+        verdict = _failed(codec, error, keeps_waits=True)
+    with suppress(StorageError):
+        nothing = Batch([], [], [])
+        await commit(
+            host, lease.saver, partial(_conclude, lease=lease, batch=nothing, verdict=verdict)
+        )
+
+
+async def _conclude(
+    tables: Tables, lease: Lease, batch: Batch, verdict: _Verdict
+) -> Snapshot | Taken | None:
+    """None if the lease is lost. A `Taken` if there is more to do at once."""
+    run = await tables.lock(lease.run.thread)
+    if run is None or run.token != lease.token:
+        ours = await tables.run(lease.run.id)
+        return await runs.snapshot(tables, ours) if ours and ours.status == "cancelled" else None
+    await batch.write(tables, run.id, lease.token)
+    if verdict.status == "paused" and await _publish(tables, run, verdict.asks):
+        return await runs.take(tables, run, lease, {}, has_args=True)
+    waits = [ask.wait for ask in verdict.asks]
+    runs.set_status(run, verdict.status, verdict.summary)
+    if verdict.result is not None:
+        await tables.set_result(run, verdict.result)
+    if verdict.successor is not None:
+        return await _continue_as_new(tables, run, lease, verdict.successor)
+    if verdict.status == "done":
+        await runs.store_finished(tables, run)
+        return Snapshot(run, "done", [], verdict.result)
+    if verdict.status == "paused":
+        _set_waiting(run, waits)
+    elif verdict.status == "running":
+        run.due = await tables.now()
+    elif not verdict.keeps_waits:
+        await tables.withdraw(run.id)
+    await tables.update_run(run)
+    return await runs.snapshot(tables, run)
+
+
+async def _continue_as_new(tables: Tables, run: Run, lease: Lease, successor: NewRun) -> Taken:
+    await tables.update_run(run)
+    await tables.withdraw(run.id)
+    # It stays the same call, so that the script that began it can still continue it with run().
+    successor = replace(successor, call=run.call, notes=run.notes, is_continuation=True)
+    before = replace(run, status="cancelled")  # It has no value to be the next one's `previous`.
+    return await runs.begin(tables, Address(run.thread, run.flow), successor, before, {}, lease)
+
+
+def _set_waiting(run: Run, waits: list[Wait]) -> None:
+    awake = sorted((wait for wait in waits if wait.kind != "sleep"), key=lambda wait: wait.began)
+    run.status = "paused" if awake else "sleeping" if waits else "queued"
+    run.summary = awake[0].preview if awake else None
+    deadlines = [wait.deadline for wait in waits if wait.deadline is not None]
+    run.due = run.wake_at = min(deadlines, default=None)
+
+
+async def _publish(tables: Tables, run: Run, asks: list[Ask]) -> bool:
+    """Open the waits that were reached, and withdraw the rest. True if one has its reply."""
+    stored = {wait.id: wait for wait in await tables.waits(run.id)}
+    first_messages: dict[str | None, Message] = {}
+    if any(ask.wait.kind == "receive" for ask in asks):
+        first_messages = {m.topic: m for m in reversed(await tables.messages(run.thread))}
+    has_news = False
+    for ask in asks:
+        wait, old = ask.wait, stored.pop(ask.wait.id, None)
+        if old is not None and old.state == "answered" and ask.refused is None:
+            has_news = True
+            continue
+        if old != wait:
+            await tables.put_wait(run.id, wait)
+        message = first_messages.get(wait.key) if wait.kind == "receive" else None
+        has_mail = message is not None and (wait.deadline is None or message.at <= wait.deadline)
+        has_news = has_news or has_mail or runs.is_overdue(wait)
+    await tables.withdraw(run.id, [wait.id for wait in stored.values() if wait.state == "open"])
+    return has_news

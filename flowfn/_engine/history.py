@@ -1,0 +1,209 @@
+"""Read a journal as users see it, and go back in it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+
+from flowfn._engine import runs
+from flowfn._engine.journal import Entry, Journal, detail_of
+from flowfn._engine.runs import Address, NewRun, Snapshot
+from flowfn._engine.spec import BUILT_IN
+from flowfn._model import clock, records
+from flowfn._model.errors import ThreadConflict, UsageError
+from flowfn._model.outcome import StepInfo, StepStatus, to_datetime
+from flowfn._model.records import Record, Run
+from flowfn._savers.tables import Tables
+
+_STATUSES: dict[int, StepStatus] = {
+    records.DONE: "done",
+    records.FAILED: "failed",
+    records.CANCELLED: "cancelled",
+}
+_NEVER = float("inf")
+
+
+class History:
+    def __init__(self, run: Run, stored: Iterable[Record]) -> None:
+        self.run = run
+        self.journal = Journal(run.uid)
+        # A failure that was reopened is still the last thing that happened to its step.
+        self._last_failure: dict[bytes, Record] = {}
+        self.last_seq = 0
+        for record in stored:
+            self.journal.apply(record)
+            self.last_seq = record.seq
+            if record.kind == records.FAILED:
+                self._last_failure[record.step] = record
+            elif record.kind != records.REOPENED:
+                self._last_failure.pop(record.step, None)
+        entries = sorted(self.journal.under(records.ROOT), key=lambda entry: entry.began)
+        self.entries = {entry.first.step: entry for entry in entries}
+
+    def ending(self, entry: Entry) -> Record | None:
+        return entry.last or self._last_failure.get(entry.first.step)
+
+    def ancestors(self, entry: Entry) -> Iterator[Entry]:
+        while parent := self.entries.get(entry.first.scope):
+            yield (entry := parent)
+
+    def steps(self, waiting: Iterable[bytes]) -> list[StepInfo]:
+        blocked = set(waiting)
+        for key in list(blocked & self.entries.keys()):
+            blocked.update(entry.first.step for entry in self.ancestors(self.entries[key]))
+        return [self.info(entry, key in blocked) for key, entry in self.entries.items()]
+
+    def info(self, entry: Entry, is_waiting: bool = False) -> StepInfo:
+        first, last = entry.first, self.ending(entry)
+        unfinished: StepStatus = "waiting" if is_waiting else "started"
+        return StepInfo(
+            id=self.journal.step_id(first.step),
+            name=(first.name or "").removeprefix(BUILT_IN),
+            args=first.args or "",
+            status=unfinished if is_waiting or last is None else _STATUSES[last.kind],
+            result=last.preview if last else None,
+            parent_id=self.journal.step_id(first.scope) if first.scope != records.ROOT else None,
+            started_at=to_datetime(first.at),
+            duration=last.took if last else None,
+            attempts=((last.tries or 0) if last else entry.tries) + 1,
+            answered_by=detail_of(last).get("by"),
+            span=(entry.began, last.seq if last else None),
+        )
+
+    def find(self, step: str) -> Entry:
+        """The step with this id, or the only one of this name."""
+        found = [
+            entry
+            for key, entry in self.entries.items()
+            if step in (name := entry.first.name or "", name.rpartition(".")[2])
+            or step == self.journal.step_id(key)
+        ]
+        if len(found) != 1:
+            raise UsageError(
+                f"Thread {self.run.thread!r} has {len(found) or 'no'} steps with the id or name "
+                f"{step!r}. Pass one of the thread's steps(), or its id."
+            )
+        return found[0]
+
+    def failures(self) -> list[Entry]:
+        """The failures that would replay, without those that only pass on an inner one."""
+        failed = [e for e in self.entries.values() if e.end and e.end.kind == records.FAILED]
+        outer = {entry.first.scope for entry in failed}
+        return [entry for entry in failed if entry.first.step not in outer]
+
+    def undo(self, targets: list[Entry]) -> dict[bytes, int]:
+        """The kind of record that each step needs, to void the targets and what came of them."""
+        # For each scope: when a target ended, by the step or map through which it is reached.
+        ends: dict[bytes, dict[bytes | int, float]] = {}
+        for target in targets:
+            last = self.ending(target)
+            for entry in (target, *self.ancestors(target)):
+                by_branch, branch = ends.setdefault(entry.first.scope, {}), _branch(entry)
+                by_branch[branch] = min(by_branch.get(branch, _NEVER), last.seq if last else _NEVER)
+        earliest = {
+            scope: sorted(by_branch.items(), key=lambda item: item[1])[:2]
+            for scope, by_branch in ends.items()
+        }
+        kinds = {target.first.step: records.VOIDED for target in targets}
+        cuts: dict[bytes, float] = {}
+        for entry in self.journal.under(records.ROOT):
+            key, scope = entry.first.step, entry.first.scope
+            others = (end for branch, end in earliest.get(scope, ()) if branch != _branch(entry))
+            cuts[key] = cut = min([cuts.get(scope, _NEVER), *others])
+            if entry.began > cut or kinds.get(scope) == records.VOIDED:
+                kinds[key] = records.VOIDED
+            elif entry.cancel is not None and entry.cancel.seq > cut:
+                kinds.setdefault(key, records.REOPENED)
+        for key in [key for key, kind in kinds.items() if kind == records.VOIDED]:
+            for entry in self.ancestors(self.entries[key]):
+                if kinds.get(entry.first.step) != records.VOIDED:
+                    kinds[entry.first.step] = records.UNFINISHED
+        return kinds
+
+
+def _branch(entry: Entry) -> bytes | int:
+    return entry.first.step if entry.first.batch is None else entry.first.batch
+
+
+async def load(tables: Tables, run: Run) -> History:
+    return History(run, await tables.records(run.id, values=False))
+
+
+async def steps(tables: Tables, run: Run) -> list[StepInfo]:
+    waits = (await tables.open_waits([run.id]))[run.id]
+    return (await load(tables, run)).steps(wait.step for wait in waits)
+
+
+async def redo(tables: Tables, address: Address, step: str | None) -> Snapshot:
+    """Void a step, or with None every failed one."""
+    run = await runs.lock_existing(tables, address)
+    await runs.check_free(tables, run)
+    history = await load(tables, run)
+    kinds = history.undo(history.failures() if step is None else [history.find(step)])
+    if kinds:
+        now = clock.current.now()
+        voids = [
+            Record(seq, kind, key, history.entries[key].first.scope, now)
+            for seq, (key, kind) in enumerate(kinds.items(), history.last_seq + 1)
+        ]
+        voided = [key for key, kind in kinds.items() if kind == records.VOIDED]
+        await tables.withdraw(run.id, list(map(history.journal.step_id, voided)))
+        await _queue_with(tables, run, voids)
+    return await runs.snapshot(tables, run)
+
+
+async def _queue_with(tables: Tables, run: Run, added: list[Record]) -> None:
+    run.token = token = runs.new_uid()  # This also fences off an executor that has stalled.
+    await tables.update_run(run)
+    await tables.append(run.id, token, added)
+    runs.set_status(run, "queued")
+    await tables.update_run(run)
+
+
+async def fork(
+    tables: Tables, address: Address, new_id: str, before: str | None, labels: Mapping[str, str]
+) -> None:
+    source = runs.require(address, await tables.current_run(address.thread))
+    if await tables.lock(new_id) is not None:
+        raise ThreadConflict(f"Thread {new_id!r} exists already. Fork to an id that is not in use.")
+    cut = _NEVER if before is None else (await load(tables, source)).find(before).began
+    target, labels = Address(new_id, source.flow), {**source.labels, **labels}
+    parent = None if source.parent is None else await tables.run(source.parent)
+    if parent is not None:  # Its own copy of `previous` outlives the source's deletion.
+        result = await tables.result(parent.id)
+        parent = await runs.add(tables, target, await _again(tables, parent), None, labels)
+        runs.set_status(parent, "done")
+        await tables.update_run(parent)
+        if result is not None:
+            await tables.set_result(parent, result)
+    await branch(tables, source, cut, target, parent, labels)
+
+
+async def branch(
+    tables: Tables,
+    source: Run,
+    cut: float,
+    target: Address,
+    before: Run | None,
+    labels: Mapping[str, str],
+    notes: str | None = None,
+) -> Run:
+    """Queue a new run that has the source's arguments, and its records from before `cut`."""
+    new = await _again(tables, source)
+    run = await runs.add(tables, target, replace(new, notes=notes or new.notes), before, labels)
+    await _queue_with(tables, run, list(_before(await tables.records(source.id, after=0), cut)))
+    return run
+
+
+async def _again(tables: Tables, run: Run) -> NewRun:
+    return NewRun(run.call, run.args, await tables.input(run.id), run.notes, run.is_continuation)
+
+
+def _before(stored: Iterable[Record], cut: float) -> Iterator[Record]:
+    for record in stored:
+        if record.seq < cut:
+            yield record
+        elif record.began is not None and record.began < cut:  # Its start had no row of its own.
+            yield record._replace(
+                seq=record.began, kind=records.STARTED, value=None, preview=None, took=None
+            )

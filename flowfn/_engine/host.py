@@ -1,0 +1,70 @@
+"""What the engine asks of the world it runs in: how to wait, and where a body runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+
+if TYPE_CHECKING:
+    from flowfn._concurrency.signal import Signal
+    from flowfn._engine.scope import Scope
+    from flowfn._engine.step import Step
+    from flowfn._savers.saver import Saver, Transaction
+
+T = TypeVar("T")
+
+
+class Pause(BaseException):
+    """Unwinds a scope that cannot go on in this attempt. `except Exception` lets it pass."""
+
+
+class Ending(NamedTuple):
+    """How a body ended. As an exception, a `StopIteration` could not cross a coroutine."""
+
+    value: Any = None
+    error: BaseException | None = None
+
+
+class Loop(Protocol):
+    def soon(self, callback: Callable[[], object]) -> None:
+        """Call back in the loop's next turn. Any thread may ask."""
+
+    def is_quiet(self) -> bool:
+        """True only if nothing else is ready to run, so that more turns would change nothing."""
+
+
+class Host(Protocol):
+    @property
+    def loop(self) -> Loop | None:
+        """None for the blocking host, whose coroutines never suspend."""
+
+    async def wait(
+        self, signal: Signal, timeout: float | None = None, *, shield: bool = False
+    ) -> None:
+        """Under `shield`, a cancellation takes effect only after the wait."""
+
+    async def call(self, scope: Scope, body: Callable[[], Any]) -> Ending:
+        """Run a scope's body, and cancel it if `scope.stop` is set, as far as that can be done."""
+
+    async def read(self, saver: Saver, transaction: Transaction[T]) -> T: ...
+
+
+class Runner(Protocol):
+    """Places the steps of one attempt on threads and loops."""
+
+    def launch(self, step: Step) -> None:
+        """Have `perform(step, host)` run. This is called under the lock, so it must not block."""
+
+    async def join(self, step: Step, host: Host) -> None:
+        """Wait for a step's signal. A blocking caller may run the step itself."""
+
+    def block(self, step: Step, timeout: float | None = None) -> None:
+        """`join`, for code that is no coroutine."""
+
+    def close(self) -> None: ...
+
+
+async def commit(host: Host, saver: Saver, transaction: Transaction[T]) -> T:
+    pending = saver.write(transaction, may_block=host.loop is None)
+    await host.wait(pending, shield=True)
+    return pending.result()

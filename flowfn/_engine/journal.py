@@ -1,0 +1,124 @@
+"""A journal's records, folded into one entry for each step."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from hashlib import blake2b
+from typing import Any
+
+from flowfn._model import records
+from flowfn._model.records import Record
+
+DIGEST_SIZE = 16
+
+
+def step_key(scope: bytes, name: str, digest: bytes) -> bytes:
+    """The key of the first such call in a scope. This scheme is part of the storage format."""
+    text = name.encode("utf-8", "replace")
+    return blake2b(b"%b\0%b\0%b" % (scope, digest, text), digest_size=DIGEST_SIZE).digest()
+
+
+def repeat_key(first: bytes, occurrence: int) -> bytes:
+    return blake2b(b"%b#%d" % (first, occurrence), digest_size=DIGEST_SIZE).digest()
+
+
+def detail_of(record: Record | None) -> dict[str, Any]:
+    return json.loads(record.detail) if record and record.detail else {}
+
+
+class Entry:
+    """What the journal says of one step."""
+
+    __slots__ = ("armed", "cancel", "end", "first", "tries")
+
+    def __init__(self, first: Record) -> None:
+        self.first = first
+        self.end: Record | None = None
+        self.cancel: Record | None = None
+        self.armed: int | None = None
+        self.tries = 0
+
+    @property
+    def last(self) -> Record | None:
+        """The record that decides how the step replays."""
+        return self.cancel or self.end
+
+    @property
+    def began(self) -> int:
+        return self.first.began or 0
+
+    @property
+    def digest(self) -> bytes:
+        return (self.first.call or b"")[:DIGEST_SIZE]
+
+    @property
+    def hints(self) -> bytes:
+        return (self.first.call or b"")[DIGEST_SIZE:]
+
+    def describe(self) -> str:
+        return describe_call(self.first.name or "", self.first.args or "")
+
+    def apply(self, record: Record) -> None:
+        kind = record.kind
+        if record.name is not None:
+            self.first = record
+        if kind in (records.DONE, records.FAILED):
+            self.end, self.armed = record, None
+        elif kind == records.CANCELLED:
+            self.cancel = record
+        elif kind == records.RETRIED:
+            self.tries, self.armed = record.tries or 0, None
+        elif kind == records.REOPENED:
+            self.cancel, self.tries = None, 0
+            if self.end is not None and self.end.kind == records.FAILED:
+                self.end = None
+        elif kind == records.UNFINISHED:
+            self.end, self.cancel, self.tries = None, None, 0
+        elif kind == records.ARMED:
+            self.armed = record.seq
+        elif kind == records.DISARMED:
+            self.armed = None
+
+
+def describe_call(name: str, args: str) -> str:
+    return f"{name.rpartition('<locals>.')[2].removeprefix('flowfn.')}({args})"
+
+
+class Journal:
+    def __init__(self, uid: str, stored: Iterable[Record] = ()) -> None:
+        self._uid = uid.encode()
+        self.scopes: dict[bytes, dict[bytes, Entry]] = {}
+        self._times_voided: dict[bytes, int] = {}
+        for record in stored:
+            self.apply(record)
+
+    def apply(self, record: Record) -> None:
+        entries = self.scopes.get(record.scope)
+        if entries is None:
+            entries = self.scopes[record.scope] = {}
+        if record.kind == records.VOIDED:
+            entries.pop(record.step, None)
+            self._times_voided[record.step] = self._times_voided.get(record.step, 0) + 1
+            return
+        entry = entries.get(record.step)
+        if entry is None:
+            entry = entries[record.step] = Entry(record)
+        entry.apply(record)
+
+    def step_id(self, key: bytes) -> str:
+        """A step that is redone gets a new id: its effect, or its answer, is wanted anew."""
+        text = b"%b\0%b\0%d" % (self._uid, key, self._times_voided.get(key, 0))
+        return blake2b(text, digest_size=DIGEST_SIZE).hexdigest()
+
+    def under(self, key: bytes) -> Iterator[Entry]:
+        """The steps inside a scope, at any depth. Each comes before its own inner steps."""
+        stack = [iter(self.scopes.get(key, {}).values())]
+        while stack:
+            entry = next(stack[-1], None)
+            if entry is None:
+                stack.pop()
+                continue
+            yield entry
+            if inner := self.scopes.get(entry.first.step):
+                stack.append(iter(inner.values()))

@@ -1,0 +1,87 @@
+"""Say what changed, and what to do about it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from flowfn._engine.journal import Entry
+from flowfn._model.errors import ReplayMismatch
+from flowfn._model.tracebacks import show_site
+
+if TYPE_CHECKING:
+    from flowfn._engine.step import Step
+
+_RIVALS_COMPARED = 100
+_WAYS_OUT = (
+    'To run this as a new call, resume with on_mismatch="run"; to give it what was recorded, '
+    'with on_mismatch="reuse".'
+)
+
+
+def _where(step: Step) -> str:
+    code = getattr(step.scope.step.spec.fn, "__code__", None)
+    site = step.site or (code and (code.co_filename, code.co_firstlineno))
+    return show_site(site) if site else "the flow"
+
+
+def _listed(names: Iterable[str]) -> str:
+    return " and ".join(f"`{name}`" for name in names)
+
+
+def changed_call(step: Step, rivals: Iterable[Entry]) -> ReplayMismatch:
+    def differing(entry: Entry) -> list[str]:
+        return step.call.differing(entry.hints) if step.call else []
+
+    rival = min(islice(rivals, _RIVALS_COMPARED), key=lambda entry: len(differing(entry)))
+    if rival.first.name != step.spec.name:
+        advice = (
+            f"If the task was renamed, keep its old name with @task(name={rival.first.name!r}). "
+            'To run this as a new call, resume with on_mismatch="run".'
+        )
+    elif step.spec.name == "flowfn.interrupt":
+        advice = (
+            "The answer was given to the recorded question. If the wording may vary, name the "
+            'question with key= in new runs. To ask anew, resume with on_mismatch="run"; to use '
+            'the answer all the same, with on_mismatch="reuse".'
+        )
+    else:
+        names = _listed(differing(rival)) or "an argument"
+        advice = (
+            f"What differs is {names}. If that comes from the clock or from chance, take it from "
+            f"flowfn.now(), uuid() or random(); if it does not matter, ignore= it. {_WAYS_OUT}"
+        )
+    return ReplayMismatch(
+        f"{step.scope.attempt.about} recorded {rival.describe()}, but {_where(step)} now calls "
+        f"{step.describe()}. The run is unharmed. {advice}"
+    )
+
+
+def changed_in_place(step: Step, names: Iterable[str]) -> str:
+    return (
+        f"{step.about()} changed {_listed(names)} in place, which replay cannot repeat. Have the "
+        "task return the new value, or work on a copy."
+    )
+
+
+def unrepeatable_change(step: Step, names: Iterable[str]) -> ReplayMismatch:
+    return ReplayMismatch(
+        f"{changed_in_place(step, names)} It is called at {_where(step)}. The run is unharmed. To "
+        'go on without the change, resume with on_mismatch="reuse"; to run the task again, with '
+        'on_mismatch="run".'
+    )
+
+
+def not_cancelled(step: Step) -> ReplayMismatch:
+    return ReplayMismatch(
+        f"{step.about()} was cancelled when it first ran, but {_where(step)} now waits for it. The "
+        'run is unharmed. To run the step, resume with on_mismatch="run".'
+    )
+
+
+def unfit_answer(step: Step, problem: Exception) -> ReplayMismatch:
+    return ReplayMismatch(
+        f"{step.about()} has an answer that no longer fits the response_schema at {_where(step)}: "
+        f"{problem}. The run is unharmed. Restore the schema, or ask anew with redo({step.id!r})."
+    )

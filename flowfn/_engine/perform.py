@@ -1,0 +1,129 @@
+"""Run a step's body, as often as its retry policy says, and record how it ended."""
+
+from __future__ import annotations
+
+import sys
+
+from flowfn._codec.preview import preview, preview_error
+from flowfn._concurrency import crew
+from flowfn._engine import closing, mismatch, once
+from flowfn._engine.claims import warn
+from flowfn._engine.host import Ending, Host, Pause
+from flowfn._engine.scope import MAX_DEPTH, Scope, current_scope
+from flowfn._engine.step import ENDED, RUNNING, Step
+from flowfn._model import clock, records
+from flowfn._model.errors import FlowWarning, SerializationError, TaskTimeout
+from flowfn._model.policies import retry_delay
+from flowfn._model.tracebacks import trim
+
+_PAUSED = Ending(error=Pause())
+_FRAMES_PER_SCOPE = 20
+
+
+async def perform(step: Step, host: Host) -> None:
+    """This must run in `step.context`. It never raises."""
+    try:
+        ending = await _try(step, host)
+        while isinstance(ending.error, Exception) and await _retry(step, host, ending.error):
+            ending = await _try(step, host)
+        _finish(step, host, ending)
+    except BaseException as error:
+        step.scope.attempt.abort(error)
+
+
+async def _try(step: Step, host: Host) -> Ending:
+    attempt, spec = step.scope.attempt, step.spec
+    if attempt.lease is not None and attempt.lease.is_stale():
+        await host.wait(attempt.tend_lease(), shield=True)
+    scope = Scope(attempt, step, host)
+    with attempt.lock:
+        if step.state is not RUNNING or (attempt.draining and not step.is_root):
+            return _PAUSED
+        step.inner, step.asks = scope, None
+    if scope.depth == 25:
+        sys.setrecursionlimit(max(sys.getrecursionlimit(), 1000 + _FRAMES_PER_SCOPE * MAX_DEPTH))
+    current_scope.set(scope)
+    step.emit("started")
+    ending = await once.arm(scope) if spec.at_most_once else None
+    if ending is None:
+        timer = None if spec.timeout is None else crew.after(spec.timeout, lambda: _time_out(scope))
+        ending = await spec.body(scope, host)
+        if timer is not None:
+            timer.cancel()
+        if ending.error is not None:
+            trim(ending.error)
+    ending = await closing.close(scope, ending)
+    if scope.abandoned and step.state is RUNNING:
+        error = TaskTimeout(f"{step.about()} took longer than its timeout of {spec.timeout} s.")
+        with attempt.lock:
+            closing.reopen_setbacks(scope, error)
+        return Ending(error=error)
+    if spec.at_most_once and isinstance(ending.error, Pause):
+        once.disarm(scope)
+    return ending
+
+
+def _time_out(scope: Scope) -> None:
+    with scope.attempt.lock:
+        if not scope.closed and not scope.paused:
+            scope.abandon()
+
+
+async def _retry(step: Step, host: Host, error: Exception) -> bool:
+    """Wait for the next try, if there is to be one."""
+    attempt = step.scope.attempt
+    delay = retry_delay(step.spec.retries, error, step.tries + 1)
+    with attempt.lock:
+        if delay is None or step.state is not RUNNING:
+            return False
+        step.emit("retrying", Ending(error=error))
+        step.tries += 1
+        attempt.writer.add(step, records.RETRIED, preview=preview_error(error))
+    await attempt.make_durable(host)
+    await attempt.nap(host, step, clock.current.real_wait(delay))
+    return True
+
+
+def _finish(step: Step, host: Host, ending: Ending) -> None:
+    scope, attempt = step.scope, step.scope.attempt
+    paused = isinstance(ending.error, Pause)
+    recorded = step.call is not None and step.state is RUNNING and not paused
+    value = shown = None
+    if recorded:
+        ending, value, shown = _encode(step, ending)
+    with attempt.lock:
+        step.inner = None
+        if step.state is not RUNNING:
+            return
+        if paused:
+            scope.park(step)
+            return
+        step.ending, step.state = ending, ENDED
+        if recorded:
+            kind = records.DONE if ending.error is None else records.FAILED
+            step.seq = attempt.writer.add(step, kind, value, shown).seq
+        else:
+            step.seq = attempt.writer.skip()
+        if not recorded or not attempt.writer.defer(step):
+            attempt.release(step)
+            return
+    attempt.writer.flush(may_block=host.loop is None)
+
+
+def _encode(step: Step, ending: Ending) -> tuple[Ending, bytes, str]:
+    codec = step.scope.attempt.codec
+    try:
+        call = step.call if step.scope.attempt.stores else None
+        if call is not None and call.watches and (changed := call.changed(ending.value)):
+            warn(mismatch.changed_in_place(step, changed))
+            step.note("changed", changed)
+        if ending.error is None:
+            return ending, codec.dump(ending.value, step.key), preview(ending.value)
+        error = ending.error
+    except FlowWarning as warning:  # The user has turned warnings into errors.
+        error = warning
+    except SerializationError as problem:
+        error = SerializationError(
+            f"{step.about()} ran, but its result is lost: {problem}. Return plain data."
+        )
+    return Ending(error=error), codec.dump_error(error, step.key), preview_error(error)

@@ -1,0 +1,81 @@
+"""What becomes of a call that has a record."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from flowfn._concurrency import crew
+from flowfn._engine import mismatch
+from flowfn._engine.host import Ending
+from flowfn._engine.journal import Entry, detail_of
+from flowfn._engine.step import AWAITING_CANCEL, Step
+from flowfn._model import records
+from flowfn._model.errors import SerializationError
+from flowfn._model.records import Record
+from flowfn._model.tracebacks import call_site
+
+
+def resume(step: Step, entry: Entry) -> None:
+    scope, last = step.scope, entry.last
+    step.tries = entry.tries
+    if last is None:
+        scope.launch(step)
+        return
+    step.seq = last.seq
+    if last.kind == records.CANCELLED:
+        _await_cancel(step, last.took or 0)
+        return
+    changed = detail_of(last).get("changed") if last.detail else None
+    if changed and step.on_mismatch == "run":
+        scope.launch(step)
+    elif changed and step.on_mismatch != "reuse":
+        step.site = call_site()
+        scope.refuse(step, mismatch.unrepeatable_change(step, changed))
+    else:
+        try:
+            step.ending = load(step, last)
+        except SerializationError as error:
+            scope.refuse(step, error)
+        else:
+            step.emit("replayed", step.ending)
+            scope.release(step)
+
+
+def load(step: Step, record: Record) -> Ending:
+    codec, data = step.scope.attempt.codec, record.value or b""
+    try:
+        if record.kind == records.FAILED:
+            return Ending(error=codec.load_error(data, step.key))
+        return Ending(codec.load(data, step.key))
+    except SerializationError as error:
+        raise unloadable(step, error) from error
+
+
+def unloadable(step: Step, error: SerializationError) -> SerializationError:
+    return SerializationError(
+        f"{step.about()}: {error}. The run is unharmed. Put that right, or have the step run "
+        f"again with redo({step.id!r})."
+    )
+
+
+def _await_cancel(step: Step, took: float) -> None:
+    scope = step.scope
+    step.site = call_site()
+    scope.move(step, AWAITING_CANCEL)
+    if scope.gate is not None:
+        scope.gate.add(step)
+    patience = took + scope.attempt.settings.quiet_seconds
+    step.on_set(crew.after(patience, partial(give_up_on_cancel, step)).cancel)
+
+
+def give_up_on_cancel(step: Step) -> None:
+    scope = step.scope
+    with scope.attempt.lock:
+        if step.state is not AWAITING_CANCEL:
+            return
+        if step.on_mismatch not in ("run", "reuse") or step.entry is None:
+            scope.refuse(step, mismatch.not_cancelled(step))
+            return
+        step.entry.apply(scope.attempt.writer.add(step, records.REOPENED))
+        resume(step, step.entry)
+        scope.nudge()

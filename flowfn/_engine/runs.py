@@ -1,0 +1,274 @@
+"""The rules for a thread's runs. Each public function is, or is part of, one transaction."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from flowfn._engine.journal import DIGEST_SIZE, describe_call
+from flowfn._engine.lease import Lease, is_executing
+from flowfn._model import clock, records
+from flowfn._model.errors import ThreadBusy, ThreadConflict, UnknownThread
+from flowfn._model.policies import IfUnfinished
+from flowfn._model.records import Message, Record, Result, Run, Status, Wait
+from flowfn._savers.tables import Tables
+
+
+def new_uid() -> str:
+    return os.urandom(16).hex()
+
+
+class Address(NamedTuple):
+    thread: str
+    flow: str | None = None
+    """None for callers that have only the database."""
+
+
+@dataclass(frozen=True)
+class NewRun:
+    call: bytes
+    args: str
+    input: bytes | None
+    """None if the arguments cannot be stored."""
+    notes: str | None = None
+    is_continuation: bool = False
+    uid: str = field(default_factory=new_uid)
+
+
+class Snapshot(NamedTuple):
+    """A run as readers see it."""
+
+    run: Run
+    status: Status
+    waits: list[Wait]
+    """The open ones."""
+    result: Result | None
+
+
+class Taken(NamedTuple):
+    """A run that a lease holds, and its mail."""
+
+    run: Run
+    input: bytes | None
+    is_new: bool = False
+    waits: tuple[Wait, ...] = ()
+    messages: tuple[Message, ...] = ()
+
+
+def status_of(run: Run, now: float) -> Status:
+    return "crashed" if run.status == "running" and not is_executing(run, now) else run.status
+
+
+async def snapshot(tables: Tables, run: Run) -> Snapshot:
+    waits = [] if run.finished else (await tables.open_waits([run.id]))[run.id]
+    result = await tables.result(run.id) if run.status in ("done", "failed") else None
+    return Snapshot(run, status_of(run, await tables.now()), waits, result)
+
+
+def check_flow(address: Address, run: Run | None) -> Run | None:
+    if run is not None and address.flow not in (None, run.flow):
+        raise ThreadConflict(
+            f"Thread {run.thread!r} belongs to the flow {run.flow!r}, not to {address.flow!r}. Use "
+            f"another thread id, or if the flow was renamed, @entrypoint(name={run.flow!r})."
+        )
+    return run
+
+
+def require(address: Address, run: Run | None) -> Run:
+    if run is None:
+        raise UnknownThread(
+            f"There is no thread {address.thread!r} in this checkpointer. Check its id and the "
+            "checkpointer's path, or begin it with run() or start()."
+        )
+    check_flow(address, run)
+    return run
+
+
+async def lock_existing(tables: Tables, address: Address) -> Run:
+    return require(address, await tables.lock(address.thread))
+
+
+async def check_free(tables: Tables, run: Run) -> None:
+    if is_executing(run, await tables.now()):
+        host, pid, _ = (run.holder or "").rsplit(" ", 2)
+        raise ThreadBusy(
+            f"Thread {run.thread!r} is being executed by process {pid} on "
+            f"{host.partition('/')[0]}. wait() for its outcome, or cancel() it."
+        )
+
+
+def set_status(run: Run, status: Status, summary: str | None = None) -> None:
+    """Any status but "running", which takes a lease. The caller stores the run."""
+    run.status, run.summary, run.updated = status, summary, clock.current.now()
+    run.token = run.holder = run.wake_at = None
+    # Queued runs are due in the order of their queueing, whatever the clock of who takes them.
+    run.due = run.updated if status == "queued" and run.current else None
+
+
+async def add(
+    tables: Tables,
+    address: Address,
+    new: NewRun,
+    before: Run | None,
+    labels: Mapping[str, str],
+    lease: Lease | None = None,
+) -> Run:
+    """Store a run: as the thread's current one, or behind `before` if that is unfinished."""
+    now = clock.current.now()
+    run = Run(new.uid, address.thread, address.flow or "", new.call, new.args, now, now)
+    run.notes, run.is_continuation, run.labels = new.notes, new.is_continuation, dict(labels)
+    if before is not None:
+        run.labels = {**before.labels, **labels}
+        run.current, run.parent = before.finished, _last_done(before)
+        if before.finished:
+            await tables.set_current(before, False)
+    set_status(run, "queued")
+    if lease is not None:
+        await lease.take(tables, run)
+    await tables.add_run(run)
+    first = Record(0, records.STARTED, records.ROOT, records.TOP, now, run.flow, value=new.input)
+    await tables.set_input(run, first)
+    return run
+
+
+def _last_done(run: Run) -> int | None:
+    return run.id if run.status == "done" else run.parent
+
+
+async def store_finished(tables: Tables, run: Run) -> Run:
+    """Store a run that has ended, and return the thread's current run, which may be the next."""
+    await tables.update_run(run)
+    await tables.withdraw(run.id)
+    following = await tables.next_queued(run)
+    if following is None:
+        return run
+    await tables.set_current(run, False)
+    await tables.set_current(following, True)
+    following.parent = _last_done(run)
+    set_status(following, "queued")
+    await tables.update_run(following)
+    return following
+
+
+async def begin(
+    tables: Tables,
+    address: Address,
+    new: NewRun,
+    before: Run | None,
+    labels: Mapping[str, str],
+    lease: Lease,
+) -> Taken:
+    run = await add(tables, address, new, before, labels, lease)
+    return Taken(run, new.input, True, (), tuple(await tables.messages(run.thread)))
+
+
+async def take(
+    tables: Tables, run: Run, lease: Lease, labels: Mapping[str, str], *, has_args: bool = False
+) -> Taken:
+    """Take an unfinished run, and settle the deadlines that have passed."""
+    if run.token != lease.token:
+        await check_free(tables, run)
+    stored = await tables.input(run.id)
+    if stored is None and not has_args:
+        raise ThreadConflict(
+            f"Thread {run.thread!r} was begun with an argument that cannot be stored, so only "
+            "run() with the same arguments continues it. Give any answer with answer() first."
+        )
+    crashed = run.status == "running" and run.token not in (None, lease.token)
+    run.crashes = run.crashes + 1 if crashed else run.crashes if run.status == "running" else 0
+    run.labels, run.updated = {**run.labels, **labels}, clock.current.now()
+    await lease.take(tables, run)
+    await tables.update_run(run)
+    waits = await tables.waits(run.id)
+    for wait in waits:
+        if wait.state in ("open", "withdrawn") and is_overdue(wait):
+            wait.state = "expired"
+            await tables.put_wait(run.id, wait)
+    return Taken(run, stored, False, tuple(waits), tuple(await tables.messages(run.thread)))
+
+
+def is_overdue(wait: Wait) -> bool:
+    return wait.deadline is not None and wait.deadline <= clock.current.now()
+
+
+async def ensure(
+    tables: Tables, address: Address, new: NewRun, labels: Mapping[str, str], lease: Lease
+) -> Taken | Snapshot | Run:
+    """`Thread.run`. A bare run comes back if its arguments are other than these."""
+    run = check_flow(address, await tables.lock(address.thread))
+    if run is None:
+        return await begin(tables, address, new, None, labels, lease)
+    if run.call[:DIGEST_SIZE] != new.call[:DIGEST_SIZE]:
+        return run
+    if run.finished:
+        return await snapshot(tables, run)
+    return await take(tables, run, lease, labels, has_args=True)
+
+
+async def start(
+    tables: Tables,
+    address: Address,
+    new: NewRun,
+    labels: Mapping[str, str],
+    lease: Lease,
+    if_unfinished: IfUnfinished,
+) -> Taken:
+    run = check_flow(address, await tables.lock(address.thread))
+    if run is not None and not run.finished:
+        if if_unfinished == "continue" or run.uid == new.uid:
+            return await take(tables, run, lease, labels)
+        await check_free(tables, run)
+        if if_unfinished == "error":
+            raise ThreadConflict(
+                f"Thread {run.thread!r} has an unfinished run: {describe_call(run.flow, run.args)} "
+                f"is {status_of(run, await tables.now())}. resume() or cancel() it first, or "
+                'open the thread with if_unfinished="cancel" or "continue".'
+            )
+        while not run.finished:
+            run = await cancel_run(tables, run)
+    return await begin(tables, address, new, run, labels, lease)
+
+
+async def enqueue(
+    tables: Tables, address: Address, new: NewRun, labels: Mapping[str, str]
+) -> Snapshot:
+    before = check_flow(address, await tables.lock(address.thread))
+    return Snapshot(await add(tables, address, new, before, labels), "queued", [], None)
+
+
+async def cancel_run(tables: Tables, run: Run) -> Run:
+    """Its executor, if it has one, loses the lease. Returns the thread's current run."""
+    set_status(run, "cancelled")
+    return await store_finished(tables, run)
+
+
+async def cancel(tables: Tables, address: Address) -> Snapshot:
+    run = await lock_existing(tables, address)
+    if not run.finished:
+        await cancel_run(tables, run)
+    return await snapshot(tables, run)
+
+
+async def delete(tables: Tables, address: Address) -> None:
+    check_flow(address, await tables.lock(address.thread))
+    await tables.delete_thread(address.thread)
+
+
+async def wake(tables: Tables, run: Run) -> None:
+    """Something has come for the run. If it is executing, the commit that pauses it will see."""
+    if run.status not in ("running", "queued"):
+        set_status(run, "queued")
+        await tables.update_run(run)
+
+
+async def send(
+    tables: Tables, address: Address, topic: str, value: bytes, name: str | None
+) -> None:
+    run = check_flow(address, await tables.lock(address.thread))
+    is_new = await tables.add_message(address.thread, topic, name, value, clock.current.now())
+    if is_new and run is not None:
+        waits = (await tables.open_waits([run.id]))[run.id]
+        if any(wait.kind == "receive" and wait.key == topic for wait in waits):
+            await wake(tables, run)

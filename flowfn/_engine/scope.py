@@ -1,0 +1,336 @@
+"""One try of the body of a flow or task, and the steps that it calls.
+
+A scope owns its steps' states. All of it runs under the attempt's lock, and none of it waits.
+"""
+
+from __future__ import annotations
+
+import threading
+from contextvars import ContextVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from flowfn._concurrency import crew
+from flowfn._concurrency.signal import Signal
+from flowfn._engine import mismatch, replay
+from flowfn._engine.claims import Claims
+from flowfn._engine.gate import Gate
+from flowfn._engine.host import Host, Pause
+from flowfn._engine.objects import Objects
+from flowfn._engine.spec import Spec
+from flowfn._engine.step import (
+    AWAITING_CANCEL,
+    CANCELLED,
+    HELD,
+    PAUSED,
+    READY,
+    RUNNING,
+    SETTLED,
+    State,
+    Step,
+)
+from flowfn._model import records
+from flowfn._model.errors import LimitExceeded, UsageError
+from flowfn._model.policies import OnMismatch
+from flowfn._model.tracebacks import call_site
+
+if TYPE_CHECKING:
+    from flowfn._engine.attempt import Attempt
+    from flowfn._engine.waits import Ask
+
+MAX_DEPTH = 200
+
+current_scope: ContextVar[Scope | None] = ContextVar("flowfn_scope", default=None)
+
+
+class Scope:
+    step: Step
+    """Whose body this is. The attempt's top scope, which calls the flow, has none."""
+
+    def __init__(self, attempt: Attempt, step: Step | None, host: Host) -> None:
+        self.attempt = attempt
+        self.host = host
+        self.key = records.TOP
+        self.depth = 0
+        self.keeps_records = False
+        self.on_mismatch: OnMismatch | None = None  # That of the nearest flow.
+        if step is not None:
+            self.step, self.key, self.keeps_records = step, step.key, step.kept
+            self.depth, self.on_mismatch = step.scope.depth + 1, step.scope.on_mismatch
+        self.thread: int | None = threading.get_ident()  # None once several threads have called.
+        self.calls = 0
+        self.active: dict[Step, None] = {}  # The steps that can advance.
+        self.held: dict[Step, None] = {}
+        self.parked: dict[Step, None] = {}  # The steps that have paused.
+        self.setbacks: list[Step] = []  # The steps that failed or were cancelled.
+        self.asks: list[Ask] = []
+        self.loose_ends = 0  # Cancelled bodies and callbacks that must end before the scope does.
+        self.paused = False  # It starts no new task, and its result is ignored.
+        self.abandoned = False  # It was cancelled, timed out or lost its attempt.
+        self.returned = False
+        self.closed = False
+        self.stop = Signal()  # Set to cancel the body.
+        self.idle: Signal | None = None
+        self.gate: Gate | None = None
+        self.lane: Any = None  # The runner's queue for it.
+        self._quiet: crew.Timer | None = None
+        self._was_quiet = False
+
+    @cached_property
+    def claims(self) -> Claims:
+        return Claims(self.attempt, self.key)
+
+    @cached_property
+    def objects(self) -> Objects:
+        return Objects(self)
+
+    @cached_property
+    def memo(self) -> dict[Any, Any]:
+        """Room for what the layers above must remember for each scope."""
+        return {}
+
+    def resolve(self, obj: object, kind: str, read_state: Any) -> bytes:
+        with self.attempt.lock:
+            return self.objects.resolve(obj, kind, read_state)
+
+    # Calls
+
+    def call(
+        self, spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any], batch: int | None = None
+    ) -> Step:
+        """Start a step: replay it, hold it or have it run."""
+        step = self.prepare(spec, args, kwargs)
+        step.batch = batch
+        with self.attempt.lock:
+            self.identify(step)
+            if step.entry is not None:
+                replay.resume(step, step.entry)
+            elif self.paused:
+                raise Pause
+            elif self.claims.unclaimed and self._must_hold(step):
+                step.site = call_site()
+                self.held[step] = None
+            else:
+                self.launch(step)
+            if self.held or self.parked:
+                self._go_on()
+        return step
+
+    def prepare(self, spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step:
+        """Take the fingerprint. That may be slow, so it is done outside the lock."""
+        if self.depth > MAX_DEPTH:  # The flow itself is at depth 1.
+            raise LimitExceeded(
+                f"{self.step.about()}: tasks are nested more than {MAX_DEPTH} deep. Turn the "
+                "recursion into a loop."
+            )
+        step = Step(self, spec, args, kwargs)
+        if self.keeps_records or self.attempt.stores:
+            step.call = spec.binder.call(args, kwargs, self.resolve)
+            step.preview = step.call.preview()
+        return step
+
+    def identify(self, step: Step) -> None:
+        if self.closed or self.abandoned:
+            if self.returned and not self.paused:
+                raise UsageError(
+                    f"{step.describe()} was called after {self.step.describe()}, in which its "
+                    "branch was started, had ended. Wait for the branch before returning."
+                )
+            raise Pause
+        if self.gate is None and self.host.loop is not None:
+            self.gate = Gate(self, self.host.loop)
+        if self.thread != threading.get_ident():
+            self.thread = None
+        if step.batch is None:
+            self.calls += 1
+        step.number = self.attempt.next_number()
+        self.claims.identify(step)
+        self._was_quiet = False
+
+    def _must_hold(self, step: Step) -> bool:
+        choice = step.on_mismatch or ("error" if step.batch is None else "run")
+        return choice == "error" and bool(self.claims.rivals(step))
+
+    def _go_on(self) -> None:
+        while self.held and not self.paused:
+            step = next(iter(self.held))
+            if self.claims.rivals(step):
+                break
+            self.launch(step)
+        self.nudge()
+
+    def begin(self, step: Step) -> None:
+        """Put a new step in the journal."""
+        if "objects" in vars(self) and (news := self.objects.take_news()):
+            step.note("objects", news)
+        self.attempt.writer.begin(step)
+
+    # A step's states
+
+    def move(self, step: Step, state: State) -> None:
+        if step.state is PAUSED:
+            del self.parked[step]
+        elif self.held and step.state is HELD:
+            self.held.pop(step, None)
+        step.state = state
+        if state < PAUSED:
+            self.active[step] = None
+        else:
+            self.active.pop(step, None)
+            if state is PAUSED:
+                self.parked[step] = None
+
+    def launch(self, step: Step) -> None:
+        if not step.began:
+            self.begin(step)
+        self.move(step, RUNNING)
+        self.attempt.runner.launch(step)
+
+    def release(self, step: Step) -> None:
+        """Let the scope have a step's ending, which is as durable as it has to be."""
+        if step.state > READY:
+            return
+        if self.gate is not None and step.gated:
+            self.move(step, READY)
+            self.gate.add(step)
+        else:
+            self.settle(step)
+            self.nudge()
+
+    def settle(self, step: Step) -> None:
+        self.move(step, SETTLED)
+        if step.ending is not None and step.ending.error is not None:
+            self.setbacks.append(step)
+        step.set()
+
+    def park(self, step: Step) -> None:
+        self.move(step, PAUSED)
+        step.emit("paused")
+        if not step.gated:
+            step.set()
+        self.nudge()
+
+    def cancel(self, step: Step) -> bool:
+        with self.attempt.lock:
+            if step.state >= SETTLED:
+                return step.state is CANCELLED
+            if self.paused or self.closed:
+                # A step in flight is shielded from the cancellations that a pause causes.
+                return True
+            if step.state is not HELD:
+                if step.state is not AWAITING_CANCEL:
+                    self.attempt.record_cancel(step)
+                step.seen_at = self.calls
+                self.setbacks.append(step)
+                step.emit("cancelled")
+            self.drop(step)
+            self.nudge()
+        self.attempt.writer.flush_if_urgent()
+        return True
+
+    def drop(self, step: Step) -> None:
+        """Stop caring about a step, and record nothing of it."""
+        self.move(step, CANCELLED)
+        if step.inner is not None:
+            step.inner.abandon()
+        step.set()
+
+    def block_on(self, step: Step, *, blocks_loop: bool) -> None:
+        """A thread is about to wait for a step, and can do nothing else meanwhile."""
+        with self.attempt.lock:
+            step.gated = step.gated and not blocks_loop
+            is_only_branch = self.gate is None and self.thread == threading.get_ident()
+            if step.state is HELD and (blocks_loop or is_only_branch):
+                self.give_up_holding(step)
+            elif step.state is READY and not step.gated:
+                self.settle(step)
+            elif step.state is PAUSED and not step.gated:
+                step.set()
+
+    def give_up_holding(self, step: Step) -> None:
+        if rivals := self.claims.rivals(step):
+            self.refuse(step, mismatch.changed_call(step, rivals.values()))
+        elif self.paused:
+            self.park(step)
+        else:
+            self.launch(step)
+
+    def refuse(self, step: Step, error: Exception) -> None:
+        self.attempt.drain(error, self)
+        self.park(step)
+
+    # The scope's own state
+
+    def pause(self) -> None:
+        with self.attempt.lock:
+            if not self.paused:
+                self.paused = True
+                self.nudge()
+
+    def halt(self, error: Exception) -> NoReturn:
+        """Stop the attempt with an error that the flow cannot catch."""
+        self.attempt.drain(error, self)
+        raise Pause
+
+    def abandon(self) -> None:
+        self.paused = self.abandoned = True
+        for step in [*self.active, *self.held, *self.parked]:
+            self.drop(step)
+        self.stop.set()
+        self.nudge()
+
+    def tie_up(self) -> None:
+        with self.attempt.lock:
+            self.loose_ends -= 1
+            if self.idle is not None:
+                self.nudge()
+
+    def nudge(self) -> None:
+        if self.gate is not None and not self.closed:
+            self.gate.nudge()
+        elif self.idle is not None or self.held or self.parked or self._quiet:
+            self.review()
+
+    def review(self) -> None:
+        """Decide what happens when no step can advance. Branches have had their turns by now."""
+        if self._quiet is not None:
+            self._quiet.cancel()
+            self._quiet = None
+        if self.active:
+            return
+        if self._may_yet_claim():
+            self._quiet = crew.after(self.attempt.settings.quiet_seconds, self._end_quiet)
+            return
+        for step in list(self.held):
+            self.give_up_holding(step)
+        if self.active:
+            return
+        if self.parked and self.gate is not None and not self.paused:
+            self.paused = True
+            self.stop.set()
+            self.gate.nudge()
+            return
+        for step in list(self.parked):
+            step.set()
+        if self.idle is not None:
+            if not self.loose_ends:
+                self.idle.set()
+        elif self.paused and self.gate is not None and not (self.closed or self.stop.is_set):
+            # The body may be cleaning up, or be waiting in vain for a branch that has paused.
+            self._quiet = crew.after(self.attempt.settings.quiet_seconds, self.stop.set)
+
+    def _may_yet_claim(self) -> bool:
+        """Whether to wait for a branch that is slow outside its steps."""
+        if self._was_quiet or self.abandoned or self.attempt.error is not None:
+            return False
+        if self.held:
+            return True
+        pausing = self.paused or bool(self.parked)
+        if self.gate is None or not pausing or self.closed or self.attempt.draining:
+            return False
+        return self.claims.expects_more() or any(ask.rivals() for ask in self.asks)
+
+    def _end_quiet(self) -> None:
+        with self.attempt.lock:
+            self._was_quiet = not self.active
+            self.nudge()

@@ -1,0 +1,207 @@
+"""Steps that wait for the outside world. Replies load with the journal, so this does no I/O."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+from flowfn._codec.preview import preview
+from flowfn._codec.schema import conform, describe
+from flowfn._engine import mismatch, replay
+from flowfn._engine.host import Pause
+from flowfn._engine.journal import Entry, Journal, detail_of
+from flowfn._engine.scope import Scope
+from flowfn._engine.spec import Spec
+from flowfn._engine.step import Step
+from flowfn._model import records
+from flowfn._model.errors import InterruptTimeout, InvalidAnswer, SerializationError
+from flowfn._model.outcome import Interrupt, to_datetime
+from flowfn._model.records import Message, Wait, WaitKind
+from flowfn._model.tracebacks import call_site
+
+MESSAGE = b"message"
+"""What the signature of a message's value is bound to."""
+
+
+class Mail:
+    """What had come for a run when its attempt began."""
+
+    def __init__(
+        self, journal: Journal, waits: Iterable[Wait] = (), messages: Iterable[Message] = ()
+    ) -> None:
+        # A step that was redone has a new id, and its old answer is not used twice.
+        self.waits = {wait.step: wait for wait in waits if wait.id == journal.step_id(wait.step)}
+        self.messages: dict[str | None, deque[Message]] = defaultdict(deque)
+        for message in messages:
+            self.messages[message.topic].append(message)
+
+    def state(self, key: bytes) -> str | None:
+        wait = self.waits.get(key)
+        return wait.state if wait else None
+
+    def has_reply(self, key: bytes) -> bool:
+        return self.state(key) == "answered"
+
+
+@dataclass(frozen=True)
+class Ask:
+    """A wait that this attempt reached, and that has no reply."""
+
+    step: Step
+    wait: Wait
+    interrupt: Interrupt | None = None
+    refused: InvalidAnswer | None = None
+
+    def rivals(self) -> list[Entry]:
+        """If the question is new: the answers in its scope that no call has claimed."""
+        step = self.step
+        if self.interrupt is None or step.on_mismatch in ("run", "reuse"):
+            return []
+        mail = step.scope.attempt.mail
+        if step.entry is not None and mail.state(step.key) is not None:
+            return []
+        return list(step.scope.claims.rivals(step).values())
+
+
+def interrupt(
+    scope: Scope,
+    spec: Spec,
+    identity: Any,
+    value: Any,
+    *,
+    schema: Any = None,
+    key: str | None = None,
+    timeout: float | None = None,
+) -> Any:
+    """Return the answer, or pause. Past the timeout, raise `InterruptTimeout`."""
+    described = None if schema is None else describe(schema)
+    refused: InvalidAnswer | None = None
+
+    def fit(answer: Any) -> Any:
+        return answer if schema is None else conform(answer, schema)
+
+    def take_reply(step: Step) -> bytes | None:
+        nonlocal refused
+        wait = scope.attempt.mail.waits.get(step.key)
+        if wait is None or wait.answer is None or wait.state != "answered":
+            return None
+        try:
+            fit(_load(step, wait.answer, step.key))
+        except InvalidAnswer as error:  # Its sender could not load the schema's own type.
+            refused = InvalidAnswer(f"{step.about()}: {error}. The interrupt still waits.")
+            return None
+        if wait.answered_by is not None:
+            step.note("by", wait.answered_by)
+        return wait.answer
+
+    def ask(step: Step) -> Ask:
+        wait = _wait(step, "interrupt", key, timeout, preview(value))
+        _store_question(step, wait, value, schema, described)
+        deadline = None if wait.deadline is None else to_datetime(wait.deadline)
+        return Ask(step, wait, Interrupt(value, wait.id, described, key, deadline), refused)
+
+    step, answer = _reply(scope, spec, identity, take_reply, ask)
+    try:
+        return fit(answer)
+    except InvalidAnswer as error:
+        scope.halt(mismatch.unfit_answer(step, error))
+
+
+def receive(scope: Scope, spec: Spec, topic: str, timeout: float | None) -> Any:
+    attempt = scope.attempt
+
+    def take_reply(step: Step) -> bytes | None:
+        queue, deadline = attempt.mail.messages[topic], _deadline(step, timeout)
+        if not queue or (deadline is not None and queue[0].at > deadline):
+            return None
+        message = queue[0]
+        data = attempt.codec.dump(_load(step, message.value, MESSAGE), step.key)
+        queue.popleft()
+        attempt.writer.also(lambda tables: tables.mark_received(message.id))
+        return data
+
+    def ask(step: Step) -> Ask:
+        return Ask(step, _wait(step, "receive", topic, timeout, f"a message on {topic!r}"))
+
+    return _reply(scope, spec, topic, take_reply, ask)[1]
+
+
+def park_until(scope: Scope, wake_at: float) -> NoReturn:
+    """Pause a sleep's own scope."""
+    with scope.attempt.lock:
+        wait = _wait(scope.step, "sleep", None, None, scope.step.describe())
+        scope.asks.append(Ask(scope.step, replace(wait, deadline=wake_at)))
+        scope.pause()
+    raise Pause
+
+
+def _reply(
+    scope: Scope,
+    spec: Spec,
+    identity: Any,
+    take_reply: Callable[[Step], bytes | None],
+    ask: Callable[[Step], Ask],
+) -> tuple[Step, Any]:
+    attempt = scope.attempt
+    step = scope.prepare(spec, (identity,), {})
+    step.site = call_site()
+    with attempt.lock:
+        scope.identify(step)
+        record = step.entry.end if step.entry else None
+        if record is None:
+            if step.entry is None:
+                scope.begin(step)
+            data = take_reply(step)
+            if data is None and attempt.mail.state(step.key) != "expired":
+                scope.asks.append(ask(step))
+                scope.pause()
+                raise Pause
+            if data is None:
+                step.note("expired", True)
+            shown = "timed out" if data is None else preview(_load(step, data, step.key))
+            # The reply is committed already, so the flow need not wait for this copy.
+            record = attempt.writer.add(step, records.DONE, data, shown)
+        scope.nudge()
+    if detail_of(record).get("expired"):
+        raise InterruptTimeout(f"{step.about()} timed out. Give it a default=, or catch this.")
+    return step, _load(step, record.value or b"", step.key)
+
+
+def _load(step: Step, data: bytes, bound_to: bytes) -> Any:
+    try:
+        return step.scope.attempt.codec.load(data, bound_to)
+    except SerializationError as error:
+        step.scope.halt(replay.unloadable(step, error))
+
+
+def first_called(step: Step) -> float:
+    return step.started if step.entry is None else step.entry.first.at
+
+
+def _deadline(step: Step, timeout: float | None) -> float | None:
+    return None if timeout is None else first_called(step) + timeout
+
+
+def _wait(step: Step, kind: WaitKind, key: str | None, timeout: float | None, shown: str) -> Wait:
+    path = json.dumps([(frame.name, frame.id) for frame in step.path()[:-1]])
+    return Wait(step.id, step.key, step.began, kind, key, path, _deadline(step, timeout), shown)
+
+
+def _store_question(
+    step: Step, wait: Wait, value: Any, schema: Any, described: dict[str, Any] | None
+) -> None:
+    if not step.scope.attempt.stores:
+        return
+    codec = step.scope.attempt.codec
+    try:
+        wait.question = codec.dump(value, step.key)
+    except SerializationError as error:
+        step.scope.halt(SerializationError(f"{step.about()}: {error}. Ask with plain data."))
+    if described is not None:
+        wait.schema = json.dumps(described)
+        with suppress(SerializationError):
+            wait.schema_type = codec.dump(schema, step.key)

@@ -1,0 +1,186 @@
+"""An attempt's records on their way to the saver."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, NamedTuple
+
+from flowfn._concurrency import crew
+from flowfn._concurrency.signal import Pending, Signal
+from flowfn._engine.step import Step
+from flowfn._model import clock, records
+from flowfn._model.records import Record
+from flowfn._savers.saver import Transaction
+from flowfn._savers.tables import Tables, fits_one_statement
+
+if TYPE_CHECKING:
+    from flowfn._engine.attempt import Attempt
+
+# Half of the 50 ms that durability="async" promises. The commit gets the other half.
+_BACKGROUND_DELAY = 0.025
+
+
+class Batch(NamedTuple):
+    records: list[Record]
+    effects: list[Transaction[None]]  # What must be committed with them.
+    waiting: list[Step | Signal]  # What is released once they are.
+
+    async def write(self, tables: Tables, run: int, token: str) -> bool:
+        """False if the lease is lost."""
+        if not await tables.append(run, token, self.records):
+            return False
+        for effect in self.effects:
+            await effect(tables)
+        return True
+
+
+class Writer:
+    """One commit is under way at a time, so what is stored is always a prefix of what happened.
+
+    The flushes take the attempt's lock. All else is called under it.
+    """
+
+    def __init__(self, attempt: Attempt, last_seq: int) -> None:
+        self._attempt = attempt
+        self._seq = last_seq
+        self._durability = attempt.settings.durability if attempt.stores else None
+        self._unwritten_starts: dict[bytes, Step] = {}
+        self._batch = Batch([], [], [])
+        self._in_flight = False
+        self._wanted = False
+        self._urgent = False
+        self._timer: crew.Timer | None = None
+        self.broken = False
+
+    def skip(self) -> int:
+        self._seq += 1
+        return self._seq
+
+    def begin(self, step: Step) -> None:
+        """A start goes into the next commit, unless the step's end gets there too."""
+        step.began = self.skip()
+        if self._durability is not None:
+            self._unwritten_starts[step.key] = step
+        if step.scope.keeps_records:
+            self._attempt.journal.apply(self._first(step, step.began, records.STARTED))
+
+    def add(
+        self, step: Step, kind: int, value: bytes | None = None, preview: str | None = None
+    ) -> Record:
+        seq, took = self.skip(), clock.current.now() - step.started
+        ends = kind in (records.DONE, records.FAILED)
+        if ends and self._unwritten_starts.pop(step.key, None) is not None:
+            record = self._first(step, seq, kind, value, preview, took)
+        else:
+            detail = json.dumps(step.detail) if step.detail and ends else None
+            record = Record(
+                *(seq, kind, step.key, step.scope.key, step.started),
+                value=value,
+                preview=preview,
+                took=took,
+                tries=step.tries or None,
+                detail=detail,
+            )
+        if step.scope.keeps_records:
+            self._attempt.journal.apply(record)
+        if self._durability is not None:
+            self._batch.records.append(record)
+            if self._durability == "async" and self._timer is None:
+                self._timer = crew.after(_BACKGROUND_DELAY, self.flush)
+        return record
+
+    def also(self, effect: Transaction[None]) -> None:
+        self._batch.effects.append(effect)
+
+    def defer(self, step: Step) -> bool:
+        """Keep an ending from its scope until the next flush has committed, if that is asked."""
+        if self._durability == "sync":
+            self._batch.waiting.append(step)
+        return self._durability == "sync"
+
+    def hurry(self) -> None:
+        """Have `flush_if_urgent` commit what was added. Nothing waits for it."""
+        self._urgent = self._durability == "sync"
+
+    def flush_if_urgent(self) -> None:
+        if self._urgent:
+            self._urgent = False
+            self.flush()
+
+    def flush_all(self, *, may_block: bool = False) -> Signal:
+        """The signal is set when all that was added is committed, or the attempt has failed."""
+        signal = Signal()
+        with self._attempt.lock:
+            self._batch.waiting.append(signal)
+        self.flush(may_block=may_block)
+        return signal
+
+    def flush(self, *, may_block: bool = False) -> None:
+        lease = self._attempt.lease
+        with self._attempt.lock:
+            self._wanted = self._in_flight
+            if self._in_flight:
+                return
+            batch = self.take()
+            if lease is None or self.broken or not (batch.records or batch.effects):
+                self._release(batch)
+                return
+            self._in_flight = True
+        run, token = lease.run.id, lease.token
+        atomic = not batch.effects and fits_one_statement(batch.records)
+        lease.saver.write(
+            lambda tables: batch.write(tables, run, token),
+            may_block=may_block,
+            atomic=atomic,
+            then=lambda written: self._committed(batch, written),
+        )
+
+    def take(self) -> Batch:
+        batch, self._batch = self._batch, Batch([], [], [])
+        if self._unwritten_starts:
+            starts, self._unwritten_starts = self._unwritten_starts.values(), {}
+            batch.records[:0] = [self._first(step, step.began, records.STARTED) for step in starts]
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        return batch
+
+    def settled(self) -> Signal | None:
+        """A signal for the end of the commit that is under way, if one is."""
+        return self.flush_all() if self._in_flight else None
+
+    def _committed(self, batch: Batch, written: Pending[bool]) -> None:
+        attempt = self._attempt
+        with attempt.lock:
+            self._in_flight = False
+            if written.error is not None or not written.value:
+                self.broken = True  # Later records must not be stored without these.
+                attempt.abort(written.error or attempt.lost_lease())
+            self._release(batch)
+            again = self._wanted
+        if again:
+            self.flush()
+
+    def _release(self, batch: Batch) -> None:
+        for waiter in batch.waiting:
+            if isinstance(waiter, Step):
+                self._attempt.release(waiter)
+            else:
+                waiter.set()
+
+    @staticmethod
+    def _first(
+        step: Step,
+        seq: int,
+        kind: int,
+        value: bytes | None = None,
+        preview: str | None = None,
+        took: float | None = None,
+    ) -> Record:
+        call = step.call.digest + step.call.hints if step.call else b""
+        detail = json.dumps(step.detail) if step.detail else None
+        return Record(
+            *(seq, kind, step.key, step.scope.key, step.started),
+            *(step.spec.name, call, step.preview, step.began, step.batch),
+            *(value, preview, took, step.tries or None, detail),
+        )

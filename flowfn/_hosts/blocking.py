@@ -1,0 +1,73 @@
+"""The host of sync code. Nothing suspends, so its coroutines need no event loop."""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable
+from threading import get_ident
+from types import CoroutineType
+from typing import Any, TypeVar
+
+from flowfn._concurrency import crew
+from flowfn._concurrency.signal import Pending, Signal
+from flowfn._engine.host import Ending, Pause
+from flowfn._engine.scope import Scope
+from flowfn._model.errors import UsageError
+from flowfn._savers.saver import Saver, Transaction
+
+T = TypeVar("T")
+
+
+class BlockingHost:
+    loop = None
+
+    async def wait(
+        self, signal: Signal, timeout: float | None = None, *, shield: bool = False
+    ) -> None:
+        signal.block(timeout)
+
+    async def call(self, scope: Scope, body: Callable[[], Any]) -> Ending:
+        if scope.step.spec.timeout is None:
+            return _call(scope, body)
+        # A thread cannot be stopped, so the body gets one that can be left behind.
+        ended: Pending[Ending] = Pending()
+        ended.value = Ending(error=Pause())
+        context = contextvars.copy_context()
+
+        def work() -> None:
+            scope.thread = get_ident()
+            ended.value = context.run(_call, scope, body)
+            ended.set()
+
+        scope.stop.on_set(ended.set)
+        crew.submit(work)
+        ended.block()
+        return ended.value
+
+    async def read(self, saver: Saver, transaction: Transaction[T]) -> T:
+        return saver.read(transaction, may_block=True).result()
+
+
+def _call(scope: Scope, body: Callable[[], Any]) -> Ending:
+    thread = get_ident()
+    is_outermost = thread not in crew.in_user_code
+    crew.in_user_code.add(thread)
+    try:
+        value = body()
+    except BaseException as error:
+        return Ending(error=error)
+    finally:
+        if is_outermost:
+            crew.in_user_code.discard(thread)
+    if type(value) is CoroutineType:
+        value.close()
+        return Ending(
+            error=UsageError(
+                f"{scope.step.spec.label}() returned a coroutine, but is not async itself. Write "
+                "it, and any decorator under flowfn's, with `async def`, and await that there."
+            )
+        )
+    return Ending(value)
+
+
+BLOCKING = BlockingHost()

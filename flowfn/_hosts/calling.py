@@ -1,0 +1,51 @@
+"""Run an operation, written once as a coroutine, for a sync or an async caller."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from flowfn._concurrency import crew
+from flowfn._concurrency.signal import run_now
+from flowfn._engine.host import Host
+from flowfn._hosts.blocking import BLOCKING
+from flowfn._hosts.loops import running_host
+from flowfn._model.tracebacks import trim
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+Operation = Callable[Concatenate[Host, P], Coroutine[Any, Any, T]]
+
+
+class Raised(Exception):
+    """Carries a flow's own exception through our coroutines, which `StopIteration` would break."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+def blocking(operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    crew.hold()
+    try:
+        return run_now(operation(BLOCKING, *args, **kwargs))
+    except BaseException as caught:
+        error = _for_user(caught)
+    finally:
+        crew.release()
+    raise error
+
+
+async def awaiting(operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    crew.hold()
+    try:
+        return await operation(running_host(), *args, **kwargs)
+    except BaseException as caught:
+        error = _for_user(caught)
+    finally:
+        crew.release()
+    raise error
+
+
+def _for_user(caught: BaseException) -> BaseException:
+    return trim(caught.error if isinstance(caught, Raised) else caught)

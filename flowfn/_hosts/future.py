@@ -1,0 +1,222 @@
+"""The future of a task: one class for `concurrent.futures`, asyncio and trio."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextvars
+import logging
+import sys
+import threading
+from collections.abc import Callable, Generator
+from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
+from typing import Any, TypeVar
+
+from flowfn._concurrency import crew
+from flowfn._concurrency.signal import Signal
+from flowfn._engine.host import Ending, Pause
+from flowfn._engine.step import CANCELLED, PAUSED, RUNNING, SETTLED, Step
+from flowfn._hosts.loops import keep_pause_quiet, running_asyncio, running_host
+from flowfn._model.errors import UsageError
+
+T = TypeVar("T")
+
+
+class Future(concurrent.futures.Future[T]):
+    """What a task's call returns. Await it, or call `result()`.
+
+    It works in `concurrent.futures.wait` and `as_completed`, and in asyncio's `gather`, `wait`,
+    `wait_for` and `as_completed`. Unlike a plain future, it can be cancelled while it runs.
+    """
+
+    # It is a view of a step. What the two libraries need besides is made only if they ask.
+    _condition: Any = threading.RLock()
+    _asyncio_future_blocking = False
+    _cancel_message: Any = None
+    _gave_up = False
+    _signal: Signal | None = None
+    _published = PENDING
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+
+    def result(self, timeout: float | None = None) -> T:
+        step = self._step
+        if not step.is_set and not self._gave_up:
+            step.scope.attempt.runner.block(step, timeout)
+        value: T
+        value, error = self._take()
+        if error is not None:
+            raise error
+        return value
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if not self.done():
+            self._step.scope.attempt.runner.block(self._step, timeout)
+        error = self._take().error
+        if error is not None and (self._step.state is not SETTLED or self._gave_up):
+            raise error
+        return error
+
+    def _take(self) -> Ending:
+        step = self._step
+        if step.state is SETTLED and not self._gave_up:
+            return step.take() or Ending()
+        if not self.done():
+            return Ending(error=concurrent.futures.TimeoutError())
+        if self.cancelled() and step.scope.gate is not None and running_asyncio() is not None:
+            return Ending(error=self._make_cancelled_error())
+        ending = Ending(error=Pause()) if step.scope.paused and self._gave_up else step.take()
+        keep_pause_quiet()
+        return ending or Ending(error=concurrent.futures.CancelledError())
+
+    def done(self) -> bool:
+        return self._step.is_set or self._gave_up
+
+    def running(self) -> bool:
+        return self._step.state is RUNNING and not self._gave_up
+
+    def cancelled(self) -> bool:
+        step = self._step
+        if step.state is PAUSED and step.is_set and step.gated and step.scope.gate is not None:
+            return True  # Under a loop, branches never see a pause: they are just unwound.
+        return self._gave_up or step.state is CANCELLED
+
+    def cancel(self, msg: Any = None) -> bool:
+        """Cancel the task, unless it has ended. A sync body that has begun runs on, unrecorded."""
+        if self._gave_up or not self._step.scope.cancel(self._step):
+            return self._gave_up
+        self._cancel_message, self._gave_up = msg, True
+        if self._signal is not None:
+            self._signal.set()
+        return True
+
+    def add_done_callback(
+        self, fn: Callable[[Future[T]], object], *, context: contextvars.Context | None = None
+    ) -> None:
+        """Call `fn` when it is done: on the loop, if one runs here, or else on any thread."""
+        context = contextvars.copy_context() if context is None else context
+        loop = running_asyncio()
+        if loop is None and self.done():
+            _call_back(fn, self)
+        else:
+            self._when_done().on_set(_Callback(self, fn, context, loop))
+
+    def remove_done_callback(self, fn: Callable[[Future[T]], object]) -> int:
+        signal = self._when_done()
+        found = [each for each in signal._callbacks if getattr(each, "fn", None) == fn]
+        return sum(map(signal.forget, found))
+
+    def set_result(self, result: T) -> None:
+        raise UsageError("A task's future gets its result from the task.")
+
+    def set_exception(self, exception: BaseException | None) -> None:
+        raise UsageError("A task's future gets its exception from the task.")
+
+    def _when_done(self) -> Signal:
+        with self._condition:
+            if self._signal is None:
+                self._signal = Signal()
+                self._step.on_set(self._signal.set)
+                if self._gave_up:
+                    self._signal.set()
+            return self._signal
+
+    # What `concurrent.futures.wait` and `as_completed` use, under `_condition`
+
+    @property
+    def _state(self) -> str:  # type: ignore[override]
+        if "_waiters" not in vars(self):
+            self._waiters = []
+            self._when_done().on_set(self._publish)
+        return self._published
+
+    def _publish(self) -> None:
+        with self._condition:
+            step, cancelled = self._step, self.cancelled()
+            self._published = CANCELLED_AND_NOTIFIED if cancelled else FINISHED
+            failed = step.state is not SETTLED or (step.ending and step.ending.error is not None)
+            for waiter in self._waiters:
+                if cancelled:
+                    waiter.add_cancelled(self)
+                else:
+                    (waiter.add_exception if failed else waiter.add_result)(self)
+
+    # What asyncio uses
+
+    def get_loop(self) -> Any:
+        return sys.modules["asyncio"].get_running_loop()
+
+    def _make_cancelled_error(self) -> BaseException:
+        message = () if self._cancel_message is None else (self._cancel_message,)
+        error: BaseException = sys.modules["asyncio"].CancelledError(*message)
+        return error
+
+    def __await__(self) -> Generator[Any, None, T]:
+        if not self.done():
+            if running_asyncio() is not None:
+                self._asyncio_future_blocking = True
+                yield self
+            else:
+                try:
+                    yield from running_host().wait(self._when_done()).__await__()
+                except BaseException:
+                    self.cancel()
+                    raise
+        value: T
+        value, error = self._take()
+        if error is not None:
+            raise error
+        return value
+
+    __iter__ = None
+
+    def __hash__(self) -> int:
+        # asyncio keeps futures in sets, whose order must be the same in every attempt.
+        return self._step.number or id(self) >> 4
+
+    def __repr__(self) -> str:
+        return f"<Future of {self._step.describe()}, {self._step.state.name.lower()}>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a task's future cannot be stored: take its result first")
+
+
+class _Callback:
+    """Users' callbacks must not run under the engine's lock."""
+
+    __slots__ = ("context", "fn", "future", "loop")
+
+    def __init__(
+        self,
+        future: Future[Any],
+        fn: Callable[..., object],
+        context: contextvars.Context,
+        loop: Any,
+    ) -> None:
+        self.future, self.fn, self.context, self.loop = future, fn, context, loop
+
+    def __call__(self) -> None:
+        loop, scope = self.loop, self.future._step.scope
+        if loop is None:
+            with scope.attempt.lock:
+                scope.loose_ends += 1
+            crew.submit(self._run_on_thread)
+        elif loop is running_asyncio():
+            loop.call_soon(self.fn, self.future, context=self.context)
+        elif not loop.is_closed():
+            loop.call_soon_threadsafe(self.fn, self.future, context=self.context)
+
+    def _run_on_thread(self) -> None:
+        try:
+            self.context.copy().run(_call_back, self.fn, self.future)
+        finally:
+            self.future._step.scope.tie_up()
+
+
+def _call_back(fn: Callable[..., object], future: Future[Any]) -> None:
+    try:
+        fn(future)
+    except Pause:
+        pass
+    except Exception:
+        logging.getLogger("flowfn").exception("A callback of %r failed.", future)

@@ -1,0 +1,84 @@
+"""Find the event loop that runs this thread, without importing a library that is not in use."""
+
+from __future__ import annotations
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from contextvars import Context
+from typing import Any, TypeVar
+
+from flowfn._concurrency.signal import Signal
+from flowfn._engine.host import Ending
+from flowfn._engine.scope import Scope
+from flowfn._model.errors import UsageError
+from flowfn._savers.saver import Saver, Transaction
+
+T = TypeVar("T")
+
+
+class LoopHost(ABC):
+    """A host for one event loop, and that loop's face to the gate."""
+
+    def __init__(self, token: Any) -> None:
+        self.token = token
+        self.loop = self
+
+    @abstractmethod
+    def soon(self, callback: Callable[[], object]) -> None: ...
+
+    @abstractmethod
+    def is_quiet(self) -> bool: ...
+
+    @abstractmethod
+    def spawn(self, work: Callable[[], Awaitable[None]], context: Context) -> None:
+        """Start a task that no caller's cancellation reaches. Any thread may ask."""
+
+    @abstractmethod
+    async def wait(
+        self, signal: Signal, timeout: float | None = None, *, shield: bool = False
+    ) -> None: ...
+
+    @abstractmethod
+    async def call(self, scope: Scope, body: Callable[[], Any]) -> Ending: ...
+
+    async def read(self, saver: Saver, transaction: Transaction[T]) -> T:
+        pending = saver.read(transaction, may_block=False)
+        await self.wait(pending, shield=True)
+        return pending.result()
+
+
+def running_asyncio() -> Any:
+    events = sys.modules.get("asyncio.events")
+    return None if events is None else events._get_running_loop()
+
+
+def running_token() -> Any:
+    """What identifies this thread's running loop, or None."""
+    if (loop := running_asyncio()) is not None:
+        return loop
+    if lowlevel := sys.modules.get("trio.lowlevel"):
+        try:
+            return lowlevel.current_trio_token()
+        except RuntimeError:
+            pass
+    return None
+
+
+def running_host() -> LoopHost:
+    token = running_token()
+    if token is None:
+        raise UsageError("This must be awaited under asyncio or trio.")
+    if token is running_asyncio():
+        from flowfn._hosts.on_asyncio import AsyncioHost
+
+        return AsyncioHost(token)
+    from flowfn._hosts.on_trio import TrioHost
+
+    return TrioHost(token)
+
+
+def keep_pause_quiet() -> None:
+    """A pause is about to end this asyncio task, which nothing may be waiting for any more."""
+    if running_asyncio() is not None and (task := sys.modules["asyncio"].current_task()):
+        task.add_done_callback(lambda task: task.cancelled() or task.exception())

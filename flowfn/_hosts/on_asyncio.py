@@ -1,0 +1,168 @@
+"""The host under asyncio."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from contextvars import Context, copy_context
+from typing import Any, TypeVar
+
+from flowfn._concurrency import crew
+from flowfn._concurrency.signal import Pending, Signal
+from flowfn._engine.host import Ending
+from flowfn._engine.scope import Scope
+from flowfn._hosts.loops import LoopHost
+from flowfn._savers.saver import Saver, Transaction
+
+T = TypeVar("T")
+
+_LONGEST_CLOSE = 5.0
+
+_tasks: set[object] = set()
+"""A loop holds its tasks only weakly."""
+
+
+class AsyncioHost(LoopHost):
+    token: asyncio.AbstractEventLoop
+
+    def soon(self, callback: Callable[[], object], context: Context | None = None) -> None:
+        if asyncio._get_running_loop() is self.token:
+            self.token.call_soon(callback, context=context)
+        else:
+            with suppress(RuntimeError):  # The loop has closed, and its waiters with it.
+                self.token.call_soon_threadsafe(callback, context=context)
+
+    def is_quiet(self) -> bool:
+        return not getattr(self.token, "_ready", True)
+
+    def spawn(self, work: Callable[[], Awaitable[None]], context: Context) -> None:
+        async def run() -> None:
+            try:
+                await work()
+            finally:
+                _tasks.discard(asyncio.current_task())
+
+        def start() -> None:
+            # Not the loop's own factory: an eager one would run the body under the engine's lock.
+            _tasks.add(asyncio.Task(run(), loop=self.token))
+
+        if asyncio._get_running_loop() is self.token:
+            context.run(start)
+        else:
+            self.soon(start, context)
+
+    async def wait(
+        self, signal: Signal, timeout: float | None = None, *, shield: bool = False
+    ) -> None:
+        if signal.is_set:
+            return
+        try:
+            await self._wait(signal, timeout)
+        except asyncio.CancelledError:
+            if shield:
+                with _anyio_shield():
+                    while not signal.is_set:
+                        with suppress(asyncio.CancelledError):
+                            await self._wait(signal, None)
+            raise
+
+    async def _wait(self, signal: Signal, timeout: float | None) -> None:
+        woken = self.token.create_future()
+
+        def resolve() -> None:
+            if not woken.done():
+                woken.set_result(None)
+
+        def wake() -> None:
+            if asyncio._get_running_loop() is self.token:
+                resolve()
+            else:
+                self.soon(resolve)
+
+        timer = None if timeout is None else self.token.call_later(timeout, resolve)
+        signal.on_set(wake)
+        try:
+            await woken
+        finally:
+            if not signal.is_set:
+                signal.forget(wake)
+            if timer is not None:
+                timer.cancel()
+
+    async def call(self, scope: Scope, body: Callable[[], Any]) -> Ending:
+        task: Any = asyncio.current_task()
+        in_body, cancelled = True, False
+
+        def cancel() -> None:
+            nonlocal cancelled
+            cancelled = in_body and task.cancel()
+
+        scope.stop.on_set(lambda: self.soon(cancel))
+        try:
+            return Ending(await body())
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            return Ending(error=error)
+        finally:
+            in_body = False
+            if cancelled and sys.version_info >= (3, 11):
+                task.uncancel()
+
+    async def read(self, saver: Saver, transaction: Transaction[T]) -> T:
+        reading = saver.read_on_asyncio(transaction)
+        if reading is None:
+            return await super().read(saver, transaction)
+        pending: Pending[T] = Pending()
+
+        async def work() -> None:
+            try:
+                pending.value = await reading
+            except BaseException as error:
+                pending.error = error
+            pending.set()
+
+        self.spawn(work, copy_context())
+        await self.wait(pending, shield=True)
+        return pending.result()
+
+
+def _anyio_shield() -> AbstractContextManager[object]:
+    """An anyio cancel scope cancels again at every turn, unless it is shielded its own way."""
+    if "anyio" not in sys.modules:
+        return nullcontext()
+    import anyio
+
+    return anyio.CancelScope(shield=True)
+
+
+class SideLoop:
+    """A loop on a thread of its own, for async bodies whose caller has none to offer."""
+
+    def __init__(self) -> None:
+        started: Pending[AsyncioHost] = Pending()
+        self._stop, self._closed = Signal(), Signal()
+
+        async def serve() -> None:
+            started.value = AsyncioHost(asyncio.get_running_loop())
+            started.set()
+            await started.value.wait(self._stop)
+
+        def run() -> None:
+            try:
+                asyncio.run(serve())
+            except BaseException as error:
+                started.error = error
+            finally:
+                started.set()
+                self._closed.set()
+
+        crew.submit(run)
+        started.block()
+        self.host = started.result()
+
+    def close(self) -> None:
+        self._stop.set()
+        self._closed.block(_LONGEST_CLOSE)

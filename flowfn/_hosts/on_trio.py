@@ -1,0 +1,59 @@
+"""The host under trio."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from contextvars import Context
+from typing import Any
+
+import trio
+
+from flowfn._concurrency.signal import Signal
+from flowfn._engine.host import Ending
+from flowfn._engine.scope import Scope
+from flowfn._hosts.loops import LoopHost
+
+
+class TrioHost(LoopHost):
+    token: trio.lowlevel.TrioToken
+
+    def soon(self, callback: Callable[[], object]) -> None:
+        with suppress(trio.RunFinishedError):
+            self.token.run_sync_soon(callback)
+
+    def is_quiet(self) -> bool:
+        return False  # trio does not tell which tasks of the present batch have yet to run.
+
+    def spawn(self, work: Callable[[], Awaitable[None]], context: Context) -> None:
+        self.soon(lambda: trio.lowlevel.spawn_system_task(work, context=context))
+
+    async def wait(
+        self, signal: Signal, timeout: float | None = None, *, shield: bool = False
+    ) -> None:
+        if signal.is_set:
+            return
+        woken = trio.Event()
+
+        def wake() -> None:
+            self.soon(woken.set)
+
+        signal.on_set(wake)
+        try:
+            with trio.move_on_after(math.inf if timeout is None else timeout) as limit:
+                limit.shield = shield
+                await woken.wait()
+        finally:
+            signal.forget(wake)
+
+    async def call(self, scope: Scope, body: Callable[[], Any]) -> Ending:
+        with trio.CancelScope() as cancel_scope:
+            scope.stop.on_set(lambda: self.soon(cancel_scope.cancel))
+            try:
+                ending = Ending(await body())
+            except GeneratorExit:
+                raise
+            except BaseException as error:
+                ending = Ending(error=error)
+        return ending

@@ -1,0 +1,32 @@
+"""The time that flows see. `flowfn.testing` swaps it for a fake."""
+
+from __future__ import annotations
+
+import math
+import time
+from datetime import timedelta
+
+from flowfn._model.errors import UsageError
+
+Duration = float | timedelta
+
+
+class Clock:
+    def now(self) -> float:
+        return time.time()
+
+    def real_wait(self, seconds: float) -> float:
+        """How long to wait in earnest for `seconds` to pass on this clock."""
+        return seconds
+
+
+current = Clock()
+
+
+def to_seconds(duration: Duration, what: str) -> float:
+    seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
+        raise UsageError(f"{what} takes seconds or a timedelta, not {duration!r}.")
+    if not math.isfinite(seconds) or seconds < 0:
+        raise UsageError(f"{what} must be finite and not negative, but is {duration!r}.")
+    return float(seconds)

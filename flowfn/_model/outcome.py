@@ -1,0 +1,132 @@
+"""What users are told about runs and steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from functools import cached_property
+from typing import Any, Generic, Literal, TypeVar, cast
+
+from flowfn._model.errors import RunCancelled, RunPaused, ThreadConflict
+from flowfn._model.records import Run, Status
+
+T_co = TypeVar("T_co", covariant=True)
+
+StepStatus = Literal["started", "waiting", "done", "failed", "cancelled"]
+
+
+def to_datetime(timestamp: float) -> datetime:
+    return datetime.fromtimestamp(timestamp, timezone.utc)
+
+
+@dataclass(frozen=True)
+class Interrupt:
+    """A question that a run waits on. Pass it, its `id` or its `key` as `to=` to answer it."""
+
+    value: Any
+    id: str = ""
+    response_schema: dict[str, Any] | None = None
+    """The JSON Schema that an answer must fit."""
+    key: str | None = None
+    deadline: datetime | None = None
+
+
+@dataclass(frozen=True)
+class CurrentStep:
+    """The step that is running."""
+
+    id: str
+    """The same at every try and attempt: the idempotency key to give outside services."""
+    name: str
+    attempt: int
+    """Which try this is, from 1. It counts failures, not crashes or pauses."""
+    thread_id: str | None
+    run_id: str
+
+
+@dataclass(frozen=True)
+class StepInfo:
+    """A step as the journal has it. It holds previews, so reading it runs no stored code."""
+
+    id: str
+    name: str
+    args: str
+    status: StepStatus
+    result: str | None
+    """A preview of its value or its error."""
+    parent_id: str | None
+    """The task that called it, or None if the flow did."""
+    started_at: datetime
+    duration: float | None
+    attempts: int
+    answered_by: str | None = None
+    span: tuple[int, int | None] = field(default=(0, None), repr=False)
+    """Its start's and its end's place in the journal. Steps ran in parallel if these overlap."""
+
+
+class Outcome(Generic[T_co]):
+    """Where a run stands. Stored values are loaded only when they are asked for."""
+
+    def __init__(
+        self,
+        run: Run,
+        status: Status,
+        load_result: Callable[[], Any],
+        load_interrupts: Callable[[], tuple[Interrupt, ...]],
+    ) -> None:
+        self.thread_id: str = run.thread
+        self.run_id: str = run.uid
+        self.flow: str = run.flow
+        self.status: Status = status
+        self.labels: Mapping[str, str] = run.labels
+        self.summary: str | None = run.summary
+        """A preview of the value, the error or the first question."""
+        self.created_at: datetime = to_datetime(run.created)
+        self.updated_at: datetime = to_datetime(run.updated)
+        self.wake_at: datetime | None = None if run.wake_at is None else to_datetime(run.wake_at)
+        self._load_result = load_result
+        self._load_interrupts = load_interrupts
+
+    @property
+    def value(self) -> T_co:
+        """What the flow returned. Unless the run is done, this raises an error that says why."""
+        if self.status == "done":
+            return cast("T_co", self._result)
+        if self.error is not None:
+            raise self.error
+        about = f"Thread {self.thread_id!r} has no value"
+        if self.status == "cancelled":
+            raise RunCancelled(f"{about}: its run was cancelled. Begin another with start().")
+        if self.status == "paused":
+            advice = "Answer with resume(value)" if self.interrupts else "Send it a message"
+            raise RunPaused(f"{about} yet: it waits for {self.summary}. {advice}.", self)
+        if self.status == "sleeping":
+            raise RunPaused(f"{about} yet: it sleeps until {self.wake_at}. Then resume() it.", self)
+        advice = "wait() for it" if self.status == "running" else "resume() it"
+        raise ThreadConflict(f"{about} yet: its status is {self.status!r}, so {advice}.")
+
+    @property
+    def error(self) -> BaseException | None:
+        """The exception that the run failed with."""
+        return cast(BaseException, self._result) if self.status == "failed" else None
+
+    @cached_property
+    def interrupts(self) -> tuple[Interrupt, ...]:
+        """The questions that wait for an answer, in the order in which they were asked."""
+        return self._load_interrupts()
+
+    @cached_property
+    def _result(self) -> Any:
+        return self._load_result()
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if not name.startswith("_load")}
+        state["interrupts"] = self.interrupts
+        if self.status in ("done", "failed"):
+            state["_result"] = self._result
+        return state
+
+    def __repr__(self) -> str:
+        summary = f": {self.summary}" if self.summary else ""
+        return f"<Outcome of thread {self.thread_id!r}, {self.status}{summary}>"

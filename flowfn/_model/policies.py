@@ -1,0 +1,134 @@
+"""The choices that users make about tasks and runs."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, NamedTuple, TypeVar, get_args
+
+from flowfn._model.clock import Duration, to_seconds
+from flowfn._model.errors import FlowError, TaskTimeout, UsageError
+
+R = TypeVar("R")
+S = TypeVar("S")
+
+Durability = Literal["sync", "async", "exit"]
+OnMismatch = Literal["error", "run", "reuse"]
+IfUnfinished = Literal["error", "cancel", "continue"]
+
+# Trying again does not cure these.
+_LASTING = (
+    ArithmeticError,
+    FlowError,
+    ImportError,
+    LookupError,
+    NameError,
+    OSError,
+    ReferenceError,
+    RuntimeError,
+    StopAsyncIteration,
+    StopIteration,
+    SyntaxError,
+    TypeError,
+    ValueError,
+)
+
+
+def check_choice(option: str, value: object, choices: Any) -> None:
+    allowed = get_args(choices)
+    if value not in allowed:
+        listed = ", ".join(map(repr, allowed))
+        raise UsageError(f"{option}={value!r} is not known. Choose one of {listed}.")
+
+
+def is_transient(error: Exception) -> bool:
+    """Whether `RetryPolicy` tries again by default."""
+    if isinstance(error, ConnectionError | TaskTimeout):
+        return True
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(status, int):
+        return status >= 500
+    return not isinstance(error, _LASTING)
+
+
+class RetryPolicy(NamedTuple):
+    """When a failed task is tried again, and how long after.
+
+    By default it retries connection errors, timeouts of the task, HTTP 5xx responses and
+    exceptions of the user's own, but not the built-in errors that point to a bug.
+    """
+
+    initial_interval: Duration = 0.5
+    backoff_factor: float = 2.0
+    max_interval: Duration = 128.0
+    max_attempts: int = 3
+    """The first try counts."""
+    jitter: bool = True
+    """Add a random part, of at most the interval or one second."""
+    retry_on: type[Exception] | Sequence[type[Exception]] | Callable[[Exception], bool] = (
+        is_transient
+    )
+
+
+Retries = RetryPolicy | Sequence[RetryPolicy] | int | None
+
+
+def retry_policies(given: Retries) -> tuple[RetryPolicy, ...]:
+    if given is None:
+        return ()
+    if isinstance(given, int) and not isinstance(given, bool):
+        # Whoever gives a bare number expects it to hold for any error.
+        given = RetryPolicy(max_attempts=given, retry_on=Exception)
+    # A named tuple is one policy, be it ours or LangGraph's.
+    is_list = isinstance(given, list | tuple) and not hasattr(given, "max_attempts")
+    policies: list[Any] = list(given) if is_list else [given]  # type: ignore[arg-type]
+    return tuple(map(_checked, policies))
+
+
+def _checked(given: Any) -> RetryPolicy:
+    if not hasattr(given, "max_attempts"):
+        raise UsageError(
+            f"retry_policy takes a RetryPolicy, a list of them or a number, not {given!r}."
+        )
+    policy = RetryPolicy(**{name: getattr(given, name) for name in given._fields})
+    if policy.max_attempts < 1:
+        raise UsageError("max_attempts counts the first try, so it must be at least 1.")
+    to_seconds(policy.initial_interval, "initial_interval")
+    to_seconds(policy.max_interval, "max_interval")
+    return policy
+
+
+def retry_delay(policies: Sequence[RetryPolicy], error: Exception, tries: int) -> float | None:
+    """The seconds until the next try, by the first policy that covers `error`. None: give up."""
+    policy = next((policy for policy in policies if _covers(policy, error)), None)
+    if policy is None or tries >= policy.max_attempts:
+        return None
+    longest = to_seconds(policy.max_interval, "max_interval")
+    try:
+        growth = float(policy.backoff_factor) ** (tries - 1)
+        delay = min(longest, to_seconds(policy.initial_interval, "initial_interval") * growth)
+    except OverflowError:
+        delay = longest
+    return delay + _jitter.uniform(0, min(delay, 1)) if policy.jitter else delay
+
+
+# Not the module's own generator, whose sequence belongs to users who seed it.
+_jitter = random.SystemRandom()
+
+
+def _covers(policy: RetryPolicy, error: Exception) -> bool:
+    rule = policy.retry_on
+    if isinstance(rule, type):
+        return isinstance(error, rule)
+    if isinstance(rule, Sequence):
+        return isinstance(error, tuple(rule))
+    return bool(rule(error))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Final(Generic[R, S]):
+    """Return `value` to the caller, and keep `save` as the next run's `previous`."""
+
+    value: R
+    save: S

@@ -1,0 +1,113 @@
+"""What a checkpointer holds: runs, the records of their journals, waits and messages."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Final, Literal, NamedTuple
+
+Status = Literal[
+    "queued", "running", "paused", "sleeping", "done", "failed", "cancelled", "crashed"
+]
+
+ROOT: Final = b""
+"""The key of the step that is the flow itself."""
+TOP: Final = b"\0"
+"""The key of the scope that calls the flow."""
+
+# The kinds of record. The numbers are part of the storage format.
+STARTED: Final = 1
+DONE: Final = 2
+FAILED: Final = 3
+CANCELLED: Final = 4  # Outranks a result that the scope never saw.
+RETRIED: Final = 5
+REOPENED: Final = 6  # Takes back a failure or a cancellation, and the retries that were spent.
+VOIDED: Final = 7  # Takes back the whole step.
+ARMED: Final = 8  # The body of an `at_most_once` step may be running.
+DISARMED: Final = 9
+UNFINISHED: Final = 10  # Takes back any ending, as a step inside it was voided.
+
+
+class Record(NamedTuple):
+    """One row of a journal. Only a step's first record has `name`, `call`, `args` and `began`."""
+
+    seq: int
+    kind: int
+    step: bytes
+    scope: bytes
+    at: float
+    name: str | None = None
+    call: bytes | None = None  # The fingerprint of the arguments, then a hint for each.
+    args: str | None = None
+    began: int | None = None  # Its start's place in the journal, even if that has no row.
+    batch: int | None = None  # Which `map` of its scope it is an item of.
+    value: bytes | None = None
+    preview: str | None = None
+    took: float | None = None
+    tries: int | None = None
+    detail: str | None = None  # JSON, for what few steps have.
+
+
+@dataclass(slots=True)
+class Run:
+    uid: str
+    thread: str
+    flow: str
+    call: bytes
+    args: str
+    created: float
+    updated: float
+    status: Status = "queued"
+    current: bool = True  # The thread's first unfinished run, or else its last.
+    labels: dict[str, str] = field(default_factory=dict)
+    summary: str | None = None  # A preview of its result, error or question.
+    token: str | None = None  # The lease's fencing token.
+    holder: str | None = None
+    due: float | None = None  # When a worker should take it. While it runs: the lease's end.
+    wake_at: float | None = None
+    crashes: int = 0
+    parent: int | None = None  # The run whose saved value is this one's `previous`.
+    is_continuation: bool = False  # It was begun by `continue_as_new`, and has its origin's call.
+    notes: str | None = None  # JSON that belongs to whoever started the run.
+    id: int = 0
+
+    @property
+    def finished(self) -> bool:
+        """A failed run is not finished: it can be continued."""
+        return self.status in ("done", "cancelled")
+
+
+class Result(NamedTuple):
+    value: bytes  # What the run returned, or the error that it failed with.
+    saved: bytes | None = None  # What the next run gets as `previous`, if that is not `value`.
+
+
+WaitKind = Literal["interrupt", "sleep", "receive"]
+WaitState = Literal["open", "answered", "expired", "withdrawn"]
+
+
+@dataclass(slots=True)
+class Wait:
+    """What a step waits for, and the mailbox in which it arrives without a lease."""
+
+    id: str
+    step: bytes
+    began: int
+    kind: WaitKind
+    key: str | None  # An interrupt's key, or a topic.
+    path: str  # JSON: the name and id of each task that it lies in, outermost first.
+    deadline: float | None
+    preview: str
+    question: bytes | None = None
+    schema: str | None = None  # JSON Schema, for those who lack the user's code.
+    schema_type: bytes | None = None
+    state: WaitState = "open"
+    answer: bytes | None = None
+    answer_print: bytes | None = None
+    answered_by: str | None = None
+
+
+class Message(NamedTuple):
+    id: int
+    topic: str
+    value: bytes
+    at: float

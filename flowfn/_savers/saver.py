@@ -1,0 +1,201 @@
+"""Run transactions on a database. Writers that come at the same time share one commit."""
+
+from __future__ import annotations
+
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractContextManager, suppress
+from typing import Any, ClassVar, TypeVar
+
+from flowfn._concurrency import crew
+from flowfn._concurrency.signal import Pending, run_now
+from flowfn._model.errors import StorageError
+from flowfn._savers.tables import Tables
+
+T = TypeVar("T")
+
+Transaction = Callable[[Tables], Coroutine[Any, Any, T]]
+"""It may be run again after a fault, so it changes nothing outside the database."""
+
+_FIRST_RETRY = 0.002
+_LAST_RETRY = 0.25
+
+
+class _Write(Pending[T]):
+    __slots__ = ("atomic", "transaction")
+
+    def __init__(self, transaction: Transaction[T], atomic: bool) -> None:
+        super().__init__()
+        self.transaction = transaction
+        self.atomic = atomic
+
+
+class Saver(ABC):
+    """A driver says how to connect and which faults pass. The rest is the same for all."""
+
+    faults: ClassVar[type[Exception]]
+    """The base of the driver's errors."""
+    begin_write: ClassVar[str] = "BEGIN"
+    begin_read: ClassVar[str] = "BEGIN"
+    never_blocks = False
+
+    def __init__(self, description: str, patience: float) -> None:
+        self.description = description
+        self._patience = patience
+        self._lock = threading.Lock()
+        self._queue: list[_Write[Any]] = []
+        self._committing = False
+
+    @abstractmethod
+    def connect(self, *, writing: bool) -> AbstractContextManager[Tables]:
+        """Lend a blocking connection that is in no transaction."""
+
+    @abstractmethod
+    def is_transient(self, fault: Exception) -> bool: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Let go of the connections. They open again on demand."""
+
+    def read_on_asyncio(self, transaction: Transaction[T]) -> Coroutine[Any, Any, T] | None:
+        """Read through an asyncio driver, if there is one."""
+        return None
+
+    def read(self, transaction: Transaction[T], *, may_block: bool) -> Pending[T]:
+        pending: Pending[T] = Pending()
+
+        def attempt() -> T:
+            with self.connect(writing=False) as tables:
+                return run_now(_within(tables, self.begin_read, transaction(tables)))
+
+        def work() -> None:
+            try:
+                pending.value = self._with_retries(attempt, "read")
+            except Exception as error:
+                pending.error = error
+            pending.set()
+
+        if may_block or self.never_blocks:
+            work()
+        else:
+            crew.submit(work)
+        return pending
+
+    def write(
+        self,
+        transaction: Transaction[T],
+        *,
+        may_block: bool,
+        atomic: bool = False,
+        then: Callable[[Pending[T]], object] | None = None,
+    ) -> Pending[T]:
+        """Queue a transaction. An `atomic` one changes the database with just one statement.
+
+        A caller that may block, and finds nobody committing, commits the queue itself: a chain of
+        steps then pays for no thread switch.
+        """
+        write = _Write(transaction, atomic)
+        if then is not None:
+            write.on_set(lambda: then(write))
+        with self._lock:
+            self._queue.append(write)
+            if self._committing:
+                return write
+            self._committing = True
+        try:
+            if may_block or self.never_blocks:
+                self._commit_queue()
+        finally:
+            if self._has_more():
+                crew.submit(self._commit_all)
+        return write
+
+    def _has_more(self) -> bool:
+        with self._lock:
+            self._committing = bool(self._queue)
+            return self._committing
+
+    def _commit_all(self) -> None:
+        try:
+            self._commit_queue()
+            while self._has_more():
+                self._commit_queue()
+        except BaseException:
+            if self._has_more():
+                crew.submit(self._commit_all)
+            raise
+
+    def _commit_queue(self) -> None:
+        # Writes leave the queue last, so that another thread takes over after a Ctrl-C.
+        batch = self._queue[:]
+        try:
+            self._with_retries(lambda: self._commit(batch), "written")
+        except Exception as error:
+            for write in batch:
+                write.error = error
+        try:
+            for write in batch:
+                write.set()
+        finally:
+            with self._lock:
+                del self._queue[: len(batch)]
+            for write in batch:
+                write.set()
+
+    def _commit(self, batch: list[_Write[Any]]) -> None:
+        with self.connect(writing=True) as tables:
+            if len(batch) > 1:
+                run_now(_within(tables, self.begin_write, self._run_each(tables, batch)))
+                return
+            [write] = batch
+            work = write.transaction(tables)
+            write.value = run_now(work if write.atomic else _within(tables, self.begin_write, work))
+
+    async def _run_each(self, tables: Tables, batch: list[_Write[Any]]) -> None:
+        """A transaction that refuses to go on is undone alone. A fault undoes them all."""
+        for write in batch:
+            write.error = None
+            if not write.atomic:
+                await tables.change("SAVEPOINT one")
+            try:
+                write.value = await write.transaction(tables)
+            except self.faults:
+                raise
+            except Exception as refusal:
+                write.error = refusal
+                if not write.atomic:
+                    await tables.change("ROLLBACK TO SAVEPOINT one")
+            if not write.atomic:
+                await tables.change("RELEASE SAVEPOINT one")
+
+    def _with_retries(self, attempt: Callable[[], T], verb: str) -> T:
+        delay, give_up = _FIRST_RETRY, time.monotonic() + self._patience
+        while True:
+            try:
+                return attempt()
+            except self.faults as fault:
+                if not self.is_transient(fault) or time.monotonic() > give_up:
+                    raise self.explain(fault, verb) from fault
+            time.sleep(delay)
+            delay = min(2 * delay, _LAST_RETRY)
+
+    def explain(self, fault: Exception, verb: str) -> StorageError:
+        return StorageError(
+            f"{self.description} could not be {verb}: {fault}. What was committed before is "
+            "safe. Once the cause is gone, run or resume the thread again."
+        )
+
+
+async def _within(tables: Tables, begin: str, work: Coroutine[Any, Any, T]) -> T:
+    try:
+        await tables.change(begin)
+        value = await work
+        await tables.change("COMMIT")
+    except BaseException:
+        work.close()
+        with suppress(Exception):  # The fault may have ended the transaction already.
+            await tables.change("ROLLBACK")
+        raise
+    return value

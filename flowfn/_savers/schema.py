@@ -1,0 +1,88 @@
+"""The tables, and the version of their format."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from flowfn._model.errors import StorageError
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What differs between databases."""
+
+    serial_key: str
+    integer_key: str
+    blob: str
+    real: str
+    has_meta: str  # A query with a row if the table flowfn_meta exists.
+    now: str | None = None  # A query for the database's clock, if that is not this process's.
+    lock_thread: str | None = None  # Not needed where one transaction writes at a time.
+
+
+class Connection(Protocol):
+    """A driver's connection. Parameters are written `?`."""
+
+    dialect: Dialect
+
+    async def rows(self, sql: str, parameters: Any = ()) -> list[Any]: ...
+
+    async def change(self, sql: str, parameters: Any = ()) -> int:
+        """Run a statement, and return how many rows it changed."""
+
+
+_TABLES = """
+CREATE TABLE flowfn_meta (format BIGINT NOT NULL);
+
+CREATE TABLE flowfn_runs (
+    id {serial_key}, uid TEXT NOT NULL, thread TEXT NOT NULL, flow TEXT NOT NULL,
+    call {blob} NOT NULL, args TEXT NOT NULL, created {real} NOT NULL, updated {real} NOT NULL,
+    status TEXT NOT NULL, is_current BIGINT NOT NULL, labels TEXT NOT NULL, summary TEXT,
+    token TEXT, holder TEXT, due {real}, wake_at {real}, crashes BIGINT NOT NULL, parent BIGINT,
+    is_continuation BIGINT NOT NULL, notes TEXT);
+CREATE INDEX flowfn_runs_by_thread ON flowfn_runs (thread, is_current, id);
+CREATE INDEX flowfn_runs_in_line ON flowfn_runs (thread, is_current, status, id)
+    WHERE status = 'queued';
+CREATE INDEX flowfn_runs_by_due ON flowfn_runs (status, due) WHERE due IS NOT NULL;
+
+CREATE TABLE flowfn_journal (
+    place {integer_key}, kind BIGINT NOT NULL, step {blob} NOT NULL, scope {blob} NOT NULL,
+    at {real} NOT NULL, name TEXT, call {blob}, args TEXT, began BIGINT, batch BIGINT,
+    preview TEXT, took {real}, tries BIGINT, detail TEXT, value {blob});
+
+CREATE TABLE flowfn_results (run {integer_key}, value {blob} NOT NULL, saved {blob});
+
+CREATE TABLE flowfn_waits (
+    run BIGINT NOT NULL, id TEXT NOT NULL, step {blob} NOT NULL, began BIGINT NOT NULL,
+    kind TEXT NOT NULL, key TEXT, path TEXT NOT NULL, deadline {real}, preview TEXT NOT NULL,
+    question {blob}, schema TEXT, schema_type {blob}, state TEXT NOT NULL, answer {blob},
+    answer_print {blob}, answered_by TEXT, PRIMARY KEY (run, id));
+
+CREATE TABLE flowfn_messages (
+    id {serial_key}, thread TEXT NOT NULL, topic TEXT NOT NULL, name TEXT, at {real} NOT NULL,
+    received BIGINT NOT NULL, value {blob});
+CREATE INDEX flowfn_messages_by_thread ON flowfn_messages (thread, received, id);
+CREATE UNIQUE INDEX flowfn_messages_by_name ON flowfn_messages (thread, name)
+"""
+
+
+async def has_tables(connection: Connection, where: str) -> bool:
+    """Whether the tables exist. A format that this version does not know is refused."""
+    if not await connection.rows(connection.dialect.has_meta):
+        return False
+    found = [row[0] for row in await connection.rows("SELECT format FROM flowfn_meta")]
+    if found != [FORMAT]:
+        raise StorageError(
+            f"{where} has storage format {', '.join(map(str, found)) or 'none'}, and this flowfn "
+            f"knows only format {FORMAT}. Nothing was changed. Upgrade flowfn to open it."
+        )
+    return True
+
+
+async def create_tables(connection: Connection) -> None:
+    for statement in _TABLES.format_map(vars(connection.dialect)).split(";"):
+        await connection.change(statement)
+    await connection.change("INSERT INTO flowfn_meta VALUES (?)", [FORMAT])

@@ -1,0 +1,195 @@
+"""The SQLite driver, for a file and for memory."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+import threading
+import weakref
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractContextManager, suppress
+from typing import Any, TypeVar
+
+from flowfn._concurrency.signal import run_now
+from flowfn._model.errors import StorageError
+from flowfn._savers.saver import Saver, Transaction
+from flowfn._savers.schema import Dialect, create_tables, has_tables
+from flowfn._savers.tables import Tables
+
+T = TypeVar("T")
+
+SQLITE = Dialect(
+    serial_key="INTEGER PRIMARY KEY AUTOINCREMENT",
+    integer_key="INTEGER PRIMARY KEY",
+    blob="BLOB",
+    real="REAL",
+    has_meta="SELECT 1 FROM sqlite_master WHERE name = 'flowfn_meta'",
+)
+
+# SQLite's own wait for a lock backs off far, and Ctrl-C cannot reach it. So it is kept short, and
+# the saver's retries do the rest.
+BUSY_SECONDS = 0.05
+
+_inherited: list[object] = []
+"""Connections from before a fork. Closing one in the child would break the parent's locks."""
+
+
+class _Connection:
+    dialect = SQLITE
+
+    def __init__(self, raw: sqlite3.Connection) -> None:
+        self._execute = raw.execute
+
+    async def rows(self, sql: str, parameters: Any = ()) -> list[Any]:
+        return self._execute(sql, parameters).fetchall()
+
+    async def change(self, sql: str, parameters: Any = ()) -> int:
+        return self._execute(sql, parameters).rowcount
+
+
+class _Slot(AbstractContextManager[Tables]):
+    """A connection that opens on demand, and that one thread uses at a time."""
+
+    def __init__(self, open_raw: Callable[[], sqlite3.Connection]) -> None:
+        self._open_raw = open_raw
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
+        self._open: tuple[sqlite3.Connection, Tables] | None = None
+
+    def __enter__(self) -> Tables:
+        self._leave_parent()
+        self._lock.acquire()
+        try:
+            if self._open is None:
+                raw = self._open_raw()
+                self._open = raw, Tables(_Connection(raw))
+            if self._open[0].in_transaction:  # A Ctrl-C cut a rollback short.
+                self._open[0].rollback()
+            return self._open[1]
+        except BaseException:
+            self._lock.release()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    def close(self) -> None:
+        self._leave_parent()
+        with self._lock:
+            if self._open is not None:
+                self._open[0].close()
+            self._open = None
+
+    def _leave_parent(self) -> None:
+        if self._pid != os.getpid():
+            _inherited.append(self._open)
+            self._lock, self._pid, self._open = threading.RLock(), os.getpid(), None
+
+
+class _Sqlite(Saver):
+    faults = sqlite3.Error
+    begin_write = "BEGIN IMMEDIATE"
+
+    def __init__(self, description: str, patience: float, writer: _Slot, reader: _Slot) -> None:
+        super().__init__(description, patience)
+        self._writer, self._reader = writer, reader
+        weakref.finalize(self, reader.close)
+        weakref.finalize(self, writer.close)
+
+    def connect(self, *, writing: bool) -> _Slot:
+        return self._writer if writing else self._reader
+
+    def is_transient(self, fault: Exception) -> bool:
+        return isinstance(fault, sqlite3.OperationalError) and "lock" in str(fault)
+
+
+class SqliteMemory(_Sqlite):
+    never_blocks = True
+
+    def __init__(self) -> None:
+        slot = _Slot(lambda: _open(":memory:", "The in-memory checkpointer", fsync=False))
+        super().__init__("The in-memory checkpointer", 0, slot, slot)
+
+    def close(self) -> None:
+        """The connection is the data, so it stays."""
+
+
+class SqliteFile(_Sqlite):
+    def __init__(self, path: str, *, fsync: bool, patience: float) -> None:
+        self.path = path
+        description = f"The checkpointer {path!r}"
+
+        def open_file() -> sqlite3.Connection:
+            _check_path(path, description)
+            return _open(path, description, fsync=fsync)
+
+        super().__init__(description, patience, _Slot(open_file), _Slot(open_file))
+
+    def close(self) -> None:
+        self._reader.close()
+        self._writer.close()
+
+    def read_on_asyncio(self, transaction: Transaction[T]) -> Coroutine[Any, Any, T] | None:
+        if self._writer._open is None and self._reader._open is None:
+            return None  # The blocking driver checks the file, and makes its tables.
+        from flowfn._savers.sqlite_asyncio import read
+
+        return read(self, transaction)
+
+
+def _check_path(path: str, description: str) -> None:
+    folder = os.path.dirname(path)
+    if os.path.isdir(path):
+        example = os.path.join(path, "runs.db")
+        raise StorageError(f"{description} is a folder. Name a file in it, such as {example!r}.")
+    try:
+        if not os.path.exists(path):
+            os.makedirs(folder, exist_ok=True)
+            # Only a new file is opened here: closing any descriptor of one that is in use would
+            # drop the locks that this process holds on it.
+            with _creating, suppress(FileExistsError):
+                os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+        with _creating:
+            marked_read_only = not os.stat(path).st_mode & 0o222
+    except OSError as error:
+        raise StorageError(
+            f"{description} cannot be created: {error.strerror}. Choose a path in a folder "
+            "that you may write to."
+        ) from error
+    if marked_read_only or not (os.access(path, os.W_OK) and os.access(folder, os.W_OK)):
+        raise StorageError(
+            f"{description} is read-only, or its folder is. Allow writing to both, or choose "
+            "another path."
+        )
+
+
+_creating = threading.Lock()
+
+
+def _open(path: str, description: str, *, fsync: bool) -> sqlite3.Connection:
+    if sqlite3.sqlite_version_info < (3, 35):
+        raise StorageError(f"flowfn needs SQLite 3.35 or later, not {sqlite3.sqlite_version}.")
+    raw = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+    try:
+        run_now(_prepare(_Connection(raw), description, fsync))
+    except BaseException as error:
+        raw.close()
+        if "not a database" in str(error):
+            raise StorageError(
+                f"{description} is not a SQLite database, and was left as it is. "
+                "Choose another path."
+            ) from None
+        raise
+    return raw
+
+
+async def _prepare(connection: _Connection, description: str, fsync: bool) -> None:
+    ready = await has_tables(connection, description)
+    await connection.rows("PRAGMA journal_mode = WAL")
+    await connection.rows(f"PRAGMA synchronous = {'FULL' if fsync else 'NORMAL'}")
+    await connection.rows(f"PRAGMA fullfsync = {int(fsync)}")  # macOS needs it to mean it.
+    if not ready:
+        await connection.change("BEGIN IMMEDIATE")
+        if not await has_tables(connection, description):  # Another process may have been first.
+            await create_tables(connection)
+        await connection.change("COMMIT")

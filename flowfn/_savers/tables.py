@@ -1,0 +1,319 @@
+"""All that the engine reads and writes, as SQL. It sees bytes, never users' values."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields
+from functools import cache
+from operator import attrgetter
+from typing import Any, TypeVar
+
+from flowfn._model.errors import LimitExceeded
+from flowfn._model.records import (
+    CANCELLED,
+    DONE,
+    UNFINISHED,
+    VOIDED,
+    Message,
+    Record,
+    Result,
+    Run,
+    Wait,
+)
+from flowfn._savers.schema import Connection
+
+T = TypeVar("T")
+
+# A record's place is its run's id, then its seq. So a journal is one range of the table's own
+# key, and a commit touches no second index.
+_SEQ_BITS = 28
+_ROWS_PER_INSERT = 32
+_IDS_PER_QUERY = 500
+
+_RUN_FIELDS = [field.name for field in fields(Run) if field.name != "id"]
+_RUN_COLUMNS = ", ".join(_RUN_FIELDS).replace("current", "is_current")
+_SELECT_RUNS = f"SELECT {_RUN_COLUMNS}, id FROM flowfn_runs"
+_LABELS = _RUN_FIELDS.index("labels")
+_run_values = attrgetter(*_RUN_FIELDS)
+# Naming an indexed column in an UPDATE rewrites its index, even if the value stays.
+_RUN_STATE = "updated status summary token holder due wake_at crashes parent notes".split()  # noqa: SIM905
+_run_state = attrgetter(*_RUN_STATE)
+_UPDATE_RUN = f"UPDATE flowfn_runs SET {' = ?, '.join(_RUN_STATE)} = ?, labels = ? WHERE id = ?"
+
+_WAIT_FIELDS = [field.name for field in fields(Wait)]
+_wait_values = attrgetter(*_WAIT_FIELDS)
+_RECORD_COLUMNS = ", ".join(Record._fields[1:])
+
+
+def _marks(count: int) -> str:
+    return ", ".join("?" * count)
+
+
+def _chunks(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def _label_lines(labels: Mapping[str, str]) -> list[str]:
+    # JSON holds no bare newline, so any database can match one whole label as a substring.
+    return [f"\n{json.dumps(label)}\n" for label in sorted(labels.items())]
+
+
+def _to_run(row: Sequence[Any]) -> Run:
+    run = Run(*row)
+    run.labels = dict(json.loads(line) for line in row[_LABELS].split("\n") if line)
+    return run
+
+
+def _span(run: int) -> tuple[int, int]:
+    return run << _SEQ_BITS, ((run + 1) << _SEQ_BITS) - 1
+
+
+@cache
+def _append_sql(count: int) -> str:
+    rows = ", ".join([f"({_marks(len(Record._fields))})"] * count)
+    return (
+        f"INSERT INTO flowfn_journal (place, {_RECORD_COLUMNS}) SELECT * FROM (VALUES {rows}) AS r "
+        "WHERE EXISTS (SELECT 1 FROM flowfn_runs WHERE id = ? AND token = ?) ON CONFLICT DO NOTHING"
+    )
+
+
+def fits_one_statement(records: Sequence[Record]) -> bool:
+    return len(records) <= _ROWS_PER_INSERT
+
+
+class Tables:
+    """The saver contract: what one transaction can do."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.dialect = connection.dialect
+        self.rows = connection.rows
+        self.change = connection.change
+
+    async def now(self) -> float:
+        """The clock that leases go by."""
+        query = self.dialect.now
+        return time.time() if query is None else float((await self.rows(query))[0][0])
+
+    # Runs
+
+    async def lock(self, thread: str) -> Run | None:
+        """Keep other writers off the thread until the commit, and return its current run."""
+        if self.dialect.lock_thread is not None:
+            await self.rows(self.dialect.lock_thread, [thread])
+        return await self.current_run(thread)
+
+    async def current_run(self, thread: str) -> Run | None:
+        return await self._first_run("thread = ? AND is_current = 1", thread)
+
+    async def run(self, run_id: int) -> Run | None:
+        return await self._first_run("id = ?", run_id)
+
+    async def run_by_uid(self, thread: str, uid: str) -> Run | None:
+        return await self._first_run("thread = ? AND uid = ?", thread, uid)
+
+    async def next_queued(self, run: Run) -> Run | None:
+        where = "thread = ? AND is_current = 0 AND status = 'queued' ORDER BY id"
+        return await self._first_run(where, run.thread)
+
+    async def runs(self, thread: str) -> list[Run]:
+        return await self.select_runs("thread = ? ORDER BY id", [thread])
+
+    async def current_runs(
+        self,
+        *,
+        flow: str | None = None,
+        statuses: Collection[str] = (),
+        labels: Mapping[str, str] | None = None,
+        after: str | None = None,
+        limit: int | None = None,
+    ) -> list[Run]:
+        """One run for each thread, in the order of the threads' ids."""
+        tests: list[tuple[str, Iterable[Any]]] = [("is_current = 1", ())]
+        tests += [("replace(labels, ?, '') <> labels", [x]) for x in _label_lines(labels or {})]
+        if flow is not None:
+            tests.append(("flow = ?", [flow]))
+        if statuses:
+            tests.append((f"status IN ({_marks(len(statuses))})", statuses))
+        if after is not None:
+            tests.append(("thread > ?", [after]))
+        where = " AND ".join(test for test, _ in tests) + " ORDER BY thread"
+        parameters = [value for _, values in tests for value in values]
+        if limit is not None:
+            where, parameters = f"{where} LIMIT ?", [*parameters, limit]
+        return await self.select_runs(where, parameters)
+
+    async def select_runs(self, where: str, parameters: Sequence[Any]) -> list[Run]:
+        return list(map(_to_run, await self.rows(f"{_SELECT_RUNS} WHERE {where}", parameters)))
+
+    async def _first_run(self, where: str, *parameters: Any) -> Run | None:
+        found = await self.select_runs(f"{where} LIMIT 1", parameters)
+        return found[0] if found else None
+
+    async def add_run(self, run: Run) -> None:
+        values = [int(value) if isinstance(value, bool) else value for value in _run_values(run)]
+        values[_LABELS] = "".join(_label_lines(run.labels))
+        sql = (
+            f"INSERT INTO flowfn_runs ({_RUN_COLUMNS}) VALUES ({_marks(len(values))}) RETURNING id"
+        )
+        [(run.id,)] = await self.rows(sql, values)
+
+    async def update_run(self, run: Run) -> None:
+        labels = "".join(_label_lines(run.labels))
+        await self.change(_UPDATE_RUN, (*_run_state(run), labels, run.id))
+
+    async def set_current(self, run: Run, current: bool) -> None:
+        run.current = current
+        sql = "UPDATE flowfn_runs SET is_current = ? WHERE id = ?"
+        await self.change(sql, [int(current), run.id])
+
+    async def holds(self, run: int, token: str) -> bool:
+        sql = "SELECT 1 FROM flowfn_runs WHERE id = ? AND token = ?"
+        return bool(await self.rows(sql, [run, token]))
+
+    async def renew(self, run: int, token: str, until: float) -> bool:
+        sql = "UPDATE flowfn_runs SET due = ? WHERE id = ? AND token = ?"
+        return bool(await self.change(sql, [until, run, token]))
+
+    async def delete_thread(self, thread: str) -> None:
+        for (run,) in await self.rows("SELECT id FROM flowfn_runs WHERE thread = ?", [thread]):
+            await self.change("DELETE FROM flowfn_journal WHERE place BETWEEN ? AND ?", _span(run))
+            await self.change("DELETE FROM flowfn_waits WHERE run = ?", [run])
+            await self.change("DELETE FROM flowfn_results WHERE run = ?", [run])
+        await self.change("DELETE FROM flowfn_messages WHERE thread = ?", [thread])
+        await self.change("DELETE FROM flowfn_runs WHERE thread = ?", [thread])
+
+    # Journals
+
+    async def append(self, run: int, token: str, records: Sequence[Record]) -> bool:
+        """Add records if `token` still holds the run, and say so. Doing it twice is harmless."""
+        base = run << _SEQ_BITS
+        for chunk in _chunks(records, _ROWS_PER_INSERT):
+            values: list[Any] = []
+            for record in chunk:
+                if record.seq >> _SEQ_BITS:
+                    raise LimitExceeded("The run's journal is full. Use continue_as_new().")
+                values += record
+                values[-len(record)] += base
+            values += run, token
+            added = await self.change(_append_sql(len(chunk)), values)
+            if added != len(chunk) and not await self.holds(run, token):
+                return False
+        return True
+
+    async def records(self, run: int, *, after: int = -1, values: bool = True) -> list[Record]:
+        first, last = _span(run)
+        columns = _RECORD_COLUMNS if values else _RECORD_COLUMNS.replace("value", "NULL")
+        return await self._records(columns, "", [first, first + after + 1, last])
+
+    async def records_to_replay(self, run: int) -> list[Record]:
+        """The journal without the inner steps of steps that are done."""
+        steps = "SELECT step FROM flowfn_journal WHERE place BETWEEN ? AND ? AND kind"
+        done = f"{steps} = {DONE} EXCEPT {steps} IN {VOIDED, CANCELLED, UNFINISHED}"
+        test = f"AND (length(scope) < 2 OR scope NOT IN ({done}))"
+        first, last = _span(run)
+        return await self._records(_RECORD_COLUMNS, test, [first, *[first, last] * 3])
+
+    async def _records(self, columns: str, test: str, parameters: list[int]) -> list[Record]:
+        sql = (
+            f"SELECT place - ?, {columns} FROM flowfn_journal "
+            f"WHERE place BETWEEN ? AND ? {test} ORDER BY place"
+        )
+        return list(map(Record._make, await self.rows(sql, parameters)))
+
+    async def last_seq(self, run: int) -> int:
+        first, last = _span(run)
+        sql = "SELECT max(place) FROM flowfn_journal WHERE place BETWEEN ? AND ?"
+        return int((await self.rows(sql, [first, last]))[0][0] or first) - first
+
+    async def set_input(self, run: Run, record: Record) -> None:
+        """Begin a journal. This takes no lease, as nobody else can know of the run yet."""
+        marks = _marks(len(record))
+        sql = f"INSERT INTO flowfn_journal (place, {_RECORD_COLUMNS}) VALUES ({marks})"
+        await self.change(sql, [_span(run.id)[0], *record[1:]])
+
+    async def input(self, run: int) -> bytes | None:
+        found = await self.rows("SELECT value FROM flowfn_journal WHERE place = ?", _span(run)[:1])
+        return found[0][0] if found else None
+
+    # Results
+
+    async def result(self, run: int) -> Result | None:
+        found = await self.rows("SELECT value, saved FROM flowfn_results WHERE run = ?", [run])
+        return Result(*found[0]) if found else None
+
+    async def set_result(self, run: Run, result: Result) -> None:
+        await self.change(
+            "INSERT INTO flowfn_results VALUES (?, ?, ?) ON CONFLICT (run) "
+            "DO UPDATE SET value = excluded.value, saved = excluded.saved",
+            [run.id, *result],
+        )
+
+    # Waits
+
+    async def waits(self, run: int) -> list[Wait]:
+        sql = f"SELECT {', '.join(_WAIT_FIELDS)} FROM flowfn_waits WHERE run = ? ORDER BY began"
+        return [Wait(*row) for row in await self.rows(sql, [run])]
+
+    async def find_wait(self, thread: str, wait_id: str) -> Wait | None:
+        """Look in all of a thread's runs."""
+        sql = (
+            f"SELECT {', '.join(_WAIT_FIELDS)} FROM flowfn_waits "
+            "WHERE id = ? AND run IN (SELECT id FROM flowfn_runs WHERE thread = ?)"
+        )
+        found = await self.rows(sql, [wait_id, thread])
+        return Wait(*found[0]) if found else None
+
+    async def open_waits(self, runs: Sequence[int]) -> dict[int, list[Wait]]:
+        found: dict[int, list[Wait]] = {run: [] for run in runs}
+        for chunk in _chunks(runs, _IDS_PER_QUERY):
+            sql = (
+                f"SELECT run, {', '.join(_WAIT_FIELDS)} FROM flowfn_waits "
+                f"WHERE run IN ({_marks(len(chunk))}) AND state = 'open' ORDER BY began"
+            )
+            for run, *values in await self.rows(sql, chunk):
+                found[run].append(Wait(*values))
+        return found
+
+    async def put_wait(self, run: int, wait: Wait) -> None:
+        changes = ", ".join(f"{name} = excluded.{name}" for name in _WAIT_FIELDS[1:])
+        await self.change(
+            f"INSERT INTO flowfn_waits (run, {', '.join(_WAIT_FIELDS)}) "
+            f"VALUES (?, {_marks(len(_WAIT_FIELDS))}) "
+            f"ON CONFLICT (run, id) DO UPDATE SET {changes}",
+            [run, *_wait_values(wait)],
+        )
+
+    async def withdraw(self, run: int, ids: Sequence[str] | None = None) -> None:
+        """Withdraw those of these waits, or of all, that are still open."""
+        sql = "UPDATE flowfn_waits SET state = 'withdrawn' WHERE run = ? AND state = 'open'"
+        if ids is None:
+            await self.change(sql, [run])
+        for chunk in _chunks(ids or (), _IDS_PER_QUERY):
+            await self.change(f"{sql} AND id IN ({_marks(len(chunk))})", [run, *chunk])
+
+    # Messages
+
+    async def add_message(
+        self, thread: str, topic: str, name: str | None, value: bytes, at: float
+    ) -> bool:
+        """False if the thread has had a message of that name."""
+        sql = (
+            "INSERT INTO flowfn_messages (thread, topic, name, at, received, value) "
+            "VALUES (?, ?, ?, ?, 0, ?) ON CONFLICT DO NOTHING"
+        )
+        return bool(await self.change(sql, [thread, topic, name, at, value]))
+
+    async def messages(self, thread: str) -> list[Message]:
+        """Those not yet received, oldest first."""
+        sql = (
+            "SELECT id, topic, value, at FROM flowfn_messages "
+            "WHERE thread = ? AND received = 0 ORDER BY id"
+        )
+        return list(map(Message._make, await self.rows(sql, [thread])))
+
+    async def mark_received(self, message: int) -> None:
+        # The journal has the value now. The row stays, so that its name stays taken.
+        sql = "UPDATE flowfn_messages SET received = 1, value = NULL WHERE id = ?"
+        await self.change(sql, [message])
