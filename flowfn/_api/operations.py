@@ -132,6 +132,9 @@ class Records:
     async def redo(self, host: Host, step: str | None) -> Outcome[Any]:
         return self.present(await self.write(host, lambda t: history.redo(t, self.address, step)))
 
+    async def replay_again(self, host: Host) -> None:
+        await self.write(host, lambda tables: history.replay_again(tables, self.address))
+
     async def fork(self, host: Host, new_id: str, before: str | None) -> None:
         await self.write(host, lambda t: history.fork(t, self.address, new_id, before, self.labels))
 

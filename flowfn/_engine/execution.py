@@ -70,10 +70,10 @@ async def execute(host: Host, codec: Values, lease: Lease, taken: Taken, job: Jo
         try:
             attempt = await load_attempt(host, lease.saver, codec, taken, job, lease)
             arguments = job.arguments or stored_arguments(attempt)
+            job.on_attempt(attempt)
         except BaseException as error:
             await _give_back(host, codec, lease, error)
             raise
-        job.on_attempt(attempt)
         attempt.start(job.spec, *arguments)
         verdict = _judge(attempt, *await attempt.finish())
         with attempt.lock:

@@ -152,6 +152,11 @@ async def redo(tables: Tables, address: Address, step: str | None) -> Snapshot:
     return await runs.snapshot(tables, run)
 
 
+async def replay_again(tables: Tables, address: Address) -> None:
+    """Queue a run that has ended, with all of its steps as they are."""
+    await _queue_with(tables, await runs.lock_existing(tables, address), [])
+
+
 async def _queue_with(tables: Tables, run: Run, added: list[Record]) -> None:
     run.token = token = runs.new_uid()  # This also fences off an executor that has stalled.
     await tables.update_run(run)

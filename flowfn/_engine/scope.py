@@ -124,6 +124,8 @@ class Scope:
                 "recursion into a loop."
             )
         step = Step(self, spec, args, kwargs)
+        if self.attempt.settings.listeners:
+            step.site = call_site()
         if self.keeps_records or self.attempt.stores:
             step.call = spec.binder.call(args, kwargs, self.resolve)
             step.preview = step.call.preview()

@@ -133,9 +133,8 @@ class Step(Signal):
         if listeners := self.scope.attempt.settings.listeners:
             value, error = ending or (None, None)
             asked = tuple(ask.interrupt for ask in self.asks or () if ask.interrupt)
-            event = Event(
-                kind, self.path(), self.tries + 1, self.args, self.kwargs, value, error, asked
-            )
+            call = self.path(), self.tries + 1, self.args, self.kwargs
+            event = Event(kind, *call, value, error, asked, self.site)
             for listener in listeners:
                 listener(event)
 

@@ -37,6 +37,7 @@ class Event:
     value: Any = None
     error: BaseException | None = None
     interrupts: tuple[Interrupt, ...] = ()
+    site: tuple[str, int] | None = None  # The file and line of the call.
 
 
 Listener = Callable[[Event], None]

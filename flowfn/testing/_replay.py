@@ -1,0 +1,93 @@
+"""Find the code that would not survive a replay."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+from flowfn._api.flow import BaseFlow
+from flowfn._codec.fingerprint import fingerprint
+from flowfn._codec.preview import preview
+from flowfn._engine.attempt import Attempt
+from flowfn._engine.execution import Arguments
+from flowfn._engine.host import Host
+from flowfn._engine.spec import Settings
+from flowfn._hosts.calling import awaiting, blocking
+from flowfn._model.errors import ReplayMismatch
+from flowfn._model.events import Event
+from flowfn._model.tracebacks import show_site
+from flowfn.testing._script import Answers, Script, in_memory, play
+
+T = TypeVar("T")
+
+# A branch that a coin decides goes unnoticed once in a thousand checks.
+_FINAL_REPLAYS = 10
+_ADVICE = "Move what varies into a task, or take it from flowfn.now(), uuid() or random()."
+
+
+class _Check:
+    """Ends each attempt as soon as a step has ended."""
+
+    def __init__(self, flow: BaseFlow[Any, Any, Any]) -> None:
+        settings = Settings(listeners=(self._hear,))
+        self._do = in_memory(flow, settings=settings, on_attempt=self._follow)
+        self._flow = flow
+        self._attempt: Attempt | None = None
+        self._sites: dict[str, tuple[str, int] | None] = {}
+
+    def _follow(self, attempt: Attempt) -> None:
+        self._check_claims()
+        self._attempt = attempt
+
+    def _hear(self, event: Event) -> None:
+        if event.path:
+            self._sites.setdefault(event.path[-1].id, event.site)
+            if event.kind == "ended" and self._attempt is not None:
+                self._attempt.drain()
+
+    def _where(self, site: tuple[str, int] | None) -> str:
+        code = getattr(self._flow.fn, "__code__", None)
+        site = site or (code and (code.co_filename, code.co_firstlineno))
+        return show_site(site) if site else self._flow.name
+
+    def _check_claims(self) -> None:
+        if self._attempt is not None and self._attempt.unclaimed:
+            entry = min(self._attempt.unclaimed, key=lambda entry: entry.began)
+            site = self._sites.get(self._attempt.journal.step_id(entry.first.step))
+            raise ReplayMismatch(
+                f"{self._where(site)} calls {entry.describe()} in one attempt and not in another, "
+                f"so the way to that line is not deterministic. {_ADVICE}"
+            )
+
+    async def run(self, host: Host, arguments: Arguments, script: Script) -> Any:
+        first = (await play(host, self._do, arguments, script)).value
+        for _ in range(_FINAL_REPLAYS):
+            await self._do.replay_again(host)
+            again = await play(host, self._do, arguments, script)
+            self._check_claims()
+            if again.status != "done" or fingerprint(again.value) != fingerprint(first):
+                raise ReplayMismatch(
+                    f"The flow at {self._where(None)} returned {preview(first)}, but with the same "
+                    f"steps it then {'returned' if again.status == 'done' else 'asked'} "
+                    f"{again.summary}. {_ADVICE}"
+                )
+        return first
+
+
+def check_replay(
+    flow: BaseFlow[Any, T, Any], /, *args: Any, answers: Answers = (), **kwargs: Any
+) -> T:
+    """Run a flow in memory, replay it from the top after every step, and return its value.
+
+    Raises `ReplayMismatch`, with the file and line of the first call that is not the same each
+    time. `answers` is as for `run_flow`. Tasks really run, so `fake` those that must not.
+    """
+    value: T = blocking(_Check(flow).run, (args, kwargs), Script(answers))
+    return value
+
+
+async def acheck_replay(
+    flow: BaseFlow[Any, T, Any], /, *args: Any, answers: Answers = (), **kwargs: Any
+) -> T:
+    """`check_replay`, for async tests."""
+    value: T = await awaiting(_Check(flow).run, (args, kwargs), Script(answers))
+    return value

@@ -1,0 +1,87 @@
+"""Run a flow in memory, with its answers given in advance."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from flowfn._api.checkpointers import InMemorySaver
+from flowfn._api.flow import BaseFlow
+from flowfn._api.inside import NOTHING
+from flowfn._api.operations import Operations
+from flowfn._engine.answers import Answer
+from flowfn._engine.execution import Arguments
+from flowfn._engine.host import Host
+from flowfn._engine.runs import Address
+from flowfn._hosts.calling import awaiting, blocking
+from flowfn._model.errors import UsageError
+from flowfn._model.outcome import Interrupt, Outcome
+from flowfn.testing._clock import skip_to
+
+T = TypeVar("T")
+
+Answers = Sequence[Any] | Mapping[Any, Any] | Callable[[Interrupt], Any]
+
+
+class Script:
+    def __init__(self, answers: Answers) -> None:
+        if isinstance(answers, str | bytes) or not (
+            isinstance(answers, Sequence | Mapping) or callable(answers)
+        ):
+            raise UsageError(f"answers= takes a list, a dict or a function, not {answers!r}.")
+        self._answers = answers
+        self.left = deque(answers if isinstance(answers, Sequence) else ())
+
+    def answer_to(self, question: Interrupt) -> Any:
+        if callable(self._answers):
+            return self._answers(question)
+        if isinstance(self._answers, Mapping):
+            names = [question.value] if question.key is None else [question.key, question.value]
+            found = (answer for name, answer in self._answers.items() if name in names)
+            return next(found, NOTHING)
+        return self.left.popleft() if self.left else NOTHING
+
+
+def in_memory(flow: BaseFlow[Any, Any, Any], **options: Any) -> Operations:
+    if not isinstance(flow, BaseFlow):
+        raise UsageError(f"This takes a function under @entrypoint, not {flow!r}.")
+    saver = InMemorySaver()
+    if flow.checkpointer is not None:
+        saver._codec = flow.checkpointer._codec
+    address = Address("test", flow.name)
+    return Operations(saver, address, program=flow._program, receiver=flow._receiver, **options)
+
+
+async def play(host: Host, do: Operations, arguments: Arguments, script: Script) -> Outcome[Any]:
+    """Continue the run for as long as the script and the fake clock allow."""
+    while (outcome := await do.run(host, arguments)).status not in ("done", "cancelled"):
+        if outcome.status == "queued":
+            continue
+        replies = (Answer(script.answer_to(asked), asked.id) for asked in outcome.interrupts)
+        if reply := next((reply for reply in replies if reply.value is not NOTHING), None):
+            await do.answer(host, [reply])
+        elif outcome.wake_at is None or not skip_to(outcome.wake_at):
+            break
+    if script.left:
+        raise UsageError(f"The run is {outcome.status}, with answers unused: {list(script.left)}.")
+    return outcome
+
+
+def run_flow(
+    flow: BaseFlow[Any, T, Any], /, *args: Any, answers: Answers = (), **kwargs: Any
+) -> Outcome[T]:
+    """Run a flow in memory, whatever its checkpointer, and answer its interrupts.
+
+    `answers` is a list, in the order of asking; a dict by key or by question; or a function of the
+    `Interrupt`. With no answer to give, a `FakeClock` skips to the next deadline. Failing that, the
+    paused outcome is returned.
+    """
+    return blocking(play, in_memory(flow), (args, kwargs), Script(answers))
+
+
+async def arun_flow(
+    flow: BaseFlow[Any, T, Any], /, *args: Any, answers: Answers = (), **kwargs: Any
+) -> Outcome[T]:
+    """`run_flow`, for async tests."""
+    return await awaiting(play, in_memory(flow), (args, kwargs), Script(answers))
