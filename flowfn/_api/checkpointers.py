@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 import weakref
 from typing import TypeVar
 
@@ -112,7 +111,6 @@ CheckpointerLike = Checkpointer | str | os.PathLike[str]
 
 # Flows that name one file share its connections, and so its commits.
 _by_location: weakref.WeakValueDictionary[str, Checkpointer] = weakref.WeakValueDictionary()
-_lock = threading.Lock()
 
 
 def to_checkpointer(given: CheckpointerLike) -> Checkpointer:
@@ -135,8 +133,7 @@ def to_checkpointer(given: CheckpointerLike) -> Checkpointer:
     made = SqliteSaver(location.removeprefix("sqlite:///"))
     if made.path == ":memory:":
         return made
-    with _lock:
-        return _by_location.setdefault(made.path, made)
+    return _by_location.setdefault(made.path, made)
 
 
 def default_checkpointer() -> Checkpointer:

@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from typing import Any
 
-from flowfn._concurrency import crew
+from flowfn._concurrency import crew, forks
 from flowfn._concurrency.signal import run_now
 from flowfn._engine.attempt import Attempt
 from flowfn._engine.host import Host, Pause
@@ -117,3 +117,4 @@ class _Finishers:
 
 
 _finishers = _Finishers()
+forks.in_child(_finishers.__init__)  # type: ignore[misc]

@@ -5,11 +5,12 @@ from __future__ import annotations
 import heapq
 import itertools
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
+
+from flowfn._concurrency import forks
 
 Job = Callable[[], object]
 
@@ -151,8 +152,7 @@ _lock: threading.Lock
 _users: int
 _shift: _Shift
 _reset()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset)
+forks.in_child(_reset)
 
 
 def hold() -> None:

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from flowfn._concurrency import crew
+from flowfn._concurrency import crew, forks
 from flowfn._concurrency.signal import Signal
 from flowfn._engine import mismatch, replay
 from flowfn._engine.claims import Claims
@@ -41,6 +41,8 @@ if TYPE_CHECKING:
 MAX_DEPTH = 200
 
 current_scope: ContextVar[Scope | None] = ContextVar("flowfn_scope", default=None)
+# A forked child has none of the attempt's threads, and must not write under its lease.
+forks.in_child(lambda: current_scope.set(None))
 
 
 class Scope:

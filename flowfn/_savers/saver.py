@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, suppress
 from typing import Any, ClassVar, TypeVar
 
 from flowfn._concurrency import crew
+from flowfn._concurrency.forks import ForkAware
 from flowfn._concurrency.signal import Pending, run_now
 from flowfn._model.errors import StorageError
 from flowfn._savers.tables import Tables
@@ -17,7 +18,7 @@ from flowfn._savers.tables import Tables
 T = TypeVar("T")
 
 Transaction = Callable[[Tables], Coroutine[Any, Any, T]]
-"""It may be run again after a fault, so it changes nothing outside the database."""
+"""It is run again if a fault undoes it, so it changes nothing outside the database."""
 
 _FIRST_RETRY = 0.002
 _LAST_RETRY = 0.25
@@ -32,7 +33,7 @@ class _Write(Pending[T]):
         self.atomic = atomic
 
 
-class Saver(ABC):
+class Saver(ABC, ForkAware):
     """A driver says how to connect and which faults pass. The rest is the same for all."""
 
     faults: ClassVar[type[Exception]]
@@ -47,6 +48,11 @@ class Saver(ABC):
         self._lock = threading.Lock()
         self._queue: list[_Write[Any]] = []
         self._committing = False
+        super().__init__()
+
+    def after_fork(self, *, in_child: bool) -> None:
+        if in_child:  # The queue is the parent's to commit.
+            self._lock, self._queue, self._committing = threading.Lock(), [], False
 
     @abstractmethod
     def connect(self, *, writing: bool) -> AbstractContextManager[Tables]:
@@ -54,6 +60,13 @@ class Saver(ABC):
 
     @abstractmethod
     def is_transient(self, fault: Exception) -> bool: ...
+
+    async def commit(self, tables: Tables) -> None:
+        """This may raise a transient fault only if nothing was committed.
+
+        SQLite sees to that. A driver whose reply can get lost must find out what happened.
+        """
+        await tables.change("COMMIT")
 
     @abstractmethod
     def close(self) -> None:
@@ -68,7 +81,7 @@ class Saver(ABC):
 
         def attempt() -> T:
             with self.connect(writing=False) as tables:
-                return run_now(_within(tables, self.begin_read, transaction(tables)))
+                return run_now(self._within(tables, self.begin_read, transaction(tables)))
 
         def work() -> None:
             try:
@@ -147,11 +160,13 @@ class Saver(ABC):
     def _commit(self, batch: list[_Write[Any]]) -> None:
         with self.connect(writing=True) as tables:
             if len(batch) > 1:
-                run_now(_within(tables, self.begin_write, self._run_each(tables, batch)))
+                run_now(self._within(tables, self.begin_write, self._run_each(tables, batch)))
                 return
             [write] = batch
             work = write.transaction(tables)
-            write.value = run_now(work if write.atomic else _within(tables, self.begin_write, work))
+            write.value = run_now(
+                work if write.atomic else self._within(tables, self.begin_write, work)
+            )
 
     async def _run_each(self, tables: Tables, batch: list[_Write[Any]]) -> None:
         """A transaction that refuses to go on is undone alone. A fault undoes them all."""
@@ -187,15 +202,14 @@ class Saver(ABC):
             "safe. Once the cause is gone, run or resume the thread again."
         )
 
-
-async def _within(tables: Tables, begin: str, work: Coroutine[Any, Any, T]) -> T:
-    try:
-        await tables.change(begin)
-        value = await work
-        await tables.change("COMMIT")
-    except BaseException:
-        work.close()
-        with suppress(Exception):  # The fault may have ended the transaction already.
-            await tables.change("ROLLBACK")
-        raise
-    return value
+    async def _within(self, tables: Tables, begin: str, work: Coroutine[Any, Any, T]) -> T:
+        try:
+            await tables.change(begin)
+            value = await work
+            await self.commit(tables)
+        except BaseException:
+            work.close()
+            with suppress(Exception):  # The fault may have ended the transaction already.
+                await tables.change("ROLLBACK")
+            raise
+        return value

@@ -10,6 +10,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeVar
 
+from flowfn._concurrency.forks import ForkAware
 from flowfn._concurrency.signal import run_now
 from flowfn._model.errors import StorageError
 from flowfn._savers.saver import Saver, Transaction
@@ -30,9 +31,6 @@ SQLITE = Dialect(
 # the saver's retries do the rest.
 BUSY_SECONDS = 0.05
 
-_inherited: list[object] = []
-"""Connections from before a fork. Closing one in the child would break the parent's locks."""
-
 
 class _Connection:
     dialect = SQLITE
@@ -47,17 +45,17 @@ class _Connection:
         return self._execute(sql, parameters).rowcount
 
 
-class _Slot(AbstractContextManager[Tables]):
+class _Slot(AbstractContextManager[Tables], ForkAware):
     """A connection that opens on demand, and that one thread uses at a time."""
 
-    def __init__(self, open_raw: Callable[[], sqlite3.Connection]) -> None:
+    def __init__(self, open_raw: Callable[[], sqlite3.Connection], *, is_file: bool = True) -> None:
         self._open_raw = open_raw
         self._lock = threading.RLock()
-        self._pid = os.getpid()
+        self._is_file = is_file
         self._open: tuple[sqlite3.Connection, Tables] | None = None
+        super().__init__()
 
     def __enter__(self) -> Tables:
-        self._leave_parent()
         self._lock.acquire()
         try:
             if self._open is None:
@@ -74,16 +72,19 @@ class _Slot(AbstractContextManager[Tables]):
         self._lock.release()
 
     def close(self) -> None:
-        self._leave_parent()
         with self._lock:
             if self._open is not None:
                 self._open[0].close()
             self._open = None
 
-    def _leave_parent(self) -> None:
-        if self._pid != os.getpid():
-            _inherited.append(self._open)
-            self._lock, self._pid, self._open = threading.RLock(), os.getpid(), None
+    def before_fork(self) -> None:
+        # A child would inherit SQLite's belief that it holds the file's locks, but not the locks.
+        self._lock.acquire()
+        if self._is_file:
+            self.close()
+
+    def after_fork(self, *, in_child: bool) -> None:
+        self._lock.release()
 
 
 class _Sqlite(Saver):
@@ -107,8 +108,9 @@ class SqliteMemory(_Sqlite):
     never_blocks = True
 
     def __init__(self) -> None:
-        slot = _Slot(lambda: _open(":memory:", "The in-memory checkpointer", fsync=False))
-        super().__init__("The in-memory checkpointer", 0, slot, slot)
+        description = "The in-memory checkpointer"
+        slot = _Slot(lambda: _open(":memory:", description, fsync=False), is_file=False)
+        super().__init__(description, 0, slot, slot)
 
     def close(self) -> None:
         """The connection is the data, so it stays."""
