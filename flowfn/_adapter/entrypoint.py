@@ -61,6 +61,6 @@ def entrypoint(fn: Any = None, /, **options: Unpack[FlowOptions]) -> Any:
         on_mismatch: What a call does that differs from the recorded one: "error", "run" or "reuse".
         quiet_seconds: How long replay waits for a slow branch to make its recorded calls.
     """
-    check_options("entrypoint", options, FlowOptions)
+    check_options("@entrypoint", options, FlowOptions)
     remake = partial(entrypoint, **options)
     return remake if fn is None else Flow(fn, remake, options)

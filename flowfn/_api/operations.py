@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from flowfn._api import outcomes
 from flowfn._api.checkpointers import Checkpointer
+from flowfn._api.inside import check_text
 from flowfn._api.program import Program
 from flowfn._codec.calls import Call
 from flowfn._concurrency.signal import Signal
@@ -22,8 +23,10 @@ from flowfn._engine.journal import DIGEST_SIZE, describe_call
 from flowfn._engine.lease import Lease
 from flowfn._engine.runs import Address, Snapshot, Taken
 from flowfn._engine.spec import Settings
+from flowfn._engine.waits import MESSAGE
 from flowfn._hosts.calling import Raised
-from flowfn._model.errors import LimitExceeded, ThreadConflict, UsageError
+from flowfn._model.clock import Duration, to_seconds
+from flowfn._model.errors import LimitExceeded, SerializationError, ThreadConflict, UsageError
 from flowfn._model.outcome import Outcome, StepInfo
 from flowfn._model.policies import IfUnfinished
 from flowfn._model.records import Run
@@ -33,6 +36,7 @@ from flowfn._savers.tables import Tables
 T = TypeVar("T")
 
 MAX_THREAD_ID_BYTES = 1024
+_UNDER_WAY = ("queued", "running", "crashed")
 _FIRST_POLL, _LAST_POLL = 0.005, 0.25
 
 
@@ -123,6 +127,25 @@ class Records:
             await self.write(host, lambda t: answers.answer(t, self.address, codec, given))
         )
 
+    async def wait(self, host: Host, timeout: Duration | None) -> Outcome[Any]:
+        seconds = None if timeout is None else to_seconds(timeout, "timeout=")
+        snapshot = await self.wait_while(host, _UNDER_WAY, seconds)
+        if snapshot.status in _UNDER_WAY:
+            advice = "" if snapshot.status == "running" else " Is a worker running?"
+            thread, status = self.address.thread, snapshot.status
+            raise TimeoutError(f"Thread {thread!r} is still {status} after {seconds} s.{advice}")
+        return self.present(snapshot)
+
+    async def send(self, host: Host, topic: str, value: Any, name: str | None) -> None:
+        check_text("The topic", topic)
+        if name is not None:
+            check_text("id=", name)
+        try:
+            data = self.checkpointer._codec.dump(value, MESSAGE)
+        except SerializationError as error:
+            raise SerializationError(f"The message on {topic!r} was not sent: {error}.") from error
+        await self.write(host, lambda tables: runs.send(tables, self.address, topic, data, name))
+
     async def cancel(self, host: Host) -> Outcome[Any]:
         return self.present(await self.write(host, lambda t: runs.cancel(t, self.address)))
 
@@ -184,6 +207,13 @@ class Operations(Records):
                 lambda t: runs.start(t, self.address, new, self.labels, lease, self.if_unfinished),
             )
             return await self.execute(host, lease, taken, arguments if taken.is_new else None)
+
+    async def enqueue(self, host: Host, arguments: Arguments) -> Outcome[Any]:
+        call = self.program.identify(self.receiver, arguments)
+        new = self.program.new_run(self.checkpointer._codec, call, arguments, must_store=True)
+        return self.present(
+            await self.write(host, lambda t: runs.enqueue(t, self.address, new, self.labels))
+        )
 
     async def resume(self, host: Host, given: Sequence[Answer]) -> Outcome[Any]:
         async def take(tables: Tables, lease: Lease) -> Taken | Snapshot:

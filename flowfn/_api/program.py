@@ -119,9 +119,13 @@ class Program:
 
             return host.call(scope, call)
 
+        def successor(codec: Values, given: Arguments) -> NewRun:
+            return self.new_run(codec, self.identify(receiver, given), given, must_store=True)
+
         settings = replace(settings, quiet_seconds=self.quiet_seconds)
         wants_previous = "previous" in self._injectable
-        return Job(replace(self.spec, body=body), settings, Runner, arguments, wants_previous)
+        spec = replace(self.spec, body=body)
+        return Job(spec, settings, Runner, successor, arguments, wants_previous)
 
     def as_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Spec, dict[str, Any]]:
         """The spec and the keywords for a call from inside another flow."""

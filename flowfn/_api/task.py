@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import AsyncIterable, Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import (
@@ -20,6 +20,7 @@ from typing import (
 
 from flowfn._api import steps
 from flowfn._api.decorated import Decorated, check_function, check_name, is_async, names_of
+from flowfn._api.mapping import Map, MapOptions
 from flowfn._codec.calls import Binder
 from flowfn._engine.spec import Spec
 from flowfn._hosts.future import Future
@@ -69,6 +70,70 @@ class Task(Decorated, Generic[P, T, R]):
         begin: Any = steps.call if spec.inline else steps.start
         result: R = begin(spec, self._receiver + args, kwargs)
         return result
+
+    @overload
+    def map(
+        self,
+        items: Iterable[Any],
+        *,
+        return_exceptions: Literal[False] = False,
+        **options: Unpack[MapOptions],
+    ) -> list[T]: ...
+    @overload
+    def map(
+        self, items: Iterable[Any], *, return_exceptions: bool, **options: Unpack[MapOptions]
+    ) -> list[T | Exception]: ...
+    def map(
+        self,
+        items: Iterable[Any],
+        *,
+        return_exceptions: bool = False,
+        **options: Unpack[MapOptions],
+    ) -> list[Any]:
+        """Call the task for each item, and return the results in the items' order.
+
+        Items are read as they are needed. Each is a step of its own, so they may come and go
+        between attempts.
+
+        Args:
+            shared: Keyword arguments for every call.
+            concurrency: How many items run at once. The default is 32, or 1 for a sync inline task.
+            rate: The most tries to start per second. Retries count, and replays do not.
+            return_exceptions: Put an item's exception in the list, instead of raising it.
+            max_failures: Go on past so many failed items, then raise `TooManyFailures`.
+            progress: Show a bar, if standard error is a terminal. Text is its title.
+        """
+        return self._map(items, return_exceptions, options).blocking()
+
+    @overload
+    async def amap(
+        self,
+        items: Iterable[Any] | AsyncIterable[Any],
+        *,
+        return_exceptions: Literal[False] = False,
+        **options: Unpack[MapOptions],
+    ) -> list[T]: ...
+    @overload
+    async def amap(
+        self,
+        items: Iterable[Any] | AsyncIterable[Any],
+        *,
+        return_exceptions: bool,
+        **options: Unpack[MapOptions],
+    ) -> list[T | Exception]: ...
+    async def amap(
+        self,
+        items: Iterable[Any] | AsyncIterable[Any],
+        *,
+        return_exceptions: bool = False,
+        **options: Unpack[MapOptions],
+    ) -> list[Any]:
+        """`map`, for async code. It also takes an async iterable."""
+        return await self._map(items, return_exceptions, options).awaiting()
+
+    def _map(self, items: Any, return_exceptions: bool, options: MapOptions) -> Map:
+        check_options("map()", options, MapOptions)
+        return Map(self._definition.spec, self._receiver, items, return_exceptions, options)
 
     @overload
     def __get__(self, instance: None, owner: type | None = None, /) -> Task[P, T, R]: ...
@@ -168,14 +233,14 @@ def task(fn: Any = None, /, *, inline: bool = False, **options: Unpack[TaskOptio
         on_mismatch: What a call does that differs from the recorded one: "error", "run" or "reuse".
         at_most_once: If a crash leaves its fate unknown, ask before running it again.
     """
-    check_options("task", options, TaskOptions)
+    check_options("@task", options, TaskOptions)
     if fn is None:
         return partial(task, inline=inline, **options)
     return Task(fn, inline, options)
 
 
-def check_options(decorator: str, given: Iterable[str], known: type) -> None:
+def check_options(taker: str, given: Iterable[str], known: type) -> None:
     if unknown := sorted(set(given) - known.__annotations__.keys()):
         raise TypeError(
-            f"@{decorator} has no option {unknown[0]}=. It has {', '.join(known.__annotations__)}."
+            f"{taker} has no option {unknown[0]}=. It has {', '.join(known.__annotations__)}."
         )

@@ -10,6 +10,7 @@ from flowfn._api.operations import Operations, to_thread_id
 from flowfn._engine.answers import Answer
 from flowfn._engine.host import Host
 from flowfn._hosts.calling import awaiting, blocking
+from flowfn._model.clock import Duration
 from flowfn._model.errors import UsageError
 from flowfn._model.outcome import Interrupt, Outcome, StepInfo
 
@@ -54,6 +55,13 @@ class Thread(Generic[P, T]):
     async def astart(self, /, *args: P.args, **kwargs: P.kwargs) -> Outcome[T]:
         return await awaiting(self._do.start, (args, kwargs))
 
+    def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Outcome[T]:
+        """Store a new run for a worker, behind any that is unfinished."""
+        return blocking(self._do.enqueue, (args, kwargs))
+
+    async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Outcome[T]:
+        return await awaiting(self._do.enqueue, (args, kwargs))
+
     def answer(self, value: Any, *, to: To = None, by: str | None = None) -> Outcome[T]:
         """Check and commit an answer, and run nothing.
 
@@ -79,6 +87,24 @@ class Thread(Generic[P, T]):
         self, value: Any = NOTHING, *, to: To = None, by: str | None = None
     ) -> Outcome[T]:
         return await awaiting(self._do.resume, _answers(value, to, by))
+
+    def send(self, topic: str, value: Any, *, id: str | None = None) -> None:
+        """Leave a message for `receive(topic)`, and run nothing. A repeated `id` does nothing."""
+        blocking(self._do.send, topic, value, id)
+
+    async def asend(self, topic: str, value: Any, *, id: str | None = None) -> None:
+        await awaiting(self._do.send, topic, value, id)
+
+    def wait(self, timeout: Duration | None = None) -> Outcome[T]:
+        """Wait until the current run has ended, paused or gone to sleep. Another must execute it.
+
+        Raises `TimeoutError` past the timeout.
+        """
+        return blocking(self._do.wait, timeout)
+
+    async def await_(self, timeout: Duration | None = None) -> Outcome[T]:
+        """`wait`, for async callers. Its name has an underscore, as `await` is a keyword."""
+        return await awaiting(self._do.wait, timeout)
 
     def outcome(self) -> Outcome[T]:
         """Where the thread's current run stands."""

@@ -14,8 +14,8 @@ from flowfn._engine import once
 from flowfn._engine.host import Ending, Host, Pause, Runner
 from flowfn._engine.journal import Entry, Journal
 from flowfn._engine.lease import Lease
-from flowfn._engine.runs import NewRun
 from flowfn._engine.scope import Scope
+from flowfn._engine.sleeping import Naps
 from flowfn._engine.spec import Settings, Spec
 from flowfn._engine.step import ENDED, SETTLED, Step
 from flowfn._engine.waits import Ask, Mail
@@ -78,9 +78,8 @@ class Attempt:
         self.draining = self.stores and lease is None
         self.error: BaseException | None = None
         self.unclaimed: list[Entry] = []
-        # What `continue_as_new` asked for: as it was given, and as it is stored.
+        # What `continue_as_new` was given.
         self.next_arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None
-        self.successor: NewRun | None = None
         self.input: bytes | None = None
         self.root_ran = False
         self.previous: bytes | None = None
@@ -88,7 +87,7 @@ class Attempt:
         self.writer = Writer(self, last_seq)
         self.top = Scope(self, None, host)
         self.runner = make_runner(self)
-        self._naps: set[Signal] = set()
+        self.naps = Naps(self)
         self._keeper: crew.Timer | None = None
         self._over = False
 
@@ -149,8 +148,7 @@ class Attempt:
             while origin is not None and origin is not self.top:
                 origin.pause()
                 origin = origin.step.scope
-            for nap in list(self._naps):
-                nap.set()
+            self.naps.cut_short()
 
     def abort(self, error: BaseException) -> None:
         """Stop now. Async bodies are cancelled; sync ones are left to end unrecorded."""
@@ -186,21 +184,6 @@ class Attempt:
     async def make_durable(self, host: Host) -> None:
         if self.settings.durability == "sync":
             await host.wait(self.writer.flush_all(may_block=host.loop is None), shield=True)
-
-    async def nap(self, host: Host, step: Step, seconds: float) -> bool:
-        """Wait, unless the step is dropped or the attempt drains. True if the time has passed."""
-        wake = Signal()
-        with self.lock:
-            if self.draining:
-                return False
-            self._naps.add(wake)
-        step.on_set(wake.set)
-        try:
-            await host.wait(wake, seconds)
-        finally:
-            self._naps.discard(wake)
-            step.forget(wake.set)
-        return not wake.is_set
 
     def note_unclaimed(self, scope: Scope) -> None:
         if scope.key in self.journal.scopes:

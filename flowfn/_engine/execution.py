@@ -38,6 +38,8 @@ class Job:
     spec: Spec
     settings: Settings
     make_runner: Callable[[Attempt], Runner]
+    successor: Callable[[Values, Arguments], NewRun]
+    """Makes the run that `continue_as_new` asks for."""
     arguments: Arguments | None = None
     """None to use the stored ones."""
     wants_previous: bool = False
@@ -75,7 +77,7 @@ async def execute(host: Host, codec: Values, lease: Lease, taken: Taken, job: Jo
             await _give_back(host, codec, lease, error)
             raise
         attempt.start(job.spec, *arguments)
-        verdict = _judge(attempt, *await attempt.finish())
+        verdict = _judge(attempt, job, *await attempt.finish())
         with attempt.lock:
             batch = Batch([], [], []) if attempt.writer.broken else attempt.writer.take()
             attempt.writer.broken = True
@@ -103,7 +105,7 @@ async def execute_unstored(host: Host, job: Job, flow: str, thread_id: str | Non
         job.on_attempt(attempt)
         attempt.start(job.spec, *arguments)
         ending, asks = await attempt.finish()
-        if attempt.next_arguments is None or attempt.error is not None:
+        if attempt.next_arguments is None or attempt.draining or asks:
             break
         arguments, uid = attempt.next_arguments, runs.new_uid()
     run = Run(uid, thread_id or uid, flow, b"", "", now, now, "done")
@@ -158,14 +160,18 @@ def _unwrapped(ending: Ending) -> Ending:
     return Ending(ending.value.value) if isinstance(ending.value, Final) else ending
 
 
-def _judge(attempt: Attempt, ending: Ending, asks: list[Ask]) -> _Verdict:
+def _judge(attempt: Attempt, job: Job, ending: Ending, asks: list[Ask]) -> _Verdict:
     codec, error = attempt.codec, ending.error
     if isinstance(error, Pause):
-        if attempt.successor is not None:
-            return _Verdict("done", Ending(), "continued as new", successor=attempt.successor)
         if attempt.draining:
             return _Verdict("queued", Ending(), keeps_waits=True)
-        return _Verdict("paused", Ending(), asks=asks)
+        if asks or attempt.next_arguments is None:
+            return _Verdict("paused", Ending(), asks=asks)
+        try:
+            successor = job.successor(codec, attempt.next_arguments)
+            return _Verdict("done", Ending(), "continued as new", successor=successor)
+        except Exception as misfit:
+            error = misfit
     if error is None:
         try:
             return _done(attempt, ending)

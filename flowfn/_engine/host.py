@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 if TYPE_CHECKING:
@@ -60,6 +61,9 @@ class Runner(Protocol):
 
     def block(self, step: Step, timeout: float | None = None) -> None:
         """`join`, for code that is no coroutine."""
+
+    def room(self, threads: int) -> AbstractContextManager[None]:
+        """Let so many more sync steps run at once, unless the user has set a limit."""
 
     def close(self) -> None: ...
 

@@ -33,6 +33,8 @@ async def perform(step: Step, host: Host) -> None:
 
 async def _try(step: Step, host: Host) -> Ending:
     attempt, spec = step.scope.attempt, step.spec
+    if spec.pace is not None and (delay := spec.pace()):
+        await attempt.naps.take(host, step, delay)
     if attempt.lease is not None and attempt.lease.is_stale():
         await host.wait(attempt.tend_lease(), shield=True)
     scope = Scope(attempt, step, host)
@@ -80,7 +82,7 @@ async def _retry(step: Step, host: Host, error: Exception) -> bool:
         step.tries += 1
         attempt.writer.add(step, records.RETRIED, preview=preview_error(error))
     await attempt.make_durable(host)
-    await attempt.nap(host, step, clock.current.real_wait(delay))
+    await attempt.naps.take(host, step, clock.current.real_wait(delay))
     return True
 
 

@@ -102,7 +102,8 @@ class Scope:
     ) -> Step:
         """Start a step: replay it, hold it or have it run."""
         step = self.prepare(spec, args, kwargs)
-        step.batch = batch
+        if batch is not None:
+            step.batch, step.gated = batch, False
         with self.attempt.lock:
             self.identify(step)
             if step.entry is not None:
@@ -134,6 +135,10 @@ class Scope:
         return step
 
     def identify(self, step: Step) -> None:
+        self.admit(step)
+        self.claims.identify(step)
+
+    def admit(self, step: Step) -> None:
         if self.closed or self.abandoned:
             if self.returned and not self.paused:
                 raise UsageError(
@@ -148,7 +153,6 @@ class Scope:
         if step.batch is None:
             self.calls += 1
         step.number = self.attempt.next_number()
-        self.claims.identify(step)
         self._was_quiet = False
 
     def _must_hold(self, step: Step) -> bool:

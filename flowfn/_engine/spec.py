@@ -43,6 +43,8 @@ class Spec:
     at_most_once: bool = False
     body: Body = call_function
     """One try. A cache or an executor goes here."""
+    pace: Callable[[], float] | None = None
+    """Gives the seconds to wait before a try."""
     tag: Any = None
 
     def __post_init__(self) -> None:

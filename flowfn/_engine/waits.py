@@ -7,12 +7,12 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any
 
 from flowfn._codec.preview import preview
 from flowfn._codec.schema import conform, describe
 from flowfn._engine import mismatch, replay
-from flowfn._engine.host import Pause
+from flowfn._engine.host import Ending, Pause
 from flowfn._engine.journal import Entry, Journal, detail_of
 from flowfn._engine.scope import Scope
 from flowfn._engine.spec import Spec
@@ -130,13 +130,12 @@ def receive(scope: Scope, spec: Spec, topic: str, timeout: float | None) -> Any:
     return _reply(scope, spec, topic, take_reply, ask)[1]
 
 
-def park_until(scope: Scope, wake_at: float) -> NoReturn:
+def park_until(scope: Scope, wake_at: float) -> Ending:
     """Pause a sleep's own scope."""
     with scope.attempt.lock:
         wait = _wait(scope.step, "sleep", None, None, scope.step.describe())
         scope.asks.append(Ask(scope.step, replace(wait, deadline=wake_at)))
-        scope.pause()
-    raise Pause
+    return Ending(error=Pause())
 
 
 def _reply(

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -117,6 +119,17 @@ class Runner:
                 return
             if may_steal:
                 self._steal(step, here, past_limit=blocks_loop)
+
+    @contextmanager
+    def room(self, threads: int) -> Iterator[None]:
+        more = 0 if self._limits_async or threads <= THREADS else threads
+        with self._lock:
+            self._limit += more
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._limit -= more
 
     def close(self) -> None:
         while self._side_loops:

@@ -71,6 +71,10 @@ class TaskTimeout(FlowError, TimeoutError):
     """A try of a task or flow took longer than its `timeout`."""
 
 
+class TooManyFailures(FlowError):
+    """A map stopped at its `max_failures`. The first item's failure is the `__cause__`."""
+
+
 class StorageError(FlowError):
     """The checkpointer could not be opened, read or written."""
 

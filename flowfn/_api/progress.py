@@ -1,0 +1,75 @@
+"""A map's progress bar."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sized
+from contextlib import contextmanager
+from typing import Any
+
+from flowfn._codec.preview import preview
+
+_lock = threading.Lock()
+_display: Any = None
+"""A terminal has room for one live display, which the maps that run at once share."""
+
+
+def _new_display() -> Any:
+    from rich import console, progress
+
+    return progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.fields[failed]}", style="red"),
+        progress.TimeRemainingColumn(),
+        console=console.Console(stderr=True),
+        redirect_stdout=sys.stdout.isatty(),
+    )
+
+
+class Progress:
+    def __init__(self, option: bool | str | None, name: str, items: object) -> None:
+        self._is_wanted = bool(option) and sys.stderr is not None and sys.stderr.isatty()
+        title = option if isinstance(option, str) else name
+        self._title = title if title.isprintable() else preview(title)
+        self._total = len(items) if self._is_wanted and isinstance(items, Sized) else None
+        self._bar: Any = None
+        self._done = self._failed = 0
+        self._counted_ahead = 0
+
+    @contextmanager
+    def shown(self, count_recorded: Callable[[], int]) -> Iterator[None]:
+        global _display
+        if not self._is_wanted:
+            yield
+            return
+        self._counted_ahead = count_recorded()
+        with _lock:
+            _display = _display or _new_display()
+            self._bar = _display.add_task(
+                self._title, total=self._total, completed=self._counted_ahead, failed=""
+            )
+            _display.start()
+        try:
+            yield
+        finally:
+            with _lock:
+                _display.update(self._bar, completed=self._done)
+                _display.stop_task(self._bar)
+                if all(bar.stop_time is not None for bar in _display.tasks):
+                    _display.stop()
+                    _display = None
+
+    def advance(self, *, replayed: bool) -> None:
+        self._done += 1
+        if replayed and self._counted_ahead:
+            self._counted_ahead -= 1
+        elif self._bar is not None:
+            _display.advance(self._bar)
+
+    def count_failure(self) -> None:
+        self._failed += 1
+        if self._bar is not None:
+            _display.update(self._bar, failed=f"{self._failed} failed")

@@ -1,0 +1,102 @@
+"""A sleep waits in place while that is cheap or of use, and otherwise parks the run."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from flowfn._concurrency import crew
+from flowfn._concurrency.signal import Signal
+from flowfn._engine import waits
+from flowfn._engine.host import Ending, Host
+from flowfn._engine.step import RUNNING, Step
+from flowfn._model import clock
+
+if TYPE_CHECKING:
+    from flowfn._engine.attempt import Attempt
+    from flowfn._engine.scope import Scope
+
+LONGEST_IN_PLACE = 30.0
+_FIRST_LOOK, _LAST_LOOK = 0.01, 0.5
+
+
+async def sleep(scope: Scope, host: Host) -> Ending:
+    """The body of a sleep's step."""
+    step, attempt = scope.step, scope.attempt
+    wake_at = waits.first_called(step) + step.args[0]
+    left = wake_at - clock.current.now()
+    is_long = left > LONGEST_IN_PLACE and attempt.stores
+    if left <= 0:
+        return Ending()
+    if is_long and _is_alone(step):
+        return waits.park_until(scope, wake_at)
+    await attempt.make_durable(host)
+    left = max(0, wake_at - clock.current.now())
+    seconds = left if is_long else clock.current.real_wait(left)
+    if await attempt.naps.take(host, step, seconds, is_long=is_long):
+        return Ending()
+    return waits.park_until(scope, wake_at)
+
+
+def _is_alone(step: Step) -> bool:
+    with step.scope.attempt.lock:
+        while not step.is_root:
+            if not step.spec.inline or len(step.scope.active) > 1:
+                return False
+            step = step.scope.step
+    return True
+
+
+class Naps:
+    """The steps of an attempt that wait in place: to sleep, to be retried or to keep to a rate.
+
+    A long sleep is among them while other steps work, so that it can win a race with them.
+    """
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._wakes: dict[Step, Signal] = {}
+        self._long: set[Step] = set()
+        self._look: crew.Timer | None = None
+
+    async def take(self, host: Host, step: Step, seconds: float, *, is_long: bool = False) -> bool:
+        """True if the time has passed. False if the step was dropped, or is to park."""
+        wake = Signal()
+        with self._attempt.lock:
+            if self._attempt.draining:
+                return False
+            self._wakes[step] = wake
+            if is_long:
+                self._long.add(step)
+                self._look = self._look or self._look_after(_FIRST_LOOK)
+        step.on_set(wake.set)
+        try:
+            await host.wait(wake, seconds)
+        finally:
+            step.forget(wake.set)
+            with self._attempt.lock:
+                del self._wakes[step]
+                self._long.discard(step)
+        return not wake.is_set
+
+    def cut_short(self) -> None:
+        for wake in list(self._wakes.values()):
+            wake.set()
+
+    def _look_after(self, delay: float) -> crew.Timer:
+        def look() -> None:
+            with self._attempt.lock:
+                self._look = None
+                if self._long and self._does_no_work(self._attempt.root):
+                    self.cut_short()
+                elif self._long:
+                    self._look = self._look_after(min(2 * delay, _LAST_LOOK))
+
+        return crew.after(delay, look)
+
+    def _does_no_work(self, step: Step) -> bool:
+        if step in self._long:
+            return True
+        if step.state is not RUNNING or step in self._wakes:
+            return False
+        inner = step.inner  # None: it waits for a thread, which a sleeper may be holding.
+        return inner is None or (bool(inner.active) and all(map(self._does_no_work, inner.active)))
