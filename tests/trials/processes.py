@@ -36,7 +36,7 @@ def open_saver(location, **options):
 @contextmanager
 def write_lock(location):
     """Keep all writers out, as another program would."""
-    with closing(sqlite3.connect(sqlite_path(location), PATIENCE, isolation_level=None)) as other:
+    with closing(sqlite3.connect(sqlite_path(location), timeout=PATIENCE)) as other:
         other.execute("BEGIN IMMEDIATE")
         yield
 

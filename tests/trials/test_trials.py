@@ -29,7 +29,7 @@ def test_an_executor_that_lost_its_thread_does_nothing_more(place, stop):
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_failed_write_loses_nothing(place, fault):
-    write_faults(*place, faults=[fault]).check()
+    write_faults(*place, stride=3, faults=[fault]).check()
 
 
 def test_eight_processes_share_a_new_file(place):

@@ -88,23 +88,23 @@ class OneIoError(Fault):
 
 
 class CommittedWithError(Fault):
-    message = "disk I/O error"
-
     def commit(self, run):
         run().fetchall()
-        raise sqlite3.OperationalError(self.message)
+        raise sqlite3.OperationalError("disk I/O error")
 
 
-class CommittedAndRetried(CommittedWithError):
-    """As when a connection drops before the reply: the transaction is made a second time."""
+class BusyAtCommit(Fault):
+    """The transaction has done all of its work, and is then undone and made a second time."""
 
-    message = "database is locked"
     is_reported = False
+
+    def commit(self, run):
+        raise sqlite3.OperationalError("database is locked")
 
 
 FAULTS = [
     *(DiskFull, FileTooLarge, Locked, LockedBriefly),
-    *(OneIoError, CommittedWithError, CommittedAndRetried),
+    *(OneIoError, CommittedWithError, BusyAtCommit),
 ]
 STYLES = ["sync", "async"]
 DURABILITIES = ["sync", "async", "exit"]
@@ -281,8 +281,9 @@ def fail_each_commit(parent, checkpointer, kind, style, durability, stride):
                 case.play(tally)
         os.remove(fault.path)
         if fault.commits < point:
-            return dict(tally), tally.failures
+            break
         tally["commit points"] += 1
+    return dict(tally), tally.failures
 
 
 def write_faults(checkpointer, folder, *, stride=1, faults=tuple(FAULTS)):
