@@ -15,6 +15,7 @@ from flowfn._api.checkpointers import (
 from flowfn._api.decorated import Decorated, check_function, check_name, is_async, names_of
 from flowfn._api.operations import Operations, to_labels, to_thread_id
 from flowfn._api.program import Program
+from flowfn._api.resources import Provider, Resources
 from flowfn._api.thread import Thread
 from flowfn._codec.calls import Binder
 from flowfn._engine.execution import Arguments, execute_unstored
@@ -48,6 +49,8 @@ R = TypeVar("R")
 class FlowOptions(TypedDict, total=False):
     checkpointer: CheckpointerLike | None
     name: str | None
+    context_schema: type | None
+    context: Any
     retry_policy: Retries
     timeout: Duration | None
     on_mismatch: OnMismatch | None
@@ -127,6 +130,7 @@ class BaseFlow(Decorated, Generic[P, T, R]):
         self,
         id: str | int | UUID,
         *,
+        context: Any = None,
         labels: Mapping[str, str] | None = None,
         durability: Durability = "sync",
         on_mismatch: OnMismatch | None = None,
@@ -137,6 +141,7 @@ class BaseFlow(Decorated, Generic[P, T, R]):
         A flow with no checkpointer keeps them in `$FLOWFN_CHECKPOINTER`, or `.flowfn/runs.db`.
 
         Args:
+            context: What `get_runtime().context` gives: clients and secrets. It is never stored.
             labels: Text to find the thread by, with `threads(labels=...)`.
             durability: When a result is committed: "sync", before the flow sees it; "async",
                 within 50 ms; "exit", when the attempt ends.
@@ -148,7 +153,7 @@ class BaseFlow(Decorated, Generic[P, T, R]):
         check_choice("if_unfinished", if_unfinished, IfUnfinished)
         if on_mismatch is not None:
             check_choice("on_mismatch", on_mismatch, OnMismatch)
-        settings = Settings(durability, on_mismatch)
+        settings = Settings(durability, on_mismatch, resources=Resources(context))
         return Thread(
             self._operations(
                 id, labels=to_labels(labels), settings=settings, if_unfinished=if_unfinished
@@ -235,6 +240,7 @@ def _program(fn: Callable[..., Any], options: FlowOptions) -> Program:
         inline=True,
         retries=retry_policies(options.get("retry_policy")),
         timeout=None if timeout is None else to_seconds(timeout, "timeout="),
+        around=(Provider(None, None, options.get("context_schema"), options.get("context")),),
         tag=FLOW,
     )
     quiet = to_seconds(options.get("quiet_seconds", Settings().quiet_seconds), "quiet_seconds=")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 from flowfn._codec.preview import preview, preview_error
 from flowfn._concurrency import crew
@@ -46,6 +48,17 @@ async def _try(step: Step, host: Host) -> Ending:
         sys.setrecursionlimit(max(sys.getrecursionlimit(), 1000 + _FRAMES_PER_SCOPE * MAX_DEPTH))
     current_scope.set(scope)
     step.emit("started")
+    if not spec.around:
+        return await _run(scope)
+    proceed: Callable[[], Awaitable[Ending]] = partial(_run, scope)
+    for wrapper in reversed(spec.around):
+        proceed = partial(wrapper, scope, proceed)
+    return await proceed()
+
+
+async def _run(scope: Scope) -> Ending:
+    step, attempt, host = scope.step, scope.attempt, scope.host
+    spec = step.spec
     ending = await once.arm(scope) if spec.at_most_once else None
     if ending is None:
         timer = None if spec.timeout is None else crew.after(spec.timeout, lambda: _time_out(scope))

@@ -55,10 +55,13 @@ class Scope:
         self.key = records.TOP
         self.depth = 0
         self.keeps_records = False
-        self.on_mismatch: OnMismatch | None = None  # That of the nearest flow.
+        # These two are the nearest flow's.
+        self.on_mismatch: OnMismatch | None = None
+        self.resources = attempt.settings.resources
         if step is not None:
             self.step, self.key, self.keeps_records = step, step.key, step.kept
             self.depth, self.on_mismatch = step.scope.depth + 1, step.scope.on_mismatch
+            self.resources = step.scope.resources
         self.thread: int | None = threading.get_ident()  # None once several threads have called.
         self.calls = 0
         self.active: dict[Step, None] = {}  # The steps that can advance.

@@ -21,6 +21,7 @@ task_names: set[str] = set()
 """The names that tasks have in this process. A record under any other may be of a renamed task."""
 
 Body = Callable[["Scope", "Host"], Awaitable["Ending"]]
+Around = Callable[["Scope", Callable[[], Awaitable["Ending"]]], Awaitable["Ending"]]
 
 
 def call_function(scope: Scope, host: Host) -> Awaitable[Ending]:
@@ -42,7 +43,9 @@ class Spec:
     on_mismatch: OnMismatch | None = None
     at_most_once: bool = False
     body: Body = call_function
-    """One try. A cache or an executor goes here."""
+    """Runs the function, for one try. An executor goes here."""
+    around: tuple[Around, ...] = ()
+    """These wrap each try, the wait for its inner steps included. The first is the outermost."""
     pace: Callable[[], float] | None = None
     """Gives the seconds to wait before a try."""
     tag: Any = None

@@ -171,7 +171,7 @@ _creating = threading.Lock()
 def _open(path: str, description: str, *, fsync: bool) -> sqlite3.Connection:
     if sqlite3.sqlite_version_info < (3, 35):
         raise StorageError(f"flowfn needs SQLite 3.35 or later, not {sqlite3.sqlite_version}.")
-    raw = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+    raw = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
     try:
         run_now(_prepare(_Connection(raw), description, fsync))
     except BaseException as error:

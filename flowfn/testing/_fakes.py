@@ -35,7 +35,8 @@ def fake(task: Task[Any, Any, Any], body: F) -> Iterator[F]:
         return await result if inspect.isawaitable(result) else result
 
     # A cache or an executor is passed by: the fake must run, and in this process.
-    definition.spec = replace(real, fn=awaited if real.is_async else body, body=call_function)
+    fn = awaited if real.is_async else body
+    definition.spec = replace(real, fn=fn, body=call_function, around=())
     try:
         yield body
     finally:

@@ -1,0 +1,88 @@
+"""What a run has at hand and never stores: its context, store, cache and config."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from flowfn._engine.host import Ending
+from flowfn._engine.scope import Scope
+from flowfn._model.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Resources:
+    """Each scope has its nearest flow's, as `scope.resources`."""
+
+    context: Any = None
+    store: Any = None
+    cache: Any = None
+    config: Mapping[str, Any] = field(default_factory=dict)
+
+
+def resources_of(scope: Scope) -> Resources:
+    return scope.resources or Resources()
+
+
+@dataclass(frozen=True)
+class Provider:
+    """A flow's own resources. What it lacks, it gets from its caller."""
+
+    store: Any = None
+    cache: Any = None
+    context_schema: Any = None
+    make_context: Any = None
+
+    def __post_init__(self) -> None:
+        maker = self.make_context
+        if not (maker is None or callable(maker) or _is_manager(maker)):
+            raise UsageError(
+                f"context= on a flow takes a function or a context manager, not {maker!r}. Give a "
+                "context itself to flow.thread(id, context=...)."
+            )
+
+    async def __call__(self, scope: Scope, proceed: Callable[[], Awaitable[Ending]]) -> Ending:
+        given = resources_of(scope)
+        ending = None
+        try:
+            # It is closed without the flow's exception: a pause is no reason to roll back.
+            async with AsyncExitStack() as stack:
+                context = given.context
+                if context is None and self.make_context is not None:
+                    context = await self._open_context(scope, stack)
+                if isinstance(context, dict) and self._builds_context():
+                    context = self.context_schema(**context)
+                store = given.store if self.store is None else self.store
+                cache = given.cache if self.cache is None else self.cache
+                scope.resources = replace(given, context=context, store=store, cache=cache)
+                ending = await proceed()
+        except Exception as error:
+            return ending if ending is not None and ending.error else Ending(error=error)
+        return ending
+
+    def _builds_context(self) -> bool:
+        return isinstance(self.context_schema, type) and not issubclass(self.context_schema, dict)
+
+    async def _open_context(self, scope: Scope, stack: AsyncExitStack) -> Any:
+        made = self.make_context if _is_manager(self.make_context) else self.make_context()
+        on_loop = scope.host.loop is not None
+        if on_loop and inspect.isawaitable(made):
+            made = await made
+        if on_loop and hasattr(type(made), "__aenter__"):
+            return await stack.enter_async_context(made)
+        if hasattr(type(made), "__enter__"):
+            return stack.enter_context(made)
+        if inspect.isawaitable(made) or _is_manager(made):
+            if inspect.iscoroutine(made):
+                made.close()
+            raise UsageError(
+                f"{scope.step.spec.label}() is sync, so its context= must be sync too."
+            )
+        return made
+
+
+def _is_manager(thing: object) -> bool:
+    return hasattr(type(thing), "__enter__") or hasattr(type(thing), "__aenter__")
