@@ -290,11 +290,14 @@ class Scope:
         self.stop.set()
         self.nudge()
 
-    def tie_up(self) -> None:
+    def count_loose_end(self, change: int) -> None:
+        """The attempt waits for it too, as it does not wait for a sync body that it abandons."""
         with self.attempt.lock:
-            self.loose_ends -= 1
-            if self.idle is not None:
-                self.nudge()
+            for scope in (self, self.attempt.top):
+                scope.loose_ends += change
+            for scope in (self, self.attempt.top):
+                if scope.idle is not None and not scope.loose_ends:
+                    scope.nudge()
 
     def nudge(self) -> None:
         if self.gate is not None and not self.closed:

@@ -198,8 +198,7 @@ class _Callback:
     def __call__(self) -> None:
         loop, scope = self.loop, self.future._step.scope
         if loop is None:
-            with scope.attempt.lock:
-                scope.loose_ends += 1
+            scope.count_loose_end(1)
             crew.submit(self._run_on_thread)
         elif loop is running_asyncio():
             loop.call_soon(self.fn, self.future, context=self.context)
@@ -210,7 +209,7 @@ class _Callback:
         try:
             self.context.copy().run(_call_back, self.fn, self.future)
         finally:
-            self.future._step.scope.tie_up()
+            self.future._step.scope.count_loose_end(-1)
 
 
 def _call_back(fn: Callable[..., object], future: Future[Any]) -> None:

@@ -40,13 +40,17 @@ class AsyncioHost(LoopHost):
     def spawn(self, work: Callable[[], Awaitable[None]], context: Context) -> None:
         async def run() -> None:
             try:
+                with suppress(asyncio.CancelledError):
+                    await asyncio.sleep(0)
                 await work()
             finally:
                 _tasks.discard(asyncio.current_task())
 
         def start() -> None:
+            coroutine = run()
+            coroutine.send(None)  # Now even a loop that cancels all tasks lets the work begin.
             # Not the loop's own factory: an eager one would run the body under the engine's lock.
-            _tasks.add(asyncio.Task(run(), loop=self.token))
+            _tasks.add(asyncio.Task(coroutine, loop=self.token))
 
         if asyncio._get_running_loop() is self.token:
             context.run(start)

@@ -221,12 +221,12 @@ class Runner:
             try:
                 await perform(step, host)
             finally:
-                step.scope.tie_up()
+                step.scope.count_loose_end(-1)
                 if lane is not None:
                     self._leave(lane)
 
         step.place = host.token
-        step.scope.loose_ends += 1
+        step.scope.count_loose_end(1)
         host.spawn(run, step.context)
 
     def _loop_for(self, scope: Scope) -> LoopHost:

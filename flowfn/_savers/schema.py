@@ -53,7 +53,8 @@ CREATE TABLE flowfn_journal (
     at {real} NOT NULL, name TEXT, call {blob}, args TEXT, began BIGINT, batch BIGINT,
     preview TEXT, took {real}, tries BIGINT, detail TEXT, value {blob});
 
-CREATE TABLE flowfn_results (run {integer_key}, value {blob} NOT NULL, saved {blob});
+CREATE TABLE flowfn_results (
+    run {integer_key}, value {blob} NOT NULL, saved {blob}, base BIGINT);
 
 CREATE TABLE flowfn_waits (
     run BIGINT NOT NULL, id TEXT NOT NULL, step {blob} NOT NULL, began BIGINT NOT NULL,

@@ -245,7 +245,7 @@ class Tables:
 
     async def set_result(self, run: Run, result: Result) -> None:
         await self.change(
-            "INSERT INTO flowfn_results VALUES (?, ?, ?) ON CONFLICT (run) "
+            "INSERT INTO flowfn_results VALUES (?, ?, ?, NULL) ON CONFLICT (run) "
             "DO UPDATE SET value = excluded.value, saved = excluded.saved",
             [run.id, *result],
         )
