@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.engines import PRAGMAS
 
-TABLE = "CREATE TABLE IF NOT EXISTS steps (thread, place, value, PRIMARY KEY (thread, place))"
+TABLE = "CREATE TABLE IF NOT EXISTS steps (thread, place, value)"  # An index would slow it.
 
 
 @dataclass
