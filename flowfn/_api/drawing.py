@@ -1,0 +1,237 @@
+"""Nodes and edges, as data and as a Mermaid diagram. Users' names stay text in it."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+START, END = "__start__", "__end__"
+
+_COLORS = {
+    "default": "fill:#f2f0ff,line-height:1.2",
+    "first": "fill-opacity:0",
+    "last": "fill:#bfb6fc",
+}
+_CLASSES = {START: "first", END: "last"}
+_PLAIN_ID = re.compile(rf"{START}|{END}|[A-Za-z]\w*", re.ASCII)
+_RESERVED = re.compile(
+    r"acc(Title|Descr)|call|class(Def)?|click|default|end|flowchart|(sub)?graph|href|interpolate"
+    r"|(linkS|s)tyle|swimlane|.*direction"
+)
+# What is markup to Mermaid, Markdown or HTML. Mermaid finds "direction TB" even between quotes.
+_MARKUP = re.compile(
+    r"[^\w ,()='?/.-]|(?<![^\W_])[_-]|_(?![^\W_])|(?<=www)\.|^ |(?<=\d)[.)](?= |$)|(?<=direction) "
+)
+
+
+def printable(text: str) -> str:
+    """One line that cannot steer a terminal: control characters are shown as Python writes them."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def mermaid_label(*lines: str) -> str:
+    escaped = (_MARKUP.sub(lambda found: f"#{ord(found[0])};", printable(x)) for x in lines)
+    return f'"{"<br/>".join(escaped) or " "}"'
+
+
+def _word(text: str) -> str:
+    """A plain word stays bare. Anything else is quoted."""
+    label = mermaid_label(text)
+    return text if label[1:-1] == text and _is_plain(text) else label
+
+
+def _is_plain(text: str) -> bool:
+    return bool(_PLAIN_ID.fullmatch(text)) and not _RESERVED.fullmatch(text)
+
+
+def _mermaid_id(text: str) -> str:
+    return text if _is_plain(text) else f"_x{text.encode(errors='surrogatepass').hex()}"
+
+
+class Node(NamedTuple):
+    id: str
+    """Inside a subgraph: the names of the subgraphs and then its own, joined by colons."""
+    name: str
+    data: Any = None
+    metadata: dict[str, Any] | None = None
+
+
+class Edge(NamedTuple):
+    source: str
+    target: str
+    data: Any = None
+    """Its label."""
+    conditional: bool = False
+
+
+@dataclass
+class Graph:
+    """What a flow can do, as nodes and edges."""
+
+    nodes: dict[str, Node] = field(default_factory=dict)
+    edges: list[Edge] = field(default_factory=list)
+
+    def add_node(self, data: Any, id: str, *, metadata: dict[str, Any] | None = None) -> Node:
+        if id in self.nodes:
+            raise ValueError(f"The graph has a node {id!r} already. Give this one another id.")
+        node = self.nodes[id] = Node(id, id, data, metadata)
+        return node
+
+    def add_edge(
+        self, source: Node, target: Node, data: Any = None, conditional: bool = False
+    ) -> Edge:
+        for node in (source, target):
+            if node.id not in self.nodes:
+                raise ValueError(f"The graph has no node {node.id!r}. Add it before its edges.")
+        self.edges.append(Edge(source.id, target.id, data, conditional))
+        return self.edges[-1]
+
+    def extend(self, graph: Graph, *, prefix: str = "") -> tuple[Node | None, Node | None]:
+        """Add another graph, as a subgraph if `prefix` names one. Returns its first and last."""
+        ids = {id: f"{prefix}:{id}" if prefix else id for id in graph.nodes}
+        self.nodes.update({ids[id]: node._replace(id=ids[id]) for id, node in graph.nodes.items()})
+        self.edges += [e._replace(source=ids[e.source], target=ids[e.target]) for e in graph.edges]
+        first, last = graph.first_node(), graph.last_node()
+        return first and self.nodes[ids[first.id]], last and self.nodes[ids[last.id]]
+
+    def remove_node(self, node: Node) -> None:
+        del self.nodes[node.id]
+        self.edges = [edge for edge in self.edges if node.id not in (edge.source, edge.target)]
+
+    def first_node(self) -> Node | None:
+        """The node that no edge leads to, if there is just one."""
+        return self._only_one_outside({edge.target for edge in self.edges})
+
+    def last_node(self) -> Node | None:
+        """The node that no edge leaves, if there is just one."""
+        return self._only_one_outside({edge.source for edge in self.edges})
+
+    def _only_one_outside(self, ids: set[str]) -> Node | None:
+        found = [node for node in self.nodes.values() if node.id not in ids]
+        return found[0] if len(found) == 1 else None
+
+    def to_json(self, *, with_schemas: bool = False) -> dict[str, list[dict[str, Any]]]:
+        """Plain dicts. No node holds a schema, so `with_schemas` changes nothing."""
+        return {
+            "nodes": list(map(_node_json, self.nodes.values())),
+            "edges": list(map(_edge_json, self.edges)),
+        }
+
+    def draw_mermaid(
+        self,
+        *,
+        with_styles: bool = True,
+        curve_style: Any = "linear",
+        node_colors: Any = None,
+        wrap_label_n_words: int = 9,
+        frontmatter_config: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The text of a Mermaid flowchart.
+
+        Args:
+            curve_style: The name of one of Mermaid's curves, or an enum member that holds it.
+            node_colors: An object with the styles `default`, `first` and `last` as attributes.
+            wrap_label_n_words: How many words of an edge's label go on one line.
+            frontmatter_config: Mermaid's front matter, such as `{"title": "Orders"}`.
+        """
+        body = [*_node_lines(self._nested(), "", with_styles)]
+        body += (_edge_line(edge, wrap_label_n_words) for edge in self.edges)
+        head = []
+        if with_styles:
+            head = _front_matter(frontmatter_config or {}, curve_style)
+            body += (f"classDef {x} {getattr(node_colors, x, _COLORS[x])}" for x in _COLORS)
+        return "\n".join([*head, "graph TD;", *(f"\t{line}" for line in body), ""])
+
+    def _nested(self) -> _Subgraph:
+        top = _Subgraph()
+        for node in self.nodes.values():
+            inner, path = top, node.id.removesuffix(f":{node.name}")
+            for name in path.split(":") if path != node.id else ():
+                inner = inner.subgraphs.setdefault(name, _Subgraph())
+            inner.nodes.append(node)
+        return top
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        return {"text/markdown": f"```mermaid\n{self.draw_mermaid()}```", "text/plain": repr(self)}
+
+
+@dataclass
+class _Subgraph:
+    nodes: list[Node] = field(default_factory=list)
+    subgraphs: dict[str, _Subgraph] = field(default_factory=dict)
+
+
+def _node_lines(graph: _Subgraph, path: str, with_styles: bool) -> Iterator[str]:
+    for node in graph.nodes:
+        notes = [f"{key} = {value}" for key, value in (node.metadata or {}).items()]
+        label = mermaid_label(node.name, *notes) if notes else _word(node.name)
+        if node.id in _CLASSES:
+            yield f"{node.id}([{label}])" + (f":::{_CLASSES[node.id]}" if with_styles else "")
+        else:
+            yield f"{_mermaid_id(node.id)}({label})"
+    for name, inner in graph.subgraphs.items():
+        yield f"subgraph {_mermaid_id(f'{path}{name}:')} [{mermaid_label(name)}]"
+        yield from _node_lines(inner, f"{path}{name}:", with_styles)
+        yield "end"
+
+
+def _edge_line(edge: Edge, words_per_line: int) -> str:
+    arrow = "-.->" if edge.conditional else "-->"
+    if edge.data is not None:
+        words, size = str(edge.data).split(" "), max(words_per_line, 1)
+        lines = (" ".join(words[at : at + size]) for at in range(0, len(words), size))
+        arrow += f"|{mermaid_label(*lines)}|"
+    return f"{_mermaid_id(edge.source)} {arrow} {_mermaid_id(edge.target)};"
+
+
+def _front_matter(given: Mapping[str, Any], curve: Any) -> list[str]:
+    config = dict(given.get("config", {}))
+    config["flowchart"] = {**config.get("flowchart", {}), "curve": getattr(curve, "value", curve)}
+    return ["---", *_yaml_lines({**given, "config": config}), "---"]
+
+
+def _yaml_lines(settings: Mapping[str, Any]) -> Iterator[str]:
+    def scalar(value: Any) -> str:
+        is_word = isinstance(value, str) and _PLAIN_ID.fullmatch(value)
+        return value if is_word else json.dumps(value)  # type: ignore[no-any-return]
+
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield f"{scalar(key)}:"
+            yield from (f"  {line}" for line in _yaml_lines(value))
+        else:
+            yield f"{scalar(key)}: {scalar(value)}"
+
+
+def _node_json(node: Node) -> dict[str, Any]:
+    found: dict[str, Any] = {"id": node.id}
+    if node.data is not None:
+        kind = [*type(node.data).__module__.split("."), type(node.data).__name__]
+        found |= {"type": "runnable", "data": {"id": kind, "name": node.id}}
+    if node.metadata is not None:
+        found["metadata"] = node.metadata
+    return found
+
+
+def _edge_json(edge: Edge) -> dict[str, Any]:
+    found: dict[str, Any] = {"source": edge.source, "target": edge.target}
+    if edge.data is not None:
+        found["data"] = edge.data
+    if edge.conditional:
+        found["conditional"] = True
+    return found
+
+
+def flow_graph(flow_name: str, flow: Any = None) -> Graph:
+    """A flow is one node, as only a run shows which tasks it calls. `flow` is that node's data."""
+    graph = Graph()
+    id = f"{flow_name} (flow)" if flow_name in _CLASSES else flow_name
+    node = graph.add_node(flow_name if flow is None else flow, id)
+    graph.add_edge(graph.add_node(None, START), node)
+    graph.add_edge(node, graph.add_node(None, END), conditional=True)
+    return graph
