@@ -13,12 +13,12 @@ from flowfn._api.progress import Progress
 from flowfn._concurrency.signal import Signal, run_now
 from flowfn._engine.batch import Batch
 from flowfn._engine.host import Ending, Host, Pause
-from flowfn._engine.scope import Scope, current_scope
+from flowfn._engine.scope import Scope
 from flowfn._engine.spec import Spec
 from flowfn._engine.step import CANCELLED, SETTLED, Step
 from flowfn._hosts.blocking import BLOCKING
 from flowfn._hosts.future import Future
-from flowfn._hosts.loops import keep_pause_quiet, running_host, running_token
+from flowfn._hosts.loops import is_on_loop_of, keep_pause_quiet, running_host
 from flowfn._hosts.runner import THREADS
 from flowfn._model import clock
 from flowfn._model.errors import TooManyFailures, UsageError
@@ -94,19 +94,17 @@ class Map:
         self._is_stopped = False
 
     def blocking(self) -> list[Any]:
-        scope = current_scope.get()
+        scope = steps.open_scope()
         if scope is None:
             return cast("list[Any]", steps.call(_ALONE, (self,), {}))
-        if isinstance(self._items, AsyncIterable) or (
-            scope.host.loop is not None and getattr(scope.host, "token", None) is running_token()
-        ):
+        if isinstance(self._items, AsyncIterable) or is_on_loop_of(scope):
             label = self._spec.label
             raise UsageError(f"{label}.map() cannot wait here. Write `await {label}.amap(...)`.")
         run_now(self._run(scope, BLOCKING)).result()
         return self._outcome()
 
     async def awaiting(self) -> list[Any]:
-        scope = current_scope.get()
+        scope = steps.open_scope()
         if scope is None:
             return cast("list[Any]", await steps.call(_ALONE_ASYNC, (self,), {}))
         await (await self._run(scope, running_host()))

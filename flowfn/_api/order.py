@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 from flowfn._concurrency.signal import Signal
 from flowfn._engine.step import HELD, PAUSED, SETTLED, Step
 from flowfn._hosts.future import Future
-from flowfn._hosts.loops import running_host, running_token
+from flowfn._hosts.loops import is_on_loop_of, running_host
 from flowfn._model.errors import UsageError
 
 T = TypeVar("T")
@@ -88,7 +88,7 @@ class Completed(Generic[T]):
 
 def _prepare_to_block(any_step: Step, futures: Iterable[Future[Any]]) -> None:
     scope = any_step.scope
-    if scope.host.loop is not None and getattr(scope.host, "token", None) is running_token():
+    if is_on_loop_of(scope):
         raise UsageError(
             "This would block the event loop for good. In async code, write "
             "`async for future in as_completed(...)` or `await race(...)`."

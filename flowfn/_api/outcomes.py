@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from flowfn._api.checkpointers import Checkpointer
 from flowfn._engine import runs
 from flowfn._engine.execution import RESULT, Report
 from flowfn._engine.runs import Snapshot
+from flowfn._engine.waits import stored_interrupt
 from flowfn._hosts.calling import Raised
 from flowfn._model.errors import SerializationError, UnknownThread
-from flowfn._model.outcome import Interrupt, Outcome, to_datetime
+from flowfn._model.outcome import Interrupt, Outcome
 from flowfn._model.records import Run, Wait
 from flowfn._savers.tables import Tables
 
@@ -27,29 +28,26 @@ def from_snapshot(checkpointer: Checkpointer, snapshot: Snapshot) -> Outcome[Any
         if result is None:
             raise UnknownThread(f"Thread {run.thread!r} was deleted after it was listed.")
         load = codec.load if snapshot.status == "done" else codec.load_error
-        return _load(run, "its result", load, result.value, RESULT)
+        with _naming(run, "its result"):
+            return load(result.value, RESULT)
 
     def load_interrupts() -> tuple[Interrupt, ...]:
-        asked = (wait for wait in snapshot.waits if wait.kind == "interrupt")
-        return tuple(to_interrupt(checkpointer, run, wait) for wait in asked)
+        asked = (to_interrupt(checkpointer, run, wait) for wait in snapshot.waits)
+        return tuple(filter(None, asked))
 
     return Outcome(run, snapshot.status, load_result, load_interrupts)
 
 
-def to_interrupt(checkpointer: Checkpointer, run: Run, wait: Wait) -> Interrupt:
-    what, load = f"the question {wait.preview}", checkpointer._codec.load
-    return Interrupt(
-        _load(run, what, load, wait.question or b"", wait.step),
-        wait.id,
-        None if wait.schema is None else json.loads(wait.schema),
-        wait.key,
-        None if wait.deadline is None else to_datetime(wait.deadline),
-    )
+def to_interrupt(checkpointer: Checkpointer, run: Run, wait: Wait) -> Interrupt | None:
+    """None if it waits for something other than an answer."""
+    with _naming(run, f"the question {wait.preview}"):
+        return stored_interrupt(checkpointer._codec, wait)
 
 
-def _load(run: Run, what: str, load: Callable[[bytes, bytes], Any], data: bytes, to: bytes) -> Any:
+@contextmanager
+def _naming(run: Run, what: str) -> Iterator[None]:
     try:
-        return load(data, to)
+        yield
     except SerializationError as error:
         raise SerializationError(f"Thread {run.thread!r}, {what}: {error}.") from error
 

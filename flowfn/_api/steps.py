@@ -36,8 +36,14 @@ def flow_scope(caller: str) -> Scope:
     return scope
 
 
-def start(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Future[Any]:
+def open_scope() -> Scope | None:
+    """Outside a flow nothing is recorded, so a branch may outlive the task that began it."""
     scope = current_scope.get()
+    return None if scope is None or (scope.closed and not scope.attempt.in_flow) else scope
+
+
+def start(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Future[Any]:
+    scope = open_scope()
     if scope is None:
         return Future(_start_alone(spec, args, kwargs))
     try:
@@ -51,13 +57,13 @@ def call(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call an inline step: this returns its value, or a coroutine if it is async."""
     if spec.is_async:
         return _call_async(spec, args, kwargs)
-    if current_scope.get() is None:
+    if open_scope() is None:
         return blocking(_run_alone, spec, args, kwargs)
     return start(spec, args, kwargs).result()
 
 
 async def _call_async(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if current_scope.get() is None:
+    if open_scope() is None:
         return await awaiting(_run_alone, spec, args, kwargs)
     return await start(spec, args, kwargs)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import CancelledError
 
 from flowfn._concurrency.signal import Signal
-from flowfn._engine import mismatch
+from flowfn._engine import mismatch, waits
 from flowfn._engine.host import Ending, Pause
 from flowfn._engine.scope import Scope
 from flowfn._engine.step import AWAITING_CANCEL, SETTLED, Step
@@ -43,7 +43,7 @@ def _failure(scope: Scope, error: BaseException | None) -> Exception | None:
         return None
     leaves = list(_leaves(error))
     if any(isinstance(leaf, Pause) for leaf in leaves):
-        scope.paused = True
+        scope.paused, scope.cut_short = True, _is_group(error)
     for leaf in leaves:
         is_ours = isinstance(leaf, Pause) or (scope.paused and _is_cancellation(leaf))
         if not is_ours and not isinstance(leaf, Exception):
@@ -115,9 +115,12 @@ def _conclude(scope: Scope, ending: Ending, failure: Exception | None) -> Ending
         reopen_setbacks(scope, failure)
         return Ending(error=failure)
     if paused:
-        for ask in scope.asks:
-            if not scope.abandoned and (rivals := ask.rivals()):
-                scope.attempt.drain(mismatch.changed_call(ask.step, rivals), scope)
+        if scope.cut_short:  # What it has not claimed may belong to the cancelled branches.
+            asks += waits.unreached(scope)
+        elif not scope.abandoned:
+            for ask in scope.asks:
+                if rivals := ask.rivals():
+                    scope.attempt.drain(mismatch.changed_call(ask.step, rivals), scope)
         scope.step.asks = asks
         return Ending(error=Pause())
     for step in scope.setbacks:

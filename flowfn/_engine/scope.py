@@ -72,6 +72,7 @@ class Scope:
         self.loose_ends = 0  # Cancelled bodies and callbacks that must end before the scope does.
         self.paused = False  # It starts no new task, and its result is ignored.
         self.abandoned = False  # It was cancelled, timed out or lost its attempt.
+        self.cut_short = False  # A pause made a task group cancel its other branches.
         self.returned = False
         self.closed = False
         self.stop = Signal()  # Set to cancel the body.
@@ -335,7 +336,7 @@ class Scope:
 
     def _may_yet_claim(self) -> bool:
         """Whether to wait for a branch that is slow outside its steps."""
-        if self._was_quiet or self.abandoned or self.attempt.error is not None:
+        if self._was_quiet or self.abandoned or self.cut_short or self.attempt.error is not None:
             return False
         if self.held:
             return True

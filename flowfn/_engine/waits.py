@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flowfn._codec.preview import preview
 from flowfn._codec.schema import conform, describe
@@ -22,6 +22,9 @@ from flowfn._model.errors import InterruptTimeout, InvalidAnswer, SerializationE
 from flowfn._model.outcome import Interrupt, to_datetime
 from flowfn._model.records import Message, Wait, WaitKind
 from flowfn._model.tracebacks import call_site
+
+if TYPE_CHECKING:
+    from flowfn._engine.attempt import Values
 
 MESSAGE = b"message"
 """What the signature of a message's value is bound to."""
@@ -101,8 +104,7 @@ def interrupt(
     def ask(step: Step) -> Ask:
         wait = _wait(step, "interrupt", key, timeout, preview(value))
         _store_question(step, wait, value, schema, described)
-        deadline = None if wait.deadline is None else to_datetime(wait.deadline)
-        return Ask(step, wait, Interrupt(value, wait.id, described, key, deadline), refused)
+        return Ask(step, wait, _interrupt(wait, value, described), refused)
 
     step, answer = _reply(scope, spec, identity, take_reply, ask)
     try:
@@ -136,6 +138,29 @@ def park_until(scope: Scope, wake_at: float) -> Ending:
         wait = _wait(scope.step, "sleep", None, None, scope.step.describe())
         scope.asks.append(Ask(scope.step, replace(wait, deadline=wake_at)))
     return Ending(error=Pause())
+
+
+def unreached(scope: Scope) -> Iterator[Ask]:
+    """The open waits among, or inside, the steps that the scope has not called again."""
+    attempt = scope.attempt
+    for key in scope.claims.unclaimed:
+        for inner in (key, *(entry.first.step for entry in attempt.journal.under(key))):
+            if attempt.mail.state(inner) == "open":
+                wait = attempt.mail.waits[inner]
+                with suppress(SerializationError):  # Then it is asked anew when it is reached.
+                    yield Ask(scope.step, wait, stored_interrupt(attempt.codec, wait))
+
+
+def stored_interrupt(codec: Values, wait: Wait) -> Interrupt | None:
+    if wait.question is None:
+        return None
+    schema = None if wait.schema is None else json.loads(wait.schema)
+    return _interrupt(wait, codec.load(wait.question, wait.step), schema)
+
+
+def _interrupt(wait: Wait, value: Any, schema: dict[str, Any] | None) -> Interrupt:
+    deadline = None if wait.deadline is None else to_datetime(wait.deadline)
+    return Interrupt(value, wait.id, schema, wait.key, deadline)
 
 
 def _reply(

@@ -9,19 +9,29 @@ import sys
 import threading
 from collections.abc import Callable, Generator
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from flowfn._concurrency import crew
 from flowfn._concurrency.signal import Signal
 from flowfn._engine.host import Ending, Pause
 from flowfn._engine.step import CANCELLED, PAUSED, RUNNING, SETTLED, Step
-from flowfn._hosts.loops import keep_pause_quiet, running_asyncio, running_host
+from flowfn._hosts.loops import is_on_loop_of, keep_pause_quiet, running_asyncio, running_host
 from flowfn._model.errors import UsageError
 
 T = TypeVar("T")
 
 
-class Future(concurrent.futures.Future[T]):
+if TYPE_CHECKING:
+    import asyncio
+
+    # asyncio accepts any object that has its protocol, but its annotations do not say so.
+    class _Base(concurrent.futures.Future[T], asyncio.Future[T]): ...  # type: ignore[misc]
+
+else:
+    _Base = concurrent.futures.Future
+
+
+class Future(_Base[T]):
     """What a task's call returns. Await it, or call `result()`.
 
     It works in `concurrent.futures.wait` and `as_completed`, and in asyncio's `gather`, `wait`,
@@ -63,7 +73,8 @@ class Future(concurrent.futures.Future[T]):
             return step.take() or Ending()
         if not self.done():
             return Ending(error=concurrent.futures.TimeoutError())
-        if self.cancelled() and step.scope.gate is not None and running_asyncio() is not None:
+        in_sync_pause = step.scope.paused and step.scope.gate is None
+        if self.cancelled() and not in_sync_pause and running_asyncio() is not None:
             return Ending(error=self._make_cancelled_error())
         ending = Ending(error=Pause()) if step.scope.paused and self._gave_up else step.take()
         keep_pause_quiet()
@@ -109,7 +120,7 @@ class Future(concurrent.futures.Future[T]):
     def set_result(self, result: T) -> None:
         raise UsageError("A task's future gets its result from the task.")
 
-    def set_exception(self, exception: BaseException | None) -> None:
+    def set_exception(self, exception: object) -> None:
         raise UsageError("A task's future gets its exception from the task.")
 
     def _when_done(self) -> Signal:
@@ -123,12 +134,23 @@ class Future(concurrent.futures.Future[T]):
 
     # What `concurrent.futures.wait` and `as_completed` use, under `_condition`
 
-    @property
-    def _state(self) -> str:  # type: ignore[override]
+    def _published_state(self) -> str:
         if "_waiters" not in vars(self):
+            step = self._step
+            if not step.is_set and is_on_loop_of(step.scope):  # The caller is about to block it.
+                if step.spec.is_async:
+                    raise UsageError(
+                        f"Waiting like this would block the event loop that {step.spec.label}() runs "
+                        "on, for good. Use `await asyncio.wait(...)` instead."
+                    )
+                # From another thread, as the engine's lock must never be taken under this one.
+                crew.submit(lambda: step.scope.block_on(step, blocks_loop=True))
             self._waiters = []
             self._when_done().on_set(self._publish)
         return self._published
+
+    if not TYPE_CHECKING:
+        _state = property(_published_state)
 
     def _publish(self) -> None:
         with self._condition:
@@ -168,7 +190,7 @@ class Future(concurrent.futures.Future[T]):
             raise error
         return value
 
-    __iter__ = None
+    __iter__: Any = None
 
     def __hash__(self) -> int:
         # asyncio keeps futures in sets, whose order must be the same in every attempt.

@@ -65,6 +65,10 @@ def running_token() -> Any:
     return None
 
 
+def is_on_loop_of(scope: Scope) -> bool:
+    return isinstance(scope.host, LoopHost) and scope.host.token is running_token()
+
+
 def running_host() -> LoopHost:
     token = running_token()
     if token is None:

@@ -17,7 +17,7 @@ from flowfn._engine.perform import perform
 from flowfn._engine.scope import Scope
 from flowfn._engine.step import HELD, RUNNING, Step
 from flowfn._hosts.blocking import BLOCKING
-from flowfn._hosts.loops import LoopHost, running_host, running_token
+from flowfn._hosts.loops import LoopHost, is_on_loop_of, running_host, running_token
 from flowfn._model.errors import UsageError
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ class Runner:
         if step.is_set:
             return
         scope, here = step.scope, running_token()
-        blocks_loop = here is not None and here is getattr(scope.host, "token", None)
+        blocks_loop = here is not None and is_on_loop_of(scope)
         if blocks_loop and step.spec.is_async:
             raise _deadlock(step, step)
         if blocks_loop or step.state is HELD:
@@ -140,7 +140,9 @@ class Runner:
     def _steal(self, step: Step, here: Any, *, past_limit: bool = False) -> None:
         with self._lock:
             lane = step.scope.lane if step.place is _IN_LANE else None
-            if lane is not None and (past_limit or self._has_room(lane)):
+            # Only in its turn: a step may wait for an earlier one, which must have begun by then.
+            is_next = lane is not None and lane.has_work() and lane.queue[0][0] is step
+            if lane is not None and (past_limit or (is_next and self._has_room(lane))):
                 self._count(lane, 1)
                 step.place = here
                 lane.has_work()

@@ -87,13 +87,20 @@ def retry_policies(given: Retries) -> tuple[RetryPolicy, ...]:
 
 
 def _checked(given: Any) -> RetryPolicy:
-    if not hasattr(given, "max_attempts"):
+    if isinstance(given, type) or not hasattr(given, "max_attempts"):
         raise UsageError(
             f"retry_policy takes a RetryPolicy, a list of them or a number, not {given!r}."
         )
     policy = RetryPolicy(**{name: getattr(given, name) for name in given._fields})
     if policy.max_attempts < 1:
         raise UsageError("max_attempts counts the first try, so it must be at least 1.")
+    rule = policy.retry_on
+    if not (
+        all(isinstance(each, type) for each in rule)
+        if isinstance(rule, Sequence)
+        else callable(rule)
+    ):
+        raise UsageError(f"retry_on= takes exception classes or a function, not {rule!r}.")
     to_seconds(policy.initial_interval, "initial_interval")
     to_seconds(policy.max_interval, "max_interval")
     return policy

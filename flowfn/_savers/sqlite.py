@@ -152,17 +152,25 @@ def _check_path(path: str, description: str) -> None:
             with _creating, suppress(FileExistsError):
                 os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
         with _creating:
-            marked_read_only = not os.stat(path).st_mode & 0o222
+            status = os.stat(path)
     except OSError as error:
         raise StorageError(
             f"{description} cannot be created: {error.strerror}. Choose a path in a folder "
             "that you may write to."
         ) from error
-    if marked_read_only or not (os.access(path, os.W_OK) and os.access(folder, os.W_OK)):
+    if status.st_size == 1:  # SQLite would take it for empty, and overwrite it.
+        raise _no_database(description)
+    if not status.st_mode & 0o222 or not (os.access(path, os.W_OK) and os.access(folder, os.W_OK)):
         raise StorageError(
             f"{description} is read-only, or its folder is. Allow writing to both, or choose "
             "another path."
         )
+
+
+def _no_database(description: str) -> StorageError:
+    return StorageError(
+        f"{description} is not a SQLite database, and was left as it is. Choose another path."
+    )
 
 
 _creating = threading.Lock()
@@ -177,10 +185,7 @@ def _open(path: str, description: str, *, fsync: bool) -> sqlite3.Connection:
     except BaseException as error:
         raw.close()
         if "not a database" in str(error):
-            raise StorageError(
-                f"{description} is not a SQLite database, and was left as it is. "
-                "Choose another path."
-            ) from None
+            raise _no_database(description) from None
         raise
     return raw
 
