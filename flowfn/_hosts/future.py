@@ -140,7 +140,7 @@ class Future(_Base[T]):
             if not step.is_set and is_on_loop_of(step.scope):  # The caller is about to block it.
                 if step.spec.is_async:
                     raise UsageError(
-                        f"Waiting like this would block the event loop that {step.spec.label}() runs "
+                        f"This wait would block the event loop that {step.spec.label}() runs "
                         "on, for good. Use `await asyncio.wait(...)` instead."
                     )
                 # From another thread, as the engine's lock must never be taken under this one.
