@@ -112,9 +112,9 @@ class Scope:
 
     async def delay(self):
         rng = self.watch.run.rng
-        seconds = rng.uniform(0, 0.0005) if rng.random() < 0.15 else 0
+        seconds = rng.uniform(0, 0.0005) if rng.random() < 0.08 else 0
         if self.is_async:
-            for _ in range(rng.choice([0, 0, 1, 2, 5, 12])):
+            for _ in range(rng.choice([0, 0, 0, 1, 1, 2, 4, 12])):
                 await anyio.sleep(0)
             if seconds:
                 await anyio.sleep(seconds)

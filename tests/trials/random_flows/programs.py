@@ -131,7 +131,7 @@ class _Maker:
         self.rng = rng
         self.calls = {}
         self.labels = 0
-        self.size = rng.choice([2, 4, 6, 9, 14])
+        self.size = rng.choice([2, 3, 4, 6, 12])
 
     def label(self):
         self.labels += 1

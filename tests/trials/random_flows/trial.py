@@ -11,7 +11,7 @@ import trio
 
 from flowfn import StorageError
 from flowfn._engine import writer
-from tests.trials.random_flows.attempts import StoppingSaver, Watch, watch
+from tests.trials.random_flows.attempts import Holdings, StoppingSaver, Watch, watch
 from tests.trials.random_flows.flows import Outage, flow_of
 from tests.trials.random_flows.programs import Boom, generate, mix
 from tests.trials.random_flows.reference import Reference
@@ -31,7 +31,7 @@ class Report:
         return ", ".join([*counts, f"{len(self.failures):,} failures"])
 
 
-def random_flows(flows, seed=0, *, most_failures=10):
+def random_flows(flows, seed=0, *, most_failures=10, on_failure=lambda seed, problems: None):
     """Each flow has a seed of its own, counted up from `seed`. Threads' timing is not seeded."""
     report = Report()
     # These flows end in less time than a background commit usually waits.
@@ -39,6 +39,7 @@ def random_flows(flows, seed=0, *, most_failures=10):
         for each in range(seed, seed + flows):
             if problems := _unless_it_hangs(each, report.counts):
                 report.failures[each] = problems
+                on_failure(each, problems)
             if len(report.failures) >= most_failures:
                 break
     return report
@@ -62,18 +63,19 @@ def _unless_it_hangs(seed, counts):
 def setup_of(seed):
     rng = random.Random(seed)
     durability = rng.choice(["sync", "sync", "async", "exit"])
-    return generate(rng), durability, rng.choice(["blocking", "asyncio", "asyncio", "trio"])
+    [host] = rng.choices(["blocking", "asyncio", "trio"], [3, 4, 1])
+    return generate(rng), durability, host
 
 
 def try_seed(seed, counts):
-    setup = setup_of(seed)
+    setup, saver = setup_of(seed), StoppingSaver()
     counts["flows"] += 1
-    calm = Run(*setup, random.Random(f"calm {seed}"))
+    calm = Run("calm", saver, *setup, random.Random(f"calm {seed}"))
     calm.complete()
     if calm.problems:
         return [f"undisturbed: {problem}" for problem in calm.problems]
     rng = random.Random(f"stopped {seed}")
-    stopped, commits = Run(*setup, rng), calm.saver.commits
+    stopped, commits = Run("stopped", saver, *setup, rng), saver.commits
     cuts = sorted(rng.sample(range(1, commits + 1), min(commits, rng.randint(1, 4))))
     stopped.complete(cut - before for before, cut in zip([0, *cuts], cuts, strict=False))
     counts.update(stopped.counts)
@@ -83,11 +85,11 @@ def try_seed(seed, counts):
 class Run:
     """One run of a program, through all of its attempts."""
 
-    def __init__(self, program, durability, host, rng):
+    def __init__(self, name, saver, program, durability, host, rng):
         self.program, self.durability, self.host, self.rng = program, durability, host, rng
-        self.saver = StoppingSaver()
-        self.thread = flow_of(program, self.saver).thread("t", durability=durability)
-        self.held = self.saver.holdings("t")
+        self.saver = saver
+        self.thread = flow_of(program, self.saver).thread(name, durability=durability)
+        self.held = Holdings()
         self.problems, self.counts = [], Counter()
         self.steps = {}  # The call of each step that has run, by the step's id.
         self.mended, self.answered = set(), set()
@@ -128,7 +130,7 @@ class Run:
             ending = "failed", error.args[0]
         except Exception as error:
             self.problems.append(f"it raised {error!r}")
-        self.held = self.saver.holdings("t")
+        self.held = self.saver.holdings(self.thread.id)
         if reported_stop != self.saver.has_stopped:
             self.problems.append("a failed commit and a StorageError did not come together")
         is_promised = self.durability == "sync" or not reported_stop
