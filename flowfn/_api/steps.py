@@ -56,10 +56,16 @@ def start(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Future[A
 def call(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call an inline step: this returns its value, or a coroutine if it is async."""
     if spec.is_async:
-        return _call_async(spec, args, kwargs)
+        return named(_call_async(spec, args, kwargs), spec)
     if open_scope() is None:
         return blocking(_run_alone, spec, args, kwargs)
     return start(spec, args, kwargs).result()
+
+
+def named(coroutine: Any, spec: Spec) -> Any:
+    """So that "never awaited" and asyncio's task dumps show the user's name."""
+    coroutine.__name__, coroutine.__qualname__ = spec.label, spec.name
+    return coroutine
 
 
 async def _call_async(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

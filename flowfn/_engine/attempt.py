@@ -171,15 +171,15 @@ class Attempt:
             step.emit("ended", step.ending)
             step.scope.release(step)
 
-    def record_cancel(self, step: Step) -> None:
-        if not step.is_root:
-            self.writer.add(step, records.CANCELLED)
-            self.writer.hurry()
+    def record_cancel(self, step: Step, at: float) -> None:
+        self.writer.add(step, records.CANCELLED, at=at)
         waits = self.mail.waits
         if self.lease is not None and waits:
             keys = [step.key, *(entry.first.step for entry in self.journal.under(step.key))]
             run, ids = self.lease.run.id, [waits[key].id for key in keys if key in waits]
             self.writer.also(lambda tables: tables.withdraw(run, ids))
+        if self.settings.durability == "sync":
+            crew.submit(self.writer.flush)
 
     async def make_durable(self, host: Host) -> None:
         if self.settings.durability == "sync":

@@ -27,6 +27,8 @@ async def close(scope: Scope, ending: Ending) -> Ending:
         failure = _failure(scope, ending.error)
         scope.returned = ending.error is None
         scope.closed = failure is not None
+        if failure is None and not scope.abandoned:
+            scope.record_cancels()
         _stop_expecting(scope)
     while idle := _idle_signal(scope):
         await scope.host.wait(idle, shield=True)

@@ -26,7 +26,7 @@ _TURNS_TO_CLAIM = 64
 class Gate:
     def __init__(self, scope: Scope, loop: Loop) -> None:
         self._scope = scope
-        self._loop = loop
+        self.loop = loop
         self._results: list[tuple[int, int, Step]] = []
         self._cancels: list[tuple[int, int, Step]] = []
         self._turns = 0
@@ -45,7 +45,7 @@ class Gate:
         if not self.is_turning:
             self.is_turning = True
             self._turns = 0
-            self._loop.soon(self._turn)
+            self.loop.soon(self._turn)
 
     def _turn(self) -> None:
         scope = self._scope
@@ -53,7 +53,7 @@ class Gate:
             self._turns += 1
             step = _first(self._results, READY)
             early = step is not None and self._expects_before(step.seq)
-            if self._turns >= (_TURNS_TO_CLAIM if early else _TURNS) or self._loop.is_quiet():
+            if self._turns >= (_TURNS_TO_CLAIM if early else _TURNS) or self.loop.is_quiet():
                 if step is None or (self._cancels and self._waits_for_cancel(step)):
                     self.is_turning = False
                     scope.review()
@@ -62,7 +62,7 @@ class Gate:
                     self._expected.pop()
                 self._turns = 0
                 scope.settle(step)
-            self._loop.soon(self._turn)
+            self.loop.soon(self._turn)
 
     def _waits_for_cancel(self, step: Step) -> bool:
         """A recorded result comes after an earlier timeout again, unless that would take longer

@@ -27,6 +27,9 @@ class Ending(NamedTuple):
 
 
 class Loop(Protocol):
+    cancels_once: bool
+    """False if every later wait of a cancelled body is cancelled too."""
+
     def soon(self, callback: Callable[[], object]) -> None:
         """Call back in the loop's next turn. Any thread may ask."""
 

@@ -115,6 +115,8 @@ def _finish(step: Step, host: Host, ending: Ending) -> None:
             return
         step.ending, step.state = ending, ENDED
         if recorded:
+            if not scope.closed:  # They came first, so they come first in the journal.
+                scope.record_cancels()
             kind = records.DONE if ending.error is None else records.FAILED
             step.seq = attempt.writer.add(step, kind, value, shown).seq
         else:

@@ -22,8 +22,9 @@ def resume(step: Step, entry: Entry) -> None:
         scope.launch(step)
         return
     step.seq = last.seq
+    scope.seconds_saved += last.took or 0
     if last.kind == records.CANCELLED:
-        _await_cancel(step, last.took or 0)
+        _await_cancel(step)
         return
     changed = detail_of(last).get("changed") if last.detail else None
     if changed and step.on_mismatch == "run":
@@ -58,13 +59,14 @@ def unloadable(step: Step, error: SerializationError) -> SerializationError:
     )
 
 
-def _await_cancel(step: Step, took: float) -> None:
+def _await_cancel(step: Step) -> None:
     scope = step.scope
     step.site = call_site()
     scope.move(step, AWAITING_CANCEL)
     if scope.gate is not None:
         scope.gate.add(step)
-    patience = took + scope.attempt.settings.quiet_seconds
+    # Its timeout may also cover earlier steps, which took time live and take none now.
+    patience = scope.seconds_saved + scope.attempt.settings.quiet_seconds
     step.on_set(crew.after(patience, partial(give_up_on_cancel, step)).cancel)
 
 

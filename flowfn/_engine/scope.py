@@ -29,7 +29,7 @@ from flowfn._engine.step import (
     State,
     Step,
 )
-from flowfn._model import records
+from flowfn._model import clock, records
 from flowfn._model.errors import LimitExceeded, UsageError
 from flowfn._model.policies import OnMismatch
 from flowfn._model.tracebacks import call_site
@@ -79,6 +79,8 @@ class Scope:
         self.idle: Signal | None = None
         self.gate: Gate | None = None
         self.lane: Any = None  # The runner's queue for it.
+        self.seconds_saved = 0.0  # How long the steps that it replayed took live.
+        self._unrecorded_cancels: list[tuple[Step, float]] = []
         self._quiet: crew.Timer | None = None
         self._was_quiet = False
 
@@ -154,6 +156,8 @@ class Scope:
             self.gate = Gate(self, self.host.loop)
         if self.thread != threading.get_ident():
             self.thread = None
+        if self._unrecorded_cancels:
+            self.record_cancels()
         if step.batch is None:
             self.calls += 1
         step.number = self.attempt.next_number()
@@ -231,14 +235,21 @@ class Scope:
                 return True
             if step.state is not HELD:
                 if step.state is not AWAITING_CANCEL:
-                    self.attempt.record_cancel(step)
+                    self._unrecorded_cancels.append((step, clock.current.now()))
+                else:
+                    self.setbacks.append(step)
                 step.seen_at = self.calls
-                self.setbacks.append(step)
                 step.emit("cancelled")
             self.drop(step)
             self.nudge()
-        self.attempt.writer.flush_if_urgent()
         return True
+
+    def record_cancels(self) -> None:
+        """The scope goes on, so no failure or shutdown was behind its cancellations."""
+        for step, at in self._unrecorded_cancels:
+            self.attempt.record_cancel(step, at)
+            self.setbacks.append(step)
+        self._unrecorded_cancels.clear()
 
     def drop(self, step: Step) -> None:
         """Stop caring about a step, and record nothing of it."""
@@ -322,7 +333,8 @@ class Scope:
             return
         if self.parked and self.gate is not None and not self.paused:
             self.paused = True
-            self.stop.set()
+            if self.gate.loop.cancels_once:  # Otherwise no cleanup could await anything.
+                self.stop.set()
             self.gate.nudge()
             return
         for step in list(self.parked):

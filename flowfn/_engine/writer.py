@@ -48,7 +48,6 @@ class Writer:
         self._batch = Batch([], [], [])
         self._in_flight = False
         self._wanted = False
-        self._urgent = False
         self._timer: crew.Timer | None = None
         self.broken = False
 
@@ -65,9 +64,14 @@ class Writer:
             self._attempt.journal.apply(self._first(step, step.began, records.STARTED))
 
     def add(
-        self, step: Step, kind: int, value: bytes | None = None, preview: str | None = None
+        self,
+        step: Step,
+        kind: int,
+        value: bytes | None = None,
+        preview: str | None = None,
+        at: float | None = None,
     ) -> Record:
-        seq, took = self.skip(), clock.current.now() - step.started
+        seq, took = self.skip(), (at or clock.current.now()) - step.started
         ends = kind in (records.DONE, records.FAILED)
         if ends and self._unwritten_starts.pop(step.key, None) is not None:
             record = self._first(step, seq, kind, value, preview, took)
@@ -97,15 +101,6 @@ class Writer:
         if self._durability == "sync":
             self._batch.waiting.append(step)
         return self._durability == "sync"
-
-    def hurry(self) -> None:
-        """Have `flush_if_urgent` commit what was added. Nothing waits for it."""
-        self._urgent = self._durability == "sync"
-
-    def flush_if_urgent(self) -> None:
-        if self._urgent:
-            self._urgent = False
-            self.flush()
 
     def flush_all(self, *, may_block: bool = False) -> Signal:
         """The signal is set when all that was added is committed, or the attempt has failed."""

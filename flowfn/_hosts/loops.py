@@ -20,6 +20,8 @@ T = TypeVar("T")
 class LoopHost(ABC):
     """A host for one event loop, and that loop's face to the gate."""
 
+    cancels_once: bool
+
     def __init__(self, token: Any) -> None:
         self.token = token
         self.loop = self

@@ -26,6 +26,7 @@ _tasks: set[object] = set()
 
 class AsyncioHost(LoopHost):
     token: asyncio.AbstractEventLoop
+    cancels_once = True
 
     def soon(self, callback: Callable[[], object], context: Context | None = None) -> None:
         if asyncio._get_running_loop() is self.token:

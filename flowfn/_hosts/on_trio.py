@@ -18,6 +18,7 @@ from flowfn._hosts.loops import LoopHost
 
 class TrioHost(LoopHost):
     token: trio.lowlevel.TrioToken
+    cancels_once = False
 
     def soon(self, callback: Callable[[], object]) -> None:
         with suppress(trio.RunFinishedError):
