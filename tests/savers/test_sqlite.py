@@ -1,0 +1,99 @@
+import os
+import sqlite3
+import sys
+from contextlib import closing
+
+import pytest
+
+from flowfn import SqliteSaver, StorageError, entrypoint
+from tests.hosts.support import LOOPS, call
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "runs.db"
+
+
+def run(path, caller="sync", **options):
+    with SqliteSaver(path, **options) as saver:
+        return call(caller, entrypoint(abs, checkpointer=saver).thread("t"), "run", -1).value
+
+
+def sql(path, statement):
+    with closing(sqlite3.connect(path, isolation_level=None)) as db:
+        return db.execute(statement).fetchall()
+
+
+def files(folder):
+    return {each.name: each.read_bytes() for each in folder.iterdir()}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such modes.")
+def test_new_files_are_private(tmp_path):
+    folder = tmp_path / "new" / "é ?#%20"
+    old = os.umask(0)
+    try:
+        with SqliteSaver(folder / "runs.db") as saver:
+            entrypoint(abs, checkpointer=saver)(1)
+            modes = {each.name: each.stat().st_mode & 0o777 for each in folder.iterdir()}
+    finally:
+        os.umask(old)
+    assert modes == dict.fromkeys(["runs.db", "runs.db-wal", "runs.db-shm"], 0o600)
+
+
+def test_closing_leaves_one_file(path):
+    assert run(path) == run(path, "asyncio") == 1
+    assert list(files(path.parent)) == ["runs.db"]
+
+
+def test_it_shares_a_database_with_an_application(path):
+    sql(path, "CREATE TABLE runs AS SELECT 7 AS x")
+    assert run(path) == 1
+    assert sql(path, "SELECT x FROM runs") == [(7,)]
+    names = [name for (name,) in sql(path, "SELECT name FROM sqlite_master")]
+    assert [name for name in names if not name.startswith(("flowfn_", "sqlite_"))] == ["runs"]
+
+
+@pytest.mark.parametrize("caller", ["sync", *LOOPS])
+class TestRefusals:
+    def refuses(self, path, caller, why):
+        before = files(path.parent)
+        with pytest.raises(StorageError, match=why) as caught:
+            run(path, caller)
+        assert repr(str(path)) in str(caught.value)
+        with pytest.raises(StorageError, match=why):
+            call(caller, entrypoint(abs, checkpointer=path), "threads")
+        assert files(path.parent) == before
+
+    def test_a_newer_format(self, path, caller):
+        run(path)
+        sql(path, "UPDATE flowfn_meta SET format = format + 1")
+        sql(path, "PRAGMA journal_mode = DELETE")
+        self.refuses(path, caller, "Upgrade flowfn")
+
+    @pytest.mark.parametrize("text", ["x", "notes\n" * 1000], ids=["short", "long"])
+    def test_a_file_that_is_no_database(self, path, caller, text):
+        path.write_text(text)
+        self.refuses(path, caller, "not a SQLite database.*another path")
+
+    def test_a_read_only_file(self, path, caller):
+        run(path)
+        path.chmod(0o444)
+        self.refuses(path, caller, "read-only.*Allow writing")
+
+    def test_a_folder(self, tmp_path, caller):
+        with pytest.raises(StorageError, match=r"is a folder.*runs\.db"):
+            run(tmp_path, caller)
+
+    def test_a_path_below_a_file(self, path, caller):
+        path.write_text("notes")
+        with pytest.raises(StorageError, match="cannot be created"):
+            run(path / "runs.db", caller)
+
+
+def test_a_database_that_stays_locked_is_an_error_that_passes(path):
+    with closing(sqlite3.connect(path, isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        with pytest.raises(StorageError, match="locked"):
+            run(path, timeout=0)
+    assert run(path) == 1

@@ -1,0 +1,63 @@
+"""What importing flowfn, and running it, leaves in a process."""
+
+import flowfn
+from tests.hosts.support import output_of
+
+
+def test_importing_starts_nothing_and_needs_no_optional_package(tmp_path):
+    source = """
+        import os, sys, threading
+        before = set(sys.modules)
+        import flowfn
+
+        flowfn.entrypoint(lambda: 1, checkpointer="runs.db").thread("t")
+        added = {name.partition(".")[0] for name in set(sys.modules) - before}
+        required = {"flowfn", "aiosqlite", "anyio", "cloudpickle"}
+        print(added - required - sys.stdlib_module_names, threading.active_count(), os.listdir())
+    """
+    assert output_of(tmp_path, source) == "set() 1 ['script.py']\n"
+
+
+def test_the_public_names_are_those_in_all():
+    public = {name for name in vars(flowfn) if not name.startswith("_")}
+    assert {name for name in public if f"flowfn.{name}" != _name_of(name)} == set(flowfn.__all__)
+
+
+def _name_of(name):
+    return getattr(getattr(flowfn, name), "__name__", None)
+
+
+def test_a_script_that_never_closes_its_saver_exits_cleanly(tmp_path):
+    source = """
+        import asyncio, gc, sqlite3, sys, threading
+        from flowfn import SqliteSaver, entrypoint, interrupt, task
+
+        @entrypoint(checkpointer=SqliteSaver("runs.db"))
+        async def flow():
+            await asyncio.gather(*map(task(abs), range(5)))
+            return interrupt("Go on?")
+
+        async def main():
+            thread = flow.thread("t", durability="async")
+            await thread.arun()
+            await asyncio.gather(thread.aoutcome(), thread.asteps(), flow.athreads())
+            print((await thread.aresume("yes")).value, len(asyncio.all_tasks()))
+
+        asyncio.run(main(), debug=False)
+        gc.collect()
+        aiosqlite = sys.modules["aiosqlite"]
+        left = [each for each in gc.get_objects() if type(each) is aiosqlite.Connection]
+        print(threading.active_count(), left)
+    """
+    assert output_of(tmp_path, source) == "yes 1\n1 []\n"
+
+
+def test_a_script_exits_though_a_timed_out_task_never_ends(tmp_path):
+    source = """
+        import threading
+        from flowfn import entrypoint, task
+
+        hang = task(lambda: threading.Event().wait(), timeout=0.01)
+        print(entrypoint(lambda: type(hang().exception()).__name__).thread("t").run().value)
+    """
+    assert output_of(tmp_path, source) == "TaskTimeout\n"
