@@ -4,7 +4,7 @@ import threading
 import httpx
 import pytest
 
-from flowfn import InvalidAnswer, RetryPolicy, current_step, interrupt, task
+from flowfn import InvalidAnswer, RetryPolicy, current_step, interrupt, now, task
 from tests.engine.support import PATIENCE, Crash, questions, statuses
 
 AT_ONCE = RetryPolicy(initial_interval=0, max_attempts=3, retry_on=Exception)
@@ -131,6 +131,42 @@ async def test_another_branch_going_on_is_not_acting_on_a_failure(flow, ran):
     with pytest.raises(OSError):
         await main.thread("t").arun()
     assert (await main.thread("t").arun()).value == [["bad"], ["a", "b", "c"]]
+
+
+async def test_a_branch_that_goes_on_during_cleanup_is_not_acting_on_a_failure(flow, step):
+    bad, work, unwinding = step("bad", OSError()), task(lambda name: name), asyncio.Event()
+
+    async def other():
+        await unwinding.wait()
+        return await work("other")
+
+    @flow
+    async def main():
+        branch = asyncio.create_task(other())
+        try:
+            return await bad()
+        finally:
+            unwinding.set()
+            await branch
+
+    with pytest.raises(OSError):
+        await main.thread("t").arun()
+    assert (await main.thread("t").arun()).value == "bad"
+
+
+def test_reading_the_clock_is_not_acting_on_a_failure(flow, step):
+    flaky = step("flaky", OSError())
+
+    @flow
+    def main():
+        try:
+            return flaky().result()
+        finally:
+            now()
+
+    with pytest.raises(OSError):
+        main.thread("t").run()
+    assert main.thread("t").run().value == "flaky"
 
 
 def test_a_hand_written_retry_loop_replays_its_failures(flow, step, ran):

@@ -225,6 +225,22 @@ def test_scandir_entries_count_by_their_path(replayed, ran, tmp_path):
     assert len(ran) == 3
 
 
+def test_open_files_count_by_their_path(replayed, tmp_path):
+    names, read = ["a", "b"], task(lambda file: file.read())
+    for name in names:
+        (tmp_path / name).write_text(name)
+
+    def text_of(name):
+        with open(tmp_path / name) as file:
+            return read(file).result()
+
+    def body():
+        names.reverse()
+        return list(map(text_of, names))
+
+    assert replayed(body) == ["a", "b"]
+
+
 class Row:
     def __init__(self, id):
         self.id, self._session = id, threading.Lock()
@@ -451,6 +467,16 @@ def test_two_tasks_of_one_name_warn(flow):
 
     with pytest.warns(FlowWarning, match="name="):
         assert main.thread("t").run().value == (6, 9)
+
+
+def test_tasks_that_close_over_a_loop_variable_warn(flow):
+    @flow
+    def main():
+        for name in "ab":
+            task(lambda: name)().result()  # noqa: B023
+
+    with pytest.warns(FlowWarning, match="name="):
+        main.thread("t").run()
 
 
 def test_a_task_that_is_defined_anew_for_each_call_does_not_warn(replayed):

@@ -1,4 +1,5 @@
 import asyncio
+import concurrent.futures
 import threading
 from functools import partial
 
@@ -181,6 +182,24 @@ def test_as_completed_pauses_only_when_all_that_remain_are_paused(flow, ran):
     assert questions(thread.resume("bee", to="b")) == ["a"]
     assert thread.resume("ay").value == ["PLAIN", "BEE", "AY"]
     assert ran == ["plain", "PLAIN", "BEE", "AY"]
+
+
+def test_a_result_that_timed_out_times_out_again(flow):
+    release = threading.Event()
+    slow = task(lambda: release.wait(PATIENCE))
+
+    @flow
+    def main():
+        future = slow()
+        try:
+            got = future.result(timeout=0.01)
+        except concurrent.futures.TimeoutError:
+            got = "late"
+        release.set()
+        return got, future.result(), interrupt("go?")
+
+    main.thread("t").run()
+    assert main.thread("t").resume(1).value == ("late", True, 1)
 
 
 def test_the_same_task_wins_a_race_in_every_attempt(flow, fetch, ran, on_loop):
