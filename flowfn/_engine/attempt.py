@@ -121,10 +121,12 @@ class Attempt:
                 self.top.idle = idle = Signal()
                 self.top.review()
             await host.wait(idle, shield=True)
-            while settled := self.writer.settled():
-                await host.wait(settled, shield=True)
+            if committed := self.writer.seal():
+                await host.wait(committed, shield=True)
         except BaseException as error:
             self.error = error
+            # A commit may still be under way, and nothing must overtake it.
+            self.writer.broken |= self.writer.seal() is not None
         finally:
             self.close()
         if self.error is None and root.state is SETTLED and root.ending is not None:

@@ -80,7 +80,6 @@ async def execute(host: Host, codec: Values, lease: Lease, taken: Taken, job: Jo
         verdict = _judge(attempt, job, *await attempt.finish())
         with attempt.lock:
             batch = Batch([], [], []) if attempt.writer.broken else attempt.writer.take()
-            attempt.writer.broken = True
         conclusion = partial(_conclude, lease=lease, batch=batch, verdict=verdict)
         try:
             after = await commit(host, lease.saver, conclusion)

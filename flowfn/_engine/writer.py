@@ -48,6 +48,7 @@ class Writer:
         self._batch = Batch([], [], [])
         self._in_flight = False
         self._wanted = False
+        self._sealed = False
         self._timer: crew.Timer | None = None
         self.broken = False
 
@@ -116,6 +117,9 @@ class Writer:
             self._wanted = self._in_flight
             if self._in_flight:
                 return
+            if self._sealed:
+                self._release(self._batch)
+                return
             batch = self.take()
             if lease is None or self.broken or not (batch.records or batch.effects):
                 self._release(batch)
@@ -140,9 +144,11 @@ class Writer:
             self._timer = None
         return batch
 
-    def settled(self) -> Signal | None:
-        """A signal for the end of the commit that is under way, if one is."""
-        return self.flush_all() if self._in_flight else None
+    def seal(self) -> Signal | None:
+        """Leave the rest to the attempt's last commit. The signal is for the one under way."""
+        with self._attempt.lock:
+            self._sealed = True
+            return self.flush_all() if self._in_flight else None
 
     def _committed(self, batch: Batch, written: Pending[bool]) -> None:
         attempt = self._attempt
