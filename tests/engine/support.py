@@ -24,6 +24,10 @@ def questions(outcome):
     return sorted(each.value for each in outcome.interrupts)
 
 
+def by_key(interrupts):
+    return {each.key: each for each in interrupts}
+
+
 def statuses(thread):
     return [(step.name.rpartition(".")[2], step.status) for step in thread.steps()]
 

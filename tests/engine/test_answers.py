@@ -17,7 +17,7 @@ from flowfn import (
     interrupt,
     task,
 )
-from tests.engine.support import PATIENCE, aask, ask, questions
+from tests.engine.support import PATIENCE, aask, ask, by_key, questions
 
 CONFIG = {"configurable": {"thread_id": "t"}}
 
@@ -104,7 +104,7 @@ def test_a_replayed_answer_is_not_changed_by_what_the_flow_did_to_it(flow):
 @pytest.mark.parametrize("address", [lambda i: i, lambda i: i.id, lambda i: i.key])
 def test_to_takes_an_interrupt_its_id_or_its_key(two, address):
     thread = two.thread("t")
-    _, second = thread.run().interrupts
+    second = by_key(thread.run().interrupts)["b"]
     assert questions(thread.resume("B", to=address(second), by="finance")) == ["a"]
     assert thread.resume("A").value == ["A", "B"]
     assert {step.answered_by for step in thread.steps()} == {None, "finance"}
@@ -113,7 +113,7 @@ def test_to_takes_an_interrupt_its_id_or_its_key(two, address):
 @pytest.mark.parametrize("to", [None, "c", "0" * 32])
 def test_an_answer_to_no_particular_question_is_refused(two, to):
     two.thread("t").run()
-    with pytest.raises(InvalidAnswer, match=r"'a'.*'b'"):
+    with pytest.raises(InvalidAnswer, match=r"'a'.*'b'|'b'.*'a'"):
         two.thread("t").resume(1, to=to)
     assert questions(two.thread("t").outcome()) == ["a", "b"]
 
@@ -124,7 +124,7 @@ def test_an_unknown_thread_is_refused(two):
 
 
 def test_a_map_of_ids_answers_several_or_none(two):
-    a, b = two.invoke(None, CONFIG)["__interrupt__"]
+    a, b = map(by_key(two.invoke(None, CONFIG)["__interrupt__"]).get, "ab")
     with pytest.raises(InvalidAnswer):
         two.invoke(Command(resume={a.id: "lost", "0" * 32: 2}), CONFIG)
     assert two.invoke(Command(resume={b.id: None, a.id: 0}), CONFIG) == [0, None]

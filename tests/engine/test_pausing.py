@@ -30,9 +30,28 @@ def test_parallel_tasks_ask_at_once_and_each_gets_its_own_answer(flow):
     first = thread.run()
     assert questions(first) == ["a", "b", "c"]
     second = thread.resume("B", to="b")
-    assert second.interrupts == (first.interrupts[0], first.interrupts[2])
+    assert second.interrupts == tuple(each for each in first.interrupts if each.key != "b")
     assert questions(thread.resume("A", to="a")) == ["c"]
     assert thread.resume("C").value == ["A", "B", "C"]
+
+
+def test_questions_are_listed_in_the_order_of_their_calls(flow):
+    second_asked = threading.Event()
+
+    @task
+    def approve(name):
+        assert name == "second" or second_asked.wait(PATIENCE)
+        try:
+            return interrupt(name)
+        finally:
+            second_asked.set()
+
+    @flow
+    def main():
+        return [future.result() for future in (approve("first"), approve("second"))]
+
+    for outcome in (main.thread("t").run(), main.thread("t").outcome()):
+        assert [each.value for each in outcome.interrupts] == ["first", "second"]
 
 
 def test_nested_tasks_keep_what_they_did_before_the_pause(flow, note, ran):
