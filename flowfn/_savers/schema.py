@@ -66,7 +66,19 @@ CREATE TABLE flowfn_messages (
     id {serial_key}, thread TEXT NOT NULL, topic TEXT NOT NULL, name TEXT, at {real} NOT NULL,
     received BIGINT NOT NULL, value {blob});
 CREATE INDEX flowfn_messages_by_thread ON flowfn_messages (thread, received, id);
-CREATE UNIQUE INDEX flowfn_messages_by_name ON flowfn_messages (thread, name)
+CREATE UNIQUE INDEX flowfn_messages_by_name ON flowfn_messages (thread, name);
+
+CREATE TABLE flowfn_items (
+    id {serial_key}, namespace {blob} NOT NULL, key {blob} NOT NULL, created {real} NOT NULL,
+    updated {real} NOT NULL, ttl {real}, expires {real}, value {blob} NOT NULL, vectors {blob});
+CREATE UNIQUE INDEX flowfn_items_by_key ON flowfn_items (namespace, key);
+CREATE INDEX flowfn_items_in_order ON flowfn_items (namespace, id, expires);
+CREATE INDEX flowfn_items_by_expiry ON flowfn_items (expires) WHERE expires IS NOT NULL;
+
+CREATE TABLE flowfn_cache (
+    namespace {blob} NOT NULL, key {blob} NOT NULL, expires {real}, value {blob} NOT NULL,
+    PRIMARY KEY (namespace, key));
+CREATE INDEX flowfn_cache_by_expiry ON flowfn_cache (expires) WHERE expires IS NOT NULL
 """
 
 

@@ -1,0 +1,111 @@
+"""Answer a call of a task or a flow from the cache."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from flowfn._api.cache_keys import Uncacheable, key_of, namespace_of, version_of
+from flowfn._api.caches import BaseCache, check_cache
+from flowfn._api.resources import resources_of
+from flowfn._engine.host import Ending, Host
+from flowfn._engine.scope import Scope
+from flowfn._engine.spec import Spec
+from flowfn._model.clock import Duration, to_seconds
+from flowfn._model.errors import SerializationError, StorageError, UsageError
+from flowfn._savers.cache_entries import FullKey
+
+_log = logging.getLogger("flowfn")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CachePolicy:
+    """Reuse a result across runs and threads, if the flow has a `cache=`."""
+
+    key_func: Callable[..., object] | None = None
+    """Gets the arguments, and returns what identifies the result in their place."""
+    ttl: Duration | None = None
+    """How long a result is good for. None is for ever."""
+
+    def __post_init__(self) -> None:
+        if not (self.key_func is None or callable(self.key_func)):
+            raise UsageError(f"key_func= takes a function of the arguments, not {self.key_func!r}.")
+        if self.ttl is not None:
+            to_seconds(self.ttl, "ttl=")
+
+
+def with_cache(spec: Spec, policy: CachePolicy | None) -> Spec:
+    """The wrapper goes innermost, so that a flow's own cache has been provided by then."""
+    if policy is None:
+        return spec
+    if isinstance(policy, type) or not (hasattr(policy, "key_func") and hasattr(policy, "ttl")):
+        raise UsageError(
+            f"cache_policy= takes a CachePolicy, such as CachePolicy(ttl=60), not {policy!r}."
+        )
+    checked = CachePolicy(key_func=policy.key_func, ttl=policy.ttl)  # It may be LangGraph's.
+    return replace(spec, around=(*spec.around, _Caching(spec, checked)))
+
+
+async def clear_cache(host: Host, cache: Any, spec: Spec) -> None:
+    """Forget the results of one task or flow. Those of the tasks that it calls stay."""
+    await check_cache(cache)._clear(host, [namespace_of(spec)])
+
+
+class _Caching:
+    def __init__(self, spec: Spec, policy: CachePolicy) -> None:
+        self._fn = spec.fn
+        self._policy = policy
+        self._namespace = namespace_of(spec)
+        self._version = version_of(spec.fn)
+
+    async def __call__(self, scope: Scope, proceed: Callable[[], Awaitable[Ending]]) -> Ending:
+        cache = resources_of(scope).cache
+        if cache is None or not self._applies(scope):
+            return await proceed()
+        try:
+            check_cache(cache)
+            key = self._namespace, (self._version + key_of(scope, self._policy.key_func)).hex()
+        except Uncacheable as reason:
+            _log.warning(
+                "%s is not cached, as %s. Give it a key_func=.", scope.step.about(), reason
+            )
+            return await proceed()
+        except Exception as error:
+            return Ending(error=error)
+        if (hit := await _look_up(scope, cache, key)) is not None:
+            scope.step.note("cached", True)
+            return hit
+        ending = await proceed()
+        if ending.error is None and not _changed_its_arguments(scope, ending):
+            await self._keep(scope, cache, key, ending)
+        return ending
+
+    def _applies(self, scope: Scope) -> bool:
+        attempt = scope.attempt
+        only_replays = attempt.stores and attempt.lease is None
+        is_faked = scope.step.spec.fn is not self._fn
+        # A step that is continued must use its own records and answers, and its result is its own.
+        is_continued = bool(attempt.journal.scopes.get(scope.key))
+        return not (only_replays or is_faked or is_continued)
+
+    async def _keep(self, scope: Scope, cache: BaseCache, key: FullKey, ending: Ending) -> None:
+        try:
+            await cache._set(scope.host, {key: (ending.value, self._policy.ttl)})
+        except (SerializationError, StorageError) as error:
+            _log.warning("The result of %s is not cached: %s", scope.step.about(), error)
+
+
+async def _look_up(scope: Scope, cache: BaseCache, key: FullKey) -> Ending | None:
+    try:
+        found = await cache._get(scope.host, [key])
+    except StorageError as error:
+        _log.warning("%s runs without the cache: %s", scope.step.about(), error)
+        return None
+    return Ending(found[key]) if key in found else None
+
+
+def _changed_its_arguments(scope: Scope, ending: Ending) -> bool:
+    call = scope.step.call
+    return call is not None and call.watches and bool(call.changed(ending.value))
