@@ -59,11 +59,20 @@ class Codec:
             )
         return b"".join((self._tag, payload, self._seal(self._tag, payload, bound_to)))
 
-    def load(self, data: bytes, bound_to: bytes = b"") -> Any:
+    def dump_beside(self, value: object, bound_to: bytes, stored: bytes, stored_to: bytes) -> bytes:
+        """Store a value for whoever wrote `stored` to load. Their secret must be ours."""
+        tag = bytes(stored[:1])
+        self._check_signing(tag)
+        if self._secret:
+            self._unseal(stored, stored_to)
+        if tag == self._tag:
+            return self.dump(value, bound_to)
+        plain = Codec(JsonSerializer(), secret=self._secret, max_bytes=self._max_bytes)
+        return plain.dump(value, bound_to)
+
+    def _unseal(self, data: bytes, bound_to: bytes) -> bytes:
         data = bytes(data)
         tag, payload, seal = data[:1], data[1 : -self._seal_size], data[-self._seal_size :]
-        if tag != self._tag:
-            self._check_foreign(tag)
         if not hmac.compare_digest(seal, self._seal(tag, payload, bound_to)):
             raise SerializationError(
                 "the stored value does not match its signature: it was altered or moved, or signed "
@@ -71,6 +80,13 @@ class Codec:
                 if self._secret
                 else "the stored value is damaged: it does not match its checksum"
             )
+        return payload
+
+    def load(self, data: bytes, bound_to: bytes = b"") -> Any:
+        tag = bytes(data[:1])
+        if tag != self._tag:
+            self._check_foreign(tag)
+        payload = self._unseal(data, bound_to)
         try:
             return (
                 self._serializer.loads(payload) if tag == self._tag else tagged_json.loads(payload)
@@ -149,8 +165,7 @@ class Codec:
         signature.update(payload)
         return signature.digest()[:_SIGNATURE_SIZE]
 
-    def _check_foreign(self, tag: bytes) -> None:
-        """Refuse a tag that is not this codec's own, unless it is JSON, which is safe to read."""
+    def _check_signing(self, tag: bytes) -> None:
         written = tag.lower()
         if written not in _WRITERS:
             raise SerializationError(
@@ -160,7 +175,11 @@ class Codec:
             raise SerializationError("the stored value is not signed, but secret= is set")
         if not self._secret and tag != written:
             raise SerializationError("the stored value is signed, but no secret= is set")
-        if written != _JSON:
+
+    def _check_foreign(self, tag: bytes) -> None:
+        """Refuse a tag that is not this codec's own, unless it is JSON, which is safe to read."""
+        self._check_signing(tag)
+        if (written := tag.lower()) != _JSON:
             raise SerializationError(
                 f"the stored value was written by {_WRITERS[written]}, but the checkpointer now "
                 f"uses {name_of(type(self._serializer))}"

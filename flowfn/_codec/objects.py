@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import copyreg
 import functools
+import io
 import re
 import types
 from typing import Any, NamedTuple
@@ -162,6 +163,8 @@ def _stored_parts(value: Any) -> tuple[Any, ...]:
     # A mock records its calls, and itertools warns when it is pickled.
     if cls.__module__ in ("itertools", "unittest.mock"):
         return ()
+    if isinstance(value, io.IOBase) and isinstance(path := getattr(value, "name", 0), str | bytes):
+        return (path,)
     reducer: Any = copyreg.dispatch_table.get(cls)
     reduced = reducer(value) if reducer else cls.__reduce_ex__(value, 4)
     if isinstance(reduced, str):

@@ -23,6 +23,7 @@ from flowfn._codec.references import (
     from_script,
     is_running_script,
     look_up,
+    redefined_class,
     script_name,
 )
 from flowfn._model.errors import SerializationError
@@ -94,6 +95,7 @@ def _dump_class(cls: type) -> bytes:
 def local_class(token: bytes, qualname: str, definition: bytes) -> type:
     """The class itself if this process has it. cloudpickle would overwrite its attributes."""
     cls = _class_of_token.get(token)
+    cls = redefined_class(qualname, anywhere=cls is None) or cls
     if cls is None:
         cls = _class_of_token[token] = _Unpickler(io.BytesIO(definition)).load()
         cls.__qualname__ = qualname  # cloudpickle loses it, and fingerprints need it

@@ -62,3 +62,24 @@ def _from_package(script: str, qualname: str) -> Any:
     modules = [module for name, module in sys.modules.copy().items() if name.endswith("." + script)]
     found = [thing for module in modules if (thing := look_up(module, qualname)) is not None]
     return found[0] if len(found) == 1 else None
+
+
+def redefined_class(qualname: str, *, anywhere: bool) -> type | None:
+    """The class of this name that the calling code now means.
+
+    A function that is replayed defines its local classes again. After a restart, so has any other.
+    """
+    definer = qualname.rpartition(".<locals>.")[0].rpartition(".")[2]
+    frame = sys._getframe(1).f_back
+    while frame is not None:
+        is_ours = str(frame.f_globals.get("__name__")).startswith("flowfn.")
+        if not is_ours and (anywhere or frame.f_code.co_name == definer):
+            found = {
+                value
+                for value in list(frame.f_locals.values())
+                if issubclass(type(value), type) and value.__qualname__ == qualname
+            }
+            if found:
+                return found.pop() if len(found) == 1 else None
+        frame = frame.f_back
+    return None

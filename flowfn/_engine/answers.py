@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from flowfn._codec.codec import Codec
 from flowfn._codec.fingerprint import fingerprint
 from flowfn._codec.schema import conform
 from flowfn._engine import runs
-from flowfn._engine.attempt import Values
 from flowfn._engine.lease import Lease, is_executing
 from flowfn._engine.runs import Address, Snapshot, Taken
 from flowfn._model.errors import (
@@ -33,7 +33,7 @@ class Answer(NamedTuple):
 
 
 async def answer(
-    tables: Tables, address: Address, codec: Values, answers: Sequence[Answer]
+    tables: Tables, address: Address, codec: Codec, answers: Sequence[Answer]
 ) -> Snapshot:
     run = await runs.lock_existing(tables, address)
     if await _commit(tables, run, codec, answers):
@@ -44,7 +44,7 @@ async def answer(
 async def resume(
     tables: Tables,
     address: Address,
-    codec: Values,
+    codec: Codec,
     answers: Sequence[Answer],
     labels: Mapping[str, str],
     lease: Lease,
@@ -67,7 +67,7 @@ async def resume(
     return await runs.take(tables, run, lease, labels)
 
 
-async def _commit(tables: Tables, run: Run, codec: Values, answers: Sequence[Answer]) -> bool:
+async def _commit(tables: Tables, run: Run, codec: Codec, answers: Sequence[Answer]) -> bool:
     """Whether any of the answers was new."""
     if not answers:
         return False
@@ -83,7 +83,7 @@ async def _commit(tables: Tables, run: Run, codec: Values, answers: Sequence[Ans
             raise InterruptClosed(f"{about} {_why_closed(wait)}. This answer was not used.")
         try:
             _check(codec, wait, given.value)
-            wait.answer = codec.dump(given.value, wait.step)
+            wait.answer = codec.dump_beside(given.value, wait.step, wait.question or b"", wait.step)
         except (InvalidAnswer, SerializationError) as error:
             raise type(error)(f"{about}: {error}. The interrupt still waits.") from None
         wait.state, wait.answer_print, wait.answered_by = "answered", answer_print, given.by
@@ -92,7 +92,7 @@ async def _commit(tables: Tables, run: Run, codec: Values, answers: Sequence[Ans
     return any_new
 
 
-def _check(codec: Values, wait: Wait, value: Any) -> None:
+def _check(codec: Codec, wait: Wait, value: Any) -> None:
     if wait.schema is not None:
         schema = json.loads(wait.schema)
         with suppress(SerializationError):  # The type itself says more, if it can be had here.

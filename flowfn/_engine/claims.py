@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections import defaultdict
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +23,8 @@ class Claims:
         self._scope = scope
         self.recorded = dict(attempt.journal.scopes.get(scope, ()))
         self.unclaimed = dict(self.recorded)
+        self._aliases = {e.alias: key for key, e in self.recorded.items() if e.alias is not None}
+        self._last_branches: dict[bytes, tuple[object, int]] = {}
         self._first_callers: dict[bytes, Spec] = {}
         self._repeats: dict[bytes, int] = {}
         self._calls_by_name: dict[str, int] = {}
@@ -38,7 +39,9 @@ class Claims:
             self._check_namesake(step, self._first_callers[first])
         else:
             self._first_callers[first] = step.spec
-        step.key = key
+        if step.call is not None and (branch := step.scope.unordered_branch()) is not None:
+            self._check_order(step, first, branch)
+        step.key = self._aliases.get(key, key)
         if not self.recorded:
             return
         place = self._calls_by_name.get(name, 0)
@@ -49,6 +52,7 @@ class Claims:
             namesakes = self._by_name.get(name, ())
             if place < len(namesakes) and namesakes[place] in self.unclaimed:
                 step.key = namesakes[place]
+                self.excuse(self.unclaimed[step.key], alias=key)
         step.entry = self.unclaimed.pop(step.key, None)
         if step.entry is None:
             return
@@ -70,16 +74,20 @@ class Claims:
 
     def holds_something(self, entry: Entry) -> bool:
         attempt, key = self._attempt, entry.first.step
-        return (
+        return not entry.excused and (
             entry.end is not None
             or entry.armed is not None
             or bool(attempt.journal.scopes.get(key))
             or attempt.mail.has_reply(key)
         )
 
+    def excuse(self, entry: Entry, alias: bytes | None = None) -> None:
+        """Record that the user has accepted a difference, so that it is not reported again."""
+        self._attempt.writer.excuse(entry, alias)
+
     def expects_more(self) -> bool:
         """Whether a step that was under way in an earlier attempt has not been called again."""
-        return any(entry.last is None for entry in self.unclaimed.values())
+        return any(entry.last is None and not entry.excused for entry in self.unclaimed.values())
 
     def _next_key(self, first: bytes) -> bytes:
         occurrence = self._repeats[first] = self._repeats.get(first, 0) + 1
@@ -98,8 +106,18 @@ class Claims:
         is_orphan = name not in task_names and not name.startswith(BUILT_IN)
         return [name, entry.digest] if is_orphan and entry.hints else [name]
 
+    def _check_order(self, step: Step, first: bytes, branch: tuple[object, int]) -> None:
+        last = self._last_branches.get(first, branch)
+        self._last_branches[first] = branch
+        if last[0] != branch[0] and last[1] == branch[1]:
+            warn(
+                f"{step.about()}: two branches make this same call at once, in an order that "
+                "replay cannot repeat, so they may get each other's results. Make each branch a "
+                "task, or pass an argument that tells them apart."
+            )
+
     def _check_namesake(self, step: Step, other: Spec) -> None:
-        if other is not step.spec and step.call and not _same_function(other.fn, step.spec.fn):
+        if other is not step.spec and step.call and not other.has_same_function(step.spec):
             warn(
                 f"{step.about()}: two different tasks have this name and these arguments, so only "
                 "their order tells them apart. Give each its own @task(name=...)."
@@ -112,19 +130,3 @@ def warn(message: str) -> None:
 
 
 _warned: dict[Any, Any] = {}
-
-
-def _same_function(one: Callable[..., Any], other: Callable[..., Any]) -> bool:
-    """A task may be made anew for each call. What a partial binds is in its fingerprint."""
-
-    def parts(fn: Any) -> Counter[int]:
-        fn = getattr(fn, "func", fn)
-        fn = getattr(fn, "__func__", fn)
-        cells = getattr(fn, "__closure__", None) or ()
-        code = getattr(fn, "__code__", fn if hasattr(fn, "__name__") else type(fn))
-        try:
-            return Counter(map(id, [code, *(cell.cell_contents for cell in cells)]))
-        except ValueError:  # A variable of the enclosing function is not bound yet.
-            return Counter([id(fn)])
-
-    return parts(one) == parts(other)

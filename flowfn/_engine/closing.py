@@ -113,6 +113,8 @@ def _conclude(scope: Scope, ending: Ending, failure: Exception | None) -> Ending
     for step in [*scope.parked, *scope.held]:
         asks += step.asks or ()
         scope.drop(step)
+    if failure is not None or paused:
+        _excuse_unclaimed(scope)
     if failure is not None:
         reopen_setbacks(scope, failure)
         return Ending(error=failure)
@@ -131,6 +133,14 @@ def _conclude(scope: Scope, ending: Ending, failure: Exception | None) -> Ending
             _log.warning("%s failed with %r, and nothing looked at it.", step.about(), error)
     scope.attempt.note_unclaimed(scope)
     return ending
+
+
+def _excuse_unclaimed(scope: Scope) -> None:
+    """One resume with on_mismatch="run" settles the matter: the next needs no such setting."""
+    attempt = scope.attempt
+    if attempt.settings.on_mismatch == "run" and not attempt.draining:
+        for entry in filter(scope.claims.holds_something, list(scope.claims.unclaimed.values())):
+            scope.claims.excuse(entry)
 
 
 def reopen_setbacks(scope: Scope, failure: Exception) -> None:

@@ -31,6 +31,7 @@ class Gate:
         self._cancels: list[tuple[int, int, Step]] = []
         self._turns = 0
         self.is_turning = False
+        self.passed = 0
         ended = ((entry.last, key) for key, entry in scope.claims.unclaimed.items())
         self._expected = sorted(((last.seq, key) for last, key in ended if last), reverse=True)
 
@@ -61,6 +62,7 @@ class Gate:
                 while self._expects_before(step.seq):
                     self._expected.pop()
                 self._turns = 0
+                self.passed += 1
                 scope.settle(step)
             self.loop.soon(self._turn)
 

@@ -33,6 +33,9 @@ class Loop(Protocol):
     def soon(self, callback: Callable[[], object]) -> None:
         """Call back in the loop's next turn. Any thread may ask."""
 
+    def unordered_task(self) -> object:
+        """The running task, if the loop runs those that are ready in no fixed order."""
+
     def is_quiet(self) -> bool:
         """True only if nothing else is ready to run, so that more turns would change nothing."""
 

@@ -30,7 +30,7 @@ def detail_of(record: Record | None) -> dict[str, Any]:
 class Entry:
     """What the journal says of one step."""
 
-    __slots__ = ("armed", "cancel", "end", "first", "tries")
+    __slots__ = ("alias", "armed", "cancel", "end", "excused", "first", "tries")
 
     def __init__(self, first: Record) -> None:
         self.first = first
@@ -38,6 +38,8 @@ class Entry:
         self.cancel: Record | None = None
         self.armed: int | None = None
         self.tries = 0
+        self.excused = False
+        self.alias: bytes | None = None  # The key of the call that reuses it.
 
     @property
     def last(self) -> Record | None:
@@ -75,6 +77,9 @@ class Entry:
                 self.end = None
         elif kind == records.UNFINISHED:
             self.end, self.cancel, self.tries = None, None, 0
+        elif kind == records.EXCUSED:
+            alias = detail_of(record).get("alias")
+            self.excused, self.alias = alias is None, alias and bytes.fromhex(alias)
         elif kind == records.ARMED:
             self.armed = record.seq
         elif kind == records.DISARMED:
@@ -89,6 +94,8 @@ class Journal:
     def __init__(self, uid: str, stored: Iterable[Record] = ()) -> None:
         self._uid = uid.encode()
         self.scopes: dict[bytes, dict[bytes, Entry]] = {}
+        # For each scope, the types and states of objects in arguments. They outlast a void.
+        self.objects: dict[bytes, list[list[str]]] = {}
         self._times_voided: dict[bytes, int] = {}
         for record in stored:
             self.apply(record)
@@ -100,7 +107,11 @@ class Journal:
         if record.kind == records.VOIDED:
             entries.pop(record.step, None)
             self._times_voided[record.step] = self._times_voided.get(record.step, 0) + 1
+            if not entries:
+                self.objects.pop(record.scope, None)
             return
+        if record.detail and record.name and (objects := detail_of(record).get("objects")):
+            self.objects.setdefault(record.scope, []).extend(objects)
         entry = entries.get(record.step)
         if entry is None:
             entry = entries[record.step] = Entry(record)

@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from flowfn._engine.journal import detail_of
 from flowfn._model.errors import ReplayMismatch
 
 if TYPE_CHECKING:
@@ -28,9 +27,9 @@ class Objects:
         self._passed: set[str] = set()
         self._drifted: set[str] = set()
         self._news: list[tuple[str, str]] = []
-        for entry in scope.claims.recorded.values():
-            for kind, state in detail_of(entry.first).get("objects", ()):
-                self._states[kind].append(bytes.fromhex(state))
+        recorded = scope.attempt.journal.objects.get(scope.key, ())
+        for kind, state in dict.fromkeys(map(tuple, recorded)):
+            self._states[kind].append(bytes.fromhex(state))
 
     def resolve(
         self, obj: object, kind: str, read_state: Callable[[], bytes], *, may_drift: bool = True

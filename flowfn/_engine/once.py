@@ -33,7 +33,7 @@ _SPEC = Spec(_doubt, NAME, "interrupt", Binder(_doubt), on_mismatch="run")
 async def arm(scope: Scope) -> Ending | None:
     """Commit the start, whatever the durability. An ending takes the place of the body."""
     step, attempt = scope.step, scope.attempt
-    if step.entry is not None and step.entry.armed is not None:
+    if step.armed is not None:
         question = {
             "step": step.describe(),
             "step_id": step.id,
@@ -41,22 +41,29 @@ async def arm(scope: Scope) -> Ending | None:
             '"retry" to run it again, or {"result": ...} to go on with that as its result.',
         }
         try:
-            answer = waits.interrupt(scope, _SPEC, step.entry.armed, question, schema=_ANSWERS)
+            answer = waits.interrupt(scope, _SPEC, step.armed, question, schema=_ANSWERS)
         except Pause as pause:
             return Ending(error=pause)
         if answer != "retry":
+            step.armed = None
             return Ending(answer["result"])
     with attempt.lock:
-        record = attempt.writer.add(step, records.ARMED)
+        step.armed = attempt.writer.add(step, records.ARMED).seq
         scope.memo[NAME] = True
-        if step.entry is not None:
-            step.entry.apply(record)
     await scope.host.wait(attempt.writer.flush_all(may_block=scope.host.loop is None), shield=True)
     return Ending(error=Pause()) if scope.abandoned else None
 
 
-def disarm(scope: Scope) -> None:
-    """The body paused in good order, so its fate is known."""
+def disarm(scope: Scope, ending: Ending) -> None:
+    """The body has ended in good order, so its fate is known."""
     with scope.attempt.lock:
         if scope.memo.get(NAME) and not scope.abandoned:
-            scope.attempt.writer.add(scope.step, records.DISARMED)
+            scope.step.armed = None
+            if isinstance(ending.error, Pause):  # Any other ending has a record of its own.
+                scope.attempt.writer.add(scope.step, records.DISARMED)
+
+
+def keep_doubt(step: Step) -> None:
+    """A failure was just recorded. If it was a timeout, the body may yet have taken effect."""
+    if step.armed is not None:
+        step.armed = step.scope.attempt.writer.add(step, records.ARMED).seq

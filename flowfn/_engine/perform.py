@@ -73,8 +73,8 @@ async def _run(scope: Scope) -> Ending:
         with attempt.lock:
             closing.reopen_setbacks(scope, error)
         return Ending(error=error)
-    if spec.at_most_once and isinstance(ending.error, Pause):
-        once.disarm(scope)
+    if spec.at_most_once:
+        once.disarm(scope, ending)
     return ending
 
 
@@ -94,6 +94,7 @@ async def _retry(step: Step, host: Host, error: Exception) -> bool:
         step.emit("retrying", Ending(error=error))
         step.tries += 1
         attempt.writer.add(step, records.RETRIED, preview=preview_error(error))
+        once.keep_doubt(step)
     await attempt.make_durable(host)
     await attempt.naps.take(host, step, clock.current.real_wait(delay))
     return True
@@ -119,6 +120,8 @@ def _finish(step: Step, host: Host, ending: Ending) -> None:
                 scope.record_cancels()
             kind = records.DONE if ending.error is None else records.FAILED
             step.seq = attempt.writer.add(step, kind, value, shown).seq
+            if ending.error is not None:
+                once.keep_doubt(step)
         else:
             step.seq = attempt.writer.skip()
         if not recorded or not attempt.writer.defer(step):

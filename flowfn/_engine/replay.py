@@ -17,7 +17,7 @@ from flowfn._model.tracebacks import call_site
 
 def resume(step: Step, entry: Entry) -> None:
     scope, last = step.scope, entry.last
-    step.tries = entry.tries
+    step.tries, step.armed = entry.tries, entry.armed
     if last is None:
         scope.launch(step)
         return
@@ -26,7 +26,9 @@ def resume(step: Step, entry: Entry) -> None:
     if last.kind == records.CANCELLED:
         _await_cancel(step)
         return
-    changed = detail_of(last).get("changed") if last.detail else None
+    changed = detail_of(last).get("changed") if last.detail and entry.alias is None else None
+    if changed and step.on_mismatch == "reuse":
+        scope.claims.excuse(entry, alias=step.key)
     if changed and step.on_mismatch == "run":
         scope.launch(step)
     elif changed and step.on_mismatch != "reuse":

@@ -158,10 +158,17 @@ class Scope:
             self.thread = None
         if self._unrecorded_cancels:
             self.record_cancels()
-        if step.batch is None:
+        if step.batch is None and step.spec.has_effects:
             self.calls += 1
         step.number = self.attempt.next_number()
         self._was_quiet = False
+
+    def unordered_branch(self) -> tuple[object, int] | None:
+        """The calling branch and the moment, if branches here run in no fixed order."""
+        if self.gate is not None:
+            branch = self.gate.loop.unordered_task()
+            return None if branch is None else (branch, self.gate.passed)
+        return None if self.thread is not None else (threading.get_ident(), 0)
 
     def _must_hold(self, step: Step) -> bool:
         choice = step.on_mismatch or ("error" if step.batch is None else "run")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -42,6 +43,8 @@ class Spec:
     timeout: float | None = None
     on_mismatch: OnMismatch | None = None
     at_most_once: bool = False
+    has_effects: bool = True
+    """If not, calling it after a failure is not acting on that failure."""
     body: Body = call_function
     """Runs the function, for one try. An executor goes here."""
     around: tuple[Around, ...] = ()
@@ -49,9 +52,31 @@ class Spec:
     pace: Callable[[], float] | None = None
     """Gives the seconds to wait before a try."""
     tag: Any = None
+    _parts: tuple[object, ...] = ()
 
     def __post_init__(self) -> None:
         task_names.add(self.name)
+        if not self._parts:
+            object.__setattr__(self, "_parts", _parts_of(self.fn))
+
+    def has_same_function(self, other: Spec) -> bool:
+        """A task may be made anew for each call, and then closes over the same things."""
+        return len(self._parts) == len(other._parts) and all(
+            ours is theirs
+            or (type(ours) in (int, float, str, bytes) and repr(ours) == repr(theirs))
+            for ours, theirs in zip(self._parts, other._parts, strict=True)
+        )
+
+
+def _parts_of(fn: Any) -> tuple[object, ...]:
+    """Its code and its closure as it is now. What a partial or a method binds is fingerprinted."""
+    fn = getattr(fn, "func", fn)
+    fn = getattr(fn, "__func__", fn)
+    parts = [getattr(fn, "__code__", fn if hasattr(fn, "__name__") else type(fn))]
+    for cell in getattr(fn, "__closure__", None) or ():
+        with suppress(ValueError):  # The variable is not bound yet.
+            parts.append(cell.cell_contents)
+    return tuple(parts)
 
 
 @dataclass(frozen=True, slots=True)

@@ -40,6 +40,7 @@ class Step(Signal):
 
     __slots__ = (
         "args",
+        "armed",
         "asks",
         "batch",
         "began",
@@ -89,6 +90,7 @@ class Step(Signal):
         self.batch: int | None = None
         self.site: tuple[str, int] | None = None
         self.number = self.began = self.seq = self.tries = 0
+        self.armed: int | None = None  # Its ARMED record, while the fate of its body is unknown.
         self.ending: Ending | None = None
         self.seen_at: int | None = None  # How many calls its scope had made on seeing it fail.
         self.inner: Scope | None = None

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from flowfn._concurrency import crew
 from flowfn._concurrency.signal import Pending, Signal
+from flowfn._engine.journal import Entry
 from flowfn._engine.step import Step
 from flowfn._model import clock, records
 from flowfn._model.records import Record
@@ -88,11 +89,20 @@ class Writer:
             )
         if step.scope.keeps_records:
             self._attempt.journal.apply(record)
+        self._queue(record)
+        return record
+
+    def excuse(self, entry: Entry, alias: bytes | None) -> None:
+        first, detail = entry.first, alias and json.dumps({"alias": alias.hex()})
+        record = Record(self.skip(), records.EXCUSED, first.step, first.scope, clock.current.now())
+        entry.apply(record := record._replace(detail=detail or None))
+        self._queue(record)
+
+    def _queue(self, record: Record) -> None:
         if self._durability is not None:
             self._batch.records.append(record)
             if self._durability == "async" and self._timer is None:
                 self._timer = crew.after(_BACKGROUND_DELAY, self.flush)
-        return record
 
     def also(self, effect: Transaction[None]) -> None:
         self._batch.effects.append(effect)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from flowfn._concurrency import crew
 from flowfn._concurrency.signal import Signal
 from flowfn._engine.host import Ending, Pause
+from flowfn._engine.patience import wait_at_most
 from flowfn._engine.step import CANCELLED, PAUSED, RUNNING, SETTLED, Step
 from flowfn._hosts.loops import is_on_loop_of, keep_pause_quiet, running_asyncio, running_host
 from flowfn._model.errors import UsageError
@@ -50,29 +51,32 @@ class Future(_Base[T]):
         self._step = step
 
     def result(self, timeout: float | None = None) -> T:
-        step = self._step
-        if not step.is_set and not self._gave_up:
-            step.scope.attempt.runner.block(step, timeout)
         value: T
-        value, error = self._take()
+        value, error = self._wait(timeout) or self._take()
         if error is not None:
             raise error
         return value
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if not self.done():
-            self._step.scope.attempt.runner.block(self._step, timeout)
-        error = self._take().error
-        if error is not None and (self._step.state is not SETTLED or self._gave_up):
+        timed_out = self._wait(timeout)
+        error = (timed_out or self._take()).error
+        if error is not None and (timed_out or self._step.state is not SETTLED or self._gave_up):
             raise error
         return error
+
+    def _wait(self, timeout: float | None) -> Ending | None:
+        step = self._step
+        if self._gave_up:
+            return None
+        if timeout is not None:
+            return wait_at_most(step, timeout)
+        step.scope.attempt.runner.block(step)
+        return None
 
     def _take(self) -> Ending:
         step = self._step
         if step.state is SETTLED and not self._gave_up:
             return step.take() or Ending()
-        if not self.done():
-            return Ending(error=concurrent.futures.TimeoutError())
         in_sync_pause = step.scope.paused and step.scope.gate is None
         if self.cancelled() and not in_sync_pause and running_asyncio() is not None:
             return Ending(error=self._make_cancelled_error())
@@ -200,7 +204,9 @@ class Future(_Base[T]):
         return f"<Future of {self._step.describe()}, {self._step.state.name.lower()}>"
 
     def __reduce__(self) -> Any:
-        raise TypeError("a task's future cannot be stored: take its result first")
+        raise TypeError(
+            "a task's future cannot be stored: write .result() or await to get its value"
+        )
 
 
 class _Callback:

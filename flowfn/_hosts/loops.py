@@ -29,6 +29,9 @@ class LoopHost(ABC):
     @abstractmethod
     def soon(self, callback: Callable[[], object]) -> None: ...
 
+    def unordered_task(self) -> object:
+        return None
+
     @abstractmethod
     def is_quiet(self) -> bool: ...
 

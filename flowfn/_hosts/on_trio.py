@@ -24,6 +24,12 @@ class TrioHost(LoopHost):
         with suppress(trio.RunFinishedError):
             self.token.run_sync_soon(callback)
 
+    def unordered_task(self) -> object:
+        try:
+            return trio.lowlevel.current_task()
+        except RuntimeError:  # The call comes from a worker thread.
+            return None
+
     def is_quiet(self) -> bool:
         return False  # trio does not tell which tasks of the present batch have yet to run.
 
