@@ -13,6 +13,7 @@ from flowfn._adapter.command import Command
 from flowfn._adapter.entrypoint import entrypoint
 from flowfn._adapter.flow import Flow
 from flowfn._api.checkpointers import Checkpointer, InMemorySaver, SqliteSaver
+from flowfn._api.drawing_runs import RunGraph
 from flowfn._api.inside import (
     current_step,
     get_stream_writer,
@@ -47,7 +48,7 @@ from flowfn._model.errors import (
     UnknownThread,
     UsageError,
 )
-from flowfn._model.outcome import CurrentStep, Interrupt, Outcome, StepInfo
+from flowfn._model.outcome import CurrentStep, Interrupt, Outcome, RunEvent, StepEvent, StepInfo
 from flowfn._model.policies import RetryPolicy
 
 __all__ = [
@@ -71,10 +72,13 @@ __all__ = [
     "ReplayMismatch",
     "RetryPolicy",
     "RunCancelled",
+    "RunEvent",
+    "RunGraph",
     "RunPaused",
     "SerializationError",
     "Serializer",
     "SqliteSaver",
+    "StepEvent",
     "StepInfo",
     "StorageError",
     "Task",

@@ -7,6 +7,7 @@ from flowfn._engine import waits
 from flowfn._engine.host import Ending, Pause
 from flowfn._engine.scope import Scope
 from flowfn._engine.spec import BUILT_IN, Spec
+from flowfn._engine.step import Step
 from flowfn._model import records
 
 NAME = BUILT_IN + "at_most_once"
