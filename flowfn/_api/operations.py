@@ -10,8 +10,10 @@ from typing import Any, TypeVar
 
 from flowfn._api import outcomes
 from flowfn._api.checkpointers import Checkpointer
+from flowfn._api.drawing_runs import RunGraph, run_graph
 from flowfn._api.inside import check_text
 from flowfn._api.program import Program
+from flowfn._api.watching import UNDER_WAY, Watcher, poll_delays
 from flowfn._codec.calls import Call
 from flowfn._concurrency.signal import Signal
 from flowfn._engine import answers, history, runs
@@ -29,15 +31,13 @@ from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import LimitExceeded, SerializationError, ThreadConflict, UsageError
 from flowfn._model.outcome import Outcome, StepInfo
 from flowfn._model.policies import IfUnfinished
-from flowfn._model.records import Run
+from flowfn._model.records import Run, Status, Wait
 from flowfn._savers.saver import Transaction
 from flowfn._savers.tables import Tables
 
 T = TypeVar("T")
 
 MAX_THREAD_ID_BYTES = 1024
-_UNDER_WAY = ("queued", "running", "crashed")
-_FIRST_POLL, _LAST_POLL = 0.005, 0.25
 
 
 def to_thread_id(given: object) -> str:
@@ -97,6 +97,18 @@ class Records:
         found: list[StepInfo] = await self.read(host, history.steps)
         return found
 
+    async def graph(self, host: Host, fold: bool = True) -> RunGraph:
+        async def look(tables: Tables, run: Run) -> tuple[history.History, Status, list[Wait]]:
+            waits = (await tables.open_waits([run.id]))[run.id]
+            return await history.load(tables, run), runs.status_of(run, await tables.now()), waits
+
+        return run_graph(*await self.read(host, look), fold=fold)
+
+    def watch(
+        self, after: str | None = None, follow: bool = False, timeout: Duration | None = None
+    ) -> Watcher:
+        return Watcher(self.checkpointer._saver, self.address, after, follow, timeout)
+
     async def runs(self, host: Host) -> list[Outcome[Any]]:
         async def look(tables: Tables, current: Run) -> list[Snapshot]:
             return await outcomes.listing(tables, await tables.runs(current.thread))
@@ -108,7 +120,7 @@ class Records:
     ) -> Snapshot:
         """Follow one run, by default the current one, until it has none of these statuses."""
         end = time.monotonic() + (float("inf") if timeout is None else timeout)
-        delay = _FIRST_POLL
+        delays = poll_delays()
 
         async def look(tables: Tables, current: Run) -> Snapshot:
             return await runs.snapshot(tables, (run and await tables.run(run.id)) or current)
@@ -118,8 +130,7 @@ class Records:
             run, left = snapshot.run, end - time.monotonic()
             if snapshot.status not in statuses or left <= 0:
                 return snapshot
-            await host.wait(Signal(), min(delay, left))
-            delay = min(1.5 * delay, _LAST_POLL)
+            await host.wait(Signal(), min(next(delays), left))
 
     async def answer(self, host: Host, given: Sequence[Answer]) -> Outcome[Any]:
         codec = self.checkpointer._codec
@@ -129,8 +140,8 @@ class Records:
 
     async def wait(self, host: Host, timeout: Duration | None) -> Outcome[Any]:
         seconds = None if timeout is None else to_seconds(timeout, "timeout=")
-        snapshot = await self.wait_while(host, _UNDER_WAY, seconds)
-        if snapshot.status in _UNDER_WAY:
+        snapshot = await self.wait_while(host, UNDER_WAY, seconds)
+        if snapshot.status in UNDER_WAY:
             advice = "" if snapshot.status == "running" else " Is a worker running?"
             thread, status = self.address.thread, snapshot.status
             raise TimeoutError(f"Thread {thread!r} is still {status} after {seconds} s.{advice}")
