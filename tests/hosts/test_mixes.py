@@ -1,6 +1,7 @@
 """Sync and async flows, tasks and callers, in every mix."""
 
 import asyncio
+import concurrent.futures
 import contextvars
 import threading
 
@@ -240,3 +241,13 @@ def test_a_loop_that_shuts_down_leaves_the_run_resumable(saver, flow_kind, neste
 
     assert asyncio.run(main()).cancelled()
     assert thread.run().value == "done"
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_loop_may_end_before_a_task_outside_a_flow_has_begun(loop):
+    async def main():
+        return task(anyio.sleep_forever)()
+
+    for _ in range(100):  # trio shuffles the order in which its tasks run.
+        future = on_loop(loop, main)
+        assert concurrent.futures.wait([future], PATIENCE).done
