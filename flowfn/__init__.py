@@ -12,6 +12,7 @@ For tests:      flowfn.testing
 from flowfn._adapter.command import Command
 from flowfn._adapter.entrypoint import entrypoint
 from flowfn._adapter.flow import Flow
+from flowfn._adapter.state_types import PregelTask, StateSnapshot
 from flowfn._api.checkpointers import Checkpointer, InMemorySaver, SqliteSaver
 from flowfn._api.drawing_runs import RunGraph
 from flowfn._api.inside import (
@@ -69,6 +70,7 @@ __all__ = [
     "LimitExceeded",
     "Outcome",
     "PickleSerializer",
+    "PregelTask",
     "ReplayMismatch",
     "RetryPolicy",
     "RunCancelled",
@@ -78,6 +80,7 @@ __all__ = [
     "SerializationError",
     "Serializer",
     "SqliteSaver",
+    "StateSnapshot",
     "StepEvent",
     "StepInfo",
     "StorageError",

@@ -57,8 +57,7 @@ def from_report(report: Report) -> Outcome[Any]:
     value, error = report.ending or (None, None)
     if error is not None:
         raise Raised(error)
-    asks = sorted(report.asks, key=lambda ask: (ask.wait.began, ask.step.number))
-    asked = tuple(ask.interrupt for ask in asks if ask.interrupt)
+    asked = tuple(ask.interrupt for ask in report.asks if ask.interrupt)
     return Outcome(report.snapshot.run, report.snapshot.status, lambda: value, lambda: asked)
 
 

@@ -131,7 +131,11 @@ class Attempt:
             self.close()
         if self.error is None and root.state is SETTLED and root.ending is not None:
             return root.ending, []
-        return Ending(error=self.error or Pause()), root.asks or []
+        asks = root.asks or []
+        # Which of two parallel tasks asks first is a race. They are listed in the order of calls.
+        for ask, place in zip(asks, sorted(ask.wait.began for ask in asks), strict=True):
+            ask.wait.began = place
+        return Ending(error=self.error or Pause()), asks
 
     def close(self) -> None:
         with self.lock:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
+from operator import itemgetter
 
 from flowfn._concurrency.signal import Signal
 from flowfn._engine import mismatch, waits
@@ -108,10 +109,10 @@ def _idle_signal(scope: Scope) -> Signal | None:
 
 def _conclude(scope: Scope, ending: Ending, failure: Exception | None) -> Ending:
     paused = failure is None and (scope.paused or bool(scope.parked))
-    asks = list(scope.asks)
+    asks_by_call = [(ask.step.began, [ask]) for ask in scope.asks]
     scope.paused = scope.paused or paused
     for step in [*scope.parked, *scope.held]:
-        asks += step.asks or ()
+        asks_by_call.append((step.began, step.asks or []))
         scope.drop(step)
     if failure is not None or paused:
         _excuse_unclaimed(scope)
@@ -119,6 +120,7 @@ def _conclude(scope: Scope, ending: Ending, failure: Exception | None) -> Ending
         reopen_setbacks(scope, failure)
         return Ending(error=failure)
     if paused:
+        asks = [ask for _, asked in sorted(asks_by_call, key=itemgetter(0)) for ask in asked]
         if scope.cut_short:  # What it has not claimed may belong to the cancelled branches.
             asks += waits.unreached(scope)
         elif not scope.abandoned:

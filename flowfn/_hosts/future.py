@@ -204,9 +204,7 @@ class Future(_Base[T]):
         return f"<Future of {self._step.describe()}, {self._step.state.name.lower()}>"
 
     def __reduce__(self) -> Any:
-        raise TypeError(
-            "a task's future cannot be stored: write .result() or await to get its value"
-        )
+        raise TypeError("write .result() or await, to get the task's value")
 
 
 class _Callback:

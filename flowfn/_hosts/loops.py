@@ -36,8 +36,13 @@ class LoopHost(ABC):
     def is_quiet(self) -> bool: ...
 
     @abstractmethod
-    def spawn(self, work: Callable[[], Awaitable[None]], context: Context) -> None:
-        """Start a task that no caller's cancellation reaches. Any thread may ask."""
+    def spawn(
+        self, work: Callable[[], Awaitable[None]], context: Context, too_late: Callable[[], object]
+    ) -> None:
+        """Start a task that no caller's cancellation reaches, unless the loop is shutting down.
+
+        Any thread may ask.
+        """
 
     @abstractmethod
     async def wait(

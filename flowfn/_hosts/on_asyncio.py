@@ -38,7 +38,9 @@ class AsyncioHost(LoopHost):
     def is_quiet(self) -> bool:
         return not getattr(self.token, "_ready", True)
 
-    def spawn(self, work: Callable[[], Awaitable[None]], context: Context) -> None:
+    def spawn(
+        self, work: Callable[[], Awaitable[None]], context: Context, too_late: Callable[[], object]
+    ) -> None:
         async def run() -> None:
             try:
                 with suppress(asyncio.CancelledError):
@@ -55,6 +57,8 @@ class AsyncioHost(LoopHost):
 
         if asyncio._get_running_loop() is self.token:
             context.run(start)
+        elif self.token.is_closed():
+            too_late()
         else:
             self.soon(start, context)
 
@@ -129,7 +133,7 @@ class AsyncioHost(LoopHost):
                 pending.error = error
             pending.set()
 
-        self.spawn(work, copy_context())
+        self.spawn(work, copy_context(), pending.set)
         await self.wait(pending, shield=True)
         return pending.result()
 

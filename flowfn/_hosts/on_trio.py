@@ -33,8 +33,19 @@ class TrioHost(LoopHost):
     def is_quiet(self) -> bool:
         return False  # trio does not tell which tasks of the present batch have yet to run.
 
-    def spawn(self, work: Callable[[], Awaitable[None]], context: Context) -> None:
-        self.soon(lambda: trio.lowlevel.spawn_system_task(work, context=context))
+    def spawn(
+        self, work: Callable[[], Awaitable[None]], context: Context, too_late: Callable[[], object]
+    ) -> None:
+        def start() -> None:
+            try:
+                trio.lowlevel.spawn_system_task(work, context=context)
+            except RuntimeError:
+                too_late()
+
+        try:
+            self.token.run_sync_soon(start)
+        except trio.RunFinishedError:
+            too_late()
 
     async def wait(
         self, signal: Signal, timeout: float | None = None, *, shield: bool = False

@@ -229,7 +229,13 @@ class Runner:
 
         step.place = host.token
         step.scope.count_loose_end(1)
-        host.spawn(run, step.context)
+        host.spawn(run, step.context, partial(self._lose_loop, step))
+
+    def _lose_loop(self, step: Step) -> None:
+        step.scope.attempt.abort(
+            UsageError(f"The event loop ended before {step.describe()} began.")
+        )
+        step.scope.count_loose_end(-1)
 
     def _loop_for(self, scope: Scope) -> LoopHost:
         """The nearest loop that no sync body on the way to it is blocking."""

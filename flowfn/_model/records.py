@@ -69,6 +69,7 @@ class Run:
     parent: int | None = None  # The run whose saved value is this one's `previous`.
     is_continuation: bool = False  # It was begun by `continue_as_new`, and has its origin's call.
     notes: str | None = None  # JSON that belongs to whoever started the run.
+    depth: int = 0  # How many starts and ends of runs lead up to it, on its branch.
     id: int = 0
 
     @property
