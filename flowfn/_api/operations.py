@@ -181,6 +181,7 @@ class Operations(Records):
     receiver: tuple[Any, ...] = ()
     settings: Settings = field(default_factory=Settings)
     if_unfinished: IfUnfinished = "error"
+    notes: str | None = None
     on_attempt: Callable[[Attempt], object] | None = None
 
     def lease(self) -> Lease:
@@ -212,6 +213,7 @@ class Operations(Records):
     async def start(self, host: Host, arguments: Arguments) -> Outcome[Any]:
         call = self.program.identify(self.receiver, arguments)
         new = self.program.new_run(self.checkpointer._codec, call, arguments, must_store=True)
+        new = replace(new, notes=self.notes)
         with self.lease() as lease:
             taken = await self.write(
                 host,

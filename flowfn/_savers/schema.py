@@ -42,7 +42,7 @@ CREATE TABLE flowfn_runs (
     call {blob} NOT NULL, args TEXT NOT NULL, created {real} NOT NULL, updated {real} NOT NULL,
     status TEXT NOT NULL, is_current BIGINT NOT NULL, labels TEXT NOT NULL, summary TEXT,
     token TEXT, holder TEXT, due {real}, wake_at {real}, crashes BIGINT NOT NULL, parent BIGINT,
-    is_continuation BIGINT NOT NULL, notes TEXT);
+    is_continuation BIGINT NOT NULL, notes TEXT, depth BIGINT NOT NULL);
 CREATE INDEX flowfn_runs_by_thread ON flowfn_runs (thread, is_current, id);
 CREATE INDEX flowfn_runs_in_line ON flowfn_runs (thread, is_current, status, id)
     WHERE status = 'queued';
@@ -55,6 +55,7 @@ CREATE TABLE flowfn_journal (
 
 CREATE TABLE flowfn_results (
     run {integer_key}, value {blob} NOT NULL, saved {blob}, base BIGINT);
+CREATE INDEX flowfn_results_by_base ON flowfn_results (base) WHERE base IS NOT NULL;
 
 CREATE TABLE flowfn_waits (
     run BIGINT NOT NULL, id TEXT NOT NULL, step {blob} NOT NULL, began BIGINT NOT NULL,
