@@ -54,8 +54,8 @@ def test_other_callables_can_be_flows(saver, form):
         def __call__(this, item):
             return item, interrupt("Sure?")
 
-        @classmethod
         @decorate
+        @classmethod
         def of_class(cls, item):
             return item, interrupt("Sure?")
 

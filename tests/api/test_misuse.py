@@ -59,7 +59,6 @@ def stored(x):
         (lambda: entrypoint()(agenerator), r"@entrypoint.*Return a list"),
         (lambda: task("quote"), r"@task\(name='quote'\)"),
         (lambda: entrypoint("runs.db"), r"@entrypoint\(checkpointer='runs.db'\)"),
-        (lambda: task(staticmethod(abs)), "@staticmethod above @task"),
         (lambda: task(abs, name=""), "name="),
         (lambda: task(abs, timeout="1s"), "seconds or a timedelta"),
         (lambda: task(abs, timeout=-1), "not negative"),

@@ -94,8 +94,8 @@ def test_any_callable_is_recorded_and_replayed(saver, form, inline):
         def method(self, x):
             return add(x, self.amount)
 
-        @classmethod
         @decorate
+        @classmethod
         def of_class(cls, x):
             return add(x, cls.amount)
 
@@ -139,6 +139,18 @@ async def test_async_callables_are_awaited(form):
 )
 def test_built_ins_can_be_tasks(saver, fn, argument, value):
     assert replayed(saver, lambda: task(fn)(argument).result())[0] == value
+
+
+def test_classmethod_may_also_go_above_the_decorator(saver):
+    class Adder:
+        amount = 10
+
+        @classmethod
+        @task
+        def add(cls, x):
+            return x + cls.amount
+
+    assert replayed(saver, lambda: Adder.add(1).result())[0] == 11
 
 
 def test_methods_of_different_objects_keep_their_own_results(saver):
