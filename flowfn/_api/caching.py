@@ -55,7 +55,6 @@ async def clear_cache(host: Host, cache: Any, spec: Spec) -> None:
 
 class _Caching:
     def __init__(self, spec: Spec, policy: CachePolicy) -> None:
-        self._fn = spec.fn
         self._policy = policy
         self._namespace = namespace_of(spec)
         self._version = version_of(spec.fn)
@@ -77,18 +76,19 @@ class _Caching:
         if (hit := await _look_up(scope, cache, key)) is not None:
             scope.step.note("cached", True)
             return hit
+        unread = _unread_messages(scope)
         ending = await proceed()
-        if ending.error is None and not _changed_its_arguments(scope, ending):
+        may_have_received = unread != _unread_messages(scope)
+        if ending.error is None and not (may_have_received or _changed_arguments(scope, ending)):
             await self._keep(scope, cache, key, ending)
         return ending
 
     def _applies(self, scope: Scope) -> bool:
         attempt = scope.attempt
         only_replays = attempt.stores and attempt.lease is None
-        is_faked = scope.step.spec.fn is not self._fn
         # A step that is continued must use its own records and answers, and its result is its own.
         is_continued = bool(attempt.journal.scopes.get(scope.key))
-        return not (only_replays or is_faked or is_continued)
+        return not (only_replays or is_continued)
 
     async def _keep(self, scope: Scope, cache: BaseCache, key: FullKey, ending: Ending) -> None:
         try:
@@ -106,6 +106,11 @@ async def _look_up(scope: Scope, cache: BaseCache, key: FullKey) -> Ending | Non
     return Ending(found[key]) if key in found else None
 
 
-def _changed_its_arguments(scope: Scope, ending: Ending) -> bool:
+def _unread_messages(scope: Scope) -> int:
+    with scope.attempt.lock:
+        return sum(map(len, scope.attempt.mail.messages.values()))
+
+
+def _changed_arguments(scope: Scope, ending: Ending) -> bool:
     call = scope.step.call
     return call is not None and call.watches and bool(call.changed(ending.value))

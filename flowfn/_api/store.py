@@ -170,6 +170,7 @@ class BaseStore(ABC):
 
     def __flowfn_key__(self) -> None:
         """As an argument of a task, a store does not count by what it holds."""
+        return None  # noqa: RET501
 
 
 def _if_given(ttl: Minutes) -> dict[str, Minutes]:

@@ -21,7 +21,9 @@ from flowfn._model.errors import ReplayMismatch, UsageError
 from flowfn._model.policies import OnMismatch
 
 _METHODS = ("put", "get", "search", "delete", "list_namespaces")
-_KEYS_PUT = "store keys"
+
+Target = tuple[Any, ...]
+"""A call's namespace and its key, as far as it has them."""
 
 
 def recorded(store: Any) -> BaseStore | None:
@@ -30,7 +32,8 @@ def recorded(store: Any) -> BaseStore | None:
         return store
     if isinstance(store, type) or not all(hasattr(store, method) for method in _METHODS):
         raise UsageError(
-            f"store= takes a store, such as InMemoryStore() or SqliteStore('runs.db'), not {store!r}."
+            "store= takes a store, such as InMemoryStore() or SqliteStore('runs.db'), "
+            f"not {store!r}."
         )
     return RecordedStore(store)
 
@@ -43,15 +46,17 @@ class RecordedStore(BaseStore):
         call = getattr(self._store, method)
         if (scope := _flow_body()) is None:
             return _as_ours(call(*args, **options))
-        spec = _spec_for(scope, method)
-        return _checked(scope, method, args, steps.call(spec, (call, *args), options))
+        spec, keys = _spec_for(scope, method), _keys_of(scope)
+        args = keys.as_first_put(args)
+        return keys.accept(method, args, steps.call(spec, (call, *args), options))
 
     async def _acall(self, method: str, /, *args: Any, **options: Any) -> Any:
         call = getattr(self._store, "a" + method)
         if (scope := _flow_body()) is None:
             return _as_ours(await call(*args, **options))
-        spec = _spec_for(scope, "a" + method)
-        return _checked(scope, method, args, await steps.call(spec, (call, *args), options))
+        spec, keys = _spec_for(scope, "a" + method), _keys_of(scope)
+        args = keys.as_first_put(args)
+        return keys.accept(method, args, await steps.call(spec, (call, *args), options))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -85,9 +90,9 @@ def _as_ours(result: Any) -> Any:
     return kind(**{field.name: getattr(result, field.name) for field in fields(kind)})
 
 
-def _target(args: tuple[Any, ...]) -> list[list[str]]:
-    """A call's namespace and its key, as far as it has them."""
-    return [list(map(str, arg if isinstance(arg, tuple | list) else [arg])) for arg in args[:2]]
+def _target(args: tuple[Any, ...]) -> Target:
+    namespace = [tuple(map(str, a)) if isinstance(a, tuple | list) else str(a) for a in args[:1]]
+    return (*namespace, *map(str, args[1:2]))
 
 
 def _perform(call: Any, /, *args: Any, **options: Any) -> Any:
@@ -145,27 +150,47 @@ def _is_in_branch(scope: Scope, frame: FrameType | None) -> bool:
     return True
 
 
-def _checked(scope: Scope, method: str, args: tuple[Any, ...], record: Any) -> Any:
-    """Order may pair a call with a record only if it is about the same thing.
+class _Keys:
+    """The keys that a body has made up anew in this attempt, and those that it put at first."""
 
-    A key may differ if this body has put it, as it may have been made up.
-    """
-    (then, result), now = record, _target(args)
-    renamed: dict[str, Any] = scope.memo.setdefault(_KEYS_PUT, {})
-    if method == "put" and then[0] == now[0] and then != now:
-        renamed[repr(now)] = then
-    if then not in (now, renamed.get(repr(now))) and _choice(scope) != "reuse":
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._first: dict[Target, str] = {}
+        self._replaced: dict[Target, Target] = {}
+        self._used: set[Target] = set()
+
+    def as_first_put(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        target = _target(args)
+        if target in self._replaced:  # The old key is still in use, so the new one was no stand-in.
+            self._refuse("put", target, self._replaced[target])
+        return (args[0], self._first[target], *args[2:]) if target in self._first else args
+
+    def accept(self, method: str, args: tuple[Any, ...], record: tuple[Target, Any]) -> Any:
+        """Order may pair a call with a record only if both are about the same thing."""
+        (then, result), now = record, _target(args)
+        if then != now and _choice(self._scope) != "reuse":
+            if method != "put" or then[0] != now[0] or now in self._used:
+                self._refuse(method, then, now)
+            self._first[now], self._replaced[then] = then[1], now
+        self._used.add(now)
+        return result
+
+    def _refuse(self, method: str, then: Target, now: Target) -> None:
+        scope = self._scope
         scope.halt(
             ReplayMismatch(
-                f"{scope.attempt.about} recorded store.{method}({_show(then)}), but "
-                f"{scope.step.spec.label}() now calls store.{method}({_show(now)}) in its place. "
-                "The run is unharmed. If the call is new, put it under flowfn.patched(), or resume "
-                'with on_mismatch="run". If it is made up by chance, use flowfn.uuid().'
+                f"{scope.attempt.about} recorded {_show(method, then)}, but "
+                f"{scope.step.spec.label}() now calls {_show(method, now)} in its place. The run "
+                'is unharmed. To make it as a new call, resume with on_mismatch="run". If a name '
+                "comes from chance, take it from flowfn.uuid()."
             )
         )
-    return result
 
 
-def _show(target: list[list[str]]) -> str:
-    namespace, *key = target
-    return ", ".join([repr(tuple(namespace)), *(repr(part[0]) for part in key)])
+def _keys_of(scope: Scope) -> _Keys:
+    keys: _Keys = scope.memo.setdefault(_Keys, _Keys(scope))
+    return keys
+
+
+def _show(method: str, target: Target) -> str:
+    return f"store.{method}({', '.join(map(repr, target))})"

@@ -1,0 +1,210 @@
+"""What a store does, written once for sync and async callers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from functools import partial
+from itertools import takewhile
+from typing import Any
+
+from flowfn._api.checkpointers import Checkpointer
+from flowfn._api.inside import NOTHING
+from flowfn._api.store import Fields, InvalidNamespaceError, Item, Minutes, SearchItem
+from flowfn._api.store_filters import starts_with, to_test
+from flowfn._api.store_index import Index, Vector, score
+from flowfn._engine.host import Host, commit
+from flowfn._model import clock
+from flowfn._model.errors import SerializationError, UsageError
+from flowfn._model.outcome import to_datetime
+from flowfn._savers import store_items
+from flowfn._savers.namespaces import Namespace, seal
+from flowfn._savers.store_items import Cursor, Row
+
+_ROWS_PER_READ = 200
+
+Found = tuple[Row, float | None]
+
+
+class StoreOperations:
+    def __init__(
+        self,
+        checkpointer: Checkpointer,
+        index: Mapping[str, Any] | None,
+        ttl: Mapping[str, Any] | None,
+    ) -> None:
+        if not isinstance(ttl, Mapping | None):
+            raise UsageError(f'ttl= on a store takes {{"default_ttl": minutes}}, not {ttl!r}.')
+        self._saver, self._codec = checkpointer._saver, checkpointer._codec
+        self._index = None if index is None else Index(index)
+        self._default_ttl = _to_seconds((ttl or {}).get("default_ttl"))
+        self._refresh_on_read = (ttl or {}).get("refresh_on_read", True)
+
+    async def put(
+        self,
+        host: Host,
+        namespace: Namespace,
+        key: str,
+        value: Mapping[str, Any] | None,
+        *,
+        index: Fields,
+        ttl: Minutes = NOTHING,
+    ) -> None:
+        namespace, key = _writable(namespace), str(key)
+        if value is None:
+            return await self.delete(host, namespace, key)
+        if not isinstance(value, Mapping):
+            raise UsageError(
+                f"A store's values are dicts, not {type(value).__name__}. Put {{'text': value}}."
+            )
+        seconds = self._default_ttl if ttl is NOTHING else _to_seconds(ttl)
+        try:
+            data = self._codec.dump(dict(value), seal(b"store", namespace, key))
+        except SerializationError as error:
+            raise SerializationError(f"The item {key!r} in {namespace!r}: {error}.") from error
+        vectors = None if self._index is None else await self._index.vectors(host, value, index)
+        now = clock.current.now()
+        row = Row(0, namespace, key, now, now, seconds, data, vectors)
+        await commit(host, self._saver, lambda tables: store_items.put(tables, row))
+
+    async def get(
+        self, host: Host, namespace: Namespace, key: str, *, refresh_ttl: bool | None
+    ) -> Item | None:
+        place, now = (_labels(namespace), str(key)), clock.current.now()
+        row = await host.read(self._saver, lambda tables: store_items.get(tables, *place, now))
+        if row is None:
+            return None
+        await self._refresh(host, [row], refresh_ttl)
+        return Item(**self._fields(row))
+
+    async def delete(self, host: Host, namespace: Namespace, key: str) -> None:
+        place = _labels(namespace), str(key)
+        await commit(host, self._saver, lambda tables: store_items.delete(tables, *place))
+
+    async def search(
+        self,
+        host: Host,
+        prefix: Namespace,
+        *,
+        query: str | None,
+        filter: Mapping[str, Any] | None,
+        limit: int,
+        offset: int,
+        refresh_ttl: bool | None,
+    ) -> list[SearchItem]:
+        _check_counts(limit=limit, offset=offset)
+        if not isinstance(filter, Mapping | None):
+            raise UsageError(f"filter= takes a dict, such as {{'kind': 'note'}}, not {filter!r}.")
+        prefix, test = _labels(prefix), to_test(filter)
+        passes = (lambda row: test(self._value(row))) if filter else None
+        vector = await self._index.query(host, query) if query and self._index else None
+        found = (await self._best(host, prefix, passes, vector, offset + limit))[offset:]
+        await self._refresh(host, [row for row, _ in found], refresh_ttl)
+        return [SearchItem(**self._fields(row), score=nearness) for row, nearness in found]
+
+    async def _best(
+        self,
+        host: Host,
+        prefix: Namespace,
+        passes: Callable[[Row], bool] | None,
+        query: Vector | None,
+        count: int,
+    ) -> list[Found]:
+        """Read in pages, to bound the memory and to keep no writer waiting."""
+        among, now = await self._namespaces(host, prefix), clock.current.now()
+        size = _ROWS_PER_READ if query or passes else min(count, _ROWS_PER_READ)
+        best: list[Found] = []
+        cursor = Cursor()
+        while cursor.position < len(among) and (query or len(best) < count):
+            read = partial(store_items.page, among=among, cursor=cursor, size=size, now=now)
+            rows, cursor = await host.read(self._saver, partial(read, with_vectors=bool(query)))
+            best += [
+                (row._replace(vectors=None), score(query, row.vectors) if query else None)
+                for row in rows
+                if passes is None or passes(row)
+            ]
+            if query:
+                best.sort(key=lambda found: (found[1] is None, -(found[1] or 0)))
+            del best[count:]
+        return best
+
+    async def list_namespaces(
+        self,
+        host: Host,
+        *,
+        prefix: Namespace | None,
+        suffix: Namespace | None,
+        max_depth: int | None,
+        limit: int,
+        offset: int,
+    ) -> list[Namespace]:
+        _check_counts(limit=limit, offset=offset, max_depth=max_depth or 0)
+        prefix, suffix = _labels(prefix or ()), _labels(suffix or ())
+        known = tuple(takewhile(lambda label: label != "*", prefix))
+        matches = {
+            namespace[:max_depth]
+            for namespace in await self._namespaces(host, known)
+            if starts_with(namespace, prefix) and starts_with(namespace[::-1], suffix[::-1])
+        }
+        return sorted(matches)[offset : offset + limit]
+
+    async def sweep_ttl(self, host: Host) -> int:
+        now = clock.current.now()
+        return await commit(host, self._saver, lambda tables: store_items.sweep(tables, now))
+
+    async def _namespaces(self, host: Host, prefix: Namespace) -> list[Namespace]:
+        read = partial(store_items.namespaces, prefix=prefix, now=clock.current.now())
+        return await host.read(self._saver, read)
+
+    async def _refresh(self, host: Host, rows: list[Row], wanted: bool | None) -> None:
+        ids, now = [row.id for row in rows if row.ttl is not None], clock.current.now()
+        if ids and (self._refresh_on_read if wanted is None else wanted):
+            await commit(host, self._saver, lambda tables: store_items.refresh(tables, ids, now))
+
+    def _value(self, row: Row) -> Any:
+        try:
+            return self._codec.load(row.value, seal(b"store", row.namespace, row.key))
+        except SerializationError as error:
+            raise SerializationError(
+                f"The item {row.key!r} in {row.namespace!r}: {error}. Put it again, or delete it."
+            ) from error
+
+    def _fields(self, row: Row) -> dict[str, Any]:
+        times = {"created_at": to_datetime(row.created), "updated_at": to_datetime(row.updated)}
+        return {"namespace": row.namespace, "key": row.key, "value": self._value(row), **times}
+
+
+def _labels(namespace: Namespace) -> Namespace:
+    is_sequence = isinstance(namespace, tuple | list)
+    if not is_sequence or not all(isinstance(label, str) for label in namespace):
+        raise InvalidNamespaceError(
+            f"A namespace is a tuple of text, such as ('users', '17') or ('notes',), not "
+            f"{namespace!r}."
+        )
+    return tuple(namespace)
+
+
+def _writable(namespace: Namespace) -> Namespace:
+    labels = _labels(namespace)
+    if not labels or not all(labels):
+        raise InvalidNamespaceError(
+            f"A namespace needs at least one label, and none may be empty, but it is {labels!r}."
+        )
+    return labels
+
+
+def _check_counts(**counts: int) -> None:
+    for name, count in counts.items():
+        if not isinstance(count, int) or count < 0:
+            raise UsageError(f"{name}= takes a whole number that is not negative, not {count!r}.")
+
+
+def _to_seconds(ttl: Minutes) -> float | None:
+    if ttl is None:
+        return None
+    try:
+        return clock.to_seconds(ttl, "ttl") * (1 if isinstance(ttl, timedelta) else 60)
+    except UsageError:
+        raise UsageError(
+            f"A store's ttl is minutes or a timedelta, finite and not negative, not {ttl!r}."
+        ) from None
