@@ -13,6 +13,8 @@ from flowfn._adapter.command import Command
 from flowfn._adapter.entrypoint import entrypoint
 from flowfn._adapter.flow import Flow
 from flowfn._adapter.state_types import PregelTask, StateSnapshot
+from flowfn._api.caches import BaseCache, DatabaseCache, InMemoryCache, SqliteCache
+from flowfn._api.caching import CachePolicy
 from flowfn._api.checkpointers import Checkpointer, InMemorySaver, SqliteSaver
 from flowfn._api.drawing_runs import RunGraph
 from flowfn._api.inside import (
@@ -26,6 +28,8 @@ from flowfn._api.inside import (
     uuid,
 )
 from flowfn._api.order import as_completed, race
+from flowfn._api.store import BaseStore, InvalidNamespaceError, Item, SearchItem
+from flowfn._api.stores import DatabaseStore, InMemoryStore, SqliteStore
 from flowfn._api.task import Task, task
 from flowfn._api.thread import Thread
 from flowfn._codec.serializers import JsonSerializer, PickleSerializer, Serializer
@@ -53,18 +57,27 @@ from flowfn._model.outcome import CurrentStep, Interrupt, Outcome, RunEvent, Ste
 from flowfn._model.policies import RetryPolicy
 
 __all__ = [
+    "BaseCache",
+    "BaseStore",
+    "CachePolicy",
     "Checkpointer",
     "Command",
     "CurrentStep",
+    "DatabaseCache",
+    "DatabaseStore",
     "Flow",
     "FlowError",
     "FlowWarning",
     "Future",
+    "InMemoryCache",
     "InMemorySaver",
+    "InMemoryStore",
     "Interrupt",
     "InterruptClosed",
     "InterruptTimeout",
     "InvalidAnswer",
+    "InvalidNamespaceError",
+    "Item",
     "JsonSerializer",
     "LeaseLost",
     "LimitExceeded",
@@ -77,9 +90,12 @@ __all__ = [
     "RunEvent",
     "RunGraph",
     "RunPaused",
+    "SearchItem",
     "SerializationError",
     "Serializer",
+    "SqliteCache",
     "SqliteSaver",
+    "SqliteStore",
     "StateSnapshot",
     "StepEvent",
     "StepInfo",

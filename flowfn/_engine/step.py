@@ -136,7 +136,8 @@ class Step(Signal):
             value, error = ending or (None, None)
             asked = tuple(ask.interrupt for ask in self.asks or () if ask.interrupt)
             call = self.path(), self.tries + 1, self.args, self.kwargs
-            event = Event(kind, *call, value, error, asked, self.site)
+            cached = "cached" in (self.detail or ())
+            event = Event(kind, *call, value, error, asked, self.site, cached)
             for listener in listeners:
                 listener(event)
 

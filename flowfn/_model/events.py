@@ -38,6 +38,7 @@ class Event:
     error: BaseException | None = None
     interrupts: tuple[Interrupt, ...] = ()
     site: tuple[str, int] | None = None  # The file and line of the call.
+    cached: bool = False
 
 
 Listener = Callable[[Event], None]
