@@ -20,5 +20,10 @@ class StateMethods(BaseFlow[P, T, R]):
     """`get_state`, `get_state_history` and `update_state`."""
 
 
-async def travel(host: Host, operations: Operations, config: Config, input: Any) -> None:
+async def travel(host: Host, operations: Operations, config: Config, input: Any) -> Any:
     """Make the thread's current run the branch from the config's checkpoint, if it names one."""
+    return input
+
+
+def notes_of(config: Config) -> str | None:
+    return None

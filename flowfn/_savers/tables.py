@@ -18,10 +18,10 @@ from flowfn._model.records import (
     VOIDED,
     Message,
     Record,
-    Result,
     Run,
     Wait,
 )
+from flowfn._savers.results import ResultsTable
 from flowfn._savers.schema import Connection
 
 T = TypeVar("T")
@@ -83,13 +83,12 @@ def fits_one_statement(records: Sequence[Record]) -> bool:
     return len(records) <= _ROWS_PER_INSERT
 
 
-class Tables:
+class Tables(ResultsTable):
     """The saver contract: what one transaction can do."""
 
     def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
         self.dialect = connection.dialect
-        self.rows = connection.rows
-        self.change = connection.change
 
     async def now(self) -> float:
         """The clock that leases go by."""
@@ -119,6 +118,11 @@ class Tables:
 
     async def runs(self, thread: str) -> list[Run]:
         return await self.select_runs("thread = ? ORDER BY id", [thread])
+
+    async def runs_before(self, run: Run, limit: int) -> list[Run]:
+        """The thread's earlier runs, newest first."""
+        where = "thread = ? AND is_current = 0 AND id < ? ORDER BY id DESC LIMIT ?"
+        return await self.select_runs(where, [run.thread, run.id, limit])
 
     async def current_runs(
         self,
@@ -177,12 +181,17 @@ class Tables:
         return bool(await self.change(sql, [until, run, token]))
 
     async def delete_thread(self, thread: str) -> None:
-        for (run,) in await self.rows("SELECT id FROM flowfn_runs WHERE thread = ?", [thread]):
-            await self.change("DELETE FROM flowfn_journal WHERE place BETWEEN ? AND ?", _span(run))
-            await self.change("DELETE FROM flowfn_waits WHERE run = ?", [run])
-            await self.change("DELETE FROM flowfn_results WHERE run = ?", [run])
+        sql = "SELECT id FROM flowfn_runs WHERE thread = ? ORDER BY id"
+        for (run,) in await self.rows(sql, [thread]):
+            await self.delete_run(run)
         await self.change("DELETE FROM flowfn_messages WHERE thread = ?", [thread])
-        await self.change("DELETE FROM flowfn_runs WHERE thread = ?", [thread])
+
+    async def delete_run(self, run: int) -> None:
+        """Delete several oldest first: then no result has to be made whole again."""
+        await self.change("DELETE FROM flowfn_journal WHERE place BETWEEN ? AND ?", _span(run))
+        await self.change("DELETE FROM flowfn_waits WHERE run = ?", [run])
+        await self.drop_result(run)
+        await self.change("DELETE FROM flowfn_runs WHERE id = ?", [run])
 
     # Journals
 
@@ -236,19 +245,6 @@ class Tables:
     async def input(self, run: int) -> bytes | None:
         found = await self.rows("SELECT value FROM flowfn_journal WHERE place = ?", _span(run)[:1])
         return found[0][0] if found else None
-
-    # Results
-
-    async def result(self, run: int) -> Result | None:
-        found = await self.rows("SELECT value, saved FROM flowfn_results WHERE run = ?", [run])
-        return Result(*found[0]) if found else None
-
-    async def set_result(self, run: Run, result: Result) -> None:
-        await self.change(
-            "INSERT INTO flowfn_results VALUES (?, ?, ?, NULL) ON CONFLICT (run) "
-            "DO UPDATE SET value = excluded.value, saved = excluded.saved",
-            [run.id, *result],
-        )
 
     # Waits
 
