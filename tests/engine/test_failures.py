@@ -133,7 +133,8 @@ async def test_another_branch_going_on_is_not_acting_on_a_failure(flow, ran):
     assert (await main.thread("t").arun()).value == [["bad"], ["a", "b", "c"]]
 
 
-async def test_a_branch_that_goes_on_during_cleanup_is_not_acting_on_a_failure(flow, step):
+async def test_any_branchs_step_after_a_failure_was_seen_acts_on_it(flow, step):
+    """One branch may compensate for another."""
     bad, work, unwinding = step("bad", OSError()), task(lambda name: name), asyncio.Event()
 
     async def other():
@@ -149,8 +150,11 @@ async def test_a_branch_that_goes_on_during_cleanup_is_not_acting_on_a_failure(f
             unwinding.set()
             await branch
 
-    with pytest.raises(OSError):
-        await main.thread("t").arun()
+    for _ in range(2):
+        with pytest.raises(OSError) as raised:
+            await main.thread("t").arun()
+        assert "redo(" in raised.value.__notes__[0]
+    await main.thread("t").aredo(failed=True)
     assert (await main.thread("t").arun()).value == "bad"
 
 

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from uuid import UUID
 
 import pytest
+import trio
 from sqlalchemy import create_engine, select
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
@@ -171,23 +172,42 @@ def test_the_clock_and_chance_are_recorded(replayed, ran, draw, kind):
     assert first != second
 
 
-def test_branches_keep_the_uuids_that_they_begin_with(flow, on_loop):
-    """trio starts the branches of a group in a random order."""
+async def draw_id():
+    return flowfn.uuid()
 
-    async def branch():
-        return flowfn.uuid()
+
+async def draw_id_in_a_task(branch):
+    return await task(draw_id, name=f"branch {branch}")()
+
+
+@pytest.mark.parametrize(
+    ("run", "branches"),
+    [
+        (lambda main: asyncio.run(main()), [draw_id] * 4),
+        (trio.run, [partial(draw_id_in_a_task, number) for number in range(4)]),
+    ],
+    ids=["asyncio", "trio"],
+)
+def test_branches_keep_the_uuids_that_they_begin_with(flow, ran, run, branches):
+    @flow
+    async def main():
+        ran.append(await together(*branches))
+        interrupt("go?")
+
+    for _ in range(8):
+        run(main.thread("t").arun)
+    assert ran == [ran[0]] * 8
+
+
+def test_equal_calls_at_the_start_of_trio_branches_warn(flow):
+    """trio starts the branches of a group in a random order."""
 
     @flow
     async def main():
-        ids = await together(*[branch] * 4)
-        for number in range(12):
-            interrupt(ids, key=str(number))
+        await together(draw_id, draw_id)
 
-    outcome = on_loop(main.thread("t").arun)
-    first = outcome.interrupts[0].value
-    while outcome.status == "paused":
-        assert outcome.interrupts[0].value == first
-        outcome = on_loop(main.thread("t").aresume, 1)
+    with pytest.warns(FlowWarning, match="two branches make this same call"):
+        trio.run(main.thread("t").arun)
 
 
 def test_a_steps_id_survives_a_crash_and_differs_between_threads(flow, ran):
