@@ -1,6 +1,7 @@
 """Run a program on flowfn. One interpreter serves both kinds of body: a sync one never suspends."""
 
 import asyncio
+import copy
 import time
 from functools import cache, partial
 
@@ -178,8 +179,7 @@ class Scope:
                 winner = await self.result(flowfn.race(*[self.start(call, x) for call in calls]))
                 return await self.result(_witness(label)(winner if is_rigged else x, winner))
             case p.Branches(style, parts):
-                branches = [partial(self.value, part, x) for part in parts]
-                return mix(*await getattr(self, style)(branches))
+                return await self.branches(style, parts, x)
         return x
 
     async def completed(self, node, x):
@@ -206,6 +206,18 @@ class Scope:
         return await self.result(_witness(node.label)(sum(order), order))
 
     # Branches
+
+    async def branches(self, style, parts, x):
+        # A step that merely happens to start after a sibling's failure does not act on it.
+        views = [copy.copy(self) for _ in parts]
+        for view in views:
+            view.failures_seen = set(self.failures_seen)
+        branches = [partial(view.value, part, x) for view, part in zip(views, parts, strict=True)]
+        try:
+            return mix(*await getattr(self, style)(branches))
+        finally:
+            if style != "group":  # A cancelled branch need not see as much at its next try.
+                self.failures_seen.update(*(view.failures_seen for view in views))
 
     async def gather(self, branches):
         if not _on_asyncio():
