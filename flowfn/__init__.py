@@ -32,6 +32,7 @@ from flowfn._api.store import BaseStore, InvalidNamespaceError, Item, SearchItem
 from flowfn._api.stores import DatabaseStore, InMemoryStore, SqliteStore
 from flowfn._api.task import Task, task
 from flowfn._api.thread import Thread
+from flowfn._api.timers import asleep, continue_as_new, receive, sleep
 from flowfn._codec.serializers import JsonSerializer, PickleSerializer, Serializer
 from flowfn._hosts.future import Future
 from flowfn._model.errors import (
@@ -50,6 +51,7 @@ from flowfn._model.errors import (
     TaskTimeout,
     ThreadBusy,
     ThreadConflict,
+    TooManyFailures,
     UnknownThread,
     UsageError,
 )
@@ -105,9 +107,12 @@ __all__ = [
     "Thread",
     "ThreadBusy",
     "ThreadConflict",
+    "TooManyFailures",
     "UnknownThread",
     "UsageError",
     "as_completed",
+    "asleep",
+    "continue_as_new",
     "current_step",
     "entrypoint",
     "get_stream_writer",
@@ -117,6 +122,8 @@ __all__ = [
     "patched",
     "race",
     "random",
+    "receive",
+    "sleep",
     "task",
     "uuid",
 ]
