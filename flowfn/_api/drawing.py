@@ -23,7 +23,7 @@ _RESERVED = re.compile(
 )
 # What is markup to Mermaid, Markdown or HTML. Mermaid finds "direction TB" even between quotes.
 _MARKUP = re.compile(
-    r"[^\w ,()='?/.-]|(?<![^\W_])[_-]|_(?![^\W_])|(?<=www)\.|^ |(?<=\d)[.)](?= |$)|(?<=direction) "
+    r"[^\w ,()='?/.-]|(?<![^\W_])[_-]|_(?![^\W_])|(?<=www)\.|^ |^\d(?=\d*[.)] )|(?<=direction) "
 )
 
 
@@ -37,6 +37,10 @@ def printable(text: str) -> str:
 def mermaid_label(*lines: str) -> str:
     escaped = (_MARKUP.sub(lambda found: f"#{ord(found[0])};", printable(x)) for x in lines)
     return f'"{"<br/>".join(escaped) or " "}"'
+
+
+def notebook_bundle(mermaid: str, text: str) -> dict[str, str]:
+    return {"text/markdown": f"```mermaid\n{mermaid}```", "text/plain": text}
 
 
 def _word(text: str) -> str:
@@ -157,7 +161,7 @@ class Graph:
         return top
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
-        return {"text/markdown": f"```mermaid\n{self.draw_mermaid()}```", "text/plain": repr(self)}
+        return notebook_bundle(self.draw_mermaid(), repr(self))
 
 
 @dataclass
@@ -198,7 +202,7 @@ def _front_matter(given: Mapping[str, Any], curve: Any) -> list[str]:
 def _yaml_lines(settings: Mapping[str, Any]) -> Iterator[str]:
     def scalar(value: Any) -> str:
         is_word = isinstance(value, str) and _PLAIN_ID.fullmatch(value)
-        return value if is_word else json.dumps(value)  # type: ignore[no-any-return]
+        return str(value) if is_word else json.dumps(value)
 
     for key, value in settings.items():
         if isinstance(value, Mapping):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 from typing import Any, Generic, ParamSpec, TypeVar
 
+from flowfn._api.drawing_runs import RunGraph
 from flowfn._api.inside import NOTHING, check_text
 from flowfn._api.operations import Operations, to_thread_id
 from flowfn._engine.answers import Answer
@@ -12,7 +14,7 @@ from flowfn._engine.host import Host
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._model.clock import Duration
 from flowfn._model.errors import UsageError
-from flowfn._model.outcome import Interrupt, Outcome, StepInfo
+from flowfn._model.outcome import Interrupt, Outcome, RunEvent, StepEvent, StepInfo
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -119,6 +121,30 @@ class Thread(Generic[P, T]):
 
     async def asteps(self) -> list[StepInfo]:
         return await awaiting(self._do.steps)
+
+    def graph(self, *, fold: bool = True) -> RunGraph:
+        """The current run as it happened, to print or draw. `fold=False` shows every step."""
+        return blocking(self._do.graph, fold)
+
+    async def agraph(self, *, fold: bool = True) -> RunGraph:
+        return await awaiting(self._do.graph, fold)
+
+    def watch(
+        self, *, after: str | None = None, follow: bool = False, timeout: Duration | None = None
+    ) -> Iterator[StepEvent | RunEvent]:
+        """The current run's events, from its start until it ends, pauses or goes to sleep.
+
+        Args:
+            after: The `cursor` of the last event that was seen, to go on from there.
+            follow: Go on through pauses and later runs, without end.
+            timeout: Raise `TimeoutError` after so long with no event.
+        """
+        return self._do.watch(after, follow, timeout).events()
+
+    def awatch(
+        self, *, after: str | None = None, follow: bool = False, timeout: Duration | None = None
+    ) -> AsyncIterator[StepEvent | RunEvent]:
+        return self._do.watch(after, follow, timeout)
 
     def runs(self) -> list[Outcome[T]]:
         """All of the thread's runs, oldest first."""

@@ -14,6 +14,7 @@ from flowfn._model.records import Run, Status
 T_co = TypeVar("T_co", covariant=True)
 
 StepStatus = Literal["started", "waiting", "done", "failed", "cancelled"]
+StepEventKind = Literal["started", "retried", "waiting", "ended", "reopened", "voided"]
 
 
 def to_datetime(timestamp: float) -> datetime:
@@ -63,6 +64,31 @@ class StepInfo:
     answered_by: str | None = None
     span: tuple[int, int | None] = field(default=(0, None), repr=False)
     """Its start's and its end's place in the journal. Steps ran in parallel if these overlap."""
+
+
+@dataclass(frozen=True)
+class StepEvent:
+    """What `Thread.watch` tells of a step."""
+
+    kind: StepEventKind
+    step: StepInfo
+    """The step as it then stood. For "retried", its `result` is the error of the last try."""
+    run_id: str
+    cursor: str
+    """Pass it as `after=` to go on with the next event."""
+
+
+@dataclass(frozen=True)
+class RunEvent:
+    """What `Thread.watch` tells when a run's status has changed."""
+
+    status: Status
+    summary: str | None
+    """A preview of the value, the error or the first question."""
+    run_id: str
+    cursor: str
+    """Pass it as `after=` to go on with the next event."""
+    kind: Literal["status"] = "status"
 
 
 class Outcome(Generic[T_co]):
