@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections import deque
 from typing import Any
@@ -11,6 +12,7 @@ from flowfn._concurrency.signal import run_now
 from flowfn._engine.attempt import Attempt
 from flowfn._engine.host import Host, Pause
 from flowfn._engine.journal import Journal
+from flowfn._engine.lease import is_any_held_here
 from flowfn._engine.runs import new_uid
 from flowfn._engine.scope import Scope, current_scope
 from flowfn._engine.spec import Settings, Spec
@@ -23,6 +25,7 @@ from flowfn._hosts.runner import THREADS, Runner
 from flowfn._model.errors import UsageError
 
 _SETTINGS = Settings()
+_reported: set[str] = set()
 
 
 def flow_scope(caller: str) -> Scope:
@@ -74,13 +77,22 @@ async def _call_async(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any])
     return await start(spec, args, kwargs)
 
 
-def _attempt_alone(host: Host) -> Attempt:
+def _attempt_alone(host: Host, spec: Spec) -> Attempt:
+    in_own_thread = threading.current_thread() is not threading.main_thread()
+    if in_own_thread and is_any_held_here() and spec.name not in _reported:
+        _reported.add(spec.name)
+        logging.getLogger("flowfn").warning(
+            "%s() was called on a thread that is outside any flow, so it is not recorded. If a "
+            "flow started that thread, use %s.map(), or go through contextvars.copy_context().run.",
+            spec.label,
+            spec.label,
+        )
     uid = new_uid()
     return Attempt(host, Runner, _SETTINGS, Journal(uid), run_id=uid, in_flow=False)
 
 
 async def _run_alone(host: Host, spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    attempt = _attempt_alone(host)
+    attempt = _attempt_alone(host, spec)
     attempt.start(spec, args, kwargs)
     (value, error), _ = await attempt.finish()
     if error is not None:
@@ -90,7 +102,7 @@ async def _run_alone(host: Host, spec: Spec, args: tuple[Any, ...], kwargs: dict
 
 def _start_alone(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step:
     crew.hold()
-    attempt = _attempt_alone(BLOCKING)
+    attempt = _attempt_alone(BLOCKING, spec)
     step = attempt.start(spec, args, kwargs)
     if spec.is_async:
         step.on_set(lambda: _finishers.add(attempt))

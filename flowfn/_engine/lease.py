@@ -56,6 +56,10 @@ class Lease:
         return time.time() - self._renewed > 0.9 * self.seconds
 
 
+def is_any_held_here() -> bool:
+    return bool(_held_here)
+
+
 def is_executing(run: Run, now: float) -> bool:
     if run.token is None or run.holder is None or (run.due or 0) <= now:
         return False

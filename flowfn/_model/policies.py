@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import random
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, TypeVar, get_args
 
+from flowfn._model import clock
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import FlowError, TaskTimeout, UsageError
 
@@ -69,6 +71,11 @@ class RetryPolicy(NamedTuple):
     retry_on: type[Exception] | Sequence[type[Exception]] | Callable[[Exception], bool] = (
         is_transient
     )
+    retry_after: bool | Callable[[Exception], Duration | None] = False
+    """Retry an error that has an HTTP Retry-After header, and wait at least that long.
+
+    A function of the error may give the wait instead.
+    """
 
 
 Retries = RetryPolicy | Sequence[RetryPolicy] | int | None
@@ -79,7 +86,7 @@ def retry_policies(given: Retries) -> tuple[RetryPolicy, ...]:
         return ()
     if isinstance(given, int) and not isinstance(given, bool):
         # Whoever gives a bare number expects it to hold for any error.
-        given = RetryPolicy(max_attempts=given, retry_on=Exception)
+        given = RetryPolicy(max_attempts=given, retry_on=Exception, retry_after=True)
     # A named tuple is one policy, be it ours or LangGraph's.
     is_list = isinstance(given, list | tuple) and not hasattr(given, "max_attempts")
     policies: list[Any] = list(given) if is_list else [given]  # type: ignore[arg-type]
@@ -117,6 +124,7 @@ def retry_delay(policies: Sequence[RetryPolicy], error: Exception, tries: int) -
         delay = min(longest, to_seconds(policy.initial_interval, "initial_interval") * growth)
     except OverflowError:
         delay = longest
+    delay = max(delay, _asked_to_wait(policy, error) or 0)
     return delay + _jitter.uniform(0, min(delay, 1)) if policy.jitter else delay
 
 
@@ -124,7 +132,34 @@ def retry_delay(policies: Sequence[RetryPolicy], error: Exception, tries: int) -
 _jitter = random.SystemRandom()
 
 
+def _asked_to_wait(policy: RetryPolicy, error: Exception) -> float | None:
+    if not policy.retry_after:
+        return None
+    wait = (_retry_after if policy.retry_after is True else policy.retry_after)(error)
+    return None if wait is None else to_seconds(wait, "retry_after=")
+
+
+def _retry_after(error: Exception) -> float | None:
+    """The header of an error from httpx, requests, urllib, aiohttp or the like."""
+    headers: Any = getattr(getattr(error, "response", None), "headers", None)
+    headers = getattr(error, "headers", None) if headers is None else headers
+    if not hasattr(headers, "get"):
+        return None
+    text = str(headers.get("Retry-After") or headers.get("retry-after")).strip()
+    if re.fullmatch(r"\d{1,9}(\.\d*)?", text, re.ASCII):
+        return float(text)
+    from email.utils import mktime_tz, parsedate_tz
+
+    try:
+        date = parsedate_tz(text)
+        return None if date is None else max(0, mktime_tz(date) - clock.current.now())
+    except (ValueError, OverflowError):
+        return None
+
+
 def _covers(policy: RetryPolicy, error: Exception) -> bool:
+    if _asked_to_wait(policy, error) is not None:
+        return True
     rule = policy.retry_on
     if isinstance(rule, type):
         return isinstance(error, rule)
