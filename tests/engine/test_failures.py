@@ -135,15 +135,16 @@ async def test_another_branch_going_on_is_not_acting_on_a_failure(flow, ran):
 
 async def test_any_branchs_step_after_a_failure_was_seen_acts_on_it(flow, step):
     """One branch may compensate for another."""
-    bad, work, unwinding = step("bad", OSError()), task(lambda name: name), asyncio.Event()
+    bad, work = step("bad", OSError()), task(lambda name: name)
 
-    async def other():
+    async def other(unwinding):
         await unwinding.wait()
         return await work("other")
 
     @flow
     async def main():
-        branch = asyncio.create_task(other())
+        unwinding = asyncio.Event()
+        branch = asyncio.create_task(other(unwinding))
         try:
             return await bad()
         finally:
