@@ -43,8 +43,8 @@ class JournalReader:
     async def _select(
         self, after: int, through: int, test: str = "ORDER BY place", values: Sequence[Any] = ()
     ) -> list[Record]:
-        base = self._base
-        sql = f"SELECT place - ?, {_COLUMNS} FROM flowfn_journal WHERE place > ? AND place <= ? {test}"
+        base, where = self._base, f"place > ? AND place <= ? {test}"
+        sql = f"SELECT place - ?, {_COLUMNS} FROM flowfn_journal WHERE {where}"
         rows = await self._tables.rows(sql, [base, base + after, base + through, *values])
         return list(map(Record._make, rows))
 

@@ -289,3 +289,19 @@ def test_a_missing_a_silent_and_a_deleted_thread(saver):
     thread.enqueue(1)
     with pytest.raises(UnknownThread, match="was deleted"):
         next(deleted)
+
+
+@pytest.mark.parametrize("durability", ["sync", "async"])
+def test_a_reader_that_keeps_reconnecting_to_parallel_work_misses_nothing(saver, durability):
+    spread = task(lambda n: branch(n))
+    thread = thread_of(saver, lambda: spread.map(range(40), concurrency=8), durability=durability)
+    thread.enqueue()
+    seen = [next(thread.watch())]
+    worker = threading.Thread(target=thread.resume)
+    worker.start()
+    while more := list(islice(thread.watch(after=seen[-1].cursor, timeout=30), 7)):
+        seen += more
+    worker.join()
+    assert told(seen).count("running") == 1
+    assert [e for e in seen if e.kind != "status"] == list(thread.watch())[1:-1]
+    assert [e.step.id for e in seen if e.kind == "started"] == [s.id for s in thread.steps()]
