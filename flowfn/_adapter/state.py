@@ -2,28 +2,172 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any, ParamSpec, TypeVar
 
-from flowfn._api.flow import BaseFlow
+from flowfn._adapter.state_branches import travel, update
+from flowfn._adapter.state_checkpoints import (
+    END,
+    Checkpoint,
+    Config,
+    checkpoint_id,
+    configurable,
+    notes_of,
+    of_flow,
+    run_named_by,
+    wanted_checkpoint,
+)
+from flowfn._adapter.state_snapshots import (
+    Linked,
+    Pages,
+    config_of,
+    flow_labels,
+    inner_state,
+    linked,
+    present,
+)
+from flowfn._adapter.state_types import StateSnapshot
+from flowfn._api.flow import BaseFlow, FlowOptions
 from flowfn._api.operations import Operations
 from flowfn._engine.host import Host
+from flowfn._hosts.calling import awaiting, blocking
+from flowfn._model.errors import UsageError
+from flowfn._model.records import Run
+from flowfn._savers.tables import Tables
+
+__all__ = ["StateMethods", "notes_of", "travel"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
 R = TypeVar("R")
 
-Config = Mapping[str, Any]
-
 
 class StateMethods(BaseFlow[P, T, R]):
-    """`get_state`, `get_state_history` and `update_state`."""
+    """`get_state`, `get_state_history` and `update_state`. None of them runs the flow."""
 
+    def __init__(
+        self, fn: Callable[P, Any], remake: Callable[..., Any], options: FlowOptions
+    ) -> None:
+        super().__init__(fn, remake, options)
+        flow_labels[self.name] = self._program.spec.label
 
-async def travel(host: Host, operations: Operations, config: Config, input: Any) -> Any:
-    """Make the thread's current run the branch from the config's checkpoint, if it names one."""
-    return input
+    def get_state(self, config: Config, *, subgraphs: bool = False) -> StateSnapshot:
+        """The thread at its newest checkpoint, or at the config's `checkpoint_id`.
 
+        Where there is no such thread or checkpoint, the snapshot is empty.
+        """
+        return blocking(self._get_state, config, subgraphs)
 
-def notes_of(config: Config) -> str | None:
-    return None
+    async def aget_state(self, config: Config, *, subgraphs: bool = False) -> StateSnapshot:
+        return await awaiting(self._get_state, config, subgraphs)
+
+    def get_state_history(
+        self,
+        config: Config,
+        *,
+        filter: Mapping[str, Any] | None = None,
+        before: Config | None = None,
+        limit: int | None = None,
+    ) -> Iterator[StateSnapshot]:
+        """The thread's checkpoints on all branches, newest first, read as they are asked for.
+
+        Args:
+            filter: Only those whose metadata has these items.
+            before: Only those older than this config's checkpoint.
+            limit: At most this many.
+        """
+        pages = self._pages(config, filter, before, limit)
+        while page := blocking(pages.next):
+            yield from (present(pages.operations, each) for each in page)
+
+    async def aget_state_history(
+        self,
+        config: Config,
+        *,
+        filter: Mapping[str, Any] | None = None,
+        before: Config | None = None,
+        limit: int | None = None,
+    ) -> AsyncIterator[StateSnapshot]:
+        pages = self._pages(config, filter, before, limit)
+        while page := await awaiting(pages.next):
+            for each in page:
+                yield present(pages.operations, each)
+
+    def update_state(
+        self, config: Config, values: Any, as_node: str | None = None, task_id: str | None = None
+    ) -> dict[str, Any]:
+        """Add a checkpoint as if the flow had returned `values`, and return its config.
+
+        The next run gets them as `previous`. An unfinished run is cancelled.
+        """
+        return blocking(self._update_state, config, values, as_node)
+
+    async def aupdate_state(
+        self, config: Config, values: Any, as_node: str | None = None, task_id: str | None = None
+    ) -> dict[str, Any]:
+        return await awaiting(self._update_state, config, values, as_node)
+
+    async def _checkpoints(self, tables: Tables, do: Operations, run: Run) -> list[Checkpoint]:
+        """A subclass with checkpoints inside its runs overrides this and `_update_state`."""
+        return await of_flow(tables, do, run)
+
+    async def _get_state(self, host: Host, config: Config, subgraphs: bool) -> StateSnapshot:
+        do, settings = self._on_thread(config), configurable(config)
+        namespace, wanted = settings.get("checkpoint_ns") or "", wanted_checkpoint(config)
+        if namespace:
+            wanted = settings.get("checkpoint_map", {}).get("")
+        for found in await Pages(do, self._checkpoints, wanted, limit=1).next(host):
+            whole = present(do, found, subgraphs=subgraphs or bool(namespace))
+            if state := inner_state(whole, namespace):
+                return state
+        asked = {**config, "configurable": {**settings, "thread_id": do.address.thread}}
+        return StateSnapshot({}, (), asked, None, None, None, (), ())
+
+    async def _snapshots_of(self, host: Host, do: Operations, run_id: int) -> list[StateSnapshot]:
+        """One run's, oldest first."""
+
+        async def look(tables: Tables) -> list[Linked]:
+            run = await tables.run(run_id)
+            return [] if run is None else await linked(tables, do, self._checkpoints, run)
+
+        return [present(do, each) for each in await host.read(do.checkpointer._saver, look)]
+
+    async def _update_state(
+        self, host: Host, config: Config, values: Any, as_node: str | None
+    ) -> dict[str, Any]:
+        do, name = self._on_thread(config), self._program.spec.label
+        if as_node not in (None, name):
+            raise UsageError(f"A flow has one node, {name!r}, so leave out as_node={as_node!r}.")
+        run = await update(host, do, config, values, self._checkpoints)
+        return config_of(run.thread, checkpoint_id(run, END))
+
+    def _pages(
+        self,
+        config: Config,
+        filter: Mapping[str, Any] | None,
+        before: Config | None,
+        limit: int | None,
+    ) -> Pages:
+        do = self._on_thread(config)
+        if limit is not None and (not isinstance(limit, int) or limit < 0):
+            raise UsageError(f"limit= takes a whole number that is not negative, not {limit!r}.")
+        if filter is not None and not isinstance(filter, Mapping):
+            raise UsageError(f"filter= takes a dict such as {{'source': 'loop'}}, not {filter!r}.")
+        bound = None if before is None else wanted_checkpoint(before)
+        if bound is not None and run_named_by(bound) is None:
+            raise UsageError(f"before= takes a snapshot's config, and {bound!r} is no checkpoint.")
+        if configurable(config).get("checkpoint_ns"):
+            raise UsageError("An inner flow has no history of its own. See the thread's steps().")
+        return Pages(do, self._checkpoints, wanted_checkpoint(config), bound, filter, limit)
+
+    def _on_thread(self, config: Config) -> Operations:
+        if self.checkpointer is None:
+            raise UsageError(
+                f"{self.__name__} has no checkpointer, so it keeps no state. Give it one, as in "
+                "@entrypoint(checkpointer='runs.db')."
+            )
+        if (thread_id := configurable(config).get("thread_id")) is None:
+            raise UsageError(
+                "State belongs to a thread: pass {'configurable': {'thread_id': ...}}."
+            )
+        return self._operations(thread_id)

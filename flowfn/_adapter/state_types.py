@@ -16,8 +16,8 @@ class PregelTask(NamedTuple):
     error: str | None = None
     """The `repr` of the exception that it failed with."""
     interrupts: tuple[Interrupt, ...] = ()
-    state: StateSnapshot | None = None
-    """With `subgraphs=True`, the inner flow that it waits in."""
+    state: StateSnapshot | dict[str, Any] | None = None
+    """The inner flow that it waits in: its config, or with `subgraphs=True` its snapshot."""
     result: Any = None
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from flowfn._engine import runs
 from flowfn._engine.journal import Entry, Journal, detail_of
@@ -12,7 +13,7 @@ from flowfn._engine.spec import BUILT_IN
 from flowfn._model import clock, records
 from flowfn._model.errors import ThreadConflict, UsageError
 from flowfn._model.outcome import StepInfo, StepStatus, to_datetime
-from flowfn._model.records import Record, Run
+from flowfn._model.records import Record, Run, Wait
 from flowfn._savers.tables import Tables
 
 _STATUSES: dict[int, StepStatus] = {
@@ -161,6 +162,7 @@ async def _queue_with(tables: Tables, run: Run, added: list[Record]) -> None:
     run.token = token = runs.new_uid()  # This also fences off an executor that has stalled.
     await tables.update_run(run)
     await tables.append(run.id, token, added)
+    await tables.drop_result(run.id)
     runs.set_status(run, "queued")
     await tables.update_run(run)
 
@@ -175,32 +177,57 @@ async def fork(
     target, labels = Address(new_id, source.flow), {**source.labels, **labels}
     parent = None if source.parent is None else await tables.run(source.parent)
     if parent is not None:  # Its own copy of `previous` outlives the source's deletion.
-        result = await tables.result(parent.id)
-        parent = await runs.add(tables, target, await _again(tables, parent), None, labels)
-        runs.set_status(parent, "done")
-        await tables.update_run(parent)
-        if result is not None:
-            await tables.set_result(parent, result)
-    await branch(tables, source, cut, target, parent, labels)
+        result, summary = await tables.result(parent.id), parent.summary
+        parent = await runs.add(tables, target, await again(tables, parent), None, labels)
+        await runs.store_done(tables, parent, result, summary)
+    run = await runs.add(tables, target, await again(tables, source), parent, labels)
+    await branch(tables, source, run, cut)
 
 
-async def branch(
-    tables: Tables,
-    source: Run,
-    cut: float,
-    target: Address,
-    before: Run | None,
-    labels: Mapping[str, str],
-    notes: str | None = None,
-) -> Run:
-    """Queue a new run that has the source's arguments, and its records from before `cut`."""
-    new = await _again(tables, source)
-    run = await runs.add(tables, target, replace(new, notes=notes or new.notes), before, labels)
-    await _queue_with(tables, run, list(_before(await tables.records(source.id, after=0), cut)))
-    return run
+async def branch(tables: Tables, source: Run, run: Run, cut: float) -> Journal:
+    """Queue a new run with the source's records from before `cut`."""
+    copied = list(_before(await tables.records(source.id, after=0), cut))
+    await _queue_with(tables, run, copied)
+    return Journal(run.uid, copied)
 
 
-async def _again(tables: Tables, run: Run) -> NewRun:
+class Question(NamedTuple):
+    wait: Wait
+    within: tuple[Record, ...]
+    """The first record of each step that it lies in, outermost first."""
+    answered_at: float
+    """The place of its answer in the journal."""
+
+
+async def last_questions(tables: Tables, run: Run) -> list[Question]:
+    """The interrupts that a run waits on. If it has ended: those that it last waited on."""
+    ended = {"done": "answered", "cancelled": None if run.current else "withdrawn"}
+    state = ended.get(run.status, "open")
+    waits = [w for w in await tables.waits(run.id) if w.kind == "interrupt" and w.state == state]
+    if not waits:
+        return []
+    history, found = await load(tables, run), []
+    for wait in waits:
+        entry = history.entries.get(wait.step)
+        if entry is not None and wait.id == history.journal.step_id(wait.step):
+            within = tuple(outer.first for outer in history.ancestors(entry))[::-1]
+            found.append(Question(wait, within, entry.end.seq if entry.end else _NEVER))
+    return [each for each in found if each.answered_at > found[-1].wait.began]
+
+
+async def branch_to_ask(
+    tables: Tables, source: Run, run: Run, questions: Sequence[Question]
+) -> dict[str, str]:
+    """Branch to where these were open. Returns each one's id on the branch, by its old id."""
+    journal = await branch(tables, source, run, min(each.answered_at for each in questions))
+    ids = {each.wait.id: journal.step_id(each.wait.step) for each in questions}
+    for wait, *_ in questions:
+        blank = replace(wait, answer=None, answer_print=None, answered_by=None, deadline=None)
+        await tables.put_wait(run.id, replace(blank, id=ids[wait.id], state="open"))
+    return ids
+
+
+async def again(tables: Tables, run: Run) -> NewRun:
     return NewRun(run.call, run.args, await tables.input(run.id), run.notes, run.is_continuation)
 
 

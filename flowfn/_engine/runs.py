@@ -121,7 +121,8 @@ async def add(
     run.notes, run.is_continuation, run.labels = new.notes, new.is_continuation, dict(labels)
     if before is not None:
         run.labels = {**before.labels, **labels}
-        run.current, run.parent = before.finished, _last_done(before)
+        run.current = before.finished
+        _follow(run, before)
         if before.finished:
             await tables.set_current(before, False)
     set_status(run, "queued")
@@ -133,8 +134,37 @@ async def add(
     return run
 
 
-def _last_done(run: Run) -> int | None:
-    return run.id if run.status == "done" else run.parent
+def _follow(run: Run, before: Run) -> None:
+    is_done = before.status == "done"
+    run.parent, run.depth = before.id if is_done else before.parent, before.depth + 1 + is_done
+
+
+async def add_branch(
+    tables: Tables, address: Address, new: NewRun, parent: int | None, depth: int
+) -> Run:
+    """Store a current run that goes on from `parent`. Unfinished runs are cancelled."""
+    before = check_flow(address, await tables.lock(address.thread))
+    if before is not None:
+        await check_free(tables, before)
+        before = await _cancel_unfinished(tables, before)
+    run = await add(tables, address, new, before, {})
+    run.parent, run.depth = parent, depth
+    await tables.update_run(run)
+    return run
+
+
+async def _cancel_unfinished(tables: Tables, run: Run) -> Run:
+    while not run.finished:
+        run = await cancel_run(tables, run)
+    return run
+
+
+async def store_done(tables: Tables, run: Run, result: Result | None, summary: str | None) -> None:
+    """Give a run a result that no attempt made."""
+    set_status(run, "done", summary)
+    await tables.update_run(run)
+    if result is not None:
+        await tables.set_result(run, result)
 
 
 async def store_finished(tables: Tables, run: Run) -> Run:
@@ -146,7 +176,7 @@ async def store_finished(tables: Tables, run: Run) -> Run:
         return run
     await tables.set_current(run, False)
     await tables.set_current(following, True)
-    following.parent = _last_done(run)
+    _follow(following, run)
     set_status(following, "queued")
     await tables.update_run(following)
     return following
@@ -176,6 +206,8 @@ async def take(
             f"Thread {run.thread!r} was begun with an argument that cannot be stored, so only "
             "run() with the same arguments continues it. Give any answer with answer() first."
         )
+    if run.status in ("failed", "queued"):  # An error is the run's result only until it goes on.
+        await tables.drop_result(run.id)
     crashed = run.status == "running" and run.token not in (None, lease.token)
     run.crashes = run.crashes + 1 if crashed else run.crashes if run.status == "running" else 0
     run.labels, run.updated = {**run.labels, **labels}, clock.current.now()
@@ -226,8 +258,7 @@ async def start(
                 f"is {status_of(run, await tables.now())}. resume() or cancel() it first, or "
                 'open the thread with if_unfinished="cancel" or "continue".'
             )
-        while not run.finished:
-            run = await cancel_run(tables, run)
+        run = await _cancel_unfinished(tables, run)
     return await begin(tables, address, new, run, labels, lease)
 
 

@@ -38,7 +38,7 @@ _SELECT_RUNS = f"SELECT {_RUN_COLUMNS}, id FROM flowfn_runs"
 _LABELS = _RUN_FIELDS.index("labels")
 _run_values = attrgetter(*_RUN_FIELDS)
 # Naming an indexed column in an UPDATE rewrites its index, even if the value stays.
-_RUN_STATE = "updated status summary token holder due wake_at crashes parent notes".split()  # noqa: SIM905
+_RUN_STATE = "updated status summary token holder due wake_at crashes parent depth notes".split()  # noqa: SIM905
 _run_state = attrgetter(*_RUN_STATE)
 _UPDATE_RUN = f"UPDATE flowfn_runs SET {' = ?, '.join(_RUN_STATE)} = ?, labels = ? WHERE id = ?"
 

@@ -1,0 +1,157 @@
+"""Go on from a checkpoint. Each way adds a run to the thread, so nothing is overwritten."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from flowfn._adapter.command import Command, answers_in
+from flowfn._adapter.state_checkpoints import (
+    END,
+    Checkpoint,
+    Config,
+    Origin,
+    Supplier,
+    find,
+    notes_of,
+    of_flow,
+    wanted_checkpoint,
+)
+from flowfn._api.operations import Operations
+from flowfn._codec.preview import preview
+from flowfn._engine import answers, history, runs
+from flowfn._engine.answers import Answer
+from flowfn._engine.execution import RESULT
+from flowfn._engine.host import Host
+from flowfn._engine.runs import NewRun
+from flowfn._model.errors import InterruptClosed, SerializationError, UsageError
+from flowfn._model.policies import Final
+from flowfn._model.records import Result, Run
+from flowfn._savers.tables import Tables
+
+
+async def travel(
+    host: Host, operations: Operations, config: Config, input: Any, supply: Supplier = of_flow
+) -> Any:
+    """Make the thread's current run the branch from the config's checkpoint, if it names one.
+
+    Returns the input that is still to be given: None once the branch has taken it.
+    """
+    if wanted_checkpoint(config) is None:
+        return input
+    given = answers_in(input) if isinstance(input, Command) else []
+    new = None
+    if input is not None and not isinstance(input, Command):
+        program, arguments = operations.program, ((input,), dict[str, Any]())
+        call = program.identify(operations.receiver, arguments)
+        new = program.new_run(operations.checkpointer._codec, call, arguments, must_store=True)
+
+    async def transaction(tables: Tables) -> Any:
+        current = await runs.lock_existing(tables, operations.address)
+        branch = await _Branch.at(tables, operations, config, supply, current)
+        assert branch.base is not None
+        is_newest = branch.base.id == (await supply(tables, operations, current))[-1].id
+        is_edit = branch.base.source in ("update", "fork")
+        if is_newest and (new or isinstance(input, Command) or is_edit):
+            return input
+        if new is not None:
+            await branch.leave_to_caller(await branch.add(new, "input"))
+        elif given:
+            await branch.answer(branch.base, given)
+        else:
+            await branch.replay(branch.base)
+        return None
+
+    return await operations.write(host, transaction)
+
+
+async def update(
+    host: Host, operations: Operations, config: Config, values: Any, supply: Supplier
+) -> Run:
+    """Add a run that is done, as if the flow had returned `values`."""
+    codec, is_final = operations.checkpointer._codec, isinstance(values, Final)
+    value = values.value if is_final else values
+    try:
+        saved = codec.dump(values.save, RESULT) if is_final else None
+        result = Result(codec.dump(value, RESULT), saved)
+    except SerializationError as error:
+        raise SerializationError(f"update_state() changed nothing: {error}.") from error
+    summary = preview(value)
+
+    async def transaction(tables: Tables) -> Run:
+        current = runs.check_flow(operations.address, await tables.lock(operations.address.thread))
+        branch = await _Branch.at(tables, operations, config, supply, current)
+        return await branch.add_done("update", result, summary)
+
+    return await operations.write(host, transaction)
+
+
+class _Branch:
+    def __init__(
+        self, tables: Tables, operations: Operations, config: Config, base: Checkpoint | None
+    ) -> None:
+        self._tables, self._operations, self._config = tables, operations, config
+        self.base = base
+
+    @classmethod
+    async def at(
+        cls, tables: Tables, do: Operations, config: Config, supply: Supplier, current: Run | None
+    ) -> _Branch:
+        wanted, settings = wanted_checkpoint(config), config["configurable"]
+        if settings.get("checkpoint_ns"):
+            raise UsageError(
+                "An inner flow is one step of its caller, so it cannot be edited or branched "
+                "alone. Pass a config of the outer flow, or use the thread's redo()."
+            )
+        base = None if current is None else await find(tables, do, supply, current, wanted)
+        if base is None and wanted is not None:
+            raise UsageError(
+                f"Thread {do.address.thread!r} has no checkpoint {wanted!r}. Pass the config of "
+                "one from get_state_history()."
+            )
+        return cls(tables, do, config, base)
+
+    async def add(self, new: NewRun, source: str, position: int = 0) -> Run:
+        """Add a run whose checkpoint at `position` follows the base."""
+        base, parent, depth = self.base, None, 0
+        if base is not None:
+            parent = base.run.id if base.cut is None else base.run.parent
+            depth = base.step + 2 - position
+        notes = notes_of(self._config, Origin(new.uid, source, base.id if base else None))
+        address = self._operations.address
+        return await runs.add_branch(
+            self._tables, address, replace(new, notes=notes), parent, depth
+        )
+
+    async def add_done(self, source: str, result: Result | None, summary: str | None) -> Run:
+        run = await self.add(NewRun(b"", "", None), source, END)
+        await runs.store_done(self._tables, run, result, summary)
+        return run
+
+    async def replay(self, base: Checkpoint) -> None:
+        tables = self._tables
+        if base.cut is None:
+            await self.add_done("fork", await tables.result(base.run.id), base.run.summary)
+            return
+        run = await self.add(await history.again(tables, base.run), "fork")
+        await history.branch(tables, base.run, run, base.cut)
+        await self.leave_to_caller(run)
+
+    async def answer(self, base: Checkpoint, given: list[Answer]) -> None:
+        """The steps that led to the questions are kept: the answers are to what they gave."""
+        tables, do = self._tables, self._operations
+        if not base.questions:
+            raise InterruptClosed(
+                f"Thread {do.address.thread!r} had no interrupt waiting at checkpoint {base.id}, "
+                "so this answer was not used. Choose a checkpoint that has `interrupts`."
+            )
+        run = await self.add(await history.again(tables, base.run), "fork")
+        ids = await history.branch_to_ask(tables, base.run, run, base.questions)
+        moved = [each._replace(to=ids.get(each.to or "", each.to)) for each in given]
+        await answers.answer(tables, do.address, do.checkpointer._codec, moved)
+        await self.leave_to_caller(run)
+
+    async def leave_to_caller(self, run: Run) -> None:
+        """The caller is about to run it. A worker takes it only if that does not happen."""
+        run.due = run.updated + self._operations.checkpointer._lease_seconds
+        await self._tables.update_run(run)

@@ -1,0 +1,171 @@
+"""Checkpoints, derived from runs. Nothing is stored for one: its id names a run and a position."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from flowfn._adapter.state_types import PregelTask
+from flowfn._api import outcomes
+from flowfn._api.operations import Operations
+from flowfn._engine import history
+from flowfn._engine.history import Question
+from flowfn._engine.runs import Snapshot
+from flowfn._model.errors import UsageError
+from flowfn._model.outcome import Interrupt
+from flowfn._model.records import Result, Run, Status
+from flowfn._savers.tables import Tables
+
+Config = Mapping[str, Any]
+
+START, END = 0, 1
+"""The positions of a flow's two checkpoints."""
+PULL = "__pregel_pull"
+
+_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_NOT_METADATA = {"thread_id", "checkpoint_id", "checkpoint_ns", "checkpoint_map"}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    run: Run
+    position: int
+    step: int
+    source: str
+    at: float
+    cut: int | None
+    """The records before this place lead up to it. None if it is the end of its run."""
+    load: Callable[[], tuple[Any, tuple[PregelTask, ...]]]
+    """Its values and its tasks. This runs users' code, so it is called outside the transaction."""
+    questions: tuple[Question, ...] = ()
+    """What its run last waited for here."""
+
+    @property
+    def id(self) -> str:
+        return checkpoint_id(self.run, self.position)
+
+
+Supplier = Callable[[Tables, Operations, Run], Awaitable[list[Checkpoint]]]
+"""Gives a run's checkpoints, oldest first. There is at least one."""
+
+
+def checkpoint_id(run: Run, position: int) -> str:
+    """A UUID. Those of one thread sort from old to new."""
+    return str(UUID(f"{run.id:010x}{position:08x}{run.uid[:14]}"))
+
+
+def run_named_by(checkpoint_id: str) -> int | None:
+    return UUID(checkpoint_id).int >> 88 if _ID.fullmatch(checkpoint_id) else None
+
+
+def step_of(run: Run, position: int) -> int:
+    return run.depth + position - 1
+
+
+def task_id(run: Run) -> str:
+    """The id of the flow's own call."""
+    return str(UUID(run.uid))
+
+
+def configurable(config: Config | None) -> Mapping[str, Any]:
+    found = config.get("configurable") or {} if isinstance(config, Mapping) else None
+    if not isinstance(found, Mapping):
+        raise UsageError(
+            f"A config is a dict like {{'configurable': {{'thread_id': ...}}}}, not {config!r}."
+        )
+    return found
+
+
+def wanted_checkpoint(config: Config) -> str | None:
+    found = configurable(config).get("checkpoint_id")
+    return str(found) if found else None
+
+
+class Origin(NamedTuple):
+    """Where a run that branches or edits its thread came from."""
+
+    uid: str
+    """The run's own. Its notes pass to its continuations and copies, but its origin does not."""
+    source: str
+    parent: str | None
+
+
+def notes_of(config: Config, origin: Origin | None = None) -> str | None:
+    """What a run keeps of its config: as in LangGraph, the text and numbers."""
+    metadata = {
+        key: value
+        for key, value in {**configurable(config), **(config.get("metadata") or {})}.items()
+        if isinstance(key, str) and isinstance(value, str | int | float)
+        if not key.startswith("__") and key not in _NOT_METADATA
+    }
+    notes = {"metadata": metadata, "origin": origin}
+    return json.dumps(notes) if metadata or origin else None
+
+
+def origin_of(run: Run) -> Origin | None:
+    found = json.loads(run.notes or "{}").get("origin")
+    return Origin(*found) if found and found[0] == run.uid else None
+
+
+def metadata_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    own = {"source": checkpoint.source, "step": checkpoint.step, "parents": {}}
+    return {**own, **json.loads(checkpoint.run.notes or "{}").get("metadata", {}), **own}
+
+
+async def find(
+    tables: Tables, operations: Operations, supply: Supplier, current: Run, wanted: str | None
+) -> Checkpoint | None:
+    """The checkpoint with that id, or without one, the thread's newest."""
+    if wanted is None:
+        return (await supply(tables, operations, current))[-1]
+    run = await tables.run(run_named_by(wanted) or 0)
+    if run is None or run.thread != current.thread:
+        return None
+    return next((c for c in await supply(tables, operations, run) if c.id == wanted), None)
+
+
+async def of_flow(tables: Tables, operations: Operations, run: Run) -> list[Checkpoint]:
+    """One before the flow is called, and one once it has returned."""
+    origin, result = origin_of(run), await tables.result(run.id)
+    has_value = run.status == "done" and result is not None  # Not after `continue_as_new`.
+    is_edit = has_value and origin is not None and not run.call  # The flow was never called.
+    source = origin.source if origin else "input"
+
+    def outcome(stored: Result | None, status: Status) -> Any:
+        loaded = outcomes.from_snapshot(operations.checkpointer, Snapshot(run, status, [], stored))
+        return stored and (loaded.value if status == "done" else loaded.error)
+
+    def load_end() -> tuple[Any, tuple[PregelTask, ...]]:
+        return outcome(result, "done"), ()
+
+    def load_start() -> tuple[Any, tuple[PregelTask, ...]]:
+        name = operations.program.spec.label
+        task = PregelTask(
+            task_id(run), name, (PULL, name), None, interrupts(operations, run, asked)
+        )
+        if has_value:
+            task = task._replace(result=outcome(result, "done"))
+        elif result is not None:
+            task = task._replace(error=repr(outcome(result, "failed")))
+        return outcome(before, "done"), (task,)
+
+    end = Checkpoint(
+        run, END, step_of(run, END), source if is_edit else "loop", run.updated, None, load_end
+    )
+    if is_edit:
+        return [end]
+    before = None if run.parent is None else await tables.result(run.parent)
+    asked = tuple(await history.last_questions(tables, run))
+    start = Checkpoint(run, START, step_of(run, START), source, run.created, 0, load_start, asked)
+    return [start, end] if has_value else [start]
+
+
+def interrupts(
+    operations: Operations, run: Run, asked: tuple[Question, ...]
+) -> tuple[Interrupt, ...]:
+    found = (outcomes.to_interrupt(operations.checkpointer, run, each.wait) for each in asked)
+    return tuple(filter(None, found))
