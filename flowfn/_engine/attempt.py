@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 from flowfn._concurrency import crew
@@ -22,6 +23,7 @@ from flowfn._engine.waits import Ask, Mail
 from flowfn._engine.writer import Writer
 from flowfn._model import records
 from flowfn._model.errors import LeaseLost
+from flowfn._model.events import Listener
 
 _log = logging.getLogger("flowfn")
 
@@ -67,6 +69,7 @@ class Attempt:
         """With a codec and no lease it only replays: it writes nothing and runs no task."""
         self.lock = threading.RLock()
         self.settings = settings
+        self.listeners = settings.listeners
         self.journal = journal
         self.run_id = run_id
         self.thread_id = thread_id
@@ -143,6 +146,19 @@ class Attempt:
             if self._keeper is not None:
                 self._keeper.cancel()
         self.runner.close()
+
+    @contextmanager
+    def listening(self, listener: Listener) -> Iterator[None]:
+        self.listeners += (listener,)
+        try:
+            yield
+        finally:
+            self.listeners = tuple(each for each in self.listeners if each is not listener)
+
+    def note(self, name: str, value: Any) -> None:
+        """Keep a JSON value in `journal.notes`, for this attempt and later ones."""
+        with self.lock:
+            self.writer.remark(records.NOTED, records.ROOT, records.TOP, {name: value})
 
     # Stopping early
 

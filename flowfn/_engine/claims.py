@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from flowfn._engine.journal import Entry, repeat_key, step_key
 from flowfn._engine.spec import BUILT_IN, Spec, task_names
+from flowfn._model import records
 from flowfn._model.errors import FlowWarning
 from flowfn._model.tracebacks import call_site
 
@@ -83,7 +84,8 @@ class Claims:
 
     def excuse(self, entry: Entry, alias: bytes | None = None) -> None:
         """Record that the user has accepted a difference, so that it is not reported again."""
-        self._attempt.writer.excuse(entry, alias)
+        detail = {} if alias is None else {"alias": alias.hex()}
+        self._attempt.writer.remark(records.EXCUSED, entry.first.step, self._scope, detail)
 
     def expects_more(self) -> bool:
         """Whether a step that was under way in an earlier attempt has not been called again."""

@@ -96,11 +96,15 @@ class Journal:
         self.scopes: dict[bytes, dict[bytes, Entry]] = {}
         # For each scope, the types and states of objects in arguments. They outlast a void.
         self.objects: dict[bytes, list[list[str]]] = {}
+        self.notes: dict[str, Any] = {}
         self._times_voided: dict[bytes, int] = {}
         for record in stored:
             self.apply(record)
 
     def apply(self, record: Record) -> None:
+        if record.kind == records.NOTED:
+            self.notes.update(detail_of(record))
+            return
         entries = self.scopes.get(record.scope)
         if entries is None:
             entries = self.scopes[record.scope] = {}

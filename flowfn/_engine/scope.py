@@ -133,7 +133,7 @@ class Scope:
                 "recursion into a loop."
             )
         step = Step(self, spec, args, kwargs)
-        if self.attempt.settings.listeners:
+        if self.attempt.listeners:
             step.site = call_site()
         if self.keeps_records or self.attempt.stores:
             step.call = spec.binder.call(args, kwargs, self.resolve)

@@ -132,7 +132,7 @@ class Step(Signal):
         return tuple(reversed(frames))
 
     def emit(self, kind: EventKind, ending: Ending | None = None) -> None:
-        if listeners := self.scope.attempt.settings.listeners:
+        if listeners := self.scope.attempt.listeners:
             value, error = ending or (None, None)
             asked = tuple(ask.interrupt for ask in self.asks or () if ask.interrupt)
             call = self.path(), self.tries + 1, self.args, self.kwargs

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flowfn._concurrency import crew
 from flowfn._concurrency.signal import Pending, Signal
-from flowfn._engine.journal import Entry
 from flowfn._engine.step import Step
 from flowfn._model import clock, records
 from flowfn._model.records import Record
@@ -92,10 +91,11 @@ class Writer:
         self._queue(record)
         return record
 
-    def excuse(self, entry: Entry, alias: bytes | None) -> None:
-        first, detail = entry.first, alias and json.dumps({"alias": alias.hex()})
-        record = Record(self.skip(), records.EXCUSED, first.step, first.scope, clock.current.now())
-        entry.apply(record := record._replace(detail=detail or None))
+    def remark(self, kind: int, step: bytes, scope: bytes, detail: dict[str, Any]) -> None:
+        """Add a record that no running step stands behind."""
+        text = json.dumps(detail) if detail else None
+        record = Record(self.skip(), kind, step, scope, clock.current.now(), detail=text)
+        self._attempt.journal.apply(record)
         self._queue(record)
 
     def _queue(self, record: Record) -> None:

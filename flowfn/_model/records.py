@@ -26,6 +26,7 @@ ARMED: Final = 8  # The body of an `at_most_once` step may be running.
 DISARMED: Final = 9
 UNFINISHED: Final = 10  # Takes back any ending, as a step inside it was voided.
 EXCUSED: Final = 11  # The user let a mismatch with it pass. The detail may give it a second key.
+NOTED: Final = 12  # Its detail is about the run as a whole.
 
 
 class Record(NamedTuple):
