@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from flowfn._concurrency.signal import Signal
 from flowfn._engine.host import Ending
-from flowfn._engine.scope import Scope
+from flowfn._engine.scope import Scope, current_scope
 from flowfn._model.errors import UsageError
 from flowfn._savers.saver import Saver, Transaction
 
@@ -94,5 +94,10 @@ def running_host() -> LoopHost:
 
 def keep_pause_quiet() -> None:
     """A pause is about to end this asyncio task, which nothing may be waiting for any more."""
-    if running_asyncio() is not None and (task := sys.modules["asyncio"].current_task()):
-        task.add_done_callback(lambda task: task.cancelled() or task.exception())
+    if running_asyncio() is None or not (task := sys.modules["asyncio"].current_task()):
+        return
+    scope = current_scope.get()
+    if scope is not None and scope.closed and scope.host.loop is not None:
+        # The branch has outlived its scope, and asyncio reports any other end of such a task.
+        raise sys.modules["asyncio"].CancelledError from None
+    task.add_done_callback(lambda task: task.cancelled() or task.exception())
