@@ -77,6 +77,9 @@ def give_up_on_cancel(step: Step) -> None:
     with scope.attempt.lock:
         if step.state is not AWAITING_CANCEL:
             return
+        if scope.paused:  # The branch that would cancel it may have paused.
+            scope.park(step)
+            return
         if step.on_mismatch not in ("run", "reuse") or step.entry is None:
             scope.refuse(step, mismatch.not_cancelled(step))
             return

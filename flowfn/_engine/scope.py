@@ -237,7 +237,7 @@ class Scope:
         with self.attempt.lock:
             if step.state >= SETTLED:
                 return step.state is CANCELLED
-            if self.paused or self.closed:
+            if (self.paused or self.closed) and step.state is not AWAITING_CANCEL:
                 # A step in flight is shielded from the cancellations that a pause causes.
                 return True
             if step.state is not HELD:
