@@ -1,7 +1,11 @@
 """Generated flows survive their stops, and the trial notices an engine that is broken."""
 
+import asyncio
+
+import anyio
 import pytest
 
+from flowfn import InMemorySaver, entrypoint, interrupt, race, task
 from flowfn._engine import claims, journal, writer
 from flowfn._model import records
 from tests.trials.random_flows.trial import random_flows
@@ -47,3 +51,66 @@ def test_the_trial_notices_a_broken_engine(monkeypatch, damage):
         problem for seed in range(1000) for problem in random_flows(1, seed).failures.get(seed, ())
     )
     assert any(symptom in problem for problem in problems)
+
+
+# Faults that the trial found, reduced
+
+
+async def turns(count):
+    for _ in range(count):
+        await asyncio.sleep(0)
+
+
+def test_a_new_question_is_no_mismatch_if_its_group_cut_an_answered_branch_short():
+    answers, lateness = {}, iter([0, 5, 0])
+
+    async def slow():
+        await turns(next(lateness))
+        answers["slow"] = interrupt("a")
+
+    async def quick():
+        answers["quick"] = interrupt("b"), interrupt("c")
+
+    @entrypoint(checkpointer=InMemorySaver())
+    async def flow():
+        async with anyio.create_task_group() as group:
+            group.start_soon(slow)
+            group.start_soon(quick)
+        return answers
+
+    thread = flow.thread("t")
+    for question in thread.run().interrupts:
+        thread.answer(question.value.upper(), to=question)
+    assert [question.value for question in thread.resume().interrupts] == ["c"]
+    assert thread.resume("C").value == {"slow": "A", "quick": ("B", "C")}
+
+
+def test_a_race_replays_in_a_branch_after_its_sibling_has_paused():
+    raced, lateness = asyncio.Event(), iter([0, 5, 0])
+
+    @task
+    async def quick():
+        return 1
+
+    @task
+    async def endless():
+        await asyncio.Event().wait()
+
+    async def racer():
+        await turns(next(lateness))
+        winner = await race(endless(), quick())
+        raced.set()
+        return winner
+
+    async def asker():
+        await raced.wait()
+        return interrupt("a"), interrupt("b")
+
+    @entrypoint(checkpointer=InMemorySaver())
+    async def flow():
+        return await asyncio.gather(racer(), asker())
+
+    thread = flow.thread("t")
+    thread.run()
+    assert thread.resume("A").interrupts[0].value == "b"
+    assert thread.resume("B").value == [1, ("A", "B")]
