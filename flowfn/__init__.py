@@ -28,6 +28,7 @@ from flowfn._api.inside import (
     uuid,
 )
 from flowfn._api.order import as_completed, race
+from flowfn._api.runtime import Runtime, get_config, get_runtime, get_store
 from flowfn._api.store import BaseStore, InvalidNamespaceError, Item, SearchItem
 from flowfn._api.stores import DatabaseStore, InMemoryStore, SqliteStore
 from flowfn._api.task import Task, task
@@ -92,6 +93,7 @@ __all__ = [
     "RunEvent",
     "RunGraph",
     "RunPaused",
+    "Runtime",
     "SearchItem",
     "SerializationError",
     "Serializer",
@@ -115,6 +117,9 @@ __all__ = [
     "continue_as_new",
     "current_step",
     "entrypoint",
+    "get_config",
+    "get_runtime",
+    "get_store",
     "get_stream_writer",
     "interrupt",
     "is_pausing",
