@@ -8,7 +8,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 from flowfn._codec.fingerprint import fingerprint
@@ -42,15 +42,18 @@ def namespace_of(spec: Spec) -> Namespace:
 
 def version_of(fn: Any) -> bytes:
     """Tells apart the functions of one name: lambdas, a factory's products, and edits."""
-    function = function_of(fn)
-    if not inspect.isfunction(function):
-        return b""
+    # The outermost layer adds what a decorator, a partial or a bound method holds.
+    layers = fn, function_of(fn)
+    return fingerprint([_definition(f) if inspect.isfunction(f) else f for f in layers])
+
+
+def _definition(function: FunctionType) -> object:
     enclosed = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # It is not assigned yet.
             enclosed[name] = cell.cell_contents
     defaults = function.__defaults__, function.__kwdefaults__
-    return fingerprint((_instructions(function.__code__), defaults, enclosed))
+    return _instructions(function.__code__), defaults, enclosed
 
 
 def _instructions(code: CodeType) -> object:
@@ -60,30 +63,23 @@ def _instructions(code: CodeType) -> object:
 
 def key_of(scope: Scope, key_func: Callable[..., object] | None) -> bytes:
     step = scope.step
-    if key_func is not None:
-        call = fingerprint(key_func(*step.args, **step.kwargs), _strictly)
-    elif step.is_root and scope.attempt.in_flow:
-        call = _flow_call(scope)
-    else:
-        call = step.spec.binder.call(step.args, step.kwargs, _strictly).digest
     # Only a run's own flow has `previous`, and may return a value to save.
     is_run = step.is_root and scope.attempt.in_flow
+    if is_run and step.spec.binder.names[0] in ("self", "cls"):
+        raise Uncacheable("a run does not keep its `self`. Cache the flow's tasks instead")
+    if key_func is not None:
+        call = fingerprint(key_func(*step.args, **step.kwargs), _strictly)
+    elif is_run:  # Its arguments lack those that are injected, so they cannot be bound.
+        bound = None if inspect.isfunction(step.spec.fn) else step.spec.fn
+        call = fingerprint((bound, step.args, step.kwargs), _strictly)
+    else:
+        call = step.spec.binder.call(step.args, step.kwargs, _strictly).digest
     return fingerprint((call, is_run, scope.attempt.previous if is_run else None))
-
-
-def _flow_call(scope: Scope) -> bytes:
-    """A run's arguments lack those that are injected, so they cannot be bound."""
-    step = scope.step
-    fn = step.spec.fn
-    if step.spec.binder.names[0] in ("self", "cls"):
-        raise Uncacheable("a run does not keep its `self`")
-    bound = None if inspect.isfunction(fn) else fn
-    return fingerprint((bound, step.args, step.kwargs), _strictly)
 
 
 def _strictly(obj: object, type_name: str, state: Callable[[], bytes]) -> bytes:
     if not _shows_its_state(obj):
-        raise Uncacheable(f"one {type_name} cannot be told from another")
+        raise Uncacheable(f"one {type_name} cannot be told from another. Give it a key_func=")
     return state()
 
 

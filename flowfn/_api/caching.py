@@ -67,9 +67,7 @@ class _Caching:
             check_cache(cache)
             key = self._namespace, (self._version + key_of(scope, self._policy.key_func)).hex()
         except Uncacheable as reason:
-            _log.warning(
-                "%s is not cached, as %s. Give it a key_func=.", scope.step.about(), reason
-            )
+            _log.warning("%s is not cached, as %s.", scope.step.about(), reason)
             return await proceed()
         except Exception as error:
             return Ending(error=error)

@@ -168,15 +168,18 @@ class _Keys:
     def accept(self, method: str, args: tuple[Any, ...], record: tuple[Target, Any]) -> Any:
         """Order may pair a call with a record only if both are about the same thing."""
         (then, result), now = record, _target(args)
-        if then != now and _choice(self._scope) != "reuse":
-            if method != "put" or then[0] != now[0] or now in self._used:
+        if then != now:
+            if method == "put" and then[0] == now[0] and now not in self._used:
+                self._first[now], self._replaced[then] = then[1], now
+            else:
                 self._refuse(method, then, now)
-            self._first[now], self._replaced[then] = then[1], now
         self._used.add(now)
         return result
 
     def _refuse(self, method: str, then: Target, now: Target) -> None:
         scope = self._scope
+        if _choice(scope) == "reuse":
+            return
         scope.halt(
             ReplayMismatch(
                 f"{scope.attempt.about} recorded {_show(method, then)}, but "

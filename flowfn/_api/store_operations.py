@@ -52,7 +52,8 @@ class StoreOperations:
     ) -> None:
         namespace, key = _writable(namespace), str(key)
         if value is None:
-            return await self.delete(host, namespace, key)
+            await self.delete(host, namespace, key)
+            return
         if not isinstance(value, Mapping):
             raise UsageError(
                 f"A store's values are dicts, not {type(value).__name__}. Put {{'text': value}}."
