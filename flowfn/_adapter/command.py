@@ -8,6 +8,7 @@ from typing import Any
 
 from flowfn._api.inside import NOTHING
 from flowfn._engine.answers import Answer
+from flowfn._model.errors import UnknownThread, UsageError
 
 _INTERRUPT_ID = re.compile("[0-9a-f]{32}")
 
@@ -17,6 +18,17 @@ class Command:
     """Pass `Command(resume=answer)` to `invoke`. Answer several interrupts with a dict by id."""
 
     resume: Any = NOTHING
+
+
+class EmptyInputError(UsageError, UnknownThread):
+    """The input is None, which continues a run, and there is no run to continue."""
+
+
+def is_command(given: object) -> bool:
+    """LangGraph's own counts, or an import that was left behind would begin a new run."""
+    kind = type(given)
+    is_langgraphs = (kind.__module__, kind.__name__) == ("langgraph.types", "Command")
+    return is_langgraphs or isinstance(given, Command)
 
 
 def answers_in(command: Command) -> list[Answer]:

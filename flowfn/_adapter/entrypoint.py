@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
 
 from flowfn._adapter.flow import Flow
 from flowfn._api.flow import FlowOptions
-from flowfn._api.task import check_options
+from flowfn._api.task import check_options, respelled
 from flowfn._model.policies import Final
 
 if TYPE_CHECKING:
@@ -56,11 +56,17 @@ def entrypoint(fn: Any = None, /, **options: Unpack[FlowOptions]) -> Any:
         checkpointer: Where runs are kept: a path, a URL or a saver.
         name: The name that its threads are stored under. Set it to the old name when you rename
             the function.
+        store: Memory across threads, for `get_store()` and an injected `store`.
+        cache: Where the results of tasks with a `cache_policy` are kept.
+        context_schema: The class to make a context into, if it is given as a dict.
+        context: A function or context manager that supplies a context if the caller gave none.
+        cache_policy: As for a task.
         retry_policy: As for a task. Steps that have finished are not run again.
         timeout: How long one try may take, before it fails with `TaskTimeout`.
         on_mismatch: What a call does that differs from the recorded one: "error", "run" or "reuse".
         quiet_seconds: How long replay waits for a slow branch to make its recorded calls.
     """
+    options = respelled(options)
     check_options("@entrypoint", options, FlowOptions)
     remake = partial(entrypoint, **options)
     return remake if fn is None else Flow(fn, remake, options)

@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, Concatenate, ParamSpec, TypeVar, overload
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
-from flowfn._adapter.command import Command, answers_in
-from flowfn._api.flow import BaseFlow
+from flowfn._adapter import batches
+from flowfn._adapter.brake import Brake
+from flowfn._adapter.chunks import INTERRUPT, Translator
+from flowfn._adapter.embedding import enclosing_node
+from flowfn._adapter.invocation import WAITING, Invocation
+from flowfn._adapter.nested import InnerCall, is_nested
+from flowfn._adapter.request import Config, Request, RunOptions, StreamMode, merged, to_request
+from flowfn._adapter.state import StateMethods
+from flowfn._adapter.streams import AsyncStream, sync_stream
+from flowfn._engine.execution import Arguments
 from flowfn._engine.host import Host
 from flowfn._engine.spec import Settings
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._model.errors import UsageError
-from flowfn._model.outcome import Outcome
-from flowfn._model.policies import Durability, check_choice
+from flowfn._model.outcome import Interrupt, Outcome
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+    from flowfn._api.drawing import Graph
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -20,11 +33,22 @@ T = TypeVar("T")
 R = TypeVar("R")
 S = TypeVar("S")
 
-Config = Mapping[str, Any]
+Configs = Config | Sequence[Config] | None
 
 
-class Flow(BaseFlow[P, T, R]):
+@dataclass(frozen=True)
+class GraphOutput(Generic[T]):
+    """What `invoke(..., version="v2")` returns."""
+
+    value: T
+    interrupts: tuple[Interrupt, ...] = ()
+
+
+class Flow(StateMethods[P, T, R]):
     """A function under `@entrypoint`."""
+
+    config: Config | None = None
+    """What `with_config` has bound."""
 
     @overload
     def __get__(self, instance: None, owner: type | None = None, /) -> Flow[P, T, R]: ...
@@ -38,44 +62,147 @@ class Flow(BaseFlow[P, T, R]):
         return self._bind(instance)
 
     def invoke(
-        self, input: Any, config: Config | None = None, *, durability: Durability | None = None
+        self, input: Any, config: Config | None = None, **options: Unpack[RunOptions]
     ) -> Any:
-        """Run with one input, or resume with a `Command`, on `config["configurable"]["thread_id"]`.
+        """Run with one input, on the thread `config["configurable"]["thread_id"]`.
 
-        Returns the flow's value, or `{"__interrupt__": [...]}` if it paused.
+        A `Command` answers the thread's interrupts, and None continues its run. Returns the
+        flow's value, or `{"__interrupt__": [...]}` if it paused. With a `stream_mode`, returns
+        the list of that stream's chunks.
         """
-        return blocking(self._invoke, input, config or {}, durability)
+        request = self._request("invoke()", input, config, options, "values")
+        if _is_streamed(request):
+            return list(sync_stream(self, request))
+        return blocking(self._invoke, request)
 
     async def ainvoke(
-        self, input: Any, config: Config | None = None, *, durability: Durability | None = None
+        self, input: Any, config: Config | None = None, **options: Unpack[RunOptions]
     ) -> Any:
-        return await awaiting(self._invoke, input, config or {}, durability)
+        request = self._request("ainvoke()", input, config, options, "values")
+        if _is_streamed(request):
+            return [chunk async for chunk in AsyncStream(self, request)]
+        return await awaiting(self._invoke, request)
 
-    async def _invoke(
-        self, host: Host, input: Any, config: Config, durability: Durability | None
+    def stream(
+        self, input: Any, config: Config | None = None, **options: Unpack[RunOptions]
+    ) -> Generator[Any, None, None]:
+        """Like `invoke`, but yield chunks while the run goes on. Leaving early keeps it resumable.
+
+        Args:
+            stream_mode: "updates" (the default), "values", "custom", "messages", "tasks",
+                "checkpoints" or "debug". With a list of them, each chunk is `(mode, data)`.
+            subgraphs: Also yield the chunks of inner flows. Each begins with its namespace.
+        """
+        return sync_stream(self, self._request("stream()", input, config, options, "updates"))
+
+    def astream(
+        self, input: Any, config: Config | None = None, **options: Unpack[RunOptions]
+    ) -> AsyncStream:
+        return AsyncStream(self, self._request("astream()", input, config, options, "updates"))
+
+    def batch(
+        self,
+        inputs: Iterable[Any],
+        config: Configs = None,
+        *,
+        return_exceptions: bool = False,
+        **options: Unpack[RunOptions],
+    ) -> list[Any]:
+        """`invoke` for each input, concurrently. Give one config, or one for each input."""
+        requests = self._requests(inputs, config, options)
+        return blocking(batches.batch, self, requests, return_exceptions)
+
+    async def abatch(
+        self,
+        inputs: Iterable[Any],
+        config: Configs = None,
+        *,
+        return_exceptions: bool = False,
+        **options: Unpack[RunOptions],
+    ) -> list[Any]:
+        requests = self._requests(inputs, config, options)
+        return await awaiting(batches.batch, self, requests, return_exceptions)
+
+    def with_config(self, config: Config | None = None, **more: Any) -> Self:
+        """The same flow, with defaults for the config of `invoke`, `stream` and `batch`."""
+        bound = object.__new__(type(self))
+        vars(bound).update(vars(self), config=merged(self.config, config, more))
+        return bound
+
+    def get_graph(self, config: Config | None = None, *, xray: int | bool = False) -> Graph:
+        """The flow as one node. `thread.graph()` draws what a run really did."""
+        from flowfn._api.drawing import flow_graph
+
+        return flow_graph(self._program.spec.label)
+
+    async def aget_graph(self, config: Config | None = None, *, xray: int | bool = False) -> Graph:
+        return self.get_graph(config, xray=xray)
+
+    # What a subclass with other inputs, outputs or chunks overrides
+
+    _translator: type[Translator] = Translator
+
+    def _arguments(self, input: Any) -> Arguments:
+        return (input,), {}
+
+    def _output(
+        self, request: Request, value: Any, interrupts: Sequence[Interrupt] | None = None
     ) -> Any:
-        check_choice("durability", durability or "sync", Durability)
-        settings = Settings(durability or "sync")
-        thread_id = config.get("configurable", {}).get("thread_id")
-        outcome: Outcome[Any]
-        if self.checkpointer is None:
-            if isinstance(input, Command):
-                raise UsageError(
-                    f"{self.__name__} has no checkpointer, so there is no run to resume. Give it "
-                    "one, as in @entrypoint(checkpointer='runs.db')."
-                )
-            outcome = await self._run_unstored(host, ((input,), {}), settings)
-        elif thread_id is None:
+        """What `invoke` returns. `interrupts` is None unless the run waits."""
+        if request.is_v2:
+            return GraphOutput(value if interrupts is None else {}, tuple(interrupts or ()))
+        return value if interrupts is None else {INTERRUPT: list(interrupts)}
+
+    def _check(self, request: Request) -> None:
+        if request.options.get("interrupt_before") or request.options.get("interrupt_after"):
             raise UsageError(
-                f"{self.__name__} has a checkpointer, so invoke() needs a thread: pass "
-                "config={'configurable': {'thread_id': ...}}."
+                f"{self.__name__} is a function, with no nodes to stop before or after. Call "
+                "interrupt() in it, where it is to wait."
             )
-        else:
-            do = self._operations(thread_id, settings=settings, if_unfinished="cancel")
-            if isinstance(input, Command):
-                outcome = await do.resume(host, answers_in(input))
-            else:
-                outcome = await do.start(host, ((input,), {}))
-        if outcome.status in ("paused", "sleeping"):
-            return {"__interrupt__": list(outcome.interrupts)}
-        return outcome.value
+
+    # The rest
+
+    def _request(
+        self, taker: str, input: Any, config: Config | None, options: RunOptions, mode: StreamMode
+    ) -> Request:
+        request = to_request(taker, input, merged(self.config, config), options, mode)
+        self._check(request)
+        return request
+
+    def _requests(
+        self, inputs: Iterable[Any], config: Configs, options: RunOptions
+    ) -> list[Request]:
+        inputs = list(inputs)
+        configs = config if isinstance(config, Sequence) else [config] * len(inputs)
+        if len(configs) != len(inputs):
+            raise UsageError(f"batch() has {len(inputs)} inputs, but {len(configs)} configs.")
+        pairs = zip(inputs, configs, strict=True)
+        requests = [self._request("batch()", *pair, options, "values") for pair in pairs]
+        if any(map(_is_streamed, requests)):
+            raise UsageError("batch() does not stream. Call stream() for each input.")
+        return requests
+
+    async def _invoke(self, host: Host, request: Request) -> Any:
+        if is_nested(self, request):
+            return self._output(request, await InnerCall(self, request).run(host))
+        invocation = Invocation(self, request)
+        if request.printed:
+            invocation.listen(self._translator_for(request, lambda chunk: None), lambda: None)
+        return self._result(request, await invocation.run(host))
+
+    def _translator_for(self, request: Request, put: Callable[[Any], None]) -> Translator:
+        return self._translator(self._program.spec.label, request, put)
+
+    def _result(self, request: Request, outcome: Outcome[Any]) -> Any:
+        if outcome.status in WAITING:
+            return self._output(request, None, outcome.interrupts)
+        return self._output(request, outcome.value)
+
+    async def _run_directly(self, host: Host, arguments: Arguments) -> Any:
+        if (node := enclosing_node(self, {})) is None:
+            return await super()._run_directly(host, arguments)
+        return (await node.run(host, self, arguments, Settings(), Brake())).value
+
+
+def _is_streamed(request: Request) -> bool:
+    return request.names_modes or request.modes != ("values",)

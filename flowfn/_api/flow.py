@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar
 
 from flowfn._api import outcomes, steps
+from flowfn._api.caches import check_cache
+from flowfn._api.caching import CachePolicy, clear_cache, with_cache
 from flowfn._api.checkpointers import (
     Checkpointer,
     CheckpointerLike,
@@ -15,9 +18,13 @@ from flowfn._api.checkpointers import (
 from flowfn._api.decorated import Decorated, check_function, check_name, is_async, names_of
 from flowfn._api.operations import Operations, to_labels, to_thread_id
 from flowfn._api.program import Program
+from flowfn._api.resources import FLOW as FLOW
 from flowfn._api.resources import Provider, Resources
+from flowfn._api.store_calls import recorded
 from flowfn._api.thread import Thread
+from flowfn._api.timeouts import Timeout, with_timeout
 from flowfn._codec.calls import Binder
+from flowfn._engine.attempt import Attempt
 from flowfn._engine.execution import Arguments, execute_unstored
 from flowfn._engine.host import Host
 from flowfn._engine.runs import Address, Snapshot, new_uid
@@ -49,10 +56,13 @@ R = TypeVar("R")
 class FlowOptions(TypedDict, total=False):
     checkpointer: CheckpointerLike | None
     name: str | None
+    store: Any
+    cache: Any
     context_schema: type | None
     context: Any
     retry_policy: Retries
-    timeout: Duration | None
+    cache_policy: CachePolicy | None
+    timeout: Timeout
     on_mismatch: OnMismatch | None
     quiet_seconds: Duration
 
@@ -66,6 +76,7 @@ class BaseFlow(Decorated, Generic[P, T, R]):
         program = _program(fn, options)
         super().__init__(fn, remake, awaits=program.spec.is_async)
         self._program = program
+        self._options = options
 
     @property
     def name(self) -> str:
@@ -75,6 +86,21 @@ class BaseFlow(Decorated, Generic[P, T, R]):
     @property
     def checkpointer(self) -> Checkpointer | None:
         return self._program.checkpointer
+
+    @property
+    def store(self) -> Any:
+        return self._options.get("store")
+
+    @property
+    def cache(self) -> Any:
+        return self._options.get("cache")
+
+    def clear_cache(self) -> None:
+        """Forget its own cached results. Those of its tasks stay."""
+        blocking(clear_cache, self.cache, self._program.spec)
+
+    async def aclear_cache(self) -> None:
+        await awaiting(clear_cache, self.cache, self._program.spec)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         call: Any = self._call_async if self._awaits else self._call
@@ -108,9 +134,16 @@ class BaseFlow(Decorated, Generic[P, T, R]):
         return outcome.value
 
     async def _run_unstored(
-        self, host: Host, arguments: Arguments, settings: Settings, thread_id: str | None = None
+        self,
+        host: Host,
+        arguments: Arguments,
+        settings: Settings,
+        thread_id: str | None = None,
+        on_attempt: Callable[[Attempt], object] | None = None,
     ) -> Outcome[T]:
         job = self._program.job(self._receiver, arguments, settings)
+        if on_attempt is not None:
+            job = replace(job, on_attempt=on_attempt)
         return outcomes.from_report(await execute_unstored(host, job, self.name, thread_id))
 
     def _operations(self, thread_id: object, **options: Any) -> Operations:
@@ -234,19 +267,19 @@ def _program(fn: Callable[..., Any], options: FlowOptions) -> Program:
         check_choice("on_mismatch", on_mismatch, OnMismatch)
     qualified, plain = names_of(fn)
     timeout, checkpointer = options.get("timeout"), options.get("checkpointer")
+    store, cache = options.get("store"), options.get("cache")
+    recorded(store)  # It refuses what is no store.
+    if cache is not None:
+        check_cache(cache)
     spec = Spec(
         *(fn, name or qualified, name or plain, Binder(fn)),
         is_async=is_async(fn),
         inline=True,
         retries=retry_policies(options.get("retry_policy")),
-        timeout=None if timeout is None else to_seconds(timeout, "timeout="),
-        around=(Provider(None, None, options.get("context_schema"), options.get("context")),),
+        around=(Provider(store, cache, options.get("context_schema"), options.get("context")),),
         tag=FLOW,
     )
+    spec = with_cache(with_timeout(spec, timeout), options.get("cache_policy"))
     quiet = to_seconds(options.get("quiet_seconds", Settings().quiet_seconds), "quiet_seconds=")
     storage = None if checkpointer is None else to_checkpointer(checkpointer)
     return Program(spec, storage, on_mismatch, quiet)
-
-
-FLOW = "flow"
-"""The tag of a flow's step."""

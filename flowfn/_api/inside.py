@@ -5,14 +5,16 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from datetime import datetime
+from functools import partial
 from random import SystemRandom
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from flowfn._api import steps
+from flowfn._api.timeouts import note_progress
 from flowfn._codec.calls import Binder
 from flowfn._engine import waits
 from flowfn._engine.host import Ending, Pause
-from flowfn._engine.scope import current_scope
+from flowfn._engine.scope import Scope, current_scope
 from flowfn._engine.spec import BUILT_IN, Spec
 from flowfn._hosts.loops import keep_pause_quiet
 from flowfn._model import clock
@@ -120,10 +122,13 @@ def current_step() -> CurrentStep:
 
 def get_stream_writer() -> Callable[[Any], None]:
     """A function that sends a value to whoever streams this run. With no reader it does nothing."""
-    scope = current_scope.get()
+    return writer_of(current_scope.get())
 
+
+def writer_of(scope: Scope | None) -> Callable[[Any], None]:
     def write(chunk: Any) -> None:
         if scope is not None:
+            note_progress(scope)
             scope.step.emit("custom", Ending(chunk))
 
     return write
@@ -135,10 +140,11 @@ def _new_uuid() -> UUID:
     return UUID(bytes=os.urandom(16), version=4)
 
 
-_NOW = built_in("now", lambda: to_datetime(clock.current.now()), on_mismatch="run")
-_UUID = built_in("uuid", _new_uuid, on_mismatch="run")
-_RANDOM = built_in("random", lambda: SystemRandom().random(), on_mismatch="run")
-_PATCHED = built_in("patched", lambda name, is_new: is_new, ignore=["is_new"], on_mismatch="run")
+_recorded_value = partial(built_in, on_mismatch="run", has_effects=False)
+_NOW = _recorded_value("now", lambda: to_datetime(clock.current.now()))
+_UUID = _recorded_value("uuid", _new_uuid)
+_RANDOM = _recorded_value("random", lambda: SystemRandom().random())
+_PATCHED = _recorded_value("patched", lambda name, is_new: is_new, ignore=["is_new"])
 
 
 def now() -> datetime:

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from flowfn._api.checkpointers import Checkpointer
-from flowfn._api.inside import get_stream_writer
+from flowfn._api.inside import writer_of
+from flowfn._api.observing import observed
+from flowfn._api.runtime import config_of, previous_of, runtime_of, store_of
 from flowfn._codec.calls import Binder, Call
 from flowfn._engine.attempt import Values
-from flowfn._engine.execution import INPUT, RESULT, Arguments, Job, stored_arguments
+from flowfn._engine.execution import INPUT, Arguments, Job, stored_arguments
 from flowfn._engine.host import Ending, Host
 from flowfn._engine.runs import NewRun
 from flowfn._engine.scope import Scope
@@ -20,20 +22,12 @@ from flowfn._hosts.runner import Runner
 from flowfn._model.errors import SerializationError
 from flowfn._model.policies import Final, OnMismatch
 
-
-def _previous(scope: Scope, default: Any) -> Any:
-    attempt = scope.attempt
-    if attempt.previous is None or not scope.step.is_root:
-        return default
-    try:
-        return attempt.codec.load(attempt.previous, RESULT)
-    except SerializationError as error:
-        scope.halt(SerializationError(f"{attempt.about}, the last run's saved value: {error}."))
-
-
 INJECTED: dict[str, Callable[[Scope, Any], Any]] = {
-    "previous": _previous,
-    "writer": lambda scope, default: get_stream_writer(),
+    "config": lambda scope, default: config_of(scope),
+    "previous": previous_of,
+    "runtime": lambda scope, default: runtime_of(scope),
+    "store": store_of,
+    "writer": lambda scope, default: writer_of(scope),
 }
 """How to get each injected argument, given the scope and the parameter's default."""
 
@@ -123,9 +117,8 @@ class Program:
             return self.new_run(codec, self.identify(receiver, given), given, must_store=True)
 
         settings = replace(settings, quiet_seconds=self.quiet_seconds)
-        wants_previous = "previous" in self._injectable
-        spec = replace(self.spec, body=body)
-        return Job(spec, settings, Runner, successor, arguments, wants_previous)
+        spec = replace(self.spec, body=body, around=(observed, *self.spec.around))
+        return Job(spec, settings, Runner, successor, arguments, wants_previous=True)
 
     def as_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Spec, dict[str, Any]]:
         """The spec and the keywords for a call from inside another flow."""

@@ -12,6 +12,9 @@ from flowfn._engine.host import Ending
 from flowfn._engine.scope import Scope
 from flowfn._model.errors import UsageError
 
+FLOW = "flow"
+"""The tag of a flow's step."""
+
 
 @dataclass(frozen=True)
 class Resources:

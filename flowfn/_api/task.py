@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -19,12 +20,14 @@ from typing import (
 )
 
 from flowfn._api import steps
+from flowfn._api.caching import CachePolicy, clear_cache, with_cache
 from flowfn._api.decorated import Decorated, check_function, check_name, is_async, names_of
 from flowfn._api.mapping import Map, MapOptions
+from flowfn._api.timeouts import Timeout, with_timeout
 from flowfn._codec.calls import Binder
 from flowfn._engine.spec import Spec
+from flowfn._hosts.calling import awaiting, blocking
 from flowfn._hosts.future import Future
-from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
 from flowfn._model.policies import OnMismatch, Retries, check_choice, retry_policies
 
@@ -36,12 +39,14 @@ Q = ParamSpec("Q")
 T = TypeVar("T")
 R = TypeVar("R")
 S = TypeVar("S")
+Options = TypeVar("Options")
 
 
 class TaskOptions(TypedDict, total=False):
     name: str | None
     retry_policy: Retries
-    timeout: Duration | None
+    cache_policy: CachePolicy | None
+    timeout: Timeout
     key: Callable[..., object] | None
     ignore: Iterable[str]
     on_mismatch: OnMismatch | None
@@ -131,6 +136,13 @@ class Task(Decorated, Generic[P, T, R]):
         """`map`, for async code. It also takes an async iterable."""
         return await self._map(items, return_exceptions, options).awaiting()
 
+    def clear_cache(self, cache: Any) -> None:
+        """Forget its results in that cache."""
+        blocking(clear_cache, cache, self._definition.spec)
+
+    async def aclear_cache(self, cache: Any) -> None:
+        await awaiting(clear_cache, cache, self._definition.spec)
+
     def _map(self, items: Any, return_exceptions: bool, options: MapOptions) -> Map:
         check_options("map()", options, MapOptions)
         return Map(self._definition.spec, self._receiver, items, return_exceptions, options)
@@ -159,7 +171,7 @@ def _spec(fn: Callable[..., Any], inline: bool, options: TaskOptions) -> Spec:
             "its caller's thread. Drop one of the two."
         )
     qualified, plain = names_of(fn)
-    return Spec(
+    spec = Spec(
         fn,
         name or qualified,
         name or plain,
@@ -167,10 +179,10 @@ def _spec(fn: Callable[..., Any], inline: bool, options: TaskOptions) -> Spec:
         is_async=is_async(fn),
         inline=inline,
         retries=retry_policies(options.get("retry_policy")),
-        timeout=None if timeout is None else to_seconds(timeout, "timeout="),
         on_mismatch=on_mismatch,
         at_most_once=options.get("at_most_once", False),
     )
+    return with_cache(with_timeout(spec, timeout), options.get("cache_policy"))
 
 
 class _FutureDecorator(Protocol):
@@ -227,16 +239,28 @@ def task(fn: Any = None, /, *, inline: bool = False, **options: Unpack[TaskOptio
             the value, or is a plain coroutine.
         name: Its name in the journal. Set it to the old name when you rename the function.
         retry_policy: A `RetryPolicy`, a list of them, or a number of tries for any exception.
+        cache_policy: Reuse its results across runs, from the `cache` of the flow that calls it.
         timeout: How long one try may take, before it fails with `TaskTimeout`.
         key: Gets the arguments, and returns what identifies the call in their place.
         ignore: Parameters that do not identify the call, such as a client.
         on_mismatch: What a call does that differs from the recorded one: "error", "run" or "reuse".
         at_most_once: If a crash leaves its fate unknown, ask before running it again.
     """
+    options = respelled(options)
     check_options("@task", options, TaskOptions)
     if fn is None:
         return partial(task, inline=inline, **options)
     return Task(fn, inline, options)
+
+
+def respelled(options: Options) -> Options:
+    """Accept the old names that LangGraph still accepts."""
+    given: Any = options
+    for old, new in (("retry", "retry_policy"), ("config_schema", "context_schema")):
+        if old in given:
+            warnings.warn(f"{old}= is deprecated. Write {new}=.", DeprecationWarning, stacklevel=3)
+            given.setdefault(new, given.pop(old))
+    return options
 
 
 def check_options(taker: str, given: Iterable[str], known: type) -> None:

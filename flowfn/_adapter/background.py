@@ -1,0 +1,46 @@
+"""Run an operation beside its caller: on a thread, or as a task of the caller's loop."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Coroutine
+from contextvars import copy_context
+from typing import Any, TypeVar
+
+from flowfn._concurrency.signal import Pending
+from flowfn._engine.host import Host
+from flowfn._hosts.calling import awaiting, blocking
+from flowfn._hosts.loops import LoopHost
+from flowfn._model.errors import UsageError
+
+T = TypeVar("T")
+
+
+def in_background(host: Host, operation: Callable[[Host], Coroutine[Any, Any, T]]) -> Pending[T]:
+    """No cancellation of the caller reaches it."""
+    ended: Pending[T] = Pending()
+
+    def on_thread() -> None:
+        try:
+            ended.value = blocking(operation)
+        except BaseException as error:
+            ended.error = error
+        ended.set()
+
+    async def on_loop() -> None:
+        try:
+            ended.value = await awaiting(operation)
+        except BaseException as error:
+            ended.error = error
+        ended.set()
+
+    def too_late() -> None:
+        ended.error = UsageError("The caller's event loop has closed.")
+        ended.set()
+
+    context = copy_context()
+    if isinstance(host, LoopHost):
+        host.spawn(on_loop, context, too_late)
+    else:
+        threading.Thread(target=context.run, args=[on_thread], name="flowfn", daemon=True).start()
+    return ended

@@ -1,0 +1,285 @@
+"""Translate the engine's events to the chunks of LangGraph's stream modes."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from datetime import datetime, timezone
+from itertools import pairwise
+from typing import Any
+
+from flowfn._adapter import langchain
+from flowfn._adapter.request import Request, StreamMode
+from flowfn._adapter.state_types import StateSnapshot
+from flowfn._api.resources import FLOW
+from flowfn._engine.spec import BUILT_IN
+from flowfn._model.events import Event, Frame
+from flowfn._model.outcome import Interrupt
+
+INTERRUPT = "__interrupt__"
+
+Namespace = tuple[str, ...]
+Path = tuple[Frame, ...]
+"""Here a path begins with the streamed flow itself."""
+
+
+class Translator:
+    """Feeds one stream. For other chunks, a subclass overrides the `on_` methods.
+
+    The streamed flow's own end comes through `close`, as it counts only once it is committed.
+    """
+
+    def __init__(self, name: str, request: Request, put: Callable[[Any], None]) -> None:
+        self.request = request
+        self.wanted = {*request.modes, *request.printed}
+        self.root = Frame(name, "", FLOW)
+        self.step = 0
+        """The number of the run's first checkpoint, plus one."""
+        self._put = put
+        self._was_cached = False
+        self._running: set[str] = set()
+        self._inner_flows: Counter[str] = Counter()
+        self._ordinals: dict[str, int] = {}
+        self._messages = _Messages(self) if "messages" in self.wanted else None
+
+    # What whoever runs the flow calls
+
+    def open(self, task_id: str, step: int = 0) -> None:
+        self.root, self.step = Frame(self.root.name, task_id, FLOW), step
+
+    def __call__(self, event: Event) -> None:
+        path = (self.root, *event.path)
+        frame, kind = path[-1], event.kind
+        if frame.tag == FLOW and event.path and frame.id not in self._ordinals:
+            self._ordinals[frame.id] = self._inner_flows[path[-2].id]
+            self._inner_flows[path[-2].id] += 1
+        if frame.tag == BUILT_IN or not self.shows(path):
+            return
+        if kind == "custom":
+            self.on_write(path, event)
+        elif kind == "retrying" and self._messages is not None:
+            self._messages.take_back(path)
+        elif kind == "started" and frame.id not in self._running:
+            self._running.add(frame.id)
+            self.on_start(path, event)
+        elif kind == "replayed":
+            self.on_replay(path, event)
+        elif not event.path:
+            self._was_cached = event.cached
+        elif kind in ("ended", "paused", "cancelled"):
+            self._running.discard(frame.id)
+            if kind == "ended" and event.cached:
+                self.on_cached(path, event.value)
+            elif kind == "ended":
+                self.on_end(path, event.value, event.error)
+            elif kind == "paused" and frame.tag == FLOW:
+                self.on_pause(path, event.interrupts)
+
+    def close(
+        self,
+        value: Any = None,
+        error: BaseException | None = None,
+        interrupts: Sequence[Interrupt] | None = None,
+    ) -> None:
+        if interrupts is not None:
+            self.on_pause((self.root,), tuple(interrupts))
+        elif self._was_cached:
+            self.on_cached((self.root,), value)
+        elif error is None or self.root.id in self._running:
+            self.on_end((self.root,), value, error)
+
+    # The translation
+
+    def on_resume(self, values: Any) -> None:
+        self.send((), "values", values)
+
+    def on_checkpoint(self, snapshot: StateSnapshot) -> None:
+        payload = {
+            name: getattr(snapshot, name)
+            for name in ("config", "parent_config", "values", "metadata")
+        }
+        tasks = [
+            {"id": t.id, "name": t.name, "interrupts": _plain(t.interrupts), "state": t.state}
+            for t in snapshot.tasks
+        ]
+        payload |= {"next": list(snapshot.next), "tasks": tasks}
+        self.send((), "checkpoints", payload)
+        self.send_debug((), "checkpoint", (snapshot.metadata or {}).get("step", 0), payload)
+
+    def on_start(self, path: Path, event: Event) -> None:
+        frame, config = path[-1], self.request.config
+        given: Any = (event.args, dict(event.kwargs))
+        if frame.tag == FLOW and event.args:
+            given = event.args[-1]
+        if frame.tag == FLOW and self._messages is not None:
+            self._messages.pass_over(given)
+        payload = {"id": frame.id, "name": frame.name, "input": given, "triggers": _triggers(frame)}
+        tags = {"tags": config["tags"]} if config.get("tags") else {}
+        if metadata := {**config.get("metadata", {}), **tags}:
+            payload["metadata"] = metadata
+        self.send_task(path, "task", payload)
+
+    def on_replay(self, path: Path, event: Event) -> None:
+        if path[-1].tag != FLOW:
+            self.on_start(path, event)
+        elif event.error is None:
+            self.send(self.flow_namespace(path), "values", event.value)
+
+    def on_write(self, path: Path, event: Event) -> None:
+        if not isinstance(event.value, langchain.Token):
+            self.send(self.namespace(path), "custom", event.value)
+        elif self._messages is not None:
+            self._messages.add(path, event.value)
+
+    def on_end(self, path: Path, value: Any, error: BaseException | None) -> None:
+        frame, namespace = path[-1], self.flow_namespace(path)
+        if error is not None:
+            self.send_result(path, error=error)
+            return
+        if self._messages is not None:
+            self._messages.settle(path, value)
+        self.send(namespace, "updates", {frame.name: value})
+        self.send_result(path, result={"__end__" if frame.tag == FLOW else "__return__": value})
+        if frame.tag == FLOW:
+            self.send(namespace, "values", value)
+
+    def on_cached(self, path: Path, value: Any) -> None:
+        frame, namespace = path[-1], self.flow_namespace(path)
+        self.send(namespace, "updates", {frame.name: value, "__metadata__": {"cached": True}})
+        if frame.tag == FLOW:
+            self.send(namespace, "values", value)
+
+    def on_pause(self, path: Path, interrupts: tuple[Interrupt, ...]) -> None:
+        namespace = self.flow_namespace(path)
+        self.send(namespace, "updates", {INTERRUPT: interrupts})
+        self.send(namespace, "values", {}, interrupts)
+        self.send_result(path, interrupts=list(_plain(interrupts)))
+
+    # Where a chunk comes from
+
+    def shows(self, path: Path) -> bool:
+        return self.request.options.get("subgraphs") or all(f.tag != FLOW for f in path[1:])
+
+    def namespace(self, path: Path) -> Namespace:
+        """The callers of a step. Inner flows after a caller's first also have their number."""
+        parts = []
+        for caller, frame in pairwise(path):
+            parts.append(f"{caller.name}:{caller.id}")
+            if ordinal := self._ordinals.get(frame.id):
+                parts.append(str(ordinal))
+        return tuple(parts)
+
+    def flow_namespace(self, path: Path) -> Namespace:
+        """That of the nearest flow."""
+        while path[-1].tag != FLOW:
+            path = path[:-1]
+        return self.namespace(path)
+
+    def step_of(self, path: Path) -> int:
+        return 0 if self.flow_namespace(path) else self.step
+
+    # Sending
+
+    def send_result(self, path: Path, **fields: Any) -> None:
+        payload = {"id": path[-1].id, "name": path[-1].name, "error": None, "result": {}}
+        self.send_task(path, "task_result", {**payload, "interrupts": [], **fields})
+
+    def send_task(self, path: Path, kind: str, payload: dict[str, Any]) -> None:
+        if "tasks" in self.wanted or "debug" in self.wanted:
+            namespace = self.flow_namespace(path)
+            self.send(namespace, "tasks", payload)
+            self.send_debug(namespace, kind, self.step_of(path), payload)
+
+    def send_debug(self, namespace: Namespace, kind: str, step: int, payload: Any) -> None:
+        now = datetime.now(timezone.utc).isoformat()
+        chunk = {"step": step, "timestamp": now, "type": kind, "payload": payload}
+        self.send(namespace, "debug", chunk)
+
+    def send(
+        self,
+        namespace: Namespace,
+        mode: StreamMode,
+        data: Any,
+        interrupts: tuple[Interrupt, ...] | None = None,
+    ) -> None:
+        """`interrupts` go with the "values" of a pause."""
+        request = self.request
+        if interrupts is not None and not request.is_v2:
+            data = {**data, INTERRUPT: interrupts}
+        if mode in request.printed:
+            print(f"[{mode}]", *([f"[graph={namespace}]"] if namespace else []), repr(data))
+        if mode not in request.modes:
+            return
+        if request.is_v2:
+            extra = {"interrupts": interrupts or ()} if mode == "values" else {}
+            self._put({"type": mode, "ns": namespace, "data": data, **extra})
+            return
+        chunk = (mode, data) if request.names_modes else (data,)
+        chunk = (namespace, *chunk) if request.options.get("subgraphs") else chunk  # type: ignore[assignment]
+        self._put(chunk if len(chunk) > 1 else data)
+
+
+class _Messages:
+    """The "messages" mode: each message once, be it from a model or in a step's result."""
+
+    def __init__(self, translator: Translator) -> None:
+        self._translator = translator
+        self._seen: set[str] = set()
+        self._provisional: dict[str, tuple[Path, dict[str, Any]]] = {}
+
+    def pass_over(self, given: Any) -> None:
+        self._seen.update(message.id for message in langchain.messages_in(given))
+
+    def add(self, path: Path, token: langchain.Token) -> None:
+        if metadata := self._send(path, token):
+            self._provisional[token.message.id] = path, metadata
+
+    def settle(self, path: Path, value: Any) -> None:
+        self._pop_under(path)
+        for message in langchain.messages_in(value):
+            self._send(path, langchain.Token(message, {}, is_whole=True))
+
+    def take_back(self, path: Path) -> None:
+        for message_id, (origin, metadata) in self._pop_under(path).items():
+            self._seen.discard(message_id)
+            chunk = langchain.empty_chunk(message_id), {**metadata, "retried": True}
+            self._translator.send(self._translator.namespace(origin), "messages", chunk)
+
+    def _pop_under(self, path: Path) -> dict[str, tuple[Path, dict[str, Any]]]:
+        waiting = self._provisional.copy()  # Other steps add to it meanwhile.
+        under = {id: each for id, each in waiting.items() if each[0][: len(path)] == path}
+        for message_id in under:
+            self._provisional.pop(message_id, None)
+        return under
+
+    def _send(self, path: Path, token: langchain.Token) -> dict[str, Any] | None:
+        translator, message, frame = self._translator, token.message, path[-1]
+        if message.id is None:
+            message.id = f"lc_{os.urandom(16).hex()}"
+        if token.is_whole and message.id in self._seen:
+            return None
+        self._seen.add(message.id)
+        request, namespace = translator.request, translator.namespace(path)
+        metadata = {
+            **request.config.get("metadata", {}),
+            **({} if request.thread_id is None else {"thread_id": request.thread_id}),
+            **token.metadata,
+            "langgraph_step": translator.step_of(path),
+            "langgraph_node": frame.name,
+            "langgraph_triggers": _triggers(frame),
+            "langgraph_checkpoint_ns": "|".join([*namespace, f"{frame.name}:{frame.id}"]),
+        }
+        translator.send(namespace, "messages", (message, metadata))
+        return metadata
+
+
+def _triggers(frame: Frame) -> tuple[str]:
+    return ("__start__" if frame.tag == FLOW else "__pregel_push",)
+
+
+def _plain(interrupts: Sequence[Interrupt]) -> tuple[dict[str, Any], ...]:
+    return tuple(
+        {"value": each.value, "id": each.id, "response_schema": each.response_schema}
+        for each in interrupts
+    )

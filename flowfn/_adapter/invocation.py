@@ -1,0 +1,191 @@
+"""One call of `invoke` or `stream` outside any flow, as operations on a thread."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Any
+
+from flowfn._adapter import langchain
+from flowfn._adapter.brake import Brake
+from flowfn._adapter.chunks import Translator
+from flowfn._adapter.command import EmptyInputError, answers_in, is_command
+from flowfn._adapter.embedding import enclosing_node
+from flowfn._adapter.request import Request
+from flowfn._adapter.state import notes_of, travel
+from flowfn._adapter.state_checkpoints import step_of, task_id
+from flowfn._api.operations import Operations
+from flowfn._concurrency.signal import Signal
+from flowfn._engine.execution import Arguments
+from flowfn._engine.host import Host
+from flowfn._engine.lease import Lease
+from flowfn._engine.runs import Taken, new_uid
+from flowfn._engine.spec import Settings
+from flowfn._hosts.calling import Raised
+from flowfn._hosts.loops import running_token
+from flowfn._model.errors import UnknownThread, UsageError
+from flowfn._model.events import Event
+from flowfn._model.outcome import Outcome
+from flowfn._model.records import Run
+
+if TYPE_CHECKING:
+    from flowfn._adapter.flow import Flow
+
+WAITING = ("paused", "sleeping")
+
+_leaving: dict[tuple[int, str], tuple[Signal, Any]] = {}
+"""The threads whose readers have left: when each will be free, and the loop that it runs on."""
+
+
+class Invocation:
+    def __init__(self, flow: Flow[..., Any, Any], request: Request) -> None:
+        self.flow = flow
+        self.request = request
+        self.brake = Brake()
+        self._translator: Translator | None = None
+        self._settings = request.settings()
+        self._run: Run | None = None
+        self._place = id(flow.checkpointer), str(request.thread_id)
+
+    def listen(self, translator: Translator, wait_for_room: Callable[[], None]) -> None:
+        def listener(event: Event) -> None:
+            translator(event)
+            if event.kind in ("started", "custom"):
+                wait_for_room()
+            if event.kind == "custom":
+                self.brake.check()
+
+        self._translator = translator
+        self._settings = replace(self._settings, listeners=(listener,))
+
+    def leave(self, ended: Signal, loop: Any) -> None:
+        """Wind down. The next invocation on this thread waits for that."""
+        _leaving[self._place] = ended, loop
+        ended.on_set(lambda: _leaving.pop(self._place, None))
+        self.brake.wind_down()
+
+    async def run(self, host: Host) -> Outcome[Any]:
+        translator = self._translator
+        streams_tokens = translator is not None and "messages" in translator.wanted
+        with langchain.reaching_models(self.request.config, streams_tokens=streams_tokens):
+            try:
+                outcome = await self._dispatch(host)
+            except Raised as raised:
+                if translator is not None:
+                    translator.close(error=raised.error)
+                raise
+        if translator is not None and outcome.status in WAITING:
+            translator.close(interrupts=outcome.interrupts)
+        return outcome
+
+    async def _dispatch(self, host: Host) -> Outcome[Any]:
+        flow, request = self.flow, self.request
+        if self._translator is not None:
+            self._translator.open(new_uid())
+        if (node := enclosing_node(flow, request.config)) is not None:
+            arguments = flow._arguments(request.input)
+            return self._closed(await node.run(host, flow, arguments, self._settings, self.brake))
+        if flow.checkpointer is None:
+            return self._closed(await self._run_unstored(host, self._settings))
+        if request.thread_id is None:
+            raise UsageError(
+                f"{flow.__name__} has a checkpointer, so it needs a thread: pass "
+                "config={'configurable': {'thread_id': ...}}."
+            )
+        ended, loop = _leaving.get(self._place, (None, None))
+        if ended is not None and (host.loop or loop is None or loop is not running_token()):
+            await host.wait(ended)
+        return await self._run_stored(host, self._operations())
+
+    def _closed(self, outcome: Outcome[Any]) -> Outcome[Any]:
+        if self._translator is not None and outcome.status == "done":
+            self._translator.close(outcome.value)
+        return outcome
+
+    async def _run_unstored(self, host: Host, settings: Settings) -> Outcome[Any]:
+        flow, request = self.flow, self.request
+        if request.input is None or is_command(request.input):
+            raise (EmptyInputError if request.input is None else UsageError)(
+                f"{flow.__name__} has no checkpointer, so there is no run to resume. Pass an "
+                "input, or give it one, as in @entrypoint(checkpointer='runs.db')."
+            )
+        thread_id = None if request.thread_id is None else str(request.thread_id)
+        arguments = flow._arguments(request.input)
+        return await flow._run_unstored(host, arguments, settings, thread_id, self.brake.attach)
+
+    def _operations(self) -> Operations:
+        plain = self.flow._operations(
+            self.request.thread_id,
+            settings=self._settings,
+            if_unfinished="cancel",
+            on_attempt=self.brake.attach,
+            notes=notes_of(self.request.config),
+        )
+        if self._translator is None:
+            return plain
+        same = {field.name: getattr(plain, field.name) for field in fields(plain) if field.init}
+        return _Announced(**same, announce=self._announce)
+
+    async def _run_stored(self, host: Host, do: Operations) -> Outcome[Any]:
+        given = await travel(host, do, self.request.config, self.request.input)
+        if is_command(given):
+            outcome = await do.resume(host, answers_in(given))
+        elif given is not None:
+            outcome = await do.start(host, self.flow._arguments(given))
+        elif (outcome := await self._current(host, do)).status not in ("done", "cancelled"):
+            outcome = await do.resume(host, [])
+        if self._translator is not None and outcome.status == "done":
+            await self._report_done(host, do, self._translator, outcome)
+        return outcome
+
+    async def _current(self, host: Host, do: Operations) -> Outcome[Any]:
+        try:
+            return await do.outcome(host)
+        except UnknownThread:
+            raise EmptyInputError(
+                f"An input of None continues a run, but there is no thread {do.address.thread!r} "
+                "in this checkpointer. Check its id, or pass an input."
+            ) from None
+
+    async def _announce(self, host: Host, do: Operations, taken: Taken) -> None:
+        translator, self._run = self._translator, taken.run
+        assert translator is not None
+        translator.open(task_id(taken.run), step_of(taken.run, 0) + 1)
+        resumes = not taken.is_new and "values" in translator.wanted
+        if resumes or _wants_checkpoints(translator):
+            snapshot = (await self.flow._snapshots_of(host, do, taken.run.id))[-1]
+            if resumes:
+                translator.on_resume(snapshot.values)
+            translator.on_checkpoint(snapshot)
+
+    async def _report_done(
+        self, host: Host, do: Operations, translator: Translator, outcome: Outcome[Any]
+    ) -> None:
+        if self._run is None:
+            translator.on_resume(outcome.value)
+        else:
+            translator.close(outcome.value)
+        if _wants_checkpoints(translator):
+
+            async def find(tables: Any, current: Run) -> Run:
+                return self._run if self._run and self._run.uid == outcome.run_id else current
+
+            run = await do.read(host, find)
+            translator.on_checkpoint((await self.flow._snapshots_of(host, do, run.id))[-1])
+
+
+def _wants_checkpoints(translator: Translator) -> bool:
+    return not translator.wanted.isdisjoint(("checkpoints", "debug"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Announced(Operations):
+    """Tells of the run that it has taken, before that executes."""
+
+    announce: Callable[[Host, Operations, Taken], Awaitable[None]]
+
+    async def execute(
+        self, host: Host, lease: Lease, taken: Taken, arguments: Arguments | None = None
+    ) -> Outcome[Any]:
+        await self.announce(host, self, taken)
+        return await super().execute(host, lease, taken, arguments)

@@ -1,0 +1,130 @@
+"""The arguments of `invoke` and `stream`, checked."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict
+
+from flowfn._api.resources import Resources
+from flowfn._api.task import check_options
+from flowfn._engine.spec import Settings
+from flowfn._model.errors import UsageError
+from flowfn._model.policies import Durability, check_choice
+
+Config = Mapping[str, Any]
+StreamMode = Literal["values", "updates", "custom", "messages", "tasks", "checkpoints", "debug"]
+Modes = StreamMode | Sequence[StreamMode]
+Version = Literal["v1", "v2"]
+
+
+class RunOptions(TypedDict, total=False):
+    context: Any
+    durability: Durability | None
+    stream_mode: Modes | None
+    subgraphs: bool
+    version: Version
+    print_mode: Modes
+    debug: bool | None
+    checkpoint_during: bool | None
+    interrupt_before: str | Sequence[str] | None
+    interrupt_after: str | Sequence[str] | None
+
+
+@dataclass(frozen=True)
+class Request:
+    input: Any
+    config: Config
+    options: RunOptions
+    durability: Durability
+    modes: tuple[StreamMode, ...]
+    printed: tuple[StreamMode, ...]
+    names_modes: bool
+    """Whether each chunk says which mode it is of."""
+
+    @property
+    def thread_id(self) -> Any:
+        return thread_of(self.config)
+
+    @property
+    def context(self) -> Any:
+        return self.options.get("context")
+
+    @property
+    def is_v2(self) -> bool:
+        return self.options.get("version") == "v2"
+
+    def settings(self) -> Settings:
+        return Settings(
+            self.durability,
+            max_concurrency=self.config.get("max_concurrency"),
+            resources=Resources(self.context, config=self.config),
+        )
+
+
+def to_request(
+    taker: str, input: Any, config: Config, options: RunOptions, default_mode: StreamMode
+) -> Request:
+    check_options(taker, options, RunOptions)
+    check_choice("version", options.get("version", "v1"), Version)
+    durability = options.get("durability")
+    if (during := options.get("checkpoint_during")) is not None:
+        message = "checkpoint_during= is deprecated. Write durability=."
+        warnings.warn(message, DeprecationWarning, stacklevel=4)
+        durability = durability or ("async" if during else "exit")
+    check_choice("durability", durability or "sync", Durability)
+    mode = options.get("stream_mode")
+    modes = _modes("stream_mode", default_mode if mode is None else mode)
+    printed = _modes("print_mode", options.get("print_mode", ()))
+    if options.get("debug"):
+        printed += ("updates", "values")
+    names_modes = isinstance(mode, list | tuple)
+    return Request(input, config, options, durability or "sync", modes, printed, names_modes)
+
+
+def _modes(option: str, given: Any) -> tuple[StreamMode, ...]:
+    modes = tuple(given) if isinstance(given, list | tuple) else (given,)
+    for mode in modes:
+        check_choice(option, mode, StreamMode)
+    return modes
+
+
+def thread_of(config: Config) -> Any:
+    return (config.get("configurable") or {}).get("thread_id")
+
+
+_SETTINGS = ("callbacks", "max_concurrency", "recursion_limit", "run_id", "run_name")
+
+
+def merged(*configs: Config | None) -> Config:
+    """Later ones win. As in LangChain, a key that is not known belongs in `configurable`."""
+    whole: dict[str, Any] = {}
+    for config in configs:
+        if not isinstance(config, Mapping | None):
+            raise UsageError(
+                f"A config is a dict, as in {{'configurable': {{'thread_id': '1'}}}}, not "
+                f"{config!r}. A flow takes one input here, so put several values in a dict."
+            )
+        for key, value in (config or {}).items():
+            if value is not None:
+                _merge(whole, key, value)
+    limit = whole.get("max_concurrency", 1)
+    if not isinstance(limit, int) or limit < 1:
+        raise UsageError(f"max_concurrency takes a whole number of at least 1, not {limit!r}.")
+    return whole
+
+
+def _merge(whole: dict[str, Any], key: str, value: Any) -> None:
+    if key in ("configurable", "metadata"):
+        if not isinstance(value, Mapping):
+            raise UsageError(f"config[{key!r}] takes a dict, not {value!r}.")
+        whole[key] = {**whole.get(key, {}), **value}
+    elif key == "tags":
+        whole[key] = list(dict.fromkeys([*whole.get(key, ()), *value]))
+    elif key == "callbacks" and isinstance(value, list) and isinstance(whole.get(key), list):
+        whole[key] = whole[key] + [each for each in value if each not in whole[key]]
+    elif key in _SETTINGS:
+        whole[key] = value
+    else:
+        _merge(whole, "configurable", {key: value})

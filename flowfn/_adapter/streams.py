@@ -1,0 +1,159 @@
+"""The iterators that `stream` and `astream` return. The run goes on beside their reader."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+from flowfn._adapter.background import in_background
+from flowfn._adapter.channel import END, Channel
+from flowfn._adapter.invocation import Invocation
+from flowfn._adapter.nested import InnerCall, is_nested, result_of
+from flowfn._adapter.request import Request
+from flowfn._concurrency.signal import run_now
+from flowfn._engine.host import Host
+from flowfn._hosts.blocking import BLOCKING
+from flowfn._hosts.loops import running_host
+from flowfn._model.tracebacks import trim
+
+if TYPE_CHECKING:
+    from flowfn._adapter.flow import Flow
+
+
+class _Feed(ABC):
+    """A run that has begun, and the channel that it writes to."""
+
+    def __init__(self, flow: Flow[..., Any, Any], request: Request, host: Host) -> None:
+        self.host = host
+        self.channel = Channel(host)
+        self.translator = flow._translator_for(request, self.channel.put)
+
+    async def next(self) -> Any:
+        """The next chunk, or `END`. A failure is raised after the chunks that came before it."""
+        try:
+            chunk = await self.channel.get(self.host)
+        except BaseException as error:
+            self.leave(error)
+            await self.settle()
+            raise
+        if chunk is END:
+            await self.conclude()
+        return chunk
+
+    def leave(self, error: BaseException | None = None) -> None:
+        self.channel.close()
+
+    @abstractmethod
+    async def settle(self) -> None:
+        """Wait for what is to stop, now that the reader has left."""
+
+    @abstractmethod
+    async def conclude(self) -> None: ...
+
+
+class _RunFeed(_Feed):
+    def __init__(self, flow: Flow[..., Any, Any], request: Request, host: Host) -> None:
+        super().__init__(flow, request, host)
+        self._invocation = Invocation(flow, request)
+        self._invocation.listen(self.translator, self.channel.wait_for_room)
+        self._ended = in_background(host, self._invocation.run)
+        self._ended.on_set(self.channel.end)
+
+    def leave(self, error: BaseException | None = None) -> None:
+        if not self._ended.is_set:
+            self._invocation.leave(self._ended, getattr(self.host, "token", None))
+            if error is not None:
+                self._invocation.brake.abort(error)
+        super().leave()
+
+    async def settle(self) -> None:
+        await self.host.wait(self._ended, shield=True)
+
+    async def conclude(self) -> None:
+        if self._ended.is_set and (outcome := self._ended.result()).status == "cancelled":
+            outcome.value  # noqa: B018 (It raises the error that says so.)
+
+
+class _StepFeed(_Feed):
+    """The step belongs to the outer flow, which sees it through even if the reader leaves."""
+
+    def __init__(self, flow: Flow[..., Any, Any], request: Request, host: Host) -> None:
+        super().__init__(flow, request, host)
+        call = InnerCall(flow, request)
+        call.listen(self.translator, self.channel.wait_for_room)
+        self._future = call.start()
+        step = self._future._step
+        if host.loop is None:
+            step.scope.block_on(step, blocks_loop=step.scope.host.loop is not None)
+        step.on_set(self._end)
+
+    def _end(self) -> None:
+        if (ending := self._future._step.ending) is not None:
+            self.translator.close(*ending)
+        self.channel.end()
+
+    async def settle(self) -> None:
+        pass
+
+    async def conclude(self) -> None:
+        await result_of(self.host, self._future)
+
+
+def _begin(flow: Flow[..., Any, Any], request: Request, host: Host) -> _Feed:
+    return (_StepFeed if is_nested(flow, request) else _RunFeed)(flow, request, host)
+
+
+def sync_stream(flow: Flow[..., Any, Any], request: Request) -> Generator[Any, None, None]:
+    feed, reader = _begin(flow, request, BLOCKING), threading.current_thread()
+    try:
+        while (chunk := run_now(feed.next())) is not END:
+            yield chunk
+    except Exception as error:
+        raise trim(error)  # noqa: B904
+    finally:
+        feed.leave()
+        # The collector may close this on one of the run's own threads, or after they are frozen.
+        here = threading.current_thread()
+        if not sys.is_finalizing() and (here is reader or here.name != "flowfn"):
+            run_now(feed.settle())
+
+
+class AsyncStream:
+    """Unlike an async generator, it learns at once of a reader that leaves by `break`."""
+
+    def __init__(self, flow: Flow[..., Any, Any], request: Request) -> None:
+        self._flow = flow
+        self._request = request
+        self._feed: _Feed | None = None
+        self._is_over = False
+
+    def __aiter__(self) -> AsyncStream:
+        return self
+
+    async def __anext__(self) -> Any:
+        if self._is_over:
+            raise StopAsyncIteration
+        self._feed = self._feed or _begin(self._flow, self._request, running_host())
+        try:
+            chunk = await self._feed.next()
+        except BaseException as error:
+            self._is_over = True
+            raise trim(error)  # noqa: B904
+        if chunk is END:
+            self._is_over = True
+            raise StopAsyncIteration
+        return chunk
+
+    async def aclose(self) -> None:
+        """Leave, and wait until nothing of the run is running."""
+        self._is_over = True
+        if self._feed is not None:
+            self._feed.leave()
+            await self._feed.settle()
+
+    def __del__(self) -> None:
+        if self._feed is not None and not self._is_over:
+            self._feed.leave()
