@@ -57,7 +57,8 @@ def reduce_record(record: Any) -> tuple[Any, ...]:
         reduced = record.__reduce_ex__(5)
     create, arguments, _, items, pairs = (*reduced, None, None, None)[:5]
     if _is_model(cls):
-        state = record.__getstate__()
+        # A set's order varies between processes, and equal values should give equal bytes.
+        state = _with_fields_set(record.__getstate__(), sorted)
         values = state["__dict__"]
     else:
         values = state = attributes_of(record)
@@ -81,6 +82,13 @@ def restore(record: Any, stored: tuple[dict[str, Any], tuple[str, ...]]) -> None
             set_attributes(record, {field.name: _default(record, field)})
 
 
+def _with_fields_set(state: dict[str, Any], convert: Any) -> dict[str, Any]:
+    return {
+        name: convert(part) if name.endswith("fields_set__") else part
+        for name, part in state.items()
+    }
+
+
 def _restore_model(model: Any, state: dict[str, Any], values: dict[str, Any]) -> None:
     if "__dict__" not in state:
         raise SerializationError(
@@ -88,7 +96,7 @@ def _restore_model(model: Any, state: dict[str, Any], values: dict[str, Any]) ->
         )
     names = {field.name for field in fields_of(type(model)) or ()}
     kept = {name: value for name, value in values.items() if name in names}
-    model.__setstate__({**state, "__dict__": kept})
+    model.__setstate__({**_with_fields_set(state, set), "__dict__": kept})
     declared = getattr(type(model), "__private_attributes__", {})
     if declared and hasattr(model, "__pydantic_private__"):
         private = model.__pydantic_private__ or {}
