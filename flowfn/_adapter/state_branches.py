@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from flowfn._adapter.command import Command, answers_in
+from flowfn._adapter.command import answers_in, is_command
 from flowfn._adapter.state_checkpoints import (
     END,
     Checkpoint,
@@ -21,7 +22,7 @@ from flowfn._api.operations import Operations
 from flowfn._codec.preview import preview
 from flowfn._engine import answers, history, runs
 from flowfn._engine.answers import Answer
-from flowfn._engine.execution import RESULT
+from flowfn._engine.execution import RESULT, Arguments
 from flowfn._engine.host import Host
 from flowfn._engine.runs import NewRun
 from flowfn._model.errors import InterruptClosed, SerializationError, UsageError
@@ -31,7 +32,12 @@ from flowfn._savers.tables import Tables
 
 
 async def travel(
-    host: Host, operations: Operations, config: Config, input: Any, supply: Supplier = of_flow
+    host: Host,
+    operations: Operations,
+    config: Config,
+    input: Any,
+    supply: Supplier = of_flow,
+    to_arguments: Callable[[Any], Arguments] = lambda input: ((input,), {}),
 ) -> Any:
     """Make the thread's current run the branch from the config's checkpoint, if it names one.
 
@@ -39,10 +45,10 @@ async def travel(
     """
     if wanted_checkpoint(config) is None:
         return input
-    given = answers_in(input) if isinstance(input, Command) else []
+    given = answers_in(input) if is_command(input) else []
     new = None
-    if input is not None and not isinstance(input, Command):
-        program, arguments = operations.program, ((input,), dict[str, Any]())
+    if input is not None and not is_command(input):
+        program, arguments = operations.program, to_arguments(input)
         call = program.identify(operations.receiver, arguments)
         new = program.new_run(operations.checkpointer._codec, call, arguments, must_store=True)
 
@@ -52,7 +58,7 @@ async def travel(
         assert branch.base is not None
         is_newest = branch.base.id == (await supply(tables, operations, current))[-1].id
         is_edit = branch.base.source in ("update", "fork")
-        if is_newest and (new or isinstance(input, Command) or is_edit):
+        if is_newest and (new or is_command(input) or is_edit):
             return input
         if new is not None:
             await branch.leave_to_caller(await branch.add(new, "input"))
@@ -124,7 +130,7 @@ class _Branch:
         )
 
     async def add_done(self, source: str, result: Result | None, summary: str | None) -> Run:
-        run = await self.add(NewRun(b"", "", None), source, END)
+        run = await self.add(NewRun(runs.NO_CALL, "", None), source, END)
         await runs.store_done(self._tables, run, result, summary)
         return run
 

@@ -14,7 +14,7 @@ from flowfn._api import outcomes
 from flowfn._api.operations import Operations
 from flowfn._engine import history
 from flowfn._engine.history import Question
-from flowfn._engine.runs import Snapshot
+from flowfn._engine.runs import NO_CALL, Snapshot
 from flowfn._model.errors import UsageError
 from flowfn._model.outcome import Interrupt
 from flowfn._model.records import Result, Run, Status
@@ -132,8 +132,8 @@ async def of_flow(tables: Tables, operations: Operations, run: Run) -> list[Chec
     """One before the flow is called, and one once it has returned."""
     origin, result = origin_of(run), await tables.result(run.id)
     has_value = run.status == "done" and result is not None  # Not after `continue_as_new`.
-    is_edit = has_value and origin is not None and not run.call  # The flow was never called.
-    source = origin.source if origin else "input"
+    is_edit = has_value and run.call == NO_CALL
+    source = origin.source if origin else "update" if is_edit else "input"
 
     def outcome(stored: Result | None, status: Status) -> Any:
         loaded = outcomes.from_snapshot(operations.checkpointer, Snapshot(run, status, [], stored))

@@ -155,7 +155,10 @@ async def redo(tables: Tables, address: Address, step: str | None) -> Snapshot:
 
 async def replay_again(tables: Tables, address: Address) -> None:
     """Queue a run that has ended, with all of its steps as they are."""
-    await _queue_with(tables, await runs.lock_existing(tables, address), [])
+    run = await runs.lock_existing(tables, address)
+    if run.call == runs.NO_CALL:
+        raise ThreadConflict(f"Thread {run.thread!r} ends in an edit, which has nothing to replay.")
+    await _queue_with(tables, run, [])
 
 
 async def _queue_with(tables: Tables, run: Run, added: list[Record]) -> None:
@@ -177,11 +180,14 @@ async def fork(
     target, labels = Address(new_id, source.flow), {**source.labels, **labels}
     parent = None if source.parent is None else await tables.run(source.parent)
     if parent is not None:  # Its own copy of `previous` outlives the source's deletion.
-        result, summary = await tables.result(parent.id), parent.summary
-        parent = await runs.add(tables, target, await again(tables, parent), None, labels)
-        await runs.store_done(tables, parent, result, summary)
+        copy = await runs.add(tables, target, await again(tables, parent), None, labels)
+        await runs.store_done(tables, copy, await tables.result(parent.id), parent.summary)
+        parent = copy
     run = await runs.add(tables, target, await again(tables, source), parent, labels)
-    await branch(tables, source, run, cut)
+    if source.call == runs.NO_CALL:
+        await runs.store_done(tables, run, await tables.result(source.id), source.summary)
+    else:
+        await branch(tables, source, run, cut)
 
 
 async def branch(tables: Tables, source: Run, run: Run, cut: float) -> Journal:

@@ -15,6 +15,9 @@ from flowfn._model.policies import IfUnfinished
 from flowfn._model.records import Message, Record, Result, Run, Status, Wait
 from flowfn._savers.tables import Tables
 
+NO_CALL = b""
+"""The `call` of a run that was given its result, and has no arguments to run with."""
+
 
 def new_uid() -> str:
     return os.urandom(16).hex()

@@ -45,6 +45,8 @@ class ResultsTable:
         return _split(data)
 
     async def set_result(self, run: Run, result: Result) -> None:
+        if result.saved == result.value:
+            result = Result(result.value)
         sql = "INSERT INTO flowfn_results VALUES (?, ?, ?, NULL) ON CONFLICT DO NOTHING"
         if run.status == "done" and len(result.value) + len(result.saved or b"") >= _SMALLEST:
             # The older ones shrink first, so that the new one can have their pages.

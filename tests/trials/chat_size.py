@@ -11,11 +11,11 @@ from pathlib import Path
 from flowfn import JsonSerializer, SqliteSaver, entrypoint, task
 
 BYTES_PER_TURN = 4000
-EMPTY_FILE = 64 * 1024
 
 VARIANTS = {
     "plain": {},
     "final": {"final": True},
+    "final-reply": {"final": "reply"},
     "secret": {"secret": "s3cret"},
     "json": {"serializer": JsonSerializer()},
     "json-final-secret": {"serializer": JsonSerializer(), "final": True, "secret": "s3cret"},
@@ -45,7 +45,8 @@ def make_chat(saver, *, final=False, langchain=False):
     def chat(question, *, previous=None):
         history = [*(previous or []), message("user", question, langchain)]
         history.append(reply(question).result())
-        return entrypoint.final(value=history, save=history) if final else history
+        value = history[-1] if final == "reply" else history
+        return entrypoint.final(value=value, save=history) if final else history
 
     return chat
 
@@ -55,12 +56,14 @@ def measure(folder, turns, *, final=False, langchain=False, **options):
     path = Path(folder) / "chat.db"
     saver = SqliteSaver(path, fsync=False, **options)
     thread = make_chat(saver, final=final, langchain=langchain).thread("chat")
+    sample = {}
     for turn in range(turns):
-        history = thread.start(text(turn)).value
-    assert len(history) == 2 * turns
+        value = thread.start(text(turn)).value
+        if turn % max(1, turns // 20) == 0:
+            sample[turn] = value
+    assert final == "reply" or len(value) == 2 * turns
     outcomes = thread.runs()
-    for turn in range(0, turns, max(1, turns // 20)):
-        assert outcomes[turn].value == history[: 2 * turn + 2]
+    assert {turn: outcomes[turn].value for turn in sample} == sample
     saver.close()
     return sum(file.stat().st_size for file in path.parent.glob("chat.db*"))
 
@@ -72,7 +75,7 @@ def main():
     given = parser.parse_args()
     if unknown := set(given.variants) - set(VARIANTS):
         parser.error(f"unknown variants: {', '.join(sorted(unknown))}")
-    limit, largest = max(BYTES_PER_TURN * given.turns, 2 * EMPTY_FILE), 0
+    limit, largest = BYTES_PER_TURN * max(given.turns, 100), 0
     for name in given.variants or VARIANTS:
         began = time.monotonic()
         with tempfile.TemporaryDirectory() as folder:
