@@ -1,0 +1,74 @@
+"""One run in a worker's hands, from its claim until the worker lets go."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+
+from flowfn._api import claiming
+from flowfn._api.operations import Operations
+from flowfn._engine.attempt import Attempt
+from flowfn._engine.host import Host
+from flowfn._engine.lease import Lease
+from flowfn._engine.runs import Taken
+from flowfn._hosts.calling import Raised
+from flowfn._model.errors import LeaseLost, StorageError
+from flowfn._model.tracebacks import trim
+
+_log = logging.getLogger("flowfn")
+
+
+class _Aborted(BaseException):
+    """The worker could not wait any longer."""
+
+
+class Assignment:
+    def __init__(self, operations: Operations, lease: Lease, taken: Taken) -> None:
+        self.lease = lease
+        self.taken = taken
+        self.is_over = False
+        self.is_aborted = False
+        self.met_fault = False
+        self._do = replace(operations, on_attempt=self._on_attempt)
+        self._attempt: Attempt | None = None
+        self._is_draining = False
+
+    def drain(self) -> None:
+        self._is_draining = True
+        self._pass_on()
+
+    def abort(self) -> None:
+        self.is_aborted = True
+        self._pass_on()
+
+    def _on_attempt(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._pass_on()
+
+    def _pass_on(self) -> None:
+        attempt = self._attempt
+        if attempt is not None and self.is_aborted:
+            attempt.abort(_Aborted())
+        elif attempt is not None and self._is_draining:
+            attempt.drain()
+
+    async def execute(self, host: Host) -> None:
+        """Whatever the run raises is logged, and ends nothing else."""
+        try:
+            outcome = await self._do.execute(host, self.lease, self.taken)
+            _log.debug("The worker left thread %r %s.", outcome.thread_id, outcome.status)
+        except BaseException as caught:
+            if not self.is_aborted:
+                await self._report(host, caught.error if isinstance(caught, Raised) else caught)
+
+    async def _report(self, host: Host, error: BaseException) -> None:
+        thread = self.taken.run.thread
+        if isinstance(error, LeaseLost | StorageError):
+            self.met_fault = isinstance(error, StorageError)
+            _log.warning("The worker let go of thread %r. %s", thread, error)
+            return
+        try:
+            exited = await self._do.write(host, lambda t: claiming.note_exit(t, self.lease))
+        except StorageError:
+            exited, self.met_fault = False, True
+        _log.error("Thread %r %s.", thread, "exited" if exited else "failed", exc_info=trim(error))

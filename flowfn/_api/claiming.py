@@ -1,0 +1,121 @@
+"""Which runs a worker takes, and what becomes of those that crash. Each is one transaction."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from flowfn._api.checkpointers import Checkpointer
+from flowfn._codec.preview import preview_error
+from flowfn._engine import runs
+from flowfn._engine.execution import RESULT
+from flowfn._engine.lease import Lease, is_executing
+from flowfn._engine.runs import Taken
+from flowfn._model import clock
+from flowfn._model.errors import FlowError, ThreadConflict
+from flowfn._model.records import Result, Run
+from flowfn._savers import due
+from flowfn._savers.tables import Tables
+
+
+@dataclass
+class Claim:
+    taken: list[Taken] = field(default_factory=list)
+    """One for each of the first leases."""
+    suspect: Run | None = None
+    """A run that must have the worker to itself. If any run was taken, it is this one."""
+    refused: list[tuple[Run, Exception]] = field(default_factory=list)
+
+
+def urgency(run: Run) -> tuple[float, ...]:
+    """Crashed runs come first, as they have had their turn in the queue."""
+    if run.status == "running":
+        return 0, -run.crashes, run.updated, run.id
+    return 1, 0, run.due or 0, run.id
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A checkpointer, and the flows that a worker serves from it."""
+
+    checkpointer: Checkpointer
+    flows: Collection[str]
+    max_crashes: int
+
+    async def due(self, tables: Tables, limit: int, busy: Collection[str]) -> list[Run]:
+        """The most urgent runs, but for those of the threads that this worker is `busy` with."""
+        found = await due.candidates(tables, self.flows, clock.current.now(), limit + len(busy))
+        now = await tables.now() if found else 0
+        free = [run for run in found if run.thread not in busy and not is_executing(run, now)]
+        return sorted(free, key=urgency)[:limit]
+
+    async def claim(
+        self, tables: Tables, leases: Sequence[Lease], busy: Collection[str], is_idle: bool
+    ) -> Claim:
+        claim = Claim()
+        for run in await self.due(tables, len(leases), busy):
+            if await tables.lock(run.thread) != run:  # Another writer came between.
+                continue
+            crashes = await _count_crashes(tables, run)
+            if crashes >= self.max_crashes:
+                claim.refused.append((run, await self._set_aside(tables, run, crashes)))
+                continue
+            # Nobody can tell which run killed a worker, so the later tries are made alone.
+            if 2 * crashes >= self.max_crashes:
+                if claim.taken:
+                    break
+                claim.suspect = run
+                if not is_idle:
+                    break
+            try:
+                claim.taken.append(await runs.take(tables, run, leases[len(claim.taken)], {}))
+            except ThreadConflict as error:
+                run.due = None  # It stays as it is, for the caller who has its arguments.
+                await tables.update_run(run)
+                claim.refused.append((run, error))
+                claim.suspect = None
+            if claim.suspect is not None:
+                break
+        return claim
+
+    async def _set_aside(self, tables: Tables, run: Run, crashes: int) -> FlowError:
+        error = FlowError(
+            f"Thread {run.thread!r} was set aside: it killed its worker, or exited, {crashes} "
+            "times in a row without finishing a step. steps() shows where it was. Put the cause "
+            "right, such as sys.exit() or a lack of memory, and resume() it."
+        )
+        runs.set_status(run, "failed", preview_error(error))
+        await tables.update_run(run)
+        await tables.set_result(run, Result(self.checkpointer._codec.dump_error(error, RESULT)))
+        return error
+
+
+async def _count_crashes(tables: Tables, run: Run) -> int:
+    """How many attempts have crashed since it last did a step. Taking the run stores that."""
+    if run.status != "running":
+        return 0
+    if await due.has_progressed(tables, run):
+        run.crashes = 0
+    return run.crashes + (run.token is not None)
+
+
+async def _left_running(tables: Tables, lease: Lease) -> Run | None:
+    run = await tables.lock(lease.run.thread)
+    is_ours = run is not None and run.id == lease.run.id and run.token in (None, lease.token)
+    return run if run is not None and is_ours and run.status == "running" else None
+
+
+async def note_exit(tables: Tables, lease: Lease) -> bool:
+    """If the attempt broke off without a verdict, as at `sys.exit()`, count that as a crash."""
+    run = await _left_running(tables, lease)
+    if run is not None and run.token is None:
+        run.crashes = 1 if await due.has_progressed(tables, lease.run) else run.crashes + 1
+        await tables.update_run(run)
+    return run is not None
+
+
+async def hand_back(tables: Tables, lease: Lease) -> None:
+    """Queue a run that the worker has aborted, even if a sync step of it has yet to return."""
+    if run := await _left_running(tables, lease):
+        runs.set_status(run, "queued")
+        await tables.update_run(run)

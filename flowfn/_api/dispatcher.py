@@ -1,0 +1,267 @@
+"""A worker's loop. It has a thread of its own, so that polling never holds up an event loop."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from contextvars import copy_context
+from dataclasses import dataclass, replace
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, TypeVar
+
+from flowfn._api import claiming
+from flowfn._api.assignment import Assignment
+from flowfn._api.claiming import Source
+from flowfn._api.operations import Operations
+from flowfn._api.schedules import Ticker
+from flowfn._concurrency import crew
+from flowfn._concurrency.signal import Pending, run_now
+from flowfn._engine.host import Host, commit
+from flowfn._engine.lease import Lease
+from flowfn._engine.runs import Address, Taken
+from flowfn._hosts.blocking import BLOCKING
+from flowfn._hosts.loops import LoopHost
+from flowfn._model import clock
+from flowfn._model.errors import StorageError
+from flowfn._model.records import Run
+from flowfn._savers import due
+from flowfn._savers.saver import Saver, Transaction
+
+if TYPE_CHECKING:
+    from flowfn._hosts.on_asyncio import SideLoop
+
+T = TypeVar("T")
+
+_log = logging.getLogger("flowfn")
+
+_LONGEST_REST = 10.0
+# How long cancelled async bodies get to clean up. A sync one cannot be stopped at all.
+_UNWIND_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Plan:
+    operations: Mapping[Source, Mapping[str, Operations]]
+    """For each flow, but for no thread yet."""
+    concurrency: int
+    grace: float
+    poll_interval: float
+
+
+class Dispatcher:
+    """Other threads and signal handlers may call `wake` and `stop`, and wait for `ended`."""
+
+    def __init__(
+        self, plan: Plan, tickers: Sequence[Ticker], loop: LoopHost | None, until_idle: bool
+    ) -> None:
+        self.ended: Pending[None] = Pending()
+        self.ended.value = None
+        self.abort_at: float | None = None
+        self._plan, self._tickers, self._loop, self._until_idle = plan, tickers, loop, until_idle
+        self._context = copy_context()
+        self._wakes: SimpleQueue[None] = SimpleQueue()  # It is safe in a signal handler.
+        self._active: dict[Assignment, Source] = {}
+        self._alone: Assignment | None = None
+        self._making_room_for: tuple[Source, int] | None = None
+        self._side_loop: SideLoop | None = None
+        self._rests: dict[Saver, tuple[float, float]] = {}  # Until when, and for how long.
+
+    def wake(self) -> None:
+        if self._wakes.empty():
+            self._wakes.put(None)
+
+    def stop(self, grace: float) -> None:
+        self.abort_at = min(self.abort_at or math.inf, time.monotonic() + grace)
+        self.wake()
+
+    def serve(self) -> None:
+        try:
+            with ExitStack() as stack:
+                stack.callback(self._wind_down)
+                for source in self._plan.operations:
+                    saver = source.checkpointer._saver
+                    stack.enter_context(due.listening(saver, self.wake))
+                self._dispatch()
+        except BaseException as error:
+            self.ended.error = error
+            _log.exception("The worker broke down.")
+        finally:
+            self.ended.set()
+
+    def _dispatch(self) -> None:
+        while self.abort_at is None:
+            self._reap()
+            for ticker in self._tickers:
+                self._guarded(ticker.checkpointer._saver, ticker.advance)
+            if self._fill():
+                continue
+            if self._until_idle and not self._active and not self._rests:
+                return
+            ticks = [ticker.next_tick - clock.current.now() for ticker in self._tickers]
+            self._wait(min([self._plan.poll_interval, *(left for left in ticks if left > 0)]))
+
+    def _wait(self, seconds: float) -> None:
+        with suppress(Empty):
+            self._wakes.get(timeout=max(0, seconds))
+
+    # Faults
+
+    def _guarded(self, saver: Saver, work: Callable[[], T]) -> T | None:
+        """None if the database has a fault, or had one just now."""
+        if saver in self._rests and time.monotonic() < self._rests[saver][0]:
+            return None
+        try:
+            return work()
+        except StorageError as error:
+            _log.error("The worker tries again in %.1f s. %s", self._rest(saver), error)
+            return None
+
+    def _rest(self, saver: Saver) -> float:
+        last = self._rests[saver][1] if saver in self._rests else self._plan.poll_interval / 2
+        seconds = min(2 * last, _LONGEST_REST)
+        self._rests[saver] = time.monotonic() + seconds, seconds
+        return seconds
+
+    def _read(self, source: Source, transaction: Transaction[T]) -> T | None:
+        saver = source.checkpointer._saver
+        return self._guarded(saver, lambda: run_now(BLOCKING.read(saver, transaction)))
+
+    def _write(self, source: Source, transaction: Transaction[T]) -> T | None:
+        saver = source.checkpointer._saver
+        return self._guarded(saver, lambda: run_now(commit(BLOCKING, saver, transaction)))
+
+    # Taking runs
+
+    def _fill(self) -> bool:
+        """Take what there is room for. True if there may be more at once."""
+        room = self._plan.concurrency - len(self._active)
+        if not room or self._is_reserved():
+            return False
+        found: list[tuple[Source, Run]] = []
+        for source in self._plan.operations:
+            runs = self._read(source, partial(source.due, limit=room, busy=self._busy(source)))
+            found += [(source, run) for run in runs or ()]
+            if runs == []:
+                self._rests.pop(source.checkpointer._saver, None)
+        if self._active and any((s, run.id) == self._making_room_for for s, run in found):
+            return False
+        found.sort(key=lambda each: claiming.urgency(each[1]))
+        shares = Counter(source for source, _ in found[:room])
+        return bool(shares) and all(self._claim(*share) for share in shares.items())
+
+    def _busy(self, source: Source) -> set[str]:
+        return {each.taken.run.thread for each, its in self._active.items() if its is source}
+
+    def _is_reserved(self) -> bool:
+        """A run that is tried alone shares the worker again once it has done a step."""
+        alone = self._alone
+        if alone is None or alone not in self._active:
+            self._alone = None
+        elif self._read(self._active[alone], partial(due.has_progressed, run=alone.taken.run)):
+            self._alone = None
+        return self._alone is not None
+
+    def _claim(self, source: Source, count: int) -> bool:
+        """False if nothing more should be taken for now."""
+        storage, busy, is_idle = source.checkpointer, self._busy(source), not self._active
+        leases = [Lease(storage._saver, storage._lease_seconds).__enter__() for _ in range(count)]
+        claim = self._write(source, lambda tables: source.claim(tables, leases, busy, is_idle))
+        for unused in leases[len(claim.taken) if claim else 0 :]:
+            unused.__exit__()
+        if claim is None:
+            return False
+        for run, error in claim.refused:
+            _log.error("The worker does not take thread %r. %s", run.thread, error)
+        started = [self._start(source, *each) for each in zip(leases, claim.taken, strict=False)]
+        self._making_room_for = None
+        if claim.suspect is not None and started:
+            [self._alone] = started
+        elif claim.suspect is not None:
+            self._making_room_for = source, claim.suspect.id
+            for assignment in self._active:
+                assignment.drain()
+        return claim.suspect is None
+
+    def _start(self, source: Source, lease: Lease, taken: Taken) -> Assignment:
+        run = taken.run
+        if run.crashes:
+            _log.warning("The worker recovers thread %r after crash %d.", run.thread, run.crashes)
+        address = Address(run.thread, run.flow)
+        operations = replace(self._plan.operations[source][run.flow], address=address)
+        assignment = Assignment(operations, lease, taken)
+        self._active[assignment] = source
+
+        def end() -> None:
+            assignment.is_over = True
+            self.wake()
+
+        def loop_is_gone() -> None:
+            assignment.abort()
+            self.stop(0)
+            end()
+
+        async def work(host: Host) -> None:
+            try:
+                await assignment.execute(host)
+            finally:
+                end()
+
+        context = self._context.copy()
+        if loop := self._loop_for(operations):
+            loop.spawn(partial(work, loop), context, loop_is_gone)
+        else:
+            crew.submit(lambda: context.run(run_now, work(BLOCKING)))
+        return assignment
+
+    def _loop_for(self, operations: Operations) -> LoopHost | None:
+        """Async flows share one loop, so that they can share clients and locks."""
+        if self._loop is None and operations.program.spec.is_async:
+            from flowfn._hosts.on_asyncio import SideLoop
+
+            self._side_loop = self._side_loop or SideLoop()
+            return self._side_loop.host
+        return self._loop
+
+    # Letting go
+
+    def _reap(self) -> None:
+        for assignment in [each for each in self._active if each.is_over]:
+            self._let_go(assignment)
+
+    def _let_go(self, assignment: Assignment) -> None:
+        source = self._active.pop(assignment)
+        if assignment.is_aborted:
+            self._write(source, partial(claiming.hand_back, lease=assignment.lease))
+        assignment.lease.__exit__()
+        if assignment.met_fault:
+            self._rest(source.checkpointer._saver)
+        elif not assignment.is_aborted:
+            self._rests.pop(source.checkpointer._saver, None)
+
+    def _wind_down(self) -> None:
+        self.stop(self._plan.grace)
+        self._reap()
+        if self._active:
+            _log.info("The worker waits for the steps in flight of %d runs.", len(self._active))
+        for assignment in self._active:
+            assignment.drain()
+        self._wait_for_runs(lambda: self.abort_at or 0)
+        for assignment in self._active:
+            _log.warning("The worker aborts thread %r.", assignment.taken.run.thread)
+            assignment.abort()
+        unwound_at = time.monotonic() + _UNWIND_SECONDS
+        self._wait_for_runs(lambda: unwound_at)
+        for assignment in list(self._active):
+            self._let_go(assignment)
+        if self._side_loop is not None:
+            self._side_loop.close()
+
+    def _wait_for_runs(self, until: Callable[[], float]) -> None:
+        while self._active and (left := until() - time.monotonic()) > 0:
+            self._wait(left)
+            self._reap()

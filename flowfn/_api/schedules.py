@@ -1,0 +1,164 @@
+"""Cron schedules: when they tick, and what a tick does."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import math
+from collections.abc import Iterator
+from datetime import datetime, tzinfo
+from datetime import timezone as fixed_zone
+from typing import Any
+
+from flowfn._api.checkpointers import Checkpointer
+from flowfn._api.flow import BaseFlow
+from flowfn._api.operations import to_thread_id
+from flowfn._engine import runs
+from flowfn._engine.runs import Address, NewRun
+from flowfn._model import clock
+from flowfn._model.errors import ThreadConflict, UsageError
+from flowfn._savers import due
+from flowfn._savers.tables import Tables
+
+_log = logging.getLogger("flowfn")
+
+
+class Schedule:
+    """Has a `Worker` enqueue `flow(*args, **kwargs)` at each tick, once for all workers.
+
+    Ticks that pass while no worker runs are made up for by one run.
+
+    Args:
+        cron: Five fields, such as "30 2 * * mon-fri", or six with the seconds first.
+        timezone: The zone that `cron` is read in, such as "Europe/Paris".
+        thread_id: Put all runs on this thread, so that none overlap and each gets the last one's
+            value as `previous`. A tick then continues a failed run in place of a new one, and is
+            skipped if the last run is unfinished otherwise. By default each tick has a new thread.
+    """
+
+    def __init__(
+        self,
+        flow: BaseFlow[..., Any, Any],
+        cron: str,
+        /,
+        *args: Any,
+        timezone: str | tzinfo = fixed_zone.utc,
+        thread_id: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(flow, BaseFlow):
+            raise UsageError(f"Schedule takes a function under @entrypoint first, not {flow!r}.")
+        self.flow = flow
+        self.cron = cron
+        self.timezone = _to_zone(timezone)
+        self.thread_id = None if thread_id is None else to_thread_id(thread_id)
+        self._check_cron()
+        self._arguments = args, kwargs
+        self._call = flow._program.identify(flow._receiver, self._arguments)
+        identity = flow.name, cron.split(), str(self.timezone), self.thread_id
+        self._key = hashlib.sha256(json.dumps(identity).encode() + self._call.digest).hexdigest()
+
+    def __repr__(self) -> str:
+        return f"<Schedule of {self.flow.name} at {self.cron!r} in {self.timezone}>"
+
+    def _check_cron(self) -> None:
+        from cronsim import CronSimError
+
+        problem = "it never ticks" if isinstance(self.cron, str) else "it is not text"
+        try:
+            if isinstance(self.cron, str) and self._after(clock.current.now()) < math.inf:
+                return
+        except CronSimError as error:
+            problem = str(error).lower()
+        raise UsageError(
+            f"{self.cron!r} is no cron expression: {problem}. Give the minute, hour, day, month "
+            'and weekday, as in "30 2 * * mon-fri".'
+        )
+
+    def _ticks(self, start: float, *, reverse: bool = False) -> Iterator[float]:
+        from cronsim import CronSim
+
+        found = CronSim(self.cron, datetime.fromtimestamp(start, self.timezone), reverse=reverse)
+        return (tick.timestamp() for tick in found)
+
+    def _after(self, moment: float) -> float:
+        # In an hour that the clocks repeat, a later time of day can be an earlier moment.
+        return next((tick for tick in self._ticks(moment) if tick > moment), math.inf)
+
+    def _latest(self, since: float, now: float) -> float | None:
+        """The last tick after `since` that has come."""
+        tick = self._after(since)
+        if tick > now:
+            return None
+        tick = max(tick, next((t for t in self._ticks(now, reverse=True) if t <= now), tick))
+        while (following := self._after(tick)) <= now:
+            tick = following
+        return tick
+
+
+def _to_zone(given: str | tzinfo) -> tzinfo:
+    if isinstance(given, tzinfo):
+        return given
+    if given == "UTC":
+        return fixed_zone.utc
+    from zoneinfo import ZoneInfo
+
+    try:
+        return ZoneInfo(given)
+    except (KeyError, ValueError, TypeError, OSError):
+        raise UsageError(
+            f'timezone= takes a tzinfo or a name such as "Europe/Paris", and {given!r} is not '
+            "known. If this system has no time zone data, install tzdata."
+        ) from None
+
+
+class Ticker:
+    """A schedule at work in one worker. Between ticks it leaves the database alone."""
+
+    def __init__(self, schedule: Schedule, checkpointer: Checkpointer) -> None:
+        self.schedule = schedule
+        self.checkpointer = checkpointer
+        self.next_tick = -math.inf
+        self._began = clock.current.now()
+        self._new_run()  # Arguments that cannot be stored are refused now, not at the first tick.
+
+    def _new_run(self) -> NewRun:
+        schedule, codec = self.schedule, self.checkpointer._codec
+        program = schedule.flow._program
+        return program.new_run(codec, schedule._call, schedule._arguments, must_store=True)
+
+    def advance(self) -> None:
+        now, schedule = clock.current.now(), self.schedule
+        if now < self.next_tick:
+            return
+        new = self._new_run()
+
+        async def transaction(tables: Tables) -> tuple[int, str] | None:
+            tick = schedule._latest(await due.last_tick(tables, schedule._key, self._began), now)
+            if tick is None or not await due.claim_tick(tables, schedule._key, tick):
+                return None
+            return await self._fire(tables, new, tick)
+
+        written = self.checkpointer._saver.write(transaction, may_block=True)
+        written.block()
+        if news := written.result():
+            _log.log(news[0], "%r %s", schedule, news[1])
+        self.next_tick = schedule._after(now)
+
+    async def _fire(self, tables: Tables, new: NewRun, tick: float) -> tuple[int, str]:
+        """Returns what to log, and at which level."""
+        schedule, flow = self.schedule, self.schedule.flow.name
+        when = datetime.fromtimestamp(tick, schedule.timezone).isoformat()
+        address = Address(schedule.thread_id or f"{flow}-{when}-{schedule._key[:8]}", flow)
+        try:
+            last = runs.check_flow(address, await tables.lock(address.thread))
+        except ThreadConflict as error:
+            return logging.ERROR, f"skipped its tick of {when}. {error}"
+        if last is None or last.finished:
+            await runs.enqueue(tables, address, new, {"schedule": schedule.cron, "tick": when})
+            return logging.INFO, f"enqueued thread {address.thread!r}."
+        if last.status == "failed":
+            await runs.wake(tables, last)
+            return logging.WARNING, f"continues the failed run of thread {address.thread!r}."
+        return logging.WARNING, f"skipped its tick of {when}: the last run is {last.status}."

@@ -1,0 +1,171 @@
+"""`Worker`: executes the runs that nobody else is executing."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from flowfn._api.checkpointers import Checkpointer, CheckpointerLike, to_checkpointer
+from flowfn._api.claiming import Source
+from flowfn._api.dispatcher import Dispatcher, Plan
+from flowfn._api.flow import BaseFlow
+from flowfn._api.operations import Operations
+from flowfn._api.schedules import Schedule, Ticker
+from flowfn._concurrency import crew
+from flowfn._engine.host import Host
+from flowfn._engine.runs import Address
+from flowfn._hosts.calling import awaiting, blocking
+from flowfn._hosts.loops import LoopHost, running_host
+from flowfn._model.clock import Duration, to_seconds
+from flowfn._model.errors import UsageError
+
+AnyFlow = BaseFlow[..., Any, Any]
+
+
+class Worker:
+    """Runs queued runs, continues answered ones, wakes sleepers and recovers crashed ones.
+
+    Use it as `async with Worker(flow):` inside an app, or call `run()`. Any number of workers may
+    share a checkpointer.
+
+    Args:
+        flows: It takes only runs of these, and of the schedules' flows.
+        concurrency: How many runs it executes at once.
+        checkpointer: For the flows that have none.
+        grace: How long steps in flight get to finish when it stops.
+        max_crashes: A run fails once it has crashed so often without finishing a step.
+        poll_interval: How often it looks for work that other processes or the clock have brought.
+    """
+
+    def __init__(
+        self,
+        *flows: AnyFlow,
+        concurrency: int = 10,
+        schedules: Iterable[Schedule] = (),
+        checkpointer: CheckpointerLike | None = None,
+        grace: Duration = 25.0,
+        max_crashes: int = 5,
+        poll_interval: Duration = 0.25,
+    ) -> None:
+        for name, number in (("concurrency", concurrency), ("max_crashes", max_crashes)):
+            if type(number) is not int or number < 1:
+                raise UsageError(f"{name}= takes a whole number from 1 up, not {number!r}.")
+        if not (interval := to_seconds(poll_interval, "poll_interval=")):
+            raise UsageError("poll_interval= must be longer than zero.")
+        self._schedules = _to_schedules(schedules)
+        self._fallback = None if checkpointer is None else to_checkpointer(checkpointer)
+        grouped = self._by_checkpointer([*flows, *(each.flow for each in self._schedules)])
+        operations = {
+            Source(storage, list(named), max_crashes): {
+                name: Operations(storage, Address(""), program=f._program, receiver=f._receiver)
+                for name, f in named.items()
+            }
+            for storage, named in grouped.items()
+        }
+        self._plan = Plan(operations, concurrency, to_seconds(grace, "grace="), interval)
+        self._dispatcher: Dispatcher | None = None
+
+    def _storage_of(self, flow: AnyFlow) -> Checkpointer:
+        return flow.checkpointer or self._fallback or flow._storage()
+
+    def _by_checkpointer(self, flows: list[AnyFlow]) -> dict[Checkpointer, dict[str, AnyFlow]]:
+        if not flows:
+            raise UsageError("A Worker needs a flow or a schedule, as in Worker(my_flow).")
+        grouped: dict[Checkpointer, dict[str, AnyFlow]] = {}
+        for flow in flows:
+            _check_flow(flow)
+            if grouped.setdefault(self._storage_of(flow), {}).setdefault(flow.name, flow) != flow:
+                raise UsageError(
+                    f"Two flows of one checkpointer are named {flow.name!r}, so their runs cannot "
+                    "be told apart. Pass only one, or give each its own @entrypoint(name=...)."
+                )
+        return grouped
+
+    def run(self, until_idle: bool = False) -> None:
+        """Work until `stop()`, or with `until_idle`, until no run is due.
+
+        In the main thread, SIGTERM and SIGINT stop it too, and a second signal ends the grace.
+        """
+        blocking(self._run, until_idle)
+
+    def stop(self) -> None:
+        """Take no more runs, and hand back the present ones. This returns at once."""
+        if self._dispatcher is not None:
+            self._dispatcher.stop(self._plan.grace)
+
+    async def __aenter__(self) -> Worker:
+        crew.hold()
+        try:
+            dispatcher = await awaiting(self._prepare, running_host(), False)
+        except BaseException:
+            crew.release()
+            raise
+        crew.submit(dispatcher.serve)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        try:
+            self.stop()
+            await awaiting(self._join)
+        finally:
+            crew.release()
+
+    async def _run(self, host: Host, until_idle: bool) -> None:
+        dispatcher = await self._prepare(host, None, until_idle)
+
+        def on_signal() -> None:
+            dispatcher.stop(self._plan.grace if dispatcher.abort_at is None else 0)
+
+        with _handling_signals(on_signal):
+            crew.submit(dispatcher.serve)
+            await self._join(host)
+
+    async def _prepare(self, host: Host, loop: LoopHost | None, until_idle: bool) -> Dispatcher:
+        for source in self._plan.operations:  # A wrong path is raised to the caller, not retried.
+            await host.read(source.checkpointer._saver, lambda tables: tables.run(0))
+        if self._dispatcher is not None and not self._dispatcher.ended.is_set:
+            raise UsageError("This Worker is at work already. Make another, or raise concurrency=.")
+        tickers = [Ticker(each, self._storage_of(each.flow)) for each in self._schedules]
+        self._dispatcher = Dispatcher(self._plan, tickers, loop, until_idle)
+        return self._dispatcher
+
+    async def _join(self, host: Host) -> None:
+        dispatcher = self._dispatcher
+        assert dispatcher is not None
+        try:
+            await host.wait(dispatcher.ended)
+        except BaseException:
+            dispatcher.stop(0)
+            await host.wait(dispatcher.ended, shield=True)
+            raise
+        dispatcher.ended.result()
+
+
+def _check_flow(flow: object) -> None:
+    if not isinstance(flow, BaseFlow):
+        raise UsageError(
+            f"Worker takes functions under @entrypoint, not {flow!r}. Write Worker(first, second, "
+            "schedules=[...])."
+        )
+    if flow._program._first in ("self", "cls") and not flow._receiver:
+        raise UsageError(f"{flow.name} is a method. Pass it bound, as instance.{flow.__name__}.")
+
+
+def _to_schedules(given: Iterable[Schedule]) -> list[Schedule]:
+    found = list(given) if isinstance(given, Iterable) else None
+    if found is None or not all(isinstance(each, Schedule) for each in found):
+        raise UsageError(f'schedules= takes [Schedule(flow, "0 2 * * *"), ...], not {given!r}.')
+    return found
+
+
+@contextmanager
+def _handling_signals(handle: Callable[[], None]) -> Iterator[None]:
+    with ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                before = signal.signal(number, lambda *_: handle())
+                restore.callback(signal.signal, number, before or signal.SIG_DFL)
+        yield

@@ -1,0 +1,74 @@
+"""What a worker asks of the database: which runs are due, and which ticks have had their run."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+
+from flowfn._model.records import DONE, Run
+from flowfn._savers.saver import Saver
+from flowfn._savers.tables import Tables, _marks, _span
+
+
+async def candidates(tables: Tables, flows: Collection[str], now: float, limit: int) -> list[Run]:
+    """The oldest that are queued, the oldest whose time has come, and all that are running.
+
+    SQL cannot tell whether a running run's holder lives. Each part reads only its own ranges of
+    the index by `due`.
+    """
+    ids = f"SELECT id FROM flowfn_runs WHERE flow IN ({_marks(len(flows))}) AND due IS NOT NULL"
+    oldest = "ORDER BY due, id LIMIT ?"
+    return await tables.select_runs(
+        f"id IN ({ids} AND status = 'running' "
+        f"UNION ALL SELECT id FROM ({ids} AND status = 'queued' {oldest}) AS queued "
+        f"UNION ALL SELECT id FROM ({ids} AND status IN ('paused', 'sleeping') AND due <= ? "
+        f"{oldest}) AS woken)",
+        [*flows, *flows, limit, *flows, now, limit],
+    )
+
+
+async def has_progressed(tables: Tables, run: Run) -> bool:
+    """Whether a step has been done since this state of the run was stored."""
+    found = await tables.rows(
+        f"SELECT at + took FROM flowfn_journal WHERE place BETWEEN ? AND ? AND kind = {DONE} "
+        "ORDER BY place DESC LIMIT 1",
+        _span(run.id),
+    )
+    return bool(found) and (found[0][0] or 0) > run.updated
+
+
+async def last_tick(tables: Tables, schedule: str, default: float) -> float:
+    """A schedule that is new here begins at `default`."""
+    sql = "INSERT INTO flowfn_ticks (schedule, tick) VALUES (?, ?) ON CONFLICT DO NOTHING"
+    await tables.change(sql, [schedule, default])
+    [(tick,)] = await tables.rows("SELECT tick FROM flowfn_ticks WHERE schedule = ?", [schedule])
+    return float(tick)
+
+
+async def claim_tick(tables: Tables, schedule: str, tick: float) -> bool:
+    """True for just one of those who ask."""
+    sql = "UPDATE flowfn_ticks SET tick = ? WHERE schedule = ? AND tick < ?"
+    return bool(await tables.change(sql, [tick, schedule, tick]))
+
+
+_listeners: dict[Saver, tuple[Callable[[], object], ...]] = {}
+_changing = threading.Lock()
+
+
+@contextmanager
+def listening(saver: Saver, wake: Callable[[], object]) -> Iterator[None]:
+    """Call `wake`, on any thread, when a run may have become due. Polling finds what it misses."""
+    with _changing:
+        _listeners[saver] = (*_listeners.get(saver, ()), wake)
+    try:
+        yield
+    finally:
+        with _changing:
+            if others := tuple(each for each in _listeners.pop(saver) if each != wake):
+                _listeners[saver] = others
+
+
+def announce(saver: Saver) -> None:
+    for wake in _listeners.get(saver, ()):
+        wake()
