@@ -9,9 +9,9 @@ LangGraph's:    flow.invoke, Command, get_stream_writer
 For tests:      flowfn.testing
 """
 
-from flowfn._adapter.command import Command
+from flowfn._adapter.command import Command, EmptyInputError
 from flowfn._adapter.entrypoint import entrypoint
-from flowfn._adapter.flow import Flow
+from flowfn._adapter.flow import Flow, GraphOutput
 from flowfn._adapter.state_types import PregelTask, StateSnapshot
 from flowfn._api.caches import BaseCache, DatabaseCache, InMemoryCache, SqliteCache
 from flowfn._api.caching import CachePolicy
@@ -28,11 +28,12 @@ from flowfn._api.inside import (
     uuid,
 )
 from flowfn._api.order import as_completed, race
-from flowfn._api.runtime import Runtime, get_config, get_runtime, get_store
+from flowfn._api.runtime import Runtime, StreamWriter, get_config, get_runtime, get_store
 from flowfn._api.store import BaseStore, InvalidNamespaceError, Item, SearchItem
 from flowfn._api.stores import DatabaseStore, InMemoryStore, SqliteStore
 from flowfn._api.task import Task, task
 from flowfn._api.thread import Thread
+from flowfn._api.timeouts import TimeoutPolicy
 from flowfn._api.timers import asleep, continue_as_new, receive, sleep
 from flowfn._codec.serializers import JsonSerializer, PickleSerializer, Serializer
 from flowfn._hosts.future import Future
@@ -59,7 +60,13 @@ from flowfn._model.errors import (
 from flowfn._model.outcome import CurrentStep, Interrupt, Outcome, RunEvent, StepEvent, StepInfo
 from flowfn._model.policies import RetryPolicy
 
+# LangGraph's names for the same things.
+AsyncSqliteSaver = SqliteSaver
+MemorySaver = InMemorySaver
+NodeTimeoutError = TaskTimeout
+
 __all__ = [
+    "AsyncSqliteSaver",
     "BaseCache",
     "BaseStore",
     "CachePolicy",
@@ -68,10 +75,12 @@ __all__ = [
     "CurrentStep",
     "DatabaseCache",
     "DatabaseStore",
+    "EmptyInputError",
     "Flow",
     "FlowError",
     "FlowWarning",
     "Future",
+    "GraphOutput",
     "InMemoryCache",
     "InMemorySaver",
     "InMemoryStore",
@@ -84,6 +93,8 @@ __all__ = [
     "JsonSerializer",
     "LeaseLost",
     "LimitExceeded",
+    "MemorySaver",
+    "NodeTimeoutError",
     "Outcome",
     "PickleSerializer",
     "PregelTask",
@@ -104,11 +115,13 @@ __all__ = [
     "StepEvent",
     "StepInfo",
     "StorageError",
+    "StreamWriter",
     "Task",
     "TaskTimeout",
     "Thread",
     "ThreadBusy",
     "ThreadConflict",
+    "TimeoutPolicy",
     "TooManyFailures",
     "UnknownThread",
     "UsageError",

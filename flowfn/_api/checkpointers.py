@@ -2,22 +2,36 @@
 
 from __future__ import annotations
 
+import inspect
 import os
+import sqlite3
 import weakref
-from typing import TypeVar
+from collections.abc import Awaitable, Generator
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from flowfn._codec.codec import Codec
 from flowfn._codec.serializers import Serializer
+from flowfn._engine import runs
+from flowfn._engine.host import Host, commit
+from flowfn._hosts.calling import awaiting, blocking
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
 from flowfn._savers.saver import Saver
 from flowfn._savers.sqlite import SqliteFile, SqliteMemory
+
+if TYPE_CHECKING:
+    import aiosqlite
 
 C = TypeVar("C", bound="Checkpointer")
 
 MAX_VALUE_BYTES = 256 * 2**20
 LEASE_SECONDS = 30.0
 DEFAULT_PATH = os.path.join(".flowfn", "runs.db")
+
+
+class _Done:
+    def __await__(self) -> Generator[None, None, None]:
+        yield from ()
 
 
 class Checkpointer:
@@ -33,6 +47,21 @@ class Checkpointer:
     def close(self) -> None:
         """Close its connections now. They open again if it is used again."""
         self._saver.close()
+
+    def setup(self) -> Awaitable[None]:
+        """Does nothing, awaited or not: tables are made at first use."""
+        return _Done()
+
+    def delete_thread(self, thread_id: str) -> None:
+        """Remove a thread of any flow, with all of its runs."""
+        blocking(self._delete, thread_id)
+
+    async def adelete_thread(self, thread_id: str) -> None:
+        await awaiting(self._delete, thread_id)
+
+    async def _delete(self, host: Host, thread_id: str) -> None:
+        address = runs.Address(str(thread_id))
+        await commit(host, self._saver, lambda tables: runs.delete(tables, address))
 
     def __enter__(self: C) -> C:
         return self
@@ -71,7 +100,8 @@ class SqliteSaver(Checkpointer):
     """Keeps runs in a SQLite file, which any number of processes on one machine may share.
 
     Args:
-        path: The file. It and its folder are made at first use.
+        path: The file. It and its folder are made at first use. A connection stands for its file,
+            and is itself left alone.
         fsync: With False, commits survive a killed process, but a power cut may lose the newest.
         serializer: How values become bytes. The default is `PickleSerializer()`.
         secret: Sign every value with this, and load none whose signature is wrong.
@@ -82,7 +112,7 @@ class SqliteSaver(Checkpointer):
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: str | os.PathLike[str] | sqlite3.Connection | aiosqlite.Connection,
         *,
         fsync: bool = True,
         serializer: Serializer | None = None,
@@ -91,6 +121,7 @@ class SqliteSaver(Checkpointer):
         lease: Duration = LEASE_SECONDS,
         timeout: Duration = 60.0,
     ) -> None:
+        path = _file_of(path)
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise UsageError(
                 f"SqliteSaver takes the path of a file, such as 'runs.db', not {path!r}."
@@ -103,8 +134,24 @@ class SqliteSaver(Checkpointer):
             saver = SqliteFile(self.path, fsync=fsync, patience=patience)
         super().__init__(saver, Codec(serializer, secret=secret, max_bytes=max_value_bytes), lease)
 
+    @classmethod
+    def from_conn_string(cls, conn_string: str | os.PathLike[str]) -> SqliteSaver:
+        """LangGraph's way to write `SqliteSaver(path)`."""
+        return cls(conn_string)
+
     def __repr__(self) -> str:
         return f"SqliteSaver({self.path!r})"
+
+
+def _file_of(given: Any) -> Any:
+    if isinstance(given, sqlite3.Connection):
+        cursor = given.cursor()
+        cursor.row_factory = None
+        return cursor.execute("PRAGMA database_list").fetchall()[0][2] or ":memory:"
+    if inspect.isfunction(connector := getattr(given, "_connector", None)):
+        # An aiosqlite connection answers only through its loop, but knows what it was to open.
+        return inspect.getclosurevars(connector).nonlocals.get("database", given)
+    return given
 
 
 CheckpointerLike = Checkpointer | str | os.PathLike[str]
