@@ -132,8 +132,10 @@ class Tables(ResultsTable):
         labels: Mapping[str, str] | None = None,
         after: str | None = None,
         limit: int | None = None,
+        newest_first: bool = False,
+        before: int | None = None,
     ) -> list[Run]:
-        """One run for each thread, in the order of the threads' ids."""
+        """One run for each thread: by the threads' ids, or by their own from `before` down."""
         tests: list[tuple[str, Iterable[Any]]] = [("is_current = 1", ())]
         tests += [("replace(labels, ?, '') <> labels", [x]) for x in _label_lines(labels or {})]
         if flow is not None:
@@ -142,10 +144,13 @@ class Tables(ResultsTable):
             tests.append((f"status IN ({_marks(len(statuses))})", statuses))
         if after is not None:
             tests.append(("thread > ?", [after]))
-        where = " AND ".join(test for test, _ in tests) + " ORDER BY thread"
+        if before is not None:
+            tests.append(("id < ?", [before]))
+        order = "id DESC" if newest_first else "thread"
+        where = f"{' AND '.join(test for test, _ in tests)} ORDER BY {order}"
         parameters = [value for _, values in tests for value in values]
         if limit is not None:
-            where, parameters = f"{where} LIMIT ?", [*parameters, limit]
+            where, parameters = f"{where} LIMIT ?", [*parameters, min(limit, 2**62)]
         return await self.select_runs(where, parameters)
 
     async def select_runs(self, where: str, parameters: Sequence[Any]) -> list[Run]:
