@@ -45,7 +45,7 @@ class RecordedStore(BaseStore):
     def _call(self, method: str, /, *args: Any, **options: Any) -> Any:
         call = getattr(self._store, method)
         if (scope := _flow_body()) is None:
-            return _as_ours(call(*args, **options))
+            return _as_items(_as_data(call(*args, **options)))
         spec, keys = _spec_for(scope, method), _keys_of(scope)
         args = keys.as_first_put(args)
         return keys.accept(method, args, steps.call(spec, (call, *args), options))
@@ -53,7 +53,7 @@ class RecordedStore(BaseStore):
     async def _acall(self, method: str, /, *args: Any, **options: Any) -> Any:
         call = getattr(self._store, "a" + method)
         if (scope := _flow_body()) is None:
-            return _as_ours(await call(*args, **options))
+            return _as_items(_as_data(await call(*args, **options)))
         spec, keys = _spec_for(scope, "a" + method), _keys_of(scope)
         args = keys.as_first_put(args)
         return keys.accept(method, args, await steps.call(spec, (call, *args), options))
@@ -80,14 +80,22 @@ def _flow_body() -> Scope | None:
     return scope if scope is not None and scope.step.spec.tag == FLOW else None
 
 
-def _as_ours(result: Any) -> Any:
-    """Another library's items become ours, which every serializer can store."""
+def _as_data(result: Any) -> Any:
+    """Items are recorded as dicts, which every serializer can store, whoever's store gave them."""
     if isinstance(result, list):
-        return [_as_ours(item) for item in result]
-    if isinstance(result, Item) or not hasattr(result, "updated_at"):
+        return [_as_data(item) for item in result]
+    if not hasattr(result, "updated_at"):
         return result
     kind = SearchItem if hasattr(result, "score") else Item
-    return kind(**{field.name: getattr(result, field.name) for field in fields(kind)})
+    return {field.name: getattr(result, field.name) for field in fields(kind)}
+
+
+def _as_items(data: Any) -> Any:
+    if isinstance(data, list):
+        return [_as_items(item) for item in data]
+    if not isinstance(data, dict):
+        return data
+    return SearchItem(**data) if "score" in data else Item(**data)
 
 
 def _target(args: tuple[Any, ...]) -> Target:
@@ -96,11 +104,11 @@ def _target(args: tuple[Any, ...]) -> Target:
 
 
 def _perform(call: Any, /, *args: Any, **options: Any) -> Any:
-    return _target(args), _as_ours(call(*args, **options))
+    return _target(args), _as_data(call(*args, **options))
 
 
 async def _aperform(call: Any, /, *args: Any, **options: Any) -> Any:
-    return _target(args), _as_ours(await call(*args, **options))
+    return _target(args), _as_data(await call(*args, **options))
 
 
 class _Specs(NamedTuple):
@@ -174,7 +182,7 @@ class _Keys:
             else:
                 self._refuse(method, then, now)
         self._used.add(now)
-        return result
+        return _as_items(result)
 
     def _refuse(self, method: str, then: Target, now: Target) -> None:
         scope = self._scope
