@@ -46,7 +46,7 @@ CREATE TABLE flowfn_runs (
 CREATE INDEX flowfn_runs_by_thread ON flowfn_runs (thread, is_current, id);
 CREATE INDEX flowfn_runs_in_line ON flowfn_runs (thread, is_current, status, id)
     WHERE status = 'queued';
-CREATE INDEX flowfn_runs_by_due ON flowfn_runs (status, due) WHERE due IS NOT NULL;
+CREATE INDEX flowfn_runs_by_due ON flowfn_runs (flow, status, due) WHERE due IS NOT NULL;
 
 CREATE TABLE flowfn_journal (
     place {integer_key}, kind BIGINT NOT NULL, step {blob} NOT NULL, scope {blob} NOT NULL,
@@ -62,6 +62,8 @@ CREATE TABLE flowfn_waits (
     kind TEXT NOT NULL, key TEXT, path TEXT NOT NULL, deadline {real}, preview TEXT NOT NULL,
     question {blob}, schema TEXT, schema_type {blob}, state TEXT NOT NULL, answer {blob},
     answer_print {blob}, answered_by TEXT, PRIMARY KEY (run, id));
+
+CREATE TABLE flowfn_ticks (schedule TEXT NOT NULL PRIMARY KEY, tick {real} NOT NULL);
 
 CREATE TABLE flowfn_messages (
     id {serial_key}, thread TEXT NOT NULL, topic TEXT NOT NULL, name TEXT, at {real} NOT NULL,
