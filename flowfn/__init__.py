@@ -29,12 +29,14 @@ from flowfn._api.inside import (
 )
 from flowfn._api.order import as_completed, race
 from flowfn._api.runtime import Runtime, StreamWriter, get_config, get_runtime, get_store
+from flowfn._api.schedules import Schedule
 from flowfn._api.store import BaseStore, InvalidNamespaceError, Item, SearchItem
 from flowfn._api.stores import DatabaseStore, InMemoryStore, SqliteStore
 from flowfn._api.task import Task, task
 from flowfn._api.thread import Thread
 from flowfn._api.timeouts import TimeoutPolicy
 from flowfn._api.timers import asleep, continue_as_new, receive, sleep
+from flowfn._api.worker import Worker
 from flowfn._codec.serializers import JsonSerializer, PickleSerializer, Serializer
 from flowfn._hosts.future import Future
 from flowfn._model.errors import (
@@ -105,6 +107,7 @@ __all__ = [
     "RunGraph",
     "RunPaused",
     "Runtime",
+    "Schedule",
     "SearchItem",
     "SerializationError",
     "Serializer",
@@ -125,6 +128,7 @@ __all__ = [
     "TooManyFailures",
     "UnknownThread",
     "UsageError",
+    "Worker",
     "as_completed",
     "asleep",
     "continue_as_new",

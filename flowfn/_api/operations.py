@@ -32,6 +32,7 @@ from flowfn._model.errors import LimitExceeded, SerializationError, ThreadConfli
 from flowfn._model.outcome import Outcome, StepInfo
 from flowfn._model.policies import IfUnfinished
 from flowfn._model.records import Run, Status, Wait
+from flowfn._savers import due
 from flowfn._savers.saver import Transaction
 from flowfn._savers.tables import Tables
 
@@ -76,7 +77,9 @@ class Records:
     labels: Mapping[str, str] = field(default_factory=dict)
 
     async def write(self, host: Host, transaction: Transaction[T]) -> T:
-        return await commit(host, self.checkpointer._saver, transaction)
+        value = await commit(host, self.checkpointer._saver, transaction)
+        due.announce(self.checkpointer._saver)
+        return value
 
     async def read(self, host: Host, look: Callable[[Tables, Run], Any]) -> Any:
         """Look at the current run."""

@@ -53,7 +53,8 @@ class Claims:
             namesakes = self._by_name.get(name, ())
             if place < len(namesakes) and namesakes[place] in self.unclaimed:
                 step.key = namesakes[place]
-                self.excuse(self.unclaimed[step.key], alias=key)
+                if step.spec.on_mismatch is None:  # A task's own setting holds in every attempt.
+                    self.excuse(self.unclaimed[step.key], alias=key)
         step.entry = self.unclaimed.pop(step.key, None)
         if step.entry is None:
             return
