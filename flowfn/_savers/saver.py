@@ -104,7 +104,7 @@ class Saver(ABC, ForkAware):
         atomic: bool = False,
         then: Callable[[Pending[T]], object] | None = None,
     ) -> Pending[T]:
-        """Queue a transaction. An `atomic` one changes the database with just one statement.
+        """Queue a transaction. An `atomic` one makes its change in one statement, safe to repeat.
 
         A caller that may block, and finds nobody committing, commits the queue itself: a chain of
         steps then pays for no thread switch.
@@ -148,6 +148,9 @@ class Saver(ABC, ForkAware):
         except Exception as error:
             for write in batch:
                 write.error = error
+        except BaseException:
+            self._give_up_on_doubtful(batch)
+            raise
         try:
             for write in batch:
                 write.set()
@@ -157,19 +160,30 @@ class Saver(ABC, ForkAware):
             for write in batch:
                 write.set()
 
+    def _give_up_on_doubtful(self, batch: list[_Write[Any]]) -> None:
+        """One that ran to its end may be committed, and only an atomic one is safe to repeat."""
+        doubtful = [write for write in batch if not write.atomic and hasattr(write, "value")]
+        with self._lock:
+            self._queue = [write for write in self._queue if write not in doubtful]
+        for write in doubtful:
+            write.error = StorageError(
+                f"{self.description} was interrupted in a commit, which may have taken effect. "
+                "Look at the thread's outcome()."
+            )
+            write.set()
+
     def _commit(self, batch: list[_Write[Any]]) -> None:
         with self.connect(writing=True) as tables:
-            if len(batch) > 1:
+            if len(batch) == 1 and batch[0].atomic:
+                batch[0].value = run_now(batch[0].transaction(tables))
+            else:
                 run_now(self._within(tables, self.begin_write, self._run_each(tables, batch)))
-                return
-            [write] = batch
-            work = write.transaction(tables)
-            write.value = run_now(
-                work if write.atomic else self._within(tables, self.begin_write, work)
-            )
 
     async def _run_each(self, tables: Tables, batch: list[_Write[Any]]) -> None:
         """A transaction that refuses to go on is undone alone. A fault undoes them all."""
+        if len(batch) == 1:
+            batch[0].value = await batch[0].transaction(tables)
+            return
         for write in batch:
             write.error = None
             if not write.atomic:
