@@ -29,7 +29,7 @@ class Claims:
         self._first_callers: dict[bytes, Spec] = {}
         self._repeats: dict[bytes, int] = {}
         self._calls_by_name: dict[str, int] = {}
-        self._rivals: dict[str | bytes, dict[bytes, Entry]] | None = None
+        self._rivals: dict[object, dict[bytes, Entry]] | None = None
 
     def identify(self, step: Step) -> None:
         """Give a step its key, and its record if it has one."""
@@ -72,7 +72,7 @@ class Claims:
                     for group in self._groups(entry):
                         self._rivals[group][key] = entry
         renamed = self._rivals.get(step.call.digest) if step.call and step.call.hints else None
-        return self._rivals.get(step.spec.name) or renamed or {}
+        return self._rivals.get((step.spec.name, step.batch is None)) or renamed or {}
 
     def holds_something(self, entry: Entry) -> bool:
         attempt, key = self._attempt, entry.first.step
@@ -104,10 +104,12 @@ class Claims:
         return keys
 
     @staticmethod
-    def _groups(entry: Entry) -> list[str | bytes]:
+    def _groups(entry: Entry) -> list[object]:
         name = entry.first.name or ""
         is_orphan = name not in task_names and not name.startswith(BUILT_IN)
-        return [name, entry.digest] if is_orphan and entry.hints else [name]
+        # A map's items come and go, so what it leaves unclaimed says nothing about other calls.
+        namesakes = name, entry.first.batch is None
+        return [namesakes, entry.digest] if is_orphan and entry.hints else [namesakes]
 
     def _check_order(self, step: Step, first: bytes, branch: tuple[object, int]) -> None:
         last = self._last_branches.get(first, branch)

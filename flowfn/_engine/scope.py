@@ -41,6 +41,8 @@ if TYPE_CHECKING:
 MAX_DEPTH = 200
 
 current_scope: ContextVar[Scope | None] = ContextVar("flowfn_scope", default=None)
+feeding: ContextVar[Step | None] = ContextVar("flowfn_feeding", default=None)
+"""The stand-in of the map whose iterable this code belongs to."""
 # A forked child has none of the attempt's threads, and must not write under its lease.
 forks.in_child(lambda: current_scope.set(None))
 
@@ -156,6 +158,8 @@ class Scope:
             self.gate = Gate(self, self.host.loop)
         if self.thread != threading.get_ident():
             self.thread = None
+        if step.batch is None and (stand_in := feeding.get()) is not None:
+            self.active.pop(stand_in, None)  # Its map now waits for this step, which may pause.
         if self._unrecorded_cancels:
             self.record_cancels()
         if step.batch is None and step.spec.has_effects:

@@ -16,9 +16,12 @@ T_co = TypeVar("T_co", covariant=True)
 StepStatus = Literal["started", "waiting", "done", "failed", "cancelled"]
 StepEventKind = Literal["started", "retried", "waiting", "ended", "reopened", "voided"]
 
+# Deadlines that mean "never" would overflow a datetime.
+_LAST_DAY = datetime(9999, 12, 30, tzinfo=timezone.utc).timestamp()
+
 
 def to_datetime(timestamp: float) -> datetime:
-    return datetime.fromtimestamp(timestamp, timezone.utc)
+    return datetime.fromtimestamp(min(timestamp, _LAST_DAY), timezone.utc)
 
 
 @dataclass(frozen=True)
