@@ -182,8 +182,8 @@ class Translator:
     # Sending
 
     def send_result(self, path: Path, **fields: Any) -> None:
-        payload = {"id": path[-1].id, "name": path[-1].name, "error": None, "result": {}}
-        self.send_task(path, "task_result", {**payload, "interrupts": [], **fields})
+        payload = {"id": path[-1].id, "name": path[-1].name, "error": None}
+        self.send_task(path, "task_result", {**payload, "result": {}, "interrupts": [], **fields})
 
     def send_task(self, path: Path, kind: str, payload: dict[str, Any]) -> None:
         if "tasks" in self.wanted or "debug" in self.wanted:
@@ -229,7 +229,8 @@ class _Messages:
         self._provisional: dict[str, tuple[Path, dict[str, Any]]] = {}
 
     def pass_over(self, given: Any) -> None:
-        self._seen.update(message.id for message in langchain.messages_in(given))
+        if isinstance(given, dict):  # As in LangGraph, a bare list's messages are not passed over.
+            self._seen.update(message.id for message in langchain.messages_in(given))
 
     def add(self, path: Path, token: langchain.Token) -> None:
         if metadata := self._send(path, token):
@@ -244,7 +245,7 @@ class _Messages:
         for message_id, (origin, metadata) in self._pop_under(path).items():
             self._seen.discard(message_id)
             chunk = langchain.empty_chunk(message_id), {**metadata, "retried": True}
-            self._translator.send(self._translator.namespace(origin), "messages", chunk)
+            self._translator.send(self._translator.flow_namespace(origin), "messages", chunk)
 
     def _pop_under(self, path: Path) -> dict[str, tuple[Path, dict[str, Any]]]:
         waiting = self._provisional.copy()  # Other steps add to it meanwhile.
@@ -270,7 +271,7 @@ class _Messages:
             "langgraph_triggers": _triggers(frame),
             "langgraph_checkpoint_ns": "|".join([*namespace, f"{frame.name}:{frame.id}"]),
         }
-        translator.send(namespace, "messages", (message, metadata))
+        translator.send(translator.flow_namespace(path), "messages", (message, metadata))
         return metadata
 
 

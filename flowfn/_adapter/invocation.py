@@ -127,11 +127,14 @@ class Invocation:
         return _Announced(**same, announce=self._announce)
 
     async def _run_stored(self, host: Host, do: Operations) -> Outcome[Any]:
-        given = await travel(host, do, self.request.config, self.request.input)
+        flow, request = self.flow, self.request
+        given = await travel(
+            host, do, request.config, request.input, flow._checkpoints, flow._arguments
+        )
         if is_command(given):
             outcome = await do.resume(host, answers_in(given))
         elif given is not None:
-            outcome = await do.start(host, self.flow._arguments(given))
+            outcome = await do.start(host, flow._arguments(given))
         elif (outcome := await self._current(host, do)).status not in ("done", "cancelled"):
             outcome = await do.resume(host, [])
         if self._translator is not None and outcome.status == "done":

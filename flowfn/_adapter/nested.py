@@ -86,18 +86,10 @@ class InnerCall:
                 if event.kind in ("started", "custom"):
                     self._wait_for_room()
 
-        def change(edit: Callable[[tuple[Any, ...]], tuple[Any, ...]]) -> None:
-            with attempt.lock:
-                listeners = edit(attempt.settings.listeners)
-                attempt.settings = replace(attempt.settings, listeners=listeners)
-
         translator.open(step.id)
         translator(Event("started", (), step.tries + 1, step.args, step.kwargs))
-        change(lambda listeners: (*listeners, listener))
-        try:
+        with attempt.listening(listener):
             yield
-        finally:
-            change(lambda listeners: tuple(each for each in listeners if each is not listener))
 
 
 async def result_of(host: Host, future: Future[Any]) -> Any:

@@ -227,6 +227,8 @@ async def list_threads(
     labels: Mapping[str, str] | None,
     limit: int | None,
     after: str | None,
+    *,
+    newest_first: bool = False,
 ) -> list[Outcome[Any]]:
     wanted = {status} if isinstance(status, str) else set(status or ())
     for each in wanted:
@@ -239,16 +241,21 @@ async def list_threads(
 
     async def look(tables: Tables) -> list[Snapshot]:
         found: list[Snapshot] = []
-        start = None if after is None else to_thread_id(after)
+        start: dict[str, Any] = {"after": None if after is None else to_thread_id(after)}
         while limit is None or len(found) < limit:
             page = await tables.current_runs(
-                flow=flow, statuses=stored, labels=checked, after=start, limit=limit
+                flow=flow,
+                statuses=stored,
+                labels=checked,
+                limit=limit,
+                newest_first=newest_first,
+                **start,
             )
             listed = await outcomes.listing(tables, page)
             found += [each for each in listed if not wanted or each.status in wanted]
             if limit is None or len(page) < limit:
                 break
-            start = page[-1].thread
+            start = {"before": page[-1].id} if newest_first else {"after": page[-1].thread}
         return found[:limit]
 
     snapshots = await host.read(checkpointer._saver, look)

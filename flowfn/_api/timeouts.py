@@ -39,7 +39,7 @@ Timeout = TimeoutPolicy | Duration | None
 def with_timeout(spec: Spec, given: Timeout) -> Spec:
     if given is None:
         return spec
-    policy: TimeoutPolicy = given if hasattr(given, "run_timeout") else TimeoutPolicy(given)  # type: ignore[assignment,arg-type]
+    policy: TimeoutPolicy = given if hasattr(given, "run_timeout") else TimeoutPolicy(given)  # type: ignore[assignment]
     check_choice("refresh_on", policy.refresh_on, RefreshOn)
     if policy.run_timeout is None and policy.idle_timeout is None:
         raise UsageError("A TimeoutPolicy needs a run_timeout, an idle_timeout or both.")
