@@ -1,0 +1,167 @@
+"""The commands that change a database, and run nothing."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, replace
+
+import click
+
+from flowfn._api import pruning
+from flowfn._api.operations import Records, to_thread_id
+from flowfn._cli import options, showing, terminal
+from flowfn._cli.database import (
+    open_database,
+    open_thread,
+    read_answer,
+    snapshot_of,
+    whole_step_id,
+)
+from flowfn._cli.options import Refusal, TakesValues
+from flowfn._cli.values import read_value
+from flowfn._codec.preview import preview
+from flowfn._engine.execution import INPUT
+from flowfn._engine.runs import Address
+from flowfn._engine.waits import MESSAGE
+from flowfn._hosts.calling import blocking
+from flowfn._model.errors import SerializationError
+from flowfn._model.records import Status
+
+_THREADS_SHOWN = 20
+
+
+def _report(records: Records, as_json: bool, news: str) -> None:
+    snapshot = snapshot_of(records)
+    outcome = records.present(snapshot)
+    if as_json:
+        terminal.write_json(showing.run_json(outcome, snapshot))
+        return
+    advice = ", for a worker or `flowfn resume`" if outcome.status == "queued" else ""
+    terminal.say(f"{news} ", *showing.headline(outcome), advice)
+
+
+@click.command(cls=TakesValues)
+@click.argument("thread")
+@click.argument("value")
+@options.to
+@options.by
+@options.db
+@options.as_json
+def answer(
+    thread: str, value: str, to: str | None, by: str | None, db: str | None, as_json: bool
+) -> None:
+    """Answer a run's question, and leave the run to a worker.
+
+    VALUE is yes, no, a number, JSON, text or @file. The question's schema decides which.
+    """
+    records = open_thread(db, thread)
+    given = read_answer(records, value, to, by)
+    blocking(records.answer, [given])
+    _report(records, as_json, f"Answered {preview(given.value)}.")
+
+
+@click.command(cls=TakesValues)
+@click.argument("thread")
+@click.argument("topic")
+@click.argument("value")
+@click.option("--id", "name", help="Sending again with the same id does nothing.")
+@options.db
+@options.as_json
+def send(
+    thread: str, topic: str, value: str, name: str | None, db: str | None, as_json: bool
+) -> None:
+    """Leave a message for a thread's receive(TOPIC)."""
+    records, message = open_thread(db, thread), read_value(value)
+    arguments = blocking(records.read, lambda tables, run: tables.input(run.id))
+    try:
+        if arguments is not None:  # A message under the wrong secret would stop the run for good.
+            records.checkpointer._codec.dump_beside(None, MESSAGE, arguments, INPUT)
+    except SerializationError as error:
+        raise Refusal(f"The message was not sent: {terminal.in_our_words(str(error))}.") from None
+    blocking(records.send, topic, message, name)
+    _report(records, as_json, f"Sent {preview(message)}.")
+
+
+@click.command()
+@click.argument("thread")
+@options.db
+@options.as_json
+def cancel(thread: str, db: str | None, as_json: bool) -> None:
+    """End a thread's current run for good."""
+    records = open_thread(db, thread)
+    is_cancelled = blocking(records.cancel).status == "cancelled"
+    _report(records, as_json, "Cancelled its run." if is_cancelled else "Nothing to cancel.")
+
+
+@click.command()
+@click.argument("thread")
+@click.argument("step", required=False)
+@click.option("--failed", is_flag=True, help="Every failed step, in place of STEP.")
+@options.db
+@options.as_json
+def redo(thread: str, step: str | None, failed: bool, db: str | None, as_json: bool) -> None:
+    """Void a step and all that came of it, so that they run again.
+
+    STEP is an id from `show`, or the name of a task that was called once.
+    """
+    if (step is not None) == failed:
+        raise click.UsageError("Give either a STEP or --failed.")
+    records = open_thread(db, thread)
+    before = {each.id for each in blocking(records.steps)}
+    blocking(records.redo, None if step is None else whole_step_id(records, step))
+    voided = before - {each.id for each in blocking(records.steps)}
+    _report(records, as_json, f"Voided {showing.counted(len(voided), 'step')}.")
+
+
+@click.command()
+@click.argument("thread")
+@click.argument("new_thread")
+@click.option("--before", metavar="STEP", help="Copy only what came before this step.")
+@options.db
+@options.as_json
+def fork(thread: str, new_thread: str, before: str | None, db: str | None, as_json: bool) -> None:
+    """Copy a thread's current run to a new thread."""
+    records, new = open_thread(db, thread), Address(to_thread_id(new_thread))
+    blocking(records.fork, new.thread, None if before is None else whole_step_id(records, before))
+    _report(replace(records, address=new), as_json, "Forked.")
+
+
+@click.command()
+@click.option(
+    "--older-than",
+    required=True,
+    metavar="AGE",
+    callback=options.to_age,
+    help="The time since a run last changed, such as 12h or 30d.",
+)
+@options.statuses
+@options.flow
+@click.option("--dry-run", is_flag=True, help="Say what would go, and delete nothing.")
+@options.db
+@options.as_json
+def prune(
+    older_than: float,
+    statuses: list[Status],
+    flow: str | None,
+    dry_run: bool,
+    db: str | None,
+    as_json: bool,
+) -> None:
+    """Delete old runs: by default, those that are done or cancelled."""
+    pruned = pruning.prune(
+        open_database(db),
+        older_than=older_than,
+        status=statuses or pruning.FINISHED,
+        flow=flow,
+        dry_run=dry_run,
+    )
+    if as_json:
+        terminal.write_json({**asdict(pruned), "dry_run": dry_run})
+        return
+    if dry_run:
+        lines = [*pruned.threads, *(f"{thread} (older runs only)" for thread in pruned.shortened)]
+        terminal.write([line] for line in lines[:_THREADS_SHOWN])
+        if more := lines[_THREADS_SHOWN:]:
+            terminal.say(f"... and {len(more):,} more, which --json lists")
+    runs, threads = showing.counted(pruned.runs, "run"), len(pruned.threads)
+    verb = "Would delete" if dry_run else "Deleted"
+    terminal.say(f"{verb} {runs}, and with that {showing.counted(threads, 'whole thread')}.")

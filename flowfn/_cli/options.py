@@ -1,0 +1,91 @@
+"""What the commands share: options, argument types and exit codes."""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections.abc import Sequence
+from typing import Any, get_args
+
+import click
+
+from flowfn._model.records import Status
+
+
+class Exit(enum.IntEnum):
+    DONE = 0
+    FAILED = 1
+    MISUSE = 2
+    UNFINISHED = 3
+    CANCELLED = 4
+    INTERRUPTED = 130
+    CLOSED_PIPE = 141
+
+    @classmethod
+    def of(cls, status: Status) -> Exit:
+        known = {"done": cls.DONE, "cancelled": cls.CANCELLED}
+        return cls.FAILED if status in ("failed", "crashed") else known.get(status, cls.UNFINISHED)
+
+
+class Refusal(click.ClickException):
+    """The command cannot be done as it was typed. Nothing has changed."""
+
+
+class TakesValues(click.Command):
+    """`-5` is a value, not an option."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        negative = re.compile(r"-\.?\d[\d.e+-]*")
+        if any(map(negative.fullmatch, args)):
+            # Parsed once without them, so that a mistyped option is still refused.
+            self.make_parser(ctx).parse_args(["0" if negative.fullmatch(x) else x for x in args])
+            ctx.ignore_unknown_options = True
+        return super().parse_args(ctx, args)
+
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_UNITS = r"s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?)?|d(?:ays?)?|w(?:eeks?)?"
+
+
+def to_age(context: click.Context, parameter: click.Parameter, text: str) -> float:
+    # A bare 30 may be meant as days, and 6M as months.
+    if not (found := re.fullmatch(rf"(\d{{1,9}}(?:\.\d+)?) *({_UNITS})", text.strip())):
+        raise click.BadParameter(f"{text!r} is not an age. Write 90s, 15m, 12h, 30d or 4w.")
+    return float(found[1]) * _SECONDS[found[2][0]]
+
+
+def _to_labels(context: click.Context, parameter: click.Parameter, given: Sequence[str]) -> Any:
+    for text in given:
+        if "=" not in text:
+            raise click.BadParameter(f"{text!r} has no value. Write KEY=VALUE.")
+    return dict(text.split("=", 1) for text in given)
+
+
+def _to_statuses(context: click.Context, parameter: click.Parameter, given: Sequence[str]) -> Any:
+    choice = click.Choice(get_args(Status), case_sensitive=False)
+    return [choice(name.strip(), parameter, context) for text in given for name in text.split(",")]
+
+
+db = click.option(
+    "--db",
+    metavar="PATH",
+    help="The checkpointer. Default: $FLOWFN_CHECKPOINTER, else .flowfn/runs.db.",
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+flow = click.option("--flow", metavar="NAME", help="Only the runs of this flow.")
+labels = click.option(
+    *("--label", "-l", "labels"),
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=_to_labels,
+    help="A label of the thread. It may be repeated.",
+)
+statuses = click.option(
+    *("--status", "-s", "statuses"),
+    multiple=True,
+    metavar="STATUS,...",
+    callback=_to_statuses,
+    help=f"Any of {', '.join(get_args(Status))}.",
+)
+to = click.option("--to", metavar="KEY_OR_ID", help="The question, if several wait.")
+by = click.option("--by", metavar="NAME", help="Who answers, for `show` to tell.")

@@ -1,0 +1,89 @@
+"""`ls` and `show`."""
+
+from __future__ import annotations
+
+import sys
+
+import click
+
+from flowfn._api.flow import list_threads
+from flowfn._cli import options, showing, terminal
+from flowfn._cli.database import open_database, open_thread, snapshot_of
+from flowfn._cli.options import Exit
+from flowfn._hosts.calling import blocking
+from flowfn._model.records import Status
+
+
+@click.command()
+@options.statuses
+@options.flow
+@options.labels
+@click.option(
+    *("--limit", "-n"),
+    type=click.IntRange(0, 2**31),
+    default=50,
+    metavar="N",
+    help="How many to list. Default: 50. 0 lists all.",
+)
+@options.db
+@options.as_json
+def ls(
+    statuses: list[Status],
+    flow: str | None,
+    labels: dict[str, str],
+    limit: int,
+    db: str | None,
+    as_json: bool,
+) -> None:
+    """List the threads, newest run first."""
+    query = open_database(db), flow, statuses, labels, limit + 1 if limit else None, None
+    found = blocking(list_threads, *query, newest_first=True)
+    listed = found[: limit or None]
+    if as_json:
+        terminal.write_json(list(map(showing.outcome_json, listed)))
+    elif listed:
+        rows = [
+            [
+                *(each.thread_id, each.flow, terminal.status(each.status)),
+                *(showing.local_time(each.updated_at), showing.summary(each)),
+            ]
+            for each in listed
+        ]
+        terminal.table(["THREAD", "FLOW", "STATUS", "UPDATED", "SUMMARY"], rows)
+    else:
+        terminal.tell("No threads found.")
+    if len(found) > len(listed):
+        sys.stdout.flush()
+        terminal.tell(f"These are the newest {limit:,}. For all, add --limit 0.")
+
+
+@click.command()
+@click.argument("thread")
+@click.option("--all", "-a", "unfolded", is_flag=True, help="Fold no loop or map.")
+@click.option("--mermaid", is_flag=True, help="Print a Mermaid diagram.")
+@click.option("--exit-status", is_flag=True, help="Exit with the code of the run's status.")
+@options.db
+@options.as_json
+def show(
+    thread: str, unfolded: bool, mermaid: bool, exit_status: bool, db: str | None, as_json: bool
+) -> Exit:
+    """Show a thread's run: its steps, and what it waits for."""
+    if mermaid and as_json:
+        raise click.UsageError("Choose one of --mermaid and --json.")
+    records = open_thread(db, thread)
+    snapshot = snapshot_of(records)
+    outcome = records.present(snapshot)
+    if as_json:
+        steps = list(map(showing.step_json, blocking(records.steps)))
+        terminal.write_json({**showing.run_json(outcome, snapshot), "steps": steps})
+    elif mermaid:
+        sys.stdout.write(blocking(records.graph, not unfolded).draw_mermaid())
+    else:
+        terminal.say(*showing.headline(outcome))
+        times = map(showing.local_time, (outcome.created_at, outcome.updated_at))
+        terminal.say(("Began {}, last changed {}".format(*times), "dim"))
+        if outcome.labels:
+            terminal.say("Labels: ", ", ".join(map("=".join, outcome.labels.items())))
+        terminal.write(showing.tree_lines(blocking(records.graph, not unfolded)))
+        terminal.write(line for wait in snapshot.waits for line in showing.wait_lines(wait))
+    return Exit.of(outcome.status) if exit_status else Exit.DONE

@@ -1,0 +1,256 @@
+"""`run` and `resume`, which execute a flow here and ask its questions at the terminal."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, get_args
+
+import click
+
+from flowfn._api.checking import AnyFlow
+from flowfn._api.operations import Operations, Records, to_thread_id
+from flowfn._cli import options, showing, targets, terminal
+from flowfn._cli.database import read_answer, require_runs, snapshot_of
+from flowfn._cli.options import Exit, Refusal, TakesValues
+from flowfn._cli.values import read_arguments, read_value
+from flowfn._engine.answers import Answer
+from flowfn._engine.runs import Address, Snapshot, new_uid
+from flowfn._hosts.calling import blocking
+from flowfn._model.errors import (
+    FlowError,
+    InterruptClosed,
+    InvalidAnswer,
+    ReplayMismatch,
+    UnknownThread,
+)
+from flowfn._model.outcome import Interrupt, Outcome
+from flowfn._model.policies import OnMismatch
+
+_on_mismatch = click.option(
+    "--on-mismatch",
+    type=click.Choice(get_args(OnMismatch)),
+    help="What to do with a call that differs from its record.",
+)
+_no_input = click.option("--no-input", is_flag=True, help="Ask nothing, even at a terminal.")
+
+
+@click.command(cls=TakesValues)
+@click.argument("target")
+@click.argument("arguments", nargs=-1)
+@click.option("--thread", "-t", metavar="ID", help="Default: a new thread with a random id.")
+@click.option("--new", is_flag=True, help="Begin another run on a thread that has one.")
+@click.option("--enqueue", is_flag=True, help="Store the run for a worker, and run nothing.")
+@options.labels
+@options.by
+@_on_mismatch
+@_no_input
+@options.db
+@options.as_json
+def run(
+    target: str,
+    arguments: tuple[str, ...],
+    thread: str | None,
+    new: bool,
+    enqueue: bool,
+    labels: dict[str, str],
+    on_mismatch: OnMismatch | None,
+    **manner: Any,
+) -> Exit:
+    """Run a flow, or continue the thread's run of the same arguments.
+
+    TARGET is app.py, app.py:flow or package.module:flow. Each of the ARGUMENTS is VALUE or
+    NAME=VALUE, and is read as the flow's annotation says.
+    """
+    session = _Session(target, **manner)
+    flow = session.target.only_flow()
+    given = read_arguments(flow.fn, len(flow._receiver), arguments)
+    try:
+        flow._program.identify(flow._receiver, given)
+    except TypeError as misfit:
+        raise Refusal(f"{misfit}.") from None
+    thread = new_uid()[:12] if thread is None else thread
+    do = session.open(flow, thread, labels=labels, on_mismatch=on_mismatch)
+    if enqueue:
+        session.report(blocking(do.enqueue, given))
+        return Exit.DONE
+    return session.see_through(partial(blocking, do.start if new else do.run, given))
+
+
+@click.command(cls=TakesValues)
+@click.argument("target")
+@click.argument("thread")
+@click.argument("value", required=False)
+@options.to
+@options.by
+@_on_mismatch
+@_no_input
+@options.db
+@options.as_json
+def resume(
+    target: str,
+    thread: str,
+    value: str | None,
+    to: str | None,
+    on_mismatch: OnMismatch | None,
+    **manner: Any,
+) -> Exit:
+    """Continue a thread's run, with VALUE as the answer to its question."""
+    if value is None and to is not None:
+        raise click.UsageError("--to goes with an answer. Give the VALUE too.")
+    session = _Session(target, **manner)
+    do = session.open(_owner(session.target, thread), thread, on_mismatch=on_mismatch)
+    answers = [] if value is None else [read_answer(do, value, to, session.by)]
+    if not answers and snapshot_of(do).run.finished:  # A worker may have been first.
+        return session.see_through(partial(blocking, do.outcome))
+    return session.see_through(partial(blocking, do.resume, answers))
+
+
+def _owner(target: targets.Target, thread: str) -> AnyFlow:
+    """The flow that the thread belongs to."""
+    problems: list[Exception] = []
+    for flow in target.flows:
+        try:
+            require_runs(flow._storage())
+            snapshot_of(Records(flow._storage(), Address(to_thread_id(thread), flow.name)))
+        except (FlowError, Refusal) as problem:
+            problems.append(problem)
+        else:
+            return flow
+    raise min(problems, key=lambda each: (isinstance(each, Refusal), type(each) is UnknownThread))
+
+
+class _Session:
+    """One run, from the command's first attempt to its report."""
+
+    def __init__(
+        self, target: str, *, by: str | None, no_input: bool, db: str | None, as_json: bool
+    ) -> None:
+        with terminal.prints_aside(as_json):
+            self.target = targets.load(target, db)
+        terminal.show_log(logging.WARNING)
+        self.by, self._db, self._as_json = by, db, as_json
+        has_person = sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
+        self._may_ask = has_person and not no_input
+        self._has_begun = False
+
+    def open(self, flow: AnyFlow, thread: str, **settings: Any) -> Operations:
+        def note_attempt(attempt: object) -> None:
+            self._has_begun = True
+
+        self._do = replace(flow.thread(thread, **settings)._do, on_attempt=note_attempt)
+        return self._do
+
+    def see_through(self, attempt: Callable[[], Outcome[Any]]) -> Exit:
+        try:
+            with terminal.prints_aside(self._as_json):
+                outcome, has_failed = self._attempt(attempt)
+                while not has_failed and self._may_ask and (go_on := self._ask(outcome)):
+                    outcome, has_failed = self._attempt(go_on)
+        except KeyboardInterrupt:
+            if self._has_begun:
+                terminal.tell("What has finished is kept. To continue: ", self._resume_command())
+            raise
+        self.report(outcome)
+        return Exit.FAILED if has_failed else Exit.of(outcome.status)
+
+    def _attempt(self, attempt: Callable[[], Outcome[Any]]) -> tuple[Outcome[Any], bool]:
+        """The flow's own errors are shown here. Those that came before it began are refusals."""
+        self._has_begun = False
+        try:
+            return attempt(), False
+        except (Exception, SystemExit) as error:
+            if isinstance(error, FlowError) and not self._has_begun:
+                raise
+            outcome = self._present()
+            # Only the flow could check this answer against the schema's own type.
+            is_asked_again = isinstance(error, InvalidAnswer) and outcome.status == "paused"
+            if is_asked_again or isinstance(error, ReplayMismatch):
+                terminal.complain(terminal.in_our_words(str(error)))
+            else:
+                terminal.show_traceback(error)
+            if is_asked_again and not self._may_ask:
+                raise click.exceptions.Exit(Exit.MISUSE) from None
+            return outcome, not is_asked_again
+
+    def _ask(self, outcome: Outcome[Any]) -> Callable[[], Outcome[Any]] | None:
+        """Commit an answer to the first question, and return how to go on. None is to stop."""
+        if outcome.status != "paused" or not outcome.interrupts:
+            return None
+        with suppress(ImportError):
+            if sys.stdout.isatty():
+                import readline  # noqa: F401 (it gives input() line editing)
+        question = outcome.interrupts[0]
+        terminal.write(([(line, "bold")] for line in _lines_of(question.value)), sys.stderr)
+        while (typed := _prompt(question)) is not None:
+            try:
+                given = [Answer(read_value(typed, question.response_schema), question.id, self.by)]
+                blocking(self._do.answer, given)
+            except (Refusal, InvalidAnswer) as refusal:
+                terminal.complain(str(refusal))
+                continue
+            except InterruptClosed as closed:  # Someone else was first, or the deadline.
+                terminal.complain(str(closed))
+                is_free = snapshot_of(self._do).status in ("paused", "queued")
+                return partial(blocking, self._do.resume, []) if is_free else self._present
+            # With the answer again, it waits for the outcome if a worker has taken the run.
+            return partial(blocking, self._do.resume, given)
+        return None
+
+    def _present(self) -> Outcome[Any]:
+        return self._do.present(snapshot_of(self._do))
+
+    def report(self, outcome: Outcome[Any]) -> None:
+        snapshot = snapshot_of(self._do)
+        if snapshot.run.uid != outcome.run_id:  # The thread has other runs in line.
+            snapshot = snapshot._replace(run=replace(snapshot.run, args=""), waits=[])
+        if self._as_json:
+            value = {"value": showing.value_json(outcome.value)} if outcome.status == "done" else {}
+            terminal.write_json({**showing.run_json(outcome, snapshot), **value})
+            return
+        if outcome.status == "done" and outcome.value is not None:
+            terminal.write([line] for line in _lines_of(outcome.value))
+        sys.stdout.flush()
+        terminal.tell(f"Thread {outcome.thread_id} is ", terminal.status(outcome.status), ".")
+        terminal.write((x for wait in snapshot.waits for x in showing.wait_lines(wait)), sys.stderr)
+        if outcome.status not in ("done", "cancelled"):
+            terminal.tell("To continue: ", self._resume_command(snapshot))
+
+    def _resume_command(self, snapshot: Snapshot | None = None) -> str:
+        asked = sum(wait.kind == "interrupt" for wait in snapshot.waits) if snapshot else 0
+        tail = ("", "ANSWER", "ANSWER --to QUESTION")[min(asked, 2)]
+        thread = self._do.address.thread
+        return showing.command("resume", self.target.typed, thread, db=self._db, tail=tail)
+
+
+def _prompt(question: Interrupt) -> str | None:
+    """None if the person leaves the question for later."""
+    schema = question.response_schema
+    if schema is not None:
+        terminal.tell((f"Answer with {showing.expected(schema)}.", "dim"))
+    while True:
+        try:
+            if sys.stdout.isatty() and sys.stdout is sys.__stdout__:
+                typed = input("> ")
+            else:
+                print("> ", end="", file=sys.stderr, flush=True)
+                typed = input()
+        except EOFError:
+            terminal.tell()
+            return None
+        except UnicodeError:
+            typed = ""
+        if typed.strip():
+            return typed
+        terminal.tell(("Type an answer, or press Ctrl-D to answer later.", "dim"))
+
+
+def _lines_of(value: Any) -> list[str]:
+    from pprint import pformat
+
+    text = value if isinstance(value, str) else pformat(value, width=100, sort_dicts=False)
+    return text.expandtabs().removesuffix("\n").split("\n")

@@ -1,0 +1,167 @@
+"""Runs and steps, as lines of text and as JSON. It is all made from stored previews."""
+
+from __future__ import annotations
+
+import json
+import shlex
+import sys
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+
+from flowfn._api.drawing_folds import Part
+from flowfn._api.drawing_runs import RunGraph
+from flowfn._cli.database import SHORT_ID, schema_of
+from flowfn._cli.terminal import STYLES, Line, Piece, status
+from flowfn._codec.json_schema import plain
+from flowfn._codec.preview import clip, preview
+from flowfn._engine.runs import Snapshot
+from flowfn._model.outcome import Outcome, StepInfo, to_datetime
+from flowfn._model.records import Wait
+
+_LONGEST_RESULT = 60
+_LONGEST_SCHEMA = 200
+_KINDS = {
+    "boolean": "yes or no",
+    "integer": "a whole number",
+    "number": "a number",
+    "string": "text",
+    "null": "null",
+}
+
+
+def local_time(time: datetime) -> str:
+    return f"{time.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def _iso(time: datetime | None) -> str | None:
+    return None if time is None else time.isoformat()
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def command(name: str, *words: str, db: str | None = None, tail: str = "") -> str:
+    """One to paste into a shell. `tail` is not quoted."""
+    options = [] if db is None else ["--db", db]
+    guard = ["--"] if any(word.startswith("-") for word in words) else []
+    return f"{shlex.join(['flowfn', name, *options, *guard, *words])} {tail}".rstrip()
+
+
+def summary(outcome: Outcome[Any]) -> str:
+    if outcome.status == "sleeping" and outcome.wake_at is not None:
+        return f"until {local_time(outcome.wake_at)}"
+    return outcome.summary or ""
+
+
+def headline(outcome: Outcome[Any]) -> Line:
+    detail = summary(outcome)
+    joint = " " if outcome.status == "sleeping" else ": "
+    return [f"Thread {outcome.thread_id} is ", status(outcome.status), detail and joint + detail]
+
+
+def expected(schema: Any) -> str:
+    """What fits a JSON Schema, in a few words."""
+    if isinstance(schema, dict):
+        if isinstance(schema.get("enum"), list):
+            return " or ".join(x if isinstance(x, str) else json.dumps(x) for x in schema["enum"])
+        if schema.keys() == {"anyOf"}:
+            return " or ".join(map(expected, schema["anyOf"]))
+        if schema.keys() == {"type"} and str(schema["type"]) in _KINDS:
+            return _KINDS[schema["type"]]
+        if schema.keys() == {"const"}:
+            return json.dumps(schema["const"])
+        if isinstance(fields := schema.get("properties"), dict):
+            return "{" + ", ".join(f"{json.dumps(name)}: ..." for name in fields) + "}"
+    return clip(json.dumps(schema, ensure_ascii=False), _LONGEST_SCHEMA)
+
+
+def wait_lines(wait: Wait) -> Iterator[Line]:
+    until = None if wait.deadline is None else local_time(to_datetime(wait.deadline))
+    if wait.kind == "sleep":
+        yield [("Sleeps", STYLES["sleeping"]), f" until {until}"]
+        return
+    if wait.kind == "receive":
+        yield [("Waits", STYLES["waiting"]), f" for {wait.preview}"]
+    else:
+        yield [
+            ("Question", STYLES["waiting"]),
+            f" {wait.key or wait.id[:SHORT_ID]}: {wait.preview}",
+        ]
+    if wait.schema is not None:
+        yield [f"  takes {expected(schema_of(wait))}"]
+    if until is not None:
+        yield [f"  times out at {until}"]
+
+
+def tree_lines(graph: RunGraph) -> Iterator[Line]:
+    is_unicode = (sys.stdout.encoding or "").lower().startswith("utf")
+    tee, corner, bar = ("├─ ", "└─ ", "│  ") if is_unicode else ("|- ", "`- ", "|  ")
+    stack = [(graph.tree, "", "")]
+    while stack:
+        part, guide, below = stack.pop()
+        yield [(guide, "dim"), *_part_pieces(graph, part)]
+        for place, inner in enumerate(reversed(part.parts)):
+            own, under = (tee, bar) if place else (corner, "   ")
+            stack.append((inner, below + own, below + under))
+
+
+def _part_pieces(graph: RunGraph, part: Part) -> Iterator[Piece]:
+    if part.kind != "step":
+        yield graph.label(part), STYLES[graph.status] if part.kind == "run" else ""
+        return
+    step = part.steps[0]
+    yield graph.label(part), "" if step.status == "done" else STYLES[step.status]
+    if step.status == "done" and step.result not in (None, "None"):
+        yield f" -> {clip(step.result or '', _LONGEST_RESULT)}"
+    yield f"  ({step.id[:SHORT_ID]})", "dim"
+
+
+def outcome_json(outcome: Outcome[Any]) -> dict[str, Any]:
+    return {
+        "thread_id": outcome.thread_id,
+        "run_id": outcome.run_id,
+        "flow": outcome.flow,
+        "status": outcome.status,
+        "summary": outcome.summary,
+        "labels": dict(outcome.labels),
+        "created_at": _iso(outcome.created_at),
+        "updated_at": _iso(outcome.updated_at),
+        "wake_at": _iso(outcome.wake_at),
+    }
+
+
+def run_json(outcome: Outcome[Any], snapshot: Snapshot) -> dict[str, Any]:
+    waits = list(map(_wait_json, snapshot.waits))
+    return {**outcome_json(outcome), "args": snapshot.run.args, "waits": waits}
+
+
+def _wait_json(wait: Wait) -> dict[str, Any]:
+    return {
+        "id": wait.id,
+        "kind": wait.kind,
+        "key": wait.key,
+        "preview": wait.preview,
+        "schema": schema_of(wait),
+        "deadline": None if wait.deadline is None else _iso(to_datetime(wait.deadline)),
+    }
+
+
+def step_json(step: StepInfo) -> dict[str, Any]:
+    fields = {name: value for name, value in vars(step).items() if name != "span"}
+    return {**fields, "started_at": _iso(step.started_at)}
+
+
+def value_json(value: Any) -> Any:
+    """Dataclasses and models become objects, and what else JSON lacks becomes text."""
+
+    def one_level(part: Any) -> Any:
+        if (flat := plain(part)) is not part:
+            return flat
+        return part.isoformat() if hasattr(part, "isoformat") else str(part)
+
+    try:
+        return json.loads(json.dumps(value, default=one_level), parse_constant=str)
+    except (TypeError, ValueError, RecursionError):
+        return preview(value)

@@ -1,0 +1,29 @@
+"""The queries that look over all of a database's runs, to prune them or to check them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from flowfn._model.records import Run
+from flowfn._savers.tables import Tables
+
+
+async def threads_with_old_runs(
+    tables: Tables, before: float, statuses: Collection[str], flow: str | None
+) -> list[str]:
+    sql = (
+        "SELECT DISTINCT thread FROM flowfn_runs WHERE updated <= ? AND flow = coalesce(?, flow) "
+        f"AND status IN ({', '.join('?' * len(statuses))}) ORDER BY thread"
+    )
+    return [thread for (thread,) in await tables.rows(sql, [before, flow, *statuses])]
+
+
+async def has_message_since(tables: Tables, thread: str, since: float) -> bool:
+    """Whether one that is still to be received came after that time."""
+    sql = "SELECT 1 FROM flowfn_messages WHERE thread = ? AND received = 0 AND at > ? LIMIT 1"
+    return bool(await tables.rows(sql, [thread, since]))
+
+
+async def unfinished_runs(tables: Tables, after: int, limit: int) -> list[Run]:
+    where = "id > ? AND status NOT IN ('done', 'cancelled') ORDER BY id LIMIT ?"
+    return await tables.select_runs(where, [after, limit])
