@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from contextvars import copy_context
@@ -53,6 +53,24 @@ class Plan:
     poll_interval: float
 
 
+class _Rest:
+    """A database is left alone after a fault, and for longer if one follows another."""
+
+    def __init__(self, first: float) -> None:
+        self._first = self._length = first
+        self._end = -math.inf
+
+    def left(self) -> float:
+        return max(0, self._end - time.monotonic())
+
+    def begin(self) -> float:
+        if not self.left():
+            is_relapse = time.monotonic() < self._end + _LONGEST_REST
+            self._length = min(2 * self._length, _LONGEST_REST) if is_relapse else self._first
+            self._end = time.monotonic() + self._length
+        return self._length
+
+
 class Dispatcher:
     """Other threads and signal handlers may call `wake` and `stop`, and wait for `ended`."""
 
@@ -61,7 +79,7 @@ class Dispatcher:
     ) -> None:
         self.ended: Pending[None] = Pending()
         self.ended.value = None
-        self.abort_at: float | None = None
+        self._deadlines: list[float] = []  # Only added to, as one stop() may interrupt another.
         self._plan, self._tickers, self._loop, self._until_idle = plan, tickers, loop, until_idle
         self._context = copy_context()
         self._wakes: SimpleQueue[None] = SimpleQueue()  # It is safe in a signal handler.
@@ -69,14 +87,15 @@ class Dispatcher:
         self._alone: Assignment | None = None
         self._making_room_for: tuple[Source, int] | None = None
         self._side_loop: SideLoop | None = None
-        self._rests: dict[Saver, tuple[float, float]] = {}  # Until when, and for how long.
+        self._rests: dict[Saver, _Rest] = defaultdict(lambda: _Rest(plan.poll_interval))
+        self._may_have_missed = False
 
     def wake(self) -> None:
         if self._wakes.empty():
             self._wakes.put(None)
 
     def stop(self, grace: float) -> None:
-        self.abort_at = min(self.abort_at or math.inf, time.monotonic() + grace)
+        self._deadlines.append(time.monotonic() + grace)
         self.wake()
 
     def serve(self) -> None:
@@ -94,13 +113,14 @@ class Dispatcher:
             self.ended.set()
 
     def _dispatch(self) -> None:
-        while self.abort_at is None:
+        while not self._deadlines:
+            self._may_have_missed = False
             self._reap()
             for ticker in self._tickers:
                 self._guarded(ticker.checkpointer._saver, ticker.advance)
             if self._fill():
                 continue
-            if self._until_idle and not self._active and not self._rests:
+            if self._until_idle and not self._active and not self._may_have_missed:
                 return
             ticks = [ticker.next_tick - clock.current.now() for ticker in self._tickers]
             self._wait(min([self._plan.poll_interval, *(left for left in ticks if left > 0)]))
@@ -113,19 +133,13 @@ class Dispatcher:
 
     def _guarded(self, saver: Saver, work: Callable[[], T]) -> T | None:
         """None if the database has a fault, or had one just now."""
-        if saver in self._rests and time.monotonic() < self._rests[saver][0]:
-            return None
         try:
-            return work()
+            if not self._rests[saver].left():
+                return work()
         except StorageError as error:
-            _log.error("The worker tries again in %.1f s. %s", self._rest(saver), error)
-            return None
-
-    def _rest(self, saver: Saver) -> float:
-        last = self._rests[saver][1] if saver in self._rests else self._plan.poll_interval / 2
-        seconds = min(2 * last, _LONGEST_REST)
-        self._rests[saver] = time.monotonic() + seconds, seconds
-        return seconds
+            _log.error("The worker tries again in %.1f s. %s", self._rests[saver].begin(), error)
+        self._may_have_missed = True
+        return None
 
     def _read(self, source: Source, transaction: Transaction[T]) -> T | None:
         saver = source.checkpointer._saver
@@ -146,8 +160,6 @@ class Dispatcher:
         for source in self._plan.operations:
             runs = self._read(source, partial(source.due, limit=room, busy=self._busy(source)))
             found += [(source, run) for run in runs or ()]
-            if runs == []:
-                self._rests.pop(source.checkpointer._saver, None)
         if self._active and any((s, run.id) == self._making_room_for for s, run in found):
             return False
         found.sort(key=lambda each: claiming.urgency(each[1]))
@@ -161,8 +173,8 @@ class Dispatcher:
         """A run that is tried alone shares the worker again once it has done a step."""
         alone = self._alone
         if alone is None or alone not in self._active:
-            self._alone = None
-        elif self._read(self._active[alone], partial(due.has_progressed, run=alone.taken.run)):
+            return False
+        if self._read(self._active[alone], partial(due.has_progressed, run=alone.lease.run)):
             self._alone = None
         return self._alone is not None
 
@@ -239,9 +251,7 @@ class Dispatcher:
             self._write(source, partial(claiming.hand_back, lease=assignment.lease))
         assignment.lease.__exit__()
         if assignment.met_fault:
-            self._rest(source.checkpointer._saver)
-        elif not assignment.is_aborted:
-            self._rests.pop(source.checkpointer._saver, None)
+            self._rests[source.checkpointer._saver].begin()
 
     def _wind_down(self) -> None:
         self.stop(self._plan.grace)
@@ -250,7 +260,7 @@ class Dispatcher:
             _log.info("The worker waits for the steps in flight of %d runs.", len(self._active))
         for assignment in self._active:
             assignment.drain()
-        self._wait_for_runs(lambda: self.abort_at or 0)
+        self._wait_for_runs(lambda: min(self._deadlines))
         for assignment in self._active:
             _log.warning("The worker aborts thread %r.", assignment.taken.run.thread)
             assignment.abort()

@@ -24,6 +24,8 @@ from flowfn._model.errors import UsageError
 
 AnyFlow = BaseFlow[..., Any, Any]
 
+_SIGNAL_DELAY = 0.25
+
 
 class Worker:
     """Runs queued runs, continues answered ones, wakes sleepers and recovers crashed ones.
@@ -77,7 +79,8 @@ class Worker:
         grouped: dict[Checkpointer, dict[str, AnyFlow]] = {}
         for flow in flows:
             _check_flow(flow)
-            if grouped.setdefault(self._storage_of(flow), {}).setdefault(flow.name, flow) != flow:
+            first = grouped.setdefault(self._storage_of(flow), {}).setdefault(flow.name, flow)
+            if first._program is not flow._program or first.fn != flow.fn:
                 raise UsageError(
                     f"Two flows of one checkpointer are named {flow.name!r}, so their runs cannot "
                     "be told apart. Pass only one, or give each its own @entrypoint(name=...)."
@@ -115,13 +118,16 @@ class Worker:
 
     async def _run(self, host: Host, until_idle: bool) -> None:
         dispatcher = await self._prepare(host, None, until_idle)
-
-        def on_signal() -> None:
-            dispatcher.stop(self._plan.grace if dispatcher.abort_at is None else 0)
-
-        with _handling_signals(on_signal):
+        graces = iter([self._plan.grace])
+        with _handling_signals(lambda: dispatcher.stop(next(graces, 0))):
             crew.submit(dispatcher.serve)
-            await self._join(host)
+            try:
+                # A signal that the system gives to another thread does not wake this one.
+                while not dispatcher.ended.is_set:
+                    await host.wait(dispatcher.ended, _SIGNAL_DELAY)
+            finally:
+                dispatcher.stop(0)  # If another signal's handler raised.
+                await self._join(host)
 
     async def _prepare(self, host: Host, loop: LoopHost | None, until_idle: bool) -> Dispatcher:
         for source in self._plan.operations:  # A wrong path is raised to the caller, not retried.
@@ -135,12 +141,7 @@ class Worker:
     async def _join(self, host: Host) -> None:
         dispatcher = self._dispatcher
         assert dispatcher is not None
-        try:
-            await host.wait(dispatcher.ended)
-        except BaseException:
-            dispatcher.stop(0)
-            await host.wait(dispatcher.ended, shield=True)
-            raise
+        await host.wait(dispatcher.ended, shield=True)
         dispatcher.ended.result()
 
 
