@@ -56,6 +56,10 @@ class Objects:
         self._seen[id(obj)] = self._keep(obj), state
         return state
 
+    def forget(self, obj: object) -> None:
+        """Count it by its present state when it is next passed."""
+        self._seen.pop(id(obj), None)
+
     def take_news(self) -> list[tuple[str, str]]:
         """The states that the next new record must carry."""
         news, self._news = self._news, []
