@@ -7,13 +7,20 @@ from collections.abc import Callable, Coroutine
 from contextvars import copy_context
 from typing import Any, TypeVar
 
-from flowfn._concurrency.signal import Pending
+from flowfn._concurrency.signal import Pending, Signal
 from flowfn._engine.host import Host
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._hosts.loops import LoopHost
 from flowfn._model.errors import UsageError
 
 T = TypeVar("T")
+
+_ABORT_PATIENCE = 0.5
+
+
+async def wait_after_abort(host: Host, ended: Signal) -> None:
+    """Its thread may be in a sync body, which nothing can stop, and Ctrl-C must not wait for."""
+    await host.wait(ended, None if host.loop else _ABORT_PATIENCE, shield=True)
 
 
 def in_background(host: Host, operation: Callable[[Host], Coroutine[Any, Any, T]]) -> Pending[T]:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from flowfn._adapter.background import in_background
+from flowfn._adapter.background import in_background, wait_after_abort
 from flowfn._adapter.invocation import Invocation
 from flowfn._adapter.nested import InnerCall, is_nested, result_of
 from flowfn._adapter.request import Request
+from flowfn._concurrency.signal import Signal
 from flowfn._engine.host import Ending, Host
 from flowfn._hosts.calling import Raised
 from flowfn._hosts.runner import THREADS
@@ -37,6 +39,13 @@ async def batch(
         if failure is not None and not return_exceptions:
             raise Raised(failure)
     return [value if failure is None else failure for value, failure in ordered]
+
+
+def _all_of(signals: Sequence[Signal]) -> Signal:
+    every, count = Signal(), itertools.count(1)
+    for signal in signals:
+        signal.on_set(lambda: every.set() if next(count) == len(signals) else None)
+    return every
 
 
 def _failure(error: Exception) -> Ending:
@@ -67,7 +76,6 @@ async def _run_all(host: Host, invocations: dict[int, Invocation], limit: int) -
         queue.clear()
         for each in invocations.values():
             each.brake.abort(error)
-        for server in servers:
-            await host.wait(server, shield=True)
+        await wait_after_abort(host, _all_of(servers))
         raise
     return endings

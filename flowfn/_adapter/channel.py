@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 import threading
 from collections import deque
+from collections.abc import Awaitable, Callable
 from typing import IO, Any
 
 from flowfn._concurrency.signal import Signal
@@ -74,7 +75,7 @@ class Channel:
             self._loop_is_stuck = True
             self._loop_is_stuck = not turned.is_set  # It may have turned just now.
 
-    async def get(self, host: Host) -> Any:
+    async def get(self, wait: Callable[[Signal], Awaitable[None]]) -> Any:
         """The next item, or `END`."""
         while True:
             with self._lock:
@@ -90,7 +91,7 @@ class Channel:
                 if self._ended:
                     return END
                 news = self._news = self._news or Signal()
-            await host.wait(news)
+            await wait(news)
 
     def end(self) -> None:
         """Take nothing more. What is unread can still be read."""

@@ -15,6 +15,7 @@ from flowfn._adapter.nested import InnerCall, is_nested
 from flowfn._adapter.request import Config, Request, RunOptions, StreamMode, merged, to_request
 from flowfn._adapter.state import StateMethods
 from flowfn._adapter.streams import AsyncStream, sync_stream
+from flowfn._api.operations import Operations
 from flowfn._engine.execution import Arguments
 from flowfn._engine.host import Host
 from flowfn._engine.spec import Settings
@@ -181,6 +182,9 @@ class Flow(StateMethods[P, T, R]):
         if any(map(_is_streamed, requests)):
             raise UsageError("batch() does not stream. Call stream() for each input.")
         return requests
+
+    def _on_thread(self, config: Config) -> Operations:
+        return super()._on_thread(merged(self.config, config))
 
     async def _invoke(self, host: Host, request: Request) -> Any:
         if is_nested(self, request):

@@ -8,12 +8,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
-from flowfn._adapter.background import in_background
+from flowfn._adapter.background import in_background, wait_after_abort
 from flowfn._adapter.channel import END, Channel
 from flowfn._adapter.invocation import Invocation
 from flowfn._adapter.nested import InnerCall, is_nested, result_of
 from flowfn._adapter.request import Request
-from flowfn._concurrency.signal import run_now
+from flowfn._concurrency.signal import Signal, run_now
 from flowfn._engine.host import Host
 from flowfn._hosts.blocking import BLOCKING
 from flowfn._hosts.loops import running_host
@@ -21,6 +21,8 @@ from flowfn._model.tracebacks import trim
 
 if TYPE_CHECKING:
     from flowfn._adapter.flow import Flow
+
+_RECHECK_SECONDS = 0.05
 
 
 class _Feed(ABC):
@@ -34,7 +36,7 @@ class _Feed(ABC):
     async def next(self) -> Any:
         """The next chunk, or `END`. A failure is raised after the chunks that came before it."""
         try:
-            chunk = await self.channel.get(self.host)
+            chunk = await self.channel.get(self._wait)
         except BaseException as error:
             self.leave(error)
             await self.settle()
@@ -42,6 +44,9 @@ class _Feed(ABC):
         if chunk is END:
             await self.conclude()
         return chunk
+
+    async def _wait(self, news: Signal) -> None:
+        await self.host.wait(news)
 
     def leave(self, error: BaseException | None = None) -> None:
         self.channel.close()
@@ -57,6 +62,7 @@ class _Feed(ABC):
 class _RunFeed(_Feed):
     def __init__(self, flow: Flow[..., Any, Any], request: Request, host: Host) -> None:
         super().__init__(flow, request, host)
+        self._is_aborted = False
         self._invocation = Invocation(flow, request)
         self._invocation.listen(self.translator, self.channel.wait_for_room)
         self._ended = in_background(host, self._invocation.run)
@@ -66,11 +72,15 @@ class _RunFeed(_Feed):
         if not self._ended.is_set:
             self._invocation.leave(self._ended, getattr(self.host, "token", None))
             if error is not None:
+                self._is_aborted = True
                 self._invocation.brake.abort(error)
         super().leave()
 
     async def settle(self) -> None:
-        await self.host.wait(self._ended, shield=True)
+        if self._is_aborted:
+            await wait_after_abort(self.host, self._ended)
+        else:
+            await self.host.wait(self._ended, shield=True)
 
     async def conclude(self) -> None:
         if self._ended.is_set and (outcome := self._ended.result()).status == "cancelled":
@@ -85,10 +95,15 @@ class _StepFeed(_Feed):
         call = InnerCall(flow, request)
         call.listen(self.translator, self.channel.wait_for_room)
         self._future = call.start()
+        self._future._step.on_set(self._end)
+
+    async def _wait(self, news: Signal) -> None:
         step = self._future._step
-        if host.loop is None:
-            step.scope.block_on(step, blocks_loop=step.scope.host.loop is not None)
-        step.on_set(self._end)
+        while self.host.loop is None and not news.is_set:
+            # The runner must know who is blocked: to settle a held step, or to report a deadlock.
+            step.scope.attempt.runner.block(step, 0)
+            news.block(_RECHECK_SECONDS)
+        await super()._wait(news)
 
     def _end(self) -> None:
         if (ending := self._future._step.ending) is not None:

@@ -15,6 +15,7 @@ from flowfn import (
     Command,
     RetryPolicy,
     RunCancelled,
+    UsageError,
     entrypoint,
     get_stream_writer,
     interrupt,
@@ -234,6 +235,43 @@ async def test_cancelling_a_batch_stops_its_runs():
     with pytest.raises(asyncio.CancelledError):
         await batch
     assert ended == [1]
+
+
+@pytest.mark.parametrize("call", ["list(flow.stream(1))", "flow.batch([1, 2])"])
+def test_ctrl_c_does_not_wait_for_a_sync_task(call):
+    script = f"""
+import signal, threading
+from flowfn import entrypoint, task
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+@task
+def hang(n):
+    if n == 1:
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    threading.Event().wait()
+
+flow = entrypoint(lambda n: hang(n).result())
+try:
+    {call}
+except KeyboardInterrupt:
+    print("stopped")
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=30)
+    assert done.stdout.strip() == b"stopped"
+
+
+async def test_a_sync_stream_that_would_block_its_own_loop_is_refused():
+    @entrypoint()
+    async def inner(n):
+        return n
+
+    @entrypoint()
+    async def outer(n):
+        return list(inner.stream(n))
+
+    with pytest.raises(UsageError, match="block the event loop"):
+        await outer.ainvoke(1)
 
 
 def test_a_run_that_is_cancelled_says_so(saver):

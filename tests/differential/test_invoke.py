@@ -203,6 +203,12 @@ def test_with_config(lib):
 
 
 @same
+def test_a_bound_thread(lib):
+    flow = stored(lib)(lambda n: n).with_config(on("a"))
+    return flow.invoke(1), flow.get_state({"configurable": {}}).values
+
+
+@same
 def test_context(lib):
     @lib.task
     def price(n):
