@@ -1,5 +1,4 @@
 import asyncio
-import logging
 import sqlite3
 import sys
 import threading
@@ -26,8 +25,8 @@ from flowfn import (
 from flowfn._engine.scope import current_scope
 from flowfn._savers import due
 from flowfn.testing import FakeClock
+from tests.trials.processes import PATIENCE, wait_until
 
-PATIENCE = 30
 NEVER = 3600
 on_each_loop = pytest.mark.parametrize("backend", ["asyncio", "trio"])
 
@@ -284,22 +283,33 @@ def test_a_run_that_keeps_exiting_is_set_aside_and_can_be_resumed(saver):
     assert flow.thread(1).resume().value == "stayed"
 
 
-def test_a_database_fault_does_not_end_it(tmp_path):
-    logged = threading.Event()
-    handler = logging.Handler(logging.ERROR)
-    handler.emit = lambda record: logged.set()
+def test_a_database_fault_does_not_end_it(tmp_path, caplog):
     flow = doubling(SqliteSaver(tmp_path / "runs.db", timeout=0))
     flow.thread(1).enqueue(2)
-    logging.getLogger("flowfn").addHandler(handler)
-    try:
-        with closing(sqlite3.connect(tmp_path / "runs.db")) as other:
+    with closing(sqlite3.connect(tmp_path / "runs.db")) as other:
+        other.execute("BEGIN IMMEDIATE")
+        with working(flow, poll_interval=0.01):
+            wait_until(lambda: "tries again" in caplog.text, "it has met the fault")
+            other.rollback()
+            assert flow.thread(1).wait(PATIENCE).value == 4
+
+
+def test_a_run_whose_step_could_not_be_committed_is_taken_again(tmp_path, caplog):
+    other = sqlite3.connect(tmp_path / "runs.db", check_same_thread=False)
+
+    @task
+    def step():
+        if not caplog.records:
             other.execute("BEGIN IMMEDIATE")
-            with working(flow, poll_interval=0.01):
-                assert logged.wait(PATIENCE)
-                other.rollback()
-                assert flow.thread(1).wait(PATIENCE).value == 4
-    finally:
-        logging.getLogger("flowfn").removeHandler(handler)
+        return "stored"
+
+    saver = SqliteSaver(tmp_path / "runs.db", timeout=0)
+    flow = entrypoint(checkpointer=saver)(lambda: step().result())
+    flow.thread(1).enqueue()
+    with closing(other), working(flow, poll_interval=0.01):
+        wait_until(lambda: "let go of thread '1'" in caplog.text, "the attempt has broken off")
+        other.rollback()
+        assert flow.thread(1).wait(PATIENCE).value == "stored"
 
 
 def test_an_idle_worker_takes_no_write_lock(tmp_path, caplog):
