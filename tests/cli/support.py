@@ -1,0 +1,76 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[2]
+COMMAND = [sys.executable, "-m", "flowfn"]
+NASTY = "[red]x[/] \x1b]0;title\x07\x1b[2J\x9b1m\u202e\r:smile:"
+
+
+class Ran(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+def flowfn(*arguments):
+    done = subprocess.run(
+        [*COMMAND, *arguments], stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8"
+    )
+    return Ran(done.returncode, done.stdout, done.stderr)
+
+
+def write(path, source):
+    Path(path).parent.mkdir(exist_ok=True)
+    imports = "import flowfn\nfrom flowfn import entrypoint, interrupt, task\n"
+    Path(path).write_text(imports + textwrap.dedent(source), encoding="utf-8")
+
+
+def is_harmless(text):
+    return text.replace("\r\n", "").replace("\n", "").isprintable()
+
+
+class Terminal:
+    """The command on a pseudo-terminal."""
+
+    def __init__(self, *arguments, **env):
+        self._fd, theirs = pty.openpty()
+        self.process = subprocess.Popen(
+            [*COMMAND, *arguments],
+            stdin=theirs,
+            stdout=theirs,
+            stderr=theirs,
+            env={**os.environ, **env},
+        )
+        os.close(theirs)
+        self._seen, self._at = b"", 0
+
+    def _read(self):
+        try:
+            data = os.read(self._fd, 4096)
+        except OSError:
+            data = b""
+        self._seen += data
+        return data
+
+    def type(self, keys):
+        """Wait for the next prompt first."""
+        while (found := self._seen.find(b"> ", self._at)) < 0:
+            assert self._read(), self._seen
+        self._at = found + 2
+        os.write(self._fd, keys.encode())
+
+    def finish(self):
+        while self._read():
+            pass
+        os.close(self._fd)
+        return self.process.wait(), self._seen.decode()
