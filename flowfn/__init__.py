@@ -15,6 +15,7 @@ from flowfn._adapter.flow import Flow, GraphOutput
 from flowfn._adapter.state_types import PregelTask, StateSnapshot
 from flowfn._api.caches import BaseCache, DatabaseCache, InMemoryCache, SqliteCache
 from flowfn._api.caching import CachePolicy
+from flowfn._api.checking import Finding, acheck_runs, check_runs
 from flowfn._api.checkpointers import Checkpointer, InMemorySaver, SqliteSaver
 from flowfn._api.drawing_runs import RunGraph
 from flowfn._api.inside import (
@@ -28,6 +29,7 @@ from flowfn._api.inside import (
     uuid,
 )
 from flowfn._api.order import as_completed, race
+from flowfn._api.pruning import Pruned, aprune, prune
 from flowfn._api.runtime import Runtime, StreamWriter, get_config, get_runtime, get_store
 from flowfn._api.schedules import Schedule
 from flowfn._api.store import BaseStore, InvalidNamespaceError, Item, SearchItem
@@ -78,6 +80,7 @@ __all__ = [
     "DatabaseCache",
     "DatabaseStore",
     "EmptyInputError",
+    "Finding",
     "Flow",
     "FlowError",
     "FlowWarning",
@@ -100,6 +103,7 @@ __all__ = [
     "Outcome",
     "PickleSerializer",
     "PregelTask",
+    "Pruned",
     "ReplayMismatch",
     "RetryPolicy",
     "RunCancelled",
@@ -129,8 +133,11 @@ __all__ = [
     "UnknownThread",
     "UsageError",
     "Worker",
+    "acheck_runs",
+    "aprune",
     "as_completed",
     "asleep",
+    "check_runs",
     "continue_as_new",
     "current_step",
     "entrypoint",
@@ -142,6 +149,7 @@ __all__ = [
     "is_pausing",
     "now",
     "patched",
+    "prune",
     "race",
     "random",
     "receive",

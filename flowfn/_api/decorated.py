@@ -23,14 +23,17 @@ def _called(fn: Any) -> Any:
     return type(fn).__call__ if is_instance and not inspect.iscoroutinefunction(fn) else fn
 
 
+def unwrap_method(fn: Any) -> Any:
+    """Only under our decorator does `@classmethod` bind `.fn` and `.thread` on every Python."""
+    return fn.__func__ if isinstance(fn, classmethod | staticmethod) else fn
+
+
 def is_async(fn: Any) -> bool:
     called = _called(fn)
     return called._awaits if isinstance(called, Decorated) else inspect.iscoroutinefunction(called)
 
 
 def check_function(fn: Any, decorator: str) -> None:
-    if isinstance(fn, classmethod | staticmethod):
-        raise UsageError(f"Put @{type(fn).__name__} above @{decorator}, not below it.")
     if not callable(fn):
         raise UsageError(
             f"@{decorator} goes on a function, not on {fn!r}. Its options are given by keyword, "
@@ -63,6 +66,7 @@ class Decorated:
     __wrapped__: Callable[..., Any]
 
     def __init__(self, fn: Callable[..., Any], remake: Callable[..., Any], *, awaits: bool) -> None:
+        self._given, fn = fn, unwrap_method(fn)
         self.__qualname__, self.__name__ = names_of(fn)
         functools.update_wrapper(self, fn, updated=())  # type: ignore[arg-type]
         if inspect.isfunction(fn):  # Other decorators' marks stay visible.
@@ -78,8 +82,12 @@ class Decorated:
         """The undecorated function."""
         return self.__wrapped__
 
-    def _bind(self: D, instance: object) -> D:
-        if instance is None or self._receiver or not hasattr(self.__wrapped__, "__get__"):
+    def _bind(self: D, instance: object, owner: type | None = None) -> D:
+        given: object = self._given
+        if isinstance(given, classmethod):
+            instance = owner or type(instance)
+        binds = hasattr(given, "__get__") and not isinstance(given, staticmethod)
+        if instance is None or self._receiver or not binds:
             return self
         bound = object.__new__(type(self))
         vars(bound).update(vars(self))

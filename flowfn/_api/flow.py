@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar, cast
 
 from flowfn._api import outcomes, steps
 from flowfn._api.caches import check_cache
@@ -15,7 +15,14 @@ from flowfn._api.checkpointers import (
     default_checkpointer,
     to_checkpointer,
 )
-from flowfn._api.decorated import Decorated, check_function, check_name, is_async, names_of
+from flowfn._api.decorated import (
+    Decorated,
+    check_function,
+    check_name,
+    is_async,
+    names_of,
+    unwrap_method,
+)
 from flowfn._api.operations import Operations, to_labels, to_thread_id
 from flowfn._api.program import Program
 from flowfn._api.resources import FLOW as FLOW
@@ -73,7 +80,7 @@ class BaseFlow(Decorated, Generic[P, T, R]):
     def __init__(
         self, fn: Callable[P, Any], remake: Callable[..., Any], options: FlowOptions
     ) -> None:
-        program = _program(fn, options)
+        program = _program(unwrap_method(fn), options)
         super().__init__(fn, remake, awaits=program.spec.is_async)
         self._program = program
         self._options = options
@@ -103,9 +110,9 @@ class BaseFlow(Decorated, Generic[P, T, R]):
         await awaiting(clear_cache, self.cache, self._program.spec)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        call: Any = self._call_async if self._awaits else self._call
-        result: R = call(args, kwargs)
-        return result
+        if self._awaits:
+            return cast(R, steps.named(self._call_async(args, kwargs), self._program.spec))
+        return cast(R, self._call(args, kwargs))
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _in_flow():

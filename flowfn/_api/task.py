@@ -21,7 +21,14 @@ from typing import (
 
 from flowfn._api import steps
 from flowfn._api.caching import CachePolicy, clear_cache, with_cache
-from flowfn._api.decorated import Decorated, check_function, check_name, is_async, names_of
+from flowfn._api.decorated import (
+    Decorated,
+    check_function,
+    check_name,
+    is_async,
+    names_of,
+    unwrap_method,
+)
 from flowfn._api.mapping import Map, MapOptions
 from flowfn._api.timeouts import Timeout, with_timeout
 from flowfn._codec.calls import Binder
@@ -64,11 +71,16 @@ class Task(Decorated, Generic[P, T, R]):
     """A function under `@task`. `T` is what its body returns, and `R` what a call of it does."""
 
     def __init__(self, fn: Callable[P, Any], inline: bool, options: TaskOptions) -> None:
-        spec = _spec(fn, inline, options)
+        spec = _spec(unwrap_method(fn), inline, options)
         super().__init__(
             fn, partial(task, inline=inline, **options), awaits=inline and spec.is_async
         )
         self._definition = Definition(spec)
+
+    @property
+    def fn(self) -> Callable[P, Any]:
+        """The undecorated function."""
+        return self.__wrapped__
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         spec = self._definition.spec
@@ -148,6 +160,10 @@ class Task(Decorated, Generic[P, T, R]):
         return Map(self._definition.spec, self._receiver, items, return_exceptions, options)
 
     @overload
+    def __get__(
+        self: Task[Concatenate[type[S], Q], T, R], instance: S | None, owner: type[S], /
+    ) -> Task[Q, T, R]: ...
+    @overload
     def __get__(self, instance: None, owner: type | None = None, /) -> Task[P, T, R]: ...
     @overload
     def __get__(
@@ -156,7 +172,7 @@ class Task(Decorated, Generic[P, T, R]):
     @overload
     def __get__(self, instance: object, owner: type | None = None, /) -> Task[P, T, R]: ...
     def __get__(self, instance: object, owner: type | None = None, /) -> Any:
-        return self._bind(instance)
+        return self._bind(instance, owner)
 
 
 def _spec(fn: Callable[..., Any], inline: bool, options: TaskOptions) -> Spec:
