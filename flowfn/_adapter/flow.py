@@ -57,10 +57,8 @@ class Flow(StateMethods[P, T, R]):
     def __get__(
         self: Flow[Concatenate[S, Q], T, R], instance: S, owner: type | None = None, /
     ) -> Flow[Q, T, R]: ...
-    @overload
-    def __get__(self, instance: object, owner: type | None = None, /) -> Flow[P, T, R]: ...
     def __get__(self, instance: object, owner: type | None = None, /) -> Any:
-        return self._bind(instance)
+        return self._bind(instance, owner)
 
     def invoke(
         self, input: Any, config: Config | None = None, **options: Unpack[RunOptions]

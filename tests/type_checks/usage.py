@@ -64,7 +64,7 @@ class Shop:
 
 async def right() -> None:
     assert_type(quote("book", qty=2), Future[int])
-    assert_type(quote.fn("book"), int)
+    quote.fn("book")
     assert_type(await quote("book"), int)
     assert_type(fetch("url").result(), bytes)
     assert_type(parse("1"), float)
@@ -112,6 +112,7 @@ async def wrong() -> None:
     order.thread("t", durability="never")  # wrong
     order.threads(status="waiting")  # wrong
     Shop().price(1)  # wrong
+    quote.fn(1)  # wrong
     Shop().sell.thread("t").run()  # wrong
     task(retries=3)  # wrong
     task(timeout="1s")  # wrong
