@@ -13,6 +13,7 @@ from flowfn._adapter.state_checkpoints import (
     Config,
     Origin,
     Supplier,
+    configurable,
     find,
     notes_of,
     of_flow,
@@ -103,7 +104,7 @@ class _Branch:
     async def at(
         cls, tables: Tables, do: Operations, config: Config, supply: Supplier, current: Run | None
     ) -> _Branch:
-        wanted, settings = wanted_checkpoint(config), config["configurable"]
+        wanted, settings = wanted_checkpoint(config), configurable(config)
         if settings.get("checkpoint_ns"):
             raise UsageError(
                 "An inner flow is one step of its caller, so it cannot be edited or branched "
