@@ -58,9 +58,9 @@ def _check(items: object, options: MapOptions) -> None:
         if number is not None and (type(number) is not int or number < least):
             raise UsageError(f"{name}= takes a whole number from {least} up, not {number!r}.")
     rate = options.get("rate")
-    if rate is not None and not (isinstance(rate, int | float) and rate > 0):
+    if rate is not None and (rate is True or not (isinstance(rate, int | float) and rate > 0)):
         raise UsageError(f"rate= takes a number of starts per second above zero, not {rate!r}.")
-    if not isinstance(shared := options.get("shared") or {}, Mapping):
+    if not isinstance(shared := options.get("shared"), Mapping | None):
         raise UsageError(f"shared= takes a dict of keyword arguments, not {shared!r}.")
 
 
@@ -132,6 +132,14 @@ class Map:
         return Future(batch.stand_in)
 
     async def _feed(self, scope: Scope, host: Host, batch: Batch, progress: Progress) -> None:
+        with batch.reading():
+            await self._start_items(scope, host, batch, progress)
+        batch.stop_holding()
+        await self._wait(host, batch, progress, 0)
+
+    async def _start_items(
+        self, scope: Scope, host: Host, batch: Batch, progress: Progress
+    ) -> None:
         shared = dict(self._options.get("shared") or {})
         is_async = isinstance(self._items, AsyncIterable)
         items: Any = self._items if is_async else _each(self._items)
@@ -152,8 +160,6 @@ class Map:
         finally:
             if not is_async:
                 await items.aclose()
-        batch.stop_holding()
-        await self._wait(host, batch, progress, 0)
 
     async def _wait(self, host: Host, batch: Batch, progress: Progress, running: int) -> None:
         """Take what has ended, until no more than so many items run."""
@@ -171,7 +177,7 @@ class Map:
             # It has paused. Other items may still go on, unless the whole attempt is stopping.
             self._is_stopped |= step.state is CANCELLED or step.scope.attempt.draining
             return
-        value, error = step.take() or Ending()
+        value, error = step.ending or Ending()
         self._results[index] = value if error is None else error
         progress.advance(replayed=step.entry is not None and step.entry.end is not None)
         if error is not None:

@@ -15,16 +15,26 @@ from flowfn._model.events import Event
 
 _log = logging.getLogger("flowfn")
 
+_PHRASES = {
+    "done": "returned",
+    "paused": "paused",
+    "sleeping": "went to sleep",
+    "continued": "continued as new",
+    "queued": "was handed back",
+}
+
 
 async def observed(scope: Scope, proceed: Callable[[], Awaitable[Ending]]) -> Ending:
     """Goes around the root step."""
+    attempt, flow = scope.attempt, scope.step.spec.label
+    if attempt.stores and attempt.lease is None:  # It only checks that the run replays.
+        return await proceed()
     if "opentelemetry.trace" in sys.modules:
         from flowfn._api.tracing import traced
 
         proceed = partial(traced, scope, proceed)
     if not _log.isEnabledFor(logging.INFO):
         return await proceed()
-    attempt, flow = scope.attempt, scope.step.spec.label
     _write(logging.INFO, attempt, f"{flow} began an attempt")
     with attempt.listening(partial(_log_step, attempt)):
         ending = await proceed()
@@ -37,10 +47,22 @@ def failure_of(attempt: Attempt, ending: Ending) -> BaseException | None:
     return attempt.error or (None if isinstance(ending.error, Pause) else ending.error)
 
 
+def status_of(attempt: Attempt, ending: Ending) -> str:
+    """How an attempt ended that did not fail."""
+    if ending.error is None:
+        return "done"
+    if attempt.draining:
+        return "queued"
+    kinds = {ask.wait.kind for ask in attempt.root.asks or ()}
+    if not kinds and attempt.next_arguments is not None:
+        return "continued"
+    return "sleeping" if kinds == {"sleep"} else "paused"
+
+
 def _describe(attempt: Attempt, ending: Ending) -> str:
     if (error := failure_of(attempt, ending)) is not None:
         return f"stopped with {preview(preview_error(error), 500)}"
-    return "returned" if ending.error is None else "paused"
+    return _PHRASES[status_of(attempt, ending)]
 
 
 def _log_step(attempt: Attempt, event: Event) -> None:

@@ -15,6 +15,11 @@ _display: Any = None
 """A terminal has room for one live display, which the maps that run at once share."""
 
 
+def _is_terminal(stream: object) -> bool:
+    """A stream may be None, or a stand-in that can only write."""
+    return hasattr(stream, "isatty") and bool(stream.isatty())
+
+
 def _new_display() -> Any:
     from rich import console, progress
 
@@ -25,13 +30,13 @@ def _new_display() -> Any:
         progress.TextColumn("{task.fields[failed]}", style="red"),
         progress.TimeRemainingColumn(),
         console=console.Console(stderr=True),
-        redirect_stdout=sys.stdout.isatty(),
+        redirect_stdout=_is_terminal(sys.stdout),
     )
 
 
 class Progress:
     def __init__(self, option: bool | str | None, name: str, items: object) -> None:
-        self._is_wanted = bool(option) and sys.stderr is not None and sys.stderr.isatty()
+        self._is_wanted = bool(option) and _is_terminal(sys.stderr)
         title = option if isinstance(option, str) else name
         self._title = title if title.isprintable() else preview(title)
         self._total = len(items) if self._is_wanted and isinstance(items, Sized) else None
@@ -56,9 +61,10 @@ class Progress:
             yield
         finally:
             with _lock:
-                _display.update(self._bar, completed=self._done)
-                _display.stop_task(self._bar)
-                if all(bar.stop_time is not None for bar in _display.tasks):
+                if len(_display.tasks) > 1:  # Or those of inner maps would fill the screen.
+                    _display.remove_task(self._bar)
+                else:
+                    _display.update(self._bar, completed=self._done)
                     _display.stop()
                     _display = None
 

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 
 from flowfn._api import steps
 from flowfn._api.inside import NOTHING, await_reply, built_in, check_text
 from flowfn._engine import sleeping, waits
 from flowfn._engine.host import Pause
+from flowfn._hosts.loops import is_on_loop_of, keep_pause_quiet
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
 
 _SLEEP = built_in("sleep", lambda seconds: None, body=sleeping.sleep)
+_SLEEP_ON_LOOP = replace(_SLEEP, body=partial(sleeping.sleep, blocks_loop=True))
 _ASLEEP = replace(_SLEEP, is_async=True)
 _RECEIVE = built_in("receive", lambda topic: None, on_mismatch="run")
 
 
 def sleep(duration: Duration) -> None:
     """Wait until a recorded time. For over 30 seconds, the run is parked and holds nothing."""
-    steps.call(_SLEEP, (to_seconds(duration, "sleep()"),), {})
+    scope = steps.open_scope()
+    spec = _SLEEP_ON_LOOP if scope is not None and is_on_loop_of(scope) else _SLEEP
+    steps.call(spec, (to_seconds(duration, "sleep()"),), {})
 
 
 async def asleep(duration: Duration) -> None:
@@ -50,4 +55,5 @@ def continue_as_new(*args: Any, **kwargs: Any) -> NoReturn:
         if not scope.paused:
             attempt.next_arguments = args, kwargs
             scope.pause()
+    keep_pause_quiet()
     raise Pause

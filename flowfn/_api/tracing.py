@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 from opentelemetry import context, trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from flowfn._api.observing import failure_of
+from flowfn._api.observing import failure_of, status_of
 from flowfn._codec.preview import preview_error
 from flowfn._engine.host import Ending
 from flowfn._engine.scope import Scope
@@ -27,7 +28,7 @@ async def traced(scope: Scope, proceed: Callable[[], Awaitable[Ending]]) -> Endi
         about["flowfn.thread_id"] = attempt.thread_id
     caller = trace.get_current_span().get_span_context()
     links = [trace.Link(caller)] if caller.is_valid else []
-    run = _run_context(scope, tracer, about)
+    run = await _run_context(scope, tracer, about)
     span = tracer.start_span(f"attempt {scope.step.spec.label}", run, attributes=about, links=links)
     # Each step has a context of its own, so nothing that is attached needs detaching.
     context.attach(trace.set_span_in_context(span))
@@ -35,11 +36,13 @@ async def traced(scope: Scope, proceed: Callable[[], Awaitable[Ending]]) -> Endi
     with attempt.listening(steps.hear):
         ending = await proceed()
     steps.close()
-    _end(span, "done" if ending.error is None else "paused", failure_of(attempt, ending))
+    _end(span, status_of(attempt, ending), failure_of(attempt, ending))
     return ending
 
 
-def _run_context(scope: Scope, tracer: trace.Tracer, about: dict[str, str]) -> context.Context:
+async def _run_context(
+    scope: Scope, tracer: trace.Tracer, about: dict[str, str]
+) -> context.Context:
     """The run's span ends at once: no process could keep it open through a crash or a pause."""
     attempt = scope.attempt
     note = f"trace of {attempt.run_id}"  # A fork has the same notes, but is another run.
@@ -52,6 +55,7 @@ def _run_context(scope: Scope, tracer: trace.Tracer, about: dict[str, str]) -> c
         carrier = {}
         _propagator.inject(carrier, trace.set_span_in_context(span))
         attempt.note(note, carrier)
+        await attempt.make_durable(scope.host)  # Or a crash in the first step splits the trace.
     return _propagator.extract(carrier, context.Context())
 
 
@@ -61,18 +65,23 @@ class _StepSpans:
     def __init__(self, tracer: trace.Tracer) -> None:
         self._tracer = tracer
         self._open: dict[str, trace.Span] = {}
+        # A step's tries share its context, where the last try's span is still the current one.
+        self._parents: dict[str, context.Context] = {}
 
     def hear(self, event: Event) -> None:
         if not event.path or event.path[-1].tag == BUILT_IN or event.kind == "custom":
             return
         step = event.path[-1]
         if event.kind == "started":
-            about = {"flowfn.step_id": step.id, "flowfn.try": event.attempt}
-            span = self._tracer.start_span(f"step {step.name}", attributes=about)  # type: ignore[arg-type]
+            about: dict[str, str | int] = {"flowfn.step_id": step.id, "flowfn.try": event.attempt}
+            parent = self._parents.setdefault(step.id, context.get_current())
+            span = self._tracer.start_span(f"step {step.name}", parent, attributes=about)
             self._open[step.id] = span
             context.attach(trace.set_span_in_context(span))
         elif (ended := self._open.pop(step.id, None)) is not None:
             _end(ended, "done" if event.kind == "ended" else event.kind, event.error)
+            if event.kind != "retrying":
+                del self._parents[step.id]
 
     def close(self) -> None:
         while self._open:
@@ -82,6 +91,7 @@ class _StepSpans:
 def _end(span: trace.Span, status: str, error: BaseException | None) -> None:
     span.set_attribute("flowfn.status", status if error is None else "failed")
     if error is not None:
-        span.record_exception(error)
+        with suppress(Exception):  # Its __str__ may raise.
+            span.record_exception(error)
         span.set_status(trace.StatusCode.ERROR, preview_error(error))
     span.end()

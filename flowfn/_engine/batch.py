@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from flowfn._codec.fingerprint import fingerprint
 from flowfn._concurrency.signal import Signal
-from flowfn._engine.host import Ending
-from flowfn._engine.scope import Scope
+from flowfn._engine.host import Ending, Pause
+from flowfn._engine.scope import Scope, feeding
 from flowfn._engine.spec import Spec
 from flowfn._engine.step import HELD, PAUSED, RUNNING, Step
 from flowfn._model import records
@@ -20,7 +22,8 @@ _PLAIN = (str, int, float, bytes)
 class Batch:
     """Items do not pass the scope's gate. A stand-in for all of them does, in the last one's place.
 
-    Until then the stand-in also keeps the scope from being unwound between two items.
+    Until then the stand-in also keeps the scope from being unwound between two items. It steps
+    aside while the iterable waits for a step of its own, which may pause.
     """
 
     def __init__(self, scope: Scope, spec: Spec) -> None:
@@ -28,7 +31,9 @@ class Batch:
         self._spec = spec
         self._ended: deque[tuple[int, Step]] = deque()
         self._news = Signal()
-        self._first_paused: Step | None = None
+        self._has_paused = False
+        self._failed: list[Step] = []
+        self._last_item: Any = None
         self.in_flight: dict[int, Step] = {}
         self.stand_in = Step(scope, spec, (), {})
         self.stand_in.gated = True
@@ -45,13 +50,31 @@ class Batch:
                 if entry.end is not None
             )
 
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Goes around the reading of the iterable."""
+        outer = feeding.get()
+        feeding.set(self.stand_in)
+        try:
+            yield
+        finally:
+            feeding.set(outer)
+        self._step_back_in()
+
+    def _step_back_in(self) -> None:
+        scope = self._scope
+        if self.stand_in not in scope.active:
+            with scope.attempt.lock:
+                if scope.abandoned or self.stand_in.state is not RUNNING:
+                    raise Pause
+                scope.move(self.stand_in, RUNNING)
+
     def add(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step | None:
         """Start an item. It comes back at once if it was replayed."""
         scope = self._scope
+        self._step_back_in()
         if type(args[-1]) not in _PLAIN and scope.attempt.stores:
-            # Items come and go, so another row is never taken for a recorded one that has drifted.
-            with scope.attempt.lock:
-                fingerprint(args[-1], partial(scope.objects.resolve, may_drift=False))
+            self._pin_state(args[-1])
         step = scope.call(self._spec, args, kwargs, self._number)
         if step.is_set:
             return self._note(step)
@@ -59,14 +82,25 @@ class Batch:
         step.on_set(partial(self._tell, index, step))
         return None
 
+    def _pin_state(self, item: Any) -> None:
+        """Items come and go, so another row is never taken for a recorded one that has drifted."""
+        objects = self._scope.objects
+        with self._scope.attempt.lock:
+            if item is self._last_item:  # A cursor may fill one row again and again.
+                objects.forget(item)
+            self._last_item = item
+            fingerprint(item, partial(objects.resolve, may_drift=False))
+
     def _tell(self, index: int, step: Step) -> None:
         self._ended.append((index, step))
         self._news.set()
 
     def _note(self, step: Step) -> Step:
         self.stand_in.seq = max(self.stand_in.seq, step.seq)
-        if step.state is PAUSED and self._first_paused is None:
-            self._first_paused = step
+        if step.state is PAUSED:
+            self._has_paused = True
+        elif step.ending is not None and step.ending.error is not None:
+            self._failed.append(step)
         return step
 
     def count_running(self) -> int:
@@ -93,7 +127,10 @@ class Batch:
         with scope.attempt.lock:
             if stand_in.state is not RUNNING:
                 return
-            if self._first_paused is not None and not failed:
+            # Only now: a step that is called while the map goes on is no reaction to a failure.
+            for step in self._failed:
+                step.take()
+            if self._has_paused and not failed:
                 scope.move(stand_in, PAUSED)
                 scope.nudge()
             else:

@@ -19,15 +19,15 @@ LONGEST_IN_PLACE = 30.0
 _FIRST_LOOK, _LAST_LOOK = 0.01, 0.5
 
 
-async def sleep(scope: Scope, host: Host) -> Ending:
-    """The body of a sleep's step."""
+async def sleep(scope: Scope, host: Host, *, blocks_loop: bool = False) -> Ending:
+    """The body of a sleep's step. If it blocks their loop, other steps gain nothing by a wait."""
     step, attempt = scope.step, scope.attempt
     wake_at = waits.first_called(step) + step.args[0]
     left = wake_at - clock.current.now()
     is_long = left > LONGEST_IN_PLACE and attempt.stores
     if left <= 0:
         return Ending()
-    if is_long and _is_alone(step):
+    if is_long and (blocks_loop or _is_alone(step)):
         return waits.park_until(scope, wake_at)
     await attempt.make_durable(host)
     left = max(0, wake_at - clock.current.now())
