@@ -160,10 +160,6 @@ class Task(Decorated, Generic[P, T, R]):
         return Map(self._definition.spec, self._receiver, items, return_exceptions, options)
 
     @overload
-    def __get__(
-        self: Task[Concatenate[type[S], Q], T, R], instance: S | None, owner: type[S], /
-    ) -> Task[Q, T, R]: ...
-    @overload
     def __get__(self, instance: None, owner: type | None = None, /) -> Task[P, T, R]: ...
     @overload
     def __get__(

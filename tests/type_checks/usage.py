@@ -52,11 +52,6 @@ class Shop:
     def tax(total: int) -> float:
         return 0
 
-    @classmethod
-    @task
-    def count(cls, item: str) -> int:
-        return 0
-
     @entrypoint(checkpointer=InMemorySaver())
     async def sell(self, item: str) -> float:
         return await self.price(item)
@@ -84,7 +79,6 @@ async def right() -> None:
     assert_type(Shop().price("book").result(), int)
     assert_type(Shop.price(Shop(), "book").result(), int)
     assert_type(Shop.tax(1).result(), float)
-    assert_type(Shop.count("book").result(), int)
     assert_type(await Shop().sell("book"), float)
     assert_type(Shop().sell.thread("t").run("book").value, float)
     done, _ = await asyncio.wait([quote("book")])
