@@ -112,6 +112,10 @@ class Tables(ResultsTable):
     async def run_by_uid(self, thread: str, uid: str) -> Run | None:
         return await self._first_run("thread = ? AND uid = ?", thread, uid)
 
+    async def continuation_of(self, run: Run) -> Run | None:
+        where = "id > ? AND thread = ? AND is_continuation = 1 ORDER BY id"
+        return await self._first_run(where, run.id, run.thread)
+
     async def next_queued(self, run: Run) -> Run | None:
         where = "thread = ? AND is_current = 0 AND status = 'queued' ORDER BY id"
         return await self._first_run(where, run.thread)
