@@ -126,7 +126,10 @@ class Records:
         delays = poll_delays()
 
         async def look(tables: Tables, current: Run) -> Snapshot:
-            return await runs.snapshot(tables, (run and await tables.run(run.id)) or current)
+            followed = (run and await tables.run(run.id)) or current
+            while followed.was_continued:
+                followed = await tables.continuation_of(followed) or current
+            return await runs.snapshot(tables, followed)
 
         while True:
             snapshot: Snapshot = await self.read(host, look)

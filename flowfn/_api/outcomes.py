@@ -12,7 +12,7 @@ from flowfn._engine.execution import RESULT, Report
 from flowfn._engine.runs import Snapshot
 from flowfn._engine.waits import stored_interrupt
 from flowfn._hosts.calling import Raised
-from flowfn._model.errors import SerializationError, UnknownThread
+from flowfn._model.errors import SerializationError, ThreadConflict, UnknownThread
 from flowfn._model.outcome import Interrupt, Outcome
 from flowfn._model.records import Run, Wait
 from flowfn._savers.tables import Tables
@@ -22,6 +22,11 @@ def from_snapshot(checkpointer: Checkpointer, snapshot: Snapshot) -> Outcome[Any
     run, codec = snapshot.run, checkpointer._codec
 
     def load_result() -> Any:
+        if run.was_continued:
+            raise ThreadConflict(
+                f"This run of thread {run.thread!r} continued as new, so it has no value. See the "
+                "thread's outcome()."
+            )
         # A listing leaves results in the database until one is asked for.
         read = checkpointer._saver.read
         result = snapshot.result or read(lambda t: t.result(run.id), may_block=True).result()

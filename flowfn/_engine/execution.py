@@ -168,7 +168,7 @@ def _judge(attempt: Attempt, job: Job, ending: Ending, asks: list[Ask]) -> _Verd
             return _Verdict("paused", Ending(), asks=asks)
         try:
             successor = job.successor(codec, attempt.next_arguments)
-            return _Verdict("done", Ending(), "continued as new", successor=successor)
+            return _Verdict("done", Ending(), records.CONTINUED, successor=successor)
         except Exception as misfit:
             error = misfit
     if error is None:

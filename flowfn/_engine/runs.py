@@ -257,9 +257,9 @@ async def start(
         await check_free(tables, run)
         if if_unfinished == "error":
             raise ThreadConflict(
-                f"Thread {run.thread!r} has an unfinished run: {describe_call(run.flow, run.args)} "
-                f"is {status_of(run, await tables.now())}. resume() or cancel() it first, or "
-                'open the thread with if_unfinished="cancel" or "continue".'
+                f"Thread {run.thread!r} has an unfinished run: {describe_call(run.flow, run.args)}"
+                f", with the status {status_of(run, await tables.now())!r}. resume() or cancel() it "
+                'first, or open the thread with if_unfinished="cancel" or "continue".'
             )
         run = await _cancel_unfinished(tables, run)
     return await begin(tables, address, new, run, labels, lease)

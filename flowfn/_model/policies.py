@@ -101,6 +101,8 @@ def _checked(given: Any) -> RetryPolicy:
     policy = RetryPolicy(**{name: getattr(given, name) for name in given._fields})
     if policy.max_attempts < 1:
         raise UsageError("max_attempts counts the first try, so it must be at least 1.")
+    if not (isinstance(policy.retry_after, bool) or callable(policy.retry_after)):
+        raise UsageError(f"retry_after= takes a bool or a function, not {policy.retry_after!r}.")
     rule = policy.retry_on
     if not (
         all(isinstance(each, type) for each in rule)

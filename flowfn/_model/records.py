@@ -13,6 +13,7 @@ ROOT: Final = b""
 """The key of the step that is the flow itself."""
 TOP: Final = b"\0"
 """The key of the scope that calls the flow."""
+CONTINUED: Final = "continued as new"
 
 # The kinds of record. The numbers are part of the storage format.
 STARTED: Final = 1
@@ -72,6 +73,11 @@ class Run:
     notes: str | None = None  # JSON that belongs to whoever started the run.
     depth: int = 0  # How many starts and ends of runs lead up to it, on its branch.
     id: int = 0
+
+    @property
+    def was_continued(self) -> bool:
+        """It ended by `continue_as_new`, so it has no value."""
+        return self.status == "done" and self.summary == CONTINUED
 
     @property
     def finished(self) -> bool:
