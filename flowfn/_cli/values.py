@@ -53,14 +53,14 @@ def _takes_anything(schema: Any) -> bool:
     return schema is None or describe(schema).keys() <= {"title", "description"}
 
 
-def _json_error(text: str) -> str:
+def _json_error(text: str) -> str | None:
     try:
-        json.loads(text)
+        _finite(json.loads(text))
     except json.JSONDecodeError as error:
         return str(error)
     except _UNREADABLE:
-        pass
-    return "it is too deep, or has a number that is not finite"
+        return "it is too deep, or has a number that is not finite"
+    return None
 
 
 def _text_of(typed: str) -> str:
@@ -77,6 +77,10 @@ def _text_of(typed: str) -> str:
         ) from None
     except UnicodeError:
         raise Refusal(f"The file {path!r} is not UTF-8 or UTF-16. Save it as UTF-8.") from None
+    if not text.strip():
+        raise Refusal(f'The file {path!r} is empty. For empty text, write "" in it.')
+    if path.lower().endswith(".json") and (problem := _json_error(text)):
+        raise Refusal(f"The file {path!r} is not valid JSON: {problem}.")
     return re.sub(r"\r\n?", "\n", text).rstrip("\n")
 
 

@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 import textwrap
@@ -36,7 +37,8 @@ def write(path, source):
 
 
 def is_harmless(text):
-    return text.replace("\r\n", "").replace("\n", "").isprintable()
+    """Lines may be indented with tabs, as Mermaid's are."""
+    return re.sub(r"\r?\n\t*", "", text).isprintable()
 
 
 class Terminal:

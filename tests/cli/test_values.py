@@ -76,10 +76,14 @@ def test_files(encoding, text, value):
     assert read_value("@value") == value
 
 
-def test_a_file_in_a_legacy_encoding_is_refused():
-    Path("value").write_bytes("café".encode("cp1252"))
-    with pytest.raises(Refusal, match="Save it as UTF-8"):
-        read_value("@value")
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [("café".encode("cp1252"), "Save it as UTF-8"), (b"\n", "empty"), (b"// a\n{}", "line 1")],
+)
+def test_files_that_are_refused(data, message):
+    Path("value.json").write_bytes(data)
+    with pytest.raises(Refusal, match=message):
+        read_value("@value.json")
 
 
 def flow(code: "str", *more: int, dry_run: bool = True, later: "Unknown" = 0): ...  # noqa: F821
