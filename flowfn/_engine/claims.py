@@ -58,7 +58,7 @@ class Claims:
         step.entry = self.unclaimed.pop(step.key, None)
         if step.entry is None:
             return
-        step.began = step.entry.began
+        step.began, step.preview = step.entry.began, step.entry.first.args or ""
         if self._rivals is not None:
             for group in self._groups(step.entry):
                 self._rivals[group].pop(step.key, None)

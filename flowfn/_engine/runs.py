@@ -147,6 +147,11 @@ async def add_branch(
 ) -> Run:
     """Store a current run that goes on from `parent`. Unfinished runs are cancelled."""
     before = check_flow(address, await tables.lock(address.thread))
+    if parent is not None and await tables.run(parent) is None:
+        raise ThreadConflict(
+            f"Thread {address.thread!r} cannot branch here: the run that gave this one its "
+            "`previous` was pruned. Choose a later checkpoint."
+        )
     if before is not None:
         await check_free(tables, before)
         before = await _cancel_unfinished(tables, before)
@@ -258,8 +263,8 @@ async def start(
         if if_unfinished == "error":
             raise ThreadConflict(
                 f"Thread {run.thread!r} has an unfinished run: {describe_call(run.flow, run.args)}"
-                f", with the status {status_of(run, await tables.now())!r}. resume() or cancel() it "
-                'first, or open the thread with if_unfinished="cancel" or "continue".'
+                f", with the status {status_of(run, await tables.now())!r}. resume() or cancel() "
+                'it first, or open the thread with if_unfinished="cancel" or "continue".'
             )
         run = await _cancel_unfinished(tables, run)
     return await begin(tables, address, new, run, labels, lease)

@@ -139,7 +139,6 @@ class Scope:
             step.site = call_site()
         if self.keeps_records or self.attempt.stores:
             step.call = spec.binder.call(args, kwargs, self.resolve)
-            step.preview = step.call.preview()
         return step
 
     def identify(self, step: Step) -> None:
@@ -187,7 +186,8 @@ class Scope:
         self.nudge()
 
     def begin(self, step: Step) -> None:
-        """Put a new step in the journal."""
+        """Put a new step in the journal. Its body has not yet changed any argument."""
+        step.preview = "" if step.call is None else step.call.preview()
         if "objects" in vars(self) and (news := self.objects.take_news()):
             step.note("objects", news)
         self.attempt.writer.begin(step)

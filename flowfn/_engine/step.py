@@ -114,7 +114,8 @@ class Step(Signal):
         return self.spec.fn(*self.args, **self.kwargs)
 
     def describe(self) -> str:
-        return describe_call(self.spec.name, self.preview)
+        shown = self.preview or (self.call.preview() if self.call else "")
+        return describe_call(self.spec.name, shown)
 
     def about(self) -> str:
         """How a message about it begins."""
