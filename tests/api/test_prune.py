@@ -113,3 +113,15 @@ async def test_it_is_all_or_nothing(tmp_path):
 def test_bad_options_are_refused(saver, options):
     with pytest.raises(UsageError):
         prune(saver, **{"older_than": 0, **options})
+
+
+def test_no_branch_begins_where_previous_was_pruned(saver, clock):
+    flow, config = entrypoint(chat, checkpointer=saver), {"configurable": {"thread_id": "t"}}
+    for word in "abc":
+        flow.invoke(word, config)
+    clock.advance(2 * DAY)
+    flow.invoke("d", config)
+    prune(saver, older_than=DAY)
+    with pytest.raises(flowfn.ThreadConflict, match="was pruned"):
+        flow.invoke(None, list(flow.get_state_history(config))[-1].config)
+    assert flow.invoke("e", config) == list("abcde")

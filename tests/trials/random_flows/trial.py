@@ -3,6 +3,7 @@
 import asyncio
 import random
 import threading
+import warnings
 from collections import Counter
 from dataclasses import dataclass, field
 from unittest import mock
@@ -35,7 +36,9 @@ def random_flows(flows, seed=0, *, most_failures=10, on_failure=lambda seed, pro
     """Each flow has a seed of its own, counted up from `seed`. Threads' timing is not seeded."""
     report = Report()
     # These flows end in less time than a background commit usually waits.
-    with mock.patch.object(writer, "_BACKGROUND_DELAY", 0.0003):
+    with mock.patch.object(writer, "_BACKGROUND_DELAY", 0.0003), warnings.catch_warnings():
+        # The generated tasks are pure, so equal calls in two trio branches may swap results.
+        warnings.filterwarnings("ignore", ".*two branches make this same call")
         for each in range(seed, seed + flows):
             if problems := _unless_it_hangs(each, report.counts):
                 report.failures[each] = problems
