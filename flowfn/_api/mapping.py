@@ -10,6 +10,7 @@ from typing import Any, TypedDict, cast
 from flowfn._api import steps
 from flowfn._api.inside import built_in
 from flowfn._api.progress import Progress
+from flowfn._codec.preview import preview_error
 from flowfn._concurrency.signal import Signal, run_now
 from flowfn._engine.batch import Batch
 from flowfn._engine.host import Ending, Host, Pause
@@ -189,19 +190,21 @@ class Map:
             )
 
     def _error(self) -> BaseException | None:
-        """The first failure goes by the items' order, which is the same in every attempt."""
+        """Failures go by the items' order, which is the same in every attempt."""
         if not self._failures:
             return None
-        first = self._failures[min(self._failures)]
-        if self._max_failures is not None and len(self._failures) > self._max_failures:
+        failures = [self._failures[index] for index in sorted(self._failures)]
+        limit = self._max_failures
+        if limit is not None and len(failures) > limit:
+            # The first may be one bad item. The one over the limit more likely shows an outage.
             error = TooManyFailures(
-                f"{self._spec.label}.map() stopped, as more than max_failures={self._max_failures} "
-                f"items failed. The first raised {first!r}. What has finished is kept: run it "
-                "again to retry the failed items and go on."
+                f"{self._spec.label}.map() stopped, as more than max_failures={limit} items "
+                f"failed. The one too many raised {preview_error(failures[limit])}. What has "
+                "finished is kept: run it again to retry the failed items and go on."
             )
-            error.__cause__ = first
+            error.__cause__ = failures[limit]
             return error
-        return None if self._returns_exceptions else first
+        return None if self._returns_exceptions else failures[0]
 
 
 # Outside any flow, the items still need a scope to be steps of.

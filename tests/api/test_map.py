@@ -171,7 +171,7 @@ def test_an_outage_does_not_burn_through_the_items(job, return_exceptions):
     broken = set(range(10, 100))
     options = {"max_failures": 3, "concurrency": 4, "return_exceptions": return_exceptions}
     job = job(failing_for(broken), lambda: range(100), **options)
-    with pytest.raises(TooManyFailures, match=r"max_failures=3 .* ValueError\(10\)"):
+    with pytest.raises(TooManyFailures, match=r"max_failures=3 .* ValueError: 13"):
         job.run()
     assert 4 <= len(broken.intersection(job.ran)) <= 3 + 4
     broken.clear()

@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from flowfn import continue_as_new, current_step, entrypoint, interrupt, sleep, task
+from flowfn import check_runs, continue_as_new, current_step, entrypoint, interrupt, sleep, task
 from flowfn.testing import FakeClock
 from tests.hosts.support import LOOPS, call, output_of
 
@@ -116,6 +116,15 @@ def test_an_attempt_says_how_it_ended(saver, spans, clock, caplog):
         "paused",
         "stopped with 'ValueError: boom'",
     ]
+
+
+def test_checking_that_a_run_replays_leaves_no_span_or_log(saver, spans, caplog):
+    flow = entrypoint(checkpointer=saver)(lambda: interrupt("Go on?"))
+    flow.thread("t").run()
+    before = spans()
+    caplog.set_level(logging.INFO, "flowfn")
+    assert [finding.verdict for finding in check_runs(flow)] == ["ok"]
+    assert (spans(), caplog.text) == (before, "")
 
 
 def test_an_error_that_cannot_be_shown_stays_the_flows_to_catch(saver, spans, caplog):
