@@ -60,6 +60,7 @@ from flowfn._model.errors import (
     TooManyFailures,
     UnknownThread,
     UsageError,
+    WorkerDied,
 )
 from flowfn._model.outcome import CurrentStep, Interrupt, Outcome, RunEvent, StepEvent, StepInfo
 from flowfn._model.policies import RetryPolicy
@@ -133,6 +134,7 @@ __all__ = [
     "UnknownThread",
     "UsageError",
     "Worker",
+    "WorkerDied",
     "acheck_runs",
     "aprune",
     "as_completed",

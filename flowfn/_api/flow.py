@@ -270,6 +270,7 @@ async def list_threads(
 
 
 def _in_flow() -> bool:
+    steps.refuse_if_remote("A flow")
     scope = current_scope.get()
     return scope is not None and scope.attempt.in_flow
 

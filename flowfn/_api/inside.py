@@ -115,6 +115,8 @@ def current_step() -> CurrentStep:
     """The task that is running, or the flow if this is called in its own body."""
     scope = current_scope.get()
     if scope is None:
+        if (remote := steps.remote_step.get()) is not None:
+            return remote
         raise UsageError("current_step() was called outside any task or flow. Call it inside one.")
     step, attempt = scope.step, scope.attempt
     return CurrentStep(step.id, step.spec.label, step.tries + 1, attempt.thread_id, attempt.run_id)
@@ -122,6 +124,7 @@ def current_step() -> CurrentStep:
 
 def get_stream_writer() -> Callable[[Any], None]:
     """A function that sends a value to whoever streams this run. With no reader it does nothing."""
+    steps.refuse_if_remote("get_stream_writer()")
     return writer_of(current_scope.get())
 
 
@@ -173,6 +176,7 @@ def patched(name: str) -> bool:
     check_text("patched()", name)
     scope = current_scope.get()
     if scope is None:
+        steps.refuse_if_remote("patched()")
         return True
     memo = (_PATCHED.name, name)
     if memo not in scope.memo:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections import deque
+from contextvars import ContextVar
 from typing import Any
 
 from flowfn._concurrency import crew, forks
@@ -23,15 +24,29 @@ from flowfn._hosts.future import Future
 from flowfn._hosts.loops import keep_pause_quiet
 from flowfn._hosts.runner import THREADS, Runner
 from flowfn._model.errors import UsageError
+from flowfn._model.outcome import CurrentStep
 
 _SETTINGS = Settings()
 _reported: set[str] = set()
+
+remote_step: ContextVar[CurrentStep | None] = ContextVar("flowfn_remote_step", default=None)
+"""The step whose body this is, in a worker of its `executor`. No scope is there."""
+
+
+def refuse_if_remote(caller: str) -> None:
+    if (step := remote_step.get()) is not None:
+        raise UsageError(
+            f"{caller} was called in {step.name}(), which runs in a worker of its executor=, out "
+            "of reach of the run and its journal. Call it in the flow, and pass on what "
+            f"{step.name}() needs. To run another task unrecorded, call its .fn."
+        )
 
 
 def flow_scope(caller: str) -> Scope:
     """The running scope, for the calls that mean nothing outside a flow."""
     scope = current_scope.get()
     if scope is None or not scope.attempt.in_flow:
+        refuse_if_remote(caller)
         raise UsageError(
             f"{caller} was called outside a flow. Call it in a function under @entrypoint, or in a "
             "task that one calls. A thread of your own needs contextvars.copy_context().run."
@@ -78,6 +93,7 @@ async def _call_async(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 def _attempt_alone(host: Host, spec: Spec) -> Attempt:
+    refuse_if_remote(f"{spec.label}()")
     in_own_thread = threading.current_thread() is not threading.main_thread()
     if in_own_thread and is_any_held_here() and spec.name not in _reported:
         _reported.add(spec.name)
@@ -101,8 +117,8 @@ async def _run_alone(host: Host, spec: Spec, args: tuple[Any, ...], kwargs: dict
 
 
 def _start_alone(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step:
-    crew.hold()
     attempt = _attempt_alone(BLOCKING, spec)
+    crew.hold()
     step = attempt.start(spec, args, kwargs)
     if spec.is_async:
         step.on_set(lambda: _finishers.add(attempt))

@@ -139,6 +139,7 @@ class Binder:
         ignore: Iterable[str] = (),
     ) -> None:
         self._key = key
+        self.has_key = key is not None
         self._args: tuple[Any, ...] = ()
         self._kwargs: dict[str, Any] = {}
         while isinstance(fn, functools.partial):

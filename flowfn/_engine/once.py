@@ -64,6 +64,11 @@ def disarm(scope: Scope, ending: Ending) -> None:
                 scope.attempt.writer.add(scope.step, records.DISARMED)
 
 
+def lose_sight(scope: Scope) -> None:
+    """The body ran elsewhere, and no word of its fate came back."""
+    scope.memo.pop(NAME, None)
+
+
 def keep_doubt(step: Step) -> None:
     """A failure was just recorded. If it was a timeout, the body may yet have taken effect."""
     if step.armed is not None:

@@ -22,6 +22,7 @@ task_names: set[str] = set()
 """The names that tasks have in this process. A record under any other may be of a renamed task."""
 
 Body = Callable[["Scope", "Host"], Awaitable["Ending"]]
+Width = Callable[["Host"], Awaitable[int]]
 Around = Callable[["Scope", Callable[[], Awaitable["Ending"]]], Awaitable["Ending"]]
 
 
@@ -47,6 +48,8 @@ class Spec:
     """If not, calling it after a failure is not acting on that failure."""
     body: Body = call_function
     """Runs the function, for one try. An executor goes here."""
+    width: Width | None = None
+    """Gives how many tries at once keep its executor busy. Asking may start that executor."""
     around: tuple[Around, ...] = ()
     """These wrap each try, the wait for its inner steps included. The first is the outermost."""
     pace: Callable[[], float] | None = None

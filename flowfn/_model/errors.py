@@ -71,6 +71,10 @@ class TaskTimeout(FlowError, TimeoutError):
     """A try of a task or flow took longer than its `timeout`."""
 
 
+class WorkerDied(FlowError):
+    """A task's `executor` lost the try, which may or may not have taken effect."""
+
+
 class TooManyFailures(FlowError):
     """A map stopped at its `max_failures`. The first item's failure is the `__cause__`."""
 

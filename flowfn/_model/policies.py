@@ -10,7 +10,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar, get_args
 
 from flowfn._model import clock
 from flowfn._model.clock import Duration, to_seconds
-from flowfn._model.errors import FlowError, TaskTimeout, UsageError
+from flowfn._model.errors import FlowError, TaskTimeout, UsageError, WorkerDied
 
 R = TypeVar("R")
 S = TypeVar("S")
@@ -46,7 +46,7 @@ def check_choice(option: str, value: object, choices: Any) -> None:
 
 def is_transient(error: Exception) -> bool:
     """Whether `RetryPolicy` tries again by default."""
-    if isinstance(error, ConnectionError | TaskTimeout):
+    if isinstance(error, ConnectionError | TaskTimeout | WorkerDied):
         return True
     status = getattr(getattr(error, "response", None), "status_code", None)
     if isinstance(status, int):

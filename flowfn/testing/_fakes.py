@@ -36,7 +36,7 @@ def fake(task: Task[Any, Any, Any], body: F) -> Iterator[F]:
 
     # A cache or an executor is passed by: the fake must run, and in this process.
     fn = awaited if real.is_async else body
-    definition.spec = replace(real, fn=fn, body=call_function, around=())
+    definition.spec = replace(real, fn=fn, body=call_function, width=None, around=())
     try:
         yield body
     finally:
