@@ -28,7 +28,7 @@ class BlockingHost:
 
     async def call(self, scope: Scope, body: Callable[[], Any]) -> Ending:
         if scope.step.spec.timeout is None:
-            return _call(scope, body)
+            return call_here(scope, body)
         # A thread cannot be stopped, so the body gets one that can be left behind.
         ended: Pending[Ending] = Pending()
         ended.value = Ending(error=Pause())
@@ -36,7 +36,7 @@ class BlockingHost:
 
         def work() -> None:
             scope.thread = get_ident()
-            ended.value = context.run(_call, scope, body)
+            ended.value = context.run(call_here, scope, body)
             ended.set()
 
         scope.stop.on_set(ended.set)
@@ -48,7 +48,7 @@ class BlockingHost:
         return saver.read(transaction, may_block=True).result()
 
 
-def _call(scope: Scope, body: Callable[[], Any]) -> Ending:
+def call_here(scope: Scope, body: Callable[[], Any]) -> Ending:
     thread = get_ident()
     is_outermost = thread not in crew.in_user_code
     crew.in_user_code.add(thread)
