@@ -73,7 +73,7 @@ class Batch:
         """Start an item. It comes back at once if it was replayed."""
         scope = self._scope
         self._step_back_in()
-        if type(args[-1]) not in _PLAIN and scope.attempt.stores:
+        if type(args[-1]) not in _PLAIN and scope.attempt.stores and not self._spec.binder.has_key:
             self._pin_state(args[-1])
         step = scope.call(self._spec, args, kwargs, self._number)
         if step.is_set:

@@ -253,6 +253,15 @@ def test_a_row_that_the_iterable_fills_again_is_a_new_item(job):
     assert job.run().value == [1, 3]
 
 
+def test_only_the_key_of_an_item_is_looked_at(saver):
+    class Detached(Row):
+        def __flowfn_key__(self):
+            raise RuntimeError("its session is closed")
+
+    work = task(key=lambda row: row.number)(lambda row: row.number)
+    assert entrypoint(checkpointer=saver)(lambda: work.map([Detached(1)]))() == [1]
+
+
 def test_an_item_that_went_is_no_mismatch_for_a_later_call(saver):
     items, work = [1, 2], task(double)
 
