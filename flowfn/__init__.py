@@ -4,7 +4,7 @@ Put `@entrypoint` on a function and `@task` on those that it calls. Then `flow.t
 `Thread` to run it on and resume it by, and each of those returns an `Outcome`.
 
 Inside a flow:  interrupt, as_completed, race, now, uuid, random, patched, current_step
-Storage:        SqliteSaver, InMemorySaver, PickleSerializer, JsonSerializer
+Storage:        SqliteSaver, PostgresSaver, InMemorySaver, PickleSerializer, JsonSerializer
 LangGraph's:    flow.invoke, Command, get_stream_writer
 For tests:      flowfn.testing
 """
@@ -29,6 +29,7 @@ from flowfn._api.inside import (
     uuid,
 )
 from flowfn._api.order import as_completed, race
+from flowfn._api.postgres import PostgresCache, PostgresSaver, PostgresStore
 from flowfn._api.pruning import Pruned, aprune, prune
 from flowfn._api.runtime import Runtime, StreamWriter, get_config, get_runtime, get_store
 from flowfn._api.schedules import Schedule
@@ -66,11 +67,15 @@ from flowfn._model.outcome import CurrentStep, Interrupt, Outcome, RunEvent, Ste
 from flowfn._model.policies import RetryPolicy
 
 # LangGraph's names for the same things.
+AsyncPostgresSaver = PostgresSaver
+AsyncPostgresStore = PostgresStore
 AsyncSqliteSaver = SqliteSaver
 MemorySaver = InMemorySaver
 NodeTimeoutError = TaskTimeout
 
 __all__ = [
+    "AsyncPostgresSaver",
+    "AsyncPostgresStore",
     "AsyncSqliteSaver",
     "BaseCache",
     "BaseStore",
@@ -103,6 +108,9 @@ __all__ = [
     "NodeTimeoutError",
     "Outcome",
     "PickleSerializer",
+    "PostgresCache",
+    "PostgresSaver",
+    "PostgresStore",
     "PregelTask",
     "Pruned",
     "ReplayMismatch",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 import time
 from collections.abc import Callable, Coroutine
@@ -10,8 +9,8 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
-# On Windows, Ctrl-C does not interrupt a wait for a lock.
-_LONGEST_BLOCK = 0.1 if sys.platform == "win32" else 3600.0
+# A wait for a lock overlooks a Ctrl-C that comes just before it, and on Windows any Ctrl-C.
+_LONGEST_BLOCK = 0.5
 
 
 class Signal:

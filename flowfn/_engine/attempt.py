@@ -245,6 +245,8 @@ class Attempt:
                 self._keeper = crew.after(min(_POLL_SECONDS, self.lease.seconds / 4), self._tick)
 
     def _tick(self) -> None:
+        if (loop := self.top.host.loop) is not None:
+            loop.soon(lambda: None)  # A loop overlooks a Ctrl-C that comes just before it sleeps.
         if self.settings.durability != "exit" and not self._over:
             self.writer.flush()  # So that readers see the start of a long step.
         self.tend_lease().on_set(self._keep_lease)

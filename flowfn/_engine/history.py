@@ -173,7 +173,7 @@ async def _queue_with(tables: Tables, run: Run, added: list[Record]) -> None:
 async def fork(
     tables: Tables, address: Address, new_id: str, before: str | None, labels: Mapping[str, str]
 ) -> None:
-    source = runs.require(address, await tables.current_run(address.thread))
+    source = await runs.lock_existing(tables, address)
     if await tables.lock(new_id) is not None:
         raise ThreadConflict(f"Thread {new_id!r} exists already. Fork to an id that is not in use.")
     cut = _NEVER if before is None else (await load(tables, source)).find(before).began
