@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, TypedDict, cast
 
@@ -81,10 +82,12 @@ class Map:
     ) -> None:
         _check(items, options)
         concurrency, rate = options.get("concurrency"), options.get("rate")
+        self._width = None if concurrency else spec.width
         # An inline task may need its caller's thread, so it leaves that only if it is told to.
-        inline = spec.inline and not spec.is_async and concurrency in (None, 1)
+        inline = spec.inline and not spec.is_async and concurrency in (None, 1) and not self._width
         self._spec = replace(spec, inline=inline, pace=_Pace(rate) if rate else None)
         self._concurrency = concurrency or THREADS
+        self._room = ExitStack()
         self._receiver = receiver
         self._items = items
         self._options = options
@@ -121,7 +124,8 @@ class Map:
         batch = Batch(scope, self._spec)
         progress = Progress(self._options.get("progress"), self._spec.label, self._items)
         try:
-            with progress.shown(batch.count_recorded), scope.attempt.runner.room(self._concurrency):
+            with progress.shown(batch.count_recorded), self._room:
+                self._room.enter_context(scope.attempt.runner.room(self._concurrency))
                 await self._feed(scope, host, batch, progress)
         except BaseException as error:
             # If only the iterable failed, the items in flight are worth finishing.
@@ -155,6 +159,9 @@ class Map:
                 elif self._spec.inline:
                     scope.attempt.runner.block(batch.in_flight[index])
                 if batch.in_flight:
+                    if self._width is not None:  # Only now, so that a replay starts no executor.
+                        self._concurrency, self._width = await self._width(host), None
+                        self._room.enter_context(scope.attempt.runner.room(self._concurrency))
                     await self._wait(host, batch, progress, self._concurrency - 1)
                 if self._is_stopped:
                     break
