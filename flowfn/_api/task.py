@@ -30,10 +30,12 @@ from flowfn._api.decorated import (
     unwrap_method,
 )
 from flowfn._api.mapping import Map, MapOptions
+from flowfn._api.remote import with_executor
 from flowfn._api.timeouts import Timeout, with_timeout
 from flowfn._codec.calls import Binder
 from flowfn._engine.spec import Spec
 from flowfn._hosts.calling import awaiting, blocking
+from flowfn._hosts.executors import ExecutorOption
 from flowfn._hosts.future import Future
 from flowfn._model.errors import UsageError
 from flowfn._model.policies import OnMismatch, Retries, check_choice, retry_policies
@@ -58,6 +60,7 @@ class TaskOptions(TypedDict, total=False):
     ignore: Iterable[str]
     on_mismatch: OnMismatch | None
     at_most_once: bool
+    executor: ExecutorOption | None
 
 
 @dataclass
@@ -115,6 +118,7 @@ class Task(Decorated, Generic[P, T, R]):
         Args:
             shared: Keyword arguments for every call.
             concurrency: How many items run at once. The default is 32, or 1 for a sync inline task.
+                With an `executor`, it is enough to keep that busy.
             rate: The most tries to start per second. Retries count, and replays do not.
             return_exceptions: Put an item's exception in the list, instead of raising it.
             max_failures: Go on past so many failed items, then raise `TooManyFailures`.
@@ -176,8 +180,8 @@ def _spec(fn: Callable[..., Any], inline: bool, options: TaskOptions) -> Spec:
     check_name(name := options.get("name"))
     if (on_mismatch := options.get("on_mismatch")) is not None:
         check_choice("on_mismatch", on_mismatch, OnMismatch)
-    timeout = options.get("timeout")
-    if timeout is not None and inline and not is_async(fn):
+    timeout, executor = options.get("timeout"), options.get("executor")
+    if timeout is not None and inline and not is_async(fn) and executor is None:
         raise UsageError(
             "A sync task cannot be both inline and under a timeout, as nothing could stop it on "
             "its caller's thread. Drop one of the two."
@@ -194,7 +198,8 @@ def _spec(fn: Callable[..., Any], inline: bool, options: TaskOptions) -> Spec:
         on_mismatch=on_mismatch,
         at_most_once=options.get("at_most_once", False),
     )
-    return with_cache(with_timeout(spec, timeout), options.get("cache_policy"))
+    spec = with_executor(with_timeout(spec, timeout), executor)
+    return with_cache(spec, options.get("cache_policy"))
 
 
 class _FutureDecorator(Protocol):
@@ -257,6 +262,8 @@ def task(fn: Any = None, /, *, inline: bool = False, **options: Unpack[TaskOptio
         ignore: Parameters that do not identify the call, such as a client.
         on_mismatch: What a call does that differs from the recorded one: "error", "run" or "reuse".
         at_most_once: If a crash leaves its fate unknown, ask before running it again.
+        executor: Where its body runs: a `concurrent.futures.Executor`, a Dask `Client`, or a
+            function that returns one when it is first needed.
     """
     options = respelled(options)
     check_options("@task", options, TaskOptions)

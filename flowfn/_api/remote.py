@@ -1,0 +1,202 @@
+"""`executor=`: each try runs on an executor, and the flow's process keeps the journal.
+
+Stored errors refer to `RemoteTraceback` by name, so it cannot be moved or renamed.
+"""
+
+from __future__ import annotations
+
+import pickle
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from flowfn._api import steps
+from flowfn._api.inside import current_step
+from flowfn._codec.classes import name_of
+from flowfn._codec.exceptions import reduced_to_outline
+from flowfn._codec.preview import preview_error
+from flowfn._engine import once
+from flowfn._engine.host import Ending, Host
+from flowfn._engine.scope import Scope, current_scope
+from flowfn._engine.spec import Spec, call_function
+from flowfn._engine.step import Step
+from flowfn._hosts.blocking import call_here
+from flowfn._hosts.executors import (
+    ExecutorOption,
+    Pool,
+    in_background,
+    is_under_trio,
+    on_new_loop,
+    pool_of,
+    see_through,
+)
+from flowfn._hosts.loops import running_host
+from flowfn._hosts.runner import THREADS
+from flowfn._model.errors import SerializationError, UsageError, WorkerDied
+from flowfn._model.outcome import CurrentStep
+from flowfn._model.tracebacks import trim
+
+_occupied: ContextVar[tuple[Pool, ...]] = ContextVar("flowfn_occupied", default=())
+"""The thread pools in which the tasks around this code hold a thread."""
+
+
+class RemoteTraceback(Exception):
+    """The traceback that an error had in its worker. It ends the error's chain of causes."""
+
+
+class _Reply(NamedTuple):
+    ending: bytes
+    traceback: str = ""
+
+
+def with_executor(spec: Spec, given: ExecutorOption | None) -> Spec:
+    if given is None:
+        return spec
+    pool = pool_of(given)
+    return replace(spec, body=partial(_run, pool), width=partial(_width, pool, spec.timeout))
+
+
+async def _width(pool: Pool, timeout: float | None, host: Host) -> int:
+    size = in_background(pool.size)
+    await host.wait(size)
+    if size.error is not None or not size.value:  # The tries report what is wrong with it.
+        return THREADS
+    # A queue keeps the workers busy, but the time in it would count against a timeout.
+    return max(THREADS, 2 * size.value) if timeout is None else size.value
+
+
+async def _run(pool: Pool, scope: Scope, host: Host) -> Ending:
+    if pool in _occupied.get():  # To wait for a second thread could deadlock.
+        return await call_function(scope, host)
+    prepare = partial(_prepare, pool, scope, is_under_trio(host))
+    ending = await see_through(scope, host, partial(pool.submit, prepare))
+    return ending if ending.error is not None else _collect(scope, ending.value)
+
+
+def _prepare(
+    pool: Pool, scope: Scope, use_trio: bool, executor: Executor
+) -> Callable[[], Ending | _Reply]:
+    step = scope.step
+    if isinstance(executor, ThreadPoolExecutor):
+        return partial(copy_context().run, _run_on_thread, pool, scope, use_trio)
+    if step.spec.at_most_once and type(executor).__module__.startswith("distributed."):
+        raise UsageError(
+            f"{step.about()} cannot be at_most_once on Dask, which runs a lost worker's tasks "
+            "again by itself. Drop one of the two options."
+        )
+    return _Request(
+        _pack_call(step), current_step(), step.about(), step.spec.is_async, use_trio
+    ).run
+
+
+def _run_on_thread(pool: Pool, scope: Scope, use_trio: bool) -> Ending:
+    async def call() -> Ending:
+        return await running_host().call(scope, scope.step.invoke)
+
+    _occupied.set((*_occupied.get(), pool))
+    scope.thread = threading.get_ident()
+    if scope.step.spec.is_async:
+        return on_new_loop(call, use_trio)
+    return call_here(scope, scope.step.invoke)
+
+
+def _pack_call(step: Step) -> bytes:
+    from flowfn._api.shipping import can_travel, pack
+
+    try:
+        return pack((step.spec.fn, step.args, step.kwargs))
+    except Exception as error:
+        named = [*enumerate(step.args, 1), *step.kwargs.items()]
+        culprits = (
+            f"its argument {name}, of type {name_of(type(value))},"
+            for name, value in named
+            if not can_travel(value)
+        )
+        culprit = next(culprits, "a global or enclosed variable that it uses")
+        raise SerializationError(
+            f"{step.about()} cannot be sent to its executor, as {culprit} cannot be pickled "
+            f"({preview_error(error)}). Pass plain data, and make such objects inside the task."
+        ) from None
+
+
+class _Request(NamedTuple):
+    """One try, as its worker gets it. The executor sees only bytes, which cannot break it."""
+
+    call: bytes
+    step: CurrentStep
+    about: str
+    is_async: bool
+    use_trio: bool
+
+    def run(self) -> _Reply:
+        from flowfn._api.shipping import pack
+
+        try:
+            return _Reply(self._pack_value(copy_context().run(self._call)))
+        except BaseException as error:
+            text = "".join(traceback.format_exception(trim(error)))
+            try:
+                return _Reply(pack(Ending(error=error), is_reply=True), text)
+            except Exception:
+                return _Reply(pack(Ending(error=reduced_to_outline(error)), is_reply=True), text)
+
+    def _call(self) -> Any:
+        current_scope.set(None)
+        steps.remote_step.set(self.step)
+        try:
+            fn, args, kwargs = pickle.loads(self.call)
+        except Exception as error:
+            raise SerializationError(
+                f"{self.about} cannot be loaded in its worker ({preview_error(error)}). Install "
+                "the same code there."
+            ) from error
+
+        async def call() -> Any:
+            return await fn(*args, **kwargs)
+
+        return on_new_loop(call, self.use_trio) if self.is_async else fn(*args, **kwargs)
+
+    def _pack_value(self, value: object) -> bytes:
+        from flowfn._api.shipping import pack
+
+        try:
+            return pack(Ending(value), is_reply=True)
+        except Exception as error:
+            raise SerializationError(
+                f"{self.about} ran, but its result, of type {name_of(type(value))}, cannot be sent "
+                f"back from its worker ({preview_error(error)}). Return plain data."
+            ) from None
+
+
+def _collect(scope: Scope, future: Future[Ending | _Reply]) -> Ending:
+    error = CancelledError("the executor dropped it") if future.cancelled() else future.exception()
+    if error is None:
+        reply = future.result()
+        return reply if isinstance(reply, Ending) else _unpack(scope.step, reply)
+    once.lose_sight(scope)
+    if isinstance(error, BrokenExecutor | CancelledError) or type(error).__name__ == "KilledWorker":
+        error = WorkerDied(
+            f"{scope.step.about()} was lost with its worker ({preview_error(error)}). A "
+            "retry_policy or a resume runs it again."
+        )
+    return Ending(error=error)
+
+
+def _unpack(step: Step, reply: _Reply) -> Ending:
+    try:
+        ending: Ending = pickle.loads(reply.ending)
+    except Exception as error:
+        problem = f"what its worker sent back cannot be loaded ({preview_error(error)})"
+        ending = Ending(error=SerializationError(f"{step.about()} ran, but {problem}."))
+    if ending.error is not None and reply.traceback:
+        chain = [ending.error]
+        while (cause := chain[-1].__cause__) is not None and id(cause) not in map(id, chain):
+            chain.append(cause)
+        remote = RemoteTraceback(f"in the worker:\n{reply.traceback.rstrip()}")
+        vars(BaseException)["__cause__"].__set__(chain[-1], remote)  # The class may be frozen.
+    return ending

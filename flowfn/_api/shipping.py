@@ -1,0 +1,128 @@
+"""Pickle for the trip to a worker and back.
+
+The journal names what a script defines. A worker may not have the script, so here it goes by value.
+"""
+
+from __future__ import annotations
+
+import io
+import marshal
+import pickle
+import sys
+import weakref
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from types import CodeType, FunctionType
+from typing import Any
+
+import cloudpickle  # type: ignore[import-untyped]
+
+from flowfn._api import steps
+from flowfn._api.decorated import Decorated
+from flowfn._codec.exceptions import reduce_error
+from flowfn._codec.references import SCRIPT_MODULES, from_script, look_up, script_name
+from flowfn._concurrency import forks
+
+_MOST_DECORATORS = 20
+
+# The classes that have travelled by value: from this process, and to it.
+_own: weakref.WeakSet[type] = weakref.WeakSet()
+_received: weakref.WeakSet[type] = weakref.WeakSet()
+forks.in_child(_own.clear)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    is_reply = False
+    is_trial = False  # It only finds out whether a part of an error can travel.
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if issubclass(kind, BaseException):
+            return (Exception, ()) if self.is_trial else reduce_error(obj, can_travel)
+        if kind is io.TextIOWrapper and obj not in (sys.stdout, sys.stderr):
+            raise TypeError("it is an open file")  # cloudpickle would send a copy of its text.
+        if kind is CodeType:  # cloudpickle may drop the file's name, which tracebacks need.
+            return marshal.loads, (marshal.dumps(obj),)
+        if issubclass(kind, type):
+            return self._reduce_class(obj)
+        if (kind is FunctionType or issubclass(kind, Decorated)) and (address := _address(obj)):
+            return _find, address
+        if issubclass(kind, Decorated) and not obj._receiver:
+            return _Uncallable, (obj._given,)
+        return super().reducer_override(obj)
+
+    def _reduce_class(self, cls: type) -> Any:
+        in_script = cls.__module__ in SCRIPT_MODULES
+        if (
+            self.is_reply
+            and in_script
+            and look_up(sys.modules["__main__"], cls.__qualname__) is cls
+        ):
+            return from_script, (script_name(), cls.__qualname__)
+        reduced = super().reducer_override(cls)
+        if reduced is NotImplemented or len(reduced) < 6:
+            return reduced
+        if cls not in _received:
+            _own.add(cls)
+        return *reduced[:5], partial(_fill_class, reduced[5])
+
+
+def _fill_class(fill: Callable[[type, Any], object], cls: type, state: Any) -> None:
+    """cloudpickle knows a class that comes home, but would overwrite its methods with copies."""
+    if cls not in _own:
+        _received.add(cls)
+        fill(cls, state)
+
+
+def _address(obj: Any) -> tuple[str, str, int] | None:
+    """Where a worker can import it from, and under how many decorators it lies there."""
+    module = str(obj.__module__)
+    by_value = (*SCRIPT_MODULES, *cloudpickle.list_registry_pickle_by_value())
+    if obj is _find or any(f"{module}.".startswith(f"{name}.") for name in by_value):
+        return None
+    found = look_up(sys.modules.get(module), obj.__qualname__)
+    for depth in range(_MOST_DECORATORS):
+        if found is obj:
+            return module, obj.__qualname__, depth
+        found = look_up(found, "__wrapped__")
+    return None
+
+
+def _find(module: str, qualname: str, depth: int) -> Any:
+    found = look_up(import_module(module), qualname + ".__wrapped__" * depth)
+    if found is None:
+        raise ImportError(f"{module} has no {qualname} here, or another version of it")
+    return found
+
+
+class _Uncallable(Decorated):
+    """A task or flow in a worker, where only `.fn` is of use. Its options could not travel."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        super().__init__(fn, partial(_Uncallable), awaits=False)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        steps.refuse_if_remote(f"{self.__name__}()")
+        raise TypeError(f"{self.__name__}() was sent to another process, where only .fn works.")
+
+    map = amap = invoke = ainvoke = thread = __call__
+
+    def __get__(self, instance: object, owner: type | None = None) -> _Uncallable:
+        return self._bind(instance, owner)
+
+
+def pack(value: object, *, is_reply: bool = False, is_trial: bool = False) -> bytes:
+    file = io.BytesIO()
+    pickler = _Pickler(file)
+    pickler.is_reply, pickler.is_trial = is_reply, is_trial
+    pickler.dump(value)
+    return file.getvalue()
+
+
+def can_travel(value: object) -> bool:
+    try:
+        pickle.loads(pack(value, is_trial=True))
+    except Exception:
+        return False
+    return True
