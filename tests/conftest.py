@@ -3,15 +3,64 @@ import threading
 
 import pytest
 
-from flowfn import InMemorySaver, SqliteSaver
+from flowfn import InMemorySaver, PostgresSaver, SqliteSaver
+from tests.savers import servers
+
+# These use `saver` on PostgreSQL too. With --all-on-postgres, every test does.
+ON_POSTGRES = {
+    "test_contract",
+    "test_deltas",
+    "test_messages",
+    "test_prune",
+    "test_schedules",
+    "test_state",
+    "test_thread",
+    "test_timers",
+    "test_watch",
+    "test_worker",
+}
 
 
-@pytest.fixture(params=["memory", "sqlite"])
-def saver(request, tmp_path):
+def pytest_addoption(parser):
+    parser.addoption("--all-on-postgres", action="store_true", help="not only a sample of tests")
+
+
+def pytest_generate_tests(metafunc):
+    if "saver_kind" in metafunc.fixturenames:
+        is_sampled = metafunc.definition.path.stem in ON_POSTGRES
+        on_postgres = is_sampled or metafunc.config.getoption("--all-on-postgres")
+        metafunc.parametrize("saver_kind", ["memory", "sqlite", *["postgres"] * on_postgres])
+
+
+@pytest.fixture
+def saver(saver_kind, request, tmp_path):
     """Each of the savers in turn."""
-    in_memory = request.param == "memory"
-    with InMemorySaver() if in_memory else SqliteSaver(tmp_path / "runs.db", fsync=False) as saver:
+    makers = {
+        "memory": InMemorySaver,
+        "sqlite": lambda: SqliteSaver(tmp_path / "runs.db", fsync=False),
+        "postgres": lambda: PostgresSaver(request.getfixturevalue("postgres_url")),
+    }
+    with makers[saver_kind]() as saver:
         yield saver
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    if reason := servers.why_missing():
+        pytest.skip(reason)
+    with servers.Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def schema(postgres):
+    with postgres.new_schema() as name:
+        yield name
+
+
+@pytest.fixture
+def postgres_url(postgres, schema):
+    return postgres.url(schema)
 
 
 @pytest.fixture(autouse=True)

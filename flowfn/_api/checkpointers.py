@@ -126,6 +126,8 @@ class SqliteSaver(Checkpointer):
             raise UsageError(
                 f"SqliteSaver takes the path of a file, such as 'runs.db', not {path!r}."
             )
+        if os.fspath(path).startswith(("postgresql://", "postgres://")):
+            raise UsageError("SqliteSaver takes the path of a file. Use PostgresSaver(url).")
         patience = to_seconds(timeout, "timeout=")
         saver: Saver = SqliteMemory()
         self.path = os.fspath(path)
@@ -156,7 +158,7 @@ def _file_of(given: Any) -> Any:
 
 CheckpointerLike = Checkpointer | str | os.PathLike[str]
 
-# Flows that name one file share its connections, and so its commits.
+# Flows that name one file or URL share its connections, and so its commits.
 _by_location: weakref.WeakValueDictionary[str, Checkpointer] = weakref.WeakValueDictionary()
 
 
@@ -173,9 +175,14 @@ def to_checkpointer(given: CheckpointerLike) -> Checkpointer:
         )
     location = os.fspath(given)
     scheme, is_url, _ = location.partition("://")
+    if is_url and scheme in ("postgresql", "postgres"):
+        from flowfn._api.postgres import PostgresSaver  # It imports this module.
+
+        return _by_location.setdefault(location, PostgresSaver(location))
     if is_url and not location.startswith("sqlite:///"):
         raise UsageError(
-            f"flowfn cannot open a {scheme}:// URL of this form. Use a path, or sqlite:///runs.db."
+            f"flowfn cannot open a {scheme}:// URL of this form. Use a path, sqlite:///runs.db or "
+            "postgresql://user@host/database."
         )
     made = SqliteSaver(location.removeprefix("sqlite:///"))
     if made.path == ":memory:":

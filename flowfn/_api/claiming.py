@@ -17,6 +17,8 @@ from flowfn._model.records import Result, Run
 from flowfn._savers import due
 from flowfn._savers.tables import Tables
 
+_SPARE_RUNS = 16  # To fall back on, as other workers may be claiming the most urgent ones.
+
 
 @dataclass
 class Claim:
@@ -53,8 +55,8 @@ class Source:
         self, tables: Tables, leases: Sequence[Lease], busy: Collection[str], is_idle: bool
     ) -> Claim:
         claim = Claim()
-        for run in await self.due(tables, len(leases), busy):
-            if await tables.lock(run.thread) != run:  # Another writer came between.
+        for run in await self.due(tables, len(leases) + _SPARE_RUNS, busy):
+            if await tables.try_lock(run.thread) != run:  # Another writer came between.
                 continue
             crashes = await _count_crashes(tables, run)
             if crashes >= self.max_crashes:
@@ -74,7 +76,7 @@ class Source:
                 await tables.update_run(run)
                 claim.refused.append((run, error))
                 claim.suspect = None
-            if claim.suspect is not None:
+            if claim.suspect is not None or len(claim.taken) == len(leases):
                 break
         return claim
 

@@ -185,7 +185,8 @@ class Dispatcher:
         claim = self._write(source, lambda tables: source.claim(tables, leases, busy, is_idle))
         for unused in leases[len(claim.taken) if claim else 0 :]:
             unused.__exit__()
-        if claim is None:
+        if claim is None or claim == claiming.Claim():  # Others have the due runs locked.
+            self._may_have_missed = True
             return False
         for run, error in claim.refused:
             _log.error("The worker does not take thread %r. %s", run.thread, error)

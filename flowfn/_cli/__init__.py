@@ -1,6 +1,7 @@
 """The `flowfn` command.
 
 reading, changing   The commands that need only the database. They load no pickle.
+copying             The command that moves runs to another database.
 running, deploying  The commands that import the user's code.
 terminal            All output goes through it, so that stored text stays text.
 """
@@ -13,7 +14,7 @@ from typing import NoReturn
 
 import click
 
-from flowfn._cli import changing, deploying, reading, running, terminal
+from flowfn._cli import changing, copying, deploying, reading, running, terminal
 from flowfn._cli.options import Exit
 from flowfn._model.errors import FlowError, StorageError
 
@@ -27,7 +28,7 @@ def flowfn() -> None:
     """
 
 
-for _module in (reading, changing, running, deploying):
+for _module in (reading, changing, copying, running, deploying):
     for _command in vars(_module).values():
         if isinstance(_command, click.Command):
             flowfn.add_command(_command)

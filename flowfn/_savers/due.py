@@ -62,7 +62,8 @@ def listening(saver: Saver, wake: Callable[[], object]) -> Iterator[None]:
     with _changing:
         _listeners[saver] = (*_listeners.get(saver, ()), wake)
     try:
-        yield
+        with saver.listen(wake):
+            yield
     finally:
         with _changing:
             if others := tuple(each for each in _listeners.pop(saver) if each != wake):

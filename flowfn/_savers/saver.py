@@ -6,7 +6,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, ClassVar, TypeVar
 
 from flowfn._concurrency import crew
@@ -38,7 +38,6 @@ class Saver(ABC, ForkAware):
 
     faults: ClassVar[type[Exception]]
     """The base of the driver's errors."""
-    begin_write: ClassVar[str] = "BEGIN"
     begin_read: ClassVar[str] = "BEGIN"
     never_blocks = False
 
@@ -61,12 +60,17 @@ class Saver(ABC, ForkAware):
     @abstractmethod
     def is_transient(self, fault: Exception) -> bool: ...
 
-    async def commit(self, tables: Tables) -> None:
-        """This may raise a transient fault only if nothing was committed.
+    @abstractmethod
+    def begin_write(self) -> str:
+        """The SQL that begins the next writing transaction. One is under way at a time."""
 
-        SQLite sees to that. A driver whose reply can get lost must find out what happened.
-        """
-        await tables.change("COMMIT")
+    def was_committed(self) -> bool:
+        """Whether the last of those took effect though its COMMIT raised, as at a lost reply."""
+        return False
+
+    def listen(self, wake: Callable[[], object]) -> AbstractContextManager[None]:
+        """Meanwhile call `wake` when another process queues a run, if the database tells."""
+        return nullcontext()
 
     @abstractmethod
     def close(self) -> None:
@@ -173,11 +177,23 @@ class Saver(ABC, ForkAware):
             write.set()
 
     def _commit(self, batch: list[_Write[Any]]) -> None:
-        with self.connect(writing=True) as tables:
-            if len(batch) == 1 and batch[0].atomic:
+        if len(batch) == 1 and batch[0].atomic:
+            with self.connect(writing=True) as tables:
                 batch[0].value = run_now(batch[0].transaction(tables))
-            else:
-                run_now(self._within(tables, self.begin_write, self._run_each(tables, batch)))
+            return
+        reached_commit = False
+
+        async def work(tables: Tables) -> None:
+            nonlocal reached_commit
+            await self._run_each(tables, batch)
+            reached_commit = True
+
+        try:
+            with self.connect(writing=True) as tables:
+                run_now(self._within(tables, self.begin_write(), work(tables)))
+        except self.faults:
+            if not (reached_commit and self.was_committed()):
+                raise
 
     async def _run_each(self, tables: Tables, batch: list[_Write[Any]]) -> None:
         """A transaction that refuses to go on is undone alone. A fault undoes them all."""
@@ -220,7 +236,7 @@ class Saver(ABC, ForkAware):
         try:
             await tables.change(begin)
             value = await work
-            await self.commit(tables)
+            await tables.change("COMMIT")
         except BaseException:
             work.close()
             with suppress(Exception):  # The fault may have ended the transaction already.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,7 +11,7 @@ from flowfn._model.errors import StorageError
 FORMAT = 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Dialect:
     """What differs between databases."""
 
@@ -20,7 +21,17 @@ class Dialect:
     real: str
     has_meta: str  # A query with a row if the table flowfn_meta exists.
     now: str | None = None  # A query for the database's clock, if that is not this process's.
-    lock_thread: str | None = None  # Not needed where one transaction writes at a time.
+    text: str = "TEXT"  # It must sort by code point.
+    typed: str = "?"  # A parameter whose type, `{}`, nothing else gives away.
+    skip_run_ids: str | None = None  # Makes later runs' ids greater than its parameter.
+    notify: str | None = None  # Wakes the workers of other processes, at the commit.
+    # None of the rest is needed where one transaction writes at a time.
+    lock_all: str | None = None
+    lock_thread: str | None = None
+    try_lock_thread: str | None = None  # A query for whether it got the lock, without waiting.
+    for_share: str = ""
+    for_update: str = ""
+    skip_locked: str = ""
 
 
 class Connection(Protocol):
@@ -38,11 +49,11 @@ _TABLES = """
 CREATE TABLE flowfn_meta (format BIGINT NOT NULL);
 
 CREATE TABLE flowfn_runs (
-    id {serial_key}, uid TEXT NOT NULL, thread TEXT NOT NULL, flow TEXT NOT NULL,
-    call {blob} NOT NULL, args TEXT NOT NULL, created {real} NOT NULL, updated {real} NOT NULL,
-    status TEXT NOT NULL, is_current BIGINT NOT NULL, labels TEXT NOT NULL, summary TEXT,
-    token TEXT, holder TEXT, due {real}, wake_at {real}, crashes BIGINT NOT NULL, parent BIGINT,
-    is_continuation BIGINT NOT NULL, notes TEXT, depth BIGINT NOT NULL);
+    id {serial_key}, uid {text} NOT NULL, thread {text} NOT NULL, flow {text} NOT NULL,
+    call {blob} NOT NULL, args {text} NOT NULL, created {real} NOT NULL, updated {real} NOT NULL,
+    status {text} NOT NULL, is_current BIGINT NOT NULL, labels {text} NOT NULL, summary {text},
+    token {text}, holder {text}, due {real}, wake_at {real}, crashes BIGINT NOT NULL, parent BIGINT,
+    is_continuation BIGINT NOT NULL, notes {text}, depth BIGINT NOT NULL);
 CREATE INDEX flowfn_runs_by_thread ON flowfn_runs (thread, is_current, id);
 CREATE INDEX flowfn_runs_in_line ON flowfn_runs (thread, is_current, status, id)
     WHERE status = 'queued';
@@ -50,23 +61,24 @@ CREATE INDEX flowfn_runs_by_due ON flowfn_runs (flow, status, due) WHERE due IS 
 
 CREATE TABLE flowfn_journal (
     place {integer_key}, kind BIGINT NOT NULL, step {blob} NOT NULL, scope {blob} NOT NULL,
-    at {real} NOT NULL, name TEXT, call {blob}, args TEXT, began BIGINT, batch BIGINT,
-    preview TEXT, took {real}, tries BIGINT, detail TEXT, value {blob});
+    at {real} NOT NULL, name {text}, call {blob}, args {text}, began BIGINT, batch BIGINT,
+    preview {text}, took {real}, tries BIGINT, detail {text}, value {blob});
 
 CREATE TABLE flowfn_results (
     run {integer_key}, value {blob} NOT NULL, saved {blob}, base BIGINT);
 CREATE INDEX flowfn_results_by_base ON flowfn_results (base) WHERE base IS NOT NULL;
 
 CREATE TABLE flowfn_waits (
-    run BIGINT NOT NULL, id TEXT NOT NULL, step {blob} NOT NULL, began BIGINT NOT NULL,
-    kind TEXT NOT NULL, key TEXT, path TEXT NOT NULL, deadline {real}, preview TEXT NOT NULL,
-    question {blob}, schema TEXT, schema_type {blob}, state TEXT NOT NULL, answer {blob},
-    answer_print {blob}, answered_by TEXT, PRIMARY KEY (run, id));
+    run BIGINT NOT NULL, id {text} NOT NULL, step {blob} NOT NULL, began BIGINT NOT NULL,
+    kind {text} NOT NULL, key {text}, path {text} NOT NULL, deadline {real},
+    preview {text} NOT NULL, question {blob}, schema {text}, schema_type {blob},
+    state {text} NOT NULL, answer {blob}, answer_print {blob}, answered_by {text}, PRIMARY KEY (run,
+    id));
 
-CREATE TABLE flowfn_ticks (schedule TEXT NOT NULL PRIMARY KEY, tick {real} NOT NULL);
+CREATE TABLE flowfn_ticks (schedule {text} NOT NULL PRIMARY KEY, tick {real} NOT NULL);
 
 CREATE TABLE flowfn_messages (
-    id {serial_key}, thread TEXT NOT NULL, topic TEXT NOT NULL, name TEXT, at {real} NOT NULL,
+    id {serial_key}, thread {text} NOT NULL, topic {text} NOT NULL, name {text}, at {real} NOT NULL,
     received BIGINT NOT NULL, value {blob});
 CREATE INDEX flowfn_messages_by_thread ON flowfn_messages (thread, received, id);
 CREATE UNIQUE INDEX flowfn_messages_by_name ON flowfn_messages (thread, name);
@@ -83,6 +95,12 @@ CREATE TABLE flowfn_cache (
     PRIMARY KEY (namespace, key));
 CREATE INDEX flowfn_cache_by_expiry ON flowfn_cache (expires) WHERE expires IS NOT NULL
 """
+
+
+def column_types(table: str) -> dict[str, str]:
+    """Each column's type, with a `Dialect`'s fields in braces."""
+    body = _TABLES.partition(f"CREATE TABLE {table} (")[2].partition(";")[0]
+    return dict(re.findall(r"([a-z_]+) (BIGINT|{\w+})", body))
 
 
 async def has_tables(connection: Connection, where: str) -> bool:

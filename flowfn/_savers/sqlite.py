@@ -89,7 +89,6 @@ class _Slot(AbstractContextManager[Tables], ForkAware):
 
 class _Sqlite(Saver):
     faults = sqlite3.Error
-    begin_write = "BEGIN IMMEDIATE"
 
     def __init__(self, description: str, patience: float, writer: _Slot, reader: _Slot) -> None:
         super().__init__(description, patience)
@@ -99,6 +98,9 @@ class _Sqlite(Saver):
 
     def connect(self, *, writing: bool) -> _Slot:
         return self._writer if writing else self._reader
+
+    def begin_write(self) -> str:
+        return "BEGIN IMMEDIATE"
 
     def is_transient(self, fault: Exception) -> bool:
         return isinstance(fault, sqlite3.OperationalError) and "lock" in str(fault)

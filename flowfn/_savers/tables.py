@@ -22,7 +22,7 @@ from flowfn._model.records import (
     Wait,
 )
 from flowfn._savers.results import ResultsTable
-from flowfn._savers.schema import Connection
+from flowfn._savers.schema import Connection, Dialect, column_types
 
 T = TypeVar("T")
 
@@ -71,11 +71,16 @@ def _span(run: int) -> tuple[int, int]:
 
 
 @cache
-def _append_sql(count: int) -> str:
-    rows = ", ".join([f"({_marks(len(Record._fields))})"] * count)
+def _append_sql(dialect: Dialect, count: int) -> str:
+    """It locks the run's row until the commit, so a takeover sees these records or bars them."""
+    types = column_types("flowfn_journal")
+    first = ["?", *(dialect.typed.format(types[name]) for name in Record._fields[1:])]
+    rows = f"({', '.join(first)})".format_map(vars(dialect))
+    rows += f", ({_marks(len(first))})" * (count - 1)
     return (
         f"INSERT INTO flowfn_journal (place, {_RECORD_COLUMNS}) SELECT * FROM (VALUES {rows}) AS r "
-        "WHERE EXISTS (SELECT 1 FROM flowfn_runs WHERE id = ? AND token = ?) ON CONFLICT DO NOTHING"
+        f"WHERE EXISTS (SELECT 1 FROM flowfn_runs WHERE id = ? AND token = ? {dialect.for_share}) "
+        "ON CONFLICT DO NOTHING"
     )
 
 
@@ -101,10 +106,24 @@ class Tables(ResultsTable):
         """Keep other writers off the thread until the commit, and return its current run."""
         if self.dialect.lock_thread is not None:
             await self.rows(self.dialect.lock_thread, [thread])
-        return await self.current_run(thread)
+        # Appends and renewals lock only the row.
+        return await self.current_run(thread, self.dialect.for_update)
 
-    async def current_run(self, thread: str) -> Run | None:
-        return await self._first_run("thread = ? AND is_current = 1", thread)
+    async def try_lock(self, thread: str) -> Run | None:
+        """`lock`, but None in place of waiting for another writer."""
+        query = self.dialect.try_lock_thread
+        if query is not None and not (await self.rows(query, [thread]))[0][0]:
+            return None
+        return await self.current_run(thread, self.dialect.skip_locked)
+
+    async def lock_all(self) -> None:
+        """Keep out all who would `lock` a thread. A database has room for only so many locks."""
+        if self.dialect.lock_all is not None:
+            await self.rows(self.dialect.lock_all)
+
+    async def current_run(self, thread: str, locking: str = "") -> Run | None:
+        found = await self.select_runs(f"thread = ? AND is_current = 1 LIMIT 1 {locking}", [thread])
+        return found[0] if found else None
 
     async def run(self, run_id: int) -> Run | None:
         return await self._first_run("id = ?", run_id)
@@ -171,10 +190,16 @@ class Tables(ResultsTable):
             f"INSERT INTO flowfn_runs ({_RUN_COLUMNS}) VALUES ({_marks(len(values))}) RETURNING id"
         )
         [(run.id,)] = await self.rows(sql, values)
+        await self._notify_if_due(run)
 
     async def update_run(self, run: Run) -> None:
         labels = "".join(_label_lines(run.labels))
         await self.change(_UPDATE_RUN, (*_run_state(run), labels, run.id))
+        await self._notify_if_due(run)
+
+    async def _notify_if_due(self, run: Run) -> None:
+        if self.dialect.notify is not None and run.status == "queued" and run.due is not None:
+            await self.change(self.dialect.notify)
 
     async def set_current(self, run: Run, current: bool) -> None:
         run.current = current
@@ -215,7 +240,7 @@ class Tables(ResultsTable):
                 values += record
                 values[-len(record)] += base
             values += run, token
-            added = await self.change(_append_sql(len(chunk)), values)
+            added = await self.change(_append_sql(self.dialect, len(chunk)), values)
             if added != len(chunk) and not await self.holds(run, token):
                 return False
         return True

@@ -16,6 +16,7 @@ from flowfn import (
     DatabaseCache,
     InMemoryCache,
     InMemorySaver,
+    PostgresCache,
     SqliteCache,
     SqliteSaver,
     UsageError,
@@ -35,8 +36,10 @@ def nothing_has_run():
     ran.clear()
 
 
-@pytest.fixture(params=["memory", "sqlite", "checkpointer"])
+@pytest.fixture(params=["memory", "sqlite", "postgres", "checkpointer"])
 def cache(request, tmp_path):
+    if request.param == "postgres":
+        return PostgresCache(request.getfixturevalue("postgres_url"))
     if request.param == "checkpointer":
         return DatabaseCache(SqliteSaver(tmp_path / "c.db", fsync=False, secret="s"))
     return InMemoryCache() if request.param == "memory" else SqliteCache(tmp_path / "c.db")

@@ -19,6 +19,7 @@ from flowfn import (
     InMemoryStore,
     InvalidNamespaceError,
     JsonSerializer,
+    PostgresStore,
     SerializationError,
     SqliteSaver,
     SqliteStore,
@@ -42,12 +43,14 @@ class Awaited:
         return lambda *a, **k: self.run(lambda: getattr(self.store, "a" + name)(*a, **k))
 
 
-@pytest.fixture(params=["memory", "sqlite", "signed json", "asyncio", "trio"])
+@pytest.fixture(params=["memory", "sqlite", "postgres", "signed json", "asyncio", "trio"])
 def make(request, tmp_path):
     def make_store(**options):
         if request.param in ("memory", "trio"):
             store = InMemoryStore(**options)
             return store if request.param == "memory" else Awaited(store, trio.run)
+        if request.param == "postgres":
+            return PostgresStore(request.getfixturevalue("postgres_url"), **options)
         if request.param == "sqlite":
             return SqliteStore(tmp_path / "s.db", **options)
         json = {"serializer": JsonSerializer(), "secret": "s"} if "json" in request.param else {}

@@ -1,0 +1,60 @@
+"""Copy all that one checkpointer holds into another."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from flowfn._api.checkpointers import CheckpointerLike, to_checkpointer
+from flowfn._engine.lease import is_executing
+from flowfn._model.errors import ThreadBusy, ThreadConflict, UsageError
+from flowfn._savers import copying
+from flowfn._savers.tables import Tables
+
+_SHOWN = 5
+
+
+class Copied(NamedTuple):
+    runs: int
+    messages: int
+    items: int
+
+
+def copy(source: CheckpointerLike, target: CheckpointerLike) -> Copied:
+    """One snapshot of the source goes into the target in one transaction, or nothing does."""
+    old, new = to_checkpointer(source)._saver, to_checkpointer(target)._saver
+    if old is new:
+        raise UsageError("The source and the target are the same checkpointer.")
+    with copying.snapshot(old) as tables:
+        written = new.write(lambda into: _copy(tables, into), may_block=True)
+        written.block()
+        return written.result()
+
+
+async def _copy(source: Tables, target: Tables) -> Copied:
+    now = await source.now()
+    running = await source.current_runs(statuses=["running"])
+    if busy := [run.thread for run in running if is_executing(run, now)]:
+        raise ThreadBusy(
+            f"Nothing was copied, as these threads are being executed: {_listed(busy)}. Stop the "
+            "source's workers first."
+        )
+    await target.lock_all()
+    if shared := await copying.shared_threads(source, target):
+        raise ThreadConflict(
+            f"Nothing was copied, as the target has these threads already: {_listed(shared)}. "
+            "Delete them on one side, or copy to another schema or file."
+        )
+    counts = await copying.copy_rows(source, target)
+    items, taken = counts["flowfn_items"]
+    if taken < items:
+        raise UsageError(
+            f"Nothing was copied, as the target's store has {items - taken:,} of the source's "
+            "keys already. Delete them on one side, or copy to another schema or file."
+        )
+    return Copied(counts["flowfn_runs"][0], counts["flowfn_messages"][0], items)
+
+
+def _listed(threads: Sequence[str]) -> str:
+    more = f" and {len(threads) - _SHOWN:,} more" if len(threads) > _SHOWN else ""
+    return ", ".join(map(repr, threads[:_SHOWN])) + more

@@ -1,0 +1,149 @@
+"""The checkpointer, the store and the cache on PostgreSQL."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from flowfn._api.caches import BaseCache
+from flowfn._api.checkpointers import LEASE_SECONDS, MAX_VALUE_BYTES, Checkpointer
+from flowfn._api.stores import DatabaseStore, Options
+from flowfn._codec.codec import Codec
+from flowfn._codec.serializers import Serializer
+from flowfn._model.clock import Duration, to_seconds
+from flowfn._model.errors import UsageError
+
+if TYPE_CHECKING:
+    from psycopg import BaseConnection
+    from psycopg_pool import AsyncConnectionPool, ConnectionPool
+
+    from flowfn._savers.postgres.connections import Connections
+
+Database: TypeAlias = "str | ConnectionPool[Any] | AsyncConnectionPool[Any] | BaseConnection[Any]"
+
+
+class PostgresSaver(Checkpointer):
+    """Keeps runs in PostgreSQL, which processes on any number of machines may share.
+
+    Args:
+        database: A URL, or your own psycopg `ConnectionPool`. A connection or an async pool stands
+            for its address, and is itself left alone.
+        schema: Where the tables are. The default is the URL's `?schema=`, or else "public".
+        timeout: How long to wait for a server that has gone away, or for a lock.
+
+    The other options are those of `SqliteSaver`.
+    """
+
+    def __init__(
+        self,
+        database: Database,
+        *,
+        schema: str | None = None,
+        serializer: Serializer | None = None,
+        secret: str | bytes | None = None,
+        max_value_bytes: int = MAX_VALUE_BYTES,
+        lease: Duration = LEASE_SECONDS,
+        timeout: Duration = 60.0,
+    ) -> None:
+        _require_psycopg()
+        from flowfn._savers.postgres.driver import Postgres
+
+        connections, where = _connections_to(database, schema)
+        self.schema = connections.schema
+        self._shown = f"{where}, schema={self.schema!r}"
+        self._postgres = Postgres(
+            connections,
+            f"{where} (schema {self.schema!r})",
+            to_seconds(timeout, "timeout="),
+            to_seconds(lease, "lease="),
+        )
+        codec = Codec(serializer, secret=secret, max_bytes=max_value_bytes)
+        super().__init__(self._postgres, codec, lease)
+
+    @classmethod
+    def from_conn_string(cls, conn_string: str, *, pipeline: bool = False) -> PostgresSaver:
+        """LangGraph's way to write `PostgresSaver(url)`. `pipeline` changes nothing."""
+        return cls(conn_string)
+
+    def setup(self) -> Awaitable[None]:
+        """Make the tables now, awaited or not. Otherwise the first use does."""
+        self._saver.read(lambda tables: tables.now(), may_block=True).result()
+        return super().setup()
+
+    def _has_tables(self) -> bool:
+        return self._postgres.has_tables()
+
+    def __repr__(self) -> str:
+        return f"PostgresSaver({self._shown})"
+
+
+def _require_psycopg() -> None:
+    try:
+        from psycopg import RawCursor  # noqa: F401
+    except ImportError as error:
+        raise UsageError(
+            "PostgreSQL needs psycopg 3.2 or later, as in flowfn's extra `postgres`: "
+            'pip install "psycopg[binary,pool]>=3.2"'
+        ) from error
+
+
+def _connections_to(database: Any, schema: str | None) -> tuple[Connections, str]:
+    """With a name for them that holds no password."""
+    from psycopg import BaseConnection
+
+    from flowfn._savers.postgres.address import Address
+    from flowfn._savers.postgres.connections import OwnConnections, PoolConnections
+    from flowfn._savers.postgres.dialect import choose_schema
+
+    pools = sys.modules.get("psycopg_pool")
+    if pools and isinstance(database, pools.ConnectionPool):
+        return PoolConnections(database, choose_schema(schema)), f"<pool {database.name!r}>"
+    if isinstance(database, str) and database:
+        address = Address.parse(database)
+    elif isinstance(database, BaseConnection):
+        address = Address.of(database)
+    elif pools and isinstance(database, pools.AsyncConnectionPool) and _is_fixed(database):
+        address = Address.parse(database.conninfo, database.kwargs)
+    else:
+        raise UsageError(
+            "PostgresSaver takes a URL such as 'postgresql://user@host/database', or a psycopg "
+            f"ConnectionPool, not this {type(database).__name__}."
+        )
+    return OwnConnections(address, choose_schema(schema, address.schema)), repr(str(address))
+
+
+def _is_fixed(pool: AsyncConnectionPool[Any]) -> bool:
+    return not callable(pool.conninfo) and not callable(pool.kwargs)
+
+
+class PostgresStore(DatabaseStore):
+    """A store in PostgreSQL. See `PostgresSaver` and `DatabaseStore` for the options."""
+
+    def __init__(
+        self,
+        database: Database,
+        *,
+        schema: str | None = None,
+        index: Options = None,
+        ttl: Options = None,
+    ) -> None:
+        super().__init__(PostgresSaver(database, schema=schema), index=index, ttl=ttl)
+
+    @classmethod
+    def from_conn_string(
+        cls, conn_string: str, *, index: Options = None, ttl: Options = None
+    ) -> PostgresStore:
+        """LangGraph's way to make one."""
+        return cls(conn_string, index=index, ttl=ttl)
+
+    def setup(self) -> Awaitable[None]:
+        """Make the tables now, awaited or not. Otherwise the first use does."""
+        return self._checkpointer.setup()
+
+
+class PostgresCache(BaseCache):
+    """A cache in PostgreSQL. See `PostgresSaver` for the options."""
+
+    def __init__(self, database: Database, *, schema: str | None = None) -> None:
+        super().__init__(PostgresSaver(database, schema=schema))

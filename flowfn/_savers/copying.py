@@ -1,0 +1,132 @@
+"""Copy one database's rows to another, a page at a time and without loading a value."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from flowfn._concurrency.signal import run_now
+from flowfn._model.records import Run
+from flowfn._savers.saver import Saver
+from flowfn._savers.schema import column_types
+from flowfn._savers.tables import Tables, _marks, _span
+
+_ROWS_PER_PAGE = 200
+_BYTES_PER_PAGE = 8 * 2**20
+
+
+class _Table(NamedTuple):
+    name: str
+    key: tuple[str, ...]
+    """It is unique, and the rows go in its order."""
+    run_ids: tuple[str, ...] = ()
+    gets_new_ids: bool = False
+
+
+_TABLES = [
+    _Table("flowfn_runs", ("id",), ("id", "parent")),
+    _Table("flowfn_journal", ("place",)),
+    _Table("flowfn_results", ("run",), ("run", "base")),
+    _Table("flowfn_waits", ("run", "id"), ("run",)),
+    _Table("flowfn_messages", ("id",), gets_new_ids=True),
+    _Table("flowfn_items", ("id",), gets_new_ids=True),
+    _Table("flowfn_ticks", ("schedule",)),
+    _Table("flowfn_cache", ("namespace", "key")),
+]
+
+
+class _Source:
+    """A connection whose faults cannot be taken for the target's, even with the same driver."""
+
+    def __init__(self, saver: Saver, tables: Tables) -> None:
+        self._saver, self._tables, self.dialect = saver, tables, tables.dialect
+
+    async def rows(self, sql: str, parameters: Any = ()) -> list[Any]:
+        try:
+            return await self._tables.rows(sql, parameters)
+        except self._saver.faults as fault:
+            raise self._saver.explain(fault, "read") from fault
+
+    async def change(self, sql: str, parameters: Any = ()) -> int:
+        raise AssertionError("A copy leaves its source as it is.")
+
+
+@contextmanager
+def snapshot(saver: Saver) -> Iterator[Tables]:
+    """A reading transaction that, unlike `Saver.read`, is never run again."""
+    try:
+        with saver.connect(writing=False) as tables:
+            run_now(tables.change(saver.begin_read))
+            try:
+                yield Tables(_Source(saver, tables))
+            finally:
+                with suppress(saver.faults):
+                    run_now(tables.change("ROLLBACK"))
+    except saver.faults as fault:
+        raise saver.explain(fault, "read") from fault
+
+
+async def shared_threads(source: Tables, target: Tables) -> list[str]:
+    """A thread may have messages before it has a run."""
+    shared: set[str] = set()
+    names = "flowfn_runs", "flowfn_messages"
+    for name in names:
+        async for page in _pages(source, _Table(name, ("id",)), ["thread"]):
+            threads = [row[0] for row in page]
+            where = f"WHERE thread IN ({_marks(len(threads))})"
+            query = " UNION ".join(f"SELECT thread FROM {each} {where}" for each in names)
+            shared.update(row[0] for row in await target.rows(query, threads * 2))
+    return sorted(shared)
+
+
+async def copy_rows(source: Tables, target: Tables) -> dict[str, tuple[int, int]]:
+    """How many rows each table has, and how many of them the target took, not having their keys.
+
+    Runs' ids all move up by one amount, past those that the target has ever given out.
+    """
+    marker = Run("", "", "", b"", "", 0, 0, "done", current=False)
+    await target.add_run(marker)
+    await target.delete_run(marker.id)
+    counts = {table.name: await _copy_table(source, target, table, marker.id) for table in _TABLES}
+    if target.dialect.skip_run_ids is not None:
+        [(last,)] = await source.rows("SELECT coalesce(max(id), 0) FROM flowfn_runs")
+        await target.rows(target.dialect.skip_run_ids, [marker.id + last])
+    if target.dialect.notify is not None:
+        await target.change(target.dialect.notify)
+    return counts
+
+
+async def _copy_table(source: Tables, target: Tables, table: _Table, shift: int) -> tuple[int, int]:
+    names = [name for name in column_types(table.name) if name != "id" or not table.gets_new_ids]
+    shifts = {"place": _span(shift)[0], **dict.fromkeys(table.run_ids, shift)}
+    selected = [f"{name} + {shifts[name]}" if name in shifts else name for name in names]
+    found = taken = 0
+    async for page in _pages(source, table, selected):
+        rows = ", ".join([f"({_marks(len(names))})"] * len(page))
+        sql = f"INSERT INTO {table.name} ({', '.join(names)}) VALUES {rows} ON CONFLICT DO NOTHING"
+        found += len(page)
+        taken += await target.change(sql, [value for row in page for value in row])
+    return found, taken
+
+
+async def _pages(
+    source: Tables, table: _Table, selected: Sequence[str]
+) -> AsyncIterator[list[Any]]:
+    key, width = ", ".join(table.key), len(table.key)
+    blobs = [name for name, kind in column_types(table.name).items() if kind == "{blob}"]
+    size = " + ".join(
+        ["0", *(f"coalesce(length({name}), 0)" for name in blobs if name in selected)]
+    )
+    where, last = "", ()
+    while True:
+        rest = f"FROM {table.name} {where} ORDER BY {key} LIMIT ?"
+        sizes = await source.rows(f"SELECT {size} {rest}", [*last, _ROWS_PER_PAGE])
+        if not sizes:
+            return
+        fitting = sum(total <= _BYTES_PER_PAGE for total in accumulate(row[0] for row in sizes))
+        query = f"SELECT {key}, {', '.join(selected)} {rest}"
+        rows = await source.rows(query, [*last, max(1, fitting)])
+        yield [row[width:] for row in rows]
+        where, last = f"WHERE ({key}) > ({_marks(width)})", rows[-1][:width]

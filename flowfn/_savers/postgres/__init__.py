@@ -1,0 +1,1 @@
+"""The PostgreSQL driver. Importing any of its modules imports psycopg."""

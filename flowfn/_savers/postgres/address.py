@@ -1,0 +1,77 @@
+"""Where a server is and how to log in. The password goes to libpq, and nowhere else."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+from urllib.parse import unquote
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from flowfn._model.errors import UsageError
+
+# Without these, a server that vanishes would be waited for for hours.
+_DEFAULTS = {
+    "connect_timeout": "10",
+    "keepalives_idle": "10",
+    "keepalives_interval": "5",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "25000",
+    "fallback_application_name": "flowfn",
+}
+_URL = re.compile(r"(?P<base>\w+://(?:[^@/]*@)?(?P<place>[^?]*))(?:\?(?P<query>.*))?", re.DOTALL)
+
+
+class ConnectFailed(psycopg.OperationalError):
+    """Only the text of psycopg's error, whose attributes hold the password."""
+
+
+class Address:
+    def __init__(self, options: Mapping[str, Any], schema: str | None = None) -> None:
+        known = {option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults()}
+        self._options = {name: value for name, value in options.items() if name in known}
+        self.schema = schema
+
+    @classmethod
+    def parse(cls, text: str, more: Mapping[str, Any] | None = None) -> Address:
+        """A URL, which may have `?schema=`, or libpq's `key=value` form."""
+        schema, is_torn = None, False
+        if url := _URL.fullmatch(text):
+            pairs = [pair for pair in (url["query"] or "").split("&") if pair]
+            for pair in [pair for pair in pairs if pair.startswith("schema=")]:
+                schema = unquote(pair.partition("=")[2])
+                pairs.remove(pair)
+            text = f"{url['base']}?{'&'.join(pairs)}" if pairs else url["base"]
+            is_torn = "@" in url["place"]  # The password's tail would pass for a host or a name.
+        with suppress(psycopg.Error, ValueError):  # These quote the text.
+            options = conninfo_to_dict(text)
+            if not is_torn and re.fullmatch(r"[\d,]*", str(options.get("port", ""))):
+                return cls({**options, **(more or {})}, schema)
+        raise UsageError(
+            "This PostgreSQL URL cannot be read, and is not shown as it may hold a password. Write "
+            "postgresql://user:password@host:5432/database, with any of @ / ? % in the password "
+            "as %40 %2F %3F %25."
+        )
+
+    @classmethod
+    def of(cls, connection: psycopg.BaseConnection[Any]) -> Address:
+        info = connection.info
+        return cls({**info.get_parameters(), "password": info.password or None})
+
+    def connect(self) -> psycopg.Connection[Any]:
+        try:
+            return psycopg.connect(
+                autocommit=True, **{**_DEFAULTS, **self._options, "client_encoding": "UTF8"}
+            )
+        except psycopg.OperationalError as error:
+            reason = " ".join(str(error).split())
+        raise ConnectFailed(reason)
+
+    def __repr__(self) -> str:
+        user, host, port, name = (
+            self._options.get(key) or "" for key in ("user", "host", "port", "dbname")
+        )
+        return f"postgresql://{user and f'{user}@'}{host}{port and f':{port}'}/{name}"

@@ -1,0 +1,158 @@
+"""How transactions begin on PostgreSQL, which faults pass, and what a lost reply meant.
+
+Each writing transaction updates its saver's row in flowfn_commits, so that row tells whether it
+was committed. `pg_xact_status` cannot: after a crash or a failover, the id of a transaction that
+was lost is given to another.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import psycopg
+
+from flowfn._concurrency.signal import run_now
+from flowfn._model.errors import StorageError
+from flowfn._savers.postgres.address import ConnectFailed
+from flowfn._savers.postgres.connections import Connections, Session
+from flowfn._savers.postgres.dialect import identifier
+from flowfn._savers.postgres.listener import is_direct, listening
+from flowfn._savers.saver import Saver
+from flowfn._savers.schema import create_tables, has_tables
+from flowfn._savers.tables import Tables
+
+SHORTEST_STALL = 2.0
+_LONGEST_SETTING_MS = 2**31 - 1
+_ANY_TEXT = ("UTF8", "SQL_ASCII")
+
+# A lost connection, a deadlock, too many clients, a lock's timeout, a restart, a stalled session,
+# and a primary that has become a standby.
+_TRANSIENT = ("08", "40", "53300", "55P03", "57P01", "57P02", "57P03", "57P05", "25P03", "25006")
+_IS_COMING_UP = re.compile("the database system is|too many|closed the connection unexpectedly")
+
+_CREATE_COMMITS = (
+    "CREATE TABLE flowfn_commits "
+    "(saver TEXT PRIMARY KEY, number BIGINT NOT NULL, at TIMESTAMPTZ NOT NULL DEFAULT now())"
+)
+_UPSERT_COMMIT = "INSERT INTO flowfn_commits VALUES ('{}', {}) ON CONFLICT (saver) DO UPDATE SET"
+_FORGET_OLD_SAVERS = (
+    "DELETE FROM flowfn_commits WHERE saver IN (SELECT saver FROM flowfn_commits "
+    "WHERE at < now() - interval '1 day' FOR UPDATE SKIP LOCKED)"
+)
+
+
+class Postgres(Saver):
+    faults = psycopg.Error
+    # With less memory, the test for the inner steps of a long journal would take quadratic time.
+    begin_read = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL work_mem = '64MB'"
+
+    def __init__(self, connections: Connections, where: str, patience: float, lease: float) -> None:
+        super().__init__(f"The checkpointer {where}", patience)
+        self._connections = connections
+        self._has_connected = self._is_ready = self._is_direct = False
+        self._name, self._number = os.urandom(12).hex(), 0
+        # Whoever waits for a frozen session's locks must get them before its own leases run out.
+        stall = _milliseconds(max(lease / 3, SHORTEST_STALL))
+        self._begin = (
+            "BEGIN ISOLATION LEVEL READ COMMITTED; "
+            f"SET LOCAL idle_in_transaction_session_timeout = {stall}; "
+            f"SET LOCAL lock_timeout = {_milliseconds(patience)}"
+        )
+        weakref.finalize(self, connections.close)
+
+    def after_fork(self, *, in_child: bool) -> None:
+        super().after_fork(in_child=in_child)
+        if in_child:
+            self._name = os.urandom(12).hex()
+
+    @contextmanager
+    def connect(self, *, writing: bool) -> Iterator[Tables]:
+        with self._connections.lend(writing=writing) as session:
+            self._has_connected = True
+            if not self._is_ready:
+                run_now(self._prepare(session))
+            session.may_prepare = self._is_direct
+            yield Tables(session)
+
+    def close(self) -> None:
+        self._connections.close()
+
+    def listen(self, wake: Callable[[], object]) -> AbstractContextManager[None]:
+        return listening(self._connections, wake)
+
+    def is_transient(self, fault: Exception) -> bool:
+        if state := getattr(fault, "sqlstate", None):
+            return bool(state.startswith(_TRANSIENT))
+        if isinstance(fault, ConnectFailed) and not self._has_connected:  # A typing error, say.
+            return bool(_IS_COMING_UP.search(str(fault)))
+        return isinstance(fault, psycopg.OperationalError)
+
+    def begin_write(self) -> str:
+        self._number += 1
+        upsert = _UPSERT_COMMIT.format(self._name, self._number)
+        begin = f"{self._begin}; {upsert} number = excluded.number, at = now()"
+        return f"{begin}; {_FORGET_OLD_SAVERS}" if self._number == 1 else begin
+
+    def was_committed(self) -> bool:
+        async def ask(tables: Tables) -> bool:
+            # Unlike a SELECT, this waits for a transaction that has yet to end.
+            query = f"{_UPSERT_COMMIT.format(self._name, 0)} at = now() RETURNING number"
+            return bool(await tables.rows(query) == [(self._number,)])
+
+        def attempt() -> bool:
+            with self.connect(writing=True) as tables:
+                return run_now(self._within(tables, self._begin, ask(tables)))
+
+        try:
+            return self._with_retries(attempt, "reached")
+        except StorageError as error:
+            raise StorageError(
+                f"{self.description} was lost in a commit, which may have taken effect: "
+                f"{error.__cause__ or error}. Once it is back, look at the thread's outcome()."
+            ) from error.__cause__
+
+    def has_tables(self) -> bool:
+        """Unlike any other use, this does not make them."""
+
+        def attempt() -> bool:
+            with self._connections.lend(writing=False) as session:
+                return run_now(has_tables(session, self.description))
+
+        return self._with_retries(attempt, "read")
+
+    async def _prepare(self, session: Session) -> None:
+        setting = session.raw.info.parameter_status
+        if setting("client_encoding") != "UTF8" or setting("server_encoding") not in _ANY_TEXT:
+            raise StorageError(
+                f"{self.description} cannot hold every character. Create the database with "
+                "ENCODING 'UTF8', and connect with client_encoding=UTF8."
+            )
+        self._is_direct = is_direct(session.raw)
+        if not await has_tables(session, self.description):
+            await self._within(Tables(session), self._begin, self._create(session))
+        self._is_ready = True
+
+    async def _create(self, session: Session) -> None:
+        await Tables(session).lock_all()
+        if await has_tables(session, self.description):  # Another process was first.
+            return
+        schema = self._connections.schema
+        try:
+            # IF NOT EXISTS would need the right to create schemas, even for one that is there.
+            if not await session.rows("SELECT 1 FROM pg_namespace WHERE nspname = ?", [schema]):
+                await session.change(f"CREATE SCHEMA {identifier(schema)}")
+            await create_tables(session)
+            await session.change(_CREATE_COMMITS)
+        except psycopg.errors.InsufficientPrivilege as error:
+            raise StorageError(
+                f"{self.description} has no tables yet, and this role may not create them: "
+                f"{error.diag.message_primary}. Call setup() once as a role that may."
+            ) from error
+
+
+def _milliseconds(seconds: float) -> int:
+    return int(min(max(1, 1000 * seconds), _LONGEST_SETTING_MS))
