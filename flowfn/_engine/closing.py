@@ -20,7 +20,7 @@ _log = logging.getLogger("flowfn")
 
 async def close(scope: Scope, ending: Ending) -> Ending:
     """Wait for the scope's steps, and say how it ended: by a value, a failure or a pause."""
-    if not scope.calls and "claims" not in vars(scope) and ending.error is None:
+    if not scope.has_called and ending.error is None:
         scope.returned = scope.closed = True  # Most bodies call no step.
         if not scope.paused and scope.key not in scope.attempt.journal.scopes:
             return ending

@@ -79,7 +79,7 @@ async def execute(host: Host, codec: Values, lease: Lease, taken: Taken, job: Jo
         attempt.start(job.spec, *arguments)
         verdict = _judge(attempt, job, *await attempt.finish())
         with attempt.lock:
-            batch = Batch([], [], []) if attempt.writer.broken else attempt.writer.take()
+            batch = Batch() if attempt.writer.broken else attempt.writer.take()
         conclusion = partial(_conclude, lease=lease, batch=batch, verdict=verdict)
         try:
             after = await commit(host, lease.saver, conclusion)
@@ -222,7 +222,7 @@ async def _give_back(host: Host, codec: Values, lease: Lease, error: BaseExcepti
     if isinstance(error, SerializationError):
         verdict = _failed(codec, error, keeps_waits=True)
     with suppress(StorageError):
-        nothing = Batch([], [], [])
+        nothing = Batch()
         await commit(
             host, lease.saver, partial(_conclude, lease=lease, batch=nothing, verdict=verdict)
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Awaitable, Callable
+from contextvars import Context
 from functools import partial
 
 from flowfn._codec.preview import preview, preview_error
@@ -19,6 +20,7 @@ from flowfn._model.policies import retry_delay
 from flowfn._model.tracebacks import trim
 
 _PAUSED = Ending(error=Pause())
+_SPENT = Context()
 _FRAMES_PER_SCOPE = 20
 
 
@@ -108,7 +110,8 @@ def _finish(step: Step, host: Host, ending: Ending) -> None:
     if recorded:
         ending, value, shown = _encode(step, ending)
     with attempt.lock:
-        step.inner = None
+        # Its context holds its scope, which holds it: only the garbage collector could free that.
+        step.inner, step.context = None, _SPENT
         if step.state is not RUNNING:
             return
         if paused:

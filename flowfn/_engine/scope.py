@@ -51,53 +51,53 @@ class Scope:
     step: Step
     """Whose body this is. The attempt's top scope, which calls the flow, has none."""
 
+    # Most bodies call no step, so a scope begins with as little of its own as it can.
+    key = records.TOP
+    depth = 0
+    keeps_records = False
+    on_mismatch: OnMismatch | None = None  # The nearest flow's, as `resources` are.
+    calls = 0
+    loose_ends = 0  # Cancelled bodies and callbacks that must end before the scope does.
+    seconds_saved = 0.0  # How long the steps that it replayed took live.
+    paused = False  # It starts no new task, and its result is ignored.
+    abandoned = False  # It was cancelled, timed out or lost its attempt.
+    cut_short = False  # A pause made a task group cancel its other branches.
+    has_called = False
+    returned = False
+    closed = False
+    idle: Signal | None = None
+    gate: Gate | None = None
+    lane: Any = None  # The runner's queue for it.
+    _objects: Objects | None = None
+    _quiet: crew.Timer | None = None
+    _was_quiet = False
+
     def __init__(self, attempt: Attempt, step: Step | None, host: Host) -> None:
         self.attempt = attempt
         self.host = host
-        self.key = records.TOP
-        self.depth = 0
-        self.keeps_records = False
-        # These two are the nearest flow's.
-        self.on_mismatch: OnMismatch | None = None
-        self.resources = attempt.settings.resources
+        self.resources = attempt.settings.resources if step is None else step.scope.resources
         if step is not None:
             self.step, self.key, self.keeps_records = step, step.key, step.kept
             self.depth, self.on_mismatch = step.scope.depth + 1, step.scope.on_mismatch
-            self.resources = step.scope.resources
         self.thread: int | None = threading.get_ident()  # None once several threads have called.
-        self.calls = 0
         self.active: dict[Step, None] = {}  # The steps that can advance.
         self.held: dict[Step, None] = {}
         self.parked: dict[Step, None] = {}  # The steps that have paused.
         self.setbacks: list[Step] = []  # The steps that failed or were cancelled.
         self.asks: list[Ask] = []
-        self.loose_ends = 0  # Cancelled bodies and callbacks that must end before the scope does.
-        self.paused = False  # It starts no new task, and its result is ignored.
-        self.abandoned = False  # It was cancelled, timed out or lost its attempt.
-        self.cut_short = False  # A pause made a task group cancel its other branches.
-        self.returned = False
-        self.closed = False
+        self.memo: dict[Any, Any] = {}  # For what the layers above must remember.
         self.stop = Signal()  # Set to cancel the body.
-        self.idle: Signal | None = None
-        self.gate: Gate | None = None
-        self.lane: Any = None  # The runner's queue for it.
-        self.seconds_saved = 0.0  # How long the steps that it replayed took live.
         self._unrecorded_cancels: list[tuple[Step, float]] = []
-        self._quiet: crew.Timer | None = None
-        self._was_quiet = False
 
     @cached_property
     def claims(self) -> Claims:
         return Claims(self.attempt, self.key)
 
-    @cached_property
+    @property
     def objects(self) -> Objects:
-        return Objects(self)
-
-    @cached_property
-    def memo(self) -> dict[Any, Any]:
-        """Room for what the layers above must remember for each scope."""
-        return {}
+        if self._objects is None:
+            self._objects = Objects(self)
+        return self._objects
 
     def resolve(self, obj: object, kind: str, read_state: Any) -> bytes:
         with self.attempt.lock:
@@ -164,7 +164,7 @@ class Scope:
         if step.batch is None and step.spec.has_effects:
             self.calls += 1
         step.number = self.attempt.next_number()
-        self._was_quiet = False
+        self.has_called, self._was_quiet = True, False
 
     def unordered_branch(self) -> tuple[object, int] | None:
         """The calling branch and the moment, if branches here run in no fixed order."""
@@ -188,7 +188,7 @@ class Scope:
     def begin(self, step: Step) -> None:
         """Put a new step in the journal. Its body has not yet changed any argument."""
         step.preview = "" if step.call is None else step.call.preview()
-        if "objects" in vars(self) and (news := self.objects.take_news()):
+        if self._objects is not None and (news := self._objects.take_news()):
             step.note("objects", news)
         self.attempt.writer.begin(step)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from flowfn._concurrency import crew
 from flowfn._concurrency.signal import Pending, Signal
@@ -20,10 +20,13 @@ if TYPE_CHECKING:
 _BACKGROUND_DELAY = 0.025
 
 
-class Batch(NamedTuple):
-    records: list[Record]
-    effects: list[Transaction[None]]  # What must be committed with them.
-    waiting: list[Step | Signal]  # What is released once they are.
+class Batch:
+    __slots__ = ("effects", "records", "waiting")
+
+    def __init__(self) -> None:
+        self.records: list[Record] = []
+        self.effects: list[Transaction[None]] = []  # What must be committed with them.
+        self.waiting: list[Step | Signal] = []  # What is released once they are.
 
     async def write(self, tables: Tables, run: int, token: str) -> bool:
         """False if the lease is lost."""
@@ -45,7 +48,7 @@ class Writer:
         self._seq = last_seq
         self._durability = attempt.settings.durability if attempt.stores else None
         self._unwritten_starts: dict[bytes, Step] = {}
-        self._batch = Batch([], [], [])
+        self._batch = Batch()
         self._in_flight = False
         self._wanted = False
         self._sealed = False
@@ -145,7 +148,7 @@ class Writer:
         )
 
     def take(self) -> Batch:
-        batch, self._batch = self._batch, Batch([], [], [])
+        batch, self._batch = self._batch, Batch()
         if self._unwritten_starts:
             starts, self._unwritten_starts = self._unwritten_starts.values(), {}
             batch.records[:0] = [self._first(step, step.began, records.STARTED) for step in starts]
@@ -191,7 +194,6 @@ class Writer:
         call = step.call.digest + step.call.hints if step.call else b""
         detail = json.dumps(step.detail) if step.detail else None
         return Record(
-            *(seq, kind, step.key, step.scope.key, step.started),
-            *(step.spec.name, call, step.preview, step.began, step.batch),
-            *(value, preview, took, step.tries or None, detail),
-        )
+            seq, kind, step.key, step.scope.key, step.started, step.spec.name, call, step.preview,
+            step.began, step.batch, value, preview, took, step.tries or None, detail,
+        )  # fmt: skip
