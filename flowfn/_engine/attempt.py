@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from flowfn._concurrency import crew
 from flowfn._concurrency.signal import Pending, Signal
 from flowfn._engine import once
-from flowfn._engine.host import Ending, Host, Pause, Runner
+from flowfn._engine.host import Ending, Host, Pause, Runner, only_replaying
 from flowfn._engine.journal import Entry, Journal
 from flowfn._engine.lease import Lease
 from flowfn._engine.scope import Scope
@@ -84,6 +84,7 @@ class Attempt:
         # What `continue_as_new` was given.
         self.next_arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None
         self.input: bytes | None = None
+        self.run_notes: str | None = None
         self.root_ran = False
         self.previous: bytes | None = None
         self.next_number = itertools.count(1).__next__
@@ -104,6 +105,8 @@ class Attempt:
         root.entry = self.journal.scopes.get(records.TOP, {}).get(records.ROOT)
         root.tries = root.entry.tries if root.entry else 0
         root.began = -1
+        if self.stores and self.lease is None:
+            root.context.run(only_replaying.set, True)
         with self.lock:
             if self.error is None:
                 self.top.launch(root)

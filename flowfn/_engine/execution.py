@@ -139,7 +139,7 @@ async def load_attempt(
         mail=Mail(journal, taken.waits, taken.messages),
         last_seq=last_seq,
     )
-    attempt.input = taken.input
+    attempt.input, attempt.run_notes = taken.input, run.notes
     attempt.previous = None if previous is None else previous.saved or previous.value
     return attempt
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 if TYPE_CHECKING:
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
     from flowfn._savers.saver import Saver, Transaction
 
 T = TypeVar("T")
+
+only_replaying: ContextVar[bool] = ContextVar("flowfn_only_replaying", default=False)
 
 
 class Pause(BaseException):
@@ -75,6 +78,8 @@ class Runner(Protocol):
 
 
 async def commit(host: Host, saver: Saver, transaction: Transaction[T]) -> T:
+    if only_replaying.get():  # A flow's own code may write too: to a store, or another thread.
+        raise Pause
     pending = saver.write(transaction, may_block=host.loop is None)
     await host.wait(pending, shield=True)
     return pending.result()

@@ -121,6 +121,9 @@ class Journal:
             entry = entries[record.step] = Entry(record)
         entry.apply(record)
 
+    def was_voided(self, key: bytes) -> bool:
+        return key in self._times_voided
+
     def step_id(self, key: bytes) -> str:
         """A step that is redone gets a new id: its effect, or its answer, is wanted anew."""
         text = b"%b\0%b\0%d" % (self._uid, key, self._times_voided.get(key, 0))
