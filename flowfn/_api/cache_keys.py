@@ -11,7 +11,9 @@ from contextlib import suppress
 from types import CodeType, FunctionType
 from typing import Any
 
-from flowfn._codec.fingerprint import fingerprint
+from flowfn._codec.classes import name_of
+from flowfn._codec.encoding import digest
+from flowfn._codec.fingerprint import Resolver, Walk, fingerprint
 from flowfn._engine.scope import Scope
 from flowfn._engine.spec import Spec
 from flowfn._savers.namespaces import Namespace
@@ -43,8 +45,25 @@ def namespace_of(spec: Spec) -> Namespace:
 def version_of(fn: Any) -> bytes:
     """Tells apart the functions of one name: lambdas, a factory's products, and edits."""
     # The outermost layer adds what a decorator, a partial or a bound method holds.
-    layers = fn, function_of(fn)
-    return fingerprint([_definition(f) if inspect.isfunction(f) else f for f in layers])
+    return _fingerprint_with_code([fn, function_of(fn)])
+
+
+class _WalkWithCode(Walk):
+    """A journal knows a function by its name, to outlast edits. A cache must look inside it."""
+
+    def __init__(self, resolver: Resolver | None, *, is_inner: bool = False) -> None:
+        super().__init__(resolver, is_inner=is_inner)
+        self._inner = None if is_inner else _WalkWithCode(None, is_inner=True)
+        self._definitions: dict[FunctionType, object] = {}  # One each, as a function may recur.
+
+    def _enter(self, value: Any, stack: list[Any]) -> bytes | None:
+        if isinstance(value, FunctionType):
+            value = self._definitions.setdefault(value, _definition(value))
+        return super()._enter(value, stack)
+
+
+def _fingerprint_with_code(value: object, resolver: Resolver | None = None) -> bytes:
+    return digest(_WalkWithCode(resolver).encode(value))
 
 
 def _definition(function: FunctionType) -> object:
@@ -53,7 +72,7 @@ def _definition(function: FunctionType) -> object:
         with suppress(ValueError):  # It is not assigned yet.
             enclosed[name] = cell.cell_contents
     defaults = function.__defaults__, function.__kwdefaults__
-    return _instructions(function.__code__), defaults, enclosed
+    return name_of(function), _instructions(function.__code__), defaults, enclosed
 
 
 def _instructions(code: CodeType) -> object:
@@ -68,12 +87,13 @@ def key_of(scope: Scope, key_func: Callable[..., object] | None) -> bytes:
     if is_run and step.spec.binder.names[0] in ("self", "cls"):
         raise Uncacheable("a run does not keep its `self`. Cache the flow's tasks instead")
     if key_func is not None:
-        call = fingerprint(key_func(*step.args, **step.kwargs), _strictly)
+        counted = key_func(*step.args, **step.kwargs)
     elif is_run:  # Its arguments lack those that are injected, so they cannot be bound.
         bound = None if inspect.isfunction(step.spec.fn) else step.spec.fn
-        call = fingerprint((bound, step.args, step.kwargs), _strictly)
+        counted = bound, step.args, step.kwargs
     else:
-        call = step.spec.binder.call(step.args, step.kwargs, _strictly).digest
+        counted = step.spec.binder.call(step.args, step.kwargs, lambda *_: b"")._counted
+    call = _fingerprint_with_code(counted, _strictly)
     return fingerprint((call, is_run, scope.attempt.previous if is_run else None))
 
 

@@ -179,6 +179,41 @@ def test_functions_of_one_name_share_nothing():
     assert [call(cache, keyed(fn)) for fn in functions.values()] == list(functions)
 
 
+def adder(n):
+    def add(x):
+        return x + n if x < 10 else add(x - 10)
+
+    return add
+
+
+class Holder:
+    def __init__(self, fn):
+        self.fn = fn
+
+    def __call__(self, x):
+        return self.fn(x)
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, partial, Holder])
+def test_a_function_counts_by_its_code_and_what_it_closes_over(wrap):
+    @cached
+    def apply(fn, x):
+        ran.append(x)
+        return fn(x)
+
+    cache, functions = InMemoryCache(), [lambda x: x + 1, lambda x: x * 10, adder(3), adder(4)]
+    assert [call(cache, apply, wrap(fn), 1) for fn in functions] == [2, 10, 4, 5]
+    assert (call(cache, apply, wrap(adder(4)), 1), len(ran)) == (5, 4)
+
+
+def test_tasks_that_a_factory_makes_of_two_lambdas_share_nothing():
+    def make(fn):
+        return cached(lambda x: fn(x))
+
+    cache = InMemoryCache()
+    assert [call(cache, make(fn), 1) for fn in (lambda x: x + 1, lambda x: x * 10)] == [2, 10]
+
+
 def test_an_object_counts_by_its_state_at_each_call():
     class Account:
         balance = 0
