@@ -124,7 +124,7 @@ def test_an_unknown_thread_is_refused(two):
 
 
 def test_a_map_of_ids_answers_several_or_none(two):
-    a, b = map(by_key(two.invoke(None, CONFIG)["__interrupt__"]).get, "ab")
+    a, b = map(by_key(two.invoke("go", CONFIG)["__interrupt__"]).get, "ab")
     with pytest.raises(InvalidAnswer):
         two.invoke(Command(resume={a.id: "lost", "0" * 32: 2}), CONFIG)
     assert two.invoke(Command(resume={b.id: None, a.id: 0}), CONFIG) == [0, None]
