@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar
 
 from flowfn._concurrency import crew
 from flowfn._concurrency.forks import ForkAware
-from flowfn._concurrency.signal import Pending
+from flowfn._concurrency.signal import Pending, Signal
 from flowfn._engine.host import Ending, Host, Pause
 from flowfn._engine.scope import Scope
 from flowfn._hosts.loops import running_asyncio
@@ -122,34 +122,35 @@ def in_background(job: Callable[[], T]) -> Pending[T]:
 
 
 async def see_through(scope: Scope, host: Host, submit: Callable[[], Future[Any]]) -> Ending:
-    """End with the future once it is done. If the scope is abandoned first, cancel it."""
-    submitted = in_background(submit)
-    ended: Pending[Ending] = Pending()
+    """End with the future once it is done. If the scope is abandoned first, cancel it.
 
-    def end(ending: Ending) -> None:
-        ended.value = ending
-        ended.set()
+    Nothing may keep the future, not even a cycle. As long as it lives, Dask computes it again
+    when it loses the worker that holds its result.
+    """
+    submitted, ended = in_background(submit), Signal()
 
     def follow() -> None:
-        if submitted.error is not None:
-            end(Ending(error=submitted.error))
+        if submitted.error is None:
+            submitted.value.add_done_callback(lambda _: ended.set())
         else:
-            submitted.value.add_done_callback(lambda future: end(Ending(future)))
+            ended.set()
 
-    def give_up(reason: BaseException) -> None:
-        submitted.on_set(lambda: submitted.error or submitted.value.cancel())
-        end(Ending(error=reason))
+    def stop() -> None:
+        if scope.abandoned:  # At a mere pause, the body unwinds by itself.
+            ended.set()
 
     submitted.on_set(follow)
-    # A mere pause also sets `stop`, and then the body unwinds by itself.
-    scope.stop.on_set(lambda: give_up(Pause()) if scope.abandoned else None)
+    scope.stop.on_set(stop)
     try:
         await host.wait(ended)
+        if scope.abandoned:
+            raise Pause
     except GeneratorExit:
         raise
-    except BaseException as error:  # Ctrl-C, or a loop that shuts down.
-        give_up(error)
-    return Ending(error=Pause()) if scope.abandoned else ended.value
+    except BaseException as error:  # Also Ctrl-C, or a loop that shuts down.
+        submitted.on_set(lambda: submitted.error or submitted.value.cancel())
+        return Ending(error=error)
+    return Ending(submitted.value) if submitted.error is None else Ending(error=submitted.error)
 
 
 def is_under_trio(host: Host) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import gc
 import multiprocessing
 import os
 import signal
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import threading
 import traceback
+import weakref
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -293,6 +295,24 @@ def test_dask_giving_up_on_a_task_is_a_dead_worker():
         with pytest.raises(UsageError, match="cannot be at_most_once on Dask"):
             in_flow(task(abs, executor=client, at_most_once=True), 1)
         client.wait_for_workers(1)
+
+
+def test_a_finished_future_is_let_go_at_once():
+    """Dask would compute it again after a worker's death."""
+
+    class Watched(ThreadPoolExecutor):
+        def submit(self, job):
+            futures.add(future := super().submit(job))
+            return future
+
+    futures = weakref.WeakSet()
+    gc.disable()
+    try:
+        with Watched() as pool:
+            assert task(abs, executor=pool).map([-1, -2]) == [1, 2]
+        assert not futures
+    finally:
+        gc.enable()
 
 
 def test_at_most_once_asks_after_a_death(new_pool):

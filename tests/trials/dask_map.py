@@ -22,10 +22,9 @@ def on_localhost(**scheduler):
     }
 
 
-def square(number, log, gates):
-    for first, gate in gates.items():  # So that each kill finds the map unfinished.
-        if number >= first:
-            wait_until(gate.exists, "the kill is over")
+def square(number, last, log, gate):
+    if number == last:  # So that the kills find the map unfinished.
+        wait_until(gate.exists, "the kills are over")
     log.add("ran", current_step().id)
     time.sleep(0.01)
     return number * number
@@ -40,8 +39,8 @@ def open_thread(checkpointer, thread_id, address):
     step = task(square, executor=connect, retry_policy=3)
 
     @entrypoint(checkpointer=open_saver(checkpointer))
-    def squares(size, log, gates):
-        return step.map(range(size), shared={"log": log, "gates": gates})
+    def squares(size, log, gate):
+        return step.map(range(size), shared={"last": size - 1, "log": log, "gate": gate})
 
     return squares.thread(thread_id)
 
@@ -54,22 +53,27 @@ def dask_map(checkpointer, folder, *, tasks=1000, workers=2):
     from distributed import Client, LocalCluster
 
     tally, log = Tally(), Log(folder)
-    gates = {part * tasks // 3: log.path.with_suffix(f".{part}") for part in (1, 2)}
+    gate = log.path.with_suffix(".gate")
     with (
         LocalCluster(n_workers=workers, threads_per_worker=2, **on_localhost()) as cluster,
         Client(cluster) as client,
     ):
         place = checkpointer, new_id(), cluster.scheduler_address
         thread, victim = open_thread(*place), min(client.run(os.getpid).values())
-        with Child(run, place, tasks, log, gates) as child:
-            kills = [lambda: os.kill(victim, signal.SIGKILL), child.kill]
-            recorded = [
-                strike(thread, log, *both) for both in zip(gates.items(), kills, strict=True)
-            ]
+        with Child(run, place, tasks, log, gate) as child:
+            wait_for_lines(log, tasks // 4)
+            before_worker = recorded_steps(thread, log)
+            # Dask is told to forget a result in the background, but ahead of later submissions.
+            wait_for_lines(log, min(before_worker[1] + IN_FLIGHT + 1, tasks // 2))
+            os.kill(victim, signal.SIGKILL)
+            wait_for_lines(log, 3 * tasks // 4)
+            child.kill()
+            recorded = [before_worker, recorded_steps(thread, log)]
+        gate.touch()
         with tally.case("kills"):
             assert thread.outcome().status == "crashed"
             assert victim not in client.run(os.getpid).values()
-        with Child(run, place, tasks, log, gates) as child, tally.case("results"):
+        with Child(run, place, tasks, log, gate) as child, tally.case("results"):
             assert child.receive() == [number * number for number in range(tasks)]
             tally["right results"] = tasks
     with tally.case("repeats"):
@@ -78,22 +82,20 @@ def dask_map(checkpointer, folder, *, tasks=1000, workers=2):
         tally["steps repeated"] = len(lines) - len(executions)
         assert len(executions) == tasks
         for kill, (done, since) in zip(["worker's", "flow's"], recorded, strict=True):
-            tally[f"recorded at the {kill} death"] = len(done)
+            tally[f"recorded before the {kill} death"] = len(done)
             assert done, "nothing had been recorded"
             assert done.isdisjoint(lines[since:]), "a recorded step ran again"
         assert tally["steps repeated"] <= 2 * IN_FLIGHT, "more than were in flight"
     return tally
 
 
-def strike(thread, log, gate, kill):
-    """Kill shortly before a gate. Return the steps recorded by then, and the log's length."""
-    first, path = gate
-    wait_until(lambda: len(log.lines()) >= first - IN_FLIGHT, "the map has come far enough")
-    kill()
-    done = {step.id for step in thread.steps() if step.status == "done"}
-    since = len(log.lines())
-    path.touch()
-    return done, since
+def wait_for_lines(log, count):
+    wait_until(lambda: len(log.lines()) >= count, f"{count} steps have run")
+
+
+def recorded_steps(thread, log):
+    """Their ids, and the log's length by then."""
+    return {step.id for step in thread.steps() if step.status == "done"}, len(log.lines())
 
 
 if __name__ == "__main__":
