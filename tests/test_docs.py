@@ -49,7 +49,7 @@ def run_page(text, folder):
             continue
         # The script's line numbers are the page's.
         script += "\n" * (text.count("\n", 0, block.start("code")) - script.count("\n"))
-        script += f"{block['code']}print({END_OF_BLOCK!r})\n"
+        script += f"{block['code']}if __name__ == '__main__': print({END_OF_BLOCK!r})\n"
         blocks.append(block)
     (folder / "page.py").write_text(script, encoding="utf-8")
     env = {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONUTF8": "1"}
