@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import datetime, timezone
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from flowfn._adapter import langchain
 from flowfn._adapter.request import Request, StreamMode
@@ -24,29 +24,52 @@ Path = tuple[Frame, ...]
 """Here a path begins with the streamed flow itself."""
 
 
+class _GraphTag(str):
+    """It equals the tag of a flow, which is all that the layers below know of."""
+
+
+GRAPH = _GraphTag(FLOW)
+NODE = "node"
+"""The tags of a graph's step and of its nodes'. The graph tells streams of these itself."""
+
+
+class Narration(NamedTuple):
+    """What a graph has to tell, on its way through the feed of events."""
+
+    tell: Callable[[Translator, Path], None]
+
+
 class Translator:
     """Feeds one stream. For other chunks, a subclass overrides the `on_` methods.
 
     The streamed flow's own end comes through `close`, as it counts only once it is committed.
     """
 
+    root_tag: str = FLOW
+
     def __init__(self, name: str, request: Request, put: Callable[[Any], None]) -> None:
         self.request = request
         self.wanted = {*request.modes, *request.printed}
-        self.root = Frame(name, "", FLOW)
+        self.wants_checkpoints = not self.wanted.isdisjoint(("checkpoints", "debug"))
+        self.wants_tasks = not self.wanted.isdisjoint(("tasks", "debug"))
+        self.root = Frame(name, "", self.root_tag)
         self.step = 0
         """The number of the run's first checkpoint, plus one."""
+        self.parent_checkpoint: str | None = None
+        # For each graph that is running, by the id of its step:
+        self.graph_steps: dict[str, int] = {}
+        self.on_graph_pause: dict[str, Callable[[Translator, Path], None]] = {}
         self._put = put
         self._was_cached = False
         self._running: set[str] = set()
         self._inner_flows: Counter[str] = Counter()
         self._ordinals: dict[str, int] = {}
-        self._messages = _Messages(self) if "messages" in self.wanted else None
+        self.messages = _Messages(self) if "messages" in self.wanted else None
 
     # What whoever runs the flow calls
 
     def open(self, task_id: str, step: int = 0) -> None:
-        self.root, self.step = Frame(self.root.name, task_id, FLOW), step
+        self.root, self.step = Frame(self.root.name, task_id, self.root_tag), step
 
     def __call__(self, event: Event) -> None:
         path = (self.root, *event.path)
@@ -54,12 +77,15 @@ class Translator:
         if frame.tag == FLOW and event.path and frame.id not in self._ordinals:
             self._ordinals[frame.id] = self._inner_flows[path[-2].id]
             self._inner_flows[path[-2].id] += 1
-        if frame.tag == BUILT_IN or not self.shows(path):
+        if (frame.tag == BUILT_IN and kind != "custom") or not self.shows(path):
             return
         if kind == "custom":
             self.on_write(path, event)
-        elif kind == "retrying" and self._messages is not None:
-            self._messages.take_back(path)
+        elif kind == "retrying" and self.messages is not None:
+            self.messages.take_back(path)
+        elif frame.tag is GRAPH or frame.tag == NODE:
+            if kind == "paused" and event.path and frame.tag is GRAPH:
+                self.on_pause(path, event.interrupts)
         elif kind == "started" and frame.id not in self._running:
             self._running.add(frame.id)
             self.on_start(path, event)
@@ -84,6 +110,8 @@ class Translator:
     ) -> None:
         if interrupts is not None:
             self.on_pause((self.root,), tuple(interrupts))
+        elif self.root.tag is GRAPH:
+            return
         elif self._was_cached:
             self.on_cached((self.root,), value)
         elif error is None or self.root.id in self._running:
@@ -100,7 +128,12 @@ class Translator:
             for name in ("config", "parent_config", "values", "metadata")
         }
         tasks = [
-            {"id": t.id, "name": t.name, "interrupts": _plain(t.interrupts), "state": t.state}
+            {
+                "id": t.id,
+                "name": t.name,
+                "interrupts": plain_interrupts(t.interrupts),
+                "state": t.state,
+            }
             for t in snapshot.tasks
         ]
         payload |= {"next": list(snapshot.next), "tasks": tasks}
@@ -108,17 +141,13 @@ class Translator:
         self.send_debug((), "checkpoint", (snapshot.metadata or {}).get("step", 0), payload)
 
     def on_start(self, path: Path, event: Event) -> None:
-        frame, config = path[-1], self.request.config
+        frame = path[-1]
         given: Any = (event.args, dict(event.kwargs))
         if frame.tag == FLOW and event.args:
             given = event.args[-1]
-        if frame.tag == FLOW and self._messages is not None:
-            self._messages.pass_over(given)
-        payload = {"id": frame.id, "name": frame.name, "input": given, "triggers": _triggers(frame)}
-        tags = {"tags": config["tags"]} if config.get("tags") else {}
-        if metadata := {**config.get("metadata", {}), **tags}:
-            payload["metadata"] = metadata
-        self.send_task(path, "task", payload)
+        if frame.tag == FLOW and self.messages is not None:
+            self.messages.pass_over(given)
+        self.send_start(path, given, _triggers(frame))
 
     def on_replay(self, path: Path, event: Event) -> None:
         if path[-1].tag != FLOW:
@@ -127,18 +156,20 @@ class Translator:
             self.send(self.flow_namespace(path), "values", event.value)
 
     def on_write(self, path: Path, event: Event) -> None:
-        if not isinstance(event.value, langchain.Token):
+        if isinstance(event.value, Narration):
+            event.value.tell(self, path)
+        elif not isinstance(event.value, langchain.Token):
             self.send(self.namespace(path), "custom", event.value)
-        elif self._messages is not None:
-            self._messages.add(path, event.value)
+        elif self.messages is not None:
+            self.messages.add(path, event.value)
 
     def on_end(self, path: Path, value: Any, error: BaseException | None) -> None:
         frame, namespace = path[-1], self.flow_namespace(path)
         if error is not None:
             self.send_result(path, error=error)
             return
-        if self._messages is not None:
-            self._messages.settle(path, value)
+        if self.messages is not None:
+            self.messages.settle(path, value)
         self.send(namespace, "updates", {frame.name: value})
         self.send_result(path, result={"__end__" if frame.tag == FLOW else "__return__": value})
         if frame.tag == FLOW:
@@ -151,10 +182,14 @@ class Translator:
             self.send(namespace, "values", value)
 
     def on_pause(self, path: Path, interrupts: tuple[Interrupt, ...]) -> None:
+        if path[-1].tag is GRAPH:
+            if tell := self.on_graph_pause.get(path[-1].id):
+                tell(self, path)
+            return
         namespace = self.flow_namespace(path)
         self.send(namespace, "updates", {INTERRUPT: interrupts})
         self.send(namespace, "values", {}, interrupts)
-        self.send_result(path, interrupts=list(_plain(interrupts)))
+        self.send_result(path, interrupts=list(plain_interrupts(interrupts)))
 
     # Where a chunk comes from
 
@@ -165,7 +200,8 @@ class Translator:
         """The callers of a step. Inner flows after a caller's first also have their number."""
         parts = []
         for caller, frame in pairwise(path):
-            parts.append(f"{caller.name}:{caller.id}")
+            if caller.tag is not GRAPH:
+                parts.append(f"{caller.name}:{caller.id}")
             if ordinal := self._ordinals.get(frame.id):
                 parts.append(str(ordinal))
         return tuple(parts)
@@ -177,16 +213,25 @@ class Translator:
         return self.namespace(path)
 
     def step_of(self, path: Path) -> int:
-        return 0 if self.flow_namespace(path) else self.step
+        flow = next(frame for frame in reversed(path) if frame.tag == FLOW)
+        return self.graph_steps.get(flow.id, self.step if flow is path[0] else 0)
 
     # Sending
+
+    def send_start(self, path: Path, given: Any, triggers: tuple[str, ...]) -> None:
+        frame, config = path[-1], self.request.config
+        payload = {"id": frame.id, "name": frame.name, "input": given, "triggers": triggers}
+        tags = {"tags": config["tags"]} if config.get("tags") else {}
+        if metadata := {**config.get("metadata", {}), **tags}:
+            payload["metadata"] = metadata
+        self.send_task(path, "task", payload)
 
     def send_result(self, path: Path, **fields: Any) -> None:
         payload = {"id": path[-1].id, "name": path[-1].name, "error": None}
         self.send_task(path, "task_result", {**payload, "result": {}, "interrupts": [], **fields})
 
     def send_task(self, path: Path, kind: str, payload: dict[str, Any]) -> None:
-        if "tasks" in self.wanted or "debug" in self.wanted:
+        if self.wants_tasks:
             namespace = self.flow_namespace(path)
             self.send(namespace, "tasks", payload)
             self.send_debug(namespace, kind, self.step_of(path), payload)
@@ -225,6 +270,8 @@ class _Messages:
 
     def __init__(self, translator: Translator) -> None:
         self._translator = translator
+        self.about: dict[str, dict[str, Any]] = {}
+        """More metadata, by the id of a node's step."""
         self._seen: set[str] = set()
         self._provisional: dict[str, tuple[Path, dict[str, Any]]] = {}
 
@@ -270,6 +317,7 @@ class _Messages:
             "langgraph_node": frame.name,
             "langgraph_triggers": _triggers(frame),
             "langgraph_checkpoint_ns": "|".join([*namespace, f"{frame.name}:{frame.id}"]),
+            **self.about.get(frame.id, {}),
         }
         translator.send(translator.flow_namespace(path), "messages", (message, metadata))
         return metadata
@@ -279,7 +327,7 @@ def _triggers(frame: Frame) -> tuple[str]:
     return ("__start__" if frame.tag == FLOW else "__pregel_push",)
 
 
-def _plain(interrupts: Sequence[Interrupt]) -> tuple[dict[str, Any], ...]:
+def plain_interrupts(interrupts: Sequence[Interrupt]) -> tuple[dict[str, Any], ...]:
     return tuple(
         {"value": each.value, "id": each.id, "response_schema": each.response_schema}
         for each in interrupts

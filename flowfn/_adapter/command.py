@@ -1,10 +1,11 @@
-"""`Command`, as the input that resumes a run."""
+"""`Command`, which resumes a run or steers a graph, and `Send`."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Generic, TypeVar
 
 from flowfn._api.inside import NOTHING
 from flowfn._engine.answers import Answer
@@ -13,11 +14,31 @@ from flowfn._model.errors import UnknownThread, UsageError
 _INTERRUPT_ID = re.compile("[0-9a-f]{32}")
 
 
+N = TypeVar("N")
+
+
+@dataclass(frozen=True)
+class Send:
+    """Call a node in the next superstep, with `arg` in place of the state."""
+
+    node: str
+    arg: Any
+
+
 @dataclass(frozen=True, kw_only=True)
-class Command:
-    """Pass `Command(resume=answer)` to `invoke`. Answer several interrupts with a dict by id."""
+class Command(Generic[N]):
+    """Pass `Command(resume=answer)` to `invoke`. Answer several interrupts with a dict by id.
+
+    A graph's node returns one to both `update` the state and `goto` other nodes: those of its own
+    graph, or with `graph=Command.PARENT`, those of the graph that called it.
+    """
+
+    PARENT: ClassVar[str] = "__parent__"
 
     resume: Any = NOTHING
+    update: Any = None
+    goto: Send | N | Sequence[Send | N] = ()
+    graph: str | None = None
 
 
 class EmptyInputError(UsageError, UnknownThread):
@@ -26,14 +47,24 @@ class EmptyInputError(UsageError, UnknownThread):
 
 def is_command(given: object) -> bool:
     """LangGraph's own counts, or an import that was left behind would begin a new run."""
-    kind = type(given)
-    is_langgraphs = (kind.__module__, kind.__name__) == ("langgraph.types", "Command")
-    return is_langgraphs or isinstance(given, Command)
+    return isinstance(given, Command) or is_langgraphs(given, "Command")
 
 
-def answers_in(command: Command) -> list[Answer]:
+def is_send(given: object) -> bool:
+    return isinstance(given, Send) or is_langgraphs(given, "Send")
+
+
+def is_langgraphs(given: object, name: str) -> bool:
+    return type(given).__name__ == name and type(given).__module__ == "langgraph.types"
+
+
+def edits_state(given: Any) -> bool:
+    return is_command(given) and (given.update is not None or bool(given.goto))
+
+
+def answers_in(command: Command[Any]) -> list[Answer]:
     resume = command.resume
-    if resume is NOTHING:
+    if resume is NOTHING or (resume is None and is_langgraphs(command, "Command")):
         return []
     if isinstance(resume, dict) and resume and all(map(_is_interrupt_id, resume)):
         return [Answer(value, to) for to, value in resume.items()]

@@ -1,31 +1,39 @@
 """A flow that is called in a node of a real LangGraph graph.
 
 It runs on a thread of its own, named after that execution of the node. Its questions are asked
-again with LangGraph's `interrupt`, which hands back answers by their position in the node.
+again with LangGraph's `interrupt`, which hands back answers by their position in the node. So
+the run notes which question was shown at each position, and an answer goes to that one or to none.
 """
 
 from __future__ import annotations
 
 import itertools
+import json
 import sys
+import threading
 from collections import Counter
-from contextvars import ContextVar
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from flowfn._adapter.brake import Brake
+from flowfn._adapter.chunks import Narration
 from flowfn._adapter.langchain import Token
 from flowfn._adapter.request import Config, thread_of
 from flowfn._api.operations import Operations
 from flowfn._api.program import INJECTED
 from flowfn._api.resources import Resources
 from flowfn._codec.fingerprint import fingerprint
+from flowfn._engine import runs
 from flowfn._engine.answers import Answer
 from flowfn._engine.execution import Arguments
 from flowfn._engine.host import Host
 from flowfn._engine.scope import current_scope
 from flowfn._engine.spec import Settings
-from flowfn._model.errors import InterruptClosed, InvalidAnswer
+from flowfn._model.errors import InterruptClosed, InvalidAnswer, RunPaused, UsageError
 from flowfn._model.events import Event
 from flowfn._model.outcome import Interrupt, Outcome
 from flowfn._model.records import Run
@@ -34,10 +42,26 @@ from flowfn._savers.tables import Tables
 if TYPE_CHECKING:
     from flowfn._adapter.flow import Flow
 
-_ANSWERER = "LangGraph, answer "
+_ANSWERER = "LangGraph"
 
-_calls: ContextVar[tuple[object, Counter[bytes]] | None] = ContextVar("flowfn_calls", default=None)
-"""The calls of flows so far in this execution of a node."""
+
+@dataclass(eq=False)
+class _Call:
+    number: int
+    """How many equal calls the node has made, with this one."""
+    overlaps: bool = False
+
+
+@dataclass
+class _Execution:
+    """The calls of flows in one try of a node, from any of its threads and coroutines."""
+
+    counts: Counter[bytes] = field(default_factory=Counter)
+    under_way: list[_Call] = field(default_factory=list)
+
+
+_executions: WeakKeyDictionary[object, dict[int, _Execution]] = WeakKeyDictionary()
+_lock = threading.Lock()
 
 
 def enclosing_node(flow: Flow[..., Any, Any], given: Config) -> Node | None:
@@ -76,55 +100,103 @@ class Node:
             outcome = await flow._run_unstored(host, arguments, settings, None, brake.attach)
             if outcome.interrupts:
                 _ask(outcome.interrupts[0])
-            return outcome
-        thread = self._thread_for(flow, arguments)
-        do = flow._operations(thread, settings=settings, on_attempt=brake.attach)
-        return await _converse(host, do, await do.run(host, arguments))
+        else:
+            digest = flow._program.identify(flow._receiver, arguments).digest + flow.name.encode()
+            with self._calling(digest) as call:
+                thread = self._thread_for(digest, call)
+                do = flow._operations(thread, settings=settings, on_attempt=brake.attach)
+                outcome = await _converse(host, do, call, await do.run(host, arguments))
+        if outcome.status in ("paused", "sleeping"):  # The graph must not go on without its value.
+            raise RunPaused(
+                f"{flow.__name__} waits for a time or a message, which its LangGraph graph cannot "
+                f"do. When thread {outcome.thread_id!r} can go on, invoke the graph with None.",
+                outcome,
+            )
+        return outcome
 
     def _extended(self, settings: Settings) -> Settings:
         runtime, own = self._runtime, settings.resources or Resources()
 
         def forward(event: Event) -> None:
-            if event.kind == "custom" and not isinstance(event.value, Token):
+            if event.kind == "custom" and not isinstance(event.value, Token | Narration):
                 runtime.stream_writer(event.value)
 
         context = runtime.context if own.context is None else own.context
         resources = Resources(context, runtime.store, config={**self._config, **own.config})
         return replace(settings, resources=resources, listeners=(*settings.listeners, forward))
 
-    def _thread_for(self, flow: Flow[..., Any, Any], arguments: Arguments) -> str:
-        calls = _calls.get()
-        if calls is None or calls[0] is not self._runtime:
-            _calls.set(calls := (self._runtime, Counter()))
-        call = flow._program.identify(flow._receiver, arguments).digest + flow.name.encode()
-        calls[1][call] += 1
-        place = self._config["configurable"]["checkpoint_ns"]
-        digest = fingerprint((place, call, calls[1][call])).hex()[:32]
-        return f"{str(thread_of(self._config))[:200]}|{digest}"
-
-
-async def _converse(host: Host, do: Operations, outcome: Outcome[Any]) -> Outcome[Any]:
-    used = await do.read(host, _answers_used)
-    for _ in range(used):
-        _ask(Interrupt(None))
-    positions = itertools.count(used + 1)
-    while outcome.status == "paused" and outcome.interrupts:
-        question = outcome.interrupts[0]
-        answer = Answer(_ask(question), question.id, f"{_ANSWERER}{next(positions)}")
+    @contextmanager
+    def _calling(self, digest: bytes) -> Iterator[_Call]:
+        # Of all that a node's threads share, only this can be referred to weakly.
+        node = self._config["configurable"]["__pregel_send"]
+        attempt = getattr(self._runtime.execution_info, "node_attempt", 1)
+        with _lock:
+            execution = _executions.setdefault(node, {}).setdefault(attempt, _Execution())
+            execution.counts[digest] += 1
+            execution.under_way.append(call := _Call(execution.counts[digest]))
+            if len(execution.under_way) > 1:
+                execution.under_way[0].overlaps = call.overlaps = True
         try:
-            await do.answer(host, [answer])
-        except InvalidAnswer:
-            continue  # LangGraph keeps that answer for good, so the question is asked anew.
-        except InterruptClosed:
-            pass
-        outcome = await do.resume(host, [])
+            yield call
+        finally:
+            with _lock:
+                execution.under_way.remove(call)
+
+    def _thread_for(self, digest: bytes, call: _Call) -> str:
+        place = self._config["configurable"]["checkpoint_ns"]
+        name = fingerprint((place, digest, call.number)).hex()[:32]
+        return f"{str(thread_of(self._config))[:200]}|{name}"
+
+
+async def _converse(host: Host, do: Operations, call: _Call, outcome: Outcome[Any]) -> Outcome[Any]:
+    from langgraph.errors import GraphInterrupt
+
+    shown: list[str] = await do.read(host, _shown)
+    for position in itertools.count():
+        waiting = outcome.interrupts if outcome.status == "paused" else ()
+        if not waiting and position >= len(shown):
+            break
+        if call.overlaps:
+            raise UsageError(
+                f"{do.address.flow} asks a question while another flow runs in the same LangGraph "
+                "node, so their answers could be swapped. Call them one after another, or give "
+                "each a node of its own."
+            )
+        showing = [*shown[:position], *(question.id for question in waiting[:1])]
+        try:
+            value = _ask(waiting[0] if waiting else Interrupt(None))
+        except GraphInterrupt:
+            # This position has no answer yet, so the one that comes is for what is shown now.
+            await do.write(host, partial(_note_shown, do, showing))
+            if waiting:
+                raise
+            break
+        if position >= len(shown):
+            await do.write(host, partial(_note_shown, do, shown := showing))
+        if any(question.id == shown[position] for question in waiting):
+            outcome = await _answer(host, do, Answer(value, shown[position], _ANSWERER), outcome)
     return outcome
 
 
-async def _answers_used(tables: Tables, run: Run) -> int:
-    answerers = [wait.answered_by or "" for wait in await tables.waits(run.id)]
-    ours = (by.removeprefix(_ANSWERER) for by in answerers if by.startswith(_ANSWERER))
-    return max(map(int, ours), default=0)
+async def _answer(
+    host: Host, do: Operations, answer: Answer, outcome: Outcome[Any]
+) -> Outcome[Any]:
+    try:
+        with suppress(InterruptClosed):
+            await do.answer(host, [answer])
+    except InvalidAnswer:
+        return outcome  # LangGraph keeps that answer for good, so the question is asked anew.
+    return await do.resume(host, [])
+
+
+async def _shown(tables: Tables, run: Run) -> list[str]:
+    return list(json.loads(run.notes or "{}").get("shown", ()))
+
+
+async def _note_shown(do: Operations, ids: list[str], tables: Tables) -> None:
+    run = await runs.lock_existing(tables, do.address)
+    run.notes = json.dumps({**json.loads(run.notes or "{}"), "shown": ids})
+    await tables.update_run(run)
 
 
 def _ask(question: Interrupt) -> Any:

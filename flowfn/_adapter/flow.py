@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar,
 from flowfn._adapter import batches
 from flowfn._adapter.brake import Brake
 from flowfn._adapter.chunks import INTERRUPT, Translator
+from flowfn._adapter.command import edits_state
 from flowfn._adapter.embedding import enclosing_node
 from flowfn._adapter.invocation import WAITING, Invocation
 from flowfn._adapter.nested import InnerCall, is_nested
@@ -140,6 +141,7 @@ class Flow(StateMethods[P, T, R]):
     # What a subclass with other inputs, outputs or chunks overrides
 
     _translator: type[Translator] = Translator
+    _invocation: type[Invocation] = Invocation
 
     def _arguments(self, input: Any) -> Arguments:
         return (input,), {}
@@ -157,6 +159,11 @@ class Flow(StateMethods[P, T, R]):
             raise UsageError(
                 f"{self.__name__} is a function, with no nodes to stop before or after. Call "
                 "interrupt() in it, where it is to wait."
+            )
+        if edits_state(request.input):
+            raise UsageError(
+                f"{self.__name__} is a function, with no state to update and no nodes to go to. "
+                "Pass Command(resume=...) alone."
             )
 
     # The rest
@@ -187,7 +194,7 @@ class Flow(StateMethods[P, T, R]):
     async def _invoke(self, host: Host, request: Request) -> Any:
         if is_nested(self, request):
             return self._output(request, await InnerCall(self, request).run(host))
-        invocation = Invocation(self, request)
+        invocation = self._invocation(self, request)
         if request.printed:
             invocation.listen(self._translator_for(request, lambda chunk: None), lambda: None)
         return self._result(request, await invocation.run(host))

@@ -155,7 +155,7 @@ class Invocation:
         assert translator is not None
         translator.open(task_id(taken.run), step_of(taken.run, 0) + 1)
         resumes = not taken.is_new and "values" in translator.wanted
-        if resumes or _wants_checkpoints(translator):
+        if resumes or translator.wants_checkpoints:
             snapshot = (await self.flow._snapshots_of(host, do, taken.run.id))[-1]
             if resumes:
                 translator.on_resume(snapshot.values)
@@ -168,17 +168,13 @@ class Invocation:
             translator.on_resume(outcome.value)
         else:
             translator.close(outcome.value)
-        if _wants_checkpoints(translator):
+        if translator.wants_checkpoints:
 
             async def find(tables: Any, current: Run) -> Run:
                 return self._run if self._run and self._run.uid == outcome.run_id else current
 
             run = await do.read(host, find)
             translator.on_checkpoint((await self.flow._snapshots_of(host, do, run.id))[-1])
-
-
-def _wants_checkpoints(translator: Translator) -> bool:
-    return not translator.wanted.isdisjoint(("checkpoints", "debug"))
 
 
 @dataclass(frozen=True, kw_only=True)

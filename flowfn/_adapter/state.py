@@ -111,13 +111,19 @@ class StateMethods(BaseFlow[P, T, R]):
         """A subclass with checkpoints inside its runs overrides this and `_update_state`."""
         return await of_flow(tables, do, run)
 
+    def _present(
+        self, do: Operations, found: Linked, *, subgraphs: bool, is_newest: bool
+    ) -> StateSnapshot:
+        return present(do, found, subgraphs=subgraphs)
+
     async def _get_state(self, host: Host, config: Config, subgraphs: bool) -> StateSnapshot:
         do, settings = self._on_thread(config), configurable(config)
         namespace, wanted = settings.get("checkpoint_ns") or "", wanted_checkpoint(config)
+        expands = subgraphs or bool(namespace)
         if namespace:
             wanted = settings.get("checkpoint_map", {}).get("")
         for found in await Pages(do, self._checkpoints, wanted, limit=1).next(host):
-            whole = present(do, found, subgraphs=subgraphs or bool(namespace))
+            whole = self._present(do, found, subgraphs=expands, is_newest=wanted is None)
             if state := inner_state(whole, namespace):
                 return state
         asked = {**config, "configurable": {**settings, "thread_id": do.address.thread}}

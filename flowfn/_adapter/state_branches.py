@@ -55,7 +55,7 @@ async def travel(
 
     async def transaction(tables: Tables) -> Any:
         current = await runs.lock_existing(tables, operations.address)
-        branch = await _Branch.at(tables, operations, config, supply, current)
+        branch = await Branch.at(tables, operations, config, supply, current)
         assert branch.base is not None
         is_newest = branch.base.id == (await supply(tables, operations, current))[-1].id
         is_edit = branch.base.source in ("update", "fork")
@@ -87,13 +87,13 @@ async def update(
 
     async def transaction(tables: Tables) -> Run:
         current = runs.check_flow(operations.address, await tables.lock(operations.address.thread))
-        branch = await _Branch.at(tables, operations, config, supply, current)
+        branch = await Branch.at(tables, operations, config, supply, current)
         return await branch.add_done("update", result, summary)
 
     return await operations.write(host, transaction)
 
 
-class _Branch:
+class Branch:
     def __init__(
         self, tables: Tables, operations: Operations, config: Config, base: Checkpoint | None
     ) -> None:
@@ -103,7 +103,7 @@ class _Branch:
     @classmethod
     async def at(
         cls, tables: Tables, do: Operations, config: Config, supply: Supplier, current: Run | None
-    ) -> _Branch:
+    ) -> Branch:
         wanted, settings = wanted_checkpoint(config), configurable(config)
         if settings.get("checkpoint_ns"):
             raise UsageError(
@@ -124,7 +124,8 @@ class _Branch:
         if base is not None:
             parent = base.run.id if base.cut is None else base.run.parent
             depth = base.step + 2 - position
-        notes = notes_of(self._config, Origin(new.uid, source, base.id if base else None))
+        origin = Origin(new.uid, source, base.id if base else None, position)
+        notes = notes_of(self._config, origin)
         address = self._operations.address
         return await runs.add_branch(
             self._tables, address, replace(new, notes=notes), parent, depth
@@ -152,7 +153,7 @@ class _Branch:
                 f"Thread {do.address.thread!r} had no interrupt waiting at checkpoint {base.id}, "
                 "so this answer was not used. Choose a checkpoint that has `interrupts`."
             )
-        run = await self.add(await history.again(tables, base.run), "fork")
+        run = await self.add(await history.again(tables, base.run), "fork", base.position)
         ids = await history.branch_to_ask(tables, base.run, run, base.questions)
         moved = [each._replace(to=ids.get(each.to or "", each.to)) for each in given]
         await answers.answer(tables, do.address, do.checkpointer._codec, moved)

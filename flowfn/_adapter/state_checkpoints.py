@@ -50,7 +50,7 @@ class Checkpoint:
 
 
 Supplier = Callable[[Tables, Operations, Run], Awaitable[list[Checkpoint]]]
-"""Gives a run's checkpoints, oldest first. There is at least one."""
+"""Gives a run's checkpoints, oldest first. A thread's current run has at least one."""
 
 
 def checkpoint_id(run: Run, position: int) -> str:
@@ -92,6 +92,8 @@ class Origin(NamedTuple):
     """The run's own. Its notes pass to its continuations and copies, but its origin does not."""
     source: str
     parent: str | None
+    position: int = 0
+    """That of the run's first checkpoint. Any before it are copies of its source's."""
 
 
 def notes_of(config: Config, origin: Origin | None = None) -> str | None:
@@ -112,8 +114,12 @@ def origin_of(run: Run) -> Origin | None:
 
 
 def metadata_of(checkpoint: Checkpoint) -> dict[str, Any]:
-    own = {"source": checkpoint.source, "step": checkpoint.step, "parents": {}}
-    return {**own, **json.loads(checkpoint.run.notes or "{}").get("metadata", {}), **own}
+    return run_metadata(checkpoint.run, checkpoint.source, checkpoint.step)
+
+
+def run_metadata(run: Run, source: str, step: int) -> dict[str, Any]:
+    own = {"source": source, "step": step, "parents": {}}
+    return {**own, **json.loads(run.notes or "{}").get("metadata", {}), **own}
 
 
 async def find(

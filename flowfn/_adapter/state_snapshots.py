@@ -49,7 +49,8 @@ async def linked(
     if origin := origin_of(run):
         parent = origin.parent
     elif earlier := await tables.runs_before(run, 1):
-        parent = (await supply(tables, operations, earlier[0]))[-1].id
+        before = await supply(tables, operations, earlier[0])
+        parent = before[-1].id if before else None
     return list(map(Linked, own, [parent, *(each.id for each in own)]))
 
 

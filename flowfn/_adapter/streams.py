@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from flowfn._adapter.background import in_background, wait_after_abort
 from flowfn._adapter.channel import END, Channel
-from flowfn._adapter.invocation import Invocation
 from flowfn._adapter.nested import InnerCall, is_nested, result_of
 from flowfn._adapter.request import Request
 from flowfn._concurrency.signal import Signal, run_now
@@ -63,7 +62,7 @@ class _RunFeed(_Feed):
     def __init__(self, flow: Flow[..., Any, Any], request: Request, host: Host) -> None:
         super().__init__(flow, request, host)
         self._is_aborted = False
-        self._invocation = Invocation(flow, request)
+        self._invocation = flow._invocation(flow, request)
         self._invocation.listen(self.translator, self.channel.wait_for_room)
         self._ended = in_background(host, self._invocation.run)
         self._ended.on_set(self.channel.end)

@@ -1,0 +1,47 @@
+"""Graphs of nodes over a shared state. A compiled graph is a flow, and its nodes are steps."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from flowfn._adapter.command import Command, Send
+from flowfn.graph._builder import StateGraph
+from flowfn.graph._compiled import CompiledStateGraph
+from flowfn.graph._errors import GraphRecursionError, InvalidGraphError, InvalidUpdateError
+from flowfn.graph._frontier import END, START
+from flowfn.graph._messages import (
+    REMOVE_ALL_MESSAGES,
+    MessagesState,
+    add_messages,
+    langchain_messages,
+)
+from flowfn.graph._schema import IsLastStep, Overwrite, RemainingSteps
+
+if TYPE_CHECKING:
+    from langchain_core.messages import RemoveMessage as RemoveMessage
+
+# `RemoveMessage` is left out, or `import *` would need LangChain.
+__all__ = [
+    "END",
+    "REMOVE_ALL_MESSAGES",
+    "START",
+    "Command",
+    "CompiledStateGraph",
+    "GraphRecursionError",
+    "InvalidGraphError",
+    "InvalidUpdateError",
+    "IsLastStep",
+    "MessagesState",
+    "Overwrite",
+    "RemainingSteps",
+    "Send",
+    "StateGraph",
+    "add_messages",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "RemoveMessage":
+            return langchain_messages().RemoveMessage
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

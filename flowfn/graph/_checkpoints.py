@@ -1,0 +1,220 @@
+"""A graph's checkpoints: one before each superstep, and one at the end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from uuid import UUID
+
+from flowfn._adapter.state_checkpoints import Checkpoint, Origin, interrupts, origin_of, step_of
+from flowfn._adapter.state_snapshots import config_of
+from flowfn._adapter.state_types import PregelTask, StateSnapshot
+from flowfn._api.operations import Operations
+from flowfn._engine.execution import INPUT, RESULT
+from flowfn._engine.history import History, Question
+from flowfn._engine.journal import Entry, detail_of
+from flowfn._engine.runs import NO_CALL
+from flowfn._model import records
+from flowfn._model.errors import SerializationError
+from flowfn._model.outcome import Interrupt, to_datetime
+from flowfn._model.records import Record, Result, Run, Wait
+from flowfn._savers.tables import Tables
+from flowfn.graph._frontier import NO_SEND, START, Frontier, Task, from_saved
+from flowfn.graph._nodes import path_of
+from flowfn.graph._plan import Plan
+from flowfn.graph._positions import BREAKPOINT
+from flowfn.graph._schema import Values
+from flowfn.graph._trace import Stage, Trace
+
+# The notes that a run's loop leaves in its journal.
+LAST_STEP = "last_step"
+STUCK = "stuck"  # The position of a superstep whose updates could not be merged.
+
+
+def questions_among(asked: Iterable[Interrupt]) -> tuple[Interrupt, ...]:
+    """In LangGraph's dialect, a breakpoint is not listed as an interrupt."""
+    return tuple(each for each in asked if each.key != BREAKPOINT)
+
+
+def source_of(origin: Origin | None, position: int, takes_input: bool) -> str:
+    if origin is not None and position == origin.position:
+        return origin.source
+    return "input" if takes_input else "loop"
+
+
+async def first_step(tables: Tables, run: Run) -> int:
+    if origin_of(run) is None and run.parent is not None:
+        after = max(await tables.last_seq(run.parent) - 1, 0)
+        for record in await tables.records(run.parent, after=after, values=False):
+            if record.kind == records.NOTED and LAST_STEP in (notes := detail_of(record)):
+                return int(notes[LAST_STEP]) + 1
+    return step_of(run, 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphCheckpoint(Checkpoint):
+    view: View
+    stage: Stage
+
+
+async def of_graph(plan: Plan, tables: Tables, do: Operations, run: Run) -> list[Checkpoint]:
+    """A run that only hands a state on to a branch has none."""
+    if run.call == NO_CALL:
+        return []
+    view = await View.of(plan, tables, do, run)
+    origin, first, found = origin_of(run), await first_step(tables, run), list[Checkpoint]()
+    for stage in view.trace.stages[origin.position if origin else 0 :]:
+        source = source_of(origin, stage.position, START in stage.frontier.nodes)
+        asked = _latest([each for task in stage.entries for each in view.asked(stage, task)])
+        place = run, stage.position, first + stage.position, source, stage.at, 0
+        found.append(
+            GraphCheckpoint(*place, partial(view.load, stage), asked, view=view, stage=stage)
+        )
+    return found
+
+
+@dataclass
+class View:
+    """A trace, in the shapes of snapshots."""
+
+    do: Operations
+    trace: Trace
+    waits: Sequence[Wait]
+    input: Any = None
+    result: Result | None = None
+    namespace: str = ""
+
+    @classmethod
+    async def of(cls, plan: Plan, tables: Tables, do: Operations, run: Run) -> View:
+        codec = do.checkpointer._codec
+
+        def load(record: Record) -> Any:
+            try:
+                return codec.load(record.value or b"", record.step)
+            except SerializationError as error:
+                raise SerializationError(f"Thread {run.thread!r}, an update: {error}.") from error
+
+        before = None if run.parent is None else await tables.result(run.parent)
+        values, frontier = from_saved(before and codec.load(before.saved or before.value, RESULT))
+        stored = await tables.input(run.id)
+        args, kwargs = ([{}], {}) if stored is None else codec.load(stored, INPUT)
+        input = args[0] if args else kwargs["input"]
+        first = Stage(0, frontier if input is None else frontier.restarted(), run.created)
+        history = History(run, await tables.records(run.id, after=0))
+        trace = Trace(plan, history, records.ROOT, load, values, first)
+        result = await tables.result(run.id) if run.status == "done" else None
+        last = trace.stages[-1]
+        is_untouched = not (last.entries or last.has_stopped or last.commands)
+        if result is not None and last.keys:  # It is a copy without a journal.
+            trace.stages.append(Stage(last.position + 1, Frontier(), run.updated))
+        elif not result and is_untouched and history.journal.notes.get(STUCK) == last.position - 1:
+            trace.stages.pop()
+        return cls(do, trace, await tables.waits(run.id), input, result)
+
+    def state(self, stage: Stage) -> tuple[Values, Frontier]:
+        if self.result is None or stage is not self.trace.stages[-1]:
+            return self.trace.values_at(stage.position), stage.frontier
+        saved = self.do.checkpointer._codec.load(self.result.saved or self.result.value, RESULT)
+        return {**self.trace.plan.keys.initial(), **from_saved(saved)[0]}, stage.frontier
+
+    def load(self, stage: Stage) -> tuple[Any, tuple[PregelTask, ...]]:
+        tasks = tuple(self._task(stage, task) for task in self._listed(stage))
+        return self.trace.plan.shown(self.state(stage)[0]), tasks
+
+    def _listed(self, stage: Stage) -> list[Task]:
+        places = {name: place for place, name in enumerate(self.trace.plan.nodes)}
+        return sorted(stage.keys, key=lambda t: places.get(t.node, 0) if t.send == NO_SEND else -1)
+
+    def asked(self, stage: Stage, task: Task) -> tuple[Question, ...]:
+        """What a task waits for. If the run has gone on: what it last waited for."""
+        history, found = self.trace.history, []
+        is_waiting = history.run.current and stage is self.trace.stages[-1]
+        keys = {entry.first.step for entry in stage.entries.get(task, ())}
+        for wait in self.waits if keys else ():
+            entry = history.entries.get(wait.step)
+            is_question = wait.kind == "interrupt" and wait.key != BREAKPOINT
+            if entry and is_question and wait.id == history.journal.step_id(wait.step):
+                within = tuple(outer.first for outer in history.ancestors(entry))[::-1]
+                if any(r.step in keys for r in within) and (wait.state == "open" or not is_waiting):
+                    found.append(Question(wait, within, entry.end.seq if entry.end else _NEVER))
+        return _latest(found)
+
+    def _task(self, stage: Stage, task: Task) -> PregelTask:
+        plan, history = self.trace.plan, self.trace.history
+        id, record = history.journal.step_id(stage.keys[task]), stage.records.get(task)
+        result = None if record is None else plan.result(record)
+        asked = interrupts(self.do, history.run, self.asked(stage, task))
+        state = None
+        if task.node in plan.nodes and plan.nodes[task.node].subgraph is not None:
+            state = config_of(history.run.thread, None, self._namespace(task.node, id))
+        error = next(filter(None, map(self._error, stage.entries.get(task, ()))), None)
+        return PregelTask(id, task.node, path_of(task), error, asked, state, result)
+
+    def _namespace(self, node: str, id: str) -> str:
+        return f"{self.namespace}|{node}:{id}".removeprefix("|")
+
+    def _error(self, entry: Entry) -> str | None:
+        last = self.trace.history.ending(entry)
+        if last is None or last.kind != records.FAILED:
+            return None
+        try:
+            return repr(self.do.checkpointer._codec.load_error(last.value or b"", last.step))
+        except SerializationError:
+            return last.preview
+
+    def as_it_stands(self, stage: Stage, snapshot: StateSnapshot) -> StateSnapshot:
+        """With the updates of the tasks that have finished, which are then no longer next."""
+        left = tuple(task.node for task in self._listed(stage) if task not in stage.records)
+        if not (stage.records and left):
+            return snapshot
+        values = self.trace.plan.keys.preview(self.state(stage)[0], stage.written)
+        return snapshot._replace(values=self.trace.plan.shown(values), next=left)
+
+    def with_subgraphs(self, stage: Stage, snapshot: StateSnapshot) -> StateSnapshot:
+        pairs = zip(self._listed(stage), snapshot.tasks, strict=True)
+        tasks = (
+            shown._replace(state=self._inner(stage, task, shown, snapshot) or shown.state)
+            for task, shown in pairs
+        )
+        return snapshot._replace(tasks=tuple(tasks))
+
+    def _inner(
+        self, stage: Stage, task: Task, shown: PregelTask, outer: StateSnapshot
+    ) -> StateSnapshot | None:
+        node, history = self.trace.plan.nodes.get(task.node), self.trace.history
+        if node is None or (graph := node.subgraph) is None:
+            return None
+        called = history.journal.scopes.get(stage.keys[task], {}).values()
+        calls = [entry.first for entry in called if entry.first.name == graph.name]
+        if not calls:
+            return None
+        first = Stage(0, Frontier().restarted(), calls[-1].at)
+        trace = Trace(graph._plan, history, calls[-1].step, self.trace.load, {}, first)
+        view = View(self.do, trace, self.waits, namespace=self._namespace(task.node, shown.id))
+        return view._newest(outer)
+
+    def _newest(self, outer: StateSnapshot) -> StateSnapshot:
+        """A subgraph has no runs of its own, so its ids are made from its caller's."""
+        stage, above = self.trace.stages[-1], outer.config["configurable"]
+        parents = above.get("checkpoint_map") or {"": above["checkpoint_id"]}
+        id = str(UUID(int=UUID(above["checkpoint_id"]).int ^ (stage.position + 1)))
+        config = config_of(above["thread_id"], id, self.namespace)
+        config["configurable"]["checkpoint_map"] = {**parents, self.namespace: id}
+        source = source_of(None, stage.position, START in stage.frontier.nodes)
+        metadata = {"source": source, "step": stage.position - 1, "parents": parents}
+        values, tasks = self.load(stage)
+        names, asked = tuple(t.name for t in tasks), tuple(i for t in tasks for i in t.interrupts)
+        at = to_datetime(stage.at).isoformat()
+        snapshot = StateSnapshot(values, names, config, metadata, at, None, tasks, asked)
+        return self.with_subgraphs(stage, self.as_it_stands(stage, snapshot))
+
+
+_NEVER = float("inf")
+
+
+def _latest(asked: Sequence[Question]) -> tuple[Question, ...]:
+    """Those that were open together with the last one."""
+    last = max((each.wait.began for each in asked), default=0)
+    return tuple(each for each in asked if each.answered_at > last)

@@ -1,0 +1,172 @@
+"""A compiled graph: a flow whose body is the superstep loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from flowfn._adapter.chunks import GRAPH, INTERRUPT
+from flowfn._adapter.flow import Flow, GraphOutput
+from flowfn._adapter.nested import is_nested
+from flowfn._adapter.request import Config, Request, RunOptions, StreamMode
+from flowfn._adapter.state_checkpoints import Checkpoint
+from flowfn._adapter.state_snapshots import Linked, config_of, linked, present
+from flowfn._adapter.state_types import StateSnapshot
+from flowfn._api import steps
+from flowfn._api.caching import clear_cache
+from flowfn._api.flow import FlowOptions
+from flowfn._api.operations import Operations
+from flowfn._concurrency.signal import run_now
+from flowfn._engine.host import Host
+from flowfn._hosts.calling import awaiting, blocking
+from flowfn._model.errors import UsageError
+from flowfn._model.outcome import Interrupt
+from flowfn._model.records import Run
+from flowfn._savers.tables import Tables
+from flowfn.graph._branches import Base
+from flowfn.graph._checkpoints import GraphCheckpoint, of_graph, questions_among
+from flowfn.graph._drawing import draw
+from flowfn.graph._errors import InvalidGraphError
+from flowfn.graph._frontier import START
+from flowfn.graph._invocation import GraphInvocation, GraphRequest, GraphTranslator
+from flowfn.graph._loop import Breakpoints, Loop, Visit
+from flowfn.graph._nodes import NodeSteps
+from flowfn.graph._plan import Node, Plan
+from flowfn.graph._updating import update
+
+if TYPE_CHECKING:
+    from flowfn._api.drawing import Graph
+    from flowfn.graph._builder import StateGraph
+
+Names = str | Sequence[str] | None
+
+
+class CompiledStateGraph(Flow[[Any], Any, Any]):
+    """What `StateGraph.compile` returns: a flow that takes an update, and returns the state.
+
+    On a thread, each run goes on from the state of the last. A breakpoint pauses the run with an
+    interrupt, which `invoke(None, config)` or any answer passes.
+    """
+
+    _translator = GraphTranslator
+    _invocation = GraphInvocation
+
+    def __init__(
+        self, builder: StateGraph, plan: Plan, before: Names, after: Names, options: FlowOptions
+    ) -> None:
+        self.builder, self._plan = builder, plan
+        self._stops = [_checked(plan, before), _checked(plan, after)]
+        self._steps = {name: NodeSteps(plan, node) for name, node in plan.nodes.items()}
+        body = _body(plan, self._steps, self._stops)
+        body.__name__ = body.__qualname__ = options["name"] or ""
+        super().__init__(body, partial(_recompiled, builder, plan, before, after, options), options)
+        self._program.spec = replace(self._program.spec, tag=GRAPH)
+
+    @property
+    def nodes(self) -> dict[str, Node]:
+        return dict(self._plan.nodes)
+
+    def get_graph(self, config: Config | None = None, *, xray: int | bool = False) -> Graph:
+        """Its nodes and edges. `xray` opens subgraphs: all of them, or so many levels."""
+        return draw(self._plan, self._stops, xray)
+
+    def clear_cache(self, nodes: Sequence[str] | None = None) -> None:
+        """Forget the cached results of these nodes, or of all."""
+        blocking(self._clear_cache, nodes)
+
+    async def aclear_cache(self, nodes: Sequence[str] | None = None) -> None:
+        await awaiting(self._clear_cache, nodes)
+
+    async def _clear_cache(self, host: Host, nodes: Sequence[str] | None) -> None:
+        for name in _checked(self._plan, "*" if nodes is None else nodes):
+            spec = self._steps[name].spec(routes=False, is_alone=False, has_async_caller=False)
+            await clear_cache(host, self.cache, spec)
+
+    def _bind(self, instance: object) -> CompiledStateGraph:
+        return self
+
+    # Inputs and outputs
+
+    def _check(self, request: Request) -> None:
+        """A graph takes every option."""
+
+    def _request(
+        self, taker: str, input: Any, config: Config | None, options: RunOptions, mode: StreamMode
+    ) -> Request:
+        request, visit = super()._request(taker, input, config, options, mode), Visit()
+        given = options.get("interrupt_before"), options.get("interrupt_after")
+        if any(given):
+            if is_nested(self, request):
+                raise UsageError("Give a subgraph its breakpoints in compile(), not in the call.")
+            pairs = zip(given, self._stops, strict=True)
+            visit.breakpoints = [_checked(self._plan, names) or own for names, own in pairs]
+        return GraphRequest(**vars(request), visit=visit)
+
+    def _output(
+        self, request: Request, value: Any, interrupts: Sequence[Interrupt] | None = None
+    ) -> Any:
+        assert isinstance(request, GraphRequest)
+        asked, loop = questions_among(interrupts or ()), request.visit.loop
+        if interrupts is not None:
+            value = self._plan.output.plain(loop.with_finished() if loop else {})
+        if request.is_v2:
+            return GraphOutput(self._plan.output.typed(value), asked)
+        if not asked:
+            return value
+        return {**(value if isinstance(value, dict) else {}), INTERRUPT: list(asked)}
+
+    # State
+
+    async def _checkpoints(self, tables: Tables, do: Operations, run: Run) -> list[Checkpoint]:
+        return await of_graph(self._plan, tables, do, run)
+
+    async def _parent_of(self, tables: Tables, do: Operations, run: Run) -> str | None:
+        return (await linked(tables, do, self._checkpoints, run))[0].parent
+
+    def _present(
+        self, do: Operations, found: Linked, *, subgraphs: bool, is_newest: bool
+    ) -> StateSnapshot:
+        checkpoint, snapshot = found.checkpoint, present(do, found, subgraphs=subgraphs)
+        assert isinstance(checkpoint, GraphCheckpoint)
+        view, stage = checkpoint.view, checkpoint.stage
+        if is_newest:
+            snapshot = view.as_it_stands(stage, snapshot)
+        return view.with_subgraphs(stage, snapshot) if subgraphs else snapshot
+
+    def _base(self, do: Operations, config: Config) -> Base:
+        return Base(self._plan, do, config, self._checkpoints)
+
+    async def _update_state(
+        self, host: Host, config: Config, values: Any, as_node: str | None
+    ) -> dict[str, Any]:
+        do = self._on_thread(config)
+        base = await self._base(do, config).read(host)
+        id = await update(host, base, self._steps, self.store, values, as_node)
+        return config_of(do.address.thread, id)
+
+
+def _body(plan: Plan, nodes: dict[str, NodeSteps], stops: Breakpoints) -> Callable[[Any], Any]:
+    async def on_loop(input: Any) -> Any:
+        return await Loop(plan, nodes, stops, steps.flow_scope("A graph")).run(input)
+
+    def on_thread(input: Any) -> Any:
+        return run_now(on_loop(input))
+
+    return on_loop if plan.is_async else on_thread
+
+
+def _recompiled(*arguments: Any) -> CompiledStateGraph:
+    """Unpickles one. The last argument is the old body."""
+    return CompiledStateGraph(*arguments[:-1])
+
+
+def _checked(plan: Plan, names: Names) -> list[str]:
+    if names == "*":
+        return [name for name in plan.nodes if name != START]
+    listed = [names] if isinstance(names, str) else list(names or ())
+    for name in listed:
+        if name not in plan.nodes:
+            raise InvalidGraphError(f"There is no node {name!r}. {plan.hint()}")
+    return listed

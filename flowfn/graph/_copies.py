@@ -1,0 +1,68 @@
+"""Copies of the state. Replay could not repeat a change that a node made to the original."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Container, Mapping
+from contextlib import suppress
+from typing import Any
+
+from flowfn._codec.fingerprint import fingerprint
+from flowfn._engine.claims import warn
+
+_ATOMS = frozenset({str, int, float, bool, bytes, type(None)})
+
+
+def isolated(value: Any) -> Any:
+    """A deep copy, and for plain data and messages a much quicker one than `deepcopy` makes."""
+    try:
+        return _copy(value)
+    except RecursionError:
+        return copy.deepcopy(value)
+
+
+def _copy(value: Any) -> Any:
+    kind = type(value)
+    if kind in _ATOMS:
+        return value
+    if kind is dict:
+        return {k: v if type(v) in _ATOMS else _copy(v) for k, v in value.items()} if value else {}
+    if kind is list:
+        return [v if type(v) in _ATOMS else _copy(v) for v in value] if value else []
+    if kind is tuple:
+        return tuple(map(_copy, value))
+    if hasattr(kind, "__pydantic_fields__") and _is_plain_model(value):
+        twin, put = object.__new__(kind), object.__setattr__
+        put(twin, "__dict__", _copy(value.__dict__))
+        put(twin, "__pydantic_extra__", _copy(value.__pydantic_extra__))
+        put(twin, "__pydantic_fields_set__", set(value.__pydantic_fields_set__))
+        put(twin, "__pydantic_private__", None)
+        return twin
+    try:
+        return copy.deepcopy(value)
+    except Exception:  # It cannot be stored either, and that has the better error.
+        return value
+
+
+def _is_plain_model(value: Any) -> bool:
+    return (
+        getattr(value, "__pydantic_private__", True) is None and not value.__pydantic_root_model__
+    )
+
+
+def warn_of_lost_changes(
+    who: str, state: Mapping[str, Any], lent: Mapping[str, Any], returned: Container[str]
+) -> None:
+    for key, value in lent.items():
+        if key not in returned and _differs(state[key], value):
+            warn(
+                f"{who} changed {key!r} in place. That was a copy, as replay could not repeat the "
+                f"change, so the state is as it was. Have a node return {{{key!r}: ...}}."
+            )
+
+
+def _differs(original: Any, lent: Any) -> bool:
+    with suppress(Exception):  # Arrays have no plain answer to this.
+        if original is lent or original == lent:
+            return False
+    return fingerprint(original) != fingerprint(lent)

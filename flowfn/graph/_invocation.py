@@ -1,0 +1,141 @@
+"""`invoke` and `stream` on a graph's thread: what each kind of input means there."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from flowfn._adapter.chunks import GRAPH, Translator
+from flowfn._adapter.command import EmptyInputError, answers_in, edits_state, is_command
+from flowfn._adapter.invocation import Invocation
+from flowfn._adapter.request import Request
+from flowfn._adapter.state_checkpoints import configurable, task_id, wanted_checkpoint
+from flowfn._api.operations import Operations
+from flowfn._engine.answers import Answer
+from flowfn._engine.host import Host
+from flowfn._engine.runs import Taken
+from flowfn._engine.spec import Settings
+from flowfn._model.errors import UsageError
+from flowfn._model.outcome import Outcome
+from flowfn._model.records import Run
+from flowfn._savers.tables import Tables
+from flowfn.graph._branches import Base
+from flowfn.graph._checkpoints import questions_among
+from flowfn.graph._copies import isolated
+from flowfn.graph._frontier import START, NodeRecord
+from flowfn.graph._loop import Visit, VisitResources
+from flowfn.graph._positions import BREAKPOINT, EDIT
+
+if TYPE_CHECKING:
+    from flowfn.graph._compiled import CompiledStateGraph
+
+
+class GraphTranslator(Translator):
+    root_tag = GRAPH
+
+
+@dataclass(frozen=True)
+class GraphRequest(Request):
+    visit: Visit = field(default_factory=Visit)
+
+    def settings(self) -> Settings:
+        resources = VisitResources(self.context, config=self.config, visit=self.visit)
+        return replace(super().settings(), resources=resources)
+
+
+class GraphInvocation(Invocation):
+    flow: CompiledStateGraph
+    request: GraphRequest
+
+    async def _run_stored(self, host: Host, do: Operations) -> Outcome[Any]:
+        given, config = self.request.input, self.request.config
+        is_input = given is not None and not is_command(given)
+        is_plain = not (wanted_checkpoint(config) or configurable(config).get("checkpoint_ns"))
+        if is_plain and is_input and await self._has_ended(host, do):
+            return await do.start(host, self.flow._arguments(given))
+        if is_plain and not is_input and not edits_state(given):
+            return await self._go_on(host, do)
+        base = await self.flow._base(do, config).read(host)
+        if is_input:
+            await base.branch(host, "input", *base.state(), given)
+        elif edits_state(given):
+            await self._edit(host, do, base)
+        elif base.is_newest or base.checkpoint is None:
+            return await self._go_on(host, do)
+        elif given is not None and answers_in(given):
+            await base.answer_again(host, answers_in(given))
+        else:
+            values, frontier = base.state()
+            input = base.checkpoint.view.input if START in frontier.nodes else None
+            await base.branch(host, "fork", values, replace(frontier, is_held=False), input)
+        return await do.resume(host, [])
+
+    async def _has_ended(self, host: Host, do: Operations) -> bool:
+        """Otherwise the state is that of an unfinished run, which no result holds."""
+        saver, thread = do.checkpointer._saver, do.address.thread
+        run = await host.read(saver, lambda tables: tables.current_run(thread))
+        return run is None or run.status == "done"
+
+    async def _go_on(self, host: Host, do: Operations) -> Outcome[Any]:
+        given = [] if self.request.input is None else answers_in(self.request.input)
+        outcome = await self._current(host, do)
+        if outcome.status in ("done", "cancelled") and not given:
+            if self._translator is not None and outcome.status == "done":
+                await self._report_unchanged(host, self._translator)
+            return outcome
+        passes = _passes(outcome)
+        if not (passes and _is_bare(given)) or questions_among(outcome.interrupts):
+            return await do.resume(host, passes + given)
+        # An edit or a breakpoint came before the question, which the node has yet to ask.
+        outcome, loop = await do.resume(host, passes), self.request.visit.loop
+        if questions_among(outcome.interrupts) and loop and loop.position == loop.resumed_at:
+            return await do.resume(host, given)
+        return outcome
+
+    async def _edit(self, host: Host, do: Operations, base: Base) -> None:
+        command, plan, checkpoint = self.request.input, self.flow._plan, base.checkpoint
+        record: NodeRecord = plan.record(EDIT.label, command)
+        if "parent" in record:
+            raise UsageError("This graph has no parent, so leave graph= out of the Command.")
+        record |= plan.fixed_routes(EDIT.label, record)
+        values, frontier = base.state()
+        values = plan.keys.merged(values, [(EDIT.label, isolated(record))])
+        given = answers_in(command)
+        if checkpoint is not None and base.is_newest and not checkpoint.run.finished:
+            outcome = await do.outcome(host)
+            await base.command(host, record, _passes(outcome) + given)
+        elif given:
+            error = UsageError if checkpoint else EmptyInputError
+            raise error(
+                f"Thread {do.address.thread!r} does not wait at this checkpoint, so a Command "
+                "cannot both answer and edit. Call update_state() first, and then answer."
+            )
+        else:
+            frontier = replace(frontier.besides(record), is_held=False)
+            if checkpoint is None:  # The graph is entered too, with the update as its input.
+                frontier.nodes.add(START)
+            await base.branch(host, "fork" if checkpoint else "input", values, frontier)
+
+    async def _announce(self, host: Host, do: Operations, taken: Taken) -> None:
+        """The loop tells the rest itself."""
+        assert self._translator is not None
+        self._translator.open(task_id(taken.run))
+        if self._translator.wants_checkpoints:
+
+            async def parent(tables: Tables, current: Run) -> str | None:
+                return await self.flow._parent_of(tables, do, taken.run)
+
+            self._translator.parent_checkpoint = await do.read(host, parent)
+
+    async def _report_unchanged(self, host: Host, translator: Translator) -> None:
+        snapshot = await self.flow._get_state(host, self.request.config, False)
+        translator.on_resume(snapshot.values)
+        translator.on_checkpoint(snapshot)
+
+
+def _is_bare(given: list[Answer]) -> bool:
+    return len(given) == 1 and given[0].to is None
+
+
+def _passes(outcome: Outcome[Any]) -> list[Answer]:
+    return [Answer(True, each.id) for each in outcome.interrupts if each.key == BREAKPOINT]

@@ -1,0 +1,215 @@
+"""A node as a step: it calls the user's function, follows the edges, and returns one record."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from flowfn._adapter.chunks import NODE
+from flowfn._adapter.command import Command, Send, is_send
+from flowfn._api.caching import CachePolicy, with_cache
+from flowfn._api.timeouts import with_timeout
+from flowfn._concurrency.signal import run_now
+from flowfn._engine.host import Ending, Host
+from flowfn._engine.scope import Scope
+from flowfn._engine.spec import Spec
+from flowfn._hosts.future import Future
+from flowfn._model.errors import ReplayMismatch, UsageError
+from flowfn._model.policies import retry_policies
+from flowfn.graph._copies import isolated, warn_of_lost_changes
+from flowfn.graph._errors import InvalidGraphError, ParentCommand
+from flowfn.graph._frontier import START, NodeRecord, Task, updates_in, with_routes
+from flowfn.graph._plan import Node, Plan, Router, listed
+from flowfn.graph._positions import positional, routing_name
+from flowfn.graph._schema import Values
+
+
+@dataclass(slots=True)
+class Job:
+    """What one call of a node works on. None of it identifies the step."""
+
+    task: Task
+    values: Values
+    given: Sequence[Any]
+    """Holds the input of a send or of `START`. Empty for a node that reads the state."""
+    step: int
+    remaining: int
+    is_stored: bool
+    record: NodeRecord | None = None
+    routing_error: Exception | None = None
+
+    def lend(self, value: Any) -> Any:
+        return isolated(value) if self.is_stored else value
+
+
+class NodeSteps:
+    """The specs of one node's steps."""
+
+    def __init__(self, plan: Plan, node: Node) -> None:
+        self._plan, self._node, self._action = plan, node, node.action
+        self._routers = plan.routers.get(node.name, [])
+        self._router_kinds = {router.action.is_async for router in self._routers}
+        self._on_loop = plan.is_async
+        self._retries = retry_policies(node.retry_policy)
+        routes_async = any(self._router_kinds) if self._routers else self._on_loop
+        is_async = routes_async if node.action is None else node.action.is_async
+        twins = (is_async, is_async or bool(node.action and node.action.has_twin))
+        self._specs = [self._variants(self._node_spec(each)) for each in twins]
+        name, body = routing_name(node.name), partial(_body, self._route_alone)
+        self._routing = self._variants(
+            positional(name, name, is_async=routes_async, body=body, retries=self._retries)
+        )
+
+    def spec(self, *, routes: bool, is_alone: bool, has_async_caller: bool) -> Spec:
+        return (self._routing if routes else self._specs[has_async_caller])[is_alone]
+
+    def _variants(self, spec: Spec) -> tuple[Spec, Spec]:
+        """Among others, and alone: then it needs no thread, unless it would block a loop."""
+        return spec, replace(spec, inline=spec.is_async or not self._on_loop)
+
+    def _node_spec(self, is_async: bool) -> Spec:
+        node = self._node
+        options = {} if node.action is None else {"fn": node.action.fn, "tag": NODE}
+        body = partial(_body, self._run)
+        spec = positional(
+            node.name, node.name, is_async=is_async, body=body, retries=self._retries, **options
+        )
+        return with_cache(with_timeout(spec, node.timeout), self._cache_policy())
+
+    def _cache_policy(self) -> CachePolicy | None:
+        policy = self._node.cache_policy
+        if policy is None or not hasattr(policy, "key_func"):
+            return policy
+        key_func = policy.key_func or (lambda state: state)
+
+        def key(*position: int, job: Job) -> object:
+            return key_func(input_of(self._node, job, job.values))
+
+        return CachePolicy(key_func=key, ttl=policy.ttl)
+
+    async def _run(self, scope: Scope, job: Job) -> NodeRecord:
+        node = self._node
+        lent = {} if job.given else job.lend(node.reads.pick(job.values))
+        returned = input_of(node, job, lent)
+        if self._action is not None:
+            try:
+                returned = self._action.call(scope, returned, partial(self._metadata, job))
+                if type(returned) is not dict:
+                    returned = await _resolved(scope, returned)
+            except ParentCommand as raised:
+                returned = _commands(raised)
+        record: NodeRecord = job.lend(self._plan.record(node.name, returned))
+        if job.is_stored:
+            warn_of_lost_changes(f"The node {node.name!r}", job.values, lent, _keys_in(record))
+        if self._follows_edges(scope.step.spec):
+            try:
+                return with_routes(record, await self.route(scope, job, record))
+            except Exception as error:  # The node has finished all the same.
+                job.routing_error = error
+        return {**record, "unrouted": True}
+
+    def _follows_edges(self, spec: Spec) -> bool:
+        """Or else a step of their own does: routes are not cached, and are retried alone."""
+        if self._node.cache_policy is not None:
+            return False
+        return not self._routers or (self._router_kinds == {spec.is_async} and not self._retries)
+
+    async def _route_alone(self, scope: Scope, job: Job) -> NodeRecord:
+        return await self.route(scope, job, job.record or {})
+
+    async def route(self, scope: Scope, job: Job, record: NodeRecord) -> NodeRecord:
+        plan, name = self._plan, self._node.name
+        routes = plan.fixed_routes(name, record)
+        if not self._routers or "parent" in record:
+            return routes
+        # Routers see the node's own update. A reducer may work in place, so it gets copies.
+        written = _keys_in(record)
+        lent = job.lend(job.values)
+        own = job.lend({**record, **routes})
+        if not job.is_stored:
+            reduced = (key for key in written if key in lent and plan.keys[key].reducer)
+            lent = {**lent, **{key: copy.copy(lent[key]) for key in reduced}}
+        values, who = plan.keys.merged(lent, [(name, own)]), f"The router after {name!r}"
+        for router in self._routers:
+            state = (router.reads or self._node.reads).instance(values, job.remaining)
+            chosen = router.action.call(scope, state, partial(self._metadata, job))
+            if type(chosen) is not str:
+                chosen = await _resolved(scope, chosen)
+            plan.lead_to(who, [_target(who, router, each) for each in listed(chosen)], routes)
+        if job.is_stored:
+            warn_of_lost_changes(who, job.values, lent, written)
+        return routes
+
+    def _metadata(self, job: Job) -> dict[str, Any]:
+        place = {"langgraph_step": job.step, "langgraph_node": job.task.node}
+        return {**place, "langgraph_path": path_of(job.task), **(self._node.metadata or {})}
+
+
+def input_of(node: Node, job: Job, values: Values) -> Any:
+    if not job.given:
+        return node.reads.instance(values, job.remaining)
+    return job.given[0] if node.name == START else job.lend(job.given[0])
+
+
+def path_of(task: Task) -> tuple[Any, ...]:
+    return ("__pregel_pull", task.node) if task.send < 0 else ("__pregel_push", task.send, False)
+
+
+def removed_node(name: str) -> Spec:
+    """Its records still replay. Only a call that has yet to finish is a mismatch."""
+
+    async def refuse(scope: Scope, host: Host) -> Ending:
+        error = ReplayMismatch(
+            f"{scope.attempt.about} is to run the node {name!r} next, which the graph no longer "
+            "has. The run is unharmed. Put the node back, or lead past it with "
+            "update_state(config, None, as_node=...)."
+        )
+        return await host.call(scope, lambda: scope.halt(error))
+
+    return positional(name, name, body=refuse)
+
+
+def _body(
+    work: Callable[[Scope, Job], Coroutine[Any, Any, NodeRecord]], scope: Scope, host: Host
+) -> Awaitable[Ending]:
+    job = scope.step.kwargs["job"]
+    if scope.step.spec.is_async:
+        return host.call(scope, lambda: work(scope, job))
+    return host.call(scope, lambda: run_now(work(scope, job)))
+
+
+async def _resolved(scope: Scope, value: Any) -> Any:
+    if scope.step.spec.is_async:
+        return await value if inspect.isawaitable(value) else value
+    if inspect.iscoroutine(value):
+        value.close()
+        raise UsageError(
+            f"{scope.step.spec.label!r} returned a coroutine, but is not async itself. Write it "
+            "with `async def`, and await that there."
+        )
+    return value.result() if isinstance(value, Future) else value
+
+
+def _target(who: str, router: Router, chosen: Any) -> Any:
+    if router.paths is None or is_send(chosen):
+        return chosen
+    try:
+        return router.paths[chosen]
+    except (KeyError, TypeError):
+        known = ", ".join(map(repr, router.paths))
+        raise InvalidGraphError(f"{who} returned {chosen!r}, but its paths are {known}.") from None
+
+
+def _commands(raised: ParentCommand) -> list[Command[Any]]:
+    return [
+        Command(update=update, goto=[to if isinstance(to, str) else Send(*to) for to in gotos])
+        for update, gotos in raised.args
+    ]
+
+
+def _keys_in(record: NodeRecord) -> set[str]:
+    return {key for update in updates_in(record) for key in update}

@@ -1,0 +1,191 @@
+"""A graph's nodes and edges, and the records that they make of what a node returns."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from flowfn._adapter.command import Command, is_command, is_langgraphs, is_send
+from flowfn._api.caching import CachePolicy
+from flowfn._api.timeouts import Timeout
+from flowfn._codec.preview import preview
+from flowfn._model.policies import Retries
+from flowfn.graph._actions import Action
+from flowfn.graph._errors import InvalidGraphError, InvalidUpdateError
+from flowfn.graph._frontier import END, START, NodeRecord, updates_in
+from flowfn.graph._messages import give_ids
+from flowfn.graph._schema import OVERWRITE, WHOLE, Keys, Overwrite, Schema, items_of
+
+if TYPE_CHECKING:
+    from flowfn.graph._compiled import CompiledStateGraph
+
+_MAKE_NO_IDS = (None, operator.add, operator.or_)
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    action: Action | None
+    """None for `START`, whose update is the input."""
+    reads: Schema
+    is_deferred: bool = False
+    metadata: dict[str, Any] | None = None
+    retry_policy: Retries = None
+    cache_policy: CachePolicy | None = None
+    timeout: Timeout = None
+    destinations: Mapping[str, str | None] = field(default_factory=dict)
+    """Where its commands may lead, each with a label for drawings."""
+    subgraph: CompiledStateGraph | None = None
+
+
+@dataclass(frozen=True)
+class Router:
+    action: Action
+    reads: Schema | None
+    paths: Mapping[Any, str] | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    keys: Keys
+    state: Schema
+    input: Schema
+    output: Schema
+    nodes: dict[str, Node] = field(default_factory=dict)
+    edges: dict[str, list[str]] = field(default_factory=dict)
+    joins: list[tuple[tuple[str, ...], str]] = field(default_factory=list)
+    routers: dict[str, list[Router]] = field(default_factory=dict)
+
+    @property
+    def is_async(self) -> bool:
+        actions = [node.action for node in self.nodes.values() if node.action]
+        actions += [router.action for routers in self.routers.values() for router in routers]
+        return any(action.is_async for action in actions)
+
+    def shown(self, values: Mapping[str, Any]) -> Any:
+        """The whole state, as snapshots and streams have it."""
+        if self.state.is_whole:
+            return values.get(WHOLE)
+        return {name: values[name] for name in self.keys if name in values}
+
+    def shown_update(self, record: NodeRecord) -> Any:
+        update = record.get("update")
+        return update[WHOLE] if isinstance(update, dict) and WHOLE in update else update
+
+    def result(self, record: NodeRecord) -> dict[str, Any]:
+        """A node's update, as a task's result has it."""
+        writes: dict[str, list[Any]] = {}
+        for update in updates_in(record):
+            for key, value in update.items():
+                writes.setdefault(key, []).append(value)
+        return {key: all[0] if len(all) == 1 else {"$writes": all} for key, all in writes.items()}
+
+    def record(self, node: str, returned: Any) -> NodeRecord:
+        """What a node's return value says: its update, and where its commands lead."""
+        record: NodeRecord = {}
+        if type(returned) is dict:
+            updates = [self._update(node, returned)]
+        else:
+            has_commands = isinstance(returned, list | tuple) and any(map(_steers, returned))
+            parts = returned if has_commands else [returned]
+            updates = [self._update(node, u) for p in parts for u in self._obey(node, p, record)]
+        update = {key: value for each in updates for key, value in each.items()}
+        if len(update) < sum(map(len, updates)):
+            record["update"] = [{key: value} for each in updates for key, value in each.items()]
+        elif update:
+            record["update"] = update
+        return record
+
+    def _obey(self, node: str, part: Any, record: NodeRecord) -> list[Any]:
+        """Note where one part leads, and return its updates."""
+        if is_send(part):
+            part = Command(goto=part)
+        if not is_command(part):
+            return [part]
+        update = part.update
+        is_pairs = isinstance(update, list | tuple) and not self.state.is_whole
+        updates = [dict([pair]) for pair in update] if is_pairs else [update]
+        if part.graph is None:
+            self.lead_to(f"The Command of {node!r}", listed(part.goto), record)
+            return updates
+        if part.graph != Command.PARENT:
+            raise InvalidUpdateError(f"The Command of {node!r} has a graph= that is not PARENT.")
+        gotos = [[each.node, each.arg] if is_send(each) else each for each in listed(part.goto)]
+        record.setdefault("parent", []).append([update, gotos])
+        return []
+
+    def _update(self, node: str, given: Any) -> dict[str, Any]:
+        if given is None:
+            return {}
+        items = given if type(given) is dict else items_of(given)
+        if self.state.is_whole:
+            items = {WHOLE: given}
+        known = self.input.keys if node == START else self.keys
+        if items is None or _is_stranger(given, known):
+            who = "The input is" if node == START else f"The node {node!r} returned"
+            raise InvalidUpdateError(
+                f"{who} {preview(given)}, but an update is a dict with some of the state's keys: "
+                f"{', '.join(known)}."
+            )
+        update = {}
+        for key, value in items.items():
+            if key in known:
+                if (reducer := self.keys[key].reducer) is not None:
+                    give_ids(reducer, value)
+                update[key] = {OVERWRITE: value.value} if _is_overwrite(value) else value
+        return update
+
+    def fixed_routes(self, node: str, record: NodeRecord) -> NodeRecord:
+        """Where a node's plain edges lead."""
+        routes: NodeRecord = {}
+        if node in self.edges:
+            self.lead_to("An edge", self.edges[node], routes)
+        for sources, target in self.joins:
+            if node in sources and target != END:
+                join = [target, list(sources), self.nodes[target].is_deferred]
+                routes.setdefault("joins", []).append(join)
+        for update in updates_in(record):
+            for key in update:
+                if key in self.keys and self.keys[key].reducer not in _MAKE_NO_IDS:
+                    routes["seed"] = os.urandom(12).hex()
+        return routes
+
+    def lead_to(self, who: str, targets: Iterable[Any], routes: NodeRecord) -> None:
+        for target in targets:
+            sends = type(target) is not str and is_send(target)
+            name = target.node if sends else target
+            if name == END and not sends:
+                continue
+            node = self.nodes.get(name) if isinstance(name, str) and name != START else None
+            if node is None:
+                raise InvalidGraphError(f"{who} leads to {name!r}, which is no node. {self.hint()}")
+            if sends:
+                routes.setdefault("sends", []).append([node.name, target.arg])
+            else:
+                routes.setdefault("later" if node.is_deferred else "next", []).append(node.name)
+
+    def hint(self) -> str:
+        names = ", ".join(repr(name) for name in self.nodes if name != START)
+        return f"The graph has {names or 'no nodes'}."
+
+
+def listed(targets: Any) -> list[Any]:
+    return list(targets) if isinstance(targets, list | tuple) else [targets]
+
+
+def _steers(part: Any) -> bool:
+    return is_command(part) or is_send(part)
+
+
+def _is_stranger(value: Any, keys: Mapping[str, Any]) -> bool:
+    """An object that has nothing of the state, such as a bare message."""
+    if isinstance(value, Mapping) or WHOLE in keys:
+        return False
+    return not any(hasattr(value, key) for key in keys)
+
+
+def _is_overwrite(value: Any) -> bool:
+    return type(value) is Overwrite or is_langgraphs(value, "Overwrite")

@@ -1,0 +1,220 @@
+"""The keys of a state, and how updates merge into it."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import typing
+from collections import abc
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+from flowfn._model.tracebacks import add_note
+from flowfn.graph._copies import isolated
+from flowfn.graph._errors import InvalidGraphError, InvalidUpdateError
+from flowfn.graph._frontier import NodeRecord, updates_in
+from flowfn.graph._messages import ids_from
+
+Values = dict[str, Any]
+
+WHOLE = "__root__"
+"""The only key of a state that has no fields, such as a plain `dict` or a list."""
+OVERWRITE = "__overwrite__"
+
+_CONCRETE: dict[Any, type] = {
+    **dict.fromkeys([abc.Sequence, abc.MutableSequence], list),
+    **dict.fromkeys([abc.Set, abc.MutableSet], set),
+    **dict.fromkeys([abc.Mapping, abc.MutableMapping], dict),
+}
+
+
+@dataclass(frozen=True)
+class Overwrite:
+    """As the value in an update, it replaces the key's value and bypasses its reducer."""
+
+    value: Any
+
+
+class _Countdown(NamedTuple):
+    read: Callable[[int], Any]
+
+
+RemainingSteps = Annotated[int, _Countdown(lambda remaining: remaining)]
+"""The type of a key that tells nodes how many supersteps are left of the `recursion_limit`."""
+IsLastStep = Annotated[bool, _Countdown(lambda remaining: remaining == 1)]
+"""The type of a key that tells nodes whether the `recursion_limit` allows no more supersteps."""
+
+
+class Key(NamedTuple):
+    reducer: Callable[[Any, Any], Any] | None = None
+    empty: Callable[[], Any] | None = None
+    """Makes the value that the reducer starts from. Without it, the first update is that value."""
+
+
+class Schema:
+    """What one class sees of the state."""
+
+    def __init__(self, kind: Any) -> None:
+        self.kind = kind
+        hints = fields_of(kind) or {WHOLE: kind}
+        self.is_whole = WHOLE in hints
+        self._is_dict = self.is_whole or issubclass(typing.get_origin(kind) or kind, dict)
+        self.keys: dict[str, Key] = {}
+        self._countdowns: dict[str, _Countdown] = {}
+        for name, hint in hints.items():
+            base, marks = _split(hint)
+            if marks and isinstance(marks[-1], _Countdown):
+                self._countdowns[name] = marks[-1]
+            else:
+                self.keys[name] = _key(name, base, marks)
+
+    def pick(self, values: Mapping[str, Any]) -> Values:
+        return {name: values[name] for name in self.keys if name in values}
+
+    def plain(self, values: Mapping[str, Any]) -> Any:
+        """As a caller gets it."""
+        return values.get(WHOLE) if self.is_whole else self.pick(values)
+
+    def typed(self, plain: Any) -> Any:
+        """As a caller gets it under `version="v2"`. A state that is not yet whole stays a dict."""
+        with suppress(Exception):
+            return plain if self._is_dict else self.instance(plain)
+        return plain
+
+    def instance(self, values: Mapping[str, Any], remaining: int = 0) -> Any:
+        """As a node gets it."""
+        fields = self.plain(values)
+        for name, countdown in self._countdowns.items():
+            fields[name] = countdown.read(remaining)
+        return fields if self._is_dict else self.kind(**fields)
+
+
+def fields_of(kind: Any) -> dict[str, Any]:
+    cls = typing.get_origin(kind) or kind
+    if not isinstance(cls, type) or cls is Annotated:
+        return {}
+    if isinstance(fields := getattr(cls, "model_fields", None), dict):
+        return {
+            name: Annotated[(field.annotation, None, *field.metadata)]
+            for name, field in fields.items()
+        }
+    try:
+        hints = typing.get_type_hints(cls, include_extras=True)
+    except NameError as error:
+        raise InvalidGraphError(
+            f"The annotations of {cls.__name__} cannot be read: {error}. Define or import that "
+            "name at the top level of its module."
+        ) from None
+    return {k: hint for k, hint in hints.items() if typing.get_origin(hint) is not typing.ClassVar}
+
+
+def items_of(value: Any) -> Mapping[str, Any] | None:
+    """What a mapping, a dataclass or a pydantic model holds."""
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(fields := getattr(type(value), "model_fields", None), dict):
+        given = value.model_fields_set
+        return {k: v for k in fields if (v := getattr(value, k)) is not None or k in given}
+    return None
+
+
+def _split(hint: Any) -> tuple[Any, tuple[Any, ...]]:
+    marks: tuple[Any, ...] = ()
+    while True:
+        origin = typing.get_origin(hint)
+        if origin is Annotated:
+            marks = (*hint.__metadata__, *marks)
+        elif getattr(origin, "_name", None) not in ("Required", "NotRequired", "ReadOnly"):
+            return origin or hint, marks
+        hint = typing.get_args(hint)[0]
+
+
+def _key(name: str, base: Any, marks: tuple[Any, ...]) -> Key:
+    if any(str(getattr(m, "__module__", "")).startswith("langgraph.channels") for m in marks):
+        raise InvalidGraphError(f"The key {name!r} has a channel. Annotate it with a reducer.")
+    reducer = next((mark for mark in reversed(marks) if callable(mark)), None)
+    if reducer is None:
+        return Key()
+    try:
+        with suppress(ValueError):  # Some built-in functions have no signature.
+            inspect.signature(reducer).bind(None, None)
+    except TypeError:
+        raise InvalidGraphError(
+            f"The reducer of the key {name!r} must take two arguments: the value and the update."
+        ) from None
+    empty = _CONCRETE.get(base, base)
+    try:
+        empty()
+    except Exception:
+        return Key(reducer)
+    return Key(reducer, empty)
+
+
+class Keys(dict[str, Key]):
+    """The keys of all of a graph's schemas."""
+
+    def include(self, schema: Schema) -> Schema:
+        for name, key in schema.keys.items():
+            known = self.setdefault(name, key)
+            if key.reducer is not None and known.reducer is None:
+                self[name] = key
+            elif key.reducer is not None and not _is_same(key.reducer, known.reducer):
+                raise InvalidGraphError(f"Two schemas give the key {name!r} different reducers.")
+        return schema
+
+    def initial(self) -> Values:
+        return {name: key.empty() for name, key in self.items() if key.empty is not None}
+
+    def merged(self, values: Values, written: Iterable[tuple[str, NodeRecord]]) -> Values:
+        """The state after one superstep, given its nodes' names and records in their order."""
+        values, setters = dict(values), dict[str, str]()
+        for node, record in written:
+            if "seed" in record:
+                with ids_from(record["seed"]):
+                    self._write(values, node, record, setters)
+            else:
+                self._write(values, node, record, setters)
+        return values
+
+    def preview(self, values: Values, written: Sequence[tuple[str, NodeRecord]]) -> Values:
+        """The state with part of a superstep. Errors are left for when the whole is merged."""
+        routed = [(node, record) for node, record in written if "unrouted" not in record]
+        with suppress(Exception):
+            return self.merged(isolated(values), isolated(routed)) if routed else values
+        return values
+
+    def _write(
+        self, values: Values, node: str, record: NodeRecord, setters: dict[str, str]
+    ) -> None:
+        for update in updates_in(record):
+            for name, value in update.items():
+                reducer = self[name].reducer if name in self else None
+                overwrites = type(value) is dict and len(value) == 1 and OVERWRITE in value
+                if reducer is None or overwrites:
+                    if name in setters:
+                        raise _conflict(name, setters[name], node)
+                    values[name], setters[name] = value[OVERWRITE] if overwrites else value, node
+                elif name not in values:
+                    values[name] = value
+                elif name not in setters:
+                    try:
+                        values[name] = reducer(values[name], value)
+                    except Exception as error:
+                        add_note(error, f"flowfn: in the reducer of {name!r}, after {node!r}.")
+                        raise
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    """Each schema may spell out a lambda of its own."""
+    return bool(one == other) or "<lambda>" in (getattr(f, "__name__", "") for f in (one, other))
+
+
+def _conflict(key: str, first: str, second: str) -> InvalidUpdateError:
+    return InvalidUpdateError(
+        f"{first!r} and {second!r} both set the key {key!r} in one superstep, and it can take only "
+        f"one value. Let a reducer merge them, as in `{key}: Annotated[list, operator.add]`."
+    )
