@@ -1,1 +1,1 @@
-"""The same work on flowfn, LangGraph and a bare floor. Run `python -m benchmarks --help`."""
+"""The same work on flowfn, LangGraph, DBOS and a bare floor: `python -m benchmarks --help`."""

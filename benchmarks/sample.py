@@ -21,8 +21,10 @@ def main(engine_name, workload_name, size, folder):
         path = Path(folder, name, "runs.db") if workload.on_disk else None
         return workload.measure(engine, size, path)
 
-    measure(WARM_UP_SIZE, "warm-up")  # Lazy imports are not the work.
-    print(measure(int(size), "measured"))
+    measure(
+        min(WARM_UP_SIZE, workload.size_at(int(size))), "warm-up"
+    )  # Lazy imports are not the work.
+    print(measure(workload.size_at(int(size)), "measured"))
 
 
 if __name__ == "__main__":

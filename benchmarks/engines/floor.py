@@ -12,6 +12,7 @@ from typing import Any
 
 from benchmarks.engines import PRAGMAS
 
+IMPORT = "pickle, sqlite3"
 TABLE = "CREATE TABLE IF NOT EXISTS steps (thread, place, value)"  # An index would slow it.
 
 
@@ -92,6 +93,43 @@ class Flow:
 
 def entrypoint(checkpointer):
     return lambda fn: Flow(fn, checkpointer)
+
+
+MessagesState = dict
+
+
+class StateGraph:
+    """One node, which may repeat. Each update is a row, and the state stays in memory."""
+
+    def __init__(self, schema):
+        self.states, self.route = {}, lambda state: "__end__"
+
+    def add_node(self, name, node):
+        self.node = node
+
+    def set_entry_point(self, name):
+        pass
+
+    def add_conditional_edges(self, name, route):
+        self.route = route
+
+    def compile(self, checkpointer):
+        self.connection = checkpointer
+        return self
+
+    def invoke(self, given, config, durability):
+        thread = config["configurable"]["thread_id"]
+        journal, state = Journal(self.connection, thread, None), self.states.setdefault(thread, {})
+
+        def apply(update):
+            for key, value in journal.store(update).items():
+                state[key] = state.get(key, []) + value if key == "messages" else value
+
+        apply(given)
+        apply(self.node(state))
+        while self.route(state) != "__end__":
+            apply(self.node(state))
+        return state
 
 
 @contextmanager

@@ -1,8 +1,20 @@
 """flowfn, with its defaults."""
 
 from flowfn import Command, InMemorySaver, SqliteSaver, entrypoint, interrupt, task
+from flowfn.graph import MessagesState, StateGraph
 
-__all__ = ["Command", "asaver", "entrypoint", "interrupt", "saver", "task"]
+__all__ = [
+    "Command",
+    "MessagesState",
+    "StateGraph",
+    "asaver",
+    "entrypoint",
+    "interrupt",
+    "saver",
+    "task",
+]
+
+IMPORT = "flowfn"
 
 
 def saver(path):
