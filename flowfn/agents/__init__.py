@@ -1,0 +1,30 @@
+"""Durable agents: each call of the model and each tool call is a step. See docs/agents.md."""
+
+try:
+    import langchain_core as _langchain_core  # noqa: F401
+except ImportError as _missing:
+    raise ImportError(
+        "flowfn.agents needs LangChain, which is in flowfn's `agents` extra. In a checkout of "
+        "flowfn, run: pip install '.[agents]'"
+    ) from _missing
+
+from flowfn.agents import middleware
+from flowfn.agents._agent import Agent
+from flowfn.agents._create import create_agent
+from flowfn.agents._scripted import ScriptedModel
+from flowfn.agents._state import AgentState
+from flowfn.agents._structured import ProviderStrategy, ToolStrategy
+from flowfn.agents._tools import InjectedState, InjectedStore, ToolRuntime
+
+__all__ = [
+    "Agent",
+    "AgentState",
+    "InjectedState",
+    "InjectedStore",
+    "ProviderStrategy",
+    "ScriptedModel",
+    "ToolRuntime",
+    "ToolStrategy",
+    "create_agent",
+    "middleware",
+]

@@ -1,0 +1,135 @@
+"""The flow that runs an agent's loop, and keeps its conversation from run to run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from flowfn._adapter.chunks import INTERRUPT
+from flowfn._adapter.flow import Flow, GraphOutput
+from flowfn._adapter.request import Config, Request, RunOptions
+from flowfn._adapter.state_checkpoints import Checkpoint
+from flowfn._adapter.streams import AsyncStream
+from flowfn._api.flow import FlowOptions
+from flowfn._api.operations import Operations
+from flowfn._api.steps import flow_scope
+from flowfn._concurrency.signal import run_now
+from flowfn._engine.host import Host
+from flowfn._engine.spec import BUILT_IN
+from flowfn._hosts.loops import running_asyncio
+from flowfn._model.outcome import Interrupt
+from flowfn._model.policies import Final
+from flowfn._model.records import Run
+from flowfn._savers.tables import Tables
+from flowfn.agents import _history, _steps
+from flowfn.agents._loop import Loop, Plan
+from flowfn.agents._state import State, Update, with_ids
+from flowfn.agents._streaming import AgentTranslator
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+_watched: ContextVar[list[State] | None] = ContextVar("flowfn_agent_state", default=None)
+"""Where a run leaves its state for `invoke`, which returns it even if the run pauses."""
+
+
+class Agent(Flow[..., dict[str, Any], dict[str, Any]]):
+    """What `create_agent` returns: a flow from `{"messages": ...}` to the agent's state."""
+
+    _translator = AgentTranslator
+
+    def __init__(self, plan: Plan, options: FlowOptions) -> None:
+        def agent(input: Any, *, previous: Any = None) -> Any:
+            return run_now(self._converse(input, previous))
+
+        async def on_loop(input: Any, *, previous: Any = None) -> Any:
+            return await self._converse(input, previous)
+
+        super().__init__(agent, partial(_remake, plan, options), options)
+        self.__name__ = self.name
+        self._plan = plan
+        spec = replace(self._program.spec, fn=on_loop, is_async=True)
+        self._async_program = replace(self._program, spec=spec)
+
+    async def _converse(self, input: Any, previous: Any) -> Any:
+        state = State(self._plan.schema, previous)
+        if (watcher := _watched.get()) is not None:
+            watcher[:] = [state]
+            _watched.set(None)  # Agents that its tools call have their own.
+        work = partial(self._open, state, input)
+        options: dict[str, Any] = {"is_async": _steps.on_loop(), "tag": BUILT_IN}
+        state.apply(*await _steps.run(_history.OPENING, None, work, **options))
+        await Loop(self._plan, state).run()
+        values = state.read()
+        output = state.schema.to_output(values)
+        return output if len(output) == len(values) else Final(value=output, save=values)
+
+    async def _open(self, state: State, input: Any) -> list[Update]:
+        scope = flow_scope("An agent")
+        left_over: list[Update] = []
+        if scope.step.scope.step.is_root and scope.attempt.stores:
+            do = self._operations(scope.attempt.thread_id)
+            load = await do.read(scope.host, lambda t, run: _history.left_over_for(t, do, run))
+            left_over = load(state)
+        return _history.opening(state, left_over, input)
+
+    # Async callers
+
+    def _for_caller(self) -> Self:
+        """Under asyncio the loop runs on the caller's. LangChain's async side needs asyncio."""
+        if running_asyncio() is None:
+            return self
+        twin = self.with_config()
+        twin._program, twin._awaits = self._async_program, True
+        return twin
+
+    def astream(
+        self, input: Any, config: Config | None = None, **options: Unpack[RunOptions]
+    ) -> AsyncStream:
+        return Flow.astream(self._for_caller(), input, config, **options)
+
+    async def _invoke(self, host: Host, request: Request) -> Any:
+        token = _watched.set([])
+        try:
+            return await Flow._invoke(self._for_caller() if host.loop else self, host, request)
+        finally:
+            _watched.reset(token)
+
+    # Its state, as LangGraph's methods show it
+
+    def _output(
+        self, request: Request, value: Any, interrupts: Sequence[Interrupt] | None = None
+    ) -> Any:
+        if interrupts is None:
+            return super()._output(request, value)
+        states = _watched.get()
+        values = self._plan.schema.to_output(states[0].so_far()) if states else {}
+        if request.is_v2:
+            return GraphOutput(values, tuple(interrupts))
+        return {**values, INTERRUPT: list(interrupts)}
+
+    async def _checkpoints(self, tables: Tables, do: Operations, run: Run) -> list[Checkpoint]:
+        *earlier, last = await super()._checkpoints(tables, do, run)
+        values, schema = (
+            await _history.values_of(tables, do, run, self._plan.schema),
+            self._plan.schema,
+        )
+        return [*earlier, replace(last, load=lambda: (schema.to_output(values()), last.load()[1]))]
+
+    async def _update_state(
+        self, host: Host, config: Config, values: Any, as_node: str | None
+    ) -> dict[str, Any]:
+        do, schema = self._on_thread(config), self._plan.schema
+        look = partial(_history.values_at, do=do, config=config, schema=schema)
+        state = State(schema, (await host.read(do.checkpointer._saver, look))())
+        state.apply(with_ids(values or {}))
+        whole = state.read()
+        final = Final(value=schema.to_output(whole), save=whole)
+        return await super()._update_state(host, config, final, None)
+
+
+def _remake(plan: Plan, options: FlowOptions, fn: Callable[..., Any]) -> Agent:
+    return Agent(plan, options)

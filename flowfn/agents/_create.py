@@ -1,0 +1,91 @@
+"""`create_agent`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import SystemMessage
+
+from flowfn._api.checkpointers import CheckpointerLike
+from flowfn._api.flow import FlowOptions
+from flowfn._model.errors import UsageError
+from flowfn.agents._agent import Agent
+from flowfn.agents._loop import Plan
+from flowfn.agents._model import to_model
+from flowfn.agents._state import Schema
+from flowfn.agents._structured import to_strategy
+from flowfn.agents._tools import Toolbox
+from flowfn.agents.middleware._base import NODE_HOOKS, AgentMiddleware, Chain, hooks_of
+from flowfn.agents.middleware._requests import ModelRequest, to_system_message
+
+
+def create_agent(
+    model: str | BaseChatModel,
+    tools: Sequence[Any] | None = None,
+    *,
+    system_prompt: str | SystemMessage | None = None,
+    middleware: Sequence[AgentMiddleware[Any, Any, Any]] = (),
+    response_format: Any = None,
+    state_schema: type | None = None,
+    context_schema: type | None = None,
+    checkpointer: CheckpointerLike | None = None,
+    store: Any = None,
+    cache: Any = None,
+    context: Any = None,
+    name: str | None = None,
+) -> Agent:
+    """A flow that calls a model, and the tools that it asks for, until it asks for none.
+
+    Args:
+        model: A LangChain chat model, or its name, as in "openai:gpt-5".
+        tools: Functions, LangChain tools, or dicts for the tools that a provider runs itself.
+        response_format: A schema or a strategy. The result is the state's `structured_response`.
+        state_schema: A subclass of `AgentState` with more keys.
+        checkpointer: Where threads are kept. This and the next three are as for `@entrypoint`.
+        name: The name of the flow, and of the model's messages. The flow's default is "agent".
+    """
+    _check_middleware(middleware)
+    given = [*(tool for each in middleware for tool in each.tools), *(tools or ())]
+    own = [tool for tool in given if not isinstance(tool, dict)]
+    toolbox = Toolbox(own, Chain(hooks_of(middleware, "wrap_tool_call")))
+    request: ModelRequest[Any] = ModelRequest(
+        model=to_model(model),
+        messages=[],
+        system_message=to_system_message(system_prompt),
+        tools=[*toolbox.by_name.values(), *(tool for tool in given if isinstance(tool, dict))],
+        response_format=to_strategy(response_format),
+    )
+    schemas = [*(each.state_schema for each in middleware), *filter(None, [state_schema])]
+    hooks = {
+        kind: hooks_of(middleware if kind.startswith("before") else middleware[::-1], kind)
+        for kind in NODE_HOOKS
+    }
+    wrappers = Chain(hooks_of(middleware, "wrap_model_call"))
+    options = FlowOptions(
+        name=name or "agent",
+        checkpointer=checkpointer,
+        store=store,
+        cache=cache,
+        context=context,
+        context_schema=context_schema,
+    )
+    return Agent(Plan(name, Schema(schemas), request, toolbox, wrappers, hooks), options)
+
+
+def _check_middleware(middleware: Sequence[object]) -> None:
+    names: Counter[str] = Counter()
+    for each in middleware:
+        if not isinstance(each, AgentMiddleware):
+            raise UsageError(
+                "middleware= takes instances of the classes in flowfn.agents.middleware, and "
+                f"functions under its decorators, not {each!r}."
+            )
+        names[each.name] += 1
+        if names[each.name] > 1:
+            raise UsageError(
+                f"Two middleware are named {each.name!r}, so their steps cannot be told apart. "
+                "Give one another `name`, in a subclass or with its decorator's name=."
+            )

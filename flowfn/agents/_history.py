@@ -1,0 +1,106 @@
+"""The conversation of a run that has not finished, read from its journal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from flowfn._adapter.state_checkpoints import Config, find, of_flow, origin_of, wanted_checkpoint
+from flowfn._api.operations import Operations
+from flowfn._engine.execution import INPUT, RESULT
+from flowfn._engine.journal import Journal
+from flowfn._model import records
+from flowfn._model.records import Result, Run
+from flowfn._savers.tables import Tables
+from flowfn.agents._loop import updates_in
+from flowfn.agents._state import Schema, State, Update, feedback, open_calls, with_ids
+
+OPENING = "input"
+"""The name of a run's first step, whose result is a list of updates."""
+
+_NO_RESULT = (
+    "This call has no result, as a new message came first. It was not approved, or it was cut "
+    "off. Check before you take it as done."
+)
+
+# Loading runs users' code, so it is left until the transaction is over.
+Loader = Callable[[State], list[Update]]
+
+
+def opening(state: State, left_over: list[Update], given: Any) -> list[Update]:
+    """What a superseded run had done, a result for each call that it left open, and the input."""
+    new, before = state.schema.to_input(given), State(state.schema, state.read())
+    before.apply(*left_over)
+    added = new.get("messages")
+    added = added if isinstance(added, list) else []
+    answered = {getattr(message, "tool_call_id", None) for message in added}
+    calls = [call for call in open_calls(before.messages) if call["id"] not in answered]
+    closing = [with_ids({"messages": [feedback(c, _NO_RESULT) for c in calls]})] if calls else []
+    return [*left_over, *closing, new]
+
+
+async def left_over_for(tables: Tables, do: Operations, run: Run) -> Loader:
+    """The updates of the unfinished run that this one has replaced, if there is one."""
+    for before in [] if origin_of(run) else await tables.runs_before(run, 1):
+        if before.status == "cancelled" and before.parent == run.parent:
+            return await _updates_of(tables, do, before)
+    return lambda state: []
+
+
+async def _updates_of(tables: Tables, do: Operations, run: Run) -> Loader:
+    codec, journal = (
+        do.checkpointer._codec,
+        Journal(run.uid, await tables.records_to_replay(run.id)),
+    )
+    entries = sorted(journal.scopes.get(records.ROOT, {}).values(), key=lambda each: each.began)
+    done = [each.end for each in entries if each.end and each.end.kind == records.DONE]
+    if done:
+        return lambda state: [
+            update for end in done for update in updates_in(codec.load(end.value or b"", end.step))
+        ]
+    left_over, stored = await left_over_for(tables, do, run), await tables.input(run.id)
+
+    def unopened(state: State) -> list[Update]:
+        args = codec.load(stored, INPUT)[0] if stored else ()
+        try:
+            return opening(state, left_over(state), args[0] if args else {})
+        except Exception:  # An input that the run itself has refused must not block the thread.
+            return left_over(state)
+
+    return unopened
+
+
+def saved_in(do: Operations, result: Result | None) -> Any:
+    return result and do.checkpointer._codec.load(result.saved or result.value, RESULT)
+
+
+async def values_of(
+    tables: Tables, do: Operations, run: Run, schema: Schema
+) -> Callable[[], Update]:
+    """The state as far as the run has come."""
+    if run.status == "done":
+        result = await tables.result(run.id)
+        return lambda: State(schema, saved_in(do, result)).read()
+    before = None if run.parent is None else await tables.result(run.parent)
+    updates = await _updates_of(tables, do, run)
+
+    def load() -> Update:
+        state = State(schema, saved_in(do, before))
+        state.apply(*updates(state))
+        return state.read()
+
+    return load
+
+
+async def values_at(
+    tables: Tables, do: Operations, config: Config, schema: Schema
+) -> Callable[[], Update]:
+    """The state at the config's checkpoint, or at the thread's newest."""
+    current = await tables.current_run(do.address.thread)
+    found = current and await find(tables, do, of_flow, current, wanted_checkpoint(config))
+    if not found:
+        return dict
+    if found.cut is None or found.run.status != "done":
+        return await values_of(tables, do, found.run, schema)
+    before = None if found.run.parent is None else await tables.result(found.run.parent)
+    return lambda: saved_in(do, before) or {}

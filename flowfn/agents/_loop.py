@@ -1,0 +1,155 @@
+"""The agent's loop. Each hook, model turn and tool call is a step whose result is an update."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from langchain_core.messages import ToolMessage
+
+from flowfn._adapter.command import is_command
+from flowfn._api.runtime import get_config, get_runtime
+from flowfn._model.errors import UsageError
+from flowfn._model.policies import check_choice
+from flowfn.agents import _steps
+from flowfn.agents._model import MODEL, ModelCaller
+from flowfn.agents._state import (
+    JUMP,
+    STRUCTURED,
+    JumpTo,
+    Schema,
+    State,
+    Update,
+    last_turn,
+    open_calls,
+    with_ids,
+)
+from flowfn.agents._steps import NODE
+from flowfn.agents._tools import TOOLS, Toolbox
+from flowfn.agents.middleware._base import Chain, Hook
+from flowfn.agents.middleware._requests import ModelRequest
+from flowfn.graph import END, GraphRecursionError
+
+_RECURSION_LIMIT = 9999
+
+Result = Update | list[Update] | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What `create_agent` was given, checked."""
+
+    name: str | None
+    schema: Schema
+    request: ModelRequest[Any]
+    """Each request to the model is made from this one."""
+    toolbox: Toolbox
+    model_wrappers: Chain
+    hooks: Mapping[str, list[Hook]]
+
+
+class Loop:
+    def __init__(self, plan: Plan, state: State) -> None:
+        self._plan, self._state = plan, state
+        self._caller = ModelCaller(plan.model_wrappers, plan.name)
+        self._round = self._stages = 0
+        self._limit = get_config().get("recursion_limit", _RECURSION_LIMIT)
+        self._has_response = False
+
+    async def run(self) -> None:
+        goto: str | None = await self._hooks("before_agent") or "model"
+        while goto is not None:
+            if goto == "model":
+                self._round += 1
+                goto = await self._hooks("before_model") or await self._model()
+            elif goto == "tools":
+                goto = await self._tools()
+            elif (goto := await self._hooks("after_agent")) == "end":
+                return
+
+    async def _model(self) -> str:
+        async def turn() -> Result:
+            values, blank = self._state.read(), self._plan.request
+            own = {"messages": list(values["messages"]), "tools": list(blank.tools)}
+            request = blank.override(**own, state=values, runtime=get_runtime(), model_settings={})
+            updates = await self._caller.turn(request)
+            return updates if len(updates) > 1 else updates[0]
+
+        result = await self._step(MODEL, turn, self._plan.model_wrappers.is_async())
+        self._has_response = updates_in(result)[0].get(STRUCTURED) is not None
+        if jump := self._merge(result) or await self._hooks("after_model"):
+            return jump
+        if open_calls(self._state.messages):
+            return "tools"
+        # Results with no call left to run are from a hook, or about an invalid response.
+        return "model" if last_turn(self._state.messages)[1] and not self._has_response else "end"
+
+    async def _tools(self) -> str:
+        self._count_stage()
+        state, toolbox = self._state, self._plan.toolbox
+        calls = open_calls(state.messages)
+        at, values = (self._round,), state.read()
+        futures = toolbox.start(calls, at, values, _to_update, state=state, tag=NODE)
+        state.unmerged = lambda: _steps.finished(futures)
+        results = [await _steps.result_of(future) for future in futures]
+        state.unmerged = tuple
+        tools = [toolbox.by_name.get(call["name"]) for call in calls]
+        is_direct = bool(tools) and all(tool and tool.return_direct for tool in tools)
+        return self._merge(results) or ("end" if is_direct or self._has_response else "model")
+
+    async def _hooks(self, kind: str) -> str | None:
+        """Run the hooks of one kind, until one of them jumps."""
+        for hook in self._plan.hooks[kind]:
+            result = await self._step(hook.name, partial(self._call, hook), hook.is_async())
+            if jump := self._merge(result):
+                return jump
+        return None
+
+    async def _call(self, hook: Hook) -> Result:
+        if _steps.is_behind(MODEL, TOOLS):  # It was added after the run had passed this place.
+            return None
+        result = await hook(self._state.read(), get_runtime())
+        if not (isinstance(result, Mapping | None) or is_command(result)):
+            raise UsageError(f"{hook.name} returned {result!r}. Return a dict of updates, or None.")
+        return None if result is None else _to_update(result)
+
+    async def _step(self, name: str, work: _steps.Work[Result], is_async: bool) -> Result:
+        self._count_stage()
+        options: dict[str, Any] = {"is_async": is_async, "state": self._state, "tag": NODE}
+        return await _steps.run(name, self._round, work, **options)
+
+    def _merge(self, result: Result) -> str | None:
+        """Fold a result into the state, and return where it jumps."""
+        updates = updates_in(result)
+        self._state.apply(*updates)
+        return next((each[JUMP] for each in updates if each.get(JUMP)), None)
+
+    def _count_stage(self) -> None:
+        self._stages += 1
+        if self._stages > self._limit:
+            raise GraphRecursionError(
+                f"The agent has not ended after {self._limit} hooks, model turns and sets of tool "
+                "calls. To let it go on, continue it with a higher config['recursion_limit']."
+            )
+
+
+def updates_in(result: Result) -> list[Update]:
+    return [result] if isinstance(result, dict) else result or []
+
+
+def _to_update(result: Any) -> Update:
+    if isinstance(result, ToolMessage):
+        result = {"messages": [result]}
+    elif is_command(result):
+        if result.graph is not None:
+            raise UsageError(
+                "An agent's Command cannot go to a parent graph. Put the destination in the "
+                "state, end with goto='end', and route on that key in the graph."
+            )
+        jump = {JUMP: "end" if result.goto == END else result.goto} if result.goto else {}
+        result = {**(result.update or {}), **jump}
+    if result.get(JUMP) is not None:
+        check_choice(JUMP, result[JUMP], JumpTo)
+    return with_ids(result)

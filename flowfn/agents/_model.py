@@ -1,0 +1,123 @@
+"""One turn of the model, through the hooks that wrap it."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage, HumanMessage
+
+from flowfn._model.errors import UsageError
+from flowfn.agents import _steps
+from flowfn.agents._state import STRUCTURED, Update, new_id, with_ids
+from flowfn.agents._structured import (
+    ProviderStrategy,
+    StructuredOutputError,
+    ToolStrategy,
+    error_text,
+    strategy_for,
+)
+from flowfn.agents.middleware._base import Chain, Hook
+from flowfn.agents.middleware._portable import invoke
+from flowfn.agents.middleware._requests import ExtendedModelResponse, ModelRequest, ModelResponse
+
+MODEL = "model"
+
+
+def to_model(given: Any) -> BaseChatModel:
+    if isinstance(given, str):
+        from langchain.chat_models import init_chat_model
+
+        given = init_chat_model(given)
+    if not hasattr(given, "ainvoke"):
+        raise UsageError(f"A model is a LangChain chat model or 'provider:name', not {given!r}.")
+    model: BaseChatModel = given
+    return model
+
+
+class ModelCaller:
+    """Serves one attempt of one run."""
+
+    def __init__(self, wrappers: Chain, speaker: str | None) -> None:
+        self._wrappers = wrappers
+        self._speaker = speaker
+        self._last_binding: tuple[list[Any], dict[str, Any], Any] = [], {}, None
+
+    async def turn(self, request: ModelRequest[Any]) -> list[Update]:
+        """The model's own update, and then those that wrappers have added."""
+        added: list[Update] = []
+
+        def tidy(hook: Hook, result: Any) -> ModelResponse[Any]:
+            if isinstance(result, ExtendedModelResponse):
+                if result.command is not None and result.command.update:
+                    added.append(with_ids(result.command.update))
+                result = result.model_response
+            if not isinstance(result, AIMessage | ModelResponse):
+                raise UsageError(f"{hook.name} returned {result!r}. Return the handler's response.")
+            return ModelResponse([result]) if isinstance(result, AIMessage) else result
+
+        async def innermost(request: ModelRequest[Any]) -> ModelResponse[Any]:
+            added.clear()  # They came with a response that an outer wrapper has dropped.
+            return await self._respond(request)
+
+        response = await self._wrappers(request, innermost, tidy)
+        update = {"messages": response.result}
+        if request.response_format is not None or response.structured_response is not None:
+            update[STRUCTURED] = response.structured_response
+        return [with_ids(update), *added]
+
+    async def _respond(self, request: ModelRequest[Any]) -> ModelResponse[Any]:
+        strategy = strategy_for(request.response_format, request.model)
+        system = [] if request.system_message is None else [request.system_message]
+        model, messages = self._bound(request, strategy), [*system, *request.messages]
+        if strategy is None and not self._wrappers.hooks:
+            return ModelResponse([await self._ask(model, messages)])
+        retries = strategy.max_retries if isinstance(strategy, ProviderStrategy) else 0
+        while True:
+            # With no effects, so that a resume tries again each model that has failed.
+            options: dict[str, Any] = {"label": MODEL, "has_effects": False}
+            work = partial(self._ask_for, strategy, model, messages, may_retry=retries > 0)
+            reply = await _steps.run("model.call", None, work, is_async=_steps.on_loop(), **options)
+            if isinstance(reply, ModelResponse):
+                return reply
+            messages, retries = [*messages, *reply], retries - 1
+
+    async def _ask_for(
+        self, strategy: Any, model: Any, messages: list[Any], *, may_retry: bool
+    ) -> ModelResponse[Any] | list[Any]:
+        """A response, or the messages that ask for a better one."""
+        message = await self._ask(model, messages)
+        try:
+            response: ModelResponse[Any] = (
+                ModelResponse([message]) if strategy is None else strategy._read(message)
+            )
+        except StructuredOutputError as error:
+            if not may_retry:
+                raise
+            return [message, HumanMessage(error_text(True, error))]
+        return response
+
+    async def _ask(self, model: Any, messages: list[Any]) -> AIMessage:
+        message: AIMessage = await invoke(model, messages)
+        message.name = self._speaker or message.name
+        for call in (*message.tool_calls, *message.invalid_tool_calls):
+            call["id"] = call["id"] or new_id()
+        return message
+
+    def _bound(self, request: ModelRequest[Any], strategy: Any) -> Any:
+        tools, settings = list(request.tools), {"tool_choice": request.tool_choice}
+        if isinstance(strategy, ToolStrategy):
+            tools, settings = tools + strategy._tools, {"tool_choice": "any"}
+        elif isinstance(strategy, ProviderStrategy):
+            settings = dict(strategy._settings)
+        elif not tools:
+            plain = request.model_settings
+            return request.model.bind(**plain) if plain else request.model
+        settings |= request.model_settings
+        # Binding works out each tool's schema anew, which costs more than the rest of a round.
+        parts, (old_parts, old_settings, bound) = [request.model, *tools], self._last_binding
+        if list(map(id, parts)) != list(map(id, old_parts)) or settings != old_settings:
+            bound = request.model.bind_tools(tools, **settings)
+            self._last_binding = parts, settings, bound
+        return bound

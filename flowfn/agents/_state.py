@@ -1,0 +1,190 @@
+"""An agent's state: its keys, and how updates are folded into it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Annotated, Any, Generic, Literal, get_args, get_origin
+from uuid import UUID
+
+from langchain_core.messages import (
+    AIMessage,
+    AnyMessage,
+    BaseMessage,
+    BaseMessageChunk,
+    RemoveMessage,
+    ToolMessage,
+    convert_to_messages,
+    message_chunk_to_message,
+)
+from typing_extensions import (
+    NotRequired,
+    Required,
+    TypedDict,
+    TypeVar,
+    get_type_hints,
+    is_typeddict,
+)
+
+from flowfn._model.errors import UsageError
+from flowfn.graph import add_messages
+
+ResponseT = TypeVar("ResponseT", default=Any)
+Update = dict[str, Any]
+JumpTo = Literal["tools", "model", "end"]
+
+JUMP = "jump_to"
+STRUCTURED = "structured_response"
+
+
+@dataclass(frozen=True)
+class OmitFromSchema:
+    """In `Annotated`, keeps a key of the state out of the agent's input, its output, or both."""
+
+    input: bool = True
+    output: bool = True
+
+
+OmitFromInput = OmitFromSchema(output=False)
+OmitFromOutput = OmitFromSchema(input=False)
+PrivateStateAttr = OmitFromSchema()
+
+
+class AgentState(TypedDict, Generic[ResponseT]):
+    """Subclass it for more keys. `Annotated[list, operator.add]` gives a key a reducer."""
+
+    messages: Required[Annotated[list[AnyMessage], add_messages]]
+    structured_response: NotRequired[Annotated[ResponseT, OmitFromInput]]
+
+
+class Schema:
+    def __init__(self, schemas: Iterable[type]) -> None:
+        self.keys: set[str] = set()
+        self.reducers: dict[str, Callable[[Any, Any], Any]] = {}
+        self.blanks: dict[str, type] = {}
+        self.not_input: set[str] = set()
+        self.not_output: set[str] = set()
+        for schema in dict.fromkeys([AgentState, *schemas]):
+            if not is_typeddict(schema):
+                raise UsageError(f"state_schema takes a subclass of AgentState, not {schema!r}.")
+            for key, hint in get_type_hints(schema, include_extras=True).items():
+                self._add(key, hint)
+        self.keys.discard(JUMP)
+
+    def _add(self, key: str, hint: Any) -> None:
+        self.keys.add(key)
+        marks: list[Any] = []
+        while get_origin(hint) in (Annotated, Required, NotRequired):
+            hint, *more = get_args(hint)
+            marks += more
+        for mark in marks:
+            if type(mark).__name__ == OmitFromSchema.__name__:  # LangChain's counts too.
+                self.not_input.update([key] if mark.input else [])
+                self.not_output.update([key] if mark.output else [])
+            elif callable(mark) and not isinstance(mark, type):
+                self.reducers[key] = mark
+                with suppress(Exception):  # A type with no empty value begins with its first.
+                    self.blanks[key] = type((get_origin(hint) or hint)())
+
+    def to_input(self, given: Any) -> Update:
+        if not isinstance(given, Mapping):
+            raise UsageError(
+                f"An agent takes a dict, as in {{'messages': [('user', 'Hi')]}}, not {given!r}."
+            )
+        return with_ids({key: given[key] for key in given if key in self.keys - self.not_input})
+
+    def to_output(self, values: Mapping[str, Any]) -> Update:
+        return {key: value for key, value in values.items() if key not in self.not_output}
+
+
+class State:
+    def __init__(self, schema: Schema, saved: Mapping[str, Any] | None) -> None:
+        self.schema = schema
+        self.version = 0
+        self.unmerged: Callable[[], Iterable[Update | None]] = tuple
+        """The results that have come, of tool calls that are still waited for together."""
+        self._values = {key: blank() for key, blank in schema.blanks.items()} | dict(saved or {})
+        self._set_messages(list(self._values.get("messages", ())))
+
+    def _set_messages(self, messages: list[Any]) -> None:
+        self.messages = self._values["messages"] = messages
+        self._ids = {message.id for message in messages}
+
+    def read(self) -> Update:
+        return {**self._values, "messages": list(self.messages)}
+
+    def so_far(self) -> Update:
+        """The values, with what has not been merged yet."""
+        copy = State(self.schema, self._values)
+        copy.apply(*self.unmerged())
+        return copy.read()
+
+    def apply(self, *updates: Update | None) -> None:
+        for update in filter(None, updates):
+            self.version += 1
+            for key in filter(self.schema.keys.__contains__, update):
+                self._write(key, update[key])
+
+    def _write(self, key: str, value: Any) -> None:
+        reducer = self.schema.reducers.get(key)
+        if key == "messages" and reducer is add_messages and self._are_new(value):
+            self.messages += value  # A round must not cost more as the conversation grows.
+            self._ids.update(message.id for message in value)
+            return
+        if type(value).__name__ == "Overwrite":
+            value = value.value
+        elif reducer is not None and key in self._values:
+            value = reducer(self._values[key], value)
+        self._values[key] = value
+        if key == "messages":
+            self._set_messages(list(value))
+
+    def _are_new(self, messages: Any) -> bool:
+        if not isinstance(messages, list):
+            return False
+        ids = {each.id for each in messages if not isinstance(each, RemoveMessage)}
+        return len(ids) == len(messages) and self._ids.isdisjoint(ids)
+
+
+def new_id() -> str:
+    return str(UUID(bytes=os.urandom(16), version=4))
+
+
+def with_ids(update: Mapping[str, Any]) -> Update:
+    """Give its messages their ids before it is recorded, so that each attempt sees the same."""
+    given = update.get("messages")
+    if given is None:
+        return {key: value for key, value in update.items() if key != "messages"}
+    if type(given).__name__ == "Overwrite":
+        return {**update, "messages": type(given)(list(_identified(given.value)))}
+    return {**update, "messages": list(_identified(given))}
+
+
+def _identified(given: Any) -> Iterator[BaseMessage]:
+    for message in convert_to_messages(given if isinstance(given, list) else [given]):
+        if isinstance(message, BaseMessageChunk):
+            message = message_chunk_to_message(message)
+        yield message if message.id else message.model_copy(update={"id": new_id()})
+
+
+def last_turn(messages: list[Any]) -> tuple[AIMessage | None, list[ToolMessage]]:
+    """The model's last message, and the tool results since."""
+    for place in range(len(messages) - 1, -1, -1):
+        if isinstance(messages[place], AIMessage):
+            return messages[place], [m for m in messages[place:] if isinstance(m, ToolMessage)]
+    return None, []
+
+
+def open_calls(messages: list[Any]) -> list[Any]:
+    """The tool calls of the model's last message that have no result, unreadable ones included."""
+    asked, results = last_turn(messages)
+    answered = {result.tool_call_id for result in results}
+    calls = [*asked.tool_calls, *asked.invalid_tool_calls] if asked else []
+    return [call for call in calls if call["id"] not in answered]
+
+
+def feedback(call: Any, text: str) -> ToolMessage:
+    """Tell the model that a call gave no result."""
+    return ToolMessage(text, name=call["name"], tool_call_id=call["id"], status="error")

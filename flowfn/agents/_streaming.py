@@ -1,0 +1,78 @@
+"""An agent's events, as the chunks that LangChain's agents stream."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from flowfn._adapter.chunks import INTERRUPT, Namespace, Path, Translator
+from flowfn._adapter.request import Request
+from flowfn._api.resources import FLOW
+from flowfn._model.events import Event
+from flowfn._model.outcome import Interrupt
+from flowfn.agents._state import State
+from flowfn.agents._steps import NODE, PART
+
+
+class AgentTranslator(Translator):
+    """The state is sent when a step finds it changed, so a replayed step sends nothing."""
+
+    def __init__(self, name: str, request: Request, put: Callable[[Any], None]) -> None:
+        super().__init__(name, request, put)
+        self._lock = threading.Lock()
+        self._states: dict[Namespace, tuple[State, int]] = {}
+        self._has_resumed = False
+
+    def on_resume(self, values: Any) -> None:
+        self._has_resumed = True
+        super().on_resume(values)
+
+    def on_start(self, path: Path, event: Event) -> None:
+        if path[-1].tag == NODE:
+            state = event.args[-1]
+            self._show(self.flow_namespace(path), state)
+            if self.messages is not None:
+                self.messages.pass_over({"messages": state.messages})
+            if self.wants_tasks:
+                task = {"id": path[-1].id, "name": path[-1].name, "input": state.read()}
+                self.send_task(path, "task", {**task, "triggers": (f"branch:to:{task['name']}",)})
+        elif path[-1].tag not in (FLOW, PART):
+            super().on_start(path, event)
+
+    def on_replay(self, path: Path, event: Event) -> None:
+        pass
+
+    def on_end(self, path: Path, value: Any, error: BaseException | None) -> None:
+        tag, namespace = path[-1].tag, self.flow_namespace(path)
+        if tag == FLOW and namespace in self._states:
+            self._show(namespace, self._states.pop(namespace)[0])
+        elif tag == NODE and error is None:
+            if self.messages is not None:
+                self.messages.settle(path, value)
+            self.send(namespace, "updates", {path[-1].name: value})
+            self.send_result(path, result=value or {})
+        elif tag == PART and error is not None and self.messages is not None:
+            self.messages.take_back(path)  # A fallback or a retry may follow.
+        elif tag != PART and len(path) > 1:
+            super().on_end(path, value, error)
+
+    def on_pause(self, path: Path, interrupts: tuple[Interrupt, ...]) -> None:
+        namespace = self.flow_namespace(path)
+        state, _ = self._states.pop(namespace, (None, 0))
+        self.send(namespace, "updates", {INTERRUPT: interrupts})
+        values = {} if state is None else state.schema.to_output(state.so_far())
+        self.send(namespace, "values", values, interrupts)
+
+    def namespace(self, path: Path) -> Namespace:
+        """An agent is no level of its own: a subagent's namespace is the tool call's."""
+        owners = [path[i - 1] for i in range(1, len(path)) if path[i].tag == FLOW]
+        return tuple(f"{owner.name}:{owner.id}" for owner in owners)
+
+    def _show(self, namespace: Namespace, state: State) -> None:
+        with self._lock:  # Parallel tool calls start on threads of their own.
+            _, shown = self._states.get(namespace, (state, -1))
+            self._states[namespace] = state, state.version
+            is_known, self._has_resumed = self._has_resumed or shown == state.version, False
+            if not is_known and "values" in self.wanted:
+                self.send(namespace, "values", state.schema.to_output(state.read()))

@@ -1,0 +1,180 @@
+"""`HumanInTheLoopMiddleware`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal
+
+from langchain_core.messages import ToolMessage
+from typing_extensions import NotRequired, TypedDict
+
+from flowfn._adapter.command import is_command
+from flowfn._api.inside import interrupt
+from flowfn._api.task import check_options
+from flowfn._engine.spec import BUILT_IN
+from flowfn._model.errors import UsageError
+from flowfn._model.policies import check_choice
+from flowfn.agents import _steps
+from flowfn.agents._state import AgentState, PrivateStateAttr, feedback, last_turn, open_calls
+from flowfn.agents._tools import tool_runtime
+from flowfn.agents.middleware._base import AsyncToolHandler
+from flowfn.agents.middleware._portable import PortableMiddleware
+from flowfn.agents.middleware._requests import ToolCallRequest
+
+DecisionType = Literal["approve", "edit", "reject", "respond"]
+
+_TEXT = {"type": "string"}
+_ACTION = {
+    "type": "object",
+    "properties": {"name": _TEXT, "args": {"type": "object"}},
+    "required": ["name", "args"],
+}
+# What each type of decision may have besides its type, and what it must.
+_FIELDS: dict[str, tuple[dict[str, Any], list[str]]] = {
+    "approve": ({}, []),
+    "edit": ({"edited_action": _ACTION}, ["edited_action"]),
+    "reject": ({"message": {"type": ["string", "null"]}}, []),
+    "respond": ({"message": _TEXT}, ["message"]),
+}
+_EDIT_NOTICE = "A reviewer changed this call on purpose, so do not make it again as you had it."
+
+
+class InterruptOnConfig(TypedDict):
+    allowed_decisions: list[DecisionType]
+    description: NotRequired[str | Callable[..., str]]
+    """Text, or a function of the tool call, the state and the runtime."""
+    args_schema: NotRequired[dict[str, Any]]
+    when: NotRequired[Callable[[ToolCallRequest], bool]]
+    """Ask only about the calls for which this is true."""
+
+
+class _ReviewState(AgentState):
+    approved_tool_calls: NotRequired[Annotated[dict[str, Any], PrivateStateAttr]]
+    """For the model's last message, by call id: the reviewer's own action, or None."""
+
+
+class HumanInTheLoopMiddleware(PortableMiddleware):
+    """Pause before certain tools run. Answer `{"decisions": [...]}`, with one for each call.
+
+    A call that was approved runs at most once: if a crash cuts it off, the run asks again.
+
+    Args:
+        interrupt_on: By tool name: True for all decisions, False for no review, or a config.
+        edit_notice: What the model is told with the result of an edited call. None for nothing.
+    """
+
+    state_schema = _ReviewState
+
+    def __init__(
+        self,
+        interrupt_on: Mapping[str, bool | InterruptOnConfig],
+        *,
+        description_prefix: str = "Tool execution requires approval",
+        edit_notice: str | None = _EDIT_NOTICE,
+    ) -> None:
+        self.interrupt_on = {
+            name: _checked(name, config)
+            for name, config in interrupt_on.items()
+            if config is not False
+        }
+        self.description_prefix = description_prefix
+        self.edit_notice = edit_notice
+
+    async def aafter_model(self, state: Any, runtime: Any) -> dict[str, Any] | None:
+        calls = [call for call in open_calls(state["messages"]) if "error" not in call]
+
+        async def choose() -> list[Any]:
+            return [self._review_of(call, state, runtime) for call in calls]
+
+        # It is recorded, so that an answer is to what was asked, whatever is edited meanwhile.
+        options: dict[str, Any] = {"is_async": _steps.on_loop(), "tag": BUILT_IN}
+        reviews = await _steps.run("review", None, choose, **options) if calls else []
+        asked = [(call, *review) for call, review in zip(calls, reviews, strict=True) if review]
+        if not asked:
+            return {"approved_tool_calls": {}} if state.get("approved_tool_calls") else None
+        calls, actions, configs = map(list, zip(*asked, strict=True))
+        question = {"action_requests": actions, "review_configs": configs}
+        answer = interrupt(question, response_schema=_answer_schema(configs))
+        messages, approved = [last_turn(state["messages"])[0]], {}
+        for call, decision in zip(calls, answer["decisions"], strict=True):
+            if decision["type"] in ("approve", "edit"):
+                approved[call["id"]] = decision.get("edited_action")
+            else:
+                messages.append(_instead_of(call, decision))
+        return {"messages": messages, "approved_tool_calls": approved}
+
+    def _review_of(self, call: Any, state: Any, runtime: Any) -> list[dict[str, Any]] | None:
+        name, args = call["name"], call["args"]
+        config = self.interrupt_on.get(name)
+        if config is None:
+            return None
+        request = ToolCallRequest(call, None, state, tool_runtime(call, state, []))
+        if "when" in config and not config["when"](request):
+            return None
+        text = config.get("description", f"{self.description_prefix}\n\nTool: {name}\nArgs: {args}")
+        text = text(call, state, runtime) if callable(text) else text
+        review = {"action_name": name, "allowed_decisions": list(config["allowed_decisions"])}
+        schema = {"args_schema": config["args_schema"]} if "args_schema" in config else {}
+        return [{"name": name, "args": args, "description": text}, {**review, **schema}]
+
+    async def awrap_tool_call(self, request: ToolCallRequest, handler: AsyncToolHandler) -> Any:
+        call, approved = request.tool_call, request.state.get("approved_tool_calls", {})
+        if call["id"] not in approved:
+            return await handler(request)
+        request = request.override(at_most_once=True)
+        if (action := approved[call["id"]]) is None:
+            return await handler(request)
+        tool = next((each for each in request.runtime.tools if each.name == action["name"]), None)
+        edited = {**call, "name": action["name"], "args": action["args"]}
+        result = await handler(request.override(tool_call=edited, tool=tool))
+        if self.edit_notice is not None:
+            what = f"{action['name']}({json.dumps(action['args'], default=str)})"
+            _preface(result, call["id"], f"{self.edit_notice} What ran was {what}. Its result:\n")
+        return result
+
+
+def _checked(name: str, config: bool | InterruptOnConfig) -> InterruptOnConfig:
+    if config is True:
+        return {"allowed_decisions": ["approve", "edit", "reject", "respond"]}
+    if not isinstance(config, Mapping) or not config.get("allowed_decisions"):
+        raise UsageError(
+            f"interrupt_on[{name!r}] takes True, False, or a dict such as "
+            f"{{'allowed_decisions': ['approve', 'reject']}}, not {config!r}."
+        )
+    check_options(f"interrupt_on[{name!r}]", config, InterruptOnConfig)
+    for decision in config["allowed_decisions"]:
+        check_choice("allowed_decisions", decision, DecisionType)
+    return config
+
+
+def _answer_schema(configs: list[Any]) -> dict[str, Any]:
+    def of_type(kind: str) -> dict[str, Any]:
+        fields, required = _FIELDS[kind]
+        # An approval that also has an edit must not run the call as it was.
+        properties = {"type": {"const": kind}, **fields}
+        return {"properties": properties, "required": required, "additionalProperties": False}
+
+    def decision(kinds: list[str]) -> dict[str, Any]:
+        shape = {"type": "object", "properties": {"type": {"enum": kinds}}, "required": ["type"]}
+        return {**shape, "anyOf": list(map(of_type, kinds))}
+
+    each = [decision(config["allowed_decisions"]) for config in configs]
+    decisions = {"type": "array", "prefixItems": each, "minItems": len(each), "maxItems": len(each)}
+    return {"type": "object", "properties": {"decisions": decisions}, "required": ["decisions"]}
+
+
+def _instead_of(call: Any, decision: Mapping[str, Any]) -> ToolMessage:
+    said = decision.get("message")
+    if decision["type"] == "respond":
+        return ToolMessage(said, name=call["name"], tool_call_id=call["id"])
+    why = f"They said: {said}" if said else "Make it again only if you are asked to."
+    return feedback(call, f"A reviewer rejected this call, so it did not run. {why}")
+
+
+def _preface(result: Any, call_id: str | None, text: str) -> None:
+    for message in result.update["messages"] if is_command(result) else [result]:
+        if isinstance(message, ToolMessage) and message.tool_call_id == call_id:
+            content = message.content
+            block = {"type": "text", "text": text}
+            message.content = text + content if isinstance(content, str) else [block, *content]
