@@ -9,7 +9,7 @@ LangGraph's:    flow.invoke, Command, get_stream_writer
 For tests:      flowfn.testing
 """
 
-from flowfn._adapter.command import Command, EmptyInputError
+from flowfn._adapter.command import Command, EmptyInputError, Send
 from flowfn._adapter.entrypoint import entrypoint
 from flowfn._adapter.flow import Flow, GraphOutput
 from flowfn._adapter.state_types import PregelTask, StateSnapshot
@@ -122,6 +122,7 @@ __all__ = [
     "Runtime",
     "Schedule",
     "SearchItem",
+    "Send",
     "SerializationError",
     "Serializer",
     "SqliteCache",

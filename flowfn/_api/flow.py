@@ -34,7 +34,7 @@ from flowfn._codec.calls import Binder
 from flowfn._engine.attempt import Attempt
 from flowfn._engine.execution import Arguments, execute_unstored
 from flowfn._engine.host import Host
-from flowfn._engine.runs import Address, Snapshot, new_uid
+from flowfn._engine.runs import Address, Snapshot, new_uid, read_statuses
 from flowfn._engine.scope import current_scope
 from flowfn._engine.spec import Settings, Spec
 from flowfn._hosts.calling import awaiting, blocking
@@ -265,7 +265,7 @@ async def list_threads(
             start = {"before": page[-1].id} if newest_first else {"after": page[-1].thread}
         return found[:limit]
 
-    snapshots = await host.read(checkpointer._saver, look)
+    snapshots = await read_statuses(host, checkpointer._saver, look)
     return [outcomes.from_snapshot(checkpointer, snapshot) for snapshot in snapshots]
 
 

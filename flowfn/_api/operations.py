@@ -88,7 +88,7 @@ class Records:
             run = runs.require(self.address, await tables.current_run(self.address.thread))
             return await look(tables, run)
 
-        return await host.read(self.checkpointer._saver, transaction)
+        return await runs.read_statuses(host, self.checkpointer._saver, transaction)
 
     def present(self, snapshot: Snapshot) -> Outcome[Any]:
         return outcomes.from_snapshot(self.checkpointer, snapshot)

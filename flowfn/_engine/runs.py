@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+from flowfn._engine.host import Host
 from flowfn._engine.journal import DIGEST_SIZE, describe_call
 from flowfn._engine.lease import Lease, is_executing
 from flowfn._model import clock, records
 from flowfn._model.errors import ThreadBusy, ThreadConflict, UnknownThread
 from flowfn._model.policies import IfUnfinished
 from flowfn._model.records import Message, Record, Result, Run, Status, Wait
+from flowfn._savers.saver import Saver, Transaction
 from flowfn._savers.tables import Tables
 
 NO_CALL = b""
 """The `call` of a run that was given its result, and has no arguments to run with."""
+
+T = TypeVar("T")
+
+_MOST_READS = 5
 
 
 def new_uid() -> str:
@@ -61,7 +68,33 @@ class Taken(NamedTuple):
 
 
 def status_of(run: Run, now: float) -> Status:
-    return "crashed" if run.status == "running" and not is_executing(run, now) else run.status
+    if run.status != "running" or is_executing(run, now):
+        return run.status
+    if run.token is not None and (suspects := _suspects.get()) is not None:
+        suspects.add(run.token)
+    return "crashed"
+
+
+_suspects: ContextVar[set[str] | None] = ContextVar("flowfn_suspects", default=None)
+
+
+async def read_statuses(host: Host, saver: Saver, transaction: Transaction[T]) -> T:
+    """A holder that is gone may have ended cleanly since the read began. A second read tells."""
+    seen: set[str] = set()
+
+    async def look(tables: Tables) -> T:
+        reset = _suspects.set(seen)
+        try:
+            return await transaction(tables)
+        finally:
+            _suspects.reset(reset)
+
+    for _ in range(_MOST_READS):
+        count = len(seen)
+        value = await host.read(saver, look)
+        if len(seen) == count:
+            break
+    return value
 
 
 async def snapshot(tables: Tables, run: Run) -> Snapshot:
