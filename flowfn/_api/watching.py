@@ -132,7 +132,7 @@ class Watcher:
         """Wait for events. False if no more will come."""
         end, delays = time.monotonic() + self._timeout, poll_delays()
         while not self._is_over:
-            page = await host.read(self._saver, self._poll)
+            page = await runs.read_statuses(host, self._saver, self._poll)
             if self._teller is None or page.earlier_voids is not None:
                 self._teller = _Teller(page.run, page.earlier_voids or [])
             self._ready += self._teller.tell(page)
