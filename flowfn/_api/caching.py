@@ -71,7 +71,8 @@ class _Caching:
             return await proceed()
         except Exception as error:
             return Ending(error=error)
-        if (hit := await _look_up(scope, cache, key)) is not None:
+        is_redone = scope.attempt.journal.was_voided(scope.step.key)
+        if not is_redone and (hit := await _look_up(scope, cache, key)) is not None:
             scope.step.note("cached", True)
             return hit
         unread = _unread_messages(scope)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -67,13 +68,19 @@ def store_of(scope: Scope, default: Any = None) -> Any:
 
 def config_of(scope: Scope) -> dict[str, Any]:
     """A copy, so that no step's changes reach another."""
-    given = resources_of(scope).config
+    given = resources_of(scope).config or _kept_config(scope)
     configurable = dict(given.get("configurable") or {})
     metadata = dict(given.get("metadata") or {})
     if (thread_id := scope.attempt.thread_id) is not None:
         metadata.setdefault("thread_id", configurable.setdefault("thread_id", thread_id))
     metadata["langgraph_node"] = scope.step.spec.label
     return {**given, "configurable": configurable, "metadata": metadata}
+
+
+def _kept_config(scope: Scope) -> dict[str, Any]:
+    """For callers that have no config to give, such as a worker."""
+    kept = json.loads(scope.attempt.run_notes or "{}").get("metadata", {})
+    return {"configurable": kept, "metadata": kept}
 
 
 def _nearest_flow(scope: Scope) -> Scope:
@@ -95,7 +102,7 @@ def runtime_of(scope: Scope) -> Runtime[Any]:
 
 
 def get_config() -> dict[str, Any]:
-    """The config that the run was invoked with. It is never stored."""
+    """The caller's config. If it gave none, the text and numbers of the one that began the run."""
     return config_of(flow_scope("get_config()"))
 
 

@@ -22,6 +22,8 @@ from flowfn._savers.namespaces import Namespace, seal
 from flowfn._savers.store_items import Cursor, Row
 
 _ROWS_PER_READ = 200
+# LangGraph's. Only the first two have an effect, as expired items are never returned.
+_TTL_OPTIONS = ("default_ttl", "refresh_on_read", "omit_expired", "sweep_interval_minutes")
 
 Found = tuple[Row, float | None]
 
@@ -33,7 +35,7 @@ class StoreOperations:
         index: Mapping[str, Any] | None,
         ttl: Mapping[str, Any] | None,
     ) -> None:
-        if not isinstance(ttl, Mapping | None):
+        if not isinstance(ttl, Mapping | None) or set(ttl or ()).difference(_TTL_OPTIONS):
             raise UsageError(f'ttl= on a store takes {{"default_ttl": minutes}}, not {ttl!r}.')
         self._saver, self._codec = checkpointer._saver, checkpointer._codec
         self._index = None if index is None else Index(index)

@@ -243,6 +243,7 @@ def test_reads_can_leave_ttl_alone(make):
         (lambda s: s.search(NS, filter={"n": {"$like": 1}}), ValueError, r"\$gte"),
         (lambda s: InMemoryStore(index={"embed": "model"}), UsageError, "init_embeddings"),
         (lambda s: InMemoryStore(ttl=5), UsageError, "default_ttl"),
+        (lambda s: InMemoryStore(ttl={"default": 5}), UsageError, "default_ttl"),
         (lambda s: SqliteStore(object()), UsageError, "takes a path"),
     ],
 )
