@@ -18,6 +18,7 @@ from flowfn._cli import options, showing, targets, terminal
 from flowfn._cli.database import read_answer, require_runs, snapshot_of
 from flowfn._cli.options import Exit, Refusal, TakesValues
 from flowfn._cli.values import read_arguments, read_value
+from flowfn._codec.preview import preview
 from flowfn._engine.answers import Answer
 from flowfn._engine.runs import Address, Snapshot, new_uid
 from flowfn._hosts.calling import blocking
@@ -30,6 +31,12 @@ from flowfn._model.errors import (
 )
 from flowfn._model.outcome import Interrupt, Outcome
 from flowfn._model.policies import OnMismatch
+from flowfn._savers.sqlite import SqliteMemory
+
+_IN_MEMORY = (
+    "The flow's checkpointer is in memory, so its runs end with this command. To keep them, give "
+    "it a file, as in @entrypoint(checkpointer='runs.db')."
+)
 
 _on_mismatch = click.option(
     "--on-mismatch",
@@ -76,6 +83,8 @@ def run(
     thread = new_uid()[:12] if thread is None else thread
     do = session.open(flow, thread, labels=labels, on_mismatch=on_mismatch)
     if enqueue:
+        if _is_in_memory(do):
+            raise Refusal(f"No worker would find the run. {_IN_MEMORY}")
         session.report(blocking(do.enqueue, given))
         return Exit.DONE
     return session.see_through(partial(blocking, do.start if new else do.run, given))
@@ -108,6 +117,10 @@ def resume(
     if not answers and snapshot_of(do).run.finished:  # A worker may have been first.
         return session.see_through(partial(blocking, do.outcome))
     return session.see_through(partial(blocking, do.resume, answers))
+
+
+def _is_in_memory(do: Operations) -> bool:
+    return isinstance(do.checkpointer._saver, SqliteMemory)
 
 
 def _owner(target: targets.Target, thread: str) -> AnyFlow:
@@ -153,7 +166,7 @@ class _Session:
                     outcome, has_failed = self._attempt(go_on)
         except KeyboardInterrupt:
             if self._has_begun:
-                terminal.tell("What has finished is kept. To continue: ", self._resume_command())
+                self._tell_how_to_continue(preface="What has finished is kept. ")
             raise
         self.report(outcome)
         return Exit.FAILED if has_failed else Exit.of(outcome.status)
@@ -218,13 +231,17 @@ class _Session:
         terminal.tell(f"Thread {outcome.thread_id} is ", terminal.status(outcome.status), ".")
         terminal.write((x for wait in snapshot.waits for x in showing.wait_lines(wait)), sys.stderr)
         if outcome.status not in ("done", "cancelled"):
-            terminal.tell("To continue: ", self._resume_command(snapshot))
+            self._tell_how_to_continue(snapshot)
 
-    def _resume_command(self, snapshot: Snapshot | None = None) -> str:
+    def _tell_how_to_continue(self, snapshot: Snapshot | None = None, preface: str = "") -> None:
+        if _is_in_memory(self._do):
+            terminal.tell(_IN_MEMORY)
+            return
         asked = sum(wait.kind == "interrupt" for wait in snapshot.waits) if snapshot else 0
         tail = ("", "ANSWER", "ANSWER --to QUESTION")[min(asked, 2)]
         thread = self._do.address.thread
-        return showing.command("resume", self.target.typed, thread, db=self._db, tail=tail)
+        command = showing.command("resume", self.target.typed, thread, db=self._db, tail=tail)
+        terminal.tell(f"{preface}To continue: ", command)
 
 
 def _prompt(question: Interrupt) -> str | None:
@@ -252,5 +269,8 @@ def _prompt(question: Interrupt) -> str | None:
 def _lines_of(value: Any) -> list[str]:
     from pprint import pformat
 
-    text = value if isinstance(value, str) else pformat(value, width=100, sort_dicts=False)
+    try:
+        text = value if isinstance(value, str) else pformat(value, width=100, sort_dicts=False)
+    except Exception:  # Its repr() is the user's code.
+        text = preview(value)
     return text.expandtabs().removesuffix("\n").split("\n")

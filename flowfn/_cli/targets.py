@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import traceback
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -59,14 +60,20 @@ def load(typed: str, db: str | None) -> Target:
 
 
 def _every(module: ModuleType, kind: type[T]) -> list[T]:
-    """Also those in its lists and tuples, where schedules tend to be."""
+    """Also those in its collections, where schedules tend to be."""
     found = [
         each
         for value in vars(module).values()
-        for each in (value if type(value) in (list, tuple) else [value])
+        for each in _members(value)
         if issubclass(type(each), kind)
     ]
     return list({id(each): each for each in found}.values())
+
+
+def _members(value: Any) -> Iterable[Any]:
+    if type(value) is dict:
+        return list(value.values())
+    return list(value) if type(value) in (list, tuple, set) else [value]
 
 
 def _flow_names(module: ModuleType) -> list[str]:

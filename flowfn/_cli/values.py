@@ -12,9 +12,11 @@ import typing
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from flowfn._api.program import INJECTED
 from flowfn._cli.options import Refusal
 from flowfn._codec.preview import preview
 from flowfn._codec.schema import conform, describe
@@ -122,6 +124,8 @@ def read_arguments(
     parameters = list(inspect.signature(fn).parameters.values())[skipped:]
     named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     in_order = [p for p in parameters if p.kind <= p.VAR_POSITIONAL]
+    # A stray word must not stand in for `previous`, or for another argument that is injected.
+    in_order[1:] = takewhile(lambda p: p.name not in INJECTED, in_order[1:])
     any_name = next((p for p in parameters if p.kind is p.VAR_KEYWORD), None)
     args: list[Any] = []
     kwargs: dict[str, Any] = {}

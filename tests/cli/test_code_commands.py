@@ -137,3 +137,26 @@ def test_check_and_the_way_out_of_a_mismatch():
     resumed = flowfn("resume", "app.py", "t")
     assert (resumed.code, "--on-mismatch reuse" in resumed.err) == (1, True)
     assert flowfn("resume", "app.py", "t", "--on-mismatch", "reuse").code == 3
+
+
+def test_a_run_in_memory_is_not_said_to_be_kept():
+    write("app.py", "ask = entrypoint(checkpointer=flowfn.InMemorySaver())(lambda: interrupt(1))")
+    paused, queued = flowfn("run", "app.py"), flowfn("run", "app.py", "--enqueue")
+    assert (paused.code, queued.code) == (3, 2)
+    assert "in memory" in paused.err
+    assert "To continue" not in paused.err
+
+
+def test_a_value_that_cannot_be_printed_does_not_fail_the_command():
+    write("app.py", "huge = entrypoint(lambda: type('Shy', (), {'__repr__': lambda s: 1 / 0})())")
+    done = flowfn("run", "app.py")
+    assert (done.code, "Shy" in done.out) == (0, True)
+
+
+def test_a_worker_keeps_schedules_in_a_dict():
+    source = """
+        tick = entrypoint(lambda: None)
+        SCHEDULES = {"nightly": flowfn.Schedule(tick, "30 2 * * *")}
+    """
+    write("app.py", source)
+    assert "Keeping <Schedule" in flowfn("worker", "app.py", "--until-idle").err

@@ -96,3 +96,10 @@ def test_arguments_follow_annotations():
     for typed, message in [(["cdoe=1"], "no parameter `cdoe`"), (["a", "b"], "`more` must be")]:
         with pytest.raises(Refusal, match=message):
             read_arguments(flow, 0, typed)
+
+
+def test_a_stray_word_does_not_become_an_injected_argument():
+    def chat(message, previous=None): ...
+
+    with pytest.raises(Refusal, match="no parameter left for 'there'"):
+        read_arguments(chat, 0, ["hello", "there"])
