@@ -75,9 +75,9 @@ async def _prune(
 
     async def transaction(tables: Tables) -> Pruned:
         count, gone, shortened = 0, list[str](), list[str]()
+        if not dry_run:
+            await tables.lock_all()
         for thread in await threads_with_old_runs(tables, before, stored, flow):
-            if not dry_run:
-                await tables.lock(thread)
             runs = await tables.runs(thread)
             doomed = await _doomed(tables, runs, before, wanted)
             is_whole = len(doomed) == len(runs)

@@ -18,6 +18,7 @@ from flowfn._api.checkpointers import (
 )
 from flowfn._api.inside import check_text
 from flowfn._api.operations import Records, to_thread_id
+from flowfn._api.postgres import PostgresSaver
 from flowfn._cli.options import Refusal
 from flowfn._cli.values import read_value
 from flowfn._codec.codec import Codec
@@ -35,6 +36,11 @@ _SHORTEST_ID = 4
 
 def require_runs(checkpointer: Checkpointer) -> None:
     """Opening a checkpointer makes its file and its tables, which a typing error must not."""
+    if isinstance(checkpointer, PostgresSaver) and not checkpointer._has_tables():
+        raise Refusal(
+            f"There is no checkpointer at {checkpointer!r}. Check the URL, which may end in "
+            "?schema=NAME."
+        )
     if not isinstance(checkpointer, SqliteSaver):
         return
     path = checkpointer.path

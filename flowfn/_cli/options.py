@@ -68,7 +68,7 @@ def _to_statuses(context: click.Context, parameter: click.Parameter, given: Sequ
 
 db = click.option(
     "--db",
-    metavar="PATH",
+    metavar="PATH_OR_URL",
     help="The checkpointer. Default: $FLOWFN_CHECKPOINTER, else .flowfn/runs.db.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

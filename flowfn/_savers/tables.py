@@ -222,10 +222,11 @@ class Tables(ResultsTable):
 
     async def delete_run(self, run: int) -> None:
         """Delete several oldest first: then no result has to be made whole again."""
+        # The row goes first, which waits for an append under way and bars any other.
+        await self.change("DELETE FROM flowfn_runs WHERE id = ?", [run])
         await self.change("DELETE FROM flowfn_journal WHERE place BETWEEN ? AND ?", _span(run))
         await self.change("DELETE FROM flowfn_waits WHERE run = ?", [run])
         await self.drop_result(run)
-        await self.change("DELETE FROM flowfn_runs WHERE id = ?", [run])
 
     # Journals
 

@@ -31,9 +31,9 @@ def why_missing(program="initdb", package="postgresql"):
 
 
 class Server:
-    def __init__(self, parent=None):
+    def __init__(self):
         # A socket's path must be short, and root may run neither server.
-        self.folder = Path(tempfile.mkdtemp(prefix="flowfn-pg-", dir=parent))
+        self.folder = Path(tempfile.mkdtemp(prefix="flowfn-pg-"))
         self._as_user, self._process = {}, None
         if os.getuid() == 0:
             nobody = pwd.getpwnam("nobody")
@@ -96,8 +96,8 @@ class Server:
 class Postgres(Server):
     stop_signal = signal.SIGQUIT  # Immediate mode: the next start recovers as from a crash.
 
-    def __init__(self, parent=None, *, fsync=False):
-        super().__init__(parent)
+    def __init__(self, *, fsync=False):
+        super().__init__()
         self._fsync = fsync
 
     def start(self):

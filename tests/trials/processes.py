@@ -15,13 +15,13 @@ from collections import Counter
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from flowfn import SqliteSaver
+from flowfn import PostgresSaver, SqliteSaver
 
 PATIENCE = 60
 
 # A fork server starts a clean process in milliseconds, where a new interpreter takes hundreds.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["asyncio", "aiosqlite", "flowfn", __name__])
+_context.set_forkserver_preload(["asyncio", "aiosqlite", "flowfn", "psycopg", __name__])
 
 
 def sqlite_path(location):
@@ -30,6 +30,8 @@ def sqlite_path(location):
 
 def open_saver(location, **options):
     """The saver for a path or a URL, with options that a bare location cannot carry."""
+    if str(location).startswith("postgres"):
+        return PostgresSaver(location, **options)
     return SqliteSaver(sqlite_path(location), **options)
 
 
