@@ -11,6 +11,9 @@ except ImportError as _missing:
 from flowfn.agents import middleware
 from flowfn.agents._agent import Agent
 from flowfn.agents._create import create_agent
+from flowfn.agents._deep.backends import FilesystemBackend, StateBackend
+from flowfn.agents._deep.create import CompiledSubAgent, SubAgent, create_deep_agent
+from flowfn.agents._deep.filesystem import FilesystemMiddleware
 from flowfn.agents._scripted import ScriptedModel
 from flowfn.agents._state import AgentState
 from flowfn.agents._structured import ProviderStrategy, ToolStrategy
@@ -19,12 +22,18 @@ from flowfn.agents._tools import InjectedState, InjectedStore, ToolRuntime
 __all__ = [
     "Agent",
     "AgentState",
+    "CompiledSubAgent",
+    "FilesystemBackend",
+    "FilesystemMiddleware",
     "InjectedState",
     "InjectedStore",
     "ProviderStrategy",
     "ScriptedModel",
+    "StateBackend",
+    "SubAgent",
     "ToolRuntime",
     "ToolStrategy",
     "create_agent",
+    "create_deep_agent",
     "middleware",
 ]

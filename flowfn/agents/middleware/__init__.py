@@ -2,6 +2,17 @@
 
 from flowfn.agents._state import AgentState, OmitFromInput, OmitFromOutput, PrivateStateAttr
 from flowfn.agents.middleware._base import AgentMiddleware
+from flowfn.agents.middleware._builtin.detectors import PIIMatch
+from flowfn.agents.middleware._builtin.limits import (
+    ModelCallLimitExceededError,
+    ModelCallLimitMiddleware,
+    ToolCallLimitExceededError,
+    ToolCallLimitMiddleware,
+)
+from flowfn.agents.middleware._builtin.pii import PIIDetectionError, PIIMiddleware
+from flowfn.agents.middleware._builtin.retries import ModelFallbackMiddleware, ToolRetryMiddleware
+from flowfn.agents.middleware._builtin.summarization import SummarizationMiddleware
+from flowfn.agents.middleware._builtin.todos import TodoListMiddleware
 from flowfn.agents.middleware._decorators import (
     after_agent,
     after_model,
@@ -26,12 +37,23 @@ __all__ = [
     "ExtendedModelResponse",
     "HumanInTheLoopMiddleware",
     "InterruptOnConfig",
+    "ModelCallLimitExceededError",
+    "ModelCallLimitMiddleware",
+    "ModelFallbackMiddleware",
     "ModelRequest",
     "ModelResponse",
     "OmitFromInput",
     "OmitFromOutput",
+    "PIIDetectionError",
+    "PIIMatch",
+    "PIIMiddleware",
     "PrivateStateAttr",
+    "SummarizationMiddleware",
+    "TodoListMiddleware",
+    "ToolCallLimitExceededError",
+    "ToolCallLimitMiddleware",
     "ToolCallRequest",
+    "ToolRetryMiddleware",
     "after_agent",
     "after_model",
     "before_agent",

@@ -1,0 +1,1 @@
+"""`create_deep_agent`, and the middleware that it is made of."""

@@ -1,0 +1,121 @@
+"""The file tools. Their docstrings are what the model reads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from langchain_core.messages import ToolMessage
+from langchain_core.tools import BaseTool, StructuredTool
+
+from flowfn import Command
+from flowfn.agents._deep import reading
+from flowfn.agents._deep.backends import Backend, Changes, Files, StateBackend
+from flowfn.agents._deep.paths import FileProblem, below, checked, normal
+from flowfn.agents._deep.reading import GrepMode
+from flowfn.agents._state import open_calls
+from flowfn.agents._tools import ToolRuntime
+
+LARGE_RESULTS = "/large_tool_results"
+"""Always in the state, so that it litters no folder and goes when its thread does."""
+
+_CHANGING = ("write_file", "edit_file")
+
+
+class FileTools:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def all(self) -> list[BaseTool]:
+        methods: list[Callable[..., Any]]
+        methods = [self.ls, self.read_file, self.write_file, self.edit_file, self.glob, self.grep]
+        tell = "Error: {}".format
+        return [StructuredTool.from_function(each, handle_tool_error=tell) for each in methods]
+
+    def _open(self, given: str | None, runtime: ToolRuntime) -> tuple[Files, str]:
+        path = checked(given or "/")
+        is_ours = path == LARGE_RESULTS or below(LARGE_RESULTS, path)
+        return (StateBackend() if is_ours else self._backend).files(runtime.state), path
+
+    def ls(self, runtime: ToolRuntime, path: str = "/") -> str:
+        """List what is in a folder. Paths begin at /, and those of folders end in a slash."""
+        files, path = self._open(path, runtime)
+        return reading.listing(files.entries(path))
+
+    def read_file(
+        self, file_path: str, runtime: ToolRuntime, offset: int = 0, limit: int = 100
+    ) -> str:
+        """Read `limit` lines of a text file, skipping the first `offset`. A heading says which
+        lines they are. A line of over 2,000 characters is shown as several."""
+        files, path = self._open(file_path, runtime)
+        return reading.page(files.read(path), offset, limit)
+
+    def write_file(self, file_path: str, content: str, runtime: ToolRuntime) -> Any:
+        """Create a text file and its folders, or replace all of it. Change a file once a turn."""
+        files, path = self._open(file_path, runtime)
+        _check_is_first(path, runtime)
+        return _reply(f"Updated file {path}", files.write(path, content), runtime)
+
+    def edit_file(
+        self,
+        file_path: str,
+        old_string: str,
+        new_string: str,
+        runtime: ToolRuntime,
+        replace_all: bool = False,
+    ) -> Any:
+        """Replace exact text in a file that you have read. It must occur just once, unless you
+        set `replace_all`. Change a file once a turn."""
+        files, path = self._open(file_path, runtime)
+        _check_is_first(path, runtime)
+        change = partial(_edited, old=old_string, new=new_string, everywhere=replace_all)
+        return _reply(f"Edited file {path}", files.edit(path, change), runtime)
+
+    def glob(self, pattern: str, runtime: ToolRuntime, path: str | None = None) -> str:
+        """Find files below `path` by name. `*.md` matches at any depth, and in `src/**/*.py`,
+        `**` is any number of folders."""
+        return reading.listing(reading.matching(*self._open(path, runtime), pattern))
+
+    def grep(
+        self,
+        pattern: str,
+        runtime: ToolRuntime,
+        path: str | None = None,
+        glob: str | None = None,
+        output_mode: GrepMode = "files_with_matches",
+    ) -> str:
+        """Find exact text, not a regular expression, in the files at or below `path` whose names
+        match `glob`. With output_mode "content", each hit is `path:line: text`."""
+        files, path = self._open(path, runtime)
+        paths = reading.matching(files, path, glob)
+        return reading.listing(list(reading.search(files, paths, pattern, output_mode)))
+
+
+def _check_is_first(path: str, runtime: ToolRuntime) -> None:
+    """A turn's calls run at once, so a second change of a file would not know of the first."""
+    for call in open_calls(runtime.state["messages"]):
+        if call["id"] == runtime.tool_call_id:
+            return
+        is_change = call["name"] in _CHANGING and "error" not in call
+        if is_change and normal(str(call["args"].get("file_path"))) == path:
+            raise FileProblem(
+                f"an earlier call of this turn also changes {path}, so this one did not run. "
+                "Make it again."
+            )
+
+
+def _edited(text: str, *, old: str, new: str, everywhere: bool) -> str:
+    if "\r\n" in text and old not in text:
+        old, new = (each.replace("\r\n", "\n").replace("\n", "\r\n") for each in (old, new))
+    found = text.count(old) if old or not text else 0
+    if not found:
+        raise FileProblem("old_string is not in the file. Read it, and copy the text exactly.")
+    if found > 1 and not everywhere:
+        raise FileProblem(f"old_string occurs {found} times. Give more of it, or set replace_all.")
+    return text.replace(old, new)
+
+
+def _reply(text: str, changes: Changes, runtime: ToolRuntime) -> Any:
+    message = ToolMessage(text, tool_call_id=runtime.tool_call_id)
+    return Command(update={"files": changes, "messages": [message]}) if changes else text

@@ -1,0 +1,135 @@
+"""`PIIMiddleware`."""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Annotated, Any
+
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
+from typing_extensions import NotRequired
+
+from flowfn import FlowError, UsageError
+from flowfn._model.policies import check_choice
+from flowfn.agents._state import AgentState, PrivateStateAttr
+from flowfn.agents.middleware._base import AsyncModelHandler, AsyncToolHandler
+from flowfn.agents.middleware._builtin import detectors
+from flowfn.agents.middleware._builtin.detectors import PIIMatch, Span, Strategy
+from flowfn.agents.middleware._builtin.results import unstreamed, with_results_changed
+from flowfn.agents.middleware._portable import PortableMiddleware
+from flowfn.agents.middleware._requests import ModelCallResult, ModelRequest, ToolCallRequest
+
+Detector = Callable[[str], Iterable[Mapping[str, Any]]]
+
+
+class PIIDetectionError(FlowError):
+    """Raised under `strategy="block"`. What was found is in `matches`, and not in the message."""
+
+    is_retryable = False
+
+    def __init__(self, pii_type: str, matches: list[PIIMatch]) -> None:
+        self.pii_type, self.matches = pii_type, matches
+        super().__init__(f"Detected {len(matches)} instance(s) of {pii_type} in text content")
+
+
+class _CheckedState(AgentState):
+    pii_checked: NotRequired[Annotated[dict[str, str], operator.or_, PrivateStateAttr]]
+    """A digest of each input that has been cleaned, so that no stand-in is replaced in its turn."""
+
+
+class PIIMiddleware(PortableMiddleware):
+    """Keep one kind of personal data from the model, or from the user. The journal still has it.
+
+    Args:
+        pii_type: "email", "credit_card", "ip", "mac_address", "url", or a name for `detector`.
+        detector: A regular expression, or a function of the text that returns `PIIMatch` dicts.
+        apply_to_output: Check the model's text. Its tokens are then not streamed.
+    """
+
+    state_schema = _CheckedState
+
+    def __init__(
+        self,
+        pii_type: str,
+        *,
+        strategy: Strategy = "redact",
+        detector: Detector | str | re.Pattern[str] | None = None,
+        apply_to_input: bool = True,
+        apply_to_output: bool = False,
+        apply_to_tool_results: bool = False,
+    ) -> None:
+        check_choice("strategy", strategy, Strategy)
+        self.pii_type, self.strategy = pii_type, strategy
+        self.apply_to_input, self.apply_to_output = apply_to_input, apply_to_output
+        self.apply_to_tool_results = apply_to_tool_results
+        self._find = _finder(pii_type, detector)
+
+    @property
+    def name(self) -> str:
+        return f"{type(self).__name__}[{self.pii_type}]"
+
+    async def abefore_model(self, state: Any, runtime: Any) -> dict[str, Any] | None:
+        changed, checked, known = [], {}, state.get("pii_checked", {})
+        for message in state["messages"] if self.apply_to_input else ():
+            key = f"{self.name}:{message.id}"
+            if isinstance(message, HumanMessage) and known.get(key) != _digest(message):
+                clean = self._cleaned(message)
+                checked[key] = _digest(clean)
+                changed += [] if clean is message else [clean]
+        return {"messages": changed, "pii_checked": checked} if checked else None
+
+    async def awrap_model_call(
+        self, request: ModelRequest[Any], handler: AsyncModelHandler
+    ) -> ModelCallResult:
+        if not self.apply_to_output:
+            return await handler(request)
+        with unstreamed():
+            response = await handler(request)
+        result = [self._cleaned(m) if isinstance(m, AIMessage) else m for m in response.result]
+        return replace(response, result=result)
+
+    async def awrap_tool_call(self, request: ToolCallRequest, handler: AsyncToolHandler) -> Any:
+        if not self.apply_to_tool_results:
+            return await handler(request)
+        with unstreamed():
+            return with_results_changed(await handler(request), self._cleaned)
+
+    def _cleaned(self, message: BaseMessage) -> BaseMessage:
+        old = message.content
+        new = self._clean(old) if isinstance(old, str) else list(map(self._clean_block, old))
+        return message if new == old else message.model_copy(update={"content": new})
+
+    def _clean_block(self, block: Any) -> Any:
+        if isinstance(block, str):
+            return self._clean(block)
+        text = block.get("text")
+        return {**block, "text": self._clean(text)} if isinstance(text, str) else block
+
+    def _clean(self, text: str) -> str:
+        found = detectors.matches(self.pii_type, text, self._find(text))
+        if found and self.strategy == "block":
+            raise PIIDetectionError(self.pii_type, found)
+        return detectors.replaced(text, found, self.strategy)
+
+
+def _finder(kind: str, detector: Any) -> Callable[[str], Iterable[Span]]:
+    if callable(detector):
+        return lambda text: [(match["start"], match["end"]) for match in detector(text)]
+    if detector is not None:
+        try:
+            return detectors.spans_of(re.compile(detector))
+        except (re.error, TypeError) as error:
+            raise UsageError(f"detector={detector!r} is no regular expression: {error}.") from None
+    if kind not in detectors.BUILT_IN:
+        known = ", ".join(map(repr, detectors.BUILT_IN))
+        raise UsageError(
+            f"There is no detector for {kind!r}. Pass detector=, or use one of {known}."
+        )
+    return detectors.BUILT_IN[kind]
+
+
+def _digest(message: BaseMessage) -> str:
+    return hashlib.sha256(ascii(message.content).encode()).hexdigest()[:16]

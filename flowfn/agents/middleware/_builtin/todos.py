@@ -1,0 +1,46 @@
+"""`TodoListMiddleware`."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from langchain_core.messages import ToolMessage
+from langchain_core.tools import StructuredTool
+from typing_extensions import NotRequired, TypedDict
+
+from flowfn import Command
+from flowfn.agents._state import AgentState, OmitFromInput, feedback, open_calls
+from flowfn.agents._tools import ToolRuntime
+from flowfn.agents.middleware._base import AgentMiddleware
+
+_DESCRIPTION = (
+    "Keep a plan for work of several steps. Each call replaces the whole list. Mark an item "
+    "in_progress as you begin it and completed as soon as it is done. A short job needs no list."
+)
+
+
+class Todo(TypedDict):
+    content: str
+    status: Literal["pending", "in_progress", "completed"]
+
+
+class _TodoState(AgentState):
+    todos: NotRequired[Annotated[list[Todo], OmitFromInput]]
+
+
+def write_todos(todos: list[Todo], runtime: ToolRuntime) -> Any:
+    calls = [c for c in open_calls(runtime.state["messages"]) if c["name"] == "write_todos"]
+    if len(calls) > 1:
+        call = {"name": "write_todos", "id": runtime.tool_call_id}
+        return feedback(call, "Error: each call replaces the list, so send it whole in one call.")
+    done = ToolMessage(f"Updated todo list to {todos}", tool_call_id=runtime.tool_call_id)
+    return Command(update={"todos": todos, "messages": [done]})
+
+
+class TodoListMiddleware(AgentMiddleware):
+    """Give the model `write_todos`. The list is the state's `todos`."""
+
+    state_schema = _TodoState
+
+    def __init__(self, *, tool_description: str = _DESCRIPTION) -> None:
+        self.tools = [StructuredTool.from_function(write_todos, description=tool_description)]
