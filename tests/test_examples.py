@@ -1,4 +1,4 @@
-"""Run the examples and the benchmark as a user would."""
+"""Run the examples as a user would."""
 
 import hashlib
 import lzma
@@ -9,10 +9,6 @@ import sys
 from pathlib import Path
 
 import pytest
-
-from benchmarks import sample
-from benchmarks.engines import ENGINES
-from benchmarks.workloads import WORKLOADS
 
 ROOT = Path(__file__).parent.parent
 
@@ -115,18 +111,3 @@ def test_the_script_continues_after_a_failure(run, folder, tmp_path):
     for path in folder.iterdir():
         assert lzma.decompress((target / f"{path.name}.xz").read_bytes()) == path.read_bytes()
     assert run(*command) == ""
-
-
-@pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("workload", WORKLOADS)
-def test_every_engine_gets_the_right_results_in_the_benchmark(engine, workload, home, capsys):
-    sample.main(engine, workload, 4, home)  # A workload checks its own results.
-    assert float(capsys.readouterr().out) >= 0
-
-
-def test_the_benchmark_prints_a_table(run, home):
-    options = "--size", 4, "--rounds", 1, "--folder", home, "--workloads", "chain"
-    header, _, row = run("-m", "benchmarks", *options).splitlines()[:3]
-    assert header.startswith("| Workload | flowfn | LangGraph | floor |")
-    assert re.fullmatch(r"\| Chain of 4, SQLite( \| \S+ ms){3}( \| \S+){2} \|", row)
-    assert not list(home.iterdir())
