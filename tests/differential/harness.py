@@ -23,7 +23,7 @@ from pathlib import Path
 
 PAGE = Path(__file__).parents[2] / "docs" / "langgraph.md"
 
-# Where LangGraph keeps each name. flowfn has them all at its top level.
+# Where LangGraph keeps each name. flowfn has these at its top level.
 MODULES = {
     "langgraph.func": "entrypoint task",
     "langgraph.types": "CachePolicy Command Interrupt PregelTask RetryPolicy StateSnapshot "
@@ -40,6 +40,14 @@ MODULES = {
     "langgraph.cache.memory": "InMemoryCache",
     "langgraph.cache.sqlite": "SqliteCache",
 }
+# And these in `flowfn.graph`.
+GRAPH_MODULES = {
+    "langgraph.graph": "END START MessagesState StateGraph add_messages",
+    "langgraph.graph.message": "REMOVE_ALL_MESSAGES",
+    "langgraph.types": "Overwrite Send",
+    "langgraph.errors": "GraphRecursionError InvalidUpdateError",
+    "langchain_core.messages": "RemoveMessage",
+}
 
 
 class Library:
@@ -51,10 +59,12 @@ class Library:
         return getattr(importlib.import_module(self.homes.get(name, self.name)), name)
 
 
-FLOWFN = Library("flowfn", {})
-LANGGRAPH = Library(
-    "langgraph", {name: module for module, names in MODULES.items() for name in names.split()}
-)
+def _homes(modules):
+    return {name: module for module, names in modules.items() for name in names.split()}
+
+
+FLOWFN = Library("flowfn", dict.fromkeys(_homes(GRAPH_MODULES), "flowfn.graph"))
+LANGGRAPH = Library("langgraph", _homes(MODULES) | _homes(GRAPH_MODULES))
 
 
 def add_name(name, *, langgraph, flowfn="flowfn"):
