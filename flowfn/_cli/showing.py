@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import shlex
 import sys
 from collections.abc import Iterator
@@ -44,9 +45,15 @@ def counted(count: int, noun: str) -> str:
 
 def command(name: str, *words: str, db: str | None = None, tail: str = "") -> str:
     """One to paste into a shell. `tail` is not quoted."""
-    options = [] if db is None else ["--db", db]
+    options = [] if db is None else ["--db", _without_password(db)]
     guard = ["--"] if any(word.startswith("-") for word in words) else []
     return f"{shlex.join(['flowfn', name, *options, *guard, *words])} {tail}".rstrip()
+
+
+def _without_password(location: str) -> str:
+    """libpq then takes it from $PGPASSWORD or ~/.pgpass."""
+    location = re.sub(r"^(postgres(?:ql)?://[^:@/]*):[^@/]*@", r"\1@", location)
+    return re.sub(r"(?<=[?&])(?:ssl)?password=[^&]*&?", "", location)
 
 
 def summary(outcome: Outcome[Any]) -> str:

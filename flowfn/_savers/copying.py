@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from flowfn._concurrency.signal import run_now
+from flowfn._model.errors import StorageError
 from flowfn._model.records import Run
 from flowfn._savers.saver import Saver
 from flowfn._savers.schema import column_types
@@ -42,8 +43,11 @@ class _Source:
 
     def __init__(self, saver: Saver, tables: Tables) -> None:
         self._saver, self._tables, self.dialect = saver, tables, tables.dialect
+        self.is_open = True
 
     async def rows(self, sql: str, parameters: Any = ()) -> list[Any]:
+        if not self.is_open:  # After a Ctrl-C, another thread takes up the target's writes.
+            raise StorageError("The copy was interrupted.")
         try:
             return await self._tables.rows(sql, parameters)
         except self._saver.faults as fault:
@@ -59,9 +63,11 @@ def snapshot(saver: Saver) -> Iterator[Tables]:
     try:
         with saver.connect(writing=False) as tables:
             run_now(tables.change(saver.begin_read))
+            source = _Source(saver, tables)
             try:
-                yield Tables(_Source(saver, tables))
+                yield Tables(source)
             finally:
+                source.is_open = False
                 with suppress(saver.faults):
                     run_now(tables.change("ROLLBACK"))
     except saver.faults as fault:

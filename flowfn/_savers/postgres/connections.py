@@ -105,7 +105,7 @@ class OwnConnections(Connections):
 
     def _reset(self) -> None:
         self._idle: list[Session] = []
-        self._writer, self._readers = threading.Semaphore(), threading.Semaphore(READERS)
+        self._writer, self._readers = threading.Lock(), threading.Semaphore(READERS)
 
     def address(self) -> Address:
         return self._address
