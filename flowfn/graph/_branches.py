@@ -22,7 +22,7 @@ from flowfn._api.operations import Operations
 from flowfn._codec.preview import preview
 from flowfn._engine import answers, history, runs
 from flowfn._engine.answers import Answer
-from flowfn._engine.execution import RESULT
+from flowfn._engine.execution import RESULT, Arguments
 from flowfn._engine.host import Host
 from flowfn._engine.runs import NewRun
 from flowfn._model import clock, records
@@ -32,7 +32,7 @@ from flowfn._savers.tables import Tables
 from flowfn.graph._checkpoints import GraphCheckpoint
 from flowfn.graph._frontier import Frontier, NodeRecord, to_saved
 from flowfn.graph._plan import Plan
-from flowfn.graph._positions import EDIT, call_at, key_at
+from flowfn.graph._positions import EDIT, Position, key_at
 from flowfn.graph._schema import Values
 
 
@@ -71,9 +71,12 @@ class Base:
     ) -> str:
         """Queue the branch for the caller to run. Returns the id of its first checkpoint."""
         do, base = self.do, self.checkpoint
-        call = do.program.identify(do.receiver, arguments := ((input,), {}))
+        arguments: Arguments = (input,), {}
+        call = do.program.identify(do.receiver, arguments)
         new = do.program.new_run(do.checkpointer._codec, call, arguments, must_store=True)
-        new = replace(new, notes=notes_of(self.config, Origin(new.uid, source, base and base.id)))
+        new = replace(
+            new, notes=notes_of(self.config, Origin(new.uid, source, base.id if base else None))
+        )
         result = Result(self._dump(to_saved(values, frontier), RESULT))
         depth = base.step + 2 if base else int(source == "update")
 
@@ -102,7 +105,7 @@ class Base:
         do, base = self.do, self.checkpoint
         assert base is not None
         position = base.position, len(base.stage.commands)
-        call, key = call_at(*position), key_at(records.ROOT, EDIT.name, *position)
+        call, key = Position(*position), key_at(records.ROOT, EDIT.name, *position)
         value = self._dump(record, key)
 
         async def transaction(tables: Tables) -> None:
@@ -111,9 +114,9 @@ class Base:
             await self._check_unchanged(tables)
             await answers.answer(tables, do.address, do.checkpointer._codec, given)
             seq, now = await tables.last_seq(run.id) + 1, clock.current.now()
-            first = EDIT.name, call.digest + call.hints, call.preview(), seq
+            first = EDIT.name, call.digest, call.preview(), seq
             row = Record(seq, records.DONE, key, records.ROOT, now, *first, None, value)
-            await history._queue_with(tables, run, [row._replace(preview=preview(record))])
+            await history.queue_with(tables, run, [row._replace(preview=preview(record))])
             await Branch(tables, do, self.config, base).leave_to_caller(run)
 
         await do.write(host, transaction)

@@ -80,7 +80,7 @@ class StateGraph:
         parameters `config`, `runtime`, `store` and `writer` are injected.
 
         Args:
-            defer: Run it only once no other node is left to run.
+            defer: Run it only once no edge leads to any other node.
             input_schema: What it gets of the state. The default is its parameter's annotation.
             destinations: Where its commands may lead, for drawings. A dict gives labels too.
         """

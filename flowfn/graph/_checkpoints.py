@@ -12,7 +12,7 @@ from flowfn._adapter.state_checkpoints import Checkpoint, Origin, interrupts, or
 from flowfn._adapter.state_snapshots import config_of
 from flowfn._adapter.state_types import PregelTask, StateSnapshot
 from flowfn._api.operations import Operations
-from flowfn._engine.execution import INPUT, RESULT
+from flowfn._engine.execution import INPUT, RESULT, Arguments
 from flowfn._engine.history import History, Question
 from flowfn._engine.journal import Entry, detail_of
 from flowfn._engine.runs import NO_CALL
@@ -36,6 +36,11 @@ STUCK = "stuck"  # The position of a superstep whose updates could not be merged
 def questions_among(asked: Iterable[Interrupt]) -> tuple[Interrupt, ...]:
     """In LangGraph's dialect, a breakpoint is not listed as an interrupt."""
     return tuple(each for each in asked if each.key != BREAKPOINT)
+
+
+def input_among(arguments: Arguments) -> Any:
+    args, kwargs = arguments
+    return args[0] if args else kwargs["input"]
 
 
 def source_of(origin: Origin | None, position: int, takes_input: bool) -> str:
@@ -92,15 +97,15 @@ class View:
 
         def load(record: Record) -> Any:
             try:
-                return codec.load(record.value or b"", record.step)
+                loaded = codec.load(record.value or b"", record.step)
             except SerializationError as error:
                 raise SerializationError(f"Thread {run.thread!r}, an update: {error}.") from error
+            return plan.with_input(loaded, input) if "input" in loaded else loaded
 
         before = None if run.parent is None else await tables.result(run.parent)
         values, frontier = from_saved(before and codec.load(before.saved or before.value, RESULT))
         stored = await tables.input(run.id)
-        args, kwargs = ([{}], {}) if stored is None else codec.load(stored, INPUT)
-        input = args[0] if args else kwargs["input"]
+        input = {} if stored is None else input_among(codec.load(stored, INPUT))
         first = Stage(0, frontier if input is None else frontier.restarted(), run.created)
         history = History(run, await tables.records(run.id, after=0))
         trace = Trace(plan, history, records.ROOT, load, values, first)

@@ -84,7 +84,8 @@ class CompiledStateGraph(Flow[[Any], Any, Any]):
             spec = self._steps[name].spec(routes=False, is_alone=False, has_async_caller=False)
             await clear_cache(host, self.cache, spec)
 
-    def _bind(self, instance: object) -> CompiledStateGraph:
+    def __get__(self, instance: object, owner: type | None = None, /) -> CompiledStateGraph:  # type: ignore[override]
+        """A graph in a class's body is no method."""
         return self
 
     # Inputs and outputs

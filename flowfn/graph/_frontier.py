@@ -13,6 +13,7 @@ NodeRecord = dict[str, Any]
 """What a node's step returns. It is plain data, and part of the storage format. All is optional.
 
 update: A dict, or a list of them if a key is written twice.
+input: Its update is the run's input, which is stored already.
 seed: What the ids of the update's new messages are made from.
 next, later: The nodes that it leads to. Those in `later` are deferred.
 sends: Pairs of a node and its input.
@@ -110,7 +111,7 @@ class Frontier:
         if self.joins or self.later:
             full = [join for join, seen in self.joins.items() if len(seen) == len(join.sources)]
             self.nodes.update(join.target for join in full if not join.is_deferred)
-            if not (self.nodes or self.sends):
+            if not self.nodes:  # As in LangGraph, a deferred node does not wait for sends.
                 self.nodes = self.later.union(join.target for join in full)
         return self
 

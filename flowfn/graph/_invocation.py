@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from flowfn._adapter.chunks import GRAPH, Translator
-from flowfn._adapter.command import EmptyInputError, answers_in, edits_state, is_command
+from flowfn._adapter.command import Command, EmptyInputError, answers_in, edits_state, is_command
 from flowfn._adapter.invocation import Invocation
 from flowfn._adapter.request import Request
 from flowfn._adapter.state_checkpoints import configurable, task_id, wanted_checkpoint
@@ -110,11 +110,12 @@ class GraphInvocation(Invocation):
                 f"Thread {do.address.thread!r} does not wait at this checkpoint, so a Command "
                 "cannot both answer and edit. Call update_state() first, and then answer."
             )
+        elif checkpoint is None:  # The graph is entered too.
+            entry: Any = Command(goto=command.goto, resume=None) if command.goto else {}
+            await base.branch(host, "input", values, frontier, entry)
         else:
             frontier = replace(frontier.besides(record), is_held=False)
-            if checkpoint is None:  # The graph is entered too, with the update as its input.
-                frontier.nodes.add(START)
-            await base.branch(host, "fork" if checkpoint else "input", values, frontier)
+            await base.branch(host, "fork", values, frontier)
 
     async def _announce(self, host: Host, do: Operations, taken: Taken) -> None:
         """The loop tells the rest itself."""

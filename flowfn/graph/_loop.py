@@ -12,23 +12,23 @@ from flowfn._api.inside import NOTHING, await_reply
 from flowfn._api.resources import Resources, resources_of
 from flowfn._api.runtime import previous_of
 from flowfn._engine import waits
-from flowfn._engine.batch import Batch
-from flowfn._engine.host import Host
+from flowfn._engine.execution import stored_arguments
 from flowfn._engine.journal import Entry
 from flowfn._engine.scope import Scope
 from flowfn._engine.spec import Spec
 from flowfn._engine.step import SETTLED, Step
 from flowfn._hosts.future import Future
-from flowfn._model.errors import UsageError
+from flowfn._model.errors import ReplayMismatch, UsageError
 from flowfn._model.policies import Final
 from flowfn._model.records import DONE
-from flowfn.graph._checkpoints import LAST_STEP, STUCK, first_step
+from flowfn.graph._checkpoints import LAST_STEP, STUCK, first_step, input_among
 from flowfn.graph._errors import GraphRecursionError, ParentCommand
 from flowfn.graph._frontier import NO_SEND, START, Task, from_saved, to_saved, with_routes
 from flowfn.graph._narration import Narrator
-from flowfn.graph._nodes import Job, NodeSteps, removed_node
+from flowfn.graph._nodes import Job, NodeSteps
+from flowfn.graph._parallel import Parallel
 from flowfn.graph._plan import Plan
-from flowfn.graph._positions import BREAKPOINT, EDIT, STOP, key_at, routing_name
+from flowfn.graph._positions import BREAKPOINT, EDIT, STOP, key_at, positional, routing_name
 from flowfn.graph._schema import Values
 
 RECURSION_LIMIT = 10_007
@@ -98,6 +98,8 @@ class Loop:
             )
         if not scope.step.is_root:
             return
+        if input is not None and attempt.input is not None:
+            self._input = input_among(stored_arguments(attempt))
         noted = attempt.journal.notes.get("breakpoints")
         if (visit := getattr(scope.resources, "visit", None)) is not None:
             visit.loop = self
@@ -210,9 +212,21 @@ class Loop:
     def _spec(self, job: Job, *, routes: bool, is_alone: bool) -> Spec:
         name = job.task.node
         if name not in self._steps:
-            return removed_node(routing_name(name) if routes else name)
+            return self._removed(routing_name(name) if routes else name, job.task)
         is_async = self.scope.attempt.top.host.loop is not None
         return self._steps[name].spec(routes=routes, is_alone=is_alone, has_async_caller=is_async)
+
+    def _removed(self, name: str, task: Task) -> Spec:
+        """The records of a node that is gone still replay."""
+        if not self._is_done(task._replace(node=name)):
+            self.scope.halt(
+                ReplayMismatch(
+                    f"{self.scope.attempt.about} is to run the node {task.node!r} next, which the "
+                    "graph no longer has. The run is unharmed. Put the node back, or lead past it "
+                    "with update_state(config, None, as_node=...)."
+                )
+            )
+        return positional(name, name)
 
     async def _call(
         self, jobs: list[Job], tell: Callable[[Job, Step], None] | None, *, routes: bool
@@ -224,12 +238,14 @@ class Loop:
             if step.state is SETTLED and step.ending is not None and step.ending.error is None:
                 value = step.ending.value
                 job.record = with_routes(job.record or {}, value) if routes else value
+                if "input" in value:
+                    job.record = self.plan.with_input(value, self._input)
             if tell is not None:
                 tell(job, step)
 
         calls = [(job, self._spec(job, routes=routes, is_alone=len(jobs) == 1)) for job in jobs]
         if len(calls) > 1:
-            await _Parallel(scope, calls[0][1]).run(self.position, calls, collect)
+            await Parallel(scope, calls[0][1]).run(self.position, calls, collect)
             return
         [(job, spec)] = calls
         step = scope.call(spec, (self.position, job.task.send), {"job": job})
@@ -237,34 +253,6 @@ class Loop:
             await result_of(scope.host, Future(step))
         finally:
             collect(job, step)
-
-
-class _Parallel(Batch):
-    """The steps of one superstep. As with a map's items, a pause of one does not stop the rest."""
-
-    async def run(
-        self, position: int, calls: list[tuple[Job, Spec]], collect: Callable[[Job, Step], None]
-    ) -> None:
-        host: Host = self._scope.host
-        ended: dict[int, Step] = {}
-        try:
-            for index, (job, self._spec) in enumerate(calls):
-                if step := self.add(index, (position, job.task.send), {"job": job}):
-                    collect(job, ended.setdefault(index, step))
-            while self.in_flight:
-                if isinstance(found := self.next_ended(), tuple):
-                    collect(calls[found[0]][0], ended.setdefault(*found))
-                else:
-                    await host.wait(found)
-        except BaseException:
-            self.give_up(cancel=False)
-            raise
-        endings = (ended[index].ending for index in sorted(ended))
-        error = next((each.error for each in endings if each and each.error is not None), None)
-        self.finish(failed=error is not None)
-        await result_of(host, Future(self.stand_in))
-        if error is not None:
-            raise error
 
 
 def _recursion_limit(scope: Scope) -> int:

@@ -18,7 +18,7 @@ from flowfn._engine.host import Ending, Host
 from flowfn._engine.scope import Scope
 from flowfn._engine.spec import Spec
 from flowfn._hosts.future import Future
-from flowfn._model.errors import ReplayMismatch, UsageError
+from flowfn._model.errors import UsageError
 from flowfn._model.policies import retry_policies
 from flowfn.graph._copies import isolated, warn_of_lost_changes
 from flowfn.graph._errors import InvalidGraphError, ParentCommand
@@ -51,6 +51,7 @@ class NodeSteps:
 
     def __init__(self, plan: Plan, node: Node) -> None:
         self._plan, self._node, self._action = plan, node, node.action
+        self._who = f"The node {node.name!r}"
         self._routers = plan.routers.get(node.name, [])
         self._router_kinds = {router.action.is_async for router in self._routers}
         self._on_loop = plan.is_async
@@ -103,8 +104,20 @@ class NodeSteps:
             except ParentCommand as raised:
                 returned = _commands(raised)
         record: NodeRecord = job.lend(self._plan.record(node.name, returned))
-        if job.is_stored:
-            warn_of_lost_changes(f"The node {node.name!r}", job.values, lent, _keys_in(record))
+        if lent and job.is_stored:
+            warn_of_lost_changes(self._who, job.values, lent, _keys_in(record))
+        if "parent" in record and scope.step.scope.step.is_root:
+            raise InvalidGraphError(
+                f"{self._who} returned a Command for the parent graph, but this graph has no "
+                "parent. Leave out graph=."
+            )
+        record = await self._routed(scope, job, record)
+        is_input = node.name == START and scope.step.scope.step.is_root
+        if is_input and scope.attempt.input is not None and record.pop("update", None):
+            record["input"] = True
+        return record
+
+    async def _routed(self, scope: Scope, job: Job, record: NodeRecord) -> NodeRecord:
         if self._follows_edges(scope.step.spec):
             try:
                 return with_routes(record, await self.route(scope, job, record))
@@ -157,20 +170,6 @@ def input_of(node: Node, job: Job, values: Values) -> Any:
 
 def path_of(task: Task) -> tuple[Any, ...]:
     return ("__pregel_pull", task.node) if task.send < 0 else ("__pregel_push", task.send, False)
-
-
-def removed_node(name: str) -> Spec:
-    """Its records still replay. Only a call that has yet to finish is a mismatch."""
-
-    async def refuse(scope: Scope, host: Host) -> Ending:
-        error = ReplayMismatch(
-            f"{scope.attempt.about} is to run the node {name!r} next, which the graph no longer "
-            "has. The run is unharmed. Put the node back, or lead past it with "
-            "update_state(config, None, as_node=...)."
-        )
-        return await host.call(scope, lambda: scope.halt(error))
-
-    return positional(name, name, body=refuse)
 
 
 def _body(

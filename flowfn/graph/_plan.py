@@ -99,6 +99,10 @@ class Plan:
             record["update"] = update
         return record
 
+    def with_input(self, record: NodeRecord, input: Any) -> NodeRecord:
+        """`START`'s record, with the update that it leaves to the run's arguments."""
+        return {**record, "update": self.record(START, input).get("update", {})}
+
     def _obey(self, node: str, part: Any, record: NodeRecord) -> list[Any]:
         """Note where one part leads, and return its updates."""
         if is_send(part):
@@ -133,7 +137,7 @@ class Plan:
         update = {}
         for key, value in items.items():
             if key in known:
-                if (reducer := self.keys[key].reducer) is not None:
+                if (reducer := self.keys[key].reducer) is not None and node != START:
                     give_ids(reducer, value)
                 update[key] = {OVERWRITE: value.value} if _is_overwrite(value) else value
         return update

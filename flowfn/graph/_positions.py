@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import struct
+from collections.abc import Mapping
 from typing import Any
 
 from flowfn._codec.calls import Binder, Call
@@ -13,10 +15,33 @@ BREAKPOINT = "__breakpoint__"
 """The `key` of the interrupt that a breakpoint is."""
 
 
-def _position(superstep: int, send: int = NO_SEND, *, job: Any = None) -> None: ...
+_pack = struct.Struct("<qq").pack
 
 
-BINDER = Binder(_position, ignore=["job"])
+class Position(Call):
+    """Its digest is part of the storage format."""
+
+    __slots__ = ("_send", "_superstep")
+
+    def __init__(self, superstep: int, send: int = NO_SEND) -> None:
+        self._superstep, self._send = superstep, send
+        self.digest, self.hints, self.watches = _pack(superstep, send), b"", False
+
+    def preview(self) -> str:
+        shown = f"superstep={self._superstep}"
+        return shown if self._send == NO_SEND else f"{shown}, send={self._send}"
+
+
+class _PositionBinder(Binder):
+    def call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], resolver: Any = None) -> Call:
+        return Position(*args)
+
+
+def _position(superstep: int, send: int = NO_SEND, *, job: Any = None) -> None:
+    """The arguments of each step. Those of a node's carry its job too."""
+
+
+BINDER = _PositionBinder(_position)
 
 
 def positional(name: str, label: str, **options: Any) -> Spec:
@@ -34,9 +59,5 @@ EDIT = positional(BUILT_IN + "command", "command", inline=True)
 """A `Command` from outside. Its record is written with the answers that came with it."""
 
 
-def call_at(superstep: int, send: int = NO_SEND) -> Call:
-    return BINDER.call((superstep, send), {})
-
-
 def key_at(scope: bytes, name: str, superstep: int, send: int = NO_SEND) -> bytes:
-    return step_key(scope, name, call_at(superstep, send).digest)
+    return step_key(scope, name, _pack(superstep, send))

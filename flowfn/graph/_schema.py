@@ -93,7 +93,7 @@ class Schema:
 
 def fields_of(kind: Any) -> dict[str, Any]:
     cls = typing.get_origin(kind) or kind
-    if not isinstance(cls, type) or cls is Annotated:
+    if not isinstance(cls, type) or hasattr(kind, "__metadata__"):
         return {}
     if isinstance(fields := getattr(cls, "model_fields", None), dict):
         return {
