@@ -1,6 +1,6 @@
 """Pickling dataclasses, attrs classes and pydantic models so that they may gain fields.
 
-Stored pickles call `restore` by name, so it cannot be moved or renamed.
+Stored pickles call `restore` and `fill` by name, so they cannot be moved or renamed.
 """
 
 from __future__ import annotations
@@ -49,8 +49,39 @@ def _is_model(cls: type) -> bool:
     return is_pydantic(cls)
 
 
+@per_class
+def _plain_fields(cls: type) -> frozenset[str] | None:
+    """The fields of a pydantic model that has nothing else to it, as a chat's messages have."""
+    is_plain = (
+        hasattr(cls, "__pydantic_fields_set__")
+        and cls.__new__ is object.__new__
+        and not getattr(cls, "__private_attributes__", True)
+        and not getattr(cls, "__pydantic_root_model__", True)
+    )
+    return frozenset(field.name for field in fields_of(cls) or ()) if is_plain else None
+
+
+def fill(model: Any, stored: tuple[dict[str, Any], str, Any]) -> None:
+    """`restore`, for the short form of a plain model."""
+    values, given, extra = stored
+    if values.keys() != _plain_fields(type(model)):  # Its class has changed since.
+        names = "__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__"
+        restore(model, (dict(zip(names, (values, given.split(), extra, None), strict=True)), ()))
+        return
+    put = object.__setattr__
+    put(model, "__dict__", values)
+    put(model, "__pydantic_fields_set__", set(given.split()))
+    put(model, "__pydantic_extra__", extra)
+    put(model, "__pydantic_private__", None)
+
+
 def reduce_record(record: Any) -> tuple[Any, ...]:
     cls: Any = type(record)
+    names = _plain_fields(cls)
+    if names and record.__dict__.keys() == names and record.__pydantic_fields_set__ <= names:
+        given = " ".join(sorted(record.__pydantic_fields_set__))
+        short = record.__dict__, given, record.__pydantic_extra__
+        return copyreg.__newobj__, (cls,), short, None, None, fill  # type: ignore[attr-defined]
     if cls.__new__ is object.__new__:
         reduced: tuple[Any, ...] = copyreg.__newobj__, (cls,)  # type: ignore[attr-defined]
     else:

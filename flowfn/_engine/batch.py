@@ -69,13 +69,15 @@ class Batch:
                     raise Pause
                 scope.move(self.stand_in, RUNNING)
 
-    def add(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step | None:
-        """Start an item. It comes back at once if it was replayed."""
-        scope = self._scope
+    def add(
+        self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any], spec: Spec | None = None
+    ) -> Step | None:
+        """Start an item, of this task or another. It comes back at once if it was replayed."""
+        scope, spec = self._scope, spec or self._spec
         self._step_back_in()
-        if type(args[-1]) not in _PLAIN and scope.attempt.stores and not self._spec.binder.has_key:
+        if type(args[-1]) not in _PLAIN and scope.attempt.stores and not spec.binder.has_key:
             self._pin_state(args[-1])
-        step = scope.call(self._spec, args, kwargs, self._number)
+        step = scope.call(spec, args, kwargs, self._number)
         if step.is_set:
             return self._note(step)
         self.in_flight[index] = step

@@ -149,7 +149,7 @@ async def redo(tables: Tables, address: Address, step: str | None) -> Snapshot:
         ]
         voided = [key for key, kind in kinds.items() if kind == records.VOIDED]
         await tables.withdraw(run.id, list(map(history.journal.step_id, voided)))
-        await _queue_with(tables, run, voids)
+        await queue_with(tables, run, voids)
     return await runs.snapshot(tables, run)
 
 
@@ -158,10 +158,10 @@ async def replay_again(tables: Tables, address: Address) -> None:
     run = await runs.lock_existing(tables, address)
     if run.call == runs.NO_CALL:
         raise ThreadConflict(f"Thread {run.thread!r} ends in an edit, which has nothing to replay.")
-    await _queue_with(tables, run, [])
+    await queue_with(tables, run, [])
 
 
-async def _queue_with(tables: Tables, run: Run, added: list[Record]) -> None:
+async def queue_with(tables: Tables, run: Run, added: list[Record]) -> None:
     run.token = token = runs.new_uid()  # This also fences off an executor that has stalled.
     await tables.update_run(run)
     await tables.append(run.id, token, added)
@@ -193,7 +193,7 @@ async def fork(
 async def branch(tables: Tables, source: Run, run: Run, cut: float) -> Journal:
     """Queue a new run with the source's records from before `cut`."""
     copied = list(_before(await tables.records(source.id, after=0), cut))
-    await _queue_with(tables, run, copied)
+    await queue_with(tables, run, copied)
     return Journal(run.uid, copied)
 
 
