@@ -17,6 +17,7 @@ from flowfn.agents._deep.filesystem import FilesystemMiddleware
 from flowfn.agents._scripted import ScriptedModel
 from flowfn.agents._state import AgentState
 from flowfn.agents._structured import ProviderStrategy, ToolStrategy
+from flowfn.agents._tool_node import ToolNode, tools_condition
 from flowfn.agents._tools import InjectedState, InjectedStore, ToolRuntime
 
 __all__ = [
@@ -31,9 +32,11 @@ __all__ = [
     "ScriptedModel",
     "StateBackend",
     "SubAgent",
+    "ToolNode",
     "ToolRuntime",
     "ToolStrategy",
     "create_agent",
     "create_deep_agent",
     "middleware",
+    "tools_condition",
 ]

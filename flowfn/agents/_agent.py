@@ -18,7 +18,6 @@ from flowfn._api.operations import Operations
 from flowfn._api.steps import flow_scope
 from flowfn._concurrency.signal import run_now
 from flowfn._engine.host import Host
-from flowfn._engine.spec import BUILT_IN
 from flowfn._hosts.loops import running_asyncio
 from flowfn._model.outcome import Interrupt
 from flowfn._model.policies import Final
@@ -60,8 +59,7 @@ class Agent(Flow[..., dict[str, Any], dict[str, Any]]):
             watcher[:] = [state]
             _watched.set(None)  # Agents that its tools call have their own.
         work = partial(self._open, state, input)
-        options: dict[str, Any] = {"is_async": _steps.on_loop(), "tag": BUILT_IN}
-        state.apply(*await _steps.run(_history.OPENING, None, work, **options))
+        state.apply(*await _steps.run(_history.OPENING, None, work, is_async=_steps.on_loop()))
         await Loop(self._plan, state).run()
         values = state.read()
         output = state.schema.to_output(values)

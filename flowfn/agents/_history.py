@@ -29,8 +29,8 @@ Loader = Callable[[State], list[Update]]
 
 def opening(state: State, left_over: list[Update], given: Any) -> list[Update]:
     """What a superseded run had done, a result for each call that it left open, and the input."""
-    new, before = state.schema.to_input(given), State(state.schema, state.read())
-    before.apply(*left_over)
+    new = state.schema.to_input(given)
+    before, left_over = state.trying(left_over) if left_over else (state, [])
     added = new.get("messages")
     added = added if isinstance(added, list) else []
     answered = {getattr(message, "tool_call_id", None) for message in added}
@@ -86,8 +86,7 @@ async def values_of(
 
     def load() -> Update:
         state = State(schema, saved_in(do, before))
-        state.apply(*updates(state))
-        return state.read()
+        return state.trying(updates(state))[0].read()
 
     return load
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from langchain_core.messages import ToolMessage
 
-from flowfn._adapter.command import is_command
+from flowfn._adapter.command import Command, is_command, is_send
 from flowfn._api.runtime import get_config, get_runtime
 from flowfn._model.errors import UsageError
 from flowfn._model.policies import check_choice
@@ -31,6 +31,8 @@ from flowfn.agents._tools import TOOLS, Toolbox
 from flowfn.agents.middleware._base import Chain, Hook
 from flowfn.agents.middleware._requests import ModelRequest
 from flowfn.graph import END, GraphRecursionError
+from flowfn.graph._errors import ParentCommand
+from flowfn.graph._plan import listed
 
 _RECURSION_LIMIT = 9999
 
@@ -124,6 +126,8 @@ class Loop:
         """Fold a result into the state, and return where it jumps."""
         updates = updates_in(result)
         self._state.apply(*updates)
+        if commands := [each[Command.PARENT] for each in updates if Command.PARENT in each]:
+            raise ParentCommand(*commands)
         return next((each[JUMP] for each in updates if each.get(JUMP)), None)
 
     def _count_stage(self) -> None:
@@ -144,10 +148,8 @@ def _to_update(result: Any) -> Update:
         result = {"messages": [result]}
     elif is_command(result):
         if result.graph is not None:
-            raise UsageError(
-                "An agent's Command cannot go to a parent graph. Put the destination in the "
-                "state, end with goto='end', and route on that key in the graph."
-            )
+            gotos = [[to.node, to.arg] if is_send(to) else to for to in listed(result.goto)]
+            return {Command.PARENT: [result.update, gotos]}
         jump = {JUMP: "end" if result.goto == END else result.goto} if result.goto else {}
         result = {**(result.update or {}), **jump}
     if result.get(JUMP) is not None:

@@ -51,7 +51,7 @@ class ModelCaller:
         def tidy(hook: Hook, result: Any) -> ModelResponse[Any]:
             if isinstance(result, ExtendedModelResponse):
                 if result.command is not None and result.command.update:
-                    added.append(with_ids(result.command.update))
+                    added.extend({k: v} for k, v in with_ids(result.command.update).items())
                 result = result.model_response
             if not isinstance(result, AIMessage | ModelResponse):
                 raise UsageError(f"{hook.name} returned {result!r}. Return the handler's response.")
@@ -71,6 +71,8 @@ class ModelCaller:
         strategy = strategy_for(request.response_format, request.model)
         system = [] if request.system_message is None else [request.system_message]
         model, messages = self._bound(request, strategy), [*system, *request.messages]
+        if request.tags:
+            model = model.with_config(tags=list(request.tags))
         if strategy is None and not self._wrappers.hooks:
             return ModelResponse([await self._ask(model, messages)])
         retries = strategy.max_retries if isinstance(strategy, ProviderStrategy) else 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -117,9 +118,17 @@ class State:
 
     def so_far(self) -> Update:
         """The values, with what has not been merged yet."""
-        copy = State(self.schema, self._values)
-        copy.apply(*self.unmerged())
-        return copy.read()
+        return self.trying(self.unmerged())[0].read()
+
+    def trying(self, updates: Iterable[Update | None]) -> tuple[State, list[Update]]:
+        """A copy with these updates, and those of them that no reducer has refused."""
+        trial = State(self.schema, {key: copy.copy(value) for key, value in self._values.items()})
+        accepted = []
+        for update in filter(None, updates):
+            with suppress(Exception):  # Its own run has failed with that. The thread must go on.
+                trial.apply(update)
+                accepted.append(update)
+        return trial, accepted
 
     def apply(self, *updates: Update | None) -> None:
         for update in filter(None, updates):

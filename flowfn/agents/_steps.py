@@ -14,16 +14,14 @@ from flowfn._api import steps
 from flowfn._codec.calls import Binder
 from flowfn._concurrency.signal import run_now
 from flowfn._engine.scope import current_scope
-from flowfn._engine.spec import Spec
+from flowfn._engine.spec import BUILT_IN, Spec
 from flowfn._hosts.future import Future
 
 T = TypeVar("T")
 Work = Callable[[], Coroutine[Any, Any, T]]
 
 NODE = "agent node"
-"""The tag of a step of the loop: the model, a tool call or a hook. Its result is an update."""
-PART = "agent part"
-"""The tag of a step inside one of those."""
+"""The tag of a step of the loop: the model, a tool call or a hook. Streams leave out the rest."""
 
 
 def on_loop() -> bool:
@@ -76,7 +74,7 @@ _BINDER = Binder(_do, ignore=["work", "state"])
 def _spec(name: str, is_async: bool, inline: bool, **options: Any) -> Spec:
     # Positions never change their meaning, so a step with no record is simply new.
     spec = Spec(_ado if is_async else _do, name, name, _BINDER, is_async, inline, on_mismatch="run")
-    return replace(spec, **{"tag": PART, **options})
+    return replace(spec, **{"tag": BUILT_IN, **options})
 
 
 def is_behind(*names: str) -> bool:

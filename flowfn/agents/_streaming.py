@@ -12,7 +12,7 @@ from flowfn._api.resources import FLOW
 from flowfn._model.events import Event
 from flowfn._model.outcome import Interrupt
 from flowfn.agents._state import State
-from flowfn.agents._steps import NODE, PART
+from flowfn.agents._steps import NODE
 
 
 class AgentTranslator(Translator):
@@ -23,6 +23,11 @@ class AgentTranslator(Translator):
         self._lock = threading.Lock()
         self._states: dict[Namespace, tuple[State, int]] = {}
         self._has_resumed = False
+
+    def __call__(self, event: Event) -> None:
+        if event.kind == "ended" and event.error is not None and self.messages is not None:
+            self.messages.take_back((self.root, *event.path))  # A fallback or a retry may follow.
+        super().__call__(event)
 
     def on_resume(self, values: Any) -> None:
         self._has_resumed = True
@@ -37,7 +42,7 @@ class AgentTranslator(Translator):
             if self.wants_tasks:
                 task = {"id": path[-1].id, "name": path[-1].name, "input": state.read()}
                 self.send_task(path, "task", {**task, "triggers": (f"branch:to:{task['name']}",)})
-        elif path[-1].tag not in (FLOW, PART):
+        elif path[-1].tag != FLOW:
             super().on_start(path, event)
 
     def on_replay(self, path: Path, event: Event) -> None:
@@ -52,9 +57,7 @@ class AgentTranslator(Translator):
                 self.messages.settle(path, value)
             self.send(namespace, "updates", {path[-1].name: value})
             self.send_result(path, result=value or {})
-        elif tag == PART and error is not None and self.messages is not None:
-            self.messages.take_back(path)  # A fallback or a retry may follow.
-        elif tag != PART and len(path) > 1:
+        elif len(path) > 1:
             super().on_end(path, value, error)
 
     def on_pause(self, path: Path, interrupts: tuple[Interrupt, ...]) -> None:

@@ -9,13 +9,14 @@ from functools import partial
 from typing import Annotated, Any, Generic, get_args, get_origin
 
 from langchain_core.messages import ToolMessage
+from langchain_core.messages.tool import ToolOutputMixin
 from langchain_core.tools import BaseTool, InjectedToolArg
 from langchain_core.tools import tool as make_tool
 from langchain_core.tools.base import _DirectlyInjectedToolArg, get_all_basemodel_annotations
 from pydantic import ValidationError
 from typing_extensions import TypeVar, get_type_hints
 
-from flowfn._adapter.command import is_command
+from flowfn._adapter.command import Command, is_command
 from flowfn._api.runtime import get_config, get_runtime
 from flowfn._hosts.future import Future
 from flowfn._model.errors import UsageError
@@ -28,6 +29,10 @@ from flowfn.agents.middleware._requests import ContextT, ToolCallRequest
 T = TypeVar("T")
 
 TOOLS = "tools"
+
+# LangChain turns any other result of a tool into text, and `Command` itself must not import it.
+if not issubclass(Command, ToolOutputMixin):
+    Command.__bases__ += (ToolOutputMixin,)
 
 
 # The base hides the parameter from the model. A dataclass would be copied at each validation.
@@ -88,10 +93,12 @@ class Toolbox:
         tools: Iterable[Any],
         wrappers: Chain,
         on_error: Callable[[Exception], str | None] = lambda error: None,
+        messages_key: str = "messages",
     ) -> None:
         self.by_name = {tool.name: tool for tool in map(to_tool, tools)}
         self._wrappers = wrappers
         self._on_error = on_error
+        self._messages_key = messages_key
         self._injections = {id(tool): _injections(tool) for tool in self.by_name.values()}
 
     def start(
@@ -127,9 +134,9 @@ class Toolbox:
             return feedback(call, "Error: the arguments were not valid JSON. Make the call again.")
         tool = self.by_name.get(call["name"])
         runtime = tool_runtime(call, values, self.by_name.values())
-        return await self._wrappers(
-            ToolCallRequest(call, tool, values, runtime), self._execute, partial(_checked, call)
-        )
+        request = ToolCallRequest(call, tool, values, runtime)
+        result = await self._wrappers(request, self._execute, _checked)
+        return _completed(call, result, self._messages_key) if is_command(result) else result
 
     async def _execute(self, request: ToolCallRequest) -> Any:
         call, tool = request.tool_call, request.tool
@@ -194,7 +201,8 @@ def _hints_of(fn: Any) -> dict[str, Any]:
 
 def _runtime_as(kind: type, request: ToolCallRequest) -> Any:
     run = get_runtime()
-    own = {"state": request.state, "execution_info": run.execution_info}
+    is_ours = (get_origin(kind) or kind) is ToolRuntime
+    own = {"state": request.state, "execution_info": run.execution_info if is_ours else None}
     return kind(**{**vars(request.runtime), **own, "stream_writer": run.stream_writer})
 
 
@@ -224,25 +232,31 @@ def _complaint(tool: BaseTool, error: Exception, injected: Mapping[str, Any]) ->
 def _to_result(call: Any, value: Any) -> Any:
     """A plain value is from the person who was asked about a call that was cut off."""
     if isinstance(value, ToolMessage) or is_command(value):
-        return _checked(call, None, value)
+        return value
     text = value if isinstance(value, str) else json.dumps(value, default=str)
     return ToolMessage(text, name=call["name"], tool_call_id=call["id"])
 
 
-def _checked(call: Any, hook: Hook | None, result: Any) -> Any:
-    if isinstance(result, ToolMessage):
-        return result
-    source = f"The tool {call['name']}" if hook is None else hook.name
-    if not is_command(result):
-        raise UsageError(f"{source} returned {result!r}. Return a ToolMessage or a Command.")
-    if result.graph is not None:
-        return result
-    update = with_ids(result.update) if isinstance(result.update, Mapping) else {}
-    own = [m for m in update.get("messages", ()) if getattr(m, "tool_call_id", 0) == call["id"]]
-    if not own:
+def _checked(hook: Hook, result: Any) -> Any:
+    if not (isinstance(result, ToolMessage) or is_command(result)):
+        raise UsageError(f"{hook.name} returned {result!r}. Return a ToolMessage or a Command.")
+    return result
+
+
+def _completed(call: Any, command: Any, key: str) -> Any:
+    """The command, with ids for its messages. One of them must be the call's result."""
+    if isinstance(command.update, list):  # The whole state is a list of messages.
+        return command
+    update = dict(command.update or {})
+    messages = with_ids({"messages": update.get(key)}).get("messages", [])
+    if not isinstance(messages, list):
+        return command
+    own = [each for each in messages if getattr(each, "tool_call_id", None) == call["id"]]
+    if not own and command.graph is None:
         raise UsageError(
-            f"{source} returned a Command that leaves its call without a result. Add "
-            "update={'messages': [ToolMessage('Done', tool_call_id=runtime.tool_call_id)]}."
+            f"The Command of the tool {call['name']} leaves its call without a result. Add "
+            f"update={{{key!r}: [ToolMessage('Done', tool_call_id=runtime.tool_call_id)]}}."
         )
-    own[0].name = own[0].name or call["name"]
-    return replace(result, update=update)
+    for message in own:
+        message.name = message.name or call["name"]
+    return replace(command, update={**update, key: messages}) if messages else command

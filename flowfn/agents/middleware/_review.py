@@ -12,7 +12,6 @@ from typing_extensions import NotRequired, TypedDict
 from flowfn._adapter.command import is_command
 from flowfn._api.inside import interrupt
 from flowfn._api.task import check_options
-from flowfn._engine.spec import BUILT_IN
 from flowfn._model.errors import UsageError
 from flowfn._model.policies import check_choice
 from flowfn.agents import _steps
@@ -83,13 +82,14 @@ class HumanInTheLoopMiddleware(PortableMiddleware):
 
     async def aafter_model(self, state: Any, runtime: Any) -> dict[str, Any] | None:
         calls = [call for call in open_calls(state["messages"]) if "error" not in call]
+        if not calls:
+            return None
 
         async def choose() -> list[Any]:
             return [self._review_of(call, state, runtime) for call in calls]
 
         # It is recorded, so that an answer is to what was asked, whatever is edited meanwhile.
-        options: dict[str, Any] = {"is_async": _steps.on_loop(), "tag": BUILT_IN}
-        reviews = await _steps.run("review", None, choose, **options) if calls else []
+        reviews = await _steps.run("review", None, choose, is_async=_steps.on_loop())
         asked = [(call, *review) for call, review in zip(calls, reviews, strict=True) if review]
         if not asked:
             return {"approved_tool_calls": {}} if state.get("approved_tool_calls") else None
