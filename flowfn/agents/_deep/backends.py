@@ -146,9 +146,10 @@ class FilesystemBackend:
             return {} if digest(text) == intended else self.write(path, change(text))
 
     def _holds(self, path: Path) -> bool:
-        # After a loop of links, `realpath` may leave later links unfollowed.
-        real = os.path.realpath(path)
-        return Path(real).is_relative_to(self._root) and os.path.realpath(real) == real
+        real = Path(os.path.realpath(path))
+        # At a loop of links `realpath` gives up, and leaves the later ones unfollowed.
+        is_resolved = not any(map(os.path.islink, (real, *real.parents)))
+        return is_resolved and real.is_relative_to(self._root)
 
     @contextmanager
     def _located(self, path: str) -> Iterator[Path]:
@@ -156,7 +157,7 @@ class FilesystemBackend:
         try:
             joined = self._root / path.lstrip("/")
             if not self._holds(joined):
-                raise FileProblem(f"{path} leads out of your folder.")
+                raise FileProblem(f"{path} leads to no place in your folder.")
             yield Path(os.path.realpath(joined))
         except FileNotFoundError:
             raise FileProblem(f"{path} does not exist.") from None

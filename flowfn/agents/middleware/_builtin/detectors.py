@@ -129,7 +129,8 @@ def _stand_in(kind: str, value: str, strategy: Strategy) -> str:
 
 
 def replaced(text: str, found: Iterable[PIIMatch], strategy: Strategy) -> str:
-    parts, position = [], 0
+    parts: list[str] = []
+    position = 0
     for match in found:
         parts += text[position : match["start"]], _stand_in(match["type"], match["value"], strategy)
         position = match["end"]
