@@ -33,7 +33,7 @@ def parse_options():
     parser.add_argument("--size", type=positive, default=1000, help="tasks in a workload")
     parser.add_argument("--rounds", type=positive, default=3, help="samples for each median")
     parser.add_argument("--folder", type=Path, default=ROOT, help="a folder on the disk to measure")
-    parser.add_argument("--slow", action="store_true", help="also run what is shown as 'not run'")
+    parser.add_argument("--slow", action="store_true", help="leave out no engine or round")
     parser.add_argument("--timeout", type=positive, default=300, help="seconds for one sample")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the results as SVG")
     kept = parser.add_mutually_exclusive_group()
@@ -85,7 +85,7 @@ def take_samples(name, options):
             samples[engine] = report.NO_SUCH_MODE
         elif engine in workload.too_slow and not options.slow:
             samples[engine] = report.NOT_RUN
-    for turn in range(1 if workload.once else options.rounds):
+    for turn in range(1 if workload.once and not options.slow else options.rounds):
         engines = [engine for engine in samples if isinstance(samples[engine], list)]
         first = turn % max(1, len(engines))  # No engine is always the first.
         for engine in engines[first:] + engines[:first]:
@@ -123,7 +123,7 @@ def main():
     }
     print(report.header(results), flush=True)
     for row in results["rows"] if options.from_json else measure(results, options):
-        print(report.table_row(row), flush=True)
+        print(report.table_row(row, results["rounds"]), flush=True)
     print(report.footer(results))
     if options.chart:
         options.chart.write_text(chart.draw(results), encoding="utf-8")

@@ -18,7 +18,7 @@ class Workload:
     engines: tuple = ("flowfn", "LangGraph", "floor")  # The others have no such mode.
     too_slow: tuple = ()  # Engines that have the mode, and run it only with `--slow`.
     scale: float = 1  # Its size, as a multiple of `--size`.
-    once: bool = False  # One sample is enough, as it hardly varies or is a long mean itself.
+    once: bool = False  # To save time, it has one sample unless `--slow` is given.
 
     def size_at(self, size):
         return max(1, round(size * self.scale))

@@ -85,9 +85,10 @@ def growing_list(engine, size, path):
     return timed_run(engine, path, body, size, True)
 
 
+OPTIONS = {"engines": WITH_DBOS, "once": True}
 PAYLOADS = {
     f"{name}-{role}": per_task(
-        f"{title} as the {role}, SQLite", partial(measure, make), scale=scale, engines=WITH_DBOS
+        f"{title} as the {role}, SQLite", partial(measure, make), scale=scale, **OPTIONS
     )
     for name, title, make, scale in [
         ("dict", "A 10 KB dict", make_dict, 0.2),
@@ -97,5 +98,5 @@ PAYLOADS = {
     for role, measure in [("argument", as_argument), ("result", as_result)]
 }
 PAYLOADS["growing-list"] = per_task(
-    "A list that grows to {size:,} as the argument, SQLite", growing_list, engines=WITH_DBOS
+    "A list that grows to {size:,} as the argument, SQLite", growing_list, **OPTIONS
 )

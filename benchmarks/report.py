@@ -58,13 +58,25 @@ def header(results):
     return f"{line(['Workload', *columns])}\n{line(['---', *['---:'] * len(columns)])}"
 
 
-def table_row(row):
+def table_row(row, rounds):
+    counts = [len(each) for each in row["samples"].values() if isinstance(each, list)]
+    title = row["title"] + (" †" if min(counts, default=rounds) < rounds else "")
     engines = list(row["samples"])
     amounts = [amount(row, engine) for engine in engines]
-    return line([row["title"], *amounts, *(comparison(row, peer) for peer in peers(engines))])
+    return line([title, *amounts, *(comparison(row, peer) for peer in peers(engines))])
 
 
 def footer(results):
     durability = [line(pair) for pair in results["durability"].items()]
-    note = f"Figures in µs are per task. Medians of {results['rounds']}. {results['machine']}."
-    return "\n".join(["", note, "", "| Engine | Durability on SQLite |", "|---|---|", *durability])
+    note = f"Figures in µs are per task. Medians of {results['rounds']}; † marks a single sample."
+    return "\n".join(
+        [
+            "",
+            note,
+            f"{results['machine']}.",
+            "",
+            "| Engine | Durability on SQLite |",
+            "|---|---|",
+            *durability,
+        ]
+    )

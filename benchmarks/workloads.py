@@ -246,6 +246,7 @@ WORKLOADS = {
         unit="µs",
         engines=WITH_DBOS,
         too_slow=("DBOS",),
+        once=True,
     ),
     "long-chain-memory": Workload(
         "Chain of {long:,} against {size:,}, per task, in memory",
@@ -260,6 +261,7 @@ WORKLOADS = {
         slowdown,
         unit=TIMES,
         engines=("flowfn",),
+        too_slow=("flowfn",),
         once=True,
     ),
     "bytes": Workload(
