@@ -271,7 +271,7 @@ WORKLOADS = {
     **PAYLOADS,
     "graph-loop-memory": per_task("Graph loop of {size:,}, in memory", graph_loop, on_disk=False),
     "graph-loop": per_task("Graph loop of {size:,}, SQLite", graph_loop),
-    "graph-chat": Workload("Graph chat, turn {turns:,}, SQLite", graph_chat),
+    "graph-chat": Workload("Graph chat, turn {turns:,}, SQLite", graph_chat, once=True),
     "graph-chat-size": Workload(
         "Graph chat of {turns:,} turns, stored", graph_chat_size, unit="MB", once=True
     ),

@@ -69,7 +69,12 @@ def test_kept_results_give_the_same_table_and_chart(benchmark, tmp_path):
 
 
 def test_the_table_and_the_chart_show_medians(benchmark, tmp_path):
-    samples = {"flowfn": [900, 100, 50], "LangGraph": [2000], "DBOS": [25], "floor": [80]}
+    samples = {
+        "flowfn": [900, 100, 50],
+        "LangGraph": [2000] * 3,
+        "DBOS": [25] * 3,
+        "floor": [80] * 3,
+    }
     row = {"name": "chain", "title": "A <chain>", "unit": "µs", "samples": samples}
     results = {"machine": "", "rounds": 3, "durability": dict.fromkeys(ENGINES, ""), "rows": [row]}
     (tmp_path / "kept.json").write_text(json.dumps(results))
