@@ -70,7 +70,10 @@ async def of_graph(plan: Plan, tables: Tables, do: Operations, run: Run) -> list
         return []
     view = await View.of(plan, tables, do, run)
     origin, first, found = origin_of(run), await first_step(tables, run), list[Checkpoint]()
-    for stage in view.trace.stages[origin.position if origin else 0 :]:
+    stages, notes = view.trace.stages, view.trace.history.journal.notes
+    if view.result is not None:
+        first = notes.get(LAST_STEP, first + stages[-1].position) - stages[-1].position
+    for stage in stages[-1 if view.has_only_end else origin.position if origin else 0 :]:
         source = source_of(origin, stage.position, START in stage.frontier.nodes)
         asked = _latest([each for task in stage.entries for each in view.asked(stage, task)])
         place = run, stage.position, first + stage.position, source, stage.at, 0
@@ -89,6 +92,8 @@ class View:
     waits: Sequence[Wait]
     input: Any = None
     result: Result | None = None
+    has_only_end: bool = False
+    """Its journal or the run before it is gone, so only its result tells of a state."""
     namespace: str = ""
 
     @classmethod
@@ -112,11 +117,13 @@ class View:
         result = await tables.result(run.id) if run.status == "done" else None
         last = trace.stages[-1]
         is_untouched = not (last.entries or last.has_stopped or last.commands)
-        if result is not None and last.keys:  # It is a copy without a journal.
+        lacks_journal = result is not None and bool(last.keys)
+        if lacks_journal:
             trace.stages.append(Stage(last.position + 1, Frontier(), run.updated))
         elif not result and is_untouched and history.journal.notes.get(STUCK) == last.position - 1:
             trace.stages.pop()
-        return cls(do, trace, await tables.waits(run.id), input, result)
+        has_only_end = lacks_journal or (run.parent is not None and before is None)
+        return cls(do, trace, await tables.waits(run.id), input, result, has_only_end)
 
     def state(self, stage: Stage) -> tuple[Values, Frontier]:
         if self.result is None or stage is not self.trace.stages[-1]:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from flowfn._adapter.chunks import GRAPH, INTERRUPT
+from flowfn._adapter.command import is_command
 from flowfn._adapter.flow import Flow, GraphOutput
 from flowfn._adapter.nested import is_nested
 from flowfn._adapter.request import Config, Request, RunOptions, StreamMode
@@ -91,7 +92,9 @@ class CompiledStateGraph(Flow[[Any], Any, Any]):
     # Inputs and outputs
 
     def _check(self, request: Request) -> None:
-        """A graph takes every option."""
+        """Bad input is refused before it can supersede a run that waits."""
+        if request.input is not None and not is_command(request.input):
+            self._plan.record(START, request.input)
 
     def _request(
         self, taker: str, input: Any, config: Config | None, options: RunOptions, mode: StreamMode

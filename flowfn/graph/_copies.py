@@ -54,7 +54,7 @@ def warn_of_lost_changes(
     who: str, state: Mapping[str, Any], lent: Mapping[str, Any], returned: Container[str]
 ) -> None:
     for key, value in lent.items():
-        if key not in returned and _differs(state[key], value):
+        if value is not state[key] and key not in returned and _differs(state[key], value):
             warn(
                 f"{who} changed {key!r} in place. That was a copy, as replay could not repeat the "
                 f"change, so the state is as it was. Have a node return {{{key!r}: ...}}."
@@ -63,6 +63,6 @@ def warn_of_lost_changes(
 
 def _differs(original: Any, lent: Any) -> bool:
     with suppress(Exception):  # Arrays have no plain answer to this.
-        if original is lent or original == lent:
+        if original == lent:
             return False
     return fingerprint(original) != fingerprint(lent)

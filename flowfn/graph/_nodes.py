@@ -142,7 +142,7 @@ class NodeSteps:
         # Routers see the node's own update. A reducer may work in place, so it gets copies.
         written = _keys_in(record)
         lent = job.lend(job.values)
-        own = job.lend({**record, **routes})
+        own = {**routes, "update": job.lend(record.get("update", ()))}
         if not job.is_stored:
             reduced = (key for key in written if key in lent and plan.keys[key].reducer)
             lent = {**lent, **{key: copy.copy(lent[key]) for key in reduced}}

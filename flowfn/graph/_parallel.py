@@ -23,8 +23,8 @@ class Parallel(Batch):
         host: Host = self._scope.host
         ended: dict[int, Step] = {}
         try:
-            for index, (job, self._spec) in enumerate(calls):
-                if step := self.add(index, (position, job.task.send), {"job": job}):
+            for index, (job, spec) in enumerate(calls):
+                if step := self.add(index, (position, job.task.send), {"job": job}, spec=spec):
                     collect(job, ended.setdefault(index, step))
             while self.in_flight:
                 if isinstance(found := self.next_ended(), tuple):

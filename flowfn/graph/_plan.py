@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from flowfn._adapter.command import Command, is_command, is_langgraphs, is_send
 from flowfn._api.caching import CachePolicy
+from flowfn._api.inside import NOTHING
 from flowfn._api.timeouts import Timeout
 from flowfn._codec.preview import preview
+from flowfn._model.errors import UsageError
 from flowfn._model.policies import Retries
 from flowfn.graph._actions import Action
 from flowfn.graph._errors import InvalidGraphError, InvalidUpdateError
@@ -109,6 +111,8 @@ class Plan:
             part = Command(goto=part)
         if not is_command(part):
             return [part]
+        if node == START and part.resume is not NOTHING and part.resume is not None:
+            raise UsageError("This begins a new run. To answer, call the thread's resume(value).")
         update = part.update
         is_pairs = isinstance(update, list | tuple) and not self.state.is_whole
         updates = [dict([pair]) for pair in update] if is_pairs else [update]
