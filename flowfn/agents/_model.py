@@ -71,8 +71,6 @@ class ModelCaller:
         strategy = strategy_for(request.response_format, request.model)
         system = [] if request.system_message is None else [request.system_message]
         model, messages = self._bound(request, strategy), [*system, *request.messages]
-        if request.tags:
-            model = model.with_config(tags=list(request.tags))
         if strategy is None and not self._wrappers.hooks:
             return ModelResponse([await self._ask(model, messages)])
         retries = strategy.max_retries if isinstance(strategy, ProviderStrategy) else 0

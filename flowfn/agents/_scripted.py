@@ -70,12 +70,12 @@ class ScriptedModel(BaseChatModel):
         reply = self._reply(messages, more)
         *words, last = re.findall(r"\s*\S+\s*|\s+", reply.text) or [""]
         for word in words:
-            yield ChatGenerationChunk(message=AIMessageChunk(word))
+            yield ChatGenerationChunk(message=AIMessageChunk(content=word))
         calls = [
             tool_call_chunk(
                 name=call["name"], args=json.dumps(call["args"]), id=call["id"], index=i
             )
             for i, call in enumerate(reply.tool_calls)
         ]
-        end = AIMessageChunk(last, tool_call_chunks=calls, chunk_position="last")
+        end = AIMessageChunk(content=last, tool_call_chunks=calls, chunk_position="last")
         yield ChatGenerationChunk(message=end)

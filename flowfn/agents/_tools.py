@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from typing_extensions import TypeVar, get_type_hints
 
 from flowfn._adapter.command import Command, is_command
-from flowfn._api.runtime import get_config, get_runtime
+from flowfn._api.runtime import Runtime, get_config, get_runtime
 from flowfn._hosts.future import Future
 from flowfn._model.errors import UsageError
 from flowfn.agents import _steps
@@ -72,7 +72,7 @@ class InjectedStore(InjectedToolArg):
 
 
 def tool_runtime(call: Any, state: Any, tools: Iterable[BaseTool]) -> ToolRuntime:
-    run = get_runtime()
+    run: Runtime[Any] = get_runtime()
     given = state, run.context, get_config(), run.stream_writer, call["id"], run.store
     return ToolRuntime(*given, list(tools), run.execution_info)
 
@@ -82,7 +82,8 @@ def to_tool(given: Any) -> BaseTool:
         return given
     if not callable(given):
         raise UsageError(f"A tool is a function or a LangChain tool, not {given!r}.")
-    return make_tool(given)
+    made: BaseTool = make_tool(given)
+    return made
 
 
 class Toolbox:
@@ -200,7 +201,7 @@ def _hints_of(fn: Any) -> dict[str, Any]:
 
 
 def _runtime_as(kind: type, request: ToolCallRequest) -> Any:
-    run = get_runtime()
+    run: Runtime[Any] = get_runtime()
     is_ours = (get_origin(kind) or kind) is ToolRuntime
     own = {"state": request.state, "execution_info": run.execution_info if is_ours else None}
     return kind(**{**vars(request.runtime), **own, "stream_writer": run.stream_writer})

@@ -1,6 +1,7 @@
 """What agents do that has no counterpart to compare with."""
 
 import asyncio
+import random
 import subprocess
 import sys
 from typing import Annotated
@@ -11,7 +12,7 @@ from langchain.tools import ToolRuntime as TheirRuntime
 from langchain_core.messages import AIMessage
 from pydantic import BaseModel, ValidationError
 
-from flowfn import Command, InMemorySaver, UsageError, interrupt
+from flowfn import Command, InMemorySaver, SqliteSaver, UsageError, interrupt
 from flowfn.agents import AgentState, ProviderStrategy, ScriptedModel, ToolNode, create_agent
 from flowfn.agents.middleware import (
     HumanInTheLoopMiddleware,
@@ -245,6 +246,34 @@ def test_an_earlier_checkpoint_branches():
     earlier = agent.get_state(THREAD).config
     agent.invoke({"messages": "Left"}, THREAD)
     assert said(agent.invoke({"messages": "Right"}, earlier)) == ["Hi", "a", "Right", "b"]
+
+
+@pytest.mark.parametrize("grows_by", ["rounds", "turns"])
+def test_storage_is_in_proportion_to_the_conversation(tmp_path, grows_by):
+    class Noted(AgentState):
+        note: Annotated[int, PrivateStateAttr]
+
+    def read(page: int) -> str:
+        """Read a page."""
+        return random.Random(page).randbytes(500).hex()
+
+    def stored(size):
+        rounds, turns = (size, 1) if grows_by == "rounds" else (1, size)
+        note = before_model(state_schema=Noted)(lambda state, runtime: {"note": 1})
+        script = [
+            reply
+            for turn in range(turns)
+            for reply in [*(("read", {"page": turn + n}) for n in range(rounds)), "Done"]
+        ]
+        with SqliteSaver(tmp_path / f"{size}.db", fsync=False) as saver:
+            agent = create_agent(
+                ScriptedModel(script), [read], middleware=[note], checkpointer=saver
+            )
+            for _ in range(turns):
+                agent.invoke(HI, THREAD)
+        return sum(part.stat().st_size for part in tmp_path.glob(f"{size}.db*"))
+
+    assert stored(80) < 4.5 * stored(20)
 
 
 async def _async_wrapper(request, handler): ...

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic
 
@@ -36,8 +35,6 @@ class ModelRequest(Generic[ContextT]):
     state: Any = field(default_factory=lambda: {"messages": []})
     runtime: Any = None
     model_settings: dict[str, Any] = field(default_factory=dict)
-    tags: Sequence[str] = ()
-    """LangChain's tags for the call. "nostream" keeps its tokens out of streams."""
 
     @property
     def system_prompt(self) -> str | None:

@@ -96,7 +96,8 @@ class HumanInTheLoopMiddleware(PortableMiddleware):
         calls, actions, configs = map(list, zip(*asked, strict=True))
         question = {"action_requests": actions, "review_configs": configs}
         answer = interrupt(question, response_schema=_answer_schema(configs))
-        messages, approved = [last_turn(state["messages"])[0]], {}
+        messages: list[Any] = [last_turn(state["messages"])[0]]
+        approved = {}
         for call, decision in zip(calls, answer["decisions"], strict=True):
             if decision["type"] in ("approve", "edit"):
                 approved[call["id"]] = decision.get("edited_action")
