@@ -66,7 +66,7 @@ def test_a_deferred_node_waits_for_all_else(lib):
     return graph.invoke({}, THREAD), outline(graph)
 
 
-@differs("Deferred nodes wait for sends", flowfn=["w", "z"], langgraph=["z", "w"])
+@same
 def test_a_deferred_node_beside_a_send(lib):
     builder = build(lib, "^>z w>$", z=(logs("z"), {"defer": True}))
     builder.add_conditional_edges(START, lambda state: lib.Send("w", {}))

@@ -47,7 +47,6 @@ class Plan:
 
 def plan(seed):
     dice = random.Random(seed)
-    defers = dice.random() < 0.25  # A graph has these or sends: the libraries differ on the mix.
     names = dice.sample("abcdefgh", dice.randint(2, 7))  # Their order is not the alphabet's.
 
     def some(among, most):
@@ -55,7 +54,7 @@ def plan(seed):
 
     def route():
         sends = [(name, dice.randint(1, 3)) for name in some(names, 2) * dice.randint(0, 2)]
-        return some(names, 2) + (sends if dice.random() < 0.6 and not defers else [])
+        return some(names, 2) + (sends if dice.random() < 0.5 else [])
 
     nodes = {START: Node([names[0], *some(names[1:], 1)])}
     for place, name in enumerate(names):
@@ -63,7 +62,7 @@ def plan(seed):
             edges=some(names[place + 1 :], 2),
             by_command=dice.random() < 0.3,
             asks=dice.random() < 0.2,
-            defer=defers and dice.random() < 0.3,
+            defer=dice.random() < 0.1,
         )
     for node in nodes.values():
         if dice.random() < 0.4:
