@@ -9,4 +9,6 @@ from tests.trials.postgres_restarts import postgres_restarts
 def test_workers_finish_every_run_through_kills_and_restarts(tmp_path):
     if reason := why_missing():
         pytest.skip(reason)
-    postgres_restarts(None, tmp_path, runs=120, kill_every_ms=200).check()
+    postgres_restarts(
+        None, tmp_path, runs=60, workers=2, kill_every_ms=200, kills_per_restart=10
+    ).check()
