@@ -172,14 +172,9 @@ def test_a_cache_key_function(lib):
 
 @same
 def test_continuing_a_failed_superstep(lib):
-    ran, finished = [], threading.Event()
-
-    def b(state):
-        assert finished.wait(20)
-        return fails(1, ran, "b")(state)
-
-    graph = saved(lib, build(lib, "^>a ^>b a+b>c", a=fails(0, ran, "a"), b=b))
-    error = raised(lambda: [finished.set() for _ in graph.stream({}, THREAD)])
+    ran = []
+    graph = saved(lib, build(lib, "^>a ^>b a+b>c", a=fails(0, ran, "a"), b=fails(1, ran, "b")))
+    error = raised(graph.invoke, {}, {**THREAD, "max_concurrency": 1})  # So "a" ends first.
     state = graph.get_state(THREAD)
     tasks = [(task.name, task.result, bool(task.error)) for task in state.tasks]
     return error, brief(state), tasks, graph.invoke(None, THREAD), ran, outline(graph)
