@@ -75,7 +75,7 @@ class Scope:
     def __init__(self, attempt: Attempt, step: Step | None, host: Host) -> None:
         self.attempt = attempt
         self.host = host
-        self.resources = attempt.settings.resources if step is None else step.scope.resources
+        self.resources: Any = attempt.settings.resources if step is None else step.scope.resources
         if step is not None:
             self.step, self.key, self.keeps_records = step, step.key, step.kept
             self.depth, self.on_mismatch = step.scope.depth + 1, step.scope.on_mismatch

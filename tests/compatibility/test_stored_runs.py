@@ -1,0 +1,82 @@
+"""What any released version stored must open, and resume without redoing finished work."""
+
+import shutil
+from contextlib import ExitStack
+from datetime import date, timedelta
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+
+from flowfn import DatabaseStore, SqliteSaver
+from flowfn._savers.schema import FORMAT
+from flowfn.testing import FakeClock
+from tests.compatibility import stored_programs as programs
+
+STATUSES = ["paused", "sleeping", "failed", "done"]
+
+
+@pytest.fixture(params=range(1, FORMAT + 1))
+def stored(request, tmp_path):
+    def open_copy(name):
+        source = Path(__file__).with_name(f"format_{request.param}") / f"{name}.db"
+        path = shutil.copyfile(source, tmp_path / source.name)
+        return stack.enter_context(SqliteSaver(path, **programs.OPTIONS.get(name, {})))
+
+    programs.ran.clear()
+    with ExitStack() as stack, FakeClock(programs.WRITTEN_AT + timedelta(days=2)):
+        yield open_copy
+
+
+def finish(flow, status):
+    """The run's value, and what its wait gave it."""
+    thread = flow.thread(status)
+    outcome = thread.outcome()
+    assert outcome.status == status
+    assert "done" in {step.status for step in thread.steps()}
+    if status == "paused":
+        assert [asked.value for asked in outcome.interrupts] == [{"ask": "Go on?"}]
+        return thread.resume(True).value, True
+    if status == "failed":
+        assert isinstance(outcome.error, ConnectionError)
+    return (outcome if status == "done" else thread.resume()).value, status
+
+
+@pytest.mark.parametrize("status", STATUSES)
+def test_flows(stored, status):
+    value, answer = finish(programs.flows(stored("flows"))[0], status)
+    assert value == (programs.Size.LARGE, Decimal(3), 7, programs.WRITTEN_AT, ("L3", answer))
+    assert programs.ran == ([] if status == "done" else ["dispatch"])
+
+
+def test_a_chat_and_its_store(stored):
+    saver, lines = stored("flows"), [letter * 400 for letter in "abcdef"]
+    thread = programs.flows(saver)[1].thread("chat")
+    assert thread.start(lines[-1]).value == lines
+    assert [run.value for run in thread.runs()] == [lines[:count] for count in range(1, 7)]
+    assert DatabaseStore(saver).get(("lines",), "b").value == {"text": lines[1]}
+
+
+@pytest.mark.parametrize("name", ["flows", "signed"])
+def test_answers_and_messages(stored, name):
+    listening = programs.flows(stored(name))[2]
+    [outcome] = listening.threads(labels={"desk": "north"}, status="queued")
+    value = listening.thread(outcome.thread_id).resume().value
+    assert value == ["L0", (1, b"one"), date(2026, 3, 1), {2}]
+    assert programs.ran == []
+
+
+@pytest.mark.parametrize("status", STATUSES)
+def test_graphs(stored, status):
+    state, answer = finish(programs.graph(stored("graphs")), status)
+    assert state == {"how": status, "parts": [1, 2, 3, answer]}
+    assert programs.ran == ([] if status == "done" else ["total"])
+
+
+@pytest.mark.parametrize("status", STATUSES)
+def test_agents(stored, status):
+    state, answer = finish(programs.agent(stored("agents")), status)
+    said = [message.content for message in state["messages"]]
+    assert said == [status, "", f"refunded: {answer}", f"refunded: {answer}"]
+    left = {"done": [], "failed": ["last model call"]}
+    assert programs.ran == left.get(status, ["refund", "last model call"])
