@@ -21,10 +21,9 @@ def main(engine_name, workload_name, size, folder):
         path = Path(folder, name, "runs.db") if workload.on_disk else None
         return workload.measure(engine, size, path)
 
-    measure(
-        min(WARM_UP_SIZE, workload.size_at(int(size))), "warm-up"
-    )  # Lazy imports are not the work.
-    print(measure(workload.size_at(int(size)), "measured"))
+    size = workload.size_at(int(size))
+    measure(min(WARM_UP_SIZE, size), "warm-up")  # Lazy imports are not the work.
+    print(measure(size, "measured"))
 
 
 if __name__ == "__main__":

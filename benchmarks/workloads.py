@@ -12,6 +12,7 @@ import sys
 from statistics import median
 from typing import TypedDict
 
+from benchmarks.agents import AGENTS
 from benchmarks.measuring import (
     TIMES,
     WITH_DBOS,
@@ -275,4 +276,5 @@ WORKLOADS = {
     "graph-chat-size": Workload(
         "Graph chat of {turns:,} turns, stored", graph_chat_size, unit="MB", once=True
     ),
+    **AGENTS,
 }

@@ -107,3 +107,10 @@ def test_bad_options_are_refused_before_any_work(benchmark, arguments, advice):
     lines, complaint = benchmark(arguments)
     assert not lines
     assert advice in complaint
+
+
+def test_the_postgres_benchmark_prints_a_table(postgres, capsys):
+    from benchmarks.postgres import report
+
+    report(postgres.url(), 4, 1)  # A workload checks its own results.
+    assert "| Fan-out of 4, PostgreSQL | " in capsys.readouterr().out

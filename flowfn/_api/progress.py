@@ -36,7 +36,8 @@ def _new_display() -> Any:
 
 class Progress:
     def __init__(self, option: bool | str | None, name: str, items: object) -> None:
-        self._is_wanted = bool(option) and _is_terminal(sys.stderr)
+        # A live display stands in for stderr, and in older rich denies being a terminal.
+        self._is_wanted = bool(option) and (_display is not None or _is_terminal(sys.stderr))
         title = option if isinstance(option, str) else name
         self._title = title if title.isprintable() else preview(title)
         self._total = len(items) if self._is_wanted and isinstance(items, Sized) else None

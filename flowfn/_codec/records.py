@@ -49,12 +49,16 @@ def _is_model(cls: type) -> bool:
     return is_pydantic(cls)
 
 
+def _has_plain_new(cls: Any) -> bool:
+    return cls.__new__ is object.__new__
+
+
 @per_class
 def _plain_fields(cls: type) -> frozenset[str] | None:
     """The fields of a pydantic model that has nothing else to it, as a chat's messages have."""
     is_plain = (
         hasattr(cls, "__pydantic_fields_set__")
-        and cls.__new__ is object.__new__
+        and _has_plain_new(cls)
         and not getattr(cls, "__private_attributes__", True)
         and not getattr(cls, "__pydantic_root_model__", True)
     )
@@ -82,7 +86,7 @@ def reduce_record(record: Any) -> tuple[Any, ...]:
         given = " ".join(sorted(record.__pydantic_fields_set__))
         short = record.__dict__, given, record.__pydantic_extra__
         return copyreg.__newobj__, (cls,), short, None, None, fill  # type: ignore[attr-defined]
-    if cls.__new__ is object.__new__:
+    if _has_plain_new(cls):
         reduced: tuple[Any, ...] = copyreg.__newobj__, (cls,)  # type: ignore[attr-defined]
     else:
         reduced = record.__reduce_ex__(5)

@@ -308,10 +308,3 @@ def test_connections_do_not_cross_a_fork_and_no_thread_is_left(tmp_path, postgre
         print(threading.active_count())
     """
     assert output_of(tmp_path, source) == "True 2\n0 True 3\n1\n"
-
-
-def test_the_benchmark_prints_a_table(postgres, capsys):
-    from benchmarks.postgres import report
-
-    report(postgres.url(), 4, 1)  # A workload checks its own results.
-    assert "| Fan-out of 4, PostgreSQL | " in capsys.readouterr().out
