@@ -12,12 +12,12 @@ For tests:      flowfn.testing
 from flowfn._adapter.command import Command, EmptyInputError, Send
 from flowfn._adapter.entrypoint import entrypoint
 from flowfn._adapter.flow import Flow, GraphOutput
-from flowfn._adapter.state_types import PregelTask, StateSnapshot
-from flowfn._api.caches import BaseCache, DatabaseCache, InMemoryCache, SqliteCache
-from flowfn._api.caching import CachePolicy
+from flowfn._adapter.state.shapes import PregelTask, StateSnapshot
+from flowfn._api.cache.kinds import BaseCache, DatabaseCache, InMemoryCache, SqliteCache
+from flowfn._api.cache.policy import CachePolicy
 from flowfn._api.checking import Finding, acheck_runs, check_runs
 from flowfn._api.checkpointers import Checkpointer, InMemorySaver, SqliteSaver
-from flowfn._api.drawing_runs import RunGraph
+from flowfn._api.drawing.runs import RunGraph
 from flowfn._api.inside import (
     current_step,
     get_stream_writer,
@@ -32,14 +32,14 @@ from flowfn._api.order import as_completed, race
 from flowfn._api.postgres import PostgresCache, PostgresSaver, PostgresStore
 from flowfn._api.pruning import Pruned, aprune, prune
 from flowfn._api.runtime import Runtime, StreamWriter, get_config, get_runtime, get_store
-from flowfn._api.schedules import Schedule
-from flowfn._api.store import BaseStore, InvalidNamespaceError, Item, SearchItem
-from flowfn._api.stores import DatabaseStore, InMemoryStore, SqliteStore
+from flowfn._api.store.base import BaseStore, InvalidNamespaceError, Item, SearchItem
+from flowfn._api.store.kinds import DatabaseStore, InMemoryStore, SqliteStore
 from flowfn._api.task import Task, task
 from flowfn._api.thread import Thread
 from flowfn._api.timeouts import TimeoutPolicy
 from flowfn._api.timers import asleep, continue_as_new, receive, sleep
-from flowfn._api.worker import Worker
+from flowfn._api.worker.schedules import Schedule
+from flowfn._api.worker.worker import Worker
 from flowfn._codec.serializers import JsonSerializer, PickleSerializer, Serializer
 from flowfn._hosts.future import Future
 from flowfn._model.errors import (

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from flowfn._adapter import langchain
 from flowfn._adapter.request import Request, StreamMode
-from flowfn._adapter.state_types import StateSnapshot
+from flowfn._adapter.state.shapes import StateSnapshot
 from flowfn._api.resources import FLOW
 from flowfn._engine.spec import BUILT_IN
 from flowfn._model.events import Event, Frame

@@ -14,7 +14,7 @@ from flowfn._adapter.embedding import enclosing_node
 from flowfn._adapter.invocation import WAITING, Invocation
 from flowfn._adapter.nested import InnerCall, is_nested
 from flowfn._adapter.request import Config, Request, RunOptions, StreamMode, merged, to_request
-from flowfn._adapter.state import StateMethods
+from flowfn._adapter.state.methods import StateMethods
 from flowfn._adapter.streams import AsyncStream, sync_stream
 from flowfn._api.operations import Operations
 from flowfn._engine.execution import Arguments
@@ -27,7 +27,7 @@ from flowfn._model.outcome import Interrupt, Outcome
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
-    from flowfn._api.drawing import Graph
+    from flowfn._api.drawing.diagram import Graph
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -131,7 +131,7 @@ class Flow(StateMethods[P, T, R]):
 
     def get_graph(self, config: Config | None = None, *, xray: int | bool = False) -> Graph:
         """The flow as one node. `thread.graph()` draws what a run really did."""
-        from flowfn._api.drawing import flow_graph
+        from flowfn._api.drawing.diagram import flow_graph
 
         return flow_graph(self._program.spec.label)
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar, cast
 
 from flowfn._api import outcomes, steps
-from flowfn._api.caches import check_cache
-from flowfn._api.caching import CachePolicy, clear_cache, with_cache
+from flowfn._api.cache.kinds import check_cache
+from flowfn._api.cache.policy import CachePolicy, clear_cache, with_cache
 from flowfn._api.checkpointers import (
     Checkpointer,
     CheckpointerLike,
@@ -27,7 +27,7 @@ from flowfn._api.operations import Operations, to_labels, to_thread_id
 from flowfn._api.program import Program
 from flowfn._api.resources import FLOW as FLOW
 from flowfn._api.resources import Provider, Resources
-from flowfn._api.store_calls import recorded
+from flowfn._api.store.recorded import recorded
 from flowfn._api.thread import Thread
 from flowfn._api.timeouts import Timeout, with_timeout
 from flowfn._codec.calls import Binder

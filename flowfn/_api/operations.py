@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from flowfn._api import outcomes
 from flowfn._api.checkpointers import Checkpointer
-from flowfn._api.drawing_runs import RunGraph, run_graph
+from flowfn._api.drawing.runs import RunGraph, run_graph
 from flowfn._api.inside import check_text
 from flowfn._api.program import Program
 from flowfn._api.watching import UNDER_WAY, Watcher, poll_delays

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from flowfn._api.caches import BaseCache
+from flowfn._api.cache.kinds import BaseCache
 from flowfn._api.checkpointers import LEASE_SECONDS, MAX_VALUE_BYTES, Checkpointer
-from flowfn._api.stores import DatabaseStore, Options
+from flowfn._api.store.kinds import DatabaseStore, Options
 from flowfn._codec.codec import Codec
 from flowfn._codec.serializers import Serializer
 from flowfn._model.clock import Duration, to_seconds

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 from flowfn._api.inside import writer_of
 from flowfn._api.resources import FLOW, resources_of
 from flowfn._api.steps import flow_scope
-from flowfn._api.store_calls import recorded
+from flowfn._api.store.recorded import recorded
 from flowfn._api.timeouts import note_progress
 from flowfn._engine.execution import RESULT
 from flowfn._engine.scope import Scope

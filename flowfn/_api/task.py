@@ -20,7 +20,7 @@ from typing import (
 )
 
 from flowfn._api import steps
-from flowfn._api.caching import CachePolicy, clear_cache, with_cache
+from flowfn._api.cache.policy import CachePolicy, clear_cache, with_cache
 from flowfn._api.decorated import (
     Decorated,
     check_function,

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from flowfn._api.drawing_runs import RunGraph
+from flowfn._api.drawing.runs import RunGraph
 from flowfn._api.inside import NOTHING, check_text
 from flowfn._api.operations import Operations, to_thread_id
 from flowfn._engine.answers import Answer

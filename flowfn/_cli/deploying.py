@@ -54,8 +54,8 @@ def worker(
 
     It serves each flow and each Schedule in TARGET, or just the flow of app.py:flow.
     """
-    from flowfn._api.schedules import Schedule
-    from flowfn._api.worker import Worker
+    from flowfn._api.worker.schedules import Schedule
+    from flowfn._api.worker.worker import Worker
 
     loaded = [targets.load(name, db) for name in names]
     flows = list({id(flow): flow for target in loaded for flow in target.flows}.values())

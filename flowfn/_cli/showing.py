@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from flowfn._api.drawing_folds import Part
-from flowfn._api.drawing_runs import RunGraph
+from flowfn._api.drawing.folds import Part
+from flowfn._api.drawing.runs import RunGraph
 from flowfn._cli.database import SHORT_ID, schema_of
 from flowfn._cli.terminal import STYLES, Line, Piece, status
 from flowfn._codec.json_schema import plain

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from flowfn._adapter.chunks import INTERRUPT
 from flowfn._adapter.flow import Flow, GraphOutput
 from flowfn._adapter.request import Config, Request, RunOptions
-from flowfn._adapter.state_checkpoints import Checkpoint
+from flowfn._adapter.state.checkpoints import Checkpoint
 from flowfn._adapter.streams import AsyncStream
 from flowfn._api.flow import FlowOptions
 from flowfn._api.operations import Operations

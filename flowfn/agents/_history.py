@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from flowfn._adapter.state_checkpoints import Config, find, of_flow, origin_of, wanted_checkpoint
+from flowfn._adapter.state.checkpoints import Config, find, of_flow, origin_of, wanted_checkpoint
 from flowfn._api.operations import Operations
 from flowfn._engine.execution import INPUT, RESULT
 from flowfn._engine.journal import Journal

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar
 
 from flowfn._adapter.command import Command
 from flowfn._api import steps
-from flowfn._api.cache_keys import function_of
+from flowfn._api.cache.keys import function_of
 from flowfn._api.decorated import check_function, is_async, names_of
 from flowfn._api.flow import BaseFlow
 from flowfn._api.program import INJECTED

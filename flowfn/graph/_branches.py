@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from flowfn._adapter.request import Config
-from flowfn._adapter.state_branches import Branch
-from flowfn._adapter.state_checkpoints import (
+from flowfn._adapter.state.branches import Branch
+from flowfn._adapter.state.checkpoints import (
     Origin,
     Supplier,
     checkpoint_id,

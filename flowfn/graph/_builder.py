@@ -9,7 +9,7 @@ from itertools import pairwise
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any
 
-from flowfn._api.caching import CachePolicy
+from flowfn._api.cache.policy import CachePolicy
 from flowfn._api.checkpointers import CheckpointerLike
 from flowfn._api.flow import FlowOptions
 from flowfn._api.timeouts import Timeout

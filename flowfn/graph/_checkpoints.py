@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 from uuid import UUID
 
-from flowfn._adapter.state_checkpoints import Checkpoint, Origin, interrupts, origin_of, step_of
-from flowfn._adapter.state_snapshots import config_of
-from flowfn._adapter.state_types import PregelTask, StateSnapshot
+from flowfn._adapter.state.checkpoints import Checkpoint, Origin, interrupts, origin_of, step_of
+from flowfn._adapter.state.shapes import PregelTask, StateSnapshot
+from flowfn._adapter.state.snapshots import config_of
 from flowfn._api.operations import Operations
 from flowfn._engine.execution import INPUT, RESULT, Arguments
 from flowfn._engine.history import History, Question

@@ -12,11 +12,11 @@ from flowfn._adapter.command import is_command
 from flowfn._adapter.flow import Flow, GraphOutput
 from flowfn._adapter.nested import is_nested
 from flowfn._adapter.request import Config, Request, RunOptions, StreamMode
-from flowfn._adapter.state_checkpoints import Checkpoint
-from flowfn._adapter.state_snapshots import Linked, config_of, linked, present
-from flowfn._adapter.state_types import StateSnapshot
+from flowfn._adapter.state.checkpoints import Checkpoint
+from flowfn._adapter.state.shapes import StateSnapshot
+from flowfn._adapter.state.snapshots import Linked, config_of, linked, present
 from flowfn._api import steps
-from flowfn._api.caching import clear_cache
+from flowfn._api.cache.policy import clear_cache
 from flowfn._api.flow import FlowOptions
 from flowfn._api.operations import Operations
 from flowfn._concurrency.signal import run_now
@@ -38,7 +38,7 @@ from flowfn.graph._plan import Node, Plan
 from flowfn.graph._updating import update
 
 if TYPE_CHECKING:
-    from flowfn._api.drawing import Graph
+    from flowfn._api.drawing.diagram import Graph
     from flowfn.graph._builder import StateGraph
 
 Names = str | Sequence[str] | None

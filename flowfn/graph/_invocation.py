@@ -9,7 +9,7 @@ from flowfn._adapter.chunks import GRAPH, Translator
 from flowfn._adapter.command import Command, EmptyInputError, answers_in, edits_state, is_command
 from flowfn._adapter.invocation import Invocation
 from flowfn._adapter.request import Request
-from flowfn._adapter.state_checkpoints import configurable, task_id, wanted_checkpoint
+from flowfn._adapter.state.checkpoints import configurable, task_id, wanted_checkpoint
 from flowfn._api.operations import Operations
 from flowfn._engine.answers import Answer
 from flowfn._engine.host import Host

@@ -10,9 +10,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from flowfn._adapter.chunks import INTERRUPT, Narration, Path, Translator, plain_interrupts
-from flowfn._adapter.state_checkpoints import checkpoint_id, origin_of, run_metadata
-from flowfn._adapter.state_snapshots import config_of
-from flowfn._adapter.state_types import PregelTask, StateSnapshot
+from flowfn._adapter.state.checkpoints import checkpoint_id, origin_of, run_metadata
+from flowfn._adapter.state.shapes import PregelTask, StateSnapshot
+from flowfn._adapter.state.snapshots import config_of
 from flowfn._engine.host import Ending
 from flowfn._engine.journal import repeat_key, step_key
 from flowfn._engine.step import Step

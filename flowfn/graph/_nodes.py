@@ -11,7 +11,7 @@ from typing import Any
 
 from flowfn._adapter.chunks import NODE
 from flowfn._adapter.command import Command, Send, is_send
-from flowfn._api.caching import CachePolicy, with_cache
+from flowfn._api.cache.policy import CachePolicy, with_cache
 from flowfn._api.timeouts import with_timeout
 from flowfn._concurrency.signal import run_now
 from flowfn._engine.host import Ending, Host

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from flowfn._adapter.command import Command, is_command, is_langgraphs, is_send
-from flowfn._api.caching import CachePolicy
+from flowfn._api.cache.policy import CachePolicy
 from flowfn._api.inside import NOTHING
 from flowfn._api.timeouts import Timeout
 from flowfn._codec.preview import preview

@@ -7,7 +7,7 @@ from datetime import datetime
 import pytest
 
 from flowfn import InMemorySaver, StepInfo, entrypoint, interrupt, task
-from flowfn._api.drawing_folds import build_tree
+from flowfn._api.drawing.folds import build_tree
 from flowfn._api.operations import Records
 from flowfn._engine.runs import Address
 from flowfn._hosts.calling import blocking

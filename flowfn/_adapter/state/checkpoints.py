@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from flowfn._adapter.state_types import PregelTask
+from flowfn._adapter.state.shapes import PregelTask
 from flowfn._api import outcomes
 from flowfn._api.operations import Operations
 from flowfn._engine import history

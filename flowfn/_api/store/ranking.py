@@ -13,7 +13,7 @@ from operator import mul
 from typing import Any
 
 from flowfn._api.decorated import is_async
-from flowfn._api.store import Fields
+from flowfn._api.store.base import Fields
 from flowfn._concurrency import crew
 from flowfn._concurrency.signal import Pending
 from flowfn._engine.host import Host

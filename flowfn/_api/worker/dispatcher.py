@@ -14,11 +14,11 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, TypeVar
 
-from flowfn._api import claiming
-from flowfn._api.assignment import Assignment
-from flowfn._api.claiming import Source
 from flowfn._api.operations import Operations
-from flowfn._api.schedules import Ticker
+from flowfn._api.worker import claiming
+from flowfn._api.worker.assignment import Assignment
+from flowfn._api.worker.claiming import Source
+from flowfn._api.worker.schedules import Ticker
 from flowfn._concurrency import crew
 from flowfn._concurrency.signal import Pending, run_now
 from flowfn._engine.host import Host, commit

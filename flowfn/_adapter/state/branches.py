@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from flowfn._adapter.command import answers_in, is_command
-from flowfn._adapter.state_checkpoints import (
+from flowfn._adapter.state.checkpoints import (
     END,
     Checkpoint,
     Config,

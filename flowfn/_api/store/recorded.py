@@ -12,9 +12,9 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from flowfn._api import steps
-from flowfn._api.cache_keys import function_of
+from flowfn._api.cache.keys import function_of
 from flowfn._api.inside import built_in
-from flowfn._api.store import BaseStore, Item, SearchItem
+from flowfn._api.store.base import BaseStore, Item, SearchItem
 from flowfn._engine.scope import Scope, current_scope
 from flowfn._engine.spec import Spec
 from flowfn._model.errors import ReplayMismatch, UsageError

@@ -9,11 +9,11 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from flowfn._api.checkpointers import Checkpointer, CheckpointerLike, to_checkpointer
-from flowfn._api.claiming import Source
-from flowfn._api.dispatcher import Dispatcher, Plan
 from flowfn._api.flow import BaseFlow
 from flowfn._api.operations import Operations
-from flowfn._api.schedules import Schedule, Ticker
+from flowfn._api.worker.claiming import Source
+from flowfn._api.worker.dispatcher import Dispatcher, Plan
+from flowfn._api.worker.schedules import Schedule, Ticker
 from flowfn._concurrency import crew
 from flowfn._engine.host import Host
 from flowfn._engine.runs import Address

@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 from dataclasses import replace
 
-from flowfn._api import claiming
 from flowfn._api.operations import Operations
+from flowfn._api.worker import claiming
 from flowfn._engine.attempt import Attempt
 from flowfn._engine.host import Host
 from flowfn._engine.lease import Lease

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from flowfn._api.checkpointers import CheckpointerLike, InMemorySaver, to_checkpointer
-from flowfn._api.store import BaseStore
-from flowfn._api.store_operations import StoreOperations
+from flowfn._api.store.base import BaseStore
+from flowfn._api.store.operations import StoreOperations
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._model.errors import UsageError
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any, ParamSpec, TypeVar
 
-from flowfn._adapter.state_branches import travel, update
-from flowfn._adapter.state_checkpoints import (
+from flowfn._adapter.state.branches import travel, update
+from flowfn._adapter.state.checkpoints import (
     END,
     Checkpoint,
     Config,
@@ -17,7 +17,8 @@ from flowfn._adapter.state_checkpoints import (
     run_named_by,
     wanted_checkpoint,
 )
-from flowfn._adapter.state_snapshots import (
+from flowfn._adapter.state.shapes import StateSnapshot
+from flowfn._adapter.state.snapshots import (
     Linked,
     Pages,
     config_of,
@@ -26,7 +27,6 @@ from flowfn._adapter.state_snapshots import (
     linked,
     present,
 )
-from flowfn._adapter.state_types import StateSnapshot
 from flowfn._api.flow import BaseFlow, FlowOptions
 from flowfn._api.operations import Operations
 from flowfn._engine.host import Host

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from flowfn._api.drawing import mermaid_label, notebook_bundle, printable
-from flowfn._api.drawing_folds import Part, build_tree
+from flowfn._api.drawing.diagram import mermaid_label, notebook_bundle, printable
+from flowfn._api.drawing.folds import Part, build_tree
 from flowfn._codec.preview import clip
 from flowfn._engine.history import History
 from flowfn._model.outcome import StepInfo

@@ -10,9 +10,9 @@ from typing import Any
 
 from flowfn._api.checkpointers import Checkpointer
 from flowfn._api.inside import NOTHING
-from flowfn._api.store import Fields, InvalidNamespaceError, Item, Minutes, SearchItem
-from flowfn._api.store_filters import starts_with, to_test
-from flowfn._api.store_index import Index, Vector, score
+from flowfn._api.store.base import Fields, InvalidNamespaceError, Item, Minutes, SearchItem
+from flowfn._api.store.filters import starts_with, to_test
+from flowfn._api.store.ranking import Index, Vector, score
 from flowfn._engine.host import Host, commit
 from flowfn._model import clock
 from flowfn._model.errors import SerializationError, UsageError

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from flowfn._adapter.state_checkpoints import (
+from flowfn._adapter.state.checkpoints import (
     PULL,
     Checkpoint,
     Supplier,
@@ -16,7 +16,7 @@ from flowfn._adapter.state_checkpoints import (
     origin_of,
     run_named_by,
 )
-from flowfn._adapter.state_types import PregelTask, StateSnapshot
+from flowfn._adapter.state.shapes import PregelTask, StateSnapshot
 from flowfn._api.operations import Operations
 from flowfn._engine import runs
 from flowfn._engine.history import Question

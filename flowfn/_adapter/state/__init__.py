@@ -1,0 +1,1 @@
+"""A thread's state and history, as LangGraph shows them."""

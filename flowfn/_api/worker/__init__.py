@@ -1,0 +1,1 @@
+"""Executing the runs that nobody else is executing."""
