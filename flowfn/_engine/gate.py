@@ -17,10 +17,9 @@ from flowfn._model import clock
 if TYPE_CHECKING:
     from flowfn._engine.scope import Scope
 
-# How many turns of a busy loop the scope gets to react to a result.
-_TURNS = 8
-# And how many to make the call whose record is next, before that record is passed over.
-_TURNS_TO_CLAIM = 64
+# How many rounds of turns a scope gets to make the call whose record is next, before that record
+# is passed over.
+_ROUNDS_TO_CLAIM = 8
 
 
 class Gate:
@@ -29,7 +28,7 @@ class Gate:
         self.loop = loop
         self._results: list[tuple[int, int, Step]] = []
         self._cancels: list[tuple[int, int, Step]] = []
-        self._turns = 0
+        self._rounds = 0
         self.is_turning = False
         self.passed = 0
         ended = ((entry.last, key) for key, entry in scope.claims.unclaimed.items())
@@ -45,26 +44,26 @@ class Gate:
         """Give the scope's branches their turns, and then have the scope reviewed."""
         if not self.is_turning:
             self.is_turning = True
-            self._turns = 0
-            self.loop.soon(self._turn)
+            self._rounds = 0
+            self.loop.after_turns(self._end_round)
 
-    def _turn(self) -> None:
+    def _end_round(self, is_quiet: bool) -> None:
         scope = self._scope
         with scope.attempt.lock:
-            self._turns += 1
+            self._rounds += 1
             step = _first(self._results, READY)
             early = step is not None and self._expects_before(step.seq)
-            if self._turns >= (_TURNS_TO_CLAIM if early else _TURNS) or self.loop.is_quiet():
+            if is_quiet or not early or self._rounds >= _ROUNDS_TO_CLAIM:
                 if step is None or (self._cancels and self._waits_for_cancel(step)):
                     self.is_turning = False
                     scope.review()
                     return
-                while self._expects_before(step.seq):
+                while early and self._expects_before(step.seq):
                     self._expected.pop()
-                self._turns = 0
+                self._rounds = 0
                 self.passed += 1
                 scope.settle(step)
-            self.loop.soon(self._turn)
+            self.loop.after_turns(self._end_round)
 
     def _waits_for_cancel(self, step: Step) -> bool:
         """A recorded result comes after an earlier timeout again, unless that would take longer

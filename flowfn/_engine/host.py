@@ -39,8 +39,8 @@ class Loop(Protocol):
     def unordered_task(self) -> object:
         """The running task, if the loop runs those that are ready in no fixed order."""
 
-    def is_quiet(self) -> bool:
-        """True only if nothing else is ready to run, so that more turns would change nothing."""
+    def after_turns(self, callback: Callable[[bool], object], /) -> None:
+        """Call back after a round of a few turns, or with True once more would change nothing."""
 
 
 class Host(Protocol):

@@ -7,10 +7,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextvars import Context
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from flowfn._concurrency.signal import Signal
 from flowfn._engine.host import Ending
 from flowfn._engine.scope import Scope, current_scope
+from flowfn._hosts.turns import Turns
 from flowfn._model.errors import UsageError
 from flowfn._savers.saver import Saver, Transaction
 
@@ -25,6 +27,7 @@ class LoopHost(ABC):
     def __init__(self, token: Any) -> None:
         self.token = token
         self.loop = self
+        self.after_turns = Turns(self.soon, self.is_quiet).wait
 
     @abstractmethod
     def soon(self, callback: Callable[[], object]) -> None: ...
@@ -33,7 +36,8 @@ class LoopHost(ABC):
         return None
 
     @abstractmethod
-    def is_quiet(self) -> bool: ...
+    def is_quiet(self) -> bool:
+        """True only if nothing else is ready to run."""
 
     @abstractmethod
     def spawn(
@@ -79,10 +83,21 @@ def is_on_loop_of(scope: Scope) -> bool:
     return isinstance(scope.host, LoopHost) and scope.host.token is running_token()
 
 
+_hosts: WeakValueDictionary[int, LoopHost] = WeakValueDictionary()
+"""By the id of its token, which a host keeps alive."""
+
+
 def running_host() -> LoopHost:
     token = running_token()
     if token is None:
         raise UsageError("This must be awaited under asyncio or trio.")
+    host = _hosts.get(id(token))
+    if host is None:
+        host = _hosts[id(token)] = _new_host(token)
+    return host
+
+
+def _new_host(token: Any) -> LoopHost:
     if token is running_asyncio():
         from flowfn._hosts.on_asyncio import AsyncioHost
 

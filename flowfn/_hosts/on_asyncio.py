@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import sys
-from collections.abc import Awaitable, Callable
+import types
+from collections.abc import Awaitable, Callable, Generator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import Context, copy_context
 from typing import Any, TypeVar
@@ -13,7 +14,7 @@ from flowfn._concurrency import crew
 from flowfn._concurrency.signal import Pending, Signal
 from flowfn._engine.host import Ending
 from flowfn._engine.scope import Scope
-from flowfn._hosts.loops import LoopHost
+from flowfn._hosts.loops import LoopHost, running_host
 from flowfn._savers.saver import Saver, Transaction
 
 T = TypeVar("T")
@@ -41,26 +42,25 @@ class AsyncioHost(LoopHost):
     def spawn(
         self, work: Callable[[], Awaitable[None]], context: Context, too_late: Callable[[], object]
     ) -> None:
-        async def run() -> None:
-            try:
-                with suppress(asyncio.CancelledError):
-                    await asyncio.sleep(0)
-                await work()
-            finally:
-                _tasks.discard(asyncio.current_task())
-
-        def start() -> None:
-            coroutine = run()
-            coroutine.send(None)  # Now even a loop that cancels all tasks lets the work begin.
-            # Not the loop's own factory: an eager one would run the body under the engine's lock.
-            _tasks.add(asyncio.Task(coroutine, loop=self.token))
-
         if asyncio._get_running_loop() is self.token:
-            context.run(start)
+            context.run(self._start, work)
         elif self.token.is_closed():
             too_late()
         else:
-            self.soon(start, context)
+            self.soon(lambda: self._start(work), context)
+
+    def _start(self, work: Callable[[], Awaitable[None]]) -> None:
+        async def run() -> None:
+            try:
+                await _first_turn()
+                await work()
+            finally:
+                _tasks.discard(task)
+
+        coroutine = run()
+        coroutine.send(None)  # Now even a loop that cancels all tasks lets the work begin.
+        # Not the loop's own factory: an eager one would run the body under the engine's lock.
+        _tasks.add(task := asyncio.Task(coroutine, loop=self.token))
 
     async def wait(
         self, signal: Signal, timeout: float | None = None, *, shield: bool = False
@@ -138,6 +138,14 @@ class AsyncioHost(LoopHost):
         return pending.result()
 
 
+@types.coroutine
+def _first_turn() -> Generator[None, None, None]:
+    try:  # noqa: SIM105
+        yield
+    except asyncio.CancelledError:
+        pass
+
+
 def _anyio_shield() -> AbstractContextManager[object]:
     """An anyio cancel scope cancels again at every turn, unless it is shielded its own way."""
     if "anyio" not in sys.modules:
@@ -151,11 +159,11 @@ class SideLoop:
     """A loop on a thread of its own, for async bodies whose caller has none to offer."""
 
     def __init__(self) -> None:
-        started: Pending[AsyncioHost] = Pending()
+        started: Pending[LoopHost] = Pending()
         self._stop, self._closed = Signal(), Signal()
 
         async def serve() -> None:
-            started.value = AsyncioHost(asyncio.get_running_loop())
+            started.value = running_host()
             started.set()
             await started.value.wait(self._stop)
 

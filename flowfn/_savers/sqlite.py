@@ -31,6 +31,10 @@ SQLITE = Dialect(
 # the saver's retries do the rest.
 BUSY_SECONDS = 0.05
 
+# Syncing a file that has grown takes about twice as long. So the write-ahead log is kept short,
+# and is overwritten in place after these pages, not after SQLite's default of 1,000.
+_LOG_PAGES = 128
+
 
 class _Connection:
     dialect = SQLITE
@@ -197,6 +201,7 @@ async def _prepare(connection: _Connection, description: str, fsync: bool) -> No
     await connection.rows("PRAGMA journal_mode = WAL")
     await connection.rows(f"PRAGMA synchronous = {'FULL' if fsync else 'NORMAL'}")
     await connection.rows(f"PRAGMA fullfsync = {int(fsync)}")  # macOS needs it to mean it.
+    await connection.rows(f"PRAGMA wal_autocheckpoint = {_LOG_PAGES}")
     if not ready:
         await connection.change("BEGIN IMMEDIATE")
         if not await has_tables(connection, description):  # Another process may have been first.
