@@ -249,7 +249,8 @@ class Attempt:
 
     def _tick(self) -> None:
         if (loop := self.top.host.loop) is not None:
-            loop.soon(lambda: None)  # A loop overlooks a Ctrl-C that comes just before it sleeps.
+            # Wake the loop, which overlooks a Ctrl-C that comes just before it sleeps.
+            loop.after_turns(lambda is_quiet: None)
         if self.settings.durability != "exit" and not self._over:
             self.writer.flush()  # So that readers see the start of a long step.
         self.tend_lease().on_set(self._keep_lease)

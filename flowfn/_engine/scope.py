@@ -315,12 +315,14 @@ class Scope:
 
     def count_loose_end(self, change: int) -> None:
         """The attempt waits for it too, as it does not wait for a sync body that it abandons."""
+        top = self.attempt.top
         with self.attempt.lock:
-            for scope in (self, self.attempt.top):
-                scope.loose_ends += change
-            for scope in (self, self.attempt.top):
-                if scope.idle is not None and not scope.loose_ends:
-                    scope.nudge()
+            self.loose_ends += change
+            top.loose_ends += change
+            if self.idle is not None and not self.loose_ends:
+                self.nudge()
+            if top.idle is not None and not top.loose_ends:
+                top.nudge()
 
     def nudge(self) -> None:
         if self.gate is not None and not self.closed:

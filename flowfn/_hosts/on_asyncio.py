@@ -21,8 +21,8 @@ T = TypeVar("T")
 
 _LONGEST_CLOSE = 5.0
 
-_tasks: set[object] = set()
-"""A loop holds its tasks only weakly."""
+_tasks: dict[int, object] = {}
+"""By the id of their work. A loop holds its tasks only weakly."""
 
 
 class AsyncioHost(LoopHost):
@@ -50,17 +50,17 @@ class AsyncioHost(LoopHost):
             self.soon(lambda: self._start(work), context)
 
     def _start(self, work: Callable[[], Awaitable[None]]) -> None:
-        async def run() -> None:
-            try:
-                await _first_turn()
-                await work()
-            finally:
-                _tasks.discard(task)
-
-        coroutine = run()
+        coroutine = self._see_through(work)
         coroutine.send(None)  # Now even a loop that cancels all tasks lets the work begin.
         # Not the loop's own factory: an eager one would run the body under the engine's lock.
-        _tasks.add(task := asyncio.Task(coroutine, loop=self.token))
+        _tasks[id(work)] = asyncio.Task(coroutine, loop=self.token)
+
+    async def _see_through(self, work: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await _first_turn()
+            await work()
+        finally:
+            _tasks.pop(id(work), None)
 
     async def wait(
         self, signal: Signal, timeout: float | None = None, *, shield: bool = False
@@ -101,14 +101,8 @@ class AsyncioHost(LoopHost):
                 timer.cancel()
 
     async def call(self, scope: Scope, body: Callable[[], Any]) -> Ending:
-        task: Any = asyncio.current_task()
-        in_body, cancelled = True, False
-
-        def cancel() -> None:
-            nonlocal cancelled
-            cancelled = in_body and task.cancel()
-
-        scope.stop.on_set(lambda: self.soon(cancel))
+        stopper = _Stopper(self)
+        scope.stop.on_set(stopper)
         try:
             return Ending(await body())
         except GeneratorExit:
@@ -116,9 +110,7 @@ class AsyncioHost(LoopHost):
         except BaseException as error:
             return Ending(error=error)
         finally:
-            in_body = False
-            if cancelled and sys.version_info >= (3, 11):
-                task.uncancel()
+            stopper.leave_body()
 
     async def read(self, saver: Saver, transaction: Transaction[T]) -> T:
         reading = saver.read_on_asyncio(transaction)
@@ -136,6 +128,27 @@ class AsyncioHost(LoopHost):
         self.spawn(work, copy_context(), pending.set)
         await self.wait(pending, shield=True)
         return pending.result()
+
+
+class _Stopper:
+    """Cancels the running task, from any thread, for as long as it is in a body."""
+
+    __slots__ = ("_cancelled", "_host", "_task")
+
+    def __init__(self, host: AsyncioHost) -> None:
+        self._host, self._cancelled = host, False
+        self._task: Any = asyncio.current_task(host.token)
+
+    def __call__(self) -> None:
+        self._host.soon(self._cancel)
+
+    def _cancel(self) -> None:
+        self._cancelled = self._task is not None and self._task.cancel()
+
+    def leave_body(self) -> None:
+        if self._cancelled and sys.version_info >= (3, 11):
+            self._task.uncancel()
+        self._task = None  # Its context holds the scope, which holds this.
 
 
 @types.coroutine

@@ -219,17 +219,18 @@ class Runner:
     # Loops
 
     def _spawn(self, step: Step, host: LoopHost, lane: _Lane | None) -> None:
-        async def run() -> None:
-            try:
-                await perform(step, host)
-            finally:
-                step.scope.count_loose_end(-1)
-                if lane is not None:
-                    self._leave(lane)
-
         step.place = host.token
         step.scope.count_loose_end(1)
-        host.spawn(run, step.context, partial(self._lose_loop, step))
+        work = partial(self._perform_on_loop, step, host, lane)
+        host.spawn(work, step.context, partial(self._lose_loop, step))
+
+    async def _perform_on_loop(self, step: Step, host: LoopHost, lane: _Lane | None) -> None:
+        try:
+            await perform(step, host)
+        finally:
+            step.scope.count_loose_end(-1)
+            if lane is not None:
+                self._leave(lane)
 
     def _lose_loop(self, step: Step) -> None:
         step.scope.attempt.abort(
