@@ -3,11 +3,17 @@
 Put `@entrypoint` on a function and `@task` on those that it calls. Then `flow.thread(id)` gives a
 `Thread` to run it on and resume it by, and each of those returns an `Outcome`.
 
-Inside a flow:  interrupt, as_completed, race, now, uuid, random, patched, current_step
-Storage:        SqliteSaver, PostgresSaver, InMemorySaver, PickleSerializer, JsonSerializer
-LangGraph's:    flow.invoke, Command, get_stream_writer
-For tests:      flowfn.testing
+Waiting:        interrupt, sleep, receive, as_completed, race
+Inside a flow:  now, uuid, random, patched, current_step, continue_as_new, is_pausing
+Policies:       RetryPolicy, CachePolicy, TimeoutPolicy
+Storage:        SqliteSaver, PostgresSaver, InMemorySaver, and a store and a cache for each
+Operating:      Worker, Schedule, check_runs, prune, and the `flowfn` command
+LangGraph's:    flow.invoke, flow.stream, Command, get_stream_writer, get_store, get_runtime
+Modules:        flowfn.graph, flowfn.agents, flowfn.testing
 """
+
+import importlib as _importlib
+import typing as _typing
 
 from flowfn._adapter.command import Command, EmptyInputError, Send
 from flowfn._adapter.entrypoint import entrypoint
@@ -15,9 +21,7 @@ from flowfn._adapter.flow import Flow, GraphOutput
 from flowfn._adapter.state.shapes import PregelTask, StateSnapshot
 from flowfn._api.cache.kinds import BaseCache, DatabaseCache, InMemoryCache, SqliteCache
 from flowfn._api.cache.policy import CachePolicy
-from flowfn._api.checking import Finding, acheck_runs, check_runs
 from flowfn._api.checkpointers import Checkpointer, InMemorySaver, SqliteSaver
-from flowfn._api.drawing.runs import RunGraph
 from flowfn._api.inside import (
     current_step,
     get_stream_writer,
@@ -29,17 +33,11 @@ from flowfn._api.inside import (
     uuid,
 )
 from flowfn._api.order import as_completed, race
-from flowfn._api.postgres import PostgresCache, PostgresSaver, PostgresStore
-from flowfn._api.pruning import Pruned, aprune, prune
 from flowfn._api.runtime import Runtime, StreamWriter, get_config, get_runtime, get_store
-from flowfn._api.store.base import BaseStore, InvalidNamespaceError, Item, SearchItem
-from flowfn._api.store.kinds import DatabaseStore, InMemoryStore, SqliteStore
 from flowfn._api.task import Task, task
 from flowfn._api.thread import Thread
 from flowfn._api.timeouts import TimeoutPolicy
 from flowfn._api.timers import asleep, continue_as_new, receive, sleep
-from flowfn._api.worker.schedules import Schedule
-from flowfn._api.worker.worker import Worker
 from flowfn._codec.serializers import JsonSerializer, PickleSerializer, Serializer
 from flowfn._hosts.future import Future
 from flowfn._model.errors import (
@@ -66,9 +64,23 @@ from flowfn._model.errors import (
 from flowfn._model.outcome import CurrentStep, Interrupt, Outcome, RunEvent, StepEvent, StepInfo
 from flowfn._model.policies import RetryPolicy
 
+if _typing.TYPE_CHECKING:
+    from flowfn._api.checking import Finding, acheck_runs, check_runs
+    from flowfn._api.drawing.runs import RunGraph
+    from flowfn._api.postgres import (
+        AsyncPostgresSaver,
+        AsyncPostgresStore,
+        PostgresCache,
+        PostgresSaver,
+        PostgresStore,
+    )
+    from flowfn._api.pruning import Pruned, aprune, prune
+    from flowfn._api.store.base import BaseStore, InvalidNamespaceError, Item, SearchItem
+    from flowfn._api.store.kinds import DatabaseStore, InMemoryStore, SqliteStore
+    from flowfn._api.worker.schedules import Schedule
+    from flowfn._api.worker.worker import Worker
+
 # LangGraph's names for the same things.
-AsyncPostgresSaver = PostgresSaver
-AsyncPostgresStore = PostgresStore
 AsyncSqliteSaver = SqliteSaver
 MemorySaver = InMemorySaver
 NodeTimeoutError = TaskTimeout
@@ -168,3 +180,28 @@ __all__ = [
     "task",
     "uuid",
 ]
+
+# Most programs use few of these, so each module is imported when one of its names is asked for.
+_ON_DEMAND = {
+    "_api.checking": "Finding acheck_runs check_runs",
+    "_api.drawing.runs": "RunGraph",
+    "_api.postgres": (
+        "AsyncPostgresSaver AsyncPostgresStore PostgresCache PostgresSaver PostgresStore"
+    ),
+    "_api.pruning": "Pruned aprune prune",
+    "_api.store.base": "BaseStore InvalidNamespaceError Item SearchItem",
+    "_api.store.kinds": "DatabaseStore InMemoryStore SqliteStore",
+    "_api.worker.schedules": "Schedule",
+    "_api.worker.worker": "Worker",
+}
+
+if not _typing.TYPE_CHECKING:  # A checker that saw this would accept any misspelt name.
+
+    def __getattr__(name: str) -> object:
+        for module, names in _ON_DEMAND.items():
+            if name in names.split():
+                return getattr(_importlib.import_module(f"flowfn.{module}"), name)
+        raise AttributeError(f"module 'flowfn' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

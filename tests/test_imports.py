@@ -19,7 +19,7 @@ def test_importing_starts_nothing_and_needs_no_optional_package(tmp_path):
 
 
 def test_the_public_names_are_those_in_all():
-    public = {name for name in vars(flowfn) if not name.startswith("_")}
+    public = {name for name in dir(flowfn) if not name.startswith("_")}
     assert {name for name in public if f"flowfn.{name}" != _name_of(name)} == set(flowfn.__all__)
 
 

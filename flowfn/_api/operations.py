@@ -6,11 +6,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from flowfn._api import outcomes
 from flowfn._api.checkpointers import Checkpointer
-from flowfn._api.drawing.runs import RunGraph, run_graph
 from flowfn._api.inside import check_text
 from flowfn._api.program import Program
 from flowfn._api.watching import UNDER_WAY, Watcher, poll_delays
@@ -36,6 +35,8 @@ from flowfn._savers import due
 from flowfn._savers.saver import Transaction
 from flowfn._savers.tables import Tables
 
+if TYPE_CHECKING:
+    from flowfn._api.drawing.runs import RunGraph
 T = TypeVar("T")
 
 MAX_THREAD_ID_BYTES = 1024
@@ -101,6 +102,8 @@ class Records:
         return found
 
     async def graph(self, host: Host, fold: bool = True) -> RunGraph:
+        from flowfn._api.drawing.runs import run_graph
+
         async def look(tables: Tables, run: Run) -> tuple[history.History, Status, list[Wait]]:
             waits = (await tables.open_waits([run.id]))[run.id]
             return await history.load(tables, run), runs.status_of(run, await tables.now()), waits

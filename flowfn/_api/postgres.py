@@ -147,3 +147,8 @@ class PostgresCache(BaseCache):
 
     def __init__(self, database: Database, *, schema: str | None = None) -> None:
         super().__init__(PostgresSaver(database, schema=schema))
+
+
+# LangGraph's names for the same things.
+AsyncPostgresSaver = PostgresSaver
+AsyncPostgresStore = PostgresStore

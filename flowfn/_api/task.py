@@ -30,18 +30,18 @@ from flowfn._api.decorated import (
     unwrap_method,
 )
 from flowfn._api.mapping import Map, MapOptions
-from flowfn._api.remote import with_executor
 from flowfn._api.timeouts import Timeout, with_timeout
 from flowfn._codec.calls import Binder
 from flowfn._engine.spec import Spec
 from flowfn._hosts.calling import awaiting, blocking
-from flowfn._hosts.executors import ExecutorOption
 from flowfn._hosts.future import Future
 from flowfn._model.errors import UsageError
 from flowfn._model.policies import OnMismatch, Retries, check_choice, retry_policies
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+    from flowfn._hosts.executors import ExecutorOption
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -198,7 +198,11 @@ def _spec(fn: Callable[..., Any], inline: bool, options: TaskOptions) -> Spec:
         on_mismatch=on_mismatch,
         at_most_once=options.get("at_most_once", False),
     )
-    spec = with_executor(with_timeout(spec, timeout), executor)
+    spec = with_timeout(spec, timeout)
+    if executor is not None:
+        from flowfn._api.remote import with_executor
+
+        spec = with_executor(spec, executor)
     return with_cache(spec, options.get("cache_policy"))
 
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
-from flowfn._api.drawing.runs import RunGraph
 from flowfn._api.inside import NOTHING, check_text
 from flowfn._api.operations import Operations, to_thread_id
 from flowfn._engine.answers import Answer
@@ -16,6 +15,8 @@ from flowfn._model.clock import Duration
 from flowfn._model.errors import UsageError
 from flowfn._model.outcome import Interrupt, Outcome, RunEvent, StepEvent, StepInfo
 
+if TYPE_CHECKING:
+    from flowfn._api.drawing.runs import RunGraph
 P = ParamSpec("P")
 T = TypeVar("T")
 

@@ -6,7 +6,6 @@ import os
 import sys
 import time
 from functools import cache
-from pathlib import Path
 
 from flowfn._model.records import Run
 from flowfn._savers.saver import Saver
@@ -78,7 +77,7 @@ def _this_process(pid: int) -> str:
 def _host() -> str:
     """Equal for two processes only if a process id means the same to both."""
     try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        boot = _read("/proc/sys/kernel/random/boot_id").decode()
         return f"{os.uname().nodename}/{boot[:13]}/{os.stat('/proc/self/ns/pid').st_ino}"
     except OSError:
         import socket
@@ -89,10 +88,15 @@ def _host() -> str:
 def _birth(pid: int) -> str | None:
     """When the process started, which tells it from a later one with its id. Linux only."""
     try:
-        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        state, *fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
     except (OSError, ValueError):
         return None
     return "zombie" if state in (b"Z", b"X") else fields[18].decode()
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read()
 
 
 def _is_alive(pid: int, born: str) -> bool:

@@ -7,7 +7,6 @@ import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from uuid import UUID
 
 from flowfn._adapter.state.shapes import PregelTask
 from flowfn._api import outcomes
@@ -55,11 +54,11 @@ Supplier = Callable[[Tables, Operations, Run], Awaitable[list[Checkpoint]]]
 
 def checkpoint_id(run: Run, position: int) -> str:
     """A UUID. Those of one thread sort from old to new."""
-    return str(UUID(f"{run.id:010x}{position:08x}{run.uid[:14]}"))
+    return as_uuid(f"{run.id:010x}{position:08x}{run.uid[:14]}")
 
 
 def run_named_by(checkpoint_id: str) -> int | None:
-    return UUID(checkpoint_id).int >> 88 if _ID.fullmatch(checkpoint_id) else None
+    return as_number(checkpoint_id) >> 88 if _ID.fullmatch(checkpoint_id) else None
 
 
 def step_of(run: Run, position: int) -> int:
@@ -68,7 +67,7 @@ def step_of(run: Run, position: int) -> int:
 
 def task_id(run: Run) -> str:
     """The id of the flow's own call."""
-    return str(UUID(run.uid))
+    return as_uuid(run.uid)
 
 
 def configurable(config: Config | None) -> Mapping[str, Any]:
@@ -175,3 +174,12 @@ def interrupts(
 ) -> tuple[Interrupt, ...]:
     found = (outcomes.to_interrupt(operations.checkpointer, run, each.wait) for each in asked)
     return tuple(filter(None, found))
+
+
+def as_uuid(digits: str) -> str:
+    """Importing `uuid` for this would slow every start."""
+    return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
+
+
+def as_number(uuid: str) -> int:
+    return int(uuid.replace("-", ""), 16)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from uuid import UUID
 
 from flowfn._adapter.state.checkpoints import (
     PULL,
     Checkpoint,
     Supplier,
+    as_number,
+    as_uuid,
     interrupts,
     metadata_of,
     origin_of,
@@ -144,10 +145,10 @@ class _InnerFlows:
         call, name = calls[0], flow_labels[calls[0].name]
         within = tuple(each for each in asked if call in each.within)
         waiting = interrupts(self.operations, self.checkpoint.run, within)
-        own_id = str(UUID(int=UUID(self.checkpoint.id).int ^ int(call.step.hex()[:14], 16)))
+        own_id = as_uuid(f"{as_number(self.checkpoint.id) ^ int(call.step.hex()[:14], 16):032x}")
         config, path = config_of(thread, own_id, namespace), {**parents, namespace: own_id}
         config["configurable"]["checkpoint_map"] = path
-        own = PregelTask(str(UUID(bytes=call.step)), name, (PULL, name), None, waiting)
+        own = PregelTask(as_uuid(call.step.hex()), name, (PULL, name), None, waiting)
         metadata = {"source": "input", "step": -1, "parents": parents}
         at, tasks = to_datetime(call.at).isoformat(), (self.add_to(own, path),)
         state = StateSnapshot(None, (name,), config, metadata, at, None, tasks, waiting)
