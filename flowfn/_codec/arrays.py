@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import array
 import sys
 from typing import Any
 
 from flowfn._codec.encoding import Steps, each, joined, sized, text
 
 
-def standard_array(value: array.array[Any]) -> bytes:
+def standard_array(value: Any) -> bytes:
     return joined(b"A", [text(value.typecode), sized(b"b", memoryview(value).cast("B"))])
 
 
@@ -55,6 +54,8 @@ def pandas_series(value: Any) -> Steps:
 
 
 def pandas_index(value: Any) -> Steps:
+    if value.dtype == "int64" and value.equals(sys.modules["pandas"].RangeIndex(len(value))):
+        return each(b"P", ["positions", value.name, len(value)])
     levels = (_pandas_values(value.get_level_values(level)) for level in range(value.nlevels))
     return each(b"P", ["index", list(value.names), *levels])
 
@@ -71,6 +72,9 @@ def _pandas_values(column: Any) -> Any:
         return dtype.categories, bool(dtype.ordered), getattr(column, "array", column).codes
     if getattr(dtype, "tz", None) is not None:
         return str(dtype), column.to_numpy(dtype=dtype.base)
+    if isinstance(dtype, sys.modules["pandas"].StringDtype):
+        # Its own `tolist` may make a Python call for each item.
+        return str(dtype), sys.modules["numpy"].asarray(column, object).tolist()
     return str(dtype), column.tolist()
 
 

@@ -10,6 +10,7 @@ from hashlib import blake2b
 from typing import Any
 from zlib import crc32
 
+from flowfn._codec.checksum import checksum
 from flowfn._codec.classes import MISSING, attributes_of, fields_of, name_of
 from flowfn._codec.encoding import SCALARS, text
 from flowfn._codec.fingerprint import Resolver, Walk, fingerprint
@@ -32,6 +33,21 @@ def _label(name: str) -> tuple[bytes, int]:
     return encoded, crc32(encoded) & 0xFF
 
 
+class _Watched:
+    """A data argument, and how it was at the call."""
+
+    __slots__ = ("_checksum", "_encoded", "_walk", "name", "value")
+
+    def __init__(self, name: str, value: object, walk: Walk, encoded: bytes) -> None:
+        self.name, self.value = name, value
+        self._walk, self._encoded, self._checksum = walk.again(), encoded, checksum(value)
+
+    def has_changed(self) -> bool:
+        if self._checksum is not None and checksum(self.value) == self._checksum:
+            return False
+        return self._walk.again().encode(self.value) != self._encoded
+
+
 class Call:
     """One call. `digest` identifies it, and `hints` lets a later call say how it differs."""
 
@@ -47,7 +63,8 @@ class Call:
         self._binder = binder
         self._shown = shown
         self._counted = counted
-        self._watched: list[tuple[str, Walk, bytes]] = []
+        self._watched: tuple[_Watched, ...] = ()
+        self.watches = False
         hasher = _new_hasher()
         hints = b""
         for name in sorted(counted) if len(counted) > 1 else counted:
@@ -58,13 +75,13 @@ class Call:
                 walk = Walk(resolver)
                 encoded = walk.encode(value)
                 if walk.found_mutable and counted is shown and type(value) is not Receiver:
-                    self._watched.append((name, walk.again(), encoded))
+                    self._watched += (_Watched(name, value, walk, encoded),)
+                    self.watches = True
             label, mark = _label(name)
             hasher.update(label + encoded)
             hints += _pack_hint(mark, crc32(encoded) & 0xFFFF)
         self.digest: bytes = hasher.digest()
         self.hints: bytes = hints
-        self.watches: bool = bool(self._watched)
 
     def preview(self) -> str:
         """The arguments as they might be written, such as `day='2026-03-01', n=3`."""
@@ -74,7 +91,7 @@ class Call:
         for name, value in shown.items():
             if type(value) is Receiver:
                 continue
-            if name[:1] == "*" and name[:2] != "**":
+            if type(value) is tuple and _is_rest(name):
                 part = ", ".join([preview(item, limit) for item in value[:40]])
             else:
                 part = f"{name}={preview(value, limit)}"
@@ -100,12 +117,16 @@ class Call:
         Objects that are not data count as they did at the call, so the resolver is not asked.
         """
         return [
-            name.lstrip("*")
-            for name, walk, encoded in self._watched
-            if (value := self._counted[name]) is not result
-            and walk.again().encode(value) != encoded
-            and not _is_returned(name, value, result)
+            each.name.lstrip("*")
+            for each in self._watched
+            if each.value is not result
+            and each.has_changed()
+            and not _is_returned(each.name, each.value, result)
         ]
+
+
+def _is_rest(name: str) -> bool:
+    return name[:1] == "*" and name[:2] != "**"
 
 
 def _is_returned(name: str, value: Any, result: object) -> bool:
@@ -117,7 +138,7 @@ def _is_returned(name: str, value: Any, result: object) -> bool:
     elif fields_of(type(result)):
         members = attributes_of(result).values()
     returned = {id(result), *map(id, members)}
-    if name[:1] == "*" and name[:2] != "**":
+    if _is_rest(name):
         return all(id(item) in returned for item in value if _is_mutable(item))
     return id(value) in returned
 
@@ -155,6 +176,9 @@ class Binder:
         self._has_self = self._receiver is not MISSING or parameters.positional[:1] == ["self"]
         self._ignored = self._check_ignored([ignore] if isinstance(ignore, str) else list(ignore))
         self.names = [*parameters.names, "*" + parameters.rest]
+        # The commonest call has one argument, which needs no binding: this is its name.
+        is_plain = not (self.has_key or self._args or self._kwargs or self._ignored)
+        self._sole = parameters.sole if is_plain and not self._has_self else ""
 
     def _check_ignored(self, names: list[str]) -> frozenset[str]:
         parameters = self._parameters
@@ -171,6 +195,9 @@ class Binder:
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], resolver: Resolver | None = None
     ) -> Call:
         """Fingerprint a call, or raise the `TypeError` that making it would raise."""
+        if len(args) == 1 and (sole := self._sole) and not kwargs:
+            only = {sole: args[0]}
+            return Call(self, only, only, resolver)
         all_args = (*self._args, *args) if self._args else args
         all_kwargs = {**self._kwargs, **kwargs} if self._kwargs else kwargs
         parameters = self._parameters

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import re
 import types
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 MISSING: Any = object()
 
 # Python 3.12 took list, set and dict comprehensions out of qualified names.
-_COMPREHENSION = re.compile(r"<(?:list|set|dict)comp>\.")
+_COMPREHENSION = r"<(?:list|set|dict)comp>\."
 
 
 _T = TypeVar("_T")
@@ -37,7 +36,7 @@ class Field(NamedTuple):
 def name_of(thing: Any) -> str:
     """The name of a class or function, without its module, which depends on how it was run."""
     name = str(getattr(thing, "__qualname__", None) or getattr(thing, "__name__", ""))
-    return _COMPREHENSION.sub("", name) if "comp>" in name else name
+    return re.sub(_COMPREHENSION, "", name) if "comp>" in name else name
 
 
 def lineage(cls: type) -> Iterator[str]:
@@ -65,7 +64,9 @@ def fields_of(cls: Any) -> tuple[Field, ...] | None:
     if is_pydantic(cls):
         declared = cls.model_fields if hasattr(cls, "model_fields") else cls.__fields__
         return tuple(_pydantic_field(name, info) for name, info in declared.items())
-    if dataclasses.is_dataclass(cls):
+    if hasattr(cls, "__dataclass_fields__"):
+        import dataclasses
+
         return tuple(map(_dataclass_field, dataclasses.fields(cls)))
     if hasattr(cls, "__attrs_attrs__"):
         return tuple(map(_attrs_field, cls.__attrs_attrs__))
@@ -74,7 +75,9 @@ def fields_of(cls: Any) -> tuple[Field, ...] | None:
     return None
 
 
-def _dataclass_field(field: dataclasses.Field[Any]) -> Field:
+def _dataclass_field(field: Any) -> Field:
+    import dataclasses
+
     if "pydantic.FieldInfo" in lineage(type(field.default)):
         return _pydantic_field(field.name, field.default)
     # By type, since a class that cloudpickle has loaded holds a copy of the marker.

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import hmac
 from typing import Any
 from zlib import crc32
 
-from flowfn._codec import exceptions, tagged_json
+from flowfn._codec import exceptions, pickling
 from flowfn._codec.classes import name_of
 from flowfn._codec.preview import preview_error
 from flowfn._codec.serializers import JsonSerializer, PickleSerializer, Serializer
@@ -17,6 +16,7 @@ _PICKLE, _JSON, _CUSTOM = b"p", b"j", b"c"
 _WRITERS = {_PICKLE: "PickleSerializer", _JSON: "JsonSerializer", _CUSTOM: "a custom serializer"}
 _CHECKSUM_SIZE = 4
 _SIGNATURE_SIZE = 16
+_INTACT = 0x2144DF1C  # the CRC-32 of any bytes that end in their own
 
 
 class Codec:
@@ -47,7 +47,11 @@ class Codec:
         tags: dict[type, bytes] = {PickleSerializer: _PICKLE, JsonSerializer: _JSON}
         self._format = tags.get(type(serializer), _CUSTOM)
         self._tag = self._format.upper() if secret else self._format
-        self._seal_size = _SIGNATURE_SIZE if secret else _CHECKSUM_SIZE
+        direct: Any = pickling if self._format == _PICKLE else serializer
+        self._dumps, self._loads = direct.dumps, direct.loads
+        if self._format != _PICKLE:
+            # Errors will need it, and may come when no file can be opened.
+            import flowfn._codec.tagged_json  # noqa: F401
 
     def dump(self, value: object, bound_to: bytes = b"") -> bytes:
         payload = self._serialize(value)
@@ -64,33 +68,38 @@ class Codec:
         tag = bytes(stored[:1])
         self._check_signing(tag)
         if self._secret:
-            self._unseal(stored, stored_to)
+            self._unseal(bytes(stored), stored_to)
         if tag == self._tag:
             return self.dump(value, bound_to)
         plain = Codec(JsonSerializer(), secret=self._secret, max_bytes=self._max_bytes)
         return plain.dump(value, bound_to)
 
     def _unseal(self, data: bytes, bound_to: bytes) -> bytes:
-        data = bytes(data)
-        tag, payload, seal = data[:1], data[1 : -self._seal_size], data[-self._seal_size :]
+        if self._secret is None:
+            if crc32(data) != _INTACT:
+                raise SerializationError(
+                    "the stored value is damaged: it does not match its checksum"
+                )
+            return data[1:-_CHECKSUM_SIZE]
+        import hmac
+
+        tag, payload, seal = data[:1], data[1:-_SIGNATURE_SIZE], data[-_SIGNATURE_SIZE:]
         if not hmac.compare_digest(seal, self._seal(tag, payload, bound_to)):
             raise SerializationError(
                 "the stored value does not match its signature: it was altered or moved, or signed "
                 "with another secret="
-                if self._secret
-                else "the stored value is damaged: it does not match its checksum"
             )
         return payload
 
     def load(self, data: bytes, bound_to: bytes = b"") -> Any:
-        tag = bytes(data[:1])
+        if type(data) is not bytes:
+            data = bytes(data)
+        tag = data[:1]
         if tag != self._tag:
             self._check_foreign(tag)
         payload = self._unseal(data, bound_to)
         try:
-            return (
-                self._serializer.loads(payload) if tag == self._tag else tagged_json.loads(payload)
-            )
+            return self._loads(payload) if tag == self._tag else JsonSerializer().loads(payload)
         except (SerializationError, MemoryError):
             raise
         except Exception as error:
@@ -111,6 +120,8 @@ class Codec:
         loaded = self.load(data, bound_to)
         if isinstance(loaded, BaseException):
             return loaded
+        from flowfn._codec import tagged_json
+
         try:
             form = tagged_json.loads(loaded.encode()) if isinstance(loaded, str) else loaded
             return tagged_json.error_from_data(form)
@@ -124,12 +135,16 @@ class Codec:
     def _error_form(self, error: BaseException) -> object:
         if isinstance(self._serializer, PickleSerializer):
             return error
+        from flowfn._codec import tagged_json
+
         form = tagged_json.error_to_data(error)
         # A custom serializer may be there to encrypt, so errors go through it too, as a string.
         return form if self._format == _JSON else tagged_json.dumps(form).decode()
 
     def _dump_outline(self, error: BaseException, bound_to: bytes) -> bytes:
         """Store only the class and text of an error that is too large or too deep."""
+        from flowfn._codec import tagged_json
+
         tag = self._tag
         try:
             if isinstance(self._serializer, PickleSerializer):
@@ -145,7 +160,7 @@ class Codec:
 
     def _serialize(self, value: object) -> bytes:
         try:
-            payload = self._serializer.dumps(value)
+            payload = self._dumps(value)
         except (SerializationError, MemoryError):
             raise
         except Exception as error:
@@ -161,6 +176,8 @@ class Codec:
     def _seal(self, tag: bytes, payload: bytes, bound_to: bytes) -> bytes:
         if self._secret is None:
             return crc32(payload, crc32(tag)).to_bytes(_CHECKSUM_SIZE, "little")
+        import hmac
+
         signature = hmac.new(self._secret, b"%d:%b%b" % (len(bound_to), bound_to, tag), "sha256")
         signature.update(payload)
         return signature.digest()[:_SIGNATURE_SIZE]

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from flowfn._codec import arrays, objects
 from flowfn._codec.classes import attributes_of, is_frozen, lineage, name_of, per_class
-from flowfn._codec.encoding import SCALARS, Steps, each, mapping, sequence, sized, text, unordered
+from flowfn._codec.containers import mapping, sequence, unordered
+from flowfn._codec.encoding import SCALARS, Steps, each, sized, text
 
 Encoder = Callable[[Any], bytes | Steps]
 

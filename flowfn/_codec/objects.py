@@ -15,7 +15,7 @@ from flowfn._codec.encoding import SCALARS, Steps, each, joined, text
 from flowfn._codec.exceptions import group_arguments
 from flowfn._codec.preview import error_text
 
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_ADDRESS = r" at 0x[0-9a-fA-F]+"
 _PURE_FACTORIES = (
     *(list, dict, set, frozenset, tuple, str, bytes, bytearray, int, float, bool),
     *(collections.deque, collections.Counter, collections.OrderedDict),
@@ -72,7 +72,7 @@ def keyed(value: Any) -> Steps:
 def error(value: BaseException) -> Steps:
     """Count only what a replayed error is sure to have kept."""
     plain = {name: item for name, item in vars(value).items() if type(item) in SCALARS}
-    message = _ADDRESS.sub("", error_text(value))
+    message = re.sub(_ADDRESS, "", error_text(value))
     return each(b"x", [name_of(type(value)), message, plain, group_arguments(value)[1:]])
 
 

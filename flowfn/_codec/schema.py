@@ -1,14 +1,12 @@
-"""What an interrupt's `response_schema` means: its JSON Schema, and which answers fit it."""
+"""What an interrupt's `response_schema` means: its JSON Schema, and which answers fit it.
+
+What does the work is slow to import, so it waits for the first schema.
+"""
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
-from flowfn._codec.classes import lineage, name_of
-from flowfn._codec.json_schema import FORMATS, Checker, inside, plain, refusal, same
-from flowfn._codec.preview import preview_error
-from flowfn._codec.type_schema import Shape, members_of, schema_of, shape_of
 from flowfn._model.errors import InvalidAnswer, UsageError
 
 _ROOT = "answer"
@@ -16,6 +14,10 @@ _ROOT = "answer"
 
 def describe(schema: Any) -> dict[str, Any]:
     """The JSON Schema of a type. A dict is taken to be one already."""
+    import json
+
+    from flowfn._codec.type_schema import schema_of
+
     if not isinstance(schema, dict):
         return schema_of(schema)
     try:
@@ -33,99 +35,14 @@ def conform(value: Any, schema: Any) -> Any:
 
     A type is checked through its JSON Schema, so that a process that has only that agrees.
     """
+    from flowfn._codec.conversion import convert
+    from flowfn._codec.json_schema import Checker
+
     described = describe(schema)
     try:
         Checker(described).check(value, described, _ROOT)
-        return value if described is schema else _convert(value, schema, _ROOT)
+        return value if described is schema else convert(value, schema, _ROOT)
     except RecursionError:
         raise InvalidAnswer(f"{_ROOT} contains itself or is nested too deeply") from None
     except InvalidAnswer as error:
         raise InvalidAnswer(str(error)) from error.__cause__
-
-
-def _convert(given: Any, hint: Any, path: str) -> Any:
-    """Convert a value that is known to fit the JSON Schema of the hint."""
-    sort, cls, args = shape = shape_of(hint)
-    if sort == "any":
-        return given
-    if sort == "alias":
-        return _convert(given, cls, path)
-    if sort == "union":
-        return _convert_union(given, args, path)
-    if sort == "literal":
-        return next(option for option in args if same(given, option))
-    if sort == "model":
-        return (
-            given if isinstance(given, cls) else _build(path, cls, cls.model_validate, plain(given))
-        )
-    if sort == "record":
-        return _convert_record(given, shape, path)
-    value = plain(given)
-    if sort == "format":
-        return value if isinstance(value, cls) else FORMATS[args[0]][1](value)
-    if sort == "scalar":
-        return _build(path, float, float, value) if cls is float else value
-    if sort == "dict":
-        return {
-            _convert_key(key, args[0], path): _convert(item, args[1], inside(path, key))
-            for key, item in value.items()
-        }
-    hints = args if sort == "tuple" else args * len(value)
-    items = [_convert(item, hints[index], inside(path, index)) for index, item in enumerate(value)]
-    return _build(path, cls, lambda: cls(*items) if hasattr(cls, "_fields") else cls(items))
-
-
-def _convert_key(key: Any, hint: Any, path: str) -> Any:
-    return int(str(key)) if hint is int else _convert(key, hint, path)
-
-
-def _convert_union(value: Any, options: tuple[Any, ...], path: str) -> Any:
-    refused = refusal(path, "one of its types", value)
-    for option in sorted(options, key=lambda option: _closeness(value, option), reverse=True):
-        described = schema_of(option)
-        if not Checker(described).problem(value, described):
-            try:
-                return _convert(value, option, path)
-            except InvalidAnswer as error:
-                refused = error
-    raise refused
-
-
-def _closeness(value: Any, option: Any) -> tuple[bool, int]:
-    """In a union, the value's own type wins, and then the type that keeps most of its keys."""
-    shape = shape_of(option)
-    if shape.sort == "alias":
-        return _closeness(value, shape.cls)
-    kept = 0
-    if isinstance(value, dict) and shape.sort in ("record", "model"):
-        kept = len(value.keys() & schema_of(option).get("properties", {}).keys())
-    return shape.cls is type(value), kept
-
-
-def _convert_record(given: Any, shape: Shape, path: str) -> Any:
-    cls = shape.cls
-    if not issubclass(cls, dict) and isinstance(given, cls):
-        return given
-    value = plain(given)
-    fields = {
-        name: _convert(value[name], member.hint, inside(path, name))
-        for name, member in members_of(shape).items()
-        if name in value
-    }
-    # attrs names the parameter of a private attribute without the underscore.
-    aliases = {each.name: each.alias for each in getattr(cls, "__attrs_attrs__", ())}
-    return _build(path, cls, lambda: cls(**{aliases.get(k, k): v for k, v in fields.items()}))
-
-
-def _build(path: str, cls: type, make: Any, *arguments: Any) -> Any:
-    """Run a constructor, whose own checks may refuse the answer too."""
-    try:
-        return make(*arguments)
-    except Exception as error:
-        reason = preview_error(error)
-        if "pydantic_core.ValidationError" in lineage(type(error)):
-            first = error.errors()[0]  # type: ignore[attr-defined]
-            for key in first["loc"]:
-                path = inside(path, key)
-            raise InvalidAnswer(f"{path} is not valid: {first['msg']}") from error
-        raise InvalidAnswer(f"{path} is not a valid {name_of(cls)}: {reason}") from error

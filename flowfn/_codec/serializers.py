@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Protocol, runtime_checkable
 
-from flowfn._codec import pickling, tagged_json
+from flowfn._codec import pickling
 
 
 @runtime_checkable
@@ -51,8 +51,12 @@ class JsonSerializer:
 
     def dumps(self, value: Any) -> bytes:
         """Serialize a value, or raise `SerializationError` with the type that is in the way."""
+        from flowfn._codec import tagged_json  # slow to import, and seldom needed
+
         return tagged_json.dumps(value)
 
     def loads(self, data: bytes) -> Any:
         """Load a value, or raise `SerializationError` if the data is not such JSON."""
+        from flowfn._codec import tagged_json
+
         return tagged_json.loads(data)

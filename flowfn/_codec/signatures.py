@@ -38,6 +38,8 @@ class Parameters:
         self._plain_counts = range(len(self._required), len(self.positional) + 1)
         if self._required.intersection(self._keyword_only):
             self._plain_counts = range(0)
+        # The only parameter that needs an argument, if that may be given by position.
+        self.sole = self.positional[0] if self._plain_counts[:1] == range(1, 2) else ""
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
         """The arguments by name, or None if they do not fit."""

@@ -2,6 +2,7 @@ import dataclasses
 import functools
 import threading
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -178,6 +179,40 @@ def test_a_change_in_place_is_reported_unless_returned():
     assert made.changed(None) == made.changed(list(rows)) == ["day"]
     for result in (rows, (1, rows), {"rows": rows}, Service(rows)):
         assert made.changed(result) == []
+
+
+@pytest.mark.parametrize(
+    ("value", "change"),
+    [
+        ([1], lambda value: value.__setitem__(0, True)),
+        ([b"a"], lambda value: value.__setitem__(0, bytearray(b"a"))),
+        ([1], lambda value: value.append(threading.Lock())),
+        ({"a": 1}, lambda value: value.update(b=value.pop("a"))),
+        ([{1}], lambda value: value[0].add(2)),
+        (bytearray(100_000), lambda value: value.__setitem__(-1, 1)),
+        ([Service()], lambda value: setattr(value[0], "calls", 1)),
+        (np.array([2, 1]), np.ndarray.sort),
+        (np.zeros(100_000), lambda value: value.put(50_000, 1)),
+        (np.zeros(4), lambda value: value.resize((2, 2), refcheck=False)),
+        (np.zeros(4)[::2], lambda value: value.fill(1)),
+        (np.zeros((200, 200), order="F"), lambda value: value.put(7, 1)),
+        (np.array([[], None], object), lambda value: value[0].append(1)),
+        ([np.zeros(1, "i8")], lambda value: value.append(value.pop().view("f8"))),
+    ],
+)
+def test_each_kind_of_change_is_seen(value, change):
+    made = call(upload, value)
+    assert made.changed(None) == []
+    change(value)
+    assert made.changed(None) == ["day"]
+
+
+def test_another_order_or_an_equal_copy_is_not_a_change():
+    shared = [1]
+    value = {"a": shared, "b": shared}
+    made = call(upload, value)
+    value["a"] = list(value.pop("a"))
+    assert made.changed(None) == []
 
 
 def test_a_change_among_extra_arguments():

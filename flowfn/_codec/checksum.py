@@ -1,0 +1,45 @@
+"""A quick way to see that plain data is as it was. It means nothing in another process."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from typing import Any
+from zlib import crc32
+
+# With a higher recursion limit, pickling deep data might overflow the C stack.
+_SAFE_DEPTH = 10_000
+
+
+def checksum(value: object) -> int | None:
+    """None, unless the value is made of built-in containers, scalars and arrays of numbers.
+
+    Equal values may have different checksums, since order and sharing count here.
+    """
+    if sys.getrecursionlimit() > _SAFE_DEPTH:
+        return None
+    sink = _Sink()
+    try:
+        _PlainPickler(sink, 5).dump(value)
+    except Exception:
+        return None
+    return sink.crc
+
+
+class _Sink:
+    crc = 0
+
+    def write(self, data: Any) -> None:
+        self.crc = crc32(data, self.crc)
+
+
+class _PlainPickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        """Pickle asks this about all but plain data, so no code of the user's is run."""
+        if obj is tuple:
+            return NotImplemented
+        if type(obj) is getattr(sys.modules.get("numpy"), "ndarray", None) and (
+            obj.dtype.kind in "biufc"
+        ):
+            return tuple, ([obj.dtype.str, obj.shape, obj.strides, pickle.PickleBuffer(obj)],)
+        raise TypeError("not plain data")

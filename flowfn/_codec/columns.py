@@ -1,0 +1,137 @@
+"""Encodings of many values at once, with no Python call for each.
+
+A column is split by type. Scalars of one type are packed, and the contents of all its lists, or of
+all its dicts, form further columns. What is left is yielded, as in any other encoder. Each choice
+depends on content alone, and so the numbers here are part of the storage format.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, compress, repeat
+from operator import countOf, itemgetter
+from typing import Any
+
+from flowfn._codec.encoding import Steps, each, joined, sized, text
+
+SHORTEST_COLUMN = 16
+_SHORTEST_MIXED = 64
+_ROOM_PER_ITEM = 128
+_DEEPEST = 12
+_BLOCK_ITEMS = 256
+_BLOCK_CHARACTERS = 2**18
+_CONTAINERS = (list, tuple, dict)
+_NAN = struct.unpack(">d", b"\x7f\xf8\0\0\0\0\0\0")[0]
+
+
+def can_sort(keys: Iterable[Any]) -> bool:
+    return set(map(type, keys)) in ({str}, {int})
+
+
+def columns(tag: bytes, *contents: Sequence[Any]) -> Steps:
+    parts = []
+    for items in contents:
+        try:
+            parts.append((yield from _Unfolding(len(items)).column(items, 0)))
+        except _TooLarge:
+            parts.append((yield from each(b"*e", items)))
+    return joined(tag, parts)
+
+
+class _TooLarge(Exception):
+    pass
+
+
+class _Unfolding:
+    """Unlike a walk, it does not notice parts that are shared or circular. So it has limits."""
+
+    def __init__(self, count: int) -> None:
+        self._room = _ROOM_PER_ITEM * count
+
+    def column(self, items: Sequence[Any], depth: int) -> Steps:
+        if len(items) >= SHORTEST_COLUMN:
+            cls = type(items[0])
+            if countOf(map(type, items), cls) < len(items):
+                if len(items) >= _SHORTEST_MIXED:
+                    return (yield from self._mixed(items, depth))
+            elif cls in _CONTAINERS:
+                return (yield from self._containers(cls, items, depth + 1))
+            elif cls in _PACKERS and (packed := _PACKERS[cls](items)):
+                return packed
+        return (yield from each(b"*e", items))
+
+    def _mixed(self, items: Sequence[Any], depth: int) -> Steps:
+        codes = bytes(map(_CODES.get, map(type, items), repeat(0)))
+        parts = [sized(b"b", codes)]
+        for code in sorted(set(codes)):
+            group = list(compress(items, codes.translate(_SELECTORS[code])))
+            parts.append((yield from self.column(group, depth) if code else each(b"*e", group)))
+        return joined(b"*m", parts)
+
+    def _containers(self, cls: type, rows: Sequence[Any], depth: int) -> Steps:
+        self._room -= sum(map(len, rows))
+        if self._room < 0 or depth > _DEEPEST:
+            raise _TooLarge
+        empty = yield cls()  # This also tells the walk whether there is data that can change.
+        if cls is dict:
+            return joined(b"*c", [empty, (yield from self._dicts(rows, depth))])
+        contents = yield from self.column(list(chain.from_iterable(rows)), depth)
+        return joined(b"*c", [empty, _lengths(rows), contents])
+
+    def _dicts(self, rows: Sequence[dict[Any, Any]], depth: int) -> Steps:
+        copies = list(map(dict.copy, rows))  # Another thread may be changing them.
+        keys = list(chain.from_iterable(copies))
+        if not can_sort(keys):
+            return (yield from each(b"*e", rows))
+        names = set(keys)
+        if len(names) * len(copies) == len(keys):  # Every row has every name.
+            parts = [(yield from each(b"*n", header := sorted(names)))]
+            for name in header:
+                parts.append((yield from self.column([*map(itemgetter(name), copies)], depth)))
+            return joined(b"*t", parts)
+        ordered = list(map(sorted, copies))
+        values = [row[key] for row, own in zip(copies, ordered, strict=True) for key in own]
+        key_column = yield from self.column(list(chain.from_iterable(ordered)), depth)
+        value_column = yield from self.column(values, depth)
+        return joined(b"*d", [_lengths(copies), key_column, value_column])
+
+
+def _lengths(items: Sequence[Any]) -> bytes:
+    return sized(b"*l", struct.pack(f"<{len(items)}q", *map(len, items)))
+
+
+def _texts(items: Sequence[str]) -> bytes:
+    """In blocks, so that no large copy is made."""
+    parts: list[bytes] = []
+    for start in range(0, len(items), _BLOCK_ITEMS):
+        block = items[start : start + _BLOCK_ITEMS]
+        if sum(map(len, block)) > _BLOCK_CHARACTERS or "\0" in "".join(block):
+            parts += map(text, block)
+        else:
+            parts.append(b"*" + text("\0".join(block)))
+    return joined(b"*s", parts)
+
+
+def _ints(items: Sequence[int]) -> bytes | None:
+    try:
+        return sized(b"*i", struct.pack(f"<{len(items)}q", *items))
+    except struct.error:
+        return None
+
+
+def _floats(items: Sequence[float]) -> bytes:
+    if (total := sum(items)) != total:
+        items = [item if item == item else _NAN for item in items]  # A NaN has many bit patterns.
+    return sized(b"*f", struct.pack(f"<{len(items)}d", *items))
+
+
+_PACKERS: dict[type, Callable[[Sequence[Any]], bytes | None]] = {
+    type(None): lambda items: b"*N%d;" % len(items),
+    bool: lambda items: sized(b"*b", bytes(items)),
+    int: _ints,
+    float: _floats,
+    str: _texts,
+}
+_CODES = {cls: code for code, cls in enumerate([*_PACKERS, *_CONTAINERS], 1)}
+_SELECTORS = [(bytes(code) + b"\1").ljust(256, b"\0") for code in range(len(_CODES) + 1)]
