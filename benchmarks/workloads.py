@@ -51,6 +51,22 @@ def chain(engine, size, path):
     return timed_run(engine, path, body, size, size)
 
 
+def later_chain(engine, size, path):
+    """SQLite's write-ahead log grows for the first 1,000 commits, which makes them slower."""
+    step = engine.task(increment)
+
+    def body(size):
+        count_up(step, size)
+        with Timer() as timer:
+            result = count_up(step, size)
+        times.append(timer.ms)
+        return result
+
+    times = []
+    timed_run(engine, path, body, size, size)
+    return times[-1]
+
+
 def async_chain(engine, size, path):
     step = engine.task(aincrement)
 
@@ -232,6 +248,7 @@ WORKLOADS = {
         "Chain of {size:,}, in memory, async", async_chain, on_disk=False
     ),
     "chain": per_task("Chain of {size:,}, SQLite", chain, engines=WITH_DBOS),
+    "chain-later": per_task("The next {size:,} of that chain, SQLite", later_chain),
     "chain-async": per_task("Chain of {size:,}, SQLite, async", async_chain, engines=WITH_DBOS),
     "fan-out": per_task("Fan-out of {size:,}, SQLite", fan_out, engines=WITH_DBOS),
     "replay": per_task("Replay of {size:,}, SQLite", replay, engines=WITH_DBOS),

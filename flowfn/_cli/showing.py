@@ -105,7 +105,7 @@ def wait_lines(wait: Wait) -> Iterator[Line]:
 def tree_lines(graph: RunGraph) -> Iterator[Line]:
     is_unicode = (sys.stdout.encoding or "").lower().startswith("utf")
     tee, corner, bar = ("├─ ", "└─ ", "│  ") if is_unicode else ("|- ", "`- ", "|  ")
-    stack = [(graph.tree, "", "")]
+    stack = [(graph._tree, "", "")]
     while stack:
         part, guide, below = stack.pop()
         yield [(guide, "dim"), *_part_pieces(graph, part)]
@@ -116,10 +116,10 @@ def tree_lines(graph: RunGraph) -> Iterator[Line]:
 
 def _part_pieces(graph: RunGraph, part: Part) -> Iterator[Piece]:
     if part.kind != "step":
-        yield graph.label(part), STYLES[graph.status] if part.kind == "run" else ""
+        yield graph._label(part), STYLES[graph.status] if part.kind == "run" else ""
         return
     step = part.steps[0]
-    yield graph.label(part), "" if step.status == "done" else STYLES[step.status]
+    yield graph._label(part), "" if step.status == "done" else STYLES[step.status]
     if step.status == "done" and step.result not in (None, "None"):
         yield f" -> {clip(step.result or '', _LONGEST_RESULT)}"
     yield f"  ({step.id[:SHORT_ID]})", "dim"

@@ -1,13 +1,22 @@
 """List every public name and signature. `python -m tests.compatibility.public_api` pins them."""
 
+import ast
 import dataclasses
 import importlib
 import inspect
+import textwrap
 import typing
 from pathlib import Path
 
 PINNED = Path(__file__).with_name("public_api.txt")
-MODULES = ["flowfn", "flowfn.testing", "flowfn.graph", "flowfn.agents", "flowfn.agents.middleware"]
+MODULES = [
+    "flowfn",
+    "flowfn.testing",
+    "flowfn.graph",
+    "flowfn.agents",
+    "flowfn.agents.middleware",
+    "flowfn.agents.structured_output",
+]
 PLAIN = (bool, int, float, str, type(None))
 
 
@@ -36,6 +45,15 @@ def signature_of(function):
     return f"{text} [{', '.join(options)}]" if options else text
 
 
+def set_by_init(cls):
+    init = vars(cls).get("__init__")
+    if not inspect.isfunction(init) or dataclasses.is_dataclass(cls) or not is_ours(init):
+        return set()
+    nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(init))))
+    targets = (n for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store))
+    return {target.attr for target in targets if ast.unparse(target.value) == "self"}
+
+
 def class_lines(name, cls):
     ours = [base for base in cls.__mro__ if is_ours(base)]
     if issubclass(cls, BaseException):
@@ -44,6 +62,7 @@ def class_lines(name, cls):
         yield name
     members = {key for base in ours for key in [*vars(base), *vars(base).get("_fields", ())]}
     members |= {key for base in ours for key in inspect.get_annotations(base)}
+    members |= {key for base in ours for key in set_by_init(base)}
     for key in sorted(members):
         member = inspect.getattr_static(cls, key, None)
         function = getattr(member, "__func__", member)

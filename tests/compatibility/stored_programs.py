@@ -11,6 +11,8 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
+from importlib import import_module
+from inspect import isclass
 from pathlib import Path
 from typing import Annotated, TypedDict
 
@@ -18,6 +20,7 @@ import flowfn
 from flowfn import Command, DatabaseStore, JsonSerializer, SqliteSaver, entrypoint, interrupt, task
 from flowfn.graph import END, START, Send, StateGraph
 from flowfn.testing import FakeClock
+from tests.compatibility.public_api import MODULES, is_ours
 
 WRITTEN_AT = datetime(2026, 1, 1, tzinfo=timezone.utc)
 OPTIONS = {"signed": {"serializer": JsonSerializer(), "secret": "not so secret"}}
@@ -117,6 +120,20 @@ def write_flows(saver):
     for letter in "abcde":
         chatting.thread("chat").start(letter * 400)
     write_signed(saver)
+    classes(saver).run()
+
+
+def named_in_pickles():
+    """A stored value or error names its class by the private module that defines it."""
+    from flowfn._api.remote import RemoteTraceback
+
+    modules = map(import_module, MODULES)
+    public = [getattr(module, name) for module in modules for name in module.__all__]
+    return [RemoteTraceback, *(each for each in public if isclass(each) and is_ours(each))]
+
+
+def classes(saver):
+    return entrypoint(named_in_pickles, checkpointer=saver).thread("classes")
 
 
 def write_signed(saver):

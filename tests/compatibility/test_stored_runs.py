@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from flowfn import DatabaseStore, SqliteSaver
+from flowfn import Command, DatabaseStore, ReplayMismatch, SqliteSaver
 from flowfn._savers.schema import FORMAT
 from flowfn.testing import FakeClock
 from tests.compatibility import stored_programs as programs
@@ -55,6 +55,11 @@ def test_a_chat_and_its_store(stored):
     assert thread.start(lines[-1]).value == lines
     assert [run.value for run in thread.runs()] == [lines[:count] for count in range(1, 7)]
     assert DatabaseStore(saver).get(("lines",), "b").value == {"text": lines[1]}
+
+
+def test_our_classes_are_found_under_their_stored_names(stored):
+    loaded = programs.classes(stored("flows")).outcome().value
+    assert {Command, ReplayMismatch} < set(loaded) <= set(programs.named_in_pickles())
 
 
 @pytest.mark.parametrize("name", ["flows", "signed"])

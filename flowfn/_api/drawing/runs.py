@@ -31,21 +31,21 @@ class RunGraph:
 
     thread_id: str
     run_id: str
-    call: str
+    _call: str
     status: Status
-    tree: Part
+    _tree: Part
 
-    def label(self, part: Part) -> str:
-        """One line about a part of `tree`, with no control character."""
+    def _label(self, part: Part) -> str:
+        """One line about a part of the tree, with no control character."""
         return printable(": ".join(self._lines(part)))
 
     def draw_text(self) -> str:
-        return "\n".join("  " * depth + self.label(part) for depth, part in self.tree.walk())
+        return "\n".join("  " * depth + self._label(part) for depth, part in self._tree.walk())
 
     def draw_mermaid(self) -> str:
         """The text of a Mermaid flowchart."""
         ids = self._ids()
-        lines = ["graph TD;", f"\tn0([{mermaid_label(*self._lines(self.tree))}])"]
+        lines = ["graph TD;", f"\tn0([{mermaid_label(*self._lines(self._tree))}])"]
         lines += self._boxes(ids)
         lines += (f"\t{ids[source]} --> {ids[target]};" for source, target in self._edges())
         lines += (f"\tclassDef {status} {style}" for status, style in _STYLES.items())
@@ -60,7 +60,7 @@ class RunGraph:
                 "id": id,
                 "parent": parents.get(part),
                 "kind": part.kind,
-                "label": self.label(part),
+                "label": self._label(part),
                 "step_id": part.steps[0].id if part.kind == "step" else None,
                 "statuses": dict(part.statuses()),
             }
@@ -76,21 +76,21 @@ class RunGraph:
         return notebook_bundle(self.draw_mermaid(), self.draw_text())
 
     def _lines(self, part: Part) -> list[str]:
-        return [self.call, self.status] if part.kind == "run" else _describe(part)
+        return [self._call, self.status] if part.kind == "run" else _describe(part)
 
     def _ids(self) -> dict[Part, str]:
-        return {part: f"n{number}" for number, (_, part) in enumerate(self.tree.walk())}
+        return {part: f"n{number}" for number, (_, part) in enumerate(self._tree.walk())}
 
     def _boxes(self, ids: dict[Part, str]) -> Iterator[str]:
         open_frames = 0
-        for depth, part in self.tree.walk():
-            if part is self.tree:
+        for depth, part in self._tree.walk():
+            if part is self._tree:
                 continue
             yield from ("\t" * level + "end" for level in range(open_frames, depth - 1, -1))
             indent, id = "\t" * depth, ids[part]
             open_frames = depth if part.parts else depth - 1
             if part.parts:
-                yield f"{indent}subgraph {id} [{mermaid_label(self.label(part))}]"
+                yield f"{indent}subgraph {id} [{mermaid_label(self._label(part))}]"
                 yield f"{indent}\tdirection TB"
                 yield f"{indent}\tclass {id} frame"
             else:
@@ -100,7 +100,7 @@ class RunGraph:
         yield from ("\t" * level + "end" for level in range(open_frames, 0, -1))
 
     def _edges(self) -> Iterator[tuple[Part, Part]]:
-        for _, part in self.tree.walk():
+        for _, part in self._tree.walk():
             if part.kind == "run":
                 yield from pairwise([part, *part.parts])
             elif part.kind in ("step", "branch"):
