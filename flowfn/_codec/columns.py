@@ -34,7 +34,7 @@ def columns(tag: bytes, *contents: Sequence[Any]) -> Steps:
     for items in contents:
         try:
             parts.append((yield from _Unfolding(len(items)).column(items, 0)))
-        except _TooLarge:
+        except (_TooLarge, KeyError, RuntimeError):  # or another thread is changing a dict
             parts.append((yield from each(b"*e", items)))
     return joined(tag, parts)
 
@@ -80,21 +80,20 @@ class _Unfolding:
         return joined(b"*c", [empty, _lengths(rows), contents])
 
     def _dicts(self, rows: Sequence[dict[Any, Any]], depth: int) -> Steps:
-        copies = list(map(dict.copy, rows))  # Another thread may be changing them.
-        keys = list(chain.from_iterable(copies))
+        keys = list(chain.from_iterable(rows))
         if not can_sort(keys):
             return (yield from each(b"*e", rows))
         names = set(keys)
-        if len(names) * len(copies) == len(keys):  # Every row has every name.
+        if len(names) * len(rows) == len(keys):  # Every row has every name.
             parts = [(yield from each(b"*n", header := sorted(names)))]
             for name in header:
-                parts.append((yield from self.column([*map(itemgetter(name), copies)], depth)))
+                parts.append((yield from self.column([*map(itemgetter(name), rows)], depth)))
             return joined(b"*t", parts)
-        ordered = list(map(sorted, copies))
-        values = [row[key] for row, own in zip(copies, ordered, strict=True) for key in own]
+        ordered = list(map(sorted, rows))
+        values = [row[key] for row, own in zip(rows, ordered, strict=True) for key in own]
         key_column = yield from self.column(list(chain.from_iterable(ordered)), depth)
         value_column = yield from self.column(values, depth)
-        return joined(b"*d", [_lengths(copies), key_column, value_column])
+        return joined(b"*d", [_lengths(rows), key_column, value_column])
 
 
 def _lengths(items: Sequence[Any]) -> bytes:

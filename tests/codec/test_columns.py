@@ -94,6 +94,15 @@ def test_cycles():
     assert fingerprint(clique(1)) == fingerprint(copy.deepcopy(clique(1))) != fingerprint(clique(2))
 
 
+def test_a_dict_that_loses_a_key_meanwhile_is_no_error():
+    class Meddler:
+        def __flowfn_key__(self):
+            rows[-1].pop("b", None)
+
+    rows = [{"a": Meddler(), "b": 1} for _ in range(20)]
+    assert len(fingerprint(rows)) == 16
+
+
 def test_long_texts_are_not_copied_together():
     rows = [{"page": "x" * 100_000}] * 100
     tracemalloc.start()
