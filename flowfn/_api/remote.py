@@ -5,6 +5,7 @@ Stored errors refer to `RemoteTraceback` by name, so it cannot be moved or renam
 
 from __future__ import annotations
 
+import os
 import pickle
 import threading
 import traceback
@@ -29,7 +30,9 @@ from flowfn._hosts.blocking import call_here
 from flowfn._hosts.executors import (
     ExecutorOption,
     Pool,
+    Veto,
     in_background,
+    is_dask,
     is_under_trio,
     on_new_loop,
     pool_of,
@@ -41,7 +44,7 @@ from flowfn._model.errors import SerializationError, UsageError, WorkerDied
 from flowfn._model.outcome import CurrentStep
 from flowfn._model.tracebacks import trim
 
-_occupied: ContextVar[tuple[Pool, ...]] = ContextVar("flowfn_occupied", default=())
+_occupied: ContextVar[tuple[Executor, ...]] = ContextVar("flowfn_occupied", default=())
 """The thread pools in which the tasks around this code hold a thread."""
 
 
@@ -54,9 +57,7 @@ class _Reply(NamedTuple):
     traceback: str = ""
 
 
-def with_executor(spec: Spec, given: ExecutorOption | None) -> Spec:
-    if given is None:
-        return spec
+def with_executor(spec: Spec, given: ExecutorOption) -> Spec:
     pool = pool_of(given)
     return replace(spec, body=partial(_run, pool), width=partial(_width, pool, spec.timeout))
 
@@ -71,30 +72,42 @@ async def _width(pool: Pool, timeout: float | None, host: Host) -> int:
 
 
 async def _run(pool: Pool, scope: Scope, host: Host) -> Ending:
-    if pool in _occupied.get():  # To wait for a second thread could deadlock.
-        return await call_function(scope, host)
-    prepare = partial(_prepare, pool, scope, is_under_trio(host))
-    ending = await see_through(scope, host, partial(pool.submit, prepare))
+    if _occupied.get():
+        await host.wait(executor := in_background(pool.get), shield=True)
+        if executor.error is None and executor.value in _occupied.get():
+            return await call_function(scope, host)  # To wait for a second thread could deadlock.
+    prepare = partial(_prepare, scope, is_under_trio(host), veto := Veto())
+    ending = await see_through(scope, host, partial(pool.submit, prepare), veto)
     return ending if ending.error is not None else _collect(scope, ending.value)
 
 
 def _prepare(
-    pool: Pool, scope: Scope, use_trio: bool, executor: Executor
+    scope: Scope, use_trio: bool, veto: Veto, executor: Executor
 ) -> Callable[[], Ending | _Reply]:
     step = scope.step
+    job: Callable[[], Ending | _Reply]
     if isinstance(executor, ThreadPoolExecutor):
-        return partial(copy_context().run, _run_on_thread, pool, scope, use_trio)
-    if step.spec.at_most_once and type(executor).__module__.startswith("distributed."):
+        job = partial(copy_context().run, _run_on_thread, executor, scope, use_trio)
+    elif step.spec.at_most_once and is_dask(executor):
         raise UsageError(
             f"{step.about()} cannot be at_most_once on Dask, which runs a lost worker's tasks "
             "again by itself. Drop one of the two options."
         )
-    return _Request(
-        _pack_call(step), current_step(), step.about(), step.spec.is_async, use_trio
-    ).run
+    else:
+        job = _Request(
+            _pack_call(step),
+            current_step(),
+            step.about(),
+            step.spec.is_async,
+            use_trio,
+            veto.path(),
+        ).run
+    if scope.abandoned:  # The executor's start, or the pickling, outlasted the try.
+        raise CancelledError
+    return job
 
 
-def _run_on_thread(pool: Pool, scope: Scope, use_trio: bool) -> Ending:
+def _run_on_thread(pool: Executor, scope: Scope, use_trio: bool) -> Ending:
     async def call() -> Ending:
         return await running_host().call(scope, scope.step.invoke)
 
@@ -106,7 +119,7 @@ def _run_on_thread(pool: Pool, scope: Scope, use_trio: bool) -> Ending:
 
 
 def _pack_call(step: Step) -> bytes:
-    from flowfn._api.shipping import can_travel, pack
+    from flowfn._api.shipping import can_travel, pack, stuck_variable
 
     try:
         return pack((step.spec.fn, step.args, step.kwargs))
@@ -117,7 +130,10 @@ def _pack_call(step: Step) -> bytes:
             for name, value in named
             if not can_travel(value)
         )
-        culprit = next(culprits, "a global or enclosed variable that it uses")
+        culprit = next(culprits, None)
+        if culprit is None and (name := stuck_variable(step.spec.fn)):
+            culprit = f"the global or enclosed variable `{name}`"
+        culprit = culprit or "something that it uses"
         raise SerializationError(
             f"{step.about()} cannot be sent to its executor, as {culprit} cannot be pickled "
             f"({preview_error(error)}). Pass plain data, and make such objects inside the task."
@@ -132,10 +148,13 @@ class _Request(NamedTuple):
     about: str
     is_async: bool
     use_trio: bool
+    veto: str | None
 
     def run(self) -> _Reply:
         from flowfn._api.shipping import pack
 
+        if self.veto is not None and os.path.exists(self.veto):
+            return _Reply(b"")  # Nobody waits for it.
         try:
             return _Reply(self._pack_value(copy_context().run(self._call)))
         except BaseException as error:

@@ -5,13 +5,15 @@ The journal names what a script defines. A worker may not have the script, so he
 
 from __future__ import annotations
 
+import inspect
 import io
 import marshal
 import pickle
 import sys
 import weakref
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
+from functools import cache, cached_property, lru_cache, partial
 from importlib import import_module
 from types import CodeType, FunctionType
 from typing import Any
@@ -25,6 +27,7 @@ from flowfn._codec.references import SCRIPT_MODULES, from_script, look_up, scrip
 from flowfn._concurrency import forks
 
 _MOST_DECORATORS = 20
+_Cached = type(cache(abs))
 
 # The classes that have travelled by value: from this process, and to it.
 _own: weakref.WeakSet[type] = weakref.WeakSet()
@@ -46,8 +49,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(obj),)
         if issubclass(kind, type):
             return self._reduce_class(obj)
-        if (kind is FunctionType or issubclass(kind, Decorated)) and (address := _address(obj)):
+        if issubclass(kind, FunctionType | _Cached | Decorated) and (address := _address(obj)):
             return _find, address
+        if kind is _Cached:  # pickle would name it, and the worker may lack it or have an old one.
+            return _cache_anew, (obj.__wrapped__, obj.cache_parameters())
+        if kind is cached_property:  # Before Python 3.12, it holds a lock.
+            return cached_property, (obj.func,), {"attrname": obj.attrname}
         if issubclass(kind, Decorated) and not obj._receiver:
             return _Uncallable, (obj._given,)
         return super().reducer_override(obj)
@@ -66,6 +73,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if cls not in _received:
             _own.add(cls)
         return *reduced[:5], partial(_fill_class, reduced[5])
+
+
+def _cache_anew(fn: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return lru_cache(**parameters)(fn)
 
 
 def _fill_class(fill: Callable[[type, Any], object], cls: type, state: Any) -> None:
@@ -126,3 +137,21 @@ def can_travel(value: object) -> bool:
     except Exception:
         return False
     return True
+
+
+def stuck_variable(fn: object) -> str | None:
+    """The variable that keeps a function from travelling, even through the functions it calls."""
+    waiting, seen = [fn], set()
+    while waiting:
+        if not inspect.isfunction(fn := waiting.pop()) or fn in seen:
+            continue
+        seen.add(fn)
+        with suppress(ValueError):  # An enclosed variable is not yet bound.
+            used = inspect.getclosurevars(fn)
+            for name, value in {**used.globals, **used.nonlocals}.items():
+                if can_travel(value):
+                    continue
+                if not inspect.isfunction(value):
+                    return name
+                waiting.append(value)
+    return None

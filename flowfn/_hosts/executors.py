@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 import contextvars
+import os
 import threading
 import weakref
 from collections.abc import Callable, Coroutine, Hashable
-from concurrent.futures import BrokenExecutor, Executor, Future
+from concurrent.futures import (
+    BrokenExecutor,
+    Executor,
+    Future,
+    InvalidStateError,
+    ThreadPoolExecutor,
+)
+from contextlib import suppress
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from flowfn._concurrency import crew
@@ -31,6 +40,11 @@ class Client(Protocol):
 ExecutorOption = Executor | Client | Callable[[], Executor | Client]
 
 _TAKES = "a concurrent.futures.Executor or a Dask Client"
+_REMEDY = (
+    "Give executor= a function that makes a new one at each call, such as "
+    "`lambda: ProcessPoolExecutor()` or `lambda: Client(address)`."
+)
+_WATCH_SECONDS = 0.5
 
 
 def _is_ready_made(given: object) -> bool:
@@ -38,12 +52,31 @@ def _is_ready_made(given: object) -> bool:
     return is_client or isinstance(given, Executor)
 
 
+def is_dask(executor: Executor) -> bool:
+    return type(executor).__module__.startswith("distributed.") and hasattr(executor, "_client")
+
+
+def _is_closed_client(executor: Any) -> bool:
+    """One that closes, as when its scheduler is gone, still takes jobs, and never ends them."""
+    return is_dask(executor) and executor._client.status in ("closing", "closed")
+
+
+def _watch_client(executor: Executor, weak: weakref.ref[Future[Any]]) -> None:
+    if (future := weak()) is None or future.done():
+        return
+    if _is_closed_client(executor):
+        with suppress(InvalidStateError):
+            future.set_exception(BrokenExecutor("the Dask client was closed"))
+    else:
+        crew.after(_WATCH_SECONDS, partial(_watch_client, executor, weak))
+
+
 class Pool(ForkAware):
     """What `executor=` names. One that comes from a function is made at its first use."""
 
     def __init__(self, given: Any) -> None:
         super().__init__()
-        self._given = given
+        self._given, self._inherited = given, None
         self._forget()
 
     def _forget(self) -> None:
@@ -52,19 +85,33 @@ class Pool(ForkAware):
         self._executor: Executor | None = None
 
     def after_fork(self, *, in_child: bool) -> None:
-        if in_child:  # The executor's threads did not come along.
-            self._forget()
+        if not in_child:
+            return
+        # Its threads did not come along, and its pipes would mix this process's jobs with others'.
+        if self._source is not None:
+            self._inherited = self._source
+        elif _is_ready_made(self._given) and not isinstance(self._given, ThreadPoolExecutor):
+            self._inherited = self._given
+        self._forget()
 
     def get(self) -> Executor:
         with self._lock:
-            if self._executor is None:
-                source = self._given if _is_ready_made(self._given) else self._given()
-                if not _is_ready_made(source):
-                    raise UsageError(f"executor='s function must return {_TAKES}, not {source!r}.")
-                self._source = source
-                is_client = not isinstance(source, Executor)
-                self._executor = source.get_executor(pure=False) if is_client else source
+            if self._executor is None or _is_closed_client(self._executor):
+                self._executor = self._make()
             return self._executor
+
+    def _make(self) -> Executor:
+        source = self._given if _is_ready_made(self._given) else self._given()
+        if not _is_ready_made(source):
+            raise UsageError(f"executor='s function must return {_TAKES}, not {source!r}.")
+        if source is self._inherited:
+            raise UsageError(f"The executor was made before this process forked. {_REMEDY}")
+        is_client = not isinstance(source, Executor)
+        executor: Executor = source.get_executor(pure=False) if is_client else source
+        if _is_closed_client(executor):
+            raise UsageError(f"The Dask client is closed, or has lost its scheduler. {_REMEDY}")
+        self._source = source
+        return executor
 
     def size(self) -> int:
         """How many jobs it runs at once, or 0 if it does not tell."""
@@ -78,17 +125,23 @@ class Pool(ForkAware):
         with self._lock:
             job = prepare(self.get())
             try:
-                return self.get().submit(job)
+                return self._submit(job)
             except Exception:  # It is broken, or was shut down.
                 self._executor = None
             try:
-                return self.get().submit(job)
+                return self._submit(job)
             except BrokenExecutor as error:
                 raise UsageError(
-                    "The executor is broken for good, as a pool is once a worker has died. Give "
-                    "executor= a function that makes a new one at each call, such as "
-                    "`lambda: ProcessPoolExecutor()`, and a broken one is replaced."
+                    "The executor is broken for good, as a pool is once a worker has died. "
+                    + _REMEDY
                 ) from error
+
+    def _submit(self, job: Callable[[], T]) -> Future[T]:
+        executor = self.get()
+        future = executor.submit(job)
+        if is_dask(executor):
+            _watch_client(executor, weakref.ref(future))
+        return future
 
 
 _pools: weakref.WeakValueDictionary[Hashable, Pool] = weakref.WeakValueDictionary()
@@ -121,7 +174,33 @@ def in_background(job: Callable[[], T]) -> Pending[T]:
     return pending
 
 
-async def see_through(scope: Scope, host: Host, submit: Callable[[], Future[Any]]) -> Ending:
+class Veto:
+    """Keeps a job from beginning. A process pool cannot cancel those that it has sent ahead."""
+
+    _path: str | None = None
+
+    def path(self) -> str | None:
+        """The job looks for this file before it begins."""
+        import tempfile
+
+        with suppress(OSError):  # No folder may be written to.
+            self._path = os.path.join(tempfile.gettempdir(), f"flowfn-{os.urandom(16).hex()}")
+        return self._path
+
+    def cancel(self, future: Future[Any]) -> None:
+        def tidy(_: object) -> None:
+            with suppress(OSError):
+                os.remove(path)
+
+        if not future.cancel() and (path := self._path or ""):
+            with suppress(OSError), open(path, "x"):
+                pass
+            future.add_done_callback(tidy)
+
+
+async def see_through(
+    scope: Scope, host: Host, submit: Callable[[], Future[Any]], veto: Veto
+) -> Ending:
     """End with the future once it is done. If the scope is abandoned first, cancel it.
 
     Nothing may keep the future, not even a cycle. As long as it lives, Dask computes it again
@@ -148,7 +227,7 @@ async def see_through(scope: Scope, host: Host, submit: Callable[[], Future[Any]
     except GeneratorExit:
         raise
     except BaseException as error:  # Also Ctrl-C, or a loop that shuts down.
-        submitted.on_set(lambda: submitted.error or submitted.value.cancel())
+        submitted.on_set(lambda: None if submitted.error else veto.cancel(submitted.value))
         return Ending(error=error)
     return Ending(submitted.value) if submitted.error is None else Ending(error=submitted.error)
 

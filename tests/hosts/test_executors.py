@@ -2,16 +2,18 @@
 
 import asyncio
 import contextvars
+import functools
 import gc
 import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import traceback
 import weakref
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +33,7 @@ from flowfn import (
     task,
 )
 from flowfn.testing import fake
+from tests.hosts.support import output_of
 from tests.trials.dask_map import on_localhost
 from tests.trials.processes import wait_until
 
@@ -43,9 +46,10 @@ def process_pool(method="fork", workers=2):
     return ProcessPoolExecutor(workers, mp_context=multiprocessing.get_context(method))
 
 
-def dask_client(**options):
+def dask_client(processes=True, **options):
     distributed = pytest.importorskip("distributed", reason=NO_DASK)
-    return distributed.Client(n_workers=1, threads_per_worker=2, **on_localhost(**options))
+    shape = {"n_workers": 1, "threads_per_worker": 2, "processes": processes, "protocol": "tcp"}
+    return distributed.Client(**shape, **on_localhost(**options))
 
 
 @pytest.fixture(scope="module", params=["fork", "spawn", "dask"])
@@ -101,6 +105,13 @@ def importable(number):
         return number + 1
 
 
+@task
+@functools.cache
+def importable_and_cached(number):
+    with LOCK:
+        return number + 1
+
+
 @entrypoint
 def importable_flow():
     return 1
@@ -129,6 +140,20 @@ def test_a_result_is_recorded_by_the_flow_and_replayed(remote, saver):
 
 def test_a_function_of_a_module_is_imported_and_not_copied(remote):
     assert task(importable.fn, executor=remote, inline=True)(1) == 2
+    assert task(importable_and_cached.fn, executor=remote, inline=True)(1) == 2
+
+
+def test_cached_functions_and_properties_travel(remote):
+    @functools.lru_cache(maxsize=5)
+    def fibonacci(number):
+        return number if number < 2 else fibonacci(number - 1) + fibonacci(number - 2)
+
+    class Table:
+        @functools.cached_property
+        def large(self):
+            return fibonacci(80), fibonacci.cache_info().maxsize
+
+    assert in_flow(task(lambda it: it.large, executor=remote), Table()) == Table().large
 
 
 @pytest.mark.parametrize("library", [asyncio, trio], ids=["asyncio", "trio"])
@@ -201,8 +226,14 @@ def test_what_cannot_travel_is_named(remote):
     lock = threading.Lock()
     with pytest.raises(SerializationError, match=r"its argument 2, of type .*lock"):
         in_flow(task(lambda a, b: a, executor=remote), 1, lock)
-    with pytest.raises(SerializationError, match="enclosed variable"):
+    with pytest.raises(SerializationError, match="enclosed variable `lock`"):
         in_flow(task(lambda: lock.locked(), executor=remote))
+
+    def helper():
+        return lock.locked() and helper()
+
+    with pytest.raises(SerializationError, match="enclosed variable `lock`"):
+        in_flow(task(lambda: helper(), executor=remote))
     with pytest.raises(SerializationError, match=r"its result, of type .*lock, cannot be sent"):
         in_flow(task(lambda: threading.Lock(), executor=remote))
 
@@ -267,6 +298,90 @@ def test_a_timeout_cancels_a_try_that_has_not_begun(threads):
     go.set()
     threads.shutdown()
     assert not ran
+
+
+def test_a_try_that_a_process_pool_has_sent_ahead_does_not_begin_late(tmp_path, monkeypatch):
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    with process_pool(workers=1) as pool:
+        pool.submit(wait_until, (tmp_path / "go").exists, "the timeout")
+        with pytest.raises(TaskTimeout):
+            in_flow(task(Path.touch, executor=pool, timeout=0.2), tmp_path / "ran")
+        (tmp_path / "go").touch()
+    assert not (tmp_path / "ran").exists()
+    assert not list(temporary.iterdir())
+
+
+def test_a_try_that_timed_out_while_its_executor_started_is_not_submitted():
+    class Watched(ThreadPoolExecutor):
+        def submit(self, job):
+            jobs.append(job)
+            return super().submit(job)
+
+    def slow_start():
+        timed_out.wait(30)
+        return pool
+
+    jobs, timed_out = [], threading.Event()
+    with Watched() as pool:
+        with pytest.raises(TaskTimeout):
+            in_flow(late := task(abs, executor=slow_start, timeout=0.05), 1)
+        timed_out.set()
+        assert in_flow(task(late.fn, executor=slow_start), -1) == 1
+    assert len(jobs) == 1
+
+
+def test_a_closed_dask_client_is_replaced_and_never_waited_for():
+    def connect():
+        clients.append(type(cluster)(cluster.scheduler.address, set_as_default=False))
+        return clients[-1]
+
+    def close_before_it_is_sent(future):
+        """As when the client's loop stops between two callbacks."""
+        clients[0].close()
+        return Future()
+
+    clients = []
+    with dask_client(processes=False) as cluster:
+        first = connect().get_executor()
+        first._wrap_future = close_before_it_is_sent
+        with pytest.raises(WorkerDied, match="client was closed"):
+            in_flow(task(abs, executor=first), -1)
+        with pytest.raises(UsageError, match="client is closed"):
+            in_flow(task(abs, executor=clients[0]), -1)
+        work = task(abs, executor=connect)
+        for _ in range(2):
+            assert in_flow(work, -1) == 1
+            clients[-1].close()
+    assert len(clients) == 3
+
+
+def test_an_executor_does_not_cross_a_fork(tmp_path):
+    source = """
+        import os, signal
+        from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+        from flowfn import UsageError, task
+
+        used, shared = ThreadPoolExecutor(1), ProcessPoolExecutor(1)
+        given = [used, lambda: used, shared, ThreadPoolExecutor(1), lambda: ThreadPoolExecutor(1)]
+        tasks = [task(abs, executor=each, inline=True) for each in given]
+        tasks[0](0), tasks[1](0), tasks[4](0)
+        if not os.fork():
+            signal.alarm(20)
+            for each in tasks:
+                try:
+                    print(each(-1), flush=True)
+                except UsageError as error:
+                    print("forked" in str(error), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert output_of(tmp_path, source).split() == ["True", "True", "True", "1", "1"]
+
+
+def test_nesting_in_one_thread_pool_under_two_names(threads):
+    inner = task(abs, executor=lambda: threads, timeout=10)
+    assert in_flow(task(lambda: inner(-1).result(), executor=threads)) == 1
 
 
 def test_a_dead_worker_is_retried_on_a_new_pool(new_pool):
@@ -396,7 +511,11 @@ class Point:
     side: Side
 
     def shifted(self):
-        return Point(self.x + SHIFT, self.side)
+        return Point(self.x + shift(SHIFT), self.side)
+
+@functools.cache
+def shift(key):
+    return SHIFT
 
 class OffMap(Exception):
     def __init__(self, *, point):
