@@ -49,13 +49,14 @@ class PostgresSaver(Checkpointer):
         _require_psycopg()
         from flowfn._savers.postgres.driver import Postgres
 
-        connections, where = _connections_to(database, schema)
+        patience = to_seconds(timeout, "timeout=")
+        connections, where = _connections_to(database, schema, patience)
         self.schema = connections.schema
         self._shown = f"{where}, schema={self.schema!r}"
         self._postgres = Postgres(
             connections,
             f"{where} (schema {self.schema!r})",
-            to_seconds(timeout, "timeout="),
+            patience,
             to_seconds(lease, "lease="),
         )
         codec = Codec(serializer, secret=secret, max_bytes=max_value_bytes)
@@ -88,7 +89,7 @@ def _require_psycopg() -> None:
         ) from error
 
 
-def _connections_to(database: Any, schema: str | None) -> tuple[Connections, str]:
+def _connections_to(database: Any, schema: str | None, patience: float) -> tuple[Connections, str]:
     """With a name for them that holds no password."""
     from psycopg import BaseConnection
 
@@ -98,10 +99,13 @@ def _connections_to(database: Any, schema: str | None) -> tuple[Connections, str
 
     pools = sys.modules.get("psycopg_pool")
     if pools and isinstance(database, pools.ConnectionPool):
-        return PoolConnections(database, choose_schema(schema)), f"<pool {database.name!r}>"
+        connections = PoolConnections(database, choose_schema(schema), patience)
+        return connections, f"<pool {database.name!r}>"
     if isinstance(database, str) and database:
         address = Address.parse(database)
     elif isinstance(database, BaseConnection):
+        if database.closed:
+            raise UsageError("PostgresSaver was given a connection that is closed. Give it a URL.")
         address = Address.of(database)
     elif pools and isinstance(database, pools.AsyncConnectionPool) and _is_fixed(database):
         address = Address.parse(database.conninfo, database.kwargs)
@@ -118,7 +122,10 @@ def _is_fixed(pool: AsyncConnectionPool[Any]) -> bool:
 
 
 class PostgresStore(DatabaseStore):
-    """A store in PostgreSQL. See `PostgresSaver` and `DatabaseStore` for the options."""
+    """A store in PostgreSQL. See `PostgresSaver` and `DatabaseStore` for the options.
+
+    For a serializer or a secret, write `DatabaseStore(PostgresSaver(url, secret=...))`.
+    """
 
     def __init__(
         self,
@@ -143,7 +150,10 @@ class PostgresStore(DatabaseStore):
 
 
 class PostgresCache(BaseCache):
-    """A cache in PostgreSQL. See `PostgresSaver` for the options."""
+    """A cache in PostgreSQL. See `PostgresSaver` for the options.
+
+    For a serializer or a secret, write `DatabaseCache(PostgresSaver(url, secret=...))`.
+    """
 
     def __init__(self, database: Database, *, schema: str | None = None) -> None:
         super().__init__(PostgresSaver(database, schema=schema))

@@ -219,12 +219,45 @@ def test_no_password_shows_in_a_repr_or_a_refusal(postgres):
         (SqliteSaver, url),
         (PostgresSaver, url.encode()),
         (PostgresSaver, url[1:]),
+        (PostgresSaver, "postgresql://unused?password=hunter2@x"),
+        (PostgresSaver, "postgresql://unused:5432?user=u&password=x@hunter2"),
+        (PostgresSaver, f"dbname={url}"),
     ]:
         with pytest.raises(UsageError) as raised:
             make(given)
         shown += all_that_shows(raised.value)
     assert "tester@" in shown
     assert "hunter2" not in shown
+
+
+def test_an_unknown_option_and_a_closed_connection_are_named(postgres):
+    with pytest.raises(UsageError, match="an option after its"):
+        PostgresSaver(f"{postgres.url()}?pgbouncer=true")
+    (connection := postgres.connect()).close()
+    with pytest.raises(UsageError, match="connection that is closed"):
+        PostgresSaver(connection)
+
+
+def test_timeout_bounds_the_wait_for_the_applications_pool(postgres, schema):
+    from psycopg_pool import ConnectionPool
+
+    with ConnectionPool(postgres.url(), min_size=1, max_size=1, timeout=5) as pool:
+        with pool.connection(), pytest.raises(StorageError, match=r"connection after 0\.10 sec"):
+            PostgresSaver(pool, schema=schema, timeout=0).setup()
+        PostgresSaver(pool, schema=schema, timeout=0).setup()
+
+
+def test_timeout_bounds_the_wait_of_a_read_and_of_an_append(postgres, schema, postgres_url):
+    def lock():
+        other.execute("SET idle_in_transaction_session_timeout = '10s'")
+        other.execute(f"BEGIN; LOCK {quoted(schema)}.flowfn_journal")
+
+    with PostgresSaver(postgres_url, timeout=0.05) as saver, postgres.connect() as other:
+        thread = entrypoint(lambda: task(lock)().result(), checkpointer=saver).thread("t")
+        for act in (thread.run, thread.steps):
+            with pytest.raises(StorageError, match=r"lock timeout\. What was committed"):
+                act()
+        other.execute("ROLLBACK")
 
 
 def test_a_server_that_was_never_there_is_not_waited_for(postgres):

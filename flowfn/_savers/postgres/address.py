@@ -22,11 +22,22 @@ _DEFAULTS = {
     "tcp_user_timeout": "25000",
     "fallback_application_name": "flowfn",
 }
-_URL = re.compile(r"(?P<base>\w+://(?:[^@/]*@)?(?P<place>[^?]*))(?:\?(?P<query>.*))?", re.DOTALL)
+_URL = re.compile(
+    r"(?P<base>\w+://(?P<user>[^@/]*@)?(?P<place>[^?]*))(?:\?(?P<query>.*))?", re.DOTALL
+)
 
 
 class ConnectFailed(psycopg.OperationalError):
     """Only the text of psycopg's error, whose attributes hold the password."""
+
+
+def _read(text: str) -> dict[str, Any] | None:
+    with suppress(psycopg.Error, ValueError):  # These quote the text.
+        options = conninfo_to_dict(text)
+        has_url = any("://" in str(options.get(key)) for key in ("host", "dbname"))
+        if not has_url and re.fullmatch(r"[\d,]*", str(options.get("port", ""))):
+            return options
+    return None
 
 
 class Address:
@@ -38,18 +49,24 @@ class Address:
     @classmethod
     def parse(cls, text: str, more: Mapping[str, Any] | None = None) -> Address:
         """A URL, which may have `?schema=`, or libpq's `key=value` form."""
-        schema, is_torn = None, False
+        schema, is_torn, base = None, False, text
         if url := _URL.fullmatch(text):
             pairs = [pair for pair in (url["query"] or "").split("&") if pair]
             for pair in [pair for pair in pairs if pair.startswith("schema=")]:
                 schema = unquote(pair.partition("=")[2])
                 pairs.remove(pair)
-            text = f"{url['base']}?{'&'.join(pairs)}" if pairs else url["base"]
-            is_torn = "@" in url["place"]  # The password's tail would pass for a host or a name.
-        with suppress(psycopg.Error, ValueError):  # These quote the text.
-            options = conninfo_to_dict(text)
-            if not is_torn and re.fullmatch(r"[\d,]*", str(options.get("port", ""))):
-                return cls({**options, **(more or {})}, schema)
+            base = url["base"]
+            text = f"{base}?{'&'.join(pairs)}" if pairs else base
+            # Part of the password would pass for a host or a name.
+            is_torn = "@" in url["place"] or bool(re.search(r"[?&]password=", url["user"] or ""))
+        if not is_torn and (options := _read(text)) is not None:
+            return cls({**options, **(more or {})}, schema)
+        if not is_torn and _read(base) is not None:
+            raise UsageError(
+                "This PostgreSQL URL has an option after its ? that cannot be read. It takes "
+                "schema= and libpq's own, such as sslmode=, with any of & = % and the space in a "
+                "value written as %26 %3D %25 %20."
+            )
         raise UsageError(
             "This PostgreSQL URL cannot be read, and is not shown as it may hold a password. Write "
             "postgresql://user:password@host:5432/database, with any of @ / ? % in the password "

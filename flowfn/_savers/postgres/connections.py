@@ -22,12 +22,15 @@ if TYPE_CHECKING:
     from psycopg_pool import ConnectionPool
 
 READERS = 4
+_SHORTEST_WAIT = 0.1  # With none at all, a pool does not even lend an idle connection.
 
 
 class Session:
     """A `Connection` of the saver's, on one of psycopg's that is in autocommit mode."""
 
     may_prepare = False
+    is_new = False
+    """It is flowfn's own, and has yet to get its settings."""
 
     def __init__(self, raw: psycopg.Connection[Any], schema: str) -> None:
         self.raw, self.dialect, self._schema = raw, dialect_of(schema), schema
@@ -113,7 +116,9 @@ class OwnConnections(Connections):
     @contextmanager
     def lend(self, *, writing: bool) -> Iterator[Session]:
         with self._writer if writing else self._readers:
-            session = self._take_idle() or Session(self.open(), self.schema)
+            if (session := self._take_idle()) is None:
+                session = Session(self.open(), self.schema)
+                session.is_new = True
             try:
                 yield session
             finally:
@@ -141,8 +146,8 @@ class OwnConnections(Connections):
 class PoolConnections(Connections):
     """Each is borrowed for one transaction, and goes back as it came."""
 
-    def __init__(self, pool: ConnectionPool[Any], schema: str) -> None:
-        self._pool, self._is_the_parents = pool, False
+    def __init__(self, pool: ConnectionPool[Any], schema: str, patience: float) -> None:
+        self._pool, self._patience, self._is_the_parents = pool, patience, False
         super().__init__(schema)
 
     def address(self) -> Address:
@@ -157,7 +162,7 @@ class PoolConnections(Connections):
                 f"The checkpointer's pool {why}. Open the pool in the process that uses it, or "
                 "give PostgresSaver a URL."
             )
-        raw = self._pool.getconn()
+        raw = self._pool.getconn(max(self._patience, _SHORTEST_WAIT))
         autocommit = raw.autocommit
         try:
             raw.autocommit = True

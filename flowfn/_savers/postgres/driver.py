@@ -47,8 +47,6 @@ _FORGET_OLD_SAVERS = (
 
 class Postgres(Saver):
     faults = psycopg.Error
-    # With less memory, the test for the inner steps of a long journal would take quadratic time.
-    begin_read = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL work_mem = '64MB'"
 
     def __init__(self, connections: Connections, where: str, patience: float, lease: float) -> None:
         super().__init__(f"The checkpointer {where}", patience)
@@ -57,10 +55,16 @@ class Postgres(Saver):
         self._name, self._number = os.urandom(12).hex(), 0
         # Whoever waits for a frozen session's locks must get them before its own leases run out.
         stall = _milliseconds(max(lease / 3, SHORTEST_STALL))
+        self._lock_timeout = f"lock_timeout = {_milliseconds(patience)}"
+        # With less memory, the test for a long journal's inner steps would take quadratic time.
+        self.begin_read = (  # type: ignore[misc]
+            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL work_mem = '64MB'; "
+            f"SET LOCAL {self._lock_timeout}"
+        )
         self._begin = (
             "BEGIN ISOLATION LEVEL READ COMMITTED; "
             f"SET LOCAL idle_in_transaction_session_timeout = {stall}; "
-            f"SET LOCAL lock_timeout = {_milliseconds(patience)}"
+            f"SET LOCAL {self._lock_timeout}"
         )
         weakref.finalize(self, connections.close)
 
@@ -76,6 +80,9 @@ class Postgres(Saver):
             if not self._is_ready:
                 run_now(self._prepare(session))
             session.may_prepare = self._is_direct
+            if session.is_new and self._is_direct:  # For an append, which has no BEGIN to set it.
+                run_now(session.change(f"SET {self._lock_timeout}"))
+            session.is_new = False
             yield Tables(session)
 
     def close(self) -> None:
@@ -90,6 +97,14 @@ class Postgres(Saver):
         if isinstance(fault, ConnectFailed) and not self._has_connected:  # A typing error, say.
             return bool(_IS_COMING_UP.search(str(fault)))
         return isinstance(fault, psycopg.OperationalError)
+
+    def explain(self, fault: Exception, verb: str) -> StorageError:
+        # The whole text would quote flowfn's SQL.
+        reason = getattr(getattr(fault, "diag", None), "message_primary", None) or str(fault)
+        if isinstance(fault, psycopg.errors.InsufficientPrivilege):
+            reason += ". The role needs USAGE on the schema, and SELECT, INSERT, UPDATE and DELETE "
+            reason += "on its tables"
+        return super().explain(Exception(reason.rstrip(".")), verb)
 
     def begin_write(self) -> str:
         self._number += 1
