@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 from flowfn._api.checkpointers import CheckpointerLike, to_checkpointer
 from flowfn._engine.lease import is_executing
-from flowfn._model.errors import ThreadBusy, ThreadConflict, UsageError
+from flowfn._model import clock
+from flowfn._model.errors import StorageError, ThreadBusy, ThreadConflict, UsageError
 from flowfn._savers import copying
 from flowfn._savers.tables import Tables
 
 _SHOWN = 5
+_NOT_ALLOWED = "42501"
 
 
 class Copied(NamedTuple):
@@ -43,14 +45,23 @@ async def _copy(source: Tables, target: Tables) -> Copied:
     if shared := await copying.shared_threads(source, target):
         raise ThreadConflict(
             f"Nothing was copied, as the target has these threads already: {_listed(shared)}. "
-            "Delete them on one side, or copy to another schema or file."
+            "If they were copied before, or both sides name one database, there is nothing to do. "
+            "Otherwise delete them on one side, or copy to another schema or file."
         )
-    counts = await copying.copy_rows(source, target)
+    try:
+        counts = await copying.copy_rows(source, target, clock.current.now())
+    except Exception as fault:
+        if getattr(fault, "sqlstate", None) != _NOT_ALLOWED:
+            raise
+        raise StorageError(
+            f"Nothing was copied: {fault}. Copy as the role that owns the target's tables."
+        ) from fault
     items, taken = counts["flowfn_items"]
     if taken < items:
         raise UsageError(
             f"Nothing was copied, as the target's store has {items - taken:,} of the source's "
-            "keys already. Delete them on one side, or copy to another schema or file."
+            "keys already. If they were copied before, or both sides name one database, there is "
+            "nothing to do. Otherwise delete them on one side, or copy to another schema or file."
         )
     return Copied(counts["flowfn_runs"][0], counts["flowfn_messages"][0], items)
 

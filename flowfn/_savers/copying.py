@@ -10,12 +10,19 @@ from typing import Any, NamedTuple
 from flowfn._concurrency.signal import run_now
 from flowfn._model.errors import StorageError
 from flowfn._model.records import Run
+from flowfn._savers import store_items
 from flowfn._savers.saver import Saver
 from flowfn._savers.schema import column_types
 from flowfn._savers.tables import Tables, _marks, _span
 
 _ROWS_PER_PAGE = 200
 _BYTES_PER_PAGE = 8 * 2**20
+_SKIP = "ON CONFLICT DO NOTHING"
+# A tick that has had its run on either side must not have another.
+_LATER_TICK = (
+    "ON CONFLICT (schedule) DO UPDATE SET tick = excluded.tick "
+    "WHERE excluded.tick > flowfn_ticks.tick"
+)
 
 
 class _Table(NamedTuple):
@@ -24,6 +31,7 @@ class _Table(NamedTuple):
     """It is unique, and the rows go in its order."""
     run_ids: tuple[str, ...] = ()
     gets_new_ids: bool = False
+    on_conflict: str = ""
 
 
 _TABLES = [
@@ -32,9 +40,9 @@ _TABLES = [
     _Table("flowfn_results", ("run",), ("run", "base")),
     _Table("flowfn_waits", ("run", "id"), ("run",)),
     _Table("flowfn_messages", ("id",), gets_new_ids=True),
-    _Table("flowfn_items", ("id",), gets_new_ids=True),
-    _Table("flowfn_ticks", ("schedule",)),
-    _Table("flowfn_cache", ("namespace", "key")),
+    _Table("flowfn_items", ("id",), gets_new_ids=True, on_conflict=_SKIP),
+    _Table("flowfn_ticks", ("schedule",), on_conflict=_LATER_TICK),
+    _Table("flowfn_cache", ("namespace", "key"), on_conflict=_SKIP),
 ]
 
 
@@ -87,18 +95,21 @@ async def shared_threads(source: Tables, target: Tables) -> list[str]:
     return sorted(shared)
 
 
-async def copy_rows(source: Tables, target: Tables) -> dict[str, tuple[int, int]]:
+async def copy_rows(source: Tables, target: Tables, now: float) -> dict[str, tuple[int, int]]:
     """How many rows each table has, and how many of them the target took, not having their keys.
 
-    Runs' ids all move up by one amount, past those that the target has ever given out.
+    Runs keep their ids, which are part of their checkpoints' ids, if the target has no run.
+    Otherwise all move up by one amount, past those that the target has ever given out.
     """
     marker = Run("", "", "", b"", "", 0, 0, "done", current=False)
     await target.add_run(marker)
     await target.delete_run(marker.id)
-    counts = {table.name: await _copy_table(source, target, table, marker.id) for table in _TABLES}
-    if target.dialect.skip_run_ids is not None:
+    shift = marker.id if await target.rows("SELECT 1 FROM flowfn_runs LIMIT 1") else 0
+    if target.dialect.skip_run_ids is not None:  # First, as it needs the most rights.
         [(last,)] = await source.rows("SELECT coalesce(max(id), 0) FROM flowfn_runs")
-        await target.rows(target.dialect.skip_run_ids, [marker.id + last])
+        await target.rows(target.dialect.skip_run_ids, [max(marker.id, shift + last)])
+    await store_items.sweep(target, now)  # A key that has expired is free.
+    counts = {table.name: await _copy_table(source, target, table, shift) for table in _TABLES}
     if target.dialect.notify is not None:
         await target.change(target.dialect.notify)
     return counts
@@ -111,7 +122,7 @@ async def _copy_table(source: Tables, target: Tables, table: _Table, shift: int)
     found = taken = 0
     async for page in _pages(source, table, selected):
         rows = ", ".join([f"({_marks(len(names))})"] * len(page))
-        sql = f"INSERT INTO {table.name} ({', '.join(names)}) VALUES {rows} ON CONFLICT DO NOTHING"
+        sql = f"INSERT INTO {table.name} ({', '.join(names)}) VALUES {rows} {table.on_conflict}"
         found += len(page)
         taken += await target.change(sql, [value for row in page for value in row])
     return found, taken

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 
 from flowfn import (
+    Command,
     DatabaseCache,
     DatabaseStore,
     StorageError,
@@ -15,8 +16,12 @@ from flowfn import (
     receive,
     task,
 )
+from flowfn._api.checkpointers import to_checkpointer
 from flowfn._api.copying import copy
-from flowfn._savers import copying
+from flowfn._savers import copying, due
+from tests.savers.servers import quoted
+from tests.savers.test_contract import Database
+from tests.trials.processes import open_saver
 
 
 @pytest.fixture(params=["sqlite-postgres", "postgres-sqlite", "sqlite-sqlite", "postgres-postgres"])
@@ -76,6 +81,64 @@ def test_paused_runs_move_and_resume(cli, places):
     assert DatabaseCache(places[1]).get([(("n",), "k")]) == {(("n",), "k"): 1}
     assert [len(new.thread(id).start(8).value) for id in ("resident", "newcomer")] == [2, 1]
     assert old.thread("t").outcome().status == "paused"
+
+
+def test_signed_runs_keep_their_checkpoints_in_a_target_without_runs(places):
+    with open_saver(places[0], secret="k") as source, open_saver(places[1], secret="k") as target:
+        old, new = (entrypoint(lambda x: interrupt(x), checkpointer=c) for c in (source, target))
+        config = {"configurable": {"thread_id": "t"}}
+        new.invoke(0, config)
+        new.thread("t").delete()
+        for turn in range(3):
+            old.invoke(turn, config)
+            old.invoke(Command(resume=turn), config)
+        old.invoke(9, list(old.get_state_history(config))[2].config)
+        copy(*places)
+        assert list(new.get_state_history(config)) == list(old.get_state_history(config))
+        assert new.invoke(Command(resume="yes"), config) == "yes"
+        assert new.thread("newcomer").run(1).status == "paused"
+
+
+def test_the_later_tick_of_a_schedule_stays(places):
+    old, new = (Database(to_checkpointer(place)._saver) for place in places)
+
+    def tick(db, name, default):
+        return db.write(lambda tables: due.last_tick(tables, name, default))
+
+    for db, name, at in [(old, "a", 2), (new, "a", 1), (old, "b", 3), (new, "b", 4)]:
+        tick(db, name, at)
+    copy(*places)
+    assert [tick(new, name, 0) for name in "ab"] == [2, 4]
+
+
+def test_a_key_that_has_expired_in_the_target_is_free(places):
+    old, new = map(DatabaseStore, places)
+    old.put(("users",), "k", {"v": 1})
+    new.put(("users",), "k", {"v": 2}, ttl=1e-9)
+    copy(*places)
+    assert new.get(("users",), "k").value == {"v": 1}
+
+
+def test_a_role_that_may_not_copy_is_told_which_may(postgres, schema, postgres_url, tmp_path):
+    chat_in(tmp_path / "old.db").thread("t").run(1)
+    to_checkpointer(postgres_url).setup()
+    postgres.sql(
+        f"CREATE ROLE copier LOGIN PASSWORD 'x'; GRANT USAGE ON SCHEMA {quoted(schema)} TO copier; "
+        f"GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA {quoted(schema)} TO copier"
+    )
+    with pytest.raises(StorageError, match=r"Nothing was copied.*role that owns"):
+        copy(tmp_path / "old.db", postgres.url(schema, "copier", "x"))
+
+
+@pytest.mark.parametrize(
+    "place", ["host=h password=hunter2", "postgresql:/u:hunter2@h/d", ":memory:"]
+)
+def test_what_only_passes_for_a_file_is_refused(cli, tmp_path, monkeypatch, place):
+    monkeypatch.chdir(tmp_path)
+    chat_in("old.db").thread("t").run(1)
+    for sides in [("old.db", place), (place, "old.db")]:
+        code, _, error = cli("copy", *sides)
+        assert (code, "takes a file's path" in error, "hunter2" in error) == (2, True, False)
 
 
 @pytest.mark.parametrize("clash", ["run", "message", "item"])
