@@ -14,11 +14,11 @@ from flowfn.agents._create import create_agent
 from flowfn.agents._deep.backends import FilesystemBackend, StateBackend
 from flowfn.agents._deep.create import CompiledSubAgent, SubAgent, create_deep_agent
 from flowfn.agents._deep.filesystem import FilesystemMiddleware
+from flowfn.agents._injection import InjectedState, InjectedStore, ToolRuntime
 from flowfn.agents._scripted import ScriptedModel
 from flowfn.agents._state import AgentState
 from flowfn.agents._structured import ProviderStrategy, ToolStrategy
 from flowfn.agents._tool_node import ToolNode, tools_condition
-from flowfn.agents._tools import InjectedState, InjectedStore, ToolRuntime
 
 __all__ = [
     "Agent",

@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from flowfn._adapter.chunks import INTERRUPT
+from flowfn._adapter.command import edits_state, is_command
 from flowfn._adapter.flow import Flow, GraphOutput
 from flowfn._adapter.request import Config, Request, RunOptions
 from flowfn._adapter.state.checkpoints import Checkpoint
@@ -19,6 +20,7 @@ from flowfn._api.steps import flow_scope
 from flowfn._concurrency.signal import run_now
 from flowfn._engine.host import Host
 from flowfn._hosts.loops import running_asyncio
+from flowfn._model.errors import UsageError
 from flowfn._model.outcome import Interrupt
 from flowfn._model.policies import Final
 from flowfn._model.records import Run
@@ -74,6 +76,17 @@ class Agent(Flow[..., dict[str, Any], dict[str, Any]]):
             left_over = load(state)
         return _history.opening(state, left_over, input)
 
+    def _check(self, request: Request) -> None:
+        """Bad input is refused before it can supersede a run that waits."""
+        refuse_breakpoints(*map(request.options.get, ("interrupt_before", "interrupt_after")))
+        if edits_state(request.input):
+            raise UsageError(
+                "An agent takes Command(resume=...) alone. To change a call, answer with an "
+                '"edit" decision. To change the state, use update_state, which ends the run.'
+            )
+        if request.input is not None and not is_command(request.input):
+            self._plan.schema.to_input(request.input)
+
     # Async callers
 
     def _for_caller(self) -> Self:
@@ -123,10 +136,22 @@ class Agent(Flow[..., dict[str, Any], dict[str, Any]]):
         do, schema = self._on_thread(config), self._plan.schema
         look = partial(_history.values_at, do=do, config=config, schema=schema)
         state = State(schema, (await host.read(do.checkpointer._saver, look))())
-        state.apply(with_ids(values or {}))
+        new = with_ids(values or {})
+        last = state.trying([new])[0].messages[-1:]
+        says_more = any(each.type != "tool" and not state.has_message(each.id) for each in last)
+        state.apply(*(_history.closing(state, new) if says_more else ()), new)
         whole = state.read()
         final = Final(value=schema.to_output(whole), save=whole)
         return await super()._update_state(host, config, final, None)
+
+
+def refuse_breakpoints(before: object, after: object) -> None:
+    if before or after:
+        raise UsageError(
+            "An agent has no interrupt_before or interrupt_after. To stop before a tool, pass "
+            "middleware=[HumanInTheLoopMiddleware({'tool_name': True})]. To stop anywhere else, "
+            "call interrupt() in a hook, such as @before_model."
+        )
 
 
 def _remake(plan: Plan, options: FlowOptions, fn: Callable[..., Any]) -> Agent:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
+from difflib import get_close_matches
+from typing import Any, Literal
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import SystemMessage
+from langchain_core.tools import BaseTool
 
 from flowfn._api.checkpointers import CheckpointerLike
 from flowfn._api.flow import FlowOptions
+from flowfn._engine.claims import warn
 from flowfn._model.errors import UsageError
-from flowfn.agents._agent import Agent
+from flowfn.agents._agent import Agent, refuse_breakpoints
 from flowfn.agents._loop import Plan
 from flowfn.agents._model import to_model
 from flowfn.agents._state import Schema
@@ -20,6 +23,7 @@ from flowfn.agents._structured import to_strategy
 from flowfn.agents._tools import Toolbox
 from flowfn.agents.middleware._base import NODE_HOOKS, AgentMiddleware, Chain, hooks_of
 from flowfn.agents.middleware._requests import ModelRequest, to_system_message
+from flowfn.agents.middleware._review import HumanInTheLoopMiddleware
 
 
 def create_agent(
@@ -31,11 +35,13 @@ def create_agent(
     response_format: Any = None,
     state_schema: type | None = None,
     context_schema: type | None = None,
-    checkpointer: CheckpointerLike | None = None,
+    checkpointer: CheckpointerLike | Literal[False] | None = None,
     store: Any = None,
     cache: Any = None,
     context: Any = None,
     name: str | None = None,
+    interrupt_before: None = None,
+    interrupt_after: None = None,
 ) -> Agent:
     """A flow that calls a model, and the tools that it asks for, until it asks for none.
 
@@ -46,11 +52,16 @@ def create_agent(
         state_schema: A subclass of `AgentState` with more keys.
         checkpointer: Where threads are kept. This and the next three are as for `@entrypoint`.
         name: The name of the flow, and of the model's messages. The flow's default is "agent".
+        interrupt_before: Refused, like `interrupt_after`, with a word on what to use instead.
     """
+    refuse_breakpoints(interrupt_before, interrupt_after)
+    if not isinstance(tools, Iterable | None) or isinstance(tools, BaseTool | dict):
+        raise UsageError("tools= takes a list, as in tools=[search].")
     _check_middleware(middleware)
     given = [*(tool for each in middleware for tool in each.tools), *(tools or ())]
     own = [tool for tool in given if not isinstance(tool, dict)]
     toolbox = Toolbox(own, Chain(hooks_of(middleware, "wrap_tool_call")))
+    _warn_of_typos(middleware, toolbox.by_name)
     request: ModelRequest[Any] = ModelRequest(
         model=to_model(model),
         messages=[],
@@ -59,20 +70,30 @@ def create_agent(
         response_format=to_strategy(response_format),
     )
     schemas = [*(each.state_schema for each in middleware), *filter(None, [state_schema])]
-    hooks = {
-        kind: hooks_of(middleware if kind.startswith("before") else middleware[::-1], kind)
-        for kind in NODE_HOOKS
-    }
+    hooks = {}
+    for kind in NODE_HOOKS:
+        found = hooks_of(middleware if kind.startswith("before") else middleware[::-1], kind)
+        hooks[kind] = {hook.name: hook for hook in found}
     wrappers = Chain(hooks_of(middleware, "wrap_model_call"))
     options = FlowOptions(
         name=name or "agent",
-        checkpointer=checkpointer,
+        checkpointer=None if checkpointer is False else checkpointer,
         store=store,
         cache=cache,
         context=context,
         context_schema=context_schema,
     )
     return Agent(Plan(name, Schema(schemas), request, toolbox, wrappers, hooks), options)
+
+
+def _warn_of_typos(middleware: Sequence[object], tools: Collection[str]) -> None:
+    """A name that no tool has may be meant for another agent, so only a near miss is reported."""
+    for each in middleware:
+        reviewed = each.interrupt_on if isinstance(each, HumanInTheLoopMiddleware) else {}
+        others = [tool for tool in tools if tool not in reviewed]
+        for name in (name for name in reviewed if name not in tools):
+            for near in get_close_matches(name, others, n=1, cutoff=0.8):
+                warn(f"interrupt_on names {name!r}, which is no tool. {near!r} runs unreviewed.")
 
 
 def _check_middleware(middleware: Sequence[object]) -> None:

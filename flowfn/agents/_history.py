@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import dropwhile
 from typing import Any
 
 from flowfn._adapter.state.checkpoints import Config, find, of_flow, origin_of, wanted_checkpoint
@@ -13,7 +14,17 @@ from flowfn._model import records
 from flowfn._model.records import Result, Run
 from flowfn._savers.tables import Tables
 from flowfn.agents._loop import updates_in
-from flowfn.agents._state import Schema, State, Update, feedback, open_calls, with_ids
+from flowfn.agents._state import (
+    STRUCTURED,
+    Schema,
+    State,
+    Update,
+    feedback,
+    last_turn,
+    open_calls,
+    with_ids,
+)
+from flowfn.agents._trail import finished_in_order
 
 OPENING = "input"
 """The name of a run's first step, whose result is a list of updates."""
@@ -31,12 +42,20 @@ def opening(state: State, left_over: list[Update], given: Any) -> list[Update]:
     """What a superseded run had done, a result for each call that it left open, and the input."""
     new = state.schema.to_input(given)
     before, left_over = state.trying(left_over) if left_over else (state, [])
-    added = new.get("messages")
-    added = added if isinstance(added, list) else []
-    answered = {getattr(message, "tool_call_id", None) for message in added}
-    calls = [call for call in open_calls(before.messages) if call["id"] not in answered]
-    closing = [with_ids({"messages": [feedback(c, _NO_RESULT) for c in calls]})] if calls else []
-    return [*left_over, *closing, new]
+    # A run that ends before the model has answered must not show the last run's response.
+    stale = [{STRUCTURED: None}] if before.read().get(STRUCTURED) is not None else []
+    return [*left_over, *stale, *closing(before, new), new]
+
+
+def closing(state: State, new: Update) -> list[Update]:
+    """A result for each open call that the update would neither answer nor remove."""
+    calls, (asked, _) = open_calls(state.messages), last_turn(state.messages)
+    if not (calls and asked):
+        return []
+    after = state.trying([new])[0].messages
+    since = list(dropwhile(lambda message: message.id != asked.id, after))
+    calls = open_calls(since[:1] + [each for each in since if each.type == "tool"])
+    return [with_ids({"messages": [feedback(c, _NO_RESULT) for c in calls]})] if calls else []
 
 
 async def left_over_for(tables: Tables, do: Operations, run: Run) -> Loader:
@@ -52,8 +71,8 @@ async def _updates_of(tables: Tables, do: Operations, run: Run) -> Loader:
         do.checkpointer._codec,
         Journal(run.uid, await tables.records_to_replay(run.id)),
     )
-    entries = sorted(journal.scopes.get(records.ROOT, {}).values(), key=lambda each: each.began)
-    done = [each.end for each in entries if each.end and each.end.kind == records.DONE]
+    entries = finished_in_order(journal.scopes.get(records.ROOT, {}).values())
+    done = [each.end for each in entries if each.end]
     if done:
         return lambda state: [
             update for end in done for update in updates_in(codec.load(end.value or b"", end.step))

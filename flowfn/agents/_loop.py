@@ -27,7 +27,8 @@ from flowfn.agents._state import (
     with_ids,
 )
 from flowfn.agents._steps import NODE
-from flowfn.agents._tools import TOOLS, Toolbox
+from flowfn.agents._tools import Toolbox
+from flowfn.agents._trail import Trail
 from flowfn.agents.middleware._base import Chain, Hook
 from flowfn.agents.middleware._requests import ModelRequest
 from flowfn.graph import END, GraphRecursionError
@@ -49,13 +50,15 @@ class Plan:
     """Each request to the model is made from this one."""
     toolbox: Toolbox
     model_wrappers: Chain
-    hooks: Mapping[str, list[Hook]]
+    hooks: Mapping[str, Mapping[str, Hook]]
+    """By kind, and then by name in the order in which they run."""
 
 
 class Loop:
     def __init__(self, plan: Plan, state: State) -> None:
         self._plan, self._state = plan, state
-        self._caller = ModelCaller(plan.model_wrappers, plan.name)
+        self._caller = ModelCaller(plan.model_wrappers, plan.name, state.has_message)
+        self._trail = Trail()
         self._round = self._stages = 0
         self._limit = get_config().get("recursion_limit", _RECURSION_LIMIT)
         self._has_response = False
@@ -79,6 +82,7 @@ class Loop:
             updates = await self._caller.turn(request)
             return updates if len(updates) > 1 else updates[0]
 
+        self._trail.enter_model()
         result = await self._step(MODEL, turn, self._plan.model_wrappers.is_async())
         self._has_response = updates_in(result)[0].get(STRUCTURED) is not None
         if jump := self._merge(result) or await self._hooks("after_model"):
@@ -91,26 +95,29 @@ class Loop:
     async def _tools(self) -> str:
         self._count_stage()
         state, toolbox = self._state, self._plan.toolbox
-        calls = open_calls(state.messages)
+        calls, (asked, _) = open_calls(state.messages), last_turn(state.messages)
         at, values = (self._round,), state.read()
         futures = toolbox.start(calls, at, values, _to_update, state=state, tag=NODE)
         state.unmerged = lambda: _steps.finished(futures)
         results = [await _steps.result_of(future) for future in futures]
         state.unmerged = tuple
-        tools = [toolbox.by_name.get(call["name"]) for call in calls]
-        is_direct = bool(tools) and all(tool and tool.return_direct for tool in tools)
-        return self._merge(results) or ("end" if is_direct or self._has_response else "model")
+        tools = [toolbox.by_name.get(call["name"]) for call in asked.tool_calls] if asked else []
+        is_direct = bool(calls and tools) and all(tool and tool.return_direct for tool in tools)
+        goes_on = self._trail.went_on()
+        if goes_on is None:
+            goes_on = not (is_direct or self._has_response)
+        return self._merge(results) or ("model" if goes_on else "end")
 
     async def _hooks(self, kind: str) -> str | None:
         """Run the hooks of one kind, until one of them jumps."""
-        for hook in self._plan.hooks[kind]:
-            result = await self._step(hook.name, partial(self._call, hook), hook.is_async())
-            if jump := self._merge(result):
+        for name, hook in self._trail.hooks(kind, self._plan.hooks[kind]):
+            is_async = hook.is_async() if hook else _steps.on_loop()
+            if jump := self._merge(await self._step(name, partial(self._call, hook), is_async)):
                 return jump
         return None
 
-    async def _call(self, hook: Hook) -> Result:
-        if _steps.is_behind(MODEL, TOOLS):  # It was added after the run had passed this place.
+    async def _call(self, hook: Hook | None) -> Result:
+        if hook is None:
             return None
         result = await hook(self._state.read(), get_runtime())
         if not (isinstance(result, Mapping | None) or is_command(result)):

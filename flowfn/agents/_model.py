@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,7 @@ from flowfn.agents.middleware._portable import invoke
 from flowfn.agents.middleware._requests import ExtendedModelResponse, ModelRequest, ModelResponse
 
 MODEL = "model"
+_CALL = "model.call"
 
 
 def to_model(given: Any) -> BaseChatModel:
@@ -39,9 +41,12 @@ def to_model(given: Any) -> BaseChatModel:
 class ModelCaller:
     """Serves one attempt of one run."""
 
-    def __init__(self, wrappers: Chain, speaker: str | None) -> None:
+    def __init__(
+        self, wrappers: Chain, speaker: str | None, is_known: Callable[[Any], bool]
+    ) -> None:
         self._wrappers = wrappers
         self._speaker = speaker
+        self._is_known = is_known
         self._last_binding: tuple[list[Any], dict[str, Any], Any] = [], {}, None
 
     async def turn(self, request: ModelRequest[Any]) -> list[Update]:
@@ -71,14 +76,14 @@ class ModelCaller:
         strategy = strategy_for(request.response_format, request.model)
         system = [] if request.system_message is None else [request.system_message]
         model, messages = self._bound(request, strategy), [*system, *request.messages]
-        if strategy is None and not self._wrappers.hooks:
+        if strategy is None and not self._wrappers.hooks and _CALL not in _steps.unclaimed_names():
             return ModelResponse([await self._ask(model, messages)])
         retries = strategy.max_retries if isinstance(strategy, ProviderStrategy) else 0
         while True:
             # With no effects, so that a resume tries again each model that has failed.
             options: dict[str, Any] = {"label": MODEL, "has_effects": False}
             work = partial(self._ask_for, strategy, model, messages, may_retry=retries > 0)
-            reply = await _steps.run("model.call", None, work, is_async=_steps.on_loop(), **options)
+            reply = await _steps.run(_CALL, None, work, is_async=_steps.on_loop(), **options)
             if isinstance(reply, ModelResponse):
                 return reply
             messages, retries = [*messages, *reply], retries - 1
@@ -101,8 +106,13 @@ class ModelCaller:
     async def _ask(self, model: Any, messages: list[Any]) -> AIMessage:
         message: AIMessage = await invoke(model, messages)
         message.name = self._speaker or message.name
+        # A repeated id would replace an earlier message, or give two calls one decision.
+        if self._is_known(message.id):
+            message.id = new_id()
+        taken: set[str | None] = {None, ""}
         for call in (*message.tool_calls, *message.invalid_tool_calls):
-            call["id"] = call["id"] or new_id()
+            call["id"] = new_id() if call["id"] in taken else call["id"]
+            taken.add(call["id"])
         return message
 
     def _bound(self, request: ModelRequest[Any], strategy: Any) -> Any:

@@ -6,7 +6,7 @@ import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Annotated, Any, Generic, Literal, get_args, get_origin
 from uuid import UUID
 
@@ -20,6 +20,7 @@ from langchain_core.messages import (
     convert_to_messages,
     message_chunk_to_message,
 )
+from pydantic import BaseModel
 from typing_extensions import (
     NotRequired,
     Required,
@@ -90,11 +91,15 @@ class Schema:
                     self.blanks[key] = type((get_origin(hint) or hint)())
 
     def to_input(self, given: Any) -> Update:
-        if not isinstance(given, Mapping):
+        if isinstance(given, BaseModel) or is_dataclass(given):  # The state of a graph.
+            given = {key: getattr(given, key) for key in self.keys if hasattr(given, key)}
+        taken = self.keys - self.not_input
+        if not isinstance(given, Mapping) or (given and taken.isdisjoint(given)):
             raise UsageError(
-                f"An agent takes a dict, as in {{'messages': [('user', 'Hi')]}}, not {given!r}."
+                f"An agent takes a dict, as in {{'messages': [('user', 'Hi')]}}, not {given!r}. "
+                "An answer to its question goes in Command(resume=...)."
             )
-        return with_ids({key: given[key] for key in given if key in self.keys - self.not_input})
+        return with_ids({key: given[key] for key in given if key in taken})
 
     def to_output(self, values: Mapping[str, Any]) -> Update:
         return {key: value for key, value in values.items() if key not in self.not_output}
@@ -112,6 +117,9 @@ class State:
     def _set_messages(self, messages: list[Any]) -> None:
         self.messages = self._values["messages"] = messages
         self._ids = {message.id for message in messages}
+
+    def has_message(self, id: str | None) -> bool:
+        return id in self._ids
 
     def read(self) -> Update:
         return {**self._values, "messages": list(self.messages)}

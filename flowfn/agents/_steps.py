@@ -77,12 +77,13 @@ def _spec(name: str, is_async: bool, inline: bool, **options: Any) -> Spec:
     return replace(spec, **{"tag": BUILT_IN, **options})
 
 
-def is_behind(*names: str) -> bool:
-    """Whether the running step's caller has yet to replay a step with one of these names."""
-    caller = steps.flow_scope("An agent's hook").step.scope
-    with caller.attempt.lock:
-        later = [e for e in caller.claims.unclaimed.values() if e.first.name in names]
-        return any(map(caller.claims.holds_something, later))
+def unclaimed_names() -> set[str]:
+    """The names of the running step's recorded inner steps that have yet to replay."""
+    scope = steps.flow_scope("An agent")
+    if not scope.claims.unclaimed:
+        return set()
+    with scope.attempt.lock:
+        return {entry.first.name or "" for entry in scope.claims.unclaimed.values()}
 
 
 def finished(futures: list[Future[T]]) -> list[T]:

@@ -2,88 +2,62 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
-from typing import Annotated, Any, Generic, get_args, get_origin
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial, wraps
+from typing import Any, TypeVar
 
-from langchain_core.messages import ToolMessage
 from langchain_core.messages.tool import ToolOutputMixin
-from langchain_core.tools import BaseTool, InjectedToolArg
+from langchain_core.tools import BaseTool
 from langchain_core.tools import tool as make_tool
-from langchain_core.tools.base import _DirectlyInjectedToolArg, get_all_basemodel_annotations
 from pydantic import ValidationError
-from typing_extensions import TypeVar, get_type_hints
 
-from flowfn._adapter.command import Command, is_command
-from flowfn._api.runtime import Runtime, get_config, get_runtime
+from flowfn._adapter.command import Command
+from flowfn._api.decorated import is_async
+from flowfn._api.task import Task
 from flowfn._hosts.future import Future
 from flowfn._model.errors import UsageError
 from flowfn.agents import _steps
-from flowfn.agents._state import feedback, with_ids
-from flowfn.agents.middleware._base import Chain, Hook, StateT
+from flowfn.agents._injection import Hidden, tool_runtime
+from flowfn.agents._state import feedback
+from flowfn.agents._tool_results import check_is_answered, is_result, to_result
+from flowfn.agents.middleware._base import Chain, Hook
 from flowfn.agents.middleware._portable import invoke
-from flowfn.agents.middleware._requests import ContextT, ToolCallRequest
+from flowfn.agents.middleware._requests import ToolCallRequest
 
 T = TypeVar("T")
 
 TOOLS = "tools"
 
-# LangChain turns any other result of a tool into text, and `Command` itself must not import it.
+# LangChain turns a tool's result into text unless it has this base, which is no ABC to register
+# with. `Command` cannot name it, as `import flowfn` must not import LangChain.
 if not issubclass(Command, ToolOutputMixin):
     Command.__bases__ += (ToolOutputMixin,)
 
 
-# The base hides the parameter from the model. A dataclass would be copied at each validation.
-class ToolRuntime(_DirectlyInjectedToolArg, Generic[ContextT, StateT]):
-    """A tool's parameter with this annotation gets what the run has at hand."""
-
-    def __init__(
-        self,
-        state: StateT,
-        context: ContextT,
-        config: Any,
-        stream_writer: Callable[[Any], None],
-        tool_call_id: str | None,
-        store: Any,
-        tools: Sequence[BaseTool] = (),
-        execution_info: Any = None,
-    ) -> None:
-        self.state = state
-        self.context = context
-        self.config = config
-        self.stream_writer = stream_writer
-        self.tool_call_id = tool_call_id
-        self.store = store
-        self.tools = list(tools)
-        self.execution_info = execution_info
-
-
-class InjectedState(InjectedToolArg):
-    """In `Annotated`, gives a tool's parameter the state, or one key of it."""
-
-    def __init__(self, field: str | None = None) -> None:
-        self.field = field
-
-
-class InjectedStore(InjectedToolArg):
-    """In `Annotated`, gives a tool's parameter the store."""
-
-
-def tool_runtime(call: Any, state: Any, tools: Iterable[BaseTool]) -> ToolRuntime:
-    run: Runtime[Any] = get_runtime()
-    given = state, run.context, get_config(), run.stream_writer, call["id"], run.store
-    return ToolRuntime(*given, list(tools), run.execution_info)
-
-
 def to_tool(given: Any) -> BaseTool:
-    if isinstance(given, BaseTool):
-        return given
-    if not callable(given):
-        raise UsageError(f"A tool is a function or a LangChain tool, not {given!r}.")
-    made: BaseTool = make_tool(given)
-    return made
+    if not isinstance(given, BaseTool):
+        if not callable(given):
+            raise UsageError(f"A tool is a function or a LangChain tool, not {given!r}.")
+        given = make_tool(given)
+    tool: BaseTool = given
+    if isinstance(fn := getattr(tool, "func", None), Task):
+        return tool.model_copy(update=_waiting_for(fn))
+    return tool
+
+
+def _waiting_for(task: Any) -> dict[str, Any]:
+    """A task gives a future, and the model wants its result."""
+
+    @wraps(task.fn)
+    def func(*args: Any, **kwargs: Any) -> Any:
+        given = task(*args, **kwargs)
+        return given.result() if isinstance(given, Future) else given
+
+    @wraps(task.fn)
+    async def coroutine(*args: Any, **kwargs: Any) -> Any:
+        return await task(*args, **kwargs)
+
+    return {"func": None, "coroutine": coroutine} if is_async(task.fn) else {"func": func}
 
 
 class Toolbox:
@@ -100,7 +74,7 @@ class Toolbox:
         self._wrappers = wrappers
         self._on_error = on_error
         self._messages_key = messages_key
-        self._injections = {id(tool): _injections(tool) for tool in self.by_name.values()}
+        self._hidden = {id(tool): Hidden(tool) for tool in self.by_name.values()}
 
     def start(
         self,
@@ -133,11 +107,35 @@ class Toolbox:
     async def _answer(self, call: Any, values: Any) -> Any:
         if "error" in call:
             return feedback(call, "Error: the arguments were not valid JSON. Make the call again.")
-        tool = self.by_name.get(call["name"])
+        tool, key = self.by_name.get(call["name"]), self._messages_key
         runtime = tool_runtime(call, values, self.by_name.values())
-        request = ToolCallRequest(call, tool, values, runtime)
-        result = await self._wrappers(request, self._execute, _checked)
-        return _completed(call, result, self._messages_key) if is_command(result) else result
+        request = ToolCallRequest(self._shown(call, tool, call), tool, values, runtime)
+
+        def tidy(hook: Hook, result: Any) -> Any:
+            if not is_result(result):
+                raise UsageError(
+                    f"{hook.name} returned {result!r}. Return a ToolMessage or a Command."
+                )
+            return to_result(call, result, key)
+
+        async def innermost(request: ToolCallRequest) -> Any:
+            if request.tool is not tool:
+                shown = self._shown(request.tool_call, request.tool, call)
+                request = request.override(tool_call=shown)
+            return to_result(request.tool_call, await self._execute(request), key)
+
+        result = await self._wrappers(request, innermost, tidy)
+        check_is_answered(call, result, key)
+        return result
+
+    def _hidden_of(self, tool: BaseTool) -> Hidden:
+        return self._hidden.get(id(tool)) or Hidden(tool)
+
+    def _shown(self, call: Any, tool: BaseTool | None, asked: Any) -> Any:
+        """Without what the model gave for a hidden parameter, such as the user to act for."""
+        hidden = self._hidden_of(tool).names if tool else ()
+        made_up = [(name, asked["args"][name]) for name in hidden if name in asked["args"]]
+        return {**call, "args": dict(item for item in call["args"].items() if item not in made_up)}
 
     async def _execute(self, request: ToolCallRequest) -> Any:
         call, tool = request.tool_call, request.tool
@@ -146,22 +144,22 @@ class Toolbox:
             return feedback(call, f"Error: no tool is named {call['name']!r}. There are: {known}.")
         once = request.at_most_once or bool((tool.metadata or {}).get("at_most_once"))
         work = partial(self._invoke, tool, request)
-        if not (once or self._wrappers.hooks):
-            return _to_result(call, await work())
         # A step of its own, as a wrapper may pause or crash after the tool has done its work.
+        # But a call that is under way goes on as it began, or its inner steps would run again.
+        name, begun = f"{TOOLS}.{tool.name}", _steps.unclaimed_names()
+        is_step = name in begun if begun else bool(self._wrappers.hooks)
+        if not (once or is_step) and (_steps.on_loop() or not _is_async(tool)):
+            return await work()
         options: dict[str, Any] = {"is_async": _is_async(tool), "at_most_once": once}
-        name = f"{TOOLS}.{tool.name}"
-        return _to_result(call, await _steps.run(name, call["id"], work, label=TOOLS, **options))
+        return await _steps.run(name, call["id"], work, label=TOOLS, **options)
 
     async def _invoke(self, tool: BaseTool, request: ToolCallRequest) -> Any:
-        call, injections = request.tool_call, self._injections.get(id(tool))
-        injections = _injections(tool) if injections is None else injections
-        injected = {name: give(request) for name, give in injections.items()}
-        given = {**call, "args": {**call["args"], **injected}, "type": "tool_call"}
+        call, hidden = request.tool_call, self._hidden_of(tool)
+        given = {**call, "args": {**call["args"], **hidden.values(request)}, "type": "tool_call"}
         try:
             return await invoke(tool, given, request.runtime.config)
         except Exception as error:
-            text = _complaint(tool, error, injected) or self._on_error(error)
+            text = _complaint(tool, error, hidden.names) or self._on_error(error)
             if text is None:
                 raise
             return feedback(call, text)
@@ -175,46 +173,7 @@ def _is_async(tool: BaseTool | None) -> bool:
     return _steps.on_loop() and type(tool)._arun is not BaseTool._arun
 
 
-def _injections(tool: BaseTool) -> dict[str, Callable[[ToolCallRequest], Any]]:
-    """How to fill each hidden parameter. LangChain's classes of the same names count too."""
-    fn = getattr(tool, "func", None) or getattr(tool, "coroutine", None) or tool._run
-    hints = {**_hints_of(fn), **get_all_basemodel_annotations(tool.get_input_schema())}
-    found: dict[str, Callable[[ToolCallRequest], Any]] = {}
-    for name, hint in hints.items():
-        marks = get_args(hint)[1:] if get_origin(hint) is Annotated else [get_origin(hint) or hint]
-        for mark in marks:
-            kind = (mark if isinstance(mark, type) else type(mark)).__name__
-            if kind == "ToolRuntime":
-                found[name] = partial(_runtime_as, mark)
-            elif kind == "InjectedState":
-                found[name] = partial(_part_of_state, getattr(mark, "field", None))
-            elif kind == "InjectedStore":
-                found[name] = lambda request: request.runtime.store
-    return found
-
-
-def _hints_of(fn: Any) -> dict[str, Any]:
-    try:
-        return get_type_hints(fn, include_extras=True)
-    except (NameError, TypeError):  # Then its schema is all that there is to go by.
-        return {}
-
-
-def _runtime_as(kind: type, request: ToolCallRequest) -> Any:
-    run: Runtime[Any] = get_runtime()
-    is_ours = (get_origin(kind) or kind) is ToolRuntime
-    own = {"state": request.state, "execution_info": run.execution_info if is_ours else None}
-    return kind(**{**vars(request.runtime), **own, "stream_writer": run.stream_writer})
-
-
-def _part_of_state(field: str | None, request: ToolCallRequest) -> Any:
-    state = request.state
-    if field is None:
-        return state
-    return state[field] if isinstance(state, Mapping) else getattr(state, field)
-
-
-def _complaint(tool: BaseTool, error: Exception, injected: Mapping[str, Any]) -> str | None:
+def _complaint(tool: BaseTool, error: Exception, hidden: set[str]) -> str | None:
     """What is wrong with the model's arguments. None if the error is from the tool's own work."""
     schema: Any = tool.args_schema or tool.get_input_schema()
     if not (isinstance(error, ValidationError) and hasattr(schema, "model_config")):
@@ -224,40 +183,7 @@ def _complaint(tool: BaseTool, error: Exception, injected: Mapping[str, Any]) ->
     problems = [
         f"{'.'.join(map(str, each['loc'])) or 'arguments'}: {each['msg']}"
         for each in error.errors()
-        if injected.keys().isdisjoint(each["loc"][:1])
+        if hidden.isdisjoint(each["loc"][:1])
     ]
     text = "; ".join(problems)
     return f"Error: {tool.name} refused its arguments ({text}). Correct them." if text else None
-
-
-def _to_result(call: Any, value: Any) -> Any:
-    """A plain value is from the person who was asked about a call that was cut off."""
-    if isinstance(value, ToolMessage) or is_command(value):
-        return value
-    text = value if isinstance(value, str) else json.dumps(value, default=str)
-    return ToolMessage(text, name=call["name"], tool_call_id=call["id"])
-
-
-def _checked(hook: Hook, result: Any) -> Any:
-    if not (isinstance(result, ToolMessage) or is_command(result)):
-        raise UsageError(f"{hook.name} returned {result!r}. Return a ToolMessage or a Command.")
-    return result
-
-
-def _completed(call: Any, command: Any, key: str) -> Any:
-    """The command, with ids for its messages. One of them must be the call's result."""
-    if isinstance(command.update, list):  # The whole state is a list of messages.
-        return command
-    update = dict(command.update or {})
-    messages = with_ids({"messages": update.get(key)}).get("messages", [])
-    if not isinstance(messages, list):
-        return command
-    own = [each for each in messages if getattr(each, "tool_call_id", None) == call["id"]]
-    if not own and command.graph is None:
-        raise UsageError(
-            f"The Command of the tool {call['name']} leaves its call without a result. Add "
-            f"update={{{key!r}: [ToolMessage('Done', tool_call_id=runtime.tool_call_id)]}}."
-        )
-    for message in own:
-        message.name = message.name or call["name"]
-    return replace(command, update={**update, key: messages}) if messages else command

@@ -9,13 +9,23 @@ from typing import Annotated
 import pytest
 import trio
 from langchain.tools import ToolRuntime as TheirRuntime
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.tools import InjectedToolArg, tool
 from pydantic import BaseModel, ValidationError
 
-from flowfn import Command, InMemorySaver, SqliteSaver, UsageError, interrupt
-from flowfn.agents import AgentState, ProviderStrategy, ScriptedModel, ToolNode, create_agent
+from flowfn import Command, InMemorySaver, SqliteSaver, UsageError, interrupt, task
+from flowfn.agents import (
+    AgentState,
+    InjectedStore,
+    ProviderStrategy,
+    ScriptedModel,
+    ToolNode,
+    ToolRuntime,
+    create_agent,
+)
 from flowfn.agents.middleware import (
     HumanInTheLoopMiddleware,
+    ModelCallLimitMiddleware,
     PrivateStateAttr,
     after_model,
     before_model,
@@ -201,6 +211,56 @@ def test_langchains_own_tool_runtime_is_filled_too():
     assert said(state) == ["Hi", "call_0_0"]
 
 
+@pytest.mark.parametrize("decorate", [task, task(inline=True), lambda fn: tool(task(fn))])
+async def test_a_task_as_a_tool_gives_its_result(decorate, saver):
+    async def double(n: int, runtime: ToolRuntime) -> int:
+        """Double a number."""
+        return 2 * n
+
+    model = ScriptedModel(lambda m: "Done" if m[-1].type == "tool" else [ADD, ("double", {"n": 4})])
+    agent = create_agent(model, [decorate(add), decorate(double)], checkpointer=saver)
+    assert said(await agent.ainvoke(HI, THREAD)) == ["Hi", "3", "8", "Done"]
+    assert said(await asyncio.to_thread(agent.invoke, HI, THREAD))[4:] == ["Hi", "3", "8", "Done"]
+
+
+def test_a_hidden_argument_comes_from_a_wrapper_and_never_from_the_model():
+    def whoami(user: Annotated[str, InjectedToolArg] = "nobody") -> str:
+        """Name the user."""
+        return user
+
+    @wrap_tool_call
+    def as_ada(request, handler):
+        return handler(request.override(tool_call={**request.tool_call, "args": {"user": "ada"}}))
+
+    @wrap_tool_call
+    def bring(request, handler):
+        return handler(request.override(tool=tool(whoami)))
+
+    model = ScriptedModel([("whoami", {"user": "root"}), "Done"])
+    assert said(create_agent(model, [whoami], middleware=[as_ada]).invoke(HI))[1] == "ada"
+    assert said(create_agent(model, middleware=[bring]).invoke(HI))[1] == "nobody"
+
+
+def test_a_repeated_message_id_replaces_nothing():
+    call = {"name": "add", "args": ADD[1], "id": "1"}
+    model = ScriptedModel([AIMessage("", tool_calls=[call], id="m"), AIMessage("Done", id="m")])
+    state = create_agent(model, [add]).invoke(HI, {"recursion_limit": 9})
+    assert said(state) == ["Hi", "3", "Done"]
+
+
+def test_a_cached_result_answers_the_call_at_hand():
+    cached = ToolMessage("3", tool_call_id="old", id="kept")
+    model = ScriptedModel([ADD, ADD, "Done"])
+    state = create_agent(model, [add], middleware=[hook(cached, wrap_tool_call)]).invoke(HI)
+    assert [each.tool_call_id for each in state["messages"][2::2]] == ["call_0_0", "call_1_0"]
+
+
+def test_a_run_with_no_model_call_has_no_response(saver):
+    model, limit = ScriptedModel([("Count", {"n": 1})]), ModelCallLimitMiddleware(thread_limit=1)
+    agent = create_agent(model, response_format=Count, middleware=[limit], checkpointer=saver)
+    assert [agent.invoke(HI, THREAD)["structured_response"] for _ in "12"] == [Count(n=1), None]
+
+
 def test_a_tool_node_alone():
     call = {"name": "add", "args": ADD[1], "id": "1", "type": "tool_call"}
     node = ToolNode([add])
@@ -279,6 +339,10 @@ def test_storage_is_in_proportion_to_the_conversation(tmp_path, grows_by):
 async def _async_wrapper(request, handler): ...
 
 
+def _keep(store: Annotated[object, InjectedStore()]) -> None:
+    """Keep."""
+
+
 def hook(result, decorator=before_model):
     return decorator(name="Hook")(lambda first, second: result)
 
@@ -287,6 +351,9 @@ def hook(result, decorator=before_model):
     ("make", "message"),
     [
         (lambda: {"tools": [3]}, "A tool is a function"),
+        (lambda: {"tools": tool(add)}, "takes a list"),
+        (lambda: {"tools": [tool("add")(_keep)]}, "there is no store"),
+        (lambda: {"middleware": [hook([Command(update={"n": 1})] * 2, wrap_tool_call)]}, "twice"),
         (lambda: {"middleware": [HumanInTheLoopMiddleware]}, "takes instances"),
         (lambda: {"middleware": [hook(None), hook(None)]}, "Two middleware are named 'Hook'"),
         (lambda: {"middleware": [hook("end")]}, "Hook.before_model returned 'end'"),

@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from langchain_core.messages import RemoveMessage, ToolMessage
+from langchain_core.messages import AIMessage, RemoveMessage, ToolMessage
 
-from flowfn import Command, InvalidAnswer, UsageError, interrupt
+from flowfn import Command, FlowWarning, InvalidAnswer, UsageError, interrupt
 from flowfn.agents import ScriptedModel, create_agent
 from flowfn.agents.middleware import HumanInTheLoopMiddleware, before_model
 
@@ -126,6 +126,55 @@ def test_a_new_message_keeps_the_results_of_a_turns_other_calls(saver):
     agent.invoke({"messages": "Go"}, THREAD)
     own = ToolMessage("By hand", tool_call_id="call_0_0")
     assert said(agent.invoke({"messages": [own]}, THREAD)) == ["Go", "Looked", "By hand", "Done"]
+
+
+def test_bad_input_leaves_the_question_waiting(desk):
+    agent = desk.agent()
+    for given in ("yes", APPROVE, {"message": "Hi"}, Command(resume=APPROVE, update={})):
+        with pytest.raises(UsageError, match=r"Command\(resume="):
+            agent.invoke(given, THREAD)
+    agent.invoke(Command(resume=APPROVE), THREAD)
+    assert desk.done == ["look", 5]
+
+
+def test_a_call_is_closed_before_a_message_of_update_state(desk):
+    agent = desk.agent()
+    agent.update_state(THREAD, {"messages": ["A note"]})
+    state = agent.invoke({"messages": "Go on"}, THREAD)
+    assert [each.type for each in state["messages"][3:]] == ["ai", "tool", "human", "human", "ai"]
+
+
+def test_a_call_that_the_input_removes_gets_no_result(desk):
+    agent = desk.agent()
+    asked = agent.get_state(THREAD).values["messages"][-1]
+    state = agent.invoke({"messages": [RemoveMessage(id=asked.id), "Again"]}, THREAD)
+    assert [each.type for each in state["messages"]] == ["human", "ai", "tool", "human", "ai"]
+
+
+def test_calls_with_one_id_get_their_own_decisions(saver):
+    calls = [{"name": "pay", "args": {"amount": n}, "id": "same"} for n in (5, 6, 7)]
+    desk = Desk(saver, [AIMessage("", tool_calls=calls), "Done"])
+    desk.agent().invoke({"messages": "Pay"}, THREAD)
+    edit = {"type": "edit", "edited_action": {"name": "pay", "args": {"amount": 1}}}
+    answer = {"decisions": [edit, {"type": "reject"}, {"type": "approve"}]}
+    desk.agent().invoke(Command(resume=answer), THREAD)
+    assert sorted(desk.done) == [1, 7]
+
+
+def test_a_mistyped_tool_name_is_reported(saver):
+    def refund() -> None:
+        """Refund."""
+
+    review = HumanInTheLoopMiddleware({"refnud": True})
+    with pytest.warns(FlowWarning, match="'refund' runs unreviewed"):
+        create_agent(ScriptedModel([]), [refund], middleware=[review])
+
+
+def test_breakpoints_are_refused_with_advice(desk):
+    with pytest.raises(UsageError, match="HumanInTheLoopMiddleware"):
+        desk.agent(interrupt_before=["tools"])
+    with pytest.raises(UsageError, match="HumanInTheLoopMiddleware"):
+        desk.agent().invoke(None, THREAD, interrupt_after=["model"])
 
 
 def payer(folder, is_killed=False):

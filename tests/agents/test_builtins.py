@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from langchain_core.exceptions import ContextOverflowError
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, ToolMessage
 
-from flowfn import FlowError, InMemorySaver, UsageError, interrupt
+from flowfn import Command, FlowError, InMemorySaver, UsageError, interrupt
 from flowfn.agents import ScriptedModel, create_agent
 from flowfn.agents.middleware import (
     ModelCallLimitMiddleware,
@@ -251,3 +251,14 @@ def test_an_async_summarizer_serves_a_sync_caller():
 def test_bad_options_are_refused(make, advice):
     with pytest.raises(UsageError, match=advice):
         make()
+
+
+def test_pii_is_found_in_a_commands_message_of_any_form():
+    def find() -> Command:
+        """Find."""
+        message = {"role": "tool", "content": "ada@example.com", "tool_call_id": "call_0_0"}
+        return Command(update={"messages": [message]})
+
+    guard = PIIMiddleware("email", apply_to_tool_results=True)
+    agent = create_agent(ScriptedModel([("find", {}), "Done"]), [find], middleware=[guard])
+    assert agent.invoke({"messages": "Go"})["messages"][2].text == "[REDACTED_EMAIL]"

@@ -4,8 +4,9 @@ import os
 
 import pytest
 
-from flowfn import UsageError
-from flowfn.agents import FilesystemBackend, ScriptedModel, create_deep_agent
+from flowfn import Command, UsageError
+from flowfn.agents import FilesystemBackend, FilesystemMiddleware, ScriptedModel, create_deep_agent
+from flowfn.graph import START, MessagesState, StateGraph
 
 FILES = {"/a.md": "one\ntwo two\n", "/src/b.py": "two\r\nthree\r\n", "/src/deep/c.py": ""}
 
@@ -176,3 +177,32 @@ def test_a_backend_is_checked(tmp_path):
         FilesystemBackend(tmp_path, virtual_mode=False)
     with pytest.raises(UsageError, match=r"FilesystemBackend\(folder\)"):
         use(backend=str(tmp_path))
+
+
+def test_a_name_may_have_any_kind_of_space(work):
+    name = "/9.12\u202fAM.txt"
+    assert work(write(name), read(name))[0][1] == "@@ lines 1-1 of 1 @@\nnew"
+
+
+def test_subagents_use_the_backend_of_a_replaced_middleware(root):
+    lister = ScriptedModel([("ls", {}), lambda messages: messages[-1].text])
+    team = [{"name": "lister", "description": "Lists.", "model": lister}]
+    lead = ScriptedModel([("task", {"description": "List", "subagent_type": "lister"}), "Done"])
+    own = FilesystemMiddleware(backend=FilesystemBackend(root))
+    state = create_deep_agent(lead, subagents=team, middleware=[own]).invoke({"messages": "Go"})
+    assert state["messages"][2].text == "/a.md\n/src/"
+    with pytest.raises(UsageError, match="that backend too"):
+        create_deep_agent(
+            lead, backend=FilesystemBackend(root), middleware=[FilesystemMiddleware()]
+        )
+
+
+def test_a_deep_agent_hands_off():
+    def leave() -> Command:
+        """Leave."""
+        return Command(goto="next", graph=Command.PARENT)
+
+    agent = create_deep_agent(ScriptedModel([("leave", {})]), [leave])
+    graph = StateGraph(MessagesState).add_node("agent", agent).add_edge(START, "agent")
+    graph.add_node("next", lambda state: {"messages": ["Here"]})
+    assert graph.compile().invoke({"messages": "Go"})["messages"][-1].text == "Here"

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from langchain_core.messages import AIMessage, SystemMessage, ToolMessage
 from langchain_core.runnables import RunnableConfig
-from langchain_core.tools import InjectedToolCallId, tool
+from langchain_core.tools import InjectedToolArg, InjectedToolCallId, tool
 from pydantic import BaseModel
 from typing_extensions import TypedDict
 
@@ -406,3 +406,58 @@ async def test_a_tool_node_with_commands_and_errors(lib):
     node = lib.ToolNode([note, fail, add], handle_tool_errors=explain)
     graph = tool_graph(lib, [[("note", {}), ("fail", {}), ADD], "Done"], node)
     return plain(await graph.ainvoke(HI, THREAD))
+
+
+@same
+def test_odd_hidden_parameters(lib):
+    def whoami(user: Annotated[str, InjectedToolArg] = "nobody") -> str:
+        """Name the user."""
+        return user
+
+    def optional(runtime: lib.ToolRuntime | None = None) -> str:
+        """Name the call."""
+        return runtime.tool_call_id
+
+    def bare(runtime) -> str:
+        """Name the call."""
+        return runtime.tool_call_id
+
+    def absent(n: Annotated[int, lib.InjectedState("n")] = 5) -> int:
+        """Read the state."""
+        return n
+
+    calls = [("whoami", {"user": "root"}), ("optional", {}), ("bare", {}), ("absent", {"n": 1})]
+    tools = [whoami, optional, bare, absent]
+    return plain(agent(lib, [calls, "Done"], tools, checkpointer=False).invoke(HI))
+
+
+@same
+def test_a_tool_returns_a_list_of_results(lib):
+    class State(lib.AgentState):
+        n: int
+
+    def count(id: Annotated[str, InjectedToolCallId]) -> list:
+        """Count."""
+        return [lib.Command(update={"n": 1}), ToolMessage("One", tool_call_id=id, name="count")]
+
+    made = agent(lib, [("count", {}), "Done"], [count], state_schema=State)
+    return plain(made.invoke(HI, THREAD))
+
+
+@same
+def test_a_tool_clears_the_history(lib):
+    def forget() -> object:
+        """Forget."""
+        return lib.Command(update={"messages": [lib.RemoveMessage(id=lib.REMOVE_ALL_MESSAGES)]})
+
+    made = agent(lib, lambda messages: ("forget", {}) if messages else "Who?", [forget])
+    return plain(made.invoke(HI, THREAD))
+
+
+@same
+def test_as_a_node_of_a_graph_whose_state_is_a_model(lib):
+    class State(BaseModel):
+        messages: Annotated[list, lib.add_messages]
+
+    graph = lib.StateGraph(State).add_node("agent", lib.create_agent(ScriptedModel(["Hello"])))
+    return plain(graph.add_edge(lib.START, "agent").compile().invoke(HI))

@@ -247,3 +247,13 @@ async def test_a_review_is_streamed(lib):
     adder = agent(lib, [ADD, "3"], [add], middleware=[lib.HumanInTheLoopMiddleware({"add": True})])
     inputs = HI, lib.Command(resume={"decisions": [{"type": "approve"}]})
     return [plain(chunk) for each in inputs async for chunk in adder.astream(each, THREAD)]
+
+
+@same
+def test_return_direct_beside_a_rejected_call(lib):
+    tools = [tool(return_direct=True)(add), tool("pay")(add)]
+    calls = [(name, {"a": 1, "b": 2}) for name in ("add", "pay")]
+    review = lib.HumanInTheLoopMiddleware({"pay": True})
+    made = agent(lib, [calls, "Done"], tools, middleware=[review])
+    made.invoke(HI, THREAD)
+    return plain(made.invoke(lib.Command(resume={"decisions": [{"type": "reject"}]}), THREAD))

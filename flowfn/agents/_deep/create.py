@@ -13,7 +13,7 @@ from flowfn import UsageError
 from flowfn._api.task import check_options
 from flowfn.agents._agent import Agent
 from flowfn.agents._create import create_agent
-from flowfn.agents._deep.backends import Backend
+from flowfn.agents._deep.backends import Backend, FilesystemBackend
 from flowfn.agents._deep.filesystem import FilesystemMiddleware
 from flowfn.agents._deep.subagents import task_tool
 from flowfn.agents._model import to_model
@@ -74,6 +74,9 @@ def create_deep_agent(
         options: The rest of `create_agent`'s.
     """
     shared = {"model": to_model(model), "tools": tools or (), "interrupt_on": interrupt_on}
+    for each in middleware:
+        if isinstance(each, FilesystemMiddleware):
+            backend = _shared_backend(backend, each._backend)
     team = {}
     for name, spec in _by_name(subagents or ()).items():
         own = {"system_prompt": _SUBAGENT_PROMPT, **shared, **spec}
@@ -81,6 +84,16 @@ def create_deep_agent(
         team[name] = about, spec["runnable"] if "runnable" in spec else _assemble(backend, **own)
     main = {**shared, "tools": [task_tool(team), *(tools or ())]}
     return _assemble(backend, system_prompt=system_prompt, middleware=middleware, **main, **options)
+
+
+def _shared_backend(given: Backend | None, own: Backend | None) -> Backend | None:
+    """The main agent and its subagents must see the same files."""
+    if own is None and isinstance(given, FilesystemBackend):
+        raise UsageError(
+            "Your FilesystemMiddleware keeps files in the state, and backend= names a folder. "
+            "Give the middleware that backend too."
+        )
+    return own or given
 
 
 def _by_name(subagents: Sequence[Any]) -> dict[str, dict[str, Any]]:

@@ -14,8 +14,8 @@ from flowfn.agents._deep import reading
 from flowfn.agents._deep.backends import Backend, Changes, Files, StateBackend
 from flowfn.agents._deep.paths import FileProblem, below, checked, normal
 from flowfn.agents._deep.reading import GrepMode
+from flowfn.agents._injection import ToolRuntime
 from flowfn.agents._state import open_calls
-from flowfn.agents._tools import ToolRuntime
 
 LARGE_RESULTS = "/large_tool_results"
 """Always in the state, so that it litters no folder and goes when its thread does."""

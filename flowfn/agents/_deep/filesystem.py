@@ -11,8 +11,8 @@ from flowfn import Command, UsageError
 from flowfn.agents._deep.backends import Backend, Changes, StateBackend
 from flowfn.agents._deep.file_tools import LARGE_RESULTS, FileTools
 from flowfn.agents._deep.merging import CONFLICT, FilesState, digest, file_of
+from flowfn.agents._tool_results import with_results_changed
 from flowfn.agents.middleware._base import AsyncToolHandler
-from flowfn.agents.middleware._builtin.results import with_results_changed
 from flowfn.agents.middleware._portable import PortableMiddleware
 from flowfn.agents.middleware._requests import ToolCallRequest
 
@@ -37,6 +37,7 @@ class FilesystemMiddleware(PortableMiddleware):
                 "backend= takes StateBackend() or FilesystemBackend(folder) from flowfn.agents, "
                 f"not {backend!r}."
             )
+        self._backend = backend
         self.tools = FileTools(backend or StateBackend()).all()
         self._limit = tool_token_limit_before_evict
 
@@ -53,6 +54,8 @@ class FilesystemMiddleware(PortableMiddleware):
     async def awrap_tool_call(self, request: ToolCallRequest, handler: AsyncToolHandler) -> Any:
         result = await handler(request)
         if self._limit is None or any(request.tool is tool for tool in self.tools):
+            return result
+        if getattr(result, "graph", None):  # The parent graph has no files to move it to.
             return result
         moved: Changes = {}
         most = self._limit * _CHARACTERS_PER_TOKEN

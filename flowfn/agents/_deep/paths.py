@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from fnmatch import fnmatchcase
+from unicodedata import category
 
 from langchain_core.tools import ToolException
 
@@ -17,7 +18,8 @@ def normal(path: str) -> str:
 
 
 def checked(path: str) -> str:
-    if ".." in path.split("/") or "\\" in path or not path.isprintable():
+    has_control = any(category(each) in ("Cc", "Cs") for each in path)
+    if ".." in path.split("/") or "\\" in path or has_control:
         raise FileProblem(
             f"{path!r} is not allowed. Write a path from the top, such as /notes/a.md, "
             "with no '..', backslash or control character."

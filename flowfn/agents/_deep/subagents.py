@@ -15,8 +15,8 @@ from flowfn.agents._deep.backends import Changes
 from flowfn.agents._deep.file_tools import LARGE_RESULTS
 from flowfn.agents._deep.merging import merge_files, replacing
 from flowfn.agents._deep.paths import below
+from flowfn.agents._injection import ToolRuntime
 from flowfn.agents._state import STRUCTURED, feedback, last_turn
-from flowfn.agents._tools import ToolRuntime
 from flowfn.agents.middleware._portable import invoke
 
 _DESCRIPTION = """\

@@ -9,14 +9,14 @@ from typing import Annotated, Any, Literal
 from langchain_core.messages import ToolMessage
 from typing_extensions import NotRequired, TypedDict
 
-from flowfn._adapter.command import is_command
 from flowfn._api.inside import interrupt
 from flowfn._api.task import check_options
 from flowfn._model.errors import UsageError
 from flowfn._model.policies import check_choice
 from flowfn.agents import _steps
+from flowfn.agents._injection import tool_runtime
 from flowfn.agents._state import AgentState, PrivateStateAttr, feedback, last_turn, open_calls
-from flowfn.agents._tools import tool_runtime
+from flowfn.agents._tool_results import with_results_changed
 from flowfn.agents.middleware._base import AsyncToolHandler
 from flowfn.agents.middleware._portable import PortableMiddleware
 from flowfn.agents.middleware._requests import ToolCallRequest
@@ -129,10 +129,11 @@ class HumanInTheLoopMiddleware(PortableMiddleware):
         tool = next((each for each in request.runtime.tools if each.name == action["name"]), None)
         edited = {**call, "name": action["name"], "args": action["args"]}
         result = await handler(request.override(tool_call=edited, tool=tool))
-        if self.edit_notice is not None:
-            what = f"{action['name']}({json.dumps(action['args'], default=str)})"
-            _preface(result, call["id"], f"{self.edit_notice} What ran was {what}. Its result:\n")
-        return result
+        if self.edit_notice is None:
+            return result
+        what = f"{action['name']}({json.dumps(action['args'], default=str)})"
+        text = f"{self.edit_notice} What ran was {what}. Its result:\n"
+        return with_results_changed(result, lambda message: _prefaced(message, call["id"], text))
 
 
 def _checked(name: str, config: bool | InterruptOnConfig) -> InterruptOnConfig:
@@ -173,9 +174,9 @@ def _instead_of(call: Any, decision: Mapping[str, Any]) -> ToolMessage:
     return feedback(call, f"A reviewer rejected this call, so it did not run. {why}")
 
 
-def _preface(result: Any, call_id: str | None, text: str) -> None:
-    for message in result.update["messages"] if is_command(result) else [result]:
-        if isinstance(message, ToolMessage) and message.tool_call_id == call_id:
-            content = message.content
-            block = {"type": "text", "text": text}
-            message.content = text + content if isinstance(content, str) else [block, *content]
+def _prefaced(message: ToolMessage, call_id: str | None, text: str) -> ToolMessage:
+    if message.tool_call_id != call_id:
+        return message
+    old = message.content
+    new = text + old if isinstance(old, str) else [{"type": "text", "text": text}, *old]
+    return message.model_copy(update={"content": new})

@@ -9,8 +9,8 @@ from langchain_core.tools import StructuredTool
 from typing_extensions import NotRequired, TypedDict
 
 from flowfn import Command
+from flowfn.agents._injection import ToolRuntime
 from flowfn.agents._state import AgentState, OmitFromInput, feedback, open_calls
-from flowfn.agents._tools import ToolRuntime
 from flowfn.agents.middleware._base import AgentMiddleware
 
 _DESCRIPTION = (

@@ -1,0 +1,137 @@
+"""The parameters of a tool that the model does not see."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from types import UnionType
+from typing import Annotated, Any, Generic, Union, get_args, get_origin
+
+from langchain_core.tools import BaseTool, InjectedToolArg
+from langchain_core.tools.base import _DirectlyInjectedToolArg, get_all_basemodel_annotations
+from typing_extensions import get_type_hints
+
+from flowfn._api.runtime import Runtime, get_config, get_runtime
+from flowfn._model.errors import UsageError
+from flowfn.agents.middleware._base import StateT
+from flowfn.agents.middleware._requests import ContextT, ToolCallRequest
+
+
+# The base hides the parameter from the model. A dataclass would be copied at each validation.
+class ToolRuntime(_DirectlyInjectedToolArg, Generic[ContextT, StateT]):
+    """A tool's parameter with this annotation gets what the run has at hand."""
+
+    def __init__(
+        self,
+        state: StateT,
+        context: ContextT,
+        config: Any,
+        stream_writer: Callable[[Any], None],
+        tool_call_id: str | None,
+        store: Any,
+        tools: Sequence[BaseTool] = (),
+        execution_info: Any = None,
+    ) -> None:
+        self.state = state
+        self.context = context
+        self.config = config
+        self.stream_writer = stream_writer
+        self.tool_call_id = tool_call_id
+        self.store = store
+        self.tools = list(tools)
+        self.execution_info = execution_info
+
+
+class InjectedState(InjectedToolArg):
+    """In `Annotated`, gives a tool's parameter the state, or one key of it."""
+
+    def __init__(self, field: str | None = None) -> None:
+        self.field = field
+
+
+class InjectedStore(InjectedToolArg):
+    """In `Annotated`, gives a tool's parameter the store."""
+
+
+def tool_runtime(call: Any, state: Any, tools: Iterable[BaseTool]) -> ToolRuntime:
+    run: Runtime[Any] = get_runtime()
+    given = state, run.context, get_config(), run.stream_writer, call["id"], run.store
+    return ToolRuntime(*given, list(tools), run.execution_info)
+
+
+class Hidden:
+    """A tool's hidden parameters. LangChain's classes of the same names count too."""
+
+    def __init__(self, tool: BaseTool) -> None:
+        fn = getattr(tool, "func", None) or getattr(tool, "coroutine", None) or tool._run
+        hints = {**_hints_of(fn), **get_all_basemodel_annotations(tool.get_input_schema())}
+        if hints.get("runtime") is Any:  # It has no annotation, so it is known by its name.
+            hints["runtime"] = ToolRuntime
+        self.names: set[str] = set()
+        self._sources: dict[str, Callable[[ToolCallRequest], Any]] = {}
+        for name, hint in hints.items():
+            for mark in _marks(hint):
+                kind = mark if isinstance(mark, type) else type(mark)
+                if kind.__name__ == "ToolRuntime":
+                    self._sources[name] = partial(_runtime_as, kind)
+                elif kind.__name__ == "InjectedState":
+                    self._sources[name] = partial(_part_of_state, getattr(mark, "field", None))
+                elif kind.__name__ == "InjectedStore":
+                    self._sources[name] = _store
+                if name in self._sources or issubclass(kind, InjectedToolArg):
+                    self.names.add(name)
+
+    def values(self, request: ToolCallRequest) -> dict[str, Any]:
+        found = {}
+        for name, source in self._sources.items():
+            with suppress(_Absent):  # Then the parameter has its default.
+                found[name] = source(request)
+        return found
+
+
+class _Absent(Exception):
+    pass
+
+
+def _marks(hint: Any) -> Iterator[Any]:
+    origin, args = get_origin(hint), get_args(hint)
+    if origin is Annotated:
+        yield from (*_marks(args[0]), *args[1:])
+    elif origin in (Union, UnionType):
+        yield from (mark for each in args for mark in _marks(each))
+    else:
+        yield origin or hint
+
+
+def _hints_of(fn: Any) -> dict[str, Any]:
+    try:
+        return get_type_hints(fn, include_extras=True)
+    except (NameError, TypeError):  # Then its schema is all that there is to go by.
+        return {}
+
+
+def _runtime_as(kind: type, request: ToolCallRequest) -> Any:
+    run: Runtime[Any] = get_runtime()
+    info = run.execution_info if kind is ToolRuntime else None
+    own = {"state": request.state, "execution_info": info, "stream_writer": run.stream_writer}
+    return kind(**{**vars(request.runtime), **own})
+
+
+def _part_of_state(field: str | None, request: ToolCallRequest) -> Any:
+    state = request.state
+    if field is None:
+        return state
+    try:
+        return state[field] if isinstance(state, Mapping) else getattr(state, field)
+    except (KeyError, AttributeError):
+        raise _Absent from None
+
+
+def _store(request: ToolCallRequest) -> Any:
+    if request.runtime.store is None:
+        raise UsageError(
+            f"The tool {request.tool_call['name']} takes an InjectedStore, and there is no store. "
+            "Pass store= to create_agent, or to the graph's compile()."
+        )
+    return request.runtime.store

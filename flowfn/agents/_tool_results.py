@@ -1,0 +1,86 @@
+"""What a tool or its wrapper returns, in one of two forms: a `ToolMessage` or a `Command`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from langchain_core.messages import BaseMessage, ToolMessage
+
+from flowfn._adapter.command import Command, is_command
+from flowfn._model.errors import UsageError
+from flowfn.agents._state import with_ids
+from flowfn.graph import REMOVE_ALL_MESSAGES
+from flowfn.graph._plan import listed
+
+
+def is_result(value: Any) -> bool:
+    parts = value if isinstance(value, list) and value else [value]
+    return all(isinstance(each, ToolMessage) or is_command(each) for each in parts)
+
+
+def to_result(call: Any, value: Any, key: str) -> Any:
+    """`key` is where the state has its messages. In a `Command`, those become a list of objects."""
+    if not is_result(value):  # It is from the person who was asked about a call that was cut off.
+        text = value if isinstance(value, str) else json.dumps(value, default=str)
+        return ToolMessage(text, name=call["name"], tool_call_id=call["id"])
+    if isinstance(value, ToolMessage):
+        if value.tool_call_id == call["id"]:
+            return value
+        return value.model_copy(update={"tool_call_id": call["id"], "id": None})  # As from a cache.
+    command = _joined(call, value, key) if isinstance(value, list) else value
+    if isinstance(command.update, list):  # The whole state is a list of messages.
+        return command
+    update = dict(command.update or {})
+    messages = with_ids({"messages": update.get(key)}).get("messages")
+    return replace(command, update={**update, key: messages}) if messages else command
+
+
+def _joined(call: Any, parts: list[Any], key: str) -> Command[Any]:
+    commands: list[Any] = [
+        each if is_command(each) else Command(update={key: [each]}) for each in parts
+    ]
+    update: dict[str, Any] = {}
+    messages: list[Any] = []
+    for command in commands:
+        own = dict(command.update or {})
+        messages += with_ids({"messages": own.pop(key, None)}).get("messages", [])
+        if update.keys() & own.keys() or command.graph != commands[0].graph:
+            raise UsageError(
+                f"The tool {call['name']} returned a list whose parts set one key twice, or are "
+                "for different graphs. Return one Command."
+            )
+        update |= own
+    gotos = [to for command in commands for to in listed(command.goto)]
+    goto = gotos[0] if len(gotos) == 1 else gotos
+    return Command(update={**update, key: messages}, goto=goto, graph=commands[0].graph)
+
+
+def check_is_answered(call: Any, result: Any, key: str) -> None:
+    if not is_command(result) or isinstance(result.update, list):
+        return
+    messages = dict(result.update or {}).get(key) or []
+    if not isinstance(messages, list) or any(each.id == REMOVE_ALL_MESSAGES for each in messages):
+        return
+    own = [each for each in messages if getattr(each, "tool_call_id", None) == call["id"]]
+    if not own and result.graph is None:
+        raise UsageError(
+            f"The Command of the tool {call['name']} leaves its call without a result. Add "
+            f"update={{{key!r}: [ToolMessage('Done', tool_call_id=runtime.tool_call_id)]}}."
+        )
+    for message in own:
+        message.name = message.name or call["name"]
+
+
+def with_results_changed(result: Any, change: Callable[[ToolMessage], BaseMessage]) -> Any:
+    """Change a tool's message, or those in its `Command`."""
+    if isinstance(result, ToolMessage):
+        return change(result)
+    given = result.update.get("messages") if isinstance(result.update, dict) else None
+    if not given:
+        return result
+    messages = given if isinstance(given, list) else given.value  # The other is an `Overwrite`.
+    changed = [change(each) if isinstance(each, ToolMessage) else each for each in messages]
+    return replace(result, update={**result.update, "messages": type(given)(changed)})
