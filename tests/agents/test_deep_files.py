@@ -206,3 +206,10 @@ def test_a_deep_agent_hands_off():
     graph = StateGraph(MessagesState).add_node("agent", agent).add_edge(START, "agent")
     graph.add_node("next", lambda state: {"messages": ["Here"]})
     assert graph.compile().invoke({"messages": "Go"})["messages"][-1].text == "Here"
+
+
+def test_a_path_of_absurd_depth_goes_back_to_the_model(work):
+    assert work(write("a/" * 1500 + "b")) == (
+        ["Error: a path may be at most 100 folders deep."],
+        FILES,
+    )

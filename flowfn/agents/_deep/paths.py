@@ -7,6 +7,9 @@ from unicodedata import category
 
 from langchain_core.tools import ToolException
 
+_DEPTH = 100
+"""Python makes and walks folders by recursion."""
+
 
 class FileProblem(ToolException):
     """What the model is told when a file tool cannot do as asked."""
@@ -24,6 +27,8 @@ def checked(path: str) -> str:
             f"{path!r} is not allowed. Write a path from the top, such as /notes/a.md, "
             "with no '..', backslash or control character."
         )
+    if path.count("/") > _DEPTH:
+        raise FileProblem(f"a path may be at most {_DEPTH} folders deep.")
     return normal(path)
 
 
