@@ -12,8 +12,8 @@ from flowfn._adapter.chunks import Translator
 from flowfn._adapter.command import EmptyInputError, answers_in, is_command
 from flowfn._adapter.embedding import enclosing_node
 from flowfn._adapter.request import Request
-from flowfn._adapter.state.checkpoints import step_of, task_id
-from flowfn._adapter.state.methods import notes_of, travel
+from flowfn._adapter.state.branches import travel
+from flowfn._adapter.state.checkpoints import notes_of, step_of, task_id
 from flowfn._api.operations import Operations
 from flowfn._concurrency.signal import Signal
 from flowfn._engine.execution import Arguments

@@ -1,4 +1,4 @@
-"""What flowfn knows of LangChain. It is imported only where a program uses it."""
+"""What flowfn knows of LangChain, which it imports only for a program that uses it."""
 
 from __future__ import annotations
 
@@ -53,9 +53,12 @@ def _handler_class() -> type:
         from langchain_core.callbacks import BaseCallbackHandler
         from langchain_core.tracers.context import register_configure_hook
     except ImportError:
+        from flowfn._api.extras import how_to_install
+
         raise UsageError(
-            'stream_mode="messages" streams LangChain\'s chat models, and langchain-core is not '
-            'installed. For any other client, use get_stream_writer() and stream_mode="custom".'
+            'stream_mode="messages" is for LangChain\'s chat models; other clients can use '
+            'get_stream_writer() and stream_mode="custom". LangChain is missing. '
+            + how_to_install("agents")
         ) from None
     # Unlike a callback in the config, this reaches a model that is given a config of its own.
     register_configure_hook(_handler, inheritable=True)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal, get_args
 
 from flowfn._api.checkpointers import Checkpointer
-from flowfn._api.flow import FLOW, BaseFlow
+from flowfn._api.flow import AnyFlow, BaseFlow
+from flowfn._api.resources import FLOW
 from flowfn._codec.preview import preview_error
 from flowfn._engine.attempt import Attempt
 from flowfn._engine.execution import load_attempt, stored_arguments
@@ -26,10 +27,9 @@ from flowfn._savers.pruning import unfinished_runs
 from flowfn._savers.tables import Tables
 
 Verdict = Literal["mismatch", "fails", "repeats", "unchecked", "ok"]
-AnyFlow = BaseFlow[Any, Any, Any]
 _Remark = tuple[Verdict, str]
 
-_WORST_FIRST: tuple[Verdict, ...] = ("mismatch", "fails", "repeats", "unchecked", "ok")
+_WORST_FIRST = get_args(Verdict)
 _RUNS_PER_READ = 200
 _WAYS_TO_A_CONTEXT = {"runtime", "get_runtime", "config", "get_config"}
 

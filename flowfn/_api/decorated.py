@@ -39,11 +39,15 @@ def check_function(fn: Any, decorator: str) -> None:
             f"@{decorator} goes on a function, not on {fn!r}. Its options are given by keyword, "
             f"as in @{decorator}({'name' if decorator == 'task' else 'checkpointer'}={fn!r})."
         )
+    refuse_generator(fn, f"@{decorator} cannot go on", "Return a list")
+
+
+def refuse_generator(fn: Any, problem: str, remedy: str) -> None:
     called = _called(fn)
     if inspect.isgeneratorfunction(called) or inspect.isasyncgenfunction(called):
         raise UsageError(
-            f"@{decorator} cannot go on the generator {names_of(fn)[1]}(), as there is no one "
-            "result to record. Return a list, and report progress through get_stream_writer()."
+            f"{problem} the generator {names_of(fn)[1]}(), as there is no one result to record. "
+            f"{remedy}, and report progress through get_stream_writer()."
         )
 
 

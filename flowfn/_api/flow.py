@@ -23,10 +23,9 @@ from flowfn._api.decorated import (
     names_of,
     unwrap_method,
 )
-from flowfn._api.operations import Operations, to_labels, to_thread_id
+from flowfn._api.operations import Operations, as_stored, to_labels, to_statuses, to_thread_id
 from flowfn._api.program import Program
-from flowfn._api.resources import FLOW as FLOW
-from flowfn._api.resources import Provider, Resources
+from flowfn._api.resources import FLOW, Provider, Resources
 from flowfn._api.store.recorded import recorded
 from flowfn._api.thread import Thread
 from flowfn._api.timeouts import Timeout, with_timeout
@@ -226,6 +225,9 @@ class BaseFlow(Decorated, Generic[P, T, R]):
         return await awaiting(list_threads, storage, self.name, status, labels, limit, after)
 
 
+AnyFlow = BaseFlow[..., Any, Any]
+
+
 async def list_threads(
     host: Host,
     checkpointer: Checkpointer,
@@ -237,14 +239,10 @@ async def list_threads(
     *,
     newest_first: bool = False,
 ) -> list[Outcome[Any]]:
-    wanted = {status} if isinstance(status, str) else set(status or ())
-    for each in wanted:
-        check_choice("status", each, Status)
+    wanted = to_statuses(status)
     if limit is not None and (not isinstance(limit, int) or limit < 0):
         raise UsageError(f"limit= takes a whole number that is not negative, not {limit!r}.")
-    # Whether a running run has crashed is not stored, so those are sorted out page by page.
-    stored = {"running" if each == "crashed" else each for each in wanted}
-    checked = to_labels(labels)
+    stored, checked = as_stored(wanted), to_labels(labels)
 
     async def look(tables: Tables) -> list[Snapshot]:
         found: list[Snapshot] = []

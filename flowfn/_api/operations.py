@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -29,7 +29,7 @@ from flowfn._hosts.calling import Raised
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import LimitExceeded, SerializationError, ThreadConflict, UsageError
 from flowfn._model.outcome import Outcome, StepInfo
-from flowfn._model.policies import IfUnfinished
+from flowfn._model.policies import IfUnfinished, check_choice
 from flowfn._model.records import Run, Status, Wait
 from flowfn._savers import due
 from flowfn._savers.saver import Transaction
@@ -37,6 +37,7 @@ from flowfn._savers.tables import Tables
 
 if TYPE_CHECKING:
     from flowfn._api.drawing.runs import RunGraph
+
 T = TypeVar("T")
 
 MAX_THREAD_ID_BYTES = 1024
@@ -67,6 +68,18 @@ def to_labels(given: Mapping[str, str] | None) -> dict[str, str]:
     ):
         raise UsageError(f"labels= takes a dict of text to text, not {given!r}.")
     return dict(given)
+
+
+def to_statuses(given: Status | Iterable[Status] | None) -> set[Status]:
+    wanted = {given} if isinstance(given, str) else set(given or ())
+    for each in wanted:
+        check_choice("status", each, Status)
+    return wanted
+
+
+def as_stored(statuses: Iterable[Status]) -> set[Status]:
+    """That a run has crashed is not stored, so the caller must sort out the running ones."""
+    return {"running" if each == "crashed" else each for each in statuses}
 
 
 @dataclass(frozen=True)

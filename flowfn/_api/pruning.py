@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from flowfn._api.checkpointers import CheckpointerLike, to_checkpointer
+from flowfn._api.operations import as_stored, to_statuses
 from flowfn._engine.host import Host, commit
 from flowfn._engine.runs import status_of
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._model import clock
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
-from flowfn._model.policies import check_choice
 from flowfn._model.records import Run, Status
 from flowfn._savers.pruning import has_message_since, threads_with_old_runs
 from flowfn._savers.tables import Tables
@@ -67,17 +67,16 @@ async def _prune(
     flow: str | None,
     dry_run: bool,
 ) -> Pruned:
-    wanted = _to_statuses(status)
+    wanted = _prunable(status)
     if flow is not None and not isinstance(flow, str):
         raise UsageError(f"flow= takes a flow's name, such as order.name, not {flow!r}.")
     before = clock.current.now() - to_seconds(older_than, "older_than=")
-    stored = {"running" if each == "crashed" else each for each in wanted}
 
     async def transaction(tables: Tables) -> Pruned:
         count, gone, shortened = 0, list[str](), list[str]()
         if not dry_run:
             await tables.lock_all()
-        for thread in await threads_with_old_runs(tables, before, stored, flow):
+        for thread in await threads_with_old_runs(tables, before, as_stored(wanted), flow):
             runs = await tables.runs(thread)
             doomed = await _doomed(tables, runs, before, wanted)
             is_whole = len(doomed) == len(runs)
@@ -95,10 +94,8 @@ async def _prune(
     return await (host.read(saver, transaction) if dry_run else commit(host, saver, transaction))
 
 
-def _to_statuses(given: Status | Iterable[Status]) -> set[Status]:
-    wanted = {given} if isinstance(given, str) else set(given or ())
-    for each in wanted:
-        check_choice("status", each, Status)
+def _prunable(given: Status | Iterable[Status]) -> set[Status]:
+    wanted = to_statuses(given)
     if not wanted:
         raise UsageError("status= is empty. Name the statuses to prune, such as 'done'.")
     if "running" in wanted:

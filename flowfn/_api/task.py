@@ -160,7 +160,7 @@ class Task(Decorated, Generic[P, T, R]):
         await awaiting(clear_cache, cache, self._definition.spec)
 
     def _map(self, items: Any, return_exceptions: bool, options: MapOptions) -> Map:
-        check_options("map()", options, MapOptions)
+        check_options("map()", options, MapOptions, "return_exceptions")
         return Map(self._definition.spec, self._receiver, items, return_exceptions, options)
 
     @overload
@@ -270,7 +270,7 @@ def task(fn: Any = None, /, *, inline: bool = False, **options: Unpack[TaskOptio
             function that returns one when it is first needed.
     """
     options = respelled(options)
-    check_options("@task", options, TaskOptions)
+    check_options("@task", options, TaskOptions, "inline")
     if fn is None:
         return partial(task, inline=inline, **options)
     return Task(fn, inline, options)
@@ -286,8 +286,8 @@ def respelled(options: Options) -> Options:
     return options
 
 
-def check_options(taker: str, given: Iterable[str], known: type) -> None:
+def check_options(taker: str, given: Iterable[str], known: type, *others: str) -> None:
+    """`known` is a TypedDict. `others` are the options that have parameters of their own."""
     if unknown := sorted(set(given) - known.__annotations__.keys()):
-        raise TypeError(
-            f"{taker} has no option {unknown[0]}=. It has {', '.join(known.__annotations__)}."
-        )
+        names = ", ".join([*others, *known.__annotations__])
+        raise TypeError(f"{taker} has no option {unknown[0]}=. It has {names}.")

@@ -17,6 +17,7 @@ from flowfn._model.outcome import Interrupt, Outcome, RunEvent, StepEvent, StepI
 
 if TYPE_CHECKING:
     from flowfn._api.drawing.runs import RunGraph
+
 P = ParamSpec("P")
 T = TypeVar("T")
 

@@ -20,6 +20,7 @@ from flowfn._model.errors import FlowError, StorageError
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="flowfn", message="%(prog)s %(version)s")
 def flowfn() -> None:
     """Run durable flows, look into their runs, and answer their questions.
 

@@ -43,15 +43,21 @@ class TakesValues(click.Command):
         return super().parse_args(ctx, args)
 
 
+DURATIONS = "90s, 15m, 12h, 30d or 4w"
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _UNITS = r"s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?)?|d(?:ays?)?|w(?:eeks?)?"
 
 
+def seconds_in(text: str) -> float | None:
+    """None if it is no duration. A bare 30 may be meant as days, and 6M as months."""
+    found = re.fullmatch(rf"(\d{{1,9}}(?:\.\d+)?) *({_UNITS})", text.strip())
+    return None if found is None else float(found[1]) * _SECONDS[found[2][0]]
+
+
 def to_age(context: click.Context, parameter: click.Parameter, text: str) -> float:
-    # A bare 30 may be meant as days, and 6M as months.
-    if not (found := re.fullmatch(rf"(\d{{1,9}}(?:\.\d+)?) *({_UNITS})", text.strip())):
-        raise click.BadParameter(f"{text!r} is not an age. Write 90s, 15m, 12h, 30d or 4w.")
-    return float(found[1]) * _SECONDS[found[2][0]]
+    if (seconds := seconds_in(text)) is None:
+        raise click.BadParameter(f"{text!r} is not an age. Write {DURATIONS}.")
+    return seconds
 
 
 def _to_labels(context: click.Context, parameter: click.Parameter, given: Sequence[str]) -> Any:

@@ -12,7 +12,7 @@ from typing import Any, get_args
 
 import click
 
-from flowfn._api.checking import AnyFlow
+from flowfn._api.flow import AnyFlow
 from flowfn._api.operations import Operations, Records, to_thread_id
 from flowfn._cli import options, showing, targets, terminal
 from flowfn._cli.database import read_answer, require_runs, snapshot_of

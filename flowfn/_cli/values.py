@@ -12,12 +12,13 @@ import typing
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from datetime import timedelta
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from flowfn._api.program import INJECTED
-from flowfn._cli.options import Refusal
+from flowfn._cli.options import DURATIONS, Refusal, seconds_in
 from flowfn._codec.preview import preview
 from flowfn._codec.schema import conform, describe
 from flowfn._model.errors import InvalidAnswer, UsageError
@@ -140,26 +141,50 @@ def read_arguments(
                     else f"The flow has no parameter `{name}`, only: {', '.join(named) or 'none'}. "
                     "If this is a value, put its parameter's name and = before it."
                 )
-            kwargs[name] = read_value(text, _schema_of(fn, parameter), f"`{name}`")
+            kwargs[name] = _read_argument(text, _hint_of(fn, parameter), name)
         elif in_order:
             first = in_order[0]
-            args.append(read_value(each, _schema_of(fn, first), f"`{first.name}`"))
+            args.append(_read_argument(each, _hint_of(fn, first), first.name))
             in_order = in_order if first.kind is first.VAR_POSITIONAL else in_order[1:]
         else:
             raise Refusal(f"The flow has no parameter left for {preview(each, 60)}.")
     return tuple(args), kwargs
 
 
-def _schema_of(fn: Callable[..., Any], parameter: inspect.Parameter) -> Any:
-    """None if there is no annotation that says how to read a value."""
+def _read_argument(text: str, hint: Any, parameter: str) -> Any:
+    name = f"`{parameter}`"
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    kinds = typing.get_args(hint) if is_union else (hint,)
+    if timedelta not in kinds:
+        return read_value(text, _as_schema(hint), name)
+    # No schema reads a timedelta, and with none the flow would get text.
+    text = _text_of(text)
+    with suppress(OverflowError):
+        if (seconds := seconds_in(text)) is not None:
+            return timedelta(seconds=seconds)
+    for kind in kinds:
+        if kind is not timedelta:
+            with suppress(Refusal):
+                return read_value(re.sub("^@", "@@", text), _as_schema(kind), name)
+    raise Refusal(f"{name} must be a duration such as {DURATIONS}, not {preview(text, 60)}.")
+
+
+def _hint_of(fn: Callable[..., Any], parameter: inspect.Parameter) -> Any:
     if parameter.annotation is parameter.empty:
-        return None
+        return Any
     # One at a time, as another may name what is imported only for type checkers.
     holder = types.SimpleNamespace(__annotations__={"it": parameter.annotation})
     names = getattr(inspect.unwrap(fn), "__globals__", {})
     try:
         hint = typing.get_type_hints(holder, names, include_extras=True)["it"]
-        describe(hint)
-    except (NameError, AttributeError, SyntaxError, TypeError, UsageError):
+        return hint | None if parameter.default is None else hint
+    except (NameError, AttributeError, SyntaxError, TypeError):
+        return Any
+
+
+def _as_schema(hint: Any) -> Any:
+    """None if the annotation does not say how to read a value."""
+    try:
+        return hint if describe(hint) else None
+    except (AttributeError, SyntaxError, TypeError, UsageError):
         return None
-    return hint | None if parameter.default is None else hint

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar
 from flowfn._adapter.command import Command
 from flowfn._api import steps
 from flowfn._api.cache.keys import function_of
-from flowfn._api.decorated import check_function, is_async, names_of
+from flowfn._api.decorated import is_async, names_of, refuse_generator
 from flowfn._api.flow import BaseFlow
 from flowfn._api.program import INJECTED
 from flowfn._api.runtime import config_of
@@ -39,7 +39,7 @@ class Action:
         if not (self.has_twin or callable(given)):
             raise InvalidGraphError(f"A {role} is a function, a flow or a graph, not {given!r}.")
         self.fn = given.invoke if self.has_twin else given
-        check_function(self.fn, role)
+        refuse_generator(self.fn, f"A {role} cannot be", "Return its result")
         self.is_async = is_async(given.fn if isinstance(given, Task) else self.fn)
         parameters = [] if self.flow else _parameters(self.fn)
         self._injected = [p for p in parameters[1:] if p.name in INJECTED and p.name != "previous"]

@@ -89,6 +89,9 @@ class CompiledStateGraph(Flow[[Any], Any, Any]):
         """A graph in a class's body is no method."""
         return self
 
+    def __repr__(self) -> str:
+        return f"<graph {self.name}>"
+
     # Inputs and outputs
 
     def _check(self, request: Request) -> None:

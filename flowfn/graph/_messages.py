@@ -12,6 +12,7 @@ from hashlib import blake2b
 from typing import Annotated, Any, Literal, TypedDict
 from uuid import UUID, uuid4
 
+from flowfn._api.extras import how_to_install
 from flowfn._model.policies import check_choice
 
 REMOVE_ALL_MESSAGES = "__remove_all__"
@@ -27,8 +28,7 @@ def langchain_messages() -> Any:
         from langchain_core import messages
     except ImportError as error:
         raise ImportError(
-            "Messages in a graph are LangChain's, which is not installed. Install flowfn's "
-            "`agents` extra, or run `pip install langchain-core`."
+            f"A graph's messages need LangChain, which is missing. {how_to_install('agents')}"
         ) from error
     return messages
 

@@ -8,6 +8,7 @@ from datetime import datetime
 
 from flowfn._model import clock
 from flowfn._model.clock import Duration, to_seconds
+from flowfn._model.errors import UsageError
 from flowfn._model.outcome import to_datetime
 
 
@@ -33,6 +34,8 @@ class FakeClock:
     """
 
     def __init__(self, start: datetime | None = None) -> None:
+        if not isinstance(start, datetime | None):
+            raise UsageError(f"FakeClock takes a datetime to start from, not {start!r}.")
         self._clock = _Stopped(time.time() if start is None else start.timestamp())
         self._replaced: list[clock.Clock] = []
 

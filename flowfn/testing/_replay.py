@@ -12,7 +12,7 @@ from flowfn._engine.execution import Arguments
 from flowfn._engine.host import Host
 from flowfn._engine.spec import Settings
 from flowfn._hosts.calling import awaiting, blocking
-from flowfn._model.errors import ReplayMismatch
+from flowfn._model.errors import ReplayMismatch, RunPaused
 from flowfn._model.events import Event
 from flowfn._model.tracebacks import show_site
 from flowfn.testing._script import Answers, Script, in_memory, play
@@ -59,7 +59,15 @@ class _Check:
             )
 
     async def run(self, host: Host, arguments: Arguments, script: Script) -> Any:
-        first = (await play(host, self._do, arguments, script)).value
+        outcome = await play(host, self._do, arguments, script)
+        if outcome.status in ("paused", "sleeping"):
+            raise RunPaused(
+                f"{self._flow.name}() waits for {outcome.summary or 'its timer'}, so the rest of "
+                "it is unchecked. Pass answers= for its questions, and use a FakeClock for its "
+                "sleeps and deadlines.",
+                outcome,
+            )
+        first = outcome.value
         for _ in range(_FINAL_REPLAYS):
             await self._do.replay_again(host)
             again = await play(host, self._do, arguments, script)

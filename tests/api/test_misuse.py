@@ -171,3 +171,10 @@ def test_a_result_that_cannot_be_stored_fails_its_step_with_no_retry(saver):
 def test_returning_a_future_from_a_stored_flow(saver):
     with pytest.raises(SerializationError, match="result"):
         entrypoint(lambda: fetch(), checkpointer=saver)()
+
+
+def test_an_unknown_option_is_told_all_the_known_ones():
+    with pytest.raises(TypeError, match=r"no option inlined=\. It has inline, name,"):
+        task(inlined=True)
+    with pytest.raises(TypeError, match=r"no option workers=\. It has return_exceptions, shared,"):
+        task(abs).map([1], workers=2)

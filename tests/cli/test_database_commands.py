@@ -5,6 +5,7 @@ import sqlite3
 import subprocess
 from contextlib import closing
 from dataclasses import dataclass
+from importlib import metadata
 
 import pytest
 
@@ -183,3 +184,7 @@ def test_a_closed_pipe_is_quiet():
     done = subprocess.run([*COMMAND, "ls"], stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_the_version_is_the_installed_one(cli):
+    assert cli("--version")[:2] == (0, f"flowfn {metadata.version('flowfn')}\n")

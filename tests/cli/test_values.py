@@ -103,3 +103,16 @@ def test_a_stray_word_does_not_become_an_injected_argument():
 
     with pytest.raises(Refusal, match="no parameter left for 'there'"):
         read_arguments(chat, 0, ["hello", "there"])
+
+
+def remind(after: dt.timedelta, every: dt.timedelta | None = None, slack: float | dt.timedelta = 0):
+    pass
+
+
+def test_a_timedelta_is_typed_with_its_unit():
+    days, minutes = dt.timedelta(days=2), dt.timedelta(minutes=90)
+    assert read_arguments(remind, 0, ["2d", "1.5 hours", "90m"])[0] == (days, minutes, minutes)
+    assert read_arguments(remind, 0, ["2d", "null", "30"])[0] == (days, None, 30.0)
+    for typed in (["30"], ["soon"], ["999999999w"], ["2d", "every=30"]):
+        with pytest.raises(Refusal, match="must be a duration such as 90s"):
+            read_arguments(remind, 0, typed)

@@ -114,3 +114,15 @@ def test_bad_input_leaves_the_run_waiting():
 def test_an_answer_is_not_taken_for_input():
     with pytest.raises(UsageError, match="resume"):
         wired("^>a").compile(InMemorySaver()).thread("t").start(Command(resume="yes"))
+
+
+def test_a_generator_is_no_node():
+    def chatty(state):
+        yield {}
+
+    with pytest.raises(UsageError, match=r"^A node cannot be the generator chatty\(\)"):
+        wired("^>a", []).add_node(chatty)
+
+
+def test_a_graph_is_shown_by_its_name():
+    assert repr(wired("^>a", []).compile(name="orders")) == "<graph orders>"

@@ -18,6 +18,7 @@ from flowfn import (
     interrupt,
     task,
 )
+from flowfn._api.extras import how_to_install
 from flowfn.graph import MessagesState, Send, add_messages
 from flowfn.testing import check_replay
 from tests.graph.support import THREAD, wired
@@ -148,4 +149,4 @@ add_messages([], ["hello"])
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "{'x': 1} False\n"
-    assert "pip install langchain-core" in done.stderr
+    assert how_to_install("agents") in done.stderr

@@ -176,5 +176,15 @@ def test_check_replay_notices_a_result_that_drifts():
 
 
 def test_check_replay_says_when_an_answer_is_missing():
-    with pytest.raises(RunPaused, match="Colour"):
+    with pytest.raises(RunPaused, match=r"Colour.*Pass answers="):
         check_replay(survey, 1)
+
+
+def test_check_replay_says_when_it_needs_a_fake_clock():
+    with pytest.raises(RunPaused, match=r"its timer.*FakeClock"):
+        check_replay(entrypoint(lambda: flowfn.sleep(timedelta(days=1))))
+
+
+def test_the_fake_clock_starts_only_from_a_datetime():
+    with pytest.raises(UsageError, match="takes a datetime"):
+        FakeClock("2030-01-01")

@@ -1,18 +1,17 @@
-"""A flow's state methods: reading a thread's checkpoints, editing them, and going back to one."""
+"""A flow's state methods: reading a thread's checkpoints and editing them."""
 
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any, ParamSpec, TypeVar
 
-from flowfn._adapter.state.branches import travel, update
+from flowfn._adapter.state.branches import update
 from flowfn._adapter.state.checkpoints import (
     END,
     Checkpoint,
     Config,
     checkpoint_id,
     configurable,
-    notes_of,
     of_flow,
     run_named_by,
     wanted_checkpoint,
@@ -34,8 +33,6 @@ from flowfn._hosts.calling import awaiting, blocking
 from flowfn._model.errors import UsageError
 from flowfn._model.records import Run
 from flowfn._savers.tables import Tables
-
-__all__ = ["StateMethods", "notes_of", "travel"]
 
 P = ParamSpec("P")
 T = TypeVar("T")

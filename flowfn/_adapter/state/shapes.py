@@ -25,7 +25,7 @@ class StateSnapshot(NamedTuple):
     """A thread at one checkpoint."""
 
     values: Any
-    """What the flow had last returned."""
+    """What the flow had last returned, or a graph's state."""
     next: tuple[str, ...]
     config: dict[str, Any]
     """Pass it to `invoke`, `get_state` or `update_state` to work from this checkpoint."""

@@ -231,11 +231,11 @@ def _edge_json(edge: Edge) -> dict[str, Any]:
     return found
 
 
-def flow_graph(flow_name: str, flow: Any = None) -> Graph:
-    """A flow is one node, as only a run shows which tasks it calls. `flow` is that node's data."""
+def flow_graph(flow_name: str) -> Graph:
+    """A flow is one node, as only a run shows which tasks it calls."""
     graph = Graph()
     id = f"{flow_name} (flow)" if flow_name in _CLASSES else flow_name
-    node = graph.add_node(flow_name if flow is None else flow, id)
+    node = graph.add_node(flow_name, id)
     graph.add_edge(graph.add_node(None, START), node)
     graph.add_edge(node, graph.add_node(None, END), conditional=True)
     return graph

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from flowfn._api import steps
 from flowfn._api.cache.keys import function_of
 from flowfn._api.inside import built_in
+from flowfn._api.resources import FLOW
 from flowfn._api.store.base import BaseStore, Item, SearchItem
 from flowfn._engine.scope import Scope, current_scope
 from flowfn._engine.spec import Spec
@@ -74,8 +75,6 @@ class RecordedStore(BaseStore):
 
 
 def _flow_body() -> Scope | None:
-    from flowfn._api.flow import FLOW
-
     scope = current_scope.get()
     return scope if scope is not None and scope.step.spec.tag == FLOW else None
 

@@ -6,10 +6,9 @@ import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 from flowfn._api.checkpointers import Checkpointer, CheckpointerLike, to_checkpointer
-from flowfn._api.flow import BaseFlow
+from flowfn._api.flow import AnyFlow, BaseFlow
 from flowfn._api.operations import Operations
 from flowfn._api.worker.claiming import Source
 from flowfn._api.worker.dispatcher import Dispatcher, Plan
@@ -21,8 +20,6 @@ from flowfn._hosts.calling import awaiting, blocking
 from flowfn._hosts.loops import LoopHost, running_host
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
-
-AnyFlow = BaseFlow[..., Any, Any]
 
 _SIGNAL_DELAY = 0.25
 
