@@ -79,9 +79,18 @@ def _cloud_pickler() -> Any:
                 token = _token_of_class.setdefault(obj, os.urandom(16))
                 _class_of_token[token] = obj
                 return local_class, (token, obj.__qualname__, _dump_class(obj))
-            return reduced
+            return without_bystanders(obj, reduced)
 
     return CloudPickler
+
+
+def without_bystanders(obj: object, reduced: Any) -> Any:
+    """A pydantic class keeps all locals of the function that defined it, secrets among them."""
+    if reduced is not NotImplemented and len(reduced) > 2 and isinstance(obj, type):
+        attributes = reduced[2][0]
+        if "__pydantic_parent_namespace__" in attributes:
+            attributes["__pydantic_parent_namespace__"] = None
+    return reduced
 
 
 def _dump_class(cls: type) -> bytes:

@@ -214,3 +214,16 @@ def test_only_json_is_read_by_another_serializer():
 def test_bad_options(options):
     with pytest.raises(UsageError, match=f"{next(iter(options))}="):
         Codec(**options)
+
+
+def test_a_local_model_is_stored_without_the_locals_beside_it():
+    password, lock = "hunter2-" + "secret", threading.Lock()
+
+    class Reply(pydantic.BaseModel):
+        count: int
+
+    with lock:
+        stored = PICKLE.dump(Reply(count=1))
+    assert password.encode() not in stored
+    assert PICKLE.load(stored) == Reply(count=1)
+    assert "password" in Reply.__pydantic_parent_namespace__
