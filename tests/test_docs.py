@@ -15,6 +15,8 @@ from pathlib import Path
 import pytest
 
 import flowfn
+import flowfn.graph
+import flowfn.testing
 
 ROOT = Path(__file__).parent.parent
 MANUAL = sorted(ROOT.glob("docs/**/*.md"))
@@ -95,9 +97,10 @@ def test_relative_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), link
 
 
-def test_every_public_name_is_in_the_manual():
-    code = " ".join(re.findall(r"```.*?```|`[^`]+`", "\n".join(map(read, MANUAL)), re.DOTALL))
-    assert set(flowfn.__all__) - set(re.findall(r"\w+", code)) == set()
+@pytest.mark.parametrize("module", [flowfn, flowfn.graph, flowfn.testing])
+def test_every_public_name_is_in_the_reference(module):
+    code = " ".join(re.findall(r"`[^`]+`", read(ROOT / "docs" / "reference.md")))
+    assert set(module.__all__) - set(re.findall(r"\w+", code)) == set()
 
 
 def test_ci_runs_the_commands_of_the_readme():
