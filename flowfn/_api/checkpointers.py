@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
+import re
 import sqlite3
 import weakref
 from collections.abc import Awaitable, Generator
@@ -16,6 +17,7 @@ from flowfn._engine.host import Host, commit
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
+from flowfn._model.thread_ids import to_thread_id
 from flowfn._savers.saver import Saver
 from flowfn._savers.sqlite import SqliteFile, SqliteMemory
 
@@ -27,6 +29,11 @@ C = TypeVar("C", bound="Checkpointer")
 MAX_VALUE_BYTES = 256 * 2**20
 LEASE_SECONDS = 30.0
 DEFAULT_PATH = os.path.join(".flowfn", "runs.db")
+
+# These would pass for the name of a file, and put a password in it.
+_MISTYPED_ADDRESS = re.compile(
+    r"\s*postgres(ql)?:|\s*(host|hostaddr|port|dbname|user|password|service)\s*=.*\s\w+\s*="
+)
 
 
 class _Done:
@@ -60,7 +67,7 @@ class Checkpointer:
         await awaiting(self._delete, thread_id)
 
     async def _delete(self, host: Host, thread_id: str) -> None:
-        address = runs.Address(str(thread_id))
+        address = runs.Address(to_thread_id(thread_id))
         await commit(host, self._saver, lambda tables: runs.delete(tables, address))
 
     def __enter__(self: C) -> C:
@@ -128,6 +135,11 @@ class SqliteSaver(Checkpointer):
             )
         if os.fspath(path).startswith(("postgresql://", "postgres://")):
             raise UsageError("SqliteSaver takes the path of a file. Use PostgresSaver(url).")
+        if _MISTYPED_ADDRESS.match(os.fspath(path)):
+            raise UsageError(
+                "A checkpointer takes a file's path, or a URL such as "
+                "postgresql://user@host/database. This one is neither."
+            )
         patience = to_seconds(timeout, "timeout=")
         saver: Saver = SqliteMemory()
         self.path = os.fspath(path)

@@ -23,7 +23,7 @@ from flowfn._api.decorated import (
     names_of,
     unwrap_method,
 )
-from flowfn._api.operations import Operations, as_stored, to_labels, to_statuses, to_thread_id
+from flowfn._api.operations import Operations, as_stored, to_labels, to_statuses
 from flowfn._api.program import Program
 from flowfn._api.resources import FLOW, Provider, Resources
 from flowfn._api.store.recorded import recorded
@@ -49,6 +49,7 @@ from flowfn._model.policies import (
     retry_policies,
 )
 from flowfn._model.records import Status
+from flowfn._model.thread_ids import to_thread_id
 from flowfn._savers.tables import Tables
 
 if TYPE_CHECKING:

@@ -27,7 +27,7 @@ from flowfn._engine.spec import Settings
 from flowfn._engine.waits import MESSAGE
 from flowfn._hosts.calling import Raised
 from flowfn._model.clock import Duration, to_seconds
-from flowfn._model.errors import LimitExceeded, SerializationError, ThreadConflict, UsageError
+from flowfn._model.errors import SerializationError, ThreadConflict, UsageError
 from flowfn._model.outcome import Outcome, StepInfo
 from flowfn._model.policies import IfUnfinished, check_choice
 from flowfn._model.records import Run, Status, Wait
@@ -39,25 +39,6 @@ if TYPE_CHECKING:
     from flowfn._api.drawing.runs import RunGraph
 
 T = TypeVar("T")
-
-MAX_THREAD_ID_BYTES = 1024
-
-
-def to_thread_id(given: object) -> str:
-    is_number = isinstance(given, int) and not isinstance(given, bool)
-    text = str(given) if is_number or type(given).__name__ == "UUID" else given
-    if not isinstance(text, str) or not text:
-        raise UsageError(
-            f"A thread id is text that is not empty, a number or a UUID, not {given!r}."
-        )
-    if (size := len(text.encode(errors="replace"))) > MAX_THREAD_ID_BYTES:
-        raise LimitExceeded(
-            f"The thread id {text[:30]!r}... has {size:,} bytes, over the limit of "
-            f"{MAX_THREAD_ID_BYTES:,}. Use a hash of it."
-        )
-    if "\0" in text or text.encode(errors="replace").decode() != text:
-        raise UsageError(f"The thread id {text!r} has a NUL or a lone surrogate. Leave that out.")
-    return str.__str__(text)
 
 
 def to_labels(given: Mapping[str, str] | None) -> dict[str, str]:

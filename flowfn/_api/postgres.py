@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from flowfn._api.cache.kinds import BaseCache
 from flowfn._api.checkpointers import LEASE_SECONDS, MAX_VALUE_BYTES, Checkpointer
+from flowfn._api.extras import how_to_install
 from flowfn._api.store.kinds import DatabaseStore, Options
 from flowfn._codec.codec import Codec
 from flowfn._codec.serializers import Serializer
@@ -84,8 +85,7 @@ def _require_psycopg() -> None:
         from psycopg import RawCursor  # noqa: F401
     except ImportError as error:
         raise UsageError(
-            "PostgreSQL needs psycopg 3.2 or later, as in flowfn's extra `postgres`: "
-            'pip install "psycopg[binary,pool]>=3.2"'
+            f"PostgreSQL needs psycopg 3.2 or later. {how_to_install('postgres')}"
         ) from error
 
 

@@ -23,6 +23,7 @@ import cloudpickle  # type: ignore[import-untyped]
 from flowfn._api import steps
 from flowfn._api.decorated import Decorated
 from flowfn._codec.exceptions import reduce_error
+from flowfn._codec.pickling import without_bystanders
 from flowfn._codec.references import SCRIPT_MODULES, from_script, look_up, script_name
 from flowfn._concurrency import forks
 
@@ -67,7 +68,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             and look_up(sys.modules["__main__"], cls.__qualname__) is cls
         ):
             return from_script, (script_name(), cls.__qualname__)
-        reduced = super().reducer_override(cls)
+        reduced = without_bystanders(cls, super().reducer_override(cls))
         if reduced is NotImplemented or len(reduced) < 6:
             return reduced
         if cls not in _received:

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 import click
 
 from flowfn._api import pruning
-from flowfn._api.operations import Records, to_thread_id
+from flowfn._api.operations import Records
 from flowfn._cli import options, showing, terminal
 from flowfn._cli.database import (
     open_database,
@@ -25,6 +25,7 @@ from flowfn._engine.waits import MESSAGE
 from flowfn._hosts.calling import blocking
 from flowfn._model.errors import SerializationError
 from flowfn._model.records import Status
+from flowfn._model.thread_ids import to_thread_id
 
 _THREADS_SHOWN = 20
 

@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-import re
-
 import click
 
 from flowfn._api import copying
+from flowfn._api.checkpointers import to_checkpointer
 from flowfn._cli import options, terminal
 from flowfn._cli.database import open_database
 from flowfn._cli.showing import counted
-
-# Each would pass for the name of a SQLite file, and the first two may hold a password.
-_NO_DATABASE = re.compile(
-    r"\s*postgres(ql)?:(?!//)|\s*(host|hostaddr|port|dbname|user|password|service)\s*=.*\s\w+\s*="
-    r"|(sqlite:///)?:memory:$"
-)
 
 
 @click.command()
@@ -28,7 +21,7 @@ def copy(source: str, target: str, as_json: bool) -> None:
     Stop the workers of both first. SOURCE is left as it is, and TARGET gets everything or nothing.
     """
     for name, location in (("SOURCE", source), ("TARGET", target)):
-        if _NO_DATABASE.match(location):
+        if getattr(to_checkpointer(location), "path", None) == ":memory:":
             raise options.Refusal(
                 f"{name} takes a file's path, or a URL such as postgresql://user@host/database."
             )

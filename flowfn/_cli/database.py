@@ -17,7 +17,7 @@ from flowfn._api.checkpointers import (
     to_checkpointer,
 )
 from flowfn._api.inside import check_text
-from flowfn._api.operations import Records, to_thread_id
+from flowfn._api.operations import Records
 from flowfn._api.postgres import PostgresSaver
 from flowfn._cli.options import Refusal
 from flowfn._cli.values import read_value
@@ -27,6 +27,7 @@ from flowfn._engine.answers import Answer
 from flowfn._engine.runs import Address, Snapshot, status_of
 from flowfn._hosts.calling import blocking
 from flowfn._model.records import Run, Wait
+from flowfn._model.thread_ids import to_thread_id
 from flowfn._savers.sqlite import SQLITE
 from flowfn._savers.tables import Tables
 

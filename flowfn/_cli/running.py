@@ -13,7 +13,7 @@ from typing import Any, get_args
 import click
 
 from flowfn._api.flow import AnyFlow
-from flowfn._api.operations import Operations, Records, to_thread_id
+from flowfn._api.operations import Operations, Records
 from flowfn._cli import options, showing, targets, terminal
 from flowfn._cli.database import read_answer, require_runs, snapshot_of
 from flowfn._cli.options import Exit, Refusal, TakesValues
@@ -31,6 +31,7 @@ from flowfn._model.errors import (
 )
 from flowfn._model.outcome import Interrupt, Outcome
 from flowfn._model.policies import OnMismatch
+from flowfn._model.thread_ids import to_thread_id
 from flowfn._savers.sqlite import SqliteMemory
 
 _IN_MEMORY = (

@@ -50,6 +50,11 @@ FORMATS: dict[str, tuple[type, Callable[[str], Any]]] = {
     "path": (PurePath, Path),
     "binary": (bytes, str.encode),
 }
+_EXAMPLES = {
+    "date-time": " such as 2030-01-31T09:30",
+    "date": " such as 2030-01-31",
+    "time": " such as 09:30",
+}
 
 
 class _WrongType(InvalidAnswer):
@@ -268,7 +273,7 @@ def _check_string(value: str, schema: dict[str, Any], path: str) -> None:
         try:
             FORMATS[name][1](value)
         except (ValueError, ArithmeticError):
-            raise refusal(path, f"a valid {name}", value) from None
+            raise refusal(path, f"a valid {name}{_EXAMPLES.get(name, '')}", value) from None
 
 
 def _matches(pattern: str, value: str) -> bool:

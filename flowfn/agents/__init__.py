@@ -3,10 +3,9 @@
 try:
     import langchain_core as _langchain_core  # noqa: F401
 except ImportError as _missing:
-    raise ImportError(
-        "flowfn.agents needs LangChain, which is in flowfn's `agents` extra. In a checkout of "
-        "flowfn, run: pip install '.[agents]'"
-    ) from _missing
+    from flowfn._api.extras import how_to_install
+
+    raise ImportError(f"flowfn.agents needs LangChain. {how_to_install('agents')}") from _missing
 
 from flowfn.agents import middleware
 from flowfn.agents._agent import Agent

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from itertools import dropwhile
 from typing import Any
 
-from flowfn._adapter.state.checkpoints import Config, find, of_flow, origin_of, wanted_checkpoint
+from flowfn._adapter.request import Config
+from flowfn._adapter.state.checkpoints import find, of_flow, origin_of, wanted_checkpoint
 from flowfn._api.operations import Operations
 from flowfn._engine.execution import INPUT, RESULT
 from flowfn._engine.journal import Journal

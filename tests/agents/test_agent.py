@@ -14,6 +14,7 @@ from langchain_core.tools import InjectedToolArg, tool
 from pydantic import BaseModel, ValidationError
 
 from flowfn import Command, InMemorySaver, SqliteSaver, UsageError, interrupt, task
+from flowfn._api.extras import how_to_install
 from flowfn.agents import (
     AgentState,
     InjectedStore,
@@ -378,4 +379,4 @@ def test_misuse(make, message):
 def test_the_import_names_the_extra():
     source = "import sys; sys.modules['langchain_core'] = None; import flowfn.agents"
     done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
-    assert "pip install '.[agents]'" in done.stderr
+    assert how_to_install("agents") in done.stderr

@@ -178,3 +178,15 @@ def test_an_unknown_option_is_told_all_the_known_ones():
         task(inlined=True)
     with pytest.raises(TypeError, match=r"no option workers=\. It has return_exceptions, shared,"):
         task(abs).map([1], workers=2)
+
+
+@pytest.mark.parametrize("address", ["host=h password=hunter2", "postgresql:/u:hunter2@h/d"])
+def test_a_mistyped_address_does_not_become_a_file(address):
+    with pytest.raises(UsageError, match="takes a file's path, or a URL") as refusal:
+        entrypoint(lambda: 1, checkpointer=address)
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_deleting_a_thread_checks_its_id():
+    with pytest.raises(UsageError, match="lone surrogate"):
+        InMemorySaver().delete_thread("a\udc80")

@@ -4,10 +4,11 @@ import os
 import signal
 import threading
 import time
+import warnings
 
 import pytest
 
-from flowfn import Worker, entrypoint, task
+from flowfn import InMemorySaver, Worker, entrypoint, task
 from flowfn._engine.scope import current_scope
 from tests.trials.processes import PATIENCE, Child, Log, open_saver, wait_until
 
@@ -131,3 +132,19 @@ def test_a_busy_worker_makes_room_for_a_suspect_and_then_shares_again(path, log)
 
 def run_suspect(parent, path, log):
     flow_on(path).thread("suspect").run(log, "kill once", "hang")
+
+
+def test_a_process_forked_under_a_worker_dies_of_sigterm():
+    @entrypoint(checkpointer=InMemorySaver())
+    def fork_and_terminate():
+        if not (child := os.fork()):
+            signal.raise_signal(signal.SIGTERM)
+            os._exit(0)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    thread = fork_and_terminate.thread("t")
+    thread.enqueue()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # It forks with threads running.
+        Worker(fork_and_terminate).run(until_idle=True)
+    assert thread.outcome().value == -signal.SIGTERM

@@ -99,6 +99,20 @@ def test_signed_runs_keep_their_checkpoints_in_a_target_without_runs(places):
         assert new.thread("newcomer").run(1).status == "paused"
 
 
+def test_old_checkpoint_ids_find_runs_that_the_copy_renumbered(places):
+    old, new = (entrypoint(lambda x: x, checkpointer=place) for place in places)
+    config = {"configurable": {"thread_id": "t"}}
+    for turn in range(3):
+        old.invoke(turn, config)
+        new.thread("resident").start(turn)
+    middle = list(old.get_state_history(config))[2].config
+    copy(*places)
+    assert new.get_state(middle).values == 1
+    assert new.get_state(middle).config != middle
+    assert [state.values for state in new.get_state_history(middle)] == [1]
+    assert len(list(new.get_state_history(config, before=middle))) == 3
+
+
 def test_the_later_tick_of_a_schedule_stays(places):
     old, new = (Database(to_checkpointer(place)._saver) for place in places)
 

@@ -121,7 +121,7 @@ def test_answers_are_converted(schema, answer, expected):
         (dict[str, int], {1: 1}, "a key of answer must be a string"),
         (dict[int, int], {"a": 1}, "a key of answer must be a string that matches"),
         (dict[int, int], {1.5: 1}, "a key of answer must be"),
-        (dt.date, "soon", "answer must be a valid date"),
+        (dt.date, "soon", "answer must be a valid date such as 2030-01-31"),
         (Annotated[int, pydantic.Field(gt=0)], 0, "answer must be more than 0"),
         (Line, {}, "answer.item is required"),
         (Line, Line(1), "answer.item must be a string"),

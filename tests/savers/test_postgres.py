@@ -23,6 +23,7 @@ from flowfn import (
     prune,
     task,
 )
+from flowfn._api.extras import how_to_install
 from tests.hosts.support import output_of
 from tests.savers import servers
 from tests.savers.servers import PASSWORD, PATIENCE, quoted
@@ -96,7 +97,7 @@ def test_without_psycopg_the_error_says_what_to_install(tmp_path):
         except flowfn.UsageError as error:
             print(error)
     """
-    assert 'pip install "psycopg[binary,pool]' in output_of(tmp_path, source)
+    assert how_to_install("postgres") in output_of(tmp_path, source)
 
 
 def test_the_applications_pool_is_left_as_it_was(postgres, schema):

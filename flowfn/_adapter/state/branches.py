@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from flowfn._adapter.command import answers_in, is_command
+from flowfn._adapter.request import Config
 from flowfn._adapter.state.checkpoints import (
     END,
     Checkpoint,
-    Config,
     Origin,
     Supplier,
     configurable,

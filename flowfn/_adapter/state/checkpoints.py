@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from flowfn._adapter.request import Config
 from flowfn._adapter.state.shapes import PregelTask
 from flowfn._api import outcomes
 from flowfn._api.operations import Operations
@@ -18,8 +19,6 @@ from flowfn._model.errors import UsageError
 from flowfn._model.outcome import Interrupt
 from flowfn._model.records import Result, Run, Status
 from flowfn._savers.tables import Tables
-
-Config = Mapping[str, Any]
 
 START, END = 0, 1
 """The positions of a flow's two checkpoints."""
@@ -57,8 +56,8 @@ def checkpoint_id(run: Run, position: int) -> str:
     return as_uuid(f"{run.id:010x}{position:08x}{run.uid[:14]}")
 
 
-def run_named_by(checkpoint_id: str) -> int | None:
-    return as_number(checkpoint_id) >> 88 if _ID.fullmatch(checkpoint_id) else None
+def is_checkpoint_id(text: str) -> bool:
+    return bool(_ID.fullmatch(text))
 
 
 def step_of(run: Run, position: int) -> int:
@@ -127,10 +126,21 @@ async def find(
     """The checkpoint with that id, or without one, the thread's newest."""
     if wanted is None:
         return (await supply(tables, operations, current))[-1]
-    run = await tables.run(run_named_by(wanted) or 0)
-    if run is None or run.thread != current.thread:
-        return None
-    return next((c for c in await supply(tables, operations, run) if c.id == wanted), None)
+    run, wanted = await locate(tables, current.thread, wanted)
+    found = [] if run is None else await supply(tables, operations, run)
+    return next((checkpoint for checkpoint in found if checkpoint.id == wanted), None)
+
+
+async def locate(tables: Tables, thread: str, wanted: str) -> tuple[Run | None, str]:
+    """A checkpoint's run, and its id here: a copy to this database may have renumbered the run."""
+    if not is_checkpoint_id(wanted):
+        return None, wanted
+    digits = wanted.replace("-", "")
+    number, position, uid = int(digits[:10], 16), int(digits[10:18], 16), digits[18:]
+    run = await tables.run(number)
+    if run is None or run.thread != thread or not run.uid.startswith(uid):
+        run = next((run for run in await tables.runs(thread) if run.uid.startswith(uid)), None)
+    return run, wanted if run is None else checkpoint_id(run, position)
 
 
 async def of_flow(tables: Tables, operations: Operations, run: Run) -> list[Checkpoint]:

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any, ParamSpec, TypeVar
 
+from flowfn._adapter.request import Config
 from flowfn._adapter.state.branches import update
 from flowfn._adapter.state.checkpoints import (
     END,
     Checkpoint,
-    Config,
     checkpoint_id,
     configurable,
+    is_checkpoint_id,
     of_flow,
-    run_named_by,
     wanted_checkpoint,
 )
 from flowfn._adapter.state.shapes import StateSnapshot
@@ -157,7 +157,7 @@ class StateMethods(BaseFlow[P, T, R]):
         if filter is not None and not isinstance(filter, Mapping):
             raise UsageError(f"filter= takes a dict such as {{'source': 'loop'}}, not {filter!r}.")
         bound = None if before is None else wanted_checkpoint(before)
-        if bound is not None and run_named_by(bound) is None:
+        if bound is not None and not is_checkpoint_id(bound):
             raise UsageError(f"before= takes a snapshot's config, and {bound!r} is no checkpoint.")
         if configurable(config).get("checkpoint_ns"):
             raise UsageError("An inner flow has no history of its own. See the thread's steps().")

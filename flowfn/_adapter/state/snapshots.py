@@ -13,9 +13,9 @@ from flowfn._adapter.state.checkpoints import (
     as_number,
     as_uuid,
     interrupts,
+    locate,
     metadata_of,
     origin_of,
-    run_named_by,
 )
 from flowfn._adapter.state.shapes import PregelTask, StateSnapshot
 from flowfn._api.operations import Operations
@@ -95,8 +95,12 @@ class Pages:
     async def _first(self, tables: Tables) -> list[Run]:
         address = self.operations.address
         current = runs.check_flow(address, await tables.current_run(address.thread))
-        named = await tables.run(run_named_by(self.only or self.before or "") or 0)
-        first = named if named is not None and named.thread == address.thread else current
+        named = None
+        if self.before is not None:
+            named, self.before = await locate(tables, address.thread, self.before)
+        if self.only is not None:
+            named, self.only = await locate(tables, address.thread, self.only)
+        first = named or current
         return [] if first is None else [first]
 
     def _wants(self, checkpoint: Checkpoint) -> bool:

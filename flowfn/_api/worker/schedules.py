@@ -13,11 +13,11 @@ from typing import Any
 
 from flowfn._api.checkpointers import Checkpointer
 from flowfn._api.flow import BaseFlow
-from flowfn._api.operations import to_thread_id
 from flowfn._engine import runs
 from flowfn._engine.runs import Address, NewRun
 from flowfn._model import clock
 from flowfn._model.errors import ThreadConflict, UsageError
+from flowfn._model.thread_ids import to_thread_id
 from flowfn._savers import due
 from flowfn._savers.tables import Tables
 

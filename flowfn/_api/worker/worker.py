@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -161,9 +162,18 @@ def _to_schedules(given: Iterable[Schedule]) -> list[Schedule]:
 
 @contextmanager
 def _handling_signals(handle: Callable[[], None]) -> Iterator[None]:
+    owner = os.getpid()
+
+    def on_signal(number: int, _: object) -> None:
+        if os.getpid() == owner:
+            handle()
+        elif number == signal.SIGTERM:  # A pool's forked process must die when it is told to.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
     with ExitStack() as restore:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGINT):
-                before = signal.signal(number, lambda *_: handle())
+                before = signal.signal(number, on_signal)
                 restore.callback(signal.signal, number, before or signal.SIG_DFL)
         yield
