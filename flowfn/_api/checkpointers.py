@@ -18,8 +18,9 @@ from flowfn._hosts.calling import awaiting, blocking
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
 from flowfn._model.thread_ids import to_thread_id
+from flowfn._savers.memory import SqliteMemory
 from flowfn._savers.saver import Saver
-from flowfn._savers.sqlite import SqliteFile, SqliteMemory
+from flowfn._savers.sqlite import SqliteFile
 
 if TYPE_CHECKING:
     import aiosqlite

@@ -27,10 +27,13 @@ def copy(source: CheckpointerLike, target: CheckpointerLike) -> Copied:
     old, new = to_checkpointer(source)._saver, to_checkpointer(target)._saver
     if old is new:
         raise UsageError("The source and the target are the same checkpointer.")
-    with copying.snapshot(old) as tables:
+
+    def write(tables: Tables) -> Copied:
         written = new.write(lambda into: _copy(tables, into), may_block=True)
         written.block()
         return written.result()
+
+    return copying.with_snapshot(old, write)
 
 
 async def _copy(source: Tables, target: Tables) -> Copied:

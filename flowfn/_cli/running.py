@@ -32,7 +32,7 @@ from flowfn._model.errors import (
 from flowfn._model.outcome import Interrupt, Outcome
 from flowfn._model.policies import OnMismatch
 from flowfn._model.thread_ids import to_thread_id
-from flowfn._savers.sqlite import SqliteMemory
+from flowfn._savers.memory import SqliteMemory
 
 _IN_MEMORY = (
     "The flow's checkpointer is in memory, so its runs end with this command. To keep them, give "

@@ -14,7 +14,8 @@ from flowfn._concurrency import forks
 
 Job = Callable[[], object]
 
-_NAP = 0.001
+# Each waking takes the GIL from the code that makes the offers, so naps grow while those are idle.
+_SHORTEST_NAP, _LONGEST_NAP = 0.001, 0.004
 _NAPS_BEFORE_SLEEP = 20
 _LONGEST_JOIN = 2.0
 
@@ -113,32 +114,35 @@ class _Shift:
             job = self.jobs.get()
 
     def _look_out(self, nudges: SimpleQueue[None]) -> None:
-        naps = 0
+        naps, nap = 0, _SHORTEST_NAP
         while not self.over:
             with self.lock:
-                due, self.offers = self.offers, []
-                naps = 0 if due else naps + 1
+                offers, self.offers, due = self.offers, [], []
+                naps = 0 if offers else naps + 1
                 self.napping = self.napping and naps < _NAPS_BEFORE_SLEEP
                 now = time.monotonic()
                 while self.timers and self.timers[0][0] <= now:
                     if job := heapq.heappop(self.timers)[2].job:
                         due.append(job)
-                pause = _NAP if self.napping else self.timers[0][0] - now if self.timers else 60
+                pause = None if self.napping else self.timers[0][0] - now if self.timers else 60
+            were_idle = bool(offers) and not any(list(map(_run, offers)))
+            nap = min(2 * nap, _LONGEST_NAP) if were_idle else _SHORTEST_NAP
             while due:
                 _run(due.pop(0))
-            job = None
+            job, offers = None, []
             try:
-                nudges.get(timeout=min(pause, 60))
+                nudges.get(timeout=nap if pause is None else min(pause, 60))
                 naps = 0
             except Empty:
                 pass
 
 
-def _run(job: Job) -> None:
+def _run(job: Job) -> object:
     try:
-        job()
+        return job()
     except BaseException:
         logging.getLogger("flowfn").exception("A background job failed.")
+        return None
 
 
 def _reset() -> None:
@@ -179,7 +183,10 @@ def submit(job: Job) -> None:
 
 
 def offer(job: Job) -> None:
-    """Run a quick job within a millisecond. Unlike `submit`, this seldom wakes a thread."""
+    """Run a quick job, which returns whether it found work, in a millisecond or a few.
+
+    Unlike `submit`, this seldom wakes a thread.
+    """
     _shift.offer(job)
 
 

@@ -236,7 +236,7 @@ async def _conclude(
     if run is None or run.token != lease.token:
         ours = await tables.run(lease.run.id)
         return await runs.snapshot(tables, ours) if ours and ours.status == "cancelled" else None
-    await batch.write(tables, run.id, lease.token)
+    await batch.write(run.id, lease.token, tables)
     if verdict.status == "paused" and await _publish(tables, run, verdict.asks):
         return await runs.take(tables, run, lease, {}, has_args=True)
     waits = [ask.wait for ask in verdict.asks]

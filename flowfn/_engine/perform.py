@@ -33,6 +33,7 @@ async def perform(step: Step, host: Host) -> None:
         _finish(step, host, ending)
     except BaseException as error:
         step.scope.attempt.abort(error)
+        step.set()  # A Ctrl-C may have come between its settling and its signal.
 
 
 async def _try(step: Step, host: Host) -> Ending:
@@ -119,14 +120,14 @@ def _finish(step: Step, host: Host, ending: Ending) -> None:
             return
         step.ending, step.state = ending, ENDED
         if recorded:
-            if not scope.closed:  # They came first, so they come first in the journal.
+            if scope.unrecorded_cancels and not scope.closed:  # The journal has them first too.
                 scope.record_cancels()
             kind = records.DONE if ending.error is None else records.FAILED
             step.seq = attempt.writer.add(step, kind, value, shown).seq
             if ending.error is not None:
                 once.keep_doubt(step)
         else:
-            step.seq = attempt.writer.skip()
+            step.seq = attempt.writer.next_seq()
         if not recorded or not attempt.writer.defer(step):
             attempt.release(step)
             return

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import threading
 from contextvars import ContextVar
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from flowfn._concurrency import crew, forks
@@ -51,35 +50,63 @@ class Scope:
     step: Step
     """Whose body this is. The attempt's top scope, which calls the flow, has none."""
 
-    # Most bodies call no step, so a scope begins with as little of its own as it can.
-    key = records.TOP
-    depth = 0
-    keeps_records = False
-    on_mismatch: OnMismatch | None = None  # The nearest flow's, as `resources` are.
-    calls = 0
-    loose_ends = 0  # Cancelled bodies and callbacks that must end before the scope does.
-    seconds_saved = 0.0  # How long the steps that it replayed took live.
-    paused = False  # It starts no new task, and its result is ignored.
-    abandoned = False  # It was cancelled, timed out or lost its attempt.
-    cut_short = False  # A pause made a task group cancel its other branches.
-    has_called = False
-    returned = False
-    closed = False
-    idle: Signal | None = None
-    gate: Gate | None = None
-    lane: Any = None  # The runner's queue for it.
-    _objects: Objects | None = None
-    _quiet: crew.Timer | None = None
-    _was_quiet = False
+    __slots__ = (
+        "_claims",
+        "_objects",
+        "_quiet",
+        "_was_quiet",
+        "abandoned",
+        "active",
+        "asks",
+        "attempt",
+        "calls",
+        "closed",
+        "cut_short",
+        "depth",
+        "gate",
+        "has_called",
+        "held",
+        "host",
+        "idle",
+        "keeps_records",
+        "key",
+        "lane",
+        "loose_ends",
+        "memo",
+        "on_mismatch",
+        "parked",
+        "paused",
+        "resources",
+        "returned",
+        "seconds_saved",
+        "setbacks",
+        "step",
+        "stop",
+        "thread",
+        "unrecorded_cancels",
+    )  # fmt: skip
 
     def __init__(self, attempt: Attempt, step: Step | None, host: Host) -> None:
         self.attempt = attempt
         self.host = host
-        self.resources: Any = attempt.settings.resources if step is None else step.scope.resources
-        if step is not None:
-            self.step, self.key, self.keeps_records = step, step.key, step.kept
-            self.depth, self.on_mismatch = step.scope.depth + 1, step.scope.on_mismatch
+        self.resources: Any  # The nearest flow's, as `on_mismatch` is.
+        self.on_mismatch: OnMismatch | None
+        self.depth: int
+        if step is None:
+            self.key, self.keeps_records, self.depth = records.TOP, False, 0
+            self.resources, self.on_mismatch = attempt.settings.resources, None
+        else:
+            outer, self.step = step.scope, step
+            self.key, self.keeps_records, self.depth = step.key, step.kept, outer.depth + 1
+            self.resources, self.on_mismatch = outer.resources, outer.on_mismatch
         self.thread: int | None = threading.get_ident()  # None once several threads have called.
+        self.calls = 0
+        self.loose_ends = 0  # Cancelled bodies and callbacks that must end before the scope does.
+        self.seconds_saved = 0.0  # How long the steps that it replayed took live.
+        self.paused = False  # It starts no new task, and its result is ignored.
+        self.abandoned = False  # It was cancelled, timed out or lost its attempt.
+        self.cut_short = False  # A pause made a task group cancel its other branches.
+        self.has_called = self.returned = self.closed = self._was_quiet = False
         self.active: dict[Step, None] = {}  # The steps that can advance.
         self.held: dict[Step, None] = {}
         self.parked: dict[Step, None] = {}  # The steps that have paused.
@@ -87,11 +114,21 @@ class Scope:
         self.asks: list[Ask] = []
         self.memo: dict[Any, Any] = {}  # For what the layers above must remember.
         self.stop = Signal()  # Set to cancel the body.
-        self._unrecorded_cancels: list[tuple[Step, float]] = []
+        self.idle: Signal | None = None
+        self.gate: Gate | None = None
+        self.lane: Any = None  # The runner's queue for it.
+        self._claims: Claims | None = None
+        self._objects: Objects | None = None
+        self._quiet: crew.Timer | None = None
+        self.unrecorded_cancels: list[tuple[Step, float]] = []
 
-    @cached_property
+    @property
     def claims(self) -> Claims:
-        return Claims(self.attempt, self.key)
+        """Most bodies call no step, so this and `objects` are made on demand."""
+        if self._claims is None:
+            with self.attempt.lock:
+                self._claims = self._claims or Claims(self.attempt, self.key)
+        return self._claims
 
     @property
     def objects(self) -> Objects:
@@ -113,12 +150,14 @@ class Scope:
         if batch is not None:
             step.batch, step.gated = batch, False
         with self.attempt.lock:
-            self.identify(step)
+            self.admit(step)
+            claims = self._claims or self.claims
+            claims.identify(step)
             if step.entry is not None:
                 replay.resume(step, step.entry)
             elif self.paused:
                 raise Pause
-            elif self.claims.unclaimed and self._must_hold(step):
+            elif claims.unclaimed and self._must_hold(step):
                 step.site = call_site()
                 self.held[step] = None
             else:
@@ -141,10 +180,6 @@ class Scope:
             step.call = spec.binder.call(args, kwargs, self.resolve)
         return step
 
-    def identify(self, step: Step) -> None:
-        self.admit(step)
-        self.claims.identify(step)
-
     def admit(self, step: Step) -> None:
         if self.closed or self.abandoned:
             if self.returned and not self.paused:
@@ -159,7 +194,7 @@ class Scope:
             self.thread = None
         if step.batch is None and (stand_in := feeding.get()) is not None:
             self.active.pop(stand_in, None)  # Its map now waits for this step, which may pause.
-        if self._unrecorded_cancels:
+        if self.unrecorded_cancels:
             self.record_cancels()
         if step.batch is None and step.spec.has_effects:
             self.calls += 1
@@ -246,7 +281,7 @@ class Scope:
                 return True
             if step.state is not HELD:
                 if step.state is not AWAITING_CANCEL:
-                    self._unrecorded_cancels.append((step, clock.current.now()))
+                    self.unrecorded_cancels.append((step, clock.current.now()))
                 else:
                     self.setbacks.append(step)
                 step.seen_at = self.calls
@@ -257,10 +292,10 @@ class Scope:
 
     def record_cancels(self) -> None:
         """The scope goes on, so no failure or shutdown was behind its cancellations."""
-        for step, at in self._unrecorded_cancels:
+        for step, at in self.unrecorded_cancels:
             self.attempt.record_cancel(step, at)
             self.setbacks.append(step)
-        self._unrecorded_cancels.clear()
+        self.unrecorded_cancels.clear()
 
     def drop(self, step: Step) -> None:
         """Stop caring about a step, and record nothing of it."""

@@ -174,7 +174,8 @@ def _reply(
     step = scope.prepare(spec, (identity,), {})
     step.site = call_site()
     with attempt.lock:
-        scope.identify(step)
+        scope.admit(step)
+        scope.claims.identify(step)
         record = step.entry.end if step.entry else None
         if record is None:
             if step.entry is None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+from functools import partial
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from flowfn._concurrency import crew
@@ -11,13 +13,15 @@ from flowfn._engine.step import Step
 from flowfn._model import clock, records
 from flowfn._model.records import Record
 from flowfn._savers.saver import Transaction
-from flowfn._savers.tables import Tables, fits_one_statement
+from flowfn._savers.tables import Tables
 
 if TYPE_CHECKING:
     from flowfn._engine.attempt import Attempt
 
 # Half of the 50 ms that durability="async" promises. The commit gets the other half.
 _BACKGROUND_DELAY = 0.025
+
+_as_record = partial(tuple.__new__, Record)  # Three times as fast as calling the class.
 
 
 class Batch:
@@ -28,7 +32,7 @@ class Batch:
         self.effects: list[Transaction[None]] = []  # What must be committed with them.
         self.waiting: list[Step | Signal] = []  # What is released once they are.
 
-    async def write(self, tables: Tables, run: int, token: str) -> bool:
+    async def write(self, run: int, token: str, tables: Tables) -> bool:
         """False if the lease is lost."""
         if not await tables.append(run, token, self.records):
             return False
@@ -45,23 +49,19 @@ class Writer:
 
     def __init__(self, attempt: Attempt, last_seq: int) -> None:
         self._attempt = attempt
-        self._seq = last_seq
+        self.next_seq = count(last_seq + 1).__next__
         self._durability = attempt.settings.durability if attempt.stores else None
         self._unwritten_starts: dict[bytes, Step] = {}
         self._batch = Batch()
-        self._in_flight = False
+        self._in_flight: Batch | None = None
         self._wanted = False
         self._sealed = False
         self._timer: crew.Timer | None = None
         self.broken = False
 
-    def skip(self) -> int:
-        self._seq += 1
-        return self._seq
-
     def begin(self, step: Step) -> None:
         """A start goes into the next commit, unless the step's end gets there too."""
-        step.began = self.skip()
+        step.began = self.next_seq()
         if self._durability is not None:
             self._unwritten_starts[step.key] = step
         if step.scope.keeps_records:
@@ -75,7 +75,7 @@ class Writer:
         preview: str | None = None,
         at: float | None = None,
     ) -> Record:
-        seq, took = self.skip(), (at or clock.current.now()) - step.started
+        seq, took = self.next_seq(), (at or clock.current.now()) - step.started
         ends = kind in (records.DONE, records.FAILED)
         if ends and self._unwritten_starts.pop(step.key, None) is not None:
             record = self._first(step, seq, kind, value, preview, took)
@@ -97,7 +97,7 @@ class Writer:
     def remark(self, kind: int, step: bytes, scope: bytes, detail: dict[str, Any]) -> None:
         """Add a record that no running step stands behind."""
         text = json.dumps(detail) if detail else None
-        record = Record(self.skip(), kind, step, scope, clock.current.now(), detail=text)
+        record = Record(self.next_seq(), kind, step, scope, clock.current.now(), detail=text)
         self._attempt.journal.apply(record)
         self._queue(record)
 
@@ -125,27 +125,30 @@ class Writer:
         return signal
 
     def flush(self, *, may_block: bool = False) -> None:
-        lease = self._attempt.lease
-        with self._attempt.lock:
-            self._wanted = self._in_flight
-            if self._in_flight:
-                return
-            if self._sealed:
-                self._release(self._batch)
-                return
-            batch = self.take()
-            if lease is None or self.broken or not (batch.records or batch.effects):
-                self._release(batch)
-                return
-            self._in_flight = True
-        run, token = lease.run.id, lease.token
-        atomic = not batch.effects and fits_one_statement(batch.records)
-        lease.saver.write(
-            lambda tables: batch.write(tables, run, token),
-            may_block=may_block,
-            atomic=atomic,
-            then=lambda written: self._committed(batch, written),
-        )
+        lease, batch = self._attempt.lease, None
+        try:
+            with self._attempt.lock:
+                self._wanted = self._in_flight is not None
+                if self._wanted:
+                    return
+                if self._sealed:
+                    self._release(self._batch)
+                    return
+                batch = self.take()
+                if lease is None or self.broken or not (batch.records or batch.effects):
+                    self._release(batch)
+                    return
+                self._in_flight = batch
+            run, token, then = lease.run.id, lease.token, partial(self._committed, batch)
+            if batch.effects:
+                lease.saver.write(partial(batch.write, run, token), may_block=may_block, then=then)
+            else:
+                lease.saver.append(run, token, batch.records, then, may_block=may_block)
+        except BaseException as error:  # After a Ctrl-C, the saver may or may not have the batch.
+            cut_short: Pending[bool] = Pending()
+            cut_short.error = error
+            self._committed(batch or Batch(), cut_short)
+            raise
 
     def take(self) -> Batch:
         batch, self._batch = self._batch, Batch()
@@ -166,12 +169,13 @@ class Writer:
     def _committed(self, batch: Batch, written: Pending[bool]) -> None:
         attempt = self._attempt
         with attempt.lock:
-            self._in_flight = False
+            if self._in_flight is batch:
+                self._in_flight = None
             if written.error is not None or not written.value:
                 self.broken = True  # Later records must not be stored without these.
                 attempt.abort(written.error or attempt.lost_lease())
             self._release(batch)
-            again = self._wanted
+            again = self._wanted and self._in_flight is None
         if again:
             self.flush()
 
@@ -193,7 +197,7 @@ class Writer:
     ) -> Record:
         call = step.call.digest + step.call.hints if step.call else b""
         detail = json.dumps(step.detail) if step.detail else None
-        return Record(
+        return _as_record((
             seq, kind, step.key, step.scope.key, step.started, step.spec.name, call, step.preview,
             step.began, step.batch, value, preview, took, step.tries or None, detail,
-        )  # fmt: skip
+        ))  # fmt: skip

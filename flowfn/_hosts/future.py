@@ -43,12 +43,12 @@ class Future(_Base[T]):
     _condition: Any = threading.RLock()
     _asyncio_future_blocking = False
     _cancel_message: Any = None
-    _gave_up = False
     _signal: Signal | None = None
     _published = PENDING
 
     def __init__(self, step: Step) -> None:
         self._step = step
+        self._gave_up = False
 
     def result(self, timeout: float | None = None) -> T:
         value: T

@@ -47,6 +47,13 @@ class _Lane:
             queue.popleft()
         return bool(queue)
 
+    def give_up(self, step: Step) -> bool:
+        """Let go of a step that is in the queue, if it is the next."""
+        is_next = self.queue[0][0] is step or (self.has_work() and self.queue[0][0] is step)
+        if is_next:
+            self.queue.popleft()
+        return is_next
+
 
 class Runner:
     def __init__(self, attempt: Attempt) -> None:
@@ -141,11 +148,9 @@ class Runner:
         with self._lock:
             lane = step.scope.lane if step.place is _IN_LANE else None
             # Only in its turn: a step may wait for an earlier one, which must have begun by then.
-            is_next = lane is not None and lane.has_work() and lane.queue[0][0] is step
-            if lane is not None and (past_limit or (is_next and self._has_room(lane))):
+            if lane is not None and (past_limit or (self._has_room(lane) and lane.give_up(step))):
                 self._count(lane, 1)
                 step.place = here
-                lane.has_work()
             elif step.place is _FOR_WAITER:
                 step.place = here
             else:
@@ -168,16 +173,18 @@ class Runner:
             self._count(lane, -1)
             if lane.queue:
                 self._summon(lane)
-            self._feed_starved()
+            if self._starved:
+                self._feed_starved()
 
     def _feed_starved(self) -> None:
         if self._starved and self._running < self._limit:
             self._summon(self._starved.popitem()[0])
 
-    def _summon_later(self, lane: _Lane) -> None:
+    def _summon_later(self, lane: _Lane) -> bool:
         with self._lock:
             lane.is_summoning = False
             self._summon(lane)
+            return lane.has_work()
 
     def _summon(self, lane: _Lane) -> None:
         """Call one more thread. It calls the next, if there is more to do by then."""

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import suppress
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from flowfn._concurrency.signal import run_now
 from flowfn._model.errors import StorageError
 from flowfn._model.records import Run
 from flowfn._savers import store_items
 from flowfn._savers.saver import Saver
 from flowfn._savers.schema import column_types
 from flowfn._savers.tables import Tables, _marks, _span
+
+T = TypeVar("T")
 
 _ROWS_PER_PAGE = 200
 _BYTES_PER_PAGE = 8 * 2**20
@@ -65,19 +66,21 @@ class _Source:
         raise AssertionError("A copy leaves its source as it is.")
 
 
-@contextmanager
-def snapshot(saver: Saver) -> Iterator[Tables]:
+def with_snapshot(saver: Saver, work: Callable[[Tables], T]) -> T:
     """A reading transaction that, unlike `Saver.read`, is never run again."""
+
+    async def read(tables: Tables) -> T:
+        await tables.change(saver.begin_read)
+        source = _Source(saver, tables)
+        try:
+            return work(Tables(source))
+        finally:
+            source.is_open = False
+            with suppress(saver.faults):
+                await tables.change("ROLLBACK")
+
     try:
-        with saver.connect(writing=False) as tables:
-            run_now(tables.change(saver.begin_read))
-            source = _Source(saver, tables)
-            try:
-                yield Tables(source)
-            finally:
-                source.is_open = False
-                with suppress(saver.faults):
-                    run_now(tables.change("ROLLBACK"))
+        return saver.use(read, writing=False)
     except saver.faults as fault:
         raise saver.explain(fault, "read") from fault
 

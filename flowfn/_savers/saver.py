@@ -7,18 +7,23 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
+from operator import methodcaller
 from typing import Any, ClassVar, TypeVar
 
 from flowfn._concurrency import crew
 from flowfn._concurrency.forks import ForkAware
-from flowfn._concurrency.signal import Pending, run_now
+from flowfn._concurrency.signal import Pending
 from flowfn._model.errors import StorageError
-from flowfn._savers.tables import Tables
+from flowfn._model.records import Record
+from flowfn._savers.tables import Tables, fits_one_statement
 
 T = TypeVar("T")
 
 Transaction = Callable[[Tables], Coroutine[Any, Any, T]]
 """It is run again if a fault undoes it, so it changes nothing outside the database."""
+
+Appended = Callable[[Pending[bool]], object]
 
 _FIRST_RETRY = 0.002
 _LAST_RETRY = 0.25
@@ -27,8 +32,12 @@ _LAST_RETRY = 0.25
 class _Write(Pending[T]):
     __slots__ = ("atomic", "transaction")
 
-    def __init__(self, transaction: Transaction[T], atomic: bool) -> None:
-        super().__init__()
+    def __init__(
+        self, transaction: Transaction[T], atomic: bool, then: Callable[[Any], object] | None
+    ) -> None:
+        # Every step makes one, so this does its bases' work without calling them.
+        self.is_set, self.error = False, None
+        self._callbacks = [] if then is None else [partial(then, self)]
         self.transaction = transaction
         self.atomic = atomic
 
@@ -46,16 +55,19 @@ class Saver(ABC, ForkAware):
         self._patience = patience
         self._lock = threading.Lock()
         self._queue: list[_Write[Any]] = []
-        self._committing = False
+        self._leader: _Write[Any] | None = None  # Its caller sees to it that the queue commits.
         super().__init__()
 
     def after_fork(self, *, in_child: bool) -> None:
         if in_child:  # The queue is the parent's to commit.
-            self._lock, self._queue, self._committing = threading.Lock(), [], False
+            self._lock, self._queue, self._leader = threading.Lock(), [], None
 
     @abstractmethod
-    def connect(self, *, writing: bool) -> AbstractContextManager[Tables]:
-        """Lend a blocking connection that is in no transaction."""
+    def use(self, work: Transaction[T], *, writing: bool) -> T:
+        """Run `work` on a blocking connection that is in no transaction.
+
+        A context manager in its place would keep its lock if a Ctrl-C came in `__exit__`.
+        """
 
     @abstractmethod
     def is_transient(self, fault: Exception) -> bool: ...
@@ -84,8 +96,7 @@ class Saver(ABC, ForkAware):
         pending: Pending[T] = Pending()
 
         def attempt() -> T:
-            with self.connect(writing=False) as tables:
-                return run_now(self._within(tables, self.begin_read, transaction(tables)))
+            return self.use(partial(self._within, self.begin_read, transaction), writing=False)
 
         def work() -> None:
             try:
@@ -113,30 +124,34 @@ class Saver(ABC, ForkAware):
         A caller that may block, and finds nobody committing, commits the queue itself: a chain of
         steps then pays for no thread switch.
         """
-        write = _Write(transaction, atomic)
-        if then is not None:
-            write.on_set(lambda: then(write))
-        with self._lock:
-            self._queue.append(write)
-            if self._committing:
-                return write
-            self._committing = True
+        write = _Write(transaction, atomic, then)
         try:
-            if may_block or self.never_blocks:
+            with self._lock:
+                self._queue.append(write)
+                self._leader = self._leader or write
+            if self._leader is write and (may_block or self.never_blocks):
                 self._commit_queue()
+                self._has_more()
         finally:
-            if self._has_more():
+            if self._leader is write:
                 crew.submit(self._commit_all)
         return write
 
+    def append(
+        self, run: int, token: str, records: list[Record], then: Appended, *, may_block: bool
+    ) -> None:
+        """`write` for `Tables.append` alone, which is what nearly every step asks."""
+        transaction = methodcaller("append", run, token, records)
+        self.write(transaction, may_block=may_block, atomic=fits_one_statement(records), then=then)
+
     def _has_more(self) -> bool:
         with self._lock:
-            self._committing = bool(self._queue)
-            return self._committing
+            if not self._queue:
+                self._leader = None
+            return bool(self._queue)
 
     def _commit_all(self) -> None:
         try:
-            self._commit_queue()
             while self._has_more():
                 self._commit_queue()
         except BaseException:
@@ -148,7 +163,7 @@ class Saver(ABC, ForkAware):
         # Writes leave the queue last, so that another thread takes over after a Ctrl-C.
         batch = self._queue[:]
         try:
-            self._with_retries(lambda: self._commit(batch), "written")
+            self._with_retries(partial(self._commit, batch), "written")
         except Exception as error:
             for write in batch:
                 write.error = error
@@ -158,11 +173,13 @@ class Saver(ABC, ForkAware):
         try:
             for write in batch:
                 write.set()
+        except BaseException:
+            for write in batch:
+                write.set()
+            raise
         finally:
             with self._lock:
                 del self._queue[: len(batch)]
-            for write in batch:
-                write.set()
 
     def _give_up_on_doubtful(self, batch: list[_Write[Any]]) -> None:
         """One that ran to its end may be committed, and only an atomic one is safe to repeat."""
@@ -178,8 +195,7 @@ class Saver(ABC, ForkAware):
 
     def _commit(self, batch: list[_Write[Any]]) -> None:
         if len(batch) == 1 and batch[0].atomic:
-            with self.connect(writing=True) as tables:
-                batch[0].value = run_now(batch[0].transaction(tables))
+            batch[0].value = self.use(batch[0].transaction, writing=True)
             return
         reached_commit = False
 
@@ -189,8 +205,7 @@ class Saver(ABC, ForkAware):
             reached_commit = True
 
         try:
-            with self.connect(writing=True) as tables:
-                run_now(self._within(tables, self.begin_write(), work(tables)))
+            self.use(partial(self._within, self.begin_write(), work), writing=True)
         except self.faults:
             if not (reached_commit and self.was_committed()):
                 raise
@@ -232,13 +247,12 @@ class Saver(ABC, ForkAware):
             "safe. Once the cause is gone, run or resume the thread again."
         )
 
-    async def _within(self, tables: Tables, begin: str, work: Coroutine[Any, Any, T]) -> T:
+    async def _within(self, begin: str, work: Transaction[T], tables: Tables) -> T:
         try:
             await tables.change(begin)
-            value = await work
+            value = await work(tables)
             await tables.change("COMMIT")
         except BaseException:
-            work.close()
             with suppress(Exception):  # The fault may have ended the transaction already.
                 await tables.change("ROLLBACK")
             raise

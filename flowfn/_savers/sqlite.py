@@ -1,4 +1,4 @@
-"""The SQLite driver, for a file and for memory."""
+"""The SQLite driver."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import sqlite3
 import threading
 import weakref
 from collections.abc import Callable, Coroutine
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from flowfn._concurrency.forks import ForkAware
@@ -49,59 +49,54 @@ class _Connection:
         return self._execute(sql, parameters).rowcount
 
 
-class _Slot(AbstractContextManager[Tables], ForkAware):
+class Slot(ForkAware):
     """A connection that opens on demand, and that one thread uses at a time."""
 
     def __init__(self, open_raw: Callable[[], sqlite3.Connection], *, is_file: bool = True) -> None:
         self._open_raw = open_raw
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._is_file = is_file
         self._open: tuple[sqlite3.Connection, Tables] | None = None
         super().__init__()
 
-    def __enter__(self) -> Tables:
-        self._lock.acquire()
-        try:
-            if self._open is None:
-                raw = self._open_raw()
-                self._open = raw, Tables(_Connection(raw))
-            if self._open[0].in_transaction:  # A Ctrl-C cut a rollback short.
-                self._open[0].rollback()
-            return self._open[1]
-        except BaseException:
-            self._lock.release()
-            raise
-
-    def __exit__(self, *_: object) -> None:
-        self._lock.release()
+    def ready(self) -> Tables:
+        """The caller holds `lock`."""
+        if self._open is None:
+            raw = self._open_raw()
+            self._open = raw, Tables(_Connection(raw))
+        if self._open[0].in_transaction:  # A Ctrl-C cut a rollback short.
+            self._open[0].rollback()
+        return self._open[1]
 
     def close(self) -> None:
-        with self._lock:
+        with self.lock:
             if self._open is not None:
                 self._open[0].close()
             self._open = None
 
     def before_fork(self) -> None:
         # A child would inherit SQLite's belief that it holds the file's locks, but not the locks.
-        self._lock.acquire()
+        self.lock.acquire()
         if self._is_file:
             self.close()
 
     def after_fork(self, *, in_child: bool) -> None:
-        self._lock.release()
+        self.lock.release()
 
 
-class _Sqlite(Saver):
+class Sqlite(Saver):
     faults = sqlite3.Error
 
-    def __init__(self, description: str, patience: float, writer: _Slot, reader: _Slot) -> None:
+    def __init__(self, description: str, patience: float, writer: Slot, reader: Slot) -> None:
         super().__init__(description, patience)
         self._writer, self._reader = writer, reader
         weakref.finalize(self, reader.close)
         weakref.finalize(self, writer.close)
 
-    def connect(self, *, writing: bool) -> _Slot:
-        return self._writer if writing else self._reader
+    def use(self, work: Transaction[T], *, writing: bool) -> T:
+        slot = self._writer if writing else self._reader
+        with slot.lock:
+            return run_now(work(slot.ready()))
 
     def begin_write(self) -> str:
         return "BEGIN IMMEDIATE"
@@ -110,28 +105,16 @@ class _Sqlite(Saver):
         return isinstance(fault, sqlite3.OperationalError) and "lock" in str(fault)
 
 
-class SqliteMemory(_Sqlite):
-    never_blocks = True
-
-    def __init__(self) -> None:
-        description = "The in-memory checkpointer"
-        slot = _Slot(lambda: _open(":memory:", description, fsync=False), is_file=False)
-        super().__init__(description, 0, slot, slot)
-
-    def close(self) -> None:
-        """The connection is the data, so it stays."""
-
-
-class SqliteFile(_Sqlite):
+class SqliteFile(Sqlite):
     def __init__(self, path: str, *, fsync: bool, patience: float) -> None:
         self.path = path
         description = f"The checkpointer {path!r}"
 
         def open_file() -> sqlite3.Connection:
             _check_path(path, description)
-            return _open(path, description, fsync=fsync)
+            return open_database(path, description, fsync=fsync)
 
-        super().__init__(description, patience, _Slot(open_file), _Slot(open_file))
+        super().__init__(description, patience, Slot(open_file), Slot(open_file))
 
     def close(self) -> None:
         self._reader.close()
@@ -182,7 +165,7 @@ def _no_database(description: str) -> StorageError:
 _creating = threading.Lock()
 
 
-def _open(path: str, description: str, *, fsync: bool) -> sqlite3.Connection:
+def open_database(path: str, description: str, *, fsync: bool) -> sqlite3.Connection:
     if sqlite3.sqlite_version_info < (3, 35):
         raise StorageError(f"flowfn needs SQLite 3.35 or later, not {sqlite3.sqlite_version}.")
     raw = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from functools import cache
-from operator import attrgetter
+from operator import attrgetter, countOf
 from typing import Any, TypeVar
 
 from flowfn._model.errors import LimitExceeded
@@ -45,6 +45,10 @@ _UPDATE_RUN = f"UPDATE flowfn_runs SET {' = ?, '.join(_RUN_STATE)} = ?, labels =
 _WAIT_FIELDS = [field.name for field in fields(Wait)]
 _wait_values = attrgetter(*_WAIT_FIELDS)
 _RECORD_COLUMNS = ", ".join(Record._fields[1:])
+# Binding a parameter is much of what an append costs, so it leaves out what no record has.
+_USUAL_FIELDS = "kind step scope call at name args began value preview took".split()  # noqa: SIM905
+_RARE_FIELDS = ["batch", "tries", "detail"]
+_rare_values, _NONE_RARE = attrgetter(*_RARE_FIELDS), (None, None, None)
 
 
 def _marks(count: int) -> str:
@@ -70,15 +74,32 @@ def _span(run: int) -> tuple[int, int]:
     return run << _SEQ_BITS, ((run + 1) << _SEQ_BITS) - 1
 
 
+def _to_bind(run: int, records: Sequence[Record], has_rare: bool) -> list[Any]:
+    values: list[Any] = []
+    for row in records:
+        seq, kind, step, scope, at, name, call, args, began, _, value, preview, took, _, _ = row
+        if seq >> _SEQ_BITS:
+            raise LimitExceeded("The run's journal is full. Use continue_as_new().")
+        # sqlite3 looks in vain for an adapter for bytes and for None, but not for a bytearray.
+        values += (
+            run << _SEQ_BITS | seq, kind, bytearray(step), bytearray(scope),
+            call and bytearray(call), at, name, args, began, value, preview, took,
+        )  # fmt: skip
+        if has_rare:
+            values += _rare_values(row)
+    return values
+
+
 @cache
-def _append_sql(dialect: Dialect, count: int) -> str:
+def _append_sql(dialect: Dialect, count: int, has_rare: bool) -> str:
     """It locks the run's row until the commit, so a takeover sees these records or bars them."""
-    types = column_types("flowfn_journal")
-    first = ["?", *(dialect.typed.format(types[name]) for name in Record._fields[1:])]
+    types, names = column_types("flowfn_journal"), _USUAL_FIELDS + _RARE_FIELDS * has_rare
+    first = ["?", *(dialect.typed.format(types[name]) for name in names)]
     rows = f"({', '.join(first)})".format_map(vars(dialect))
     rows += f", ({_marks(len(first))})" * (count - 1)
     return (
-        f"INSERT INTO flowfn_journal (place, {_RECORD_COLUMNS}) SELECT * FROM (VALUES {rows}) AS r "
+        f"INSERT INTO flowfn_journal (place, {', '.join(names)}) "
+        f"SELECT * FROM (VALUES {rows}) AS r "
         f"WHERE EXISTS (SELECT 1 FROM flowfn_runs WHERE id = ? AND token = ? {dialect.for_share}) "
         "ON CONFLICT DO NOTHING"
     )
@@ -232,16 +253,12 @@ class Tables(ResultsTable):
 
     async def append(self, run: int, token: str, records: Sequence[Record]) -> bool:
         """Add records if `token` still holds the run, and say so. Doing it twice is harmless."""
-        base = run << _SEQ_BITS
-        for chunk in _chunks(records, _ROWS_PER_INSERT):
-            values: list[Any] = []
-            for record in chunk:
-                if record.seq >> _SEQ_BITS:
-                    raise LimitExceeded("The run's journal is full. Use continue_as_new().")
-                values += record
-                values[-len(record)] += base
+        for start in range(0, len(records), _ROWS_PER_INSERT):
+            chunk = records[start : start + _ROWS_PER_INSERT]
+            has_rare = countOf(map(_rare_values, chunk), _NONE_RARE) < len(chunk)
+            values = _to_bind(run, chunk, has_rare)
             values += run, token
-            added = await self.change(_append_sql(self.dialect, len(chunk)), values)
+            added = await self.change(_append_sql(self.dialect, len(chunk), has_rare), values)
             if added != len(chunk) and not await self.holds(run, token):
                 return False
         return True

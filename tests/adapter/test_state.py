@@ -14,7 +14,7 @@ from flowfn import (
     interrupt,
     task,
 )
-from flowfn._savers import sqlite
+from flowfn._savers import memory
 from tests.trials.chat_size import make_chat, text
 
 THREAD = {"configurable": {"thread_id": "t"}}
@@ -175,7 +175,7 @@ def test_misuse(add):
 
 
 def test_reading_takes_no_more_work_as_a_thread_grows(monkeypatch):
-    opened, open_raw = [], sqlite._open
+    opened, open_raw = [], memory.open_database
     monkeypatch.setattr(
         sqlite, "_open", lambda *a, **k: opened.append(open_raw(*a, **k)) or opened[-1]
     )

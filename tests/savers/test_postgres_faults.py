@@ -19,6 +19,7 @@ from flowfn import (
     task,
 )
 from flowfn._concurrency.signal import run_now
+from flowfn._savers.tables import Tables
 from tests.savers import servers
 from tests.savers.proxy import Proxy
 from tests.savers.servers import PATIENCE
@@ -110,7 +111,8 @@ def two(postgres_url):
 
 @contextmanager
 def uncommitted(db):
-    with db.saver.connect(writing=True) as tables:
+    with db.saver._connections.lend(writing=True) as session:
+        tables = Tables(session)
         run_now(tables.change("BEGIN"))
         yield tables
         run_now(tables.change("COMMIT"))

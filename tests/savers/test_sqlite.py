@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from flowfn import SqliteSaver, StorageError, entrypoint
+from flowfn import InMemorySaver, SqliteSaver, StorageError, entrypoint, task
 from tests.hosts.support import LOOPS, call
 
 
@@ -97,3 +97,22 @@ def test_a_database_that_stays_locked_is_an_error_that_passes(path):
         with pytest.raises(StorageError, match="locked"):
             run(path, timeout=0)
     assert run(path) == 1
+
+
+def test_in_memory_a_reader_and_a_cancel_find_every_step_recorded():
+    seen, ran = [], []
+
+    @task
+    def step(number):
+        ran.append(number)
+        if number in (3, 6):
+            seen.append([each.status for each in thread.steps()].count("done"))
+        if number == 8:
+            thread.cancel()
+
+    thread = entrypoint(
+        lambda: [step(number).result() for number in range(12)], checkpointer=InMemorySaver()
+    ).thread("t")
+    assert thread.run().status == "cancelled"
+    assert (seen, ran) == ([3, 6], list(range(9)))
+    assert [each.status for each in thread.steps()].count("done") == 8

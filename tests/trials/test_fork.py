@@ -89,7 +89,7 @@ def test_a_fork_while_another_thread_is_committing(flow, saver, path):
     with Child(hold_write_lock, path) as locker:
         locker.receive()
         writer.start()
-        wait_until(lambda: saver._saver._committing, "the thread waits for the lock")
+        wait_until(lambda: saver._saver._leader, "the thread waits for the lock")
         with fork(serve, flow) as child:
             locker.send()
             writer.join()

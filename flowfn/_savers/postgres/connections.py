@@ -6,7 +6,7 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 import psycopg
@@ -108,14 +108,14 @@ class OwnConnections(Connections):
 
     def _reset(self) -> None:
         self._idle: list[Session] = []
-        self._writer, self._readers = threading.Lock(), threading.Semaphore(READERS)
+        self._readers = threading.Semaphore(READERS)
 
     def address(self) -> Address:
         return self._address
 
     @contextmanager
     def lend(self, *, writing: bool) -> Iterator[Session]:
-        with self._writer if writing else self._readers:
+        with nullcontext() if writing else self._readers:  # A saver has one writer at a time.
             if (session := self._take_idle()) is None:
                 session = Session(self.open(), self.schema)
                 session.is_new = True

@@ -10,8 +10,10 @@ from __future__ import annotations
 import os
 import re
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import TypeVar
 
 import psycopg
 
@@ -21,9 +23,11 @@ from flowfn._savers.postgres.address import ConnectFailed
 from flowfn._savers.postgres.connections import Connections, Session
 from flowfn._savers.postgres.dialect import identifier
 from flowfn._savers.postgres.listener import is_direct, listening
-from flowfn._savers.saver import Saver
+from flowfn._savers.saver import Saver, Transaction
 from flowfn._savers.schema import create_tables, has_tables
 from flowfn._savers.tables import Tables
+
+T = TypeVar("T")
 
 SHORTEST_STALL = 2.0
 _LONGEST_SETTING_MS = 2**31 - 1
@@ -73,8 +77,7 @@ class Postgres(Saver):
         if in_child:
             self._name = os.urandom(12).hex()
 
-    @contextmanager
-    def connect(self, *, writing: bool) -> Iterator[Tables]:
+    def use(self, work: Transaction[T], *, writing: bool) -> T:
         with self._connections.lend(writing=writing) as session:
             self._has_connected = True
             if not self._is_ready:
@@ -83,7 +86,7 @@ class Postgres(Saver):
             if session.is_new and self._is_direct:  # For an append, which has no BEGIN to set it.
                 run_now(session.change(f"SET {self._lock_timeout}"))
             session.is_new = False
-            yield Tables(session)
+            return run_now(work(Tables(session)))
 
     def close(self) -> None:
         self._connections.close()
@@ -119,8 +122,7 @@ class Postgres(Saver):
             return bool(await tables.rows(query) == [(self._number,)])
 
         def attempt() -> bool:
-            with self.connect(writing=True) as tables:
-                return run_now(self._within(tables, self._begin, ask(tables)))
+            return self.use(partial(self._within, self._begin, ask), writing=True)
 
         try:
             return self._with_retries(attempt, "reached")
@@ -148,7 +150,7 @@ class Postgres(Saver):
             )
         self._is_direct = is_direct(session.raw)
         if not await has_tables(session, self.description):
-            await self._within(Tables(session), self._begin, self._create(session))
+            await self._within(self._begin, lambda _: self._create(session), Tables(session))
         self._is_ready = True
 
     async def _create(self, session: Session) -> None:

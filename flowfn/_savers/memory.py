@@ -1,0 +1,61 @@
+"""SQLite in memory. With no disk to reach, records wait in a backlog until anyone could tell."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+from flowfn._concurrency.signal import Pending, run_now
+from flowfn._model.records import Record
+from flowfn._savers.saver import Appended, Transaction
+from flowfn._savers.sqlite import Slot, Sqlite, open_database
+
+T = TypeVar("T")
+
+# SQLite may refuse a huge value, and the step that made it must be the one to hear of that.
+_LARGEST_IN_BACKLOG = 2**16
+
+_HELD: Pending[bool] = Pending()
+_HELD.value = _HELD.is_set = True
+
+
+class SqliteMemory(Sqlite):
+    never_blocks = True
+
+    def __init__(self) -> None:
+        description = "The in-memory checkpointer"
+        slot = Slot(lambda: open_database(":memory:", description, fsync=False), is_file=False)
+        super().__init__(description, 0, slot, slot)
+        self._backlogs: dict[tuple[int, str], list[Record]] = {}
+        """For each run and token whose lease has been seen to hold since the last transaction."""
+
+    def close(self) -> None:
+        """The connection is the data, so it stays."""
+
+    def use(self, work: Transaction[T], *, writing: bool) -> T:
+        with self._writer.lock:
+            tables = self._writer.ready()
+            for (run, token), records in self._backlogs.items():
+                run_now(tables.append(run, token, records))
+            self._backlogs.clear()
+            return run_now(work(tables))
+
+    def append(
+        self, run: int, token: str, records: list[Record], then: Appended, *, may_block: bool
+    ) -> None:
+        if self._put_off(run, token, records):
+            then(_HELD)
+        else:
+            super().append(run, token, records, then, may_block=may_block)
+
+    def _put_off(self, run: int, token: str, records: list[Record]) -> bool:
+        for record in records:
+            if len(record.value or b"") > _LARGEST_IN_BACKLOG:
+                return False
+        with self._writer.lock:
+            backlog = self._backlogs.get((run, token))
+            if backlog is None:
+                if not run_now(self._writer.ready().holds(run, token)):
+                    return False
+                backlog = self._backlogs[run, token] = []
+            backlog += records
+        return True

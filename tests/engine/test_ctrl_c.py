@@ -1,0 +1,62 @@
+"""A Ctrl-C may come at any moment of a step, in flowfn's own code too."""
+
+import gc
+import itertools
+import sys
+
+import pytest
+
+from flowfn import SqliteSaver, entrypoint, task
+
+
+class CtrlC:
+    """Raises where Python looks for signals: as a function begins, and after a built-in one."""
+
+    def __init__(self, moment):
+        self.left, self.place = moment, None
+
+    def __call__(self, frame, event, _):
+        if event in ("call", "c_return"):
+            self.left -= 1
+            if not self.left:
+                self.place = f"{frame.f_code.co_name}, line {frame.f_lineno}"
+                raise KeyboardInterrupt
+
+
+# A Ctrl-C may well come between the making of a coroutine and its start.
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("path", [":memory:", "runs.db"])
+def test_the_run_stops_and_can_continue(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    saver, ran, presses = SqliteSaver(path, fsync=False), [], []
+
+    @task
+    def step(number):
+        ran.append(number)
+        return number + 1
+
+    @entrypoint(checkpointer=saver)
+    def flow():
+        number = step(0).result()
+        sys.setprofile(presses.pop() if presses else None)
+        try:
+            number = step(number).result()
+        finally:
+            sys.setprofile(None)
+        return step(number).result()
+
+    for moment in itertools.count(1):
+        presses.append(press := CtrlC(moment))
+        ran.clear()
+        thread = flow.thread(moment)
+        try:
+            thread.run()
+        except KeyboardInterrupt:
+            assert 2 not in ran, press.place
+        assert (thread.run().value, ran.count(0), ran.count(2)) == (3, 1, 1), press.place
+        if press.place is None:
+            break
+    assert moment > 30
+    saver.close()
+    gc.collect()  # Here, where those warnings are expected.
