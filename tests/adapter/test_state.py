@@ -177,7 +177,7 @@ def test_misuse(add):
 def test_reading_takes_no_more_work_as_a_thread_grows(monkeypatch):
     opened, open_raw = [], memory.open_database
     monkeypatch.setattr(
-        sqlite, "_open", lambda *a, **k: opened.append(open_raw(*a, **k)) or opened[-1]
+        memory, "open_database", lambda *a, **k: opened.append(open_raw(*a, **k)) or opened[-1]
     )
     chat = make_chat(InMemorySaver())
 
