@@ -279,7 +279,6 @@ WORKLOADS = {
         slowdown,
         unit=TIMES,
         engines=("flowfn",),
-        too_slow=("flowfn",),
         once=True,
     ),
     "bytes": Workload(

@@ -102,23 +102,24 @@ class Journal:
             self.apply(record)
 
     def apply(self, record: Record) -> None:
-        if record.kind == records.NOTED:
+        _, kind, key, scope = record[:4]
+        if kind == records.NOTED:
             self.notes.update(detail_of(record))
             return
-        entries = self.scopes.get(record.scope)
+        entries = self.scopes.get(scope)
         if entries is None:
-            entries = self.scopes[record.scope] = {}
-        if record.kind == records.VOIDED:
-            entries.pop(record.step, None)
-            self._times_voided[record.step] = self._times_voided.get(record.step, 0) + 1
+            entries = self.scopes[scope] = {}
+        if kind == records.VOIDED:
+            entries.pop(key, None)
+            self._times_voided[key] = self._times_voided.get(key, 0) + 1
             if not entries:
-                self.objects.pop(record.scope, None)
+                self.objects.pop(scope, None)
             return
         if record.detail and record.name and (objects := detail_of(record).get("objects")):
-            self.objects.setdefault(record.scope, []).extend(objects)
-        entry = entries.get(record.step)
+            self.objects.setdefault(scope, []).extend(objects)
+        entry = entries.get(key)
         if entry is None:
-            entry = entries[record.step] = Entry(record)
+            entry = entries[key] = Entry(record)
         entry.apply(record)
 
     def was_voided(self, key: bytes) -> bool:

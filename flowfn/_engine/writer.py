@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 # Half of the 50 ms that durability="async" promises. The commit gets the other half.
 _BACKGROUND_DELAY = 0.025
 
-_as_record = partial(tuple.__new__, Record)  # Three times as fast as calling the class.
-
 
 class Batch:
     __slots__ = ("effects", "records", "waiting")
@@ -197,7 +195,7 @@ class Writer:
     ) -> Record:
         call = step.call.digest + step.call.hints if step.call else b""
         detail = json.dumps(step.detail) if step.detail else None
-        return _as_record((
+        return records.as_record((
             seq, kind, step.key, step.scope.key, step.started, step.spec.name, call, step.preview,
             step.began, step.batch, value, preview, took, step.tries or None, detail,
         ))  # fmt: skip

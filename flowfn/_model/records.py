@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Final, Literal, NamedTuple
+from functools import partial
+from typing import Any, Final, Literal, NamedTuple
 
 Status = Literal[
     "queued", "running", "paused", "sleeping", "done", "failed", "cancelled", "crashed"
@@ -48,6 +50,10 @@ class Record(NamedTuple):
     took: float | None = None
     tries: int | None = None
     detail: str | None = None  # JSON, for what few steps have.
+
+
+as_record: Callable[[Iterable[Any]], Record] = partial(tuple.__new__, Record)
+"""From all of its fields. Three times as fast as calling the class."""
 
 
 @dataclass(slots=True)

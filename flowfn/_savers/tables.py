@@ -20,6 +20,7 @@ from flowfn._model.records import (
     Record,
     Run,
     Wait,
+    as_record,
 )
 from flowfn._savers.results import ResultsTable
 from flowfn._savers.schema import Connection, Dialect, column_types
@@ -281,7 +282,7 @@ class Tables(ResultsTable):
             f"SELECT place - ?, {columns} FROM flowfn_journal "
             f"WHERE place BETWEEN ? AND ? {test} ORDER BY place"
         )
-        return list(map(Record._make, await self.rows(sql, parameters)))
+        return list(map(as_record, await self.rows(sql, parameters)))
 
     async def last_seq(self, run: int) -> int:
         first, last = _span(run)
