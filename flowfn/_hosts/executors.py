@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import os
+import signal
 import threading
 import weakref
 from collections.abc import Callable, Coroutine, Hashable
@@ -240,6 +241,8 @@ def on_new_loop(main: Callable[[], Coroutine[Any, Any, T]], use_trio: bool) -> T
     if use_trio:
         import trio
 
+        with suppress(ValueError):  # Only a main thread has one.
+            signal.set_wakeup_fd(-1)  # A process that was forked under trio has its parent's.
         return trio.run(main)
     import asyncio
 

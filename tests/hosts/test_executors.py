@@ -156,6 +156,21 @@ def test_cached_functions_and_properties_travel(remote):
     assert in_flow(task(lambda it: it.large, executor=remote), Table()) == Table().large
 
 
+def test_a_pool_that_is_forked_under_trio_runs_async_tasks():
+    with process_pool() as pool:
+
+        @task(executor=pool)
+        async def double(number):
+            await trio.sleep(0)
+            return 2 * number
+
+        @entrypoint
+        async def flow():
+            return await double(2)
+
+        assert trio.run(flow) == 4
+
+
 @pytest.mark.parametrize("library", [asyncio, trio], ids=["asyncio", "trio"])
 def test_async_tasks_and_flows(remote, library):
     name = library.__name__
