@@ -360,7 +360,8 @@ class Scope:
                 top.nudge()
 
     def nudge(self) -> None:
-        if self.gate is not None and not self.closed:
+        # An aborted attempt must not need its gates: a Ctrl-C may have cut a turn short.
+        if self.gate is not None and not self.closed and not self.attempt.top.abandoned:
             self.gate.nudge()
         elif self.idle is not None or self.held or self.parked or self._quiet:
             self.review()

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 Waiter = Callable[[bool], object]
 
 # How many turns of a busy loop a scope gets to react to a result.
 TURNS = 8
+# A Ctrl-C may make the loop drop the count's callback, so a count this stale is begun anew.
+_STALE_SECONDS = 0.25
 
 
 class Turns:
@@ -20,20 +24,26 @@ class Turns:
         self._lock = threading.Lock()
         self._waiting: deque[tuple[int, Waiter]] = deque()
         self._turn = 0
-        self._is_counting = False
+        self._counter: object = None
+        self._counted_at = 0.0
 
     def wait(self, waiter: Waiter) -> None:
+        now = time.monotonic()
         with self._lock:
             self._waiting.append((self._turn + TURNS, waiter))
-            if self._is_counting:
+            if self._counter is not None and now - self._counted_at < _STALE_SECONDS:
                 return
-            self._is_counting = True
-        self._soon(self._count)
+            counter = self._counter = object()
+            self._counted_at = now
+        self._soon(partial(self._count, counter))
 
-    def _count(self) -> None:
+    def _count(self, counter: object) -> None:
         waiting = self._waiting
         with self._lock:
+            if counter is not self._counter:
+                return
             self._turn += 1
+            self._counted_at = time.monotonic()
             count = len(waiting)  # Those who come from now on are not done in this turn.
         is_quiet = self._is_quiet()
         try:
@@ -42,6 +52,7 @@ class Turns:
                 waiting.popleft()[1](is_quiet)
         finally:
             with self._lock:
-                goes_on = self._is_counting = bool(waiting)
+                if not (goes_on := bool(waiting)):
+                    self._counter = None
             if goes_on:
-                self._soon(self._count)
+                self._soon(partial(self._count, counter))

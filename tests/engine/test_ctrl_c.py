@@ -1,12 +1,14 @@
 """A Ctrl-C may come at any moment of a step, in flowfn's own code too."""
 
+import asyncio
 import gc
 import itertools
 import sys
 
 import pytest
 
-from flowfn import SqliteSaver, entrypoint, task
+from flowfn import InMemorySaver, SqliteSaver, entrypoint, task
+from flowfn._hosts.turns import Turns
 
 
 class CtrlC:
@@ -60,3 +62,29 @@ def test_the_run_stops_and_can_continue(path, tmp_path, monkeypatch):
     assert moment > 30
     saver.close()
     gc.collect()  # Here, where those warnings are expected.
+
+
+@pytest.mark.parametrize("keeps_loop", [False, True])
+def test_a_ctrl_c_that_costs_the_loop_a_turn_strands_no_run(monkeypatch, keeps_loop):
+    count = Turns._count
+
+    def interrupted(*_):
+        monkeypatch.setattr(Turns, "_count", count)
+        raise KeyboardInterrupt
+
+    @entrypoint(checkpointer=InMemorySaver())
+    async def flow():
+        return await task(abs)(-1)
+
+    monkeypatch.setattr(Turns, "_count", interrupted)
+    if keeps_loop:
+        loop = asyncio.new_event_loop()
+        running = loop.create_task(flow.thread("t").arun())
+        with pytest.raises(KeyboardInterrupt):
+            loop.run_until_complete(running)
+        assert loop.run_until_complete(running).value == 1
+        loop.close()
+    else:
+        with pytest.raises(KeyboardInterrupt):
+            asyncio.run(flow.thread("t").arun())
+        assert flow.thread("t").run().value == 1
