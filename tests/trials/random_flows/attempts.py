@@ -17,6 +17,7 @@ class StoppingSaver(InMemorySaver):
         self.commits = 0
         self.recover()
         self._commit, self._saver._commit = self._saver._commit, self._commit_or_stop
+        self._saver._put_off = lambda *_: False  # Each append must be a commit, as on a file.
 
     def stop_at(self, commit, *, takes_effect):
         self._last, self._takes_effect = self.commits + commit, takes_effect
