@@ -58,6 +58,8 @@ class _Shift:
 
     def offer(self, job: Job) -> None:
         with self.lock:
+            if self.over:
+                return
             self.offers.append(job)
             if self.napping:
                 return
@@ -67,6 +69,8 @@ class _Shift:
     def after(self, seconds: float, job: Job) -> Timer:
         timer = Timer(job)
         with self.lock:
+            if self.over:
+                return timer
             if len(self.timers) > self.sweep_at:
                 self.timers = sorted(entry for entry in self.timers if entry[2].job)
                 self.sweep_at = 64 + 2 * len(self.timers)
@@ -82,9 +86,13 @@ class _Shift:
             for _ in range(self.idle):
                 self.jobs.put(None)
             self.idle = 0
+            # Jobs that will never run would keep their attempts, and so users' values, in memory.
+            dropped, self.offers, self.timers = (self.offers, self.timers), [], []
+        del dropped  # Not under the lock, as this may run users' finalizers.
         if self.nudges is not None:
             self.nudges.put(None)
-        for thread in self.threads:
+        threads, self.threads = self.threads, []
+        for thread in threads:
             if thread is not threading.current_thread() and thread.ident not in in_user_code:
                 thread.join(_LONGEST_JOIN)
 
