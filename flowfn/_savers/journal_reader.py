@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from flowfn._model import records
-from flowfn._model.records import Record
+from flowfn._model.records import Record, as_record
 from flowfn._savers.tables import Tables, _span
 
 _COLUMNS = ", ".join(Record._fields[1:]).replace("value", "NULL")
@@ -46,7 +46,7 @@ class JournalReader:
         base, where = self._base, f"place > ? AND place <= ? {test}"
         sql = f"SELECT place - ?, {_COLUMNS} FROM flowfn_journal WHERE {where}"
         rows = await self._tables.rows(sql, [base, base + after, base + through, *values])
-        return list(map(Record._make, rows))
+        return list(map(as_record, rows))
 
 
 def _starts(found: list[Record], after: int) -> list[Record]:

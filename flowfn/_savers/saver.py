@@ -47,7 +47,7 @@ class Saver(ABC, ForkAware):
 
     faults: ClassVar[type[Exception]]
     """The base of the driver's errors."""
-    begin_read: ClassVar[str] = "BEGIN"
+    begin_read = "BEGIN"
     never_blocks = False
 
     def __init__(self, description: str, patience: float) -> None:
@@ -131,10 +131,9 @@ class Saver(ABC, ForkAware):
                 self._leader = self._leader or write
             if self._leader is write and (may_block or self.never_blocks):
                 self._commit_queue()
-                self._has_more()
         finally:
-            if self._leader is write:
-                crew.submit(self._commit_all)
+            if self._leader is write:  # More has come, or a Ctrl-C has left some.
+                crew.submit(partial(self._commit_all, write))
         return write
 
     def append(
@@ -144,26 +143,20 @@ class Saver(ABC, ForkAware):
         transaction = methodcaller("append", run, token, records)
         self.write(transaction, may_block=may_block, atomic=fits_one_statement(records), then=then)
 
-    def _has_more(self) -> bool:
-        with self._lock:
-            if not self._queue:
-                self._leader = None
-            return bool(self._queue)
-
-    def _commit_all(self) -> None:
+    def _commit_all(self, leader: _Write[Any]) -> None:
         try:
-            while self._has_more():
+            while self._leader is leader:
                 self._commit_queue()
-        except BaseException:
-            if self._has_more():
-                crew.submit(self._commit_all)
-            raise
+        finally:
+            if self._leader is leader:
+                crew.submit(partial(self._commit_all, leader))
 
     def _commit_queue(self) -> None:
         # Writes leave the queue last, so that another thread takes over after a Ctrl-C.
         batch = self._queue[:]
         try:
-            self._with_retries(partial(self._commit, batch), "written")
+            if batch:
+                self._with_retries(partial(self._commit, batch), "written")
         except Exception as error:
             for write in batch:
                 write.error = error
@@ -174,12 +167,14 @@ class Saver(ABC, ForkAware):
             for write in batch:
                 write.set()
         except BaseException:
-            for write in batch:
+            for write in batch:  # Nobody else would, and setting one twice does nothing.
                 write.set()
             raise
         finally:
             with self._lock:
                 del self._queue[: len(batch)]
+                if not self._queue:
+                    self._leader = None
 
     def _give_up_on_doubtful(self, batch: list[_Write[Any]]) -> None:
         """One that ran to its end may be committed, and only an atomic one is safe to repeat."""

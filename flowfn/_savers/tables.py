@@ -47,8 +47,8 @@ _WAIT_FIELDS = [field.name for field in fields(Wait)]
 _wait_values = attrgetter(*_WAIT_FIELDS)
 _RECORD_COLUMNS = ", ".join(Record._fields[1:])
 # Binding a parameter is much of what an append costs, so it leaves out what no record has.
-_USUAL_FIELDS = "kind step scope call at name args began value preview took".split()  # noqa: SIM905
 _RARE_FIELDS = ["batch", "tries", "detail"]
+_USUAL_FIELDS = [name for name in Record._fields[1:] if name not in _RARE_FIELDS]
 _rare_values, _NONE_RARE = attrgetter(*_RARE_FIELDS), (None, None, None)
 
 
@@ -83,8 +83,8 @@ def _to_bind(run: int, records: Sequence[Record], has_rare: bool) -> list[Any]:
             raise LimitExceeded("The run's journal is full. Use continue_as_new().")
         # sqlite3 looks in vain for an adapter for bytes and for None, but not for a bytearray.
         values += (
-            run << _SEQ_BITS | seq, kind, bytearray(step), bytearray(scope),
-            call and bytearray(call), at, name, args, began, value, preview, took,
+            run << _SEQ_BITS | seq, kind, bytearray(step), bytearray(scope), at, name,
+            call and bytearray(call), args, began, value, preview, took,
         )  # fmt: skip
         if has_rare:
             values += _rare_values(row)
@@ -95,7 +95,7 @@ def _to_bind(run: int, records: Sequence[Record], has_rare: bool) -> list[Any]:
 def _append_sql(dialect: Dialect, count: int, has_rare: bool) -> str:
     """It locks the run's row until the commit, so a takeover sees these records or bars them."""
     types, names = column_types("flowfn_journal"), _USUAL_FIELDS + _RARE_FIELDS * has_rare
-    first = ["?", *(dialect.typed.format(types[name]) for name in names)]
+    first = [dialect.typed.format(kind) for kind in ("BIGINT", *map(types.get, names))]
     rows = f"({', '.join(first)})".format_map(vars(dialect))
     rows += f", ({_marks(len(first))})" * (count - 1)
     return (
@@ -254,15 +254,15 @@ class Tables(ResultsTable):
 
     async def append(self, run: int, token: str, records: Sequence[Record]) -> bool:
         """Add records if `token` still holds the run, and say so. Doing it twice is harmless."""
-        for start in range(0, len(records), _ROWS_PER_INSERT):
-            chunk = records[start : start + _ROWS_PER_INSERT]
-            has_rare = countOf(map(_rare_values, chunk), _NONE_RARE) < len(chunk)
-            values = _to_bind(run, chunk, has_rare)
-            values += run, token
-            added = await self.change(_append_sql(self.dialect, len(chunk), has_rare), values)
-            if added != len(chunk) and not await self.holds(run, token):
-                return False
-        return True
+        count = len(records)
+        if not 0 < count <= _ROWS_PER_INSERT:
+            chunks = _chunks(records, _ROWS_PER_INSERT)
+            return all([await self.append(run, token, chunk) for chunk in chunks])
+        has_rare = countOf(map(_rare_values, records), _NONE_RARE) < count
+        values = _to_bind(run, records, has_rare)
+        values += run, token
+        added = await self.change(_append_sql(self.dialect, count, has_rare), values)
+        return added == count or await self.holds(run, token)
 
     async def records(self, run: int, *, after: int = -1, values: bool = True) -> list[Record]:
         first, last = _span(run)

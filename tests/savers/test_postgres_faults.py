@@ -19,6 +19,7 @@ from flowfn import (
     task,
 )
 from flowfn._concurrency.signal import run_now
+from flowfn._savers.postgres.statements import OwnStatements
 from flowfn._savers.tables import Tables
 from tests.savers import servers
 from tests.savers.proxy import Proxy
@@ -111,8 +112,9 @@ def two(postgres_url):
 
 @contextmanager
 def uncommitted(db):
-    with db.saver._connections.lend(writing=True) as session:
-        tables = Tables(session)
+    connections = db.saver._connections
+    with connections.open() as raw:
+        tables = Tables(OwnStatements(raw, connections.schema))
         run_now(tables.change("BEGIN"))
         yield tables
         run_now(tables.change("COMMIT"))

@@ -5,62 +5,37 @@ from __future__ import annotations
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import psycopg
 from psycopg.pq import TransactionStatus
-from psycopg.rows import tuple_row
 
 from flowfn._concurrency.forks import ForkAware
-from flowfn._model.errors import LimitExceeded, StorageError
+from flowfn._model.errors import StorageError
 from flowfn._savers.postgres.address import Address
-from flowfn._savers.postgres.dialect import dialect_of, translate
+from flowfn._savers.tables import Tables
 
 if TYPE_CHECKING:
     from psycopg_pool import ConnectionPool
 
+T = TypeVar("T")
+
 READERS = 4
 _SHORTEST_WAIT = 0.1  # With none at all, a pool does not even lend an idle connection.
+_IDLE = TransactionStatus.IDLE
 
 
+@dataclass(slots=True)
 class Session:
-    """A `Connection` of the saver's, on one of psycopg's that is in autocommit mode."""
+    """A connection in autocommit mode."""
 
-    may_prepare = False
-    is_new = False
-    """It is flowfn's own, and has yet to get its settings."""
-
-    def __init__(self, raw: psycopg.Connection[Any], schema: str) -> None:
-        self.raw, self.dialect, self._schema = raw, dialect_of(schema), schema
-        self._cursor = psycopg.RawCursor(raw, row_factory=tuple_row)
-
-    async def rows(self, sql: str, parameters: Any = ()) -> list[Any]:
-        self._execute(sql, parameters, binary=True)
-        return self._cursor.fetchall()
-
-    async def change(self, sql: str, parameters: Any = ()) -> int:
-        # In text mode, SQL without parameters may be several statements in one round trip.
-        self._execute(sql, parameters, binary=False)
-        return self._cursor.rowcount
-
-    def _execute(self, sql: str, parameters: Any, *, binary: bool) -> None:
-        # PostgreSQL's text cannot hold a NUL. Ids have none, and values are bytes.
-        values = [x.replace("\0", "\u2400") if isinstance(x, str) else x for x in parameters]
-        prepare = None if values and self.may_prepare else False
-        try:
-            query = translate(sql, self._schema)
-            self._cursor.execute(query, values or None, prepare=prepare, binary=binary)
-        except psycopg.errors.ProgramLimitExceeded as error:
-            # It is one writer's own doing, and must not fail those who share its commit.
-            raise LimitExceeded(
-                f"PostgreSQL cannot hold this: {error.diag.message_primary}. Keep a namespace with "
-                "its key, and a thread id with a message's id, under 2,600 bytes."
-            ) from error
-
-    def is_reusable(self) -> bool:
-        return self.raw.pgconn.transaction_status == TransactionStatus.IDLE
+    raw: psycopg.Connection[Any]
+    is_own: bool
+    tables: Tables | None = None
+    """The driver makes these when it first gets the session."""
 
 
 class Connections(ABC, ForkAware):
@@ -72,7 +47,7 @@ class Connections(ABC, ForkAware):
         super().__init__()
 
     @abstractmethod
-    def lend(self, *, writing: bool) -> AbstractContextManager[Session]: ...
+    def lend(self, work: Callable[[Session], T], *, writing: bool) -> T: ...
 
     @abstractmethod
     def address(self) -> Address: ...
@@ -113,19 +88,18 @@ class OwnConnections(Connections):
     def address(self) -> Address:
         return self._address
 
-    @contextmanager
-    def lend(self, *, writing: bool) -> Iterator[Session]:
-        with nullcontext() if writing else self._readers:  # A saver has one writer at a time.
-            if (session := self._take_idle()) is None:
-                session = Session(self.open(), self.schema)
-                session.is_new = True
-            try:
-                yield session
-            finally:
-                if session.is_reusable():
-                    self._idle.append(session)
-                else:
-                    self.discard(session.raw)
+    def lend(self, work: Callable[[Session], T], *, writing: bool) -> T:
+        if not writing:  # A saver has one writer at a time.
+            with self._readers:
+                return self.lend(work, writing=True)
+        session = self._take_idle() or Session(self.open(), is_own=True)
+        try:
+            return work(session)
+        finally:
+            if session.raw.pgconn.transaction_status == _IDLE:
+                self._idle.append(session)
+            else:
+                self.discard(session.raw)
 
     def _take_idle(self) -> Session | None:
         try:
@@ -151,11 +125,9 @@ class PoolConnections(Connections):
         super().__init__(schema)
 
     def address(self) -> Address:
-        with self.lend(writing=False) as session:
-            return Address.of(session.raw)
+        return self.lend(lambda session: Address.of(session.raw), writing=False)
 
-    @contextmanager
-    def lend(self, *, writing: bool) -> Iterator[Session]:
+    def lend(self, work: Callable[[Session], T], *, writing: bool) -> T:
         if self._is_the_parents or self._pool.closed:
             why = "was opened before this process forked" if self._is_the_parents else "is closed"
             raise StorageError(
@@ -166,7 +138,7 @@ class PoolConnections(Connections):
         autocommit = raw.autocommit
         try:
             raw.autocommit = True
-            yield Session(raw, self.schema)
+            return work(Session(raw, is_own=False))
         finally:
             try:
                 raw.autocommit = autocommit

@@ -23,6 +23,7 @@ from flowfn._savers.postgres.address import ConnectFailed
 from flowfn._savers.postgres.connections import Connections, Session
 from flowfn._savers.postgres.dialect import identifier
 from flowfn._savers.postgres.listener import is_direct, listening
+from flowfn._savers.postgres.statements import OwnStatements, Statements
 from flowfn._savers.saver import Saver, Transaction
 from flowfn._savers.schema import create_tables, has_tables
 from flowfn._savers.tables import Tables
@@ -61,7 +62,7 @@ class Postgres(Saver):
         stall = _milliseconds(max(lease / 3, SHORTEST_STALL))
         self._lock_timeout = f"lock_timeout = {_milliseconds(patience)}"
         # With less memory, the test for a long journal's inner steps would take quadratic time.
-        self.begin_read = (  # type: ignore[misc]
+        self.begin_read = (
             "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL work_mem = '64MB'; "
             f"SET LOCAL {self._lock_timeout}"
         )
@@ -78,15 +79,10 @@ class Postgres(Saver):
             self._name = os.urandom(12).hex()
 
     def use(self, work: Transaction[T], *, writing: bool) -> T:
-        with self._connections.lend(writing=writing) as session:
-            self._has_connected = True
-            if not self._is_ready:
-                run_now(self._prepare(session))
-            session.may_prepare = self._is_direct
-            if session.is_new and self._is_direct:  # For an append, which has no BEGIN to set it.
-                run_now(session.change(f"SET {self._lock_timeout}"))
-            session.is_new = False
-            return run_now(work(Tables(session)))
+        def run(session: Session) -> T:
+            return run_now(work(session.tables or run_now(self._set_up(session))))
+
+        return self._connections.lend(run, writing=writing)
 
     def close(self) -> None:
         self._connections.close()
@@ -135,13 +131,28 @@ class Postgres(Saver):
     def has_tables(self) -> bool:
         """Unlike any other use, this does not make them."""
 
-        def attempt() -> bool:
-            with self._connections.lend(writing=False) as session:
-                return run_now(has_tables(session, self.description))
+        def look(session: Session) -> bool:
+            return run_now(has_tables(self._unprepared(session), self.description))
 
-        return self._with_retries(attempt, "read")
+        return self._with_retries(partial(self._connections.lend, look, writing=False), "read")
 
-    async def _prepare(self, session: Session) -> None:
+    def _unprepared(self, session: Session) -> Statements:
+        return Statements(session.raw, self._connections.schema, may_prepare=False)
+
+    async def _set_up(self, session: Session) -> Tables:
+        self._has_connected = True
+        if not self._is_ready:
+            await self._check_database(session)
+        raw, schema = session.raw, self._connections.schema
+        if session.is_own and self._is_direct:
+            tables = Tables(OwnStatements(raw, schema))
+            await tables.change(f"SET {self._lock_timeout}")  # An append has no BEGIN to set it.
+        else:
+            tables = Tables(Statements(raw, schema, may_prepare=self._is_direct))
+        session.tables = tables
+        return tables
+
+    async def _check_database(self, session: Session) -> None:
         setting = session.raw.info.parameter_status
         if setting("client_encoding") != "UTF8" or setting("server_encoding") not in _ANY_TEXT:
             raise StorageError(
@@ -149,21 +160,22 @@ class Postgres(Saver):
                 "ENCODING 'UTF8', and connect with client_encoding=UTF8."
             )
         self._is_direct = is_direct(session.raw)
-        if not await has_tables(session, self.description):
-            await self._within(self._begin, lambda _: self._create(session), Tables(session))
+        tables = Tables(self._unprepared(session))
+        if not await has_tables(tables, self.description):
+            await self._within(self._begin, self._create, tables)
         self._is_ready = True
 
-    async def _create(self, session: Session) -> None:
-        await Tables(session).lock_all()
-        if await has_tables(session, self.description):  # Another process was first.
+    async def _create(self, tables: Tables) -> None:
+        await tables.lock_all()
+        if await has_tables(tables, self.description):  # Another process was first.
             return
         schema = self._connections.schema
         try:
             # IF NOT EXISTS would need the right to create schemas, even for one that is there.
-            if not await session.rows("SELECT 1 FROM pg_namespace WHERE nspname = ?", [schema]):
-                await session.change(f"CREATE SCHEMA {identifier(schema)}")
-            await create_tables(session)
-            await session.change(_CREATE_COMMITS)
+            if not await tables.rows("SELECT 1 FROM pg_namespace WHERE nspname = ?", [schema]):
+                await tables.change(f"CREATE SCHEMA {identifier(schema)}")
+            await create_tables(tables)
+            await tables.change(_CREATE_COMMITS)
         except psycopg.errors.InsufficientPrivilege as error:
             raise StorageError(
                 f"{self.description} has no tables yet, and this role may not create them: "

@@ -1,0 +1,119 @@
+"""Run the saver's SQL on a connection of psycopg's that is in autocommit mode."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import psycopg
+from psycopg import errors, generators
+from psycopg.pq import ExecStatus, Format
+from psycopg.pq.abc import PGresult
+from psycopg.rows import tuple_row
+
+from flowfn._model.errors import LimitExceeded
+from flowfn._savers.postgres.dialect import dialect_of, translate
+
+_MOST_PREPARED = 200
+_FAILED = ExecStatus.FATAL_ERROR
+
+
+def _storable(text: str) -> str:
+    """PostgreSQL's text cannot hold a NUL. Ids have none, and values are bytes."""
+    return text.replace("\0", "\u2400")
+
+
+_ENCODERS: dict[int, Callable[[Any], bytes]] = {
+    psycopg.postgres.types[name].oid: encode
+    for name, encode in {
+        "int8": struct.Struct(">q").pack,
+        "float8": struct.Struct(">d").pack,
+        "text": lambda text: _storable(text).encode(),
+        "bytea": bytes,
+    }.items()
+}
+
+
+def _too_large(error: psycopg.Error) -> LimitExceeded:
+    """It is one writer's own doing, and must not fail those who share its commit."""
+    return LimitExceeded(
+        f"PostgreSQL cannot hold this: {error.diag.message_primary}. Keep a namespace with its "
+        "key, and a thread id with a message's id, under 2,600 bytes."
+    )
+
+
+class Statements:
+    """A `Connection` of the saver's. It suits any pool, and any pooler if it may not prepare."""
+
+    def __init__(self, raw: psycopg.Connection[Any], schema: str, *, may_prepare: bool) -> None:
+        self.dialect = dialect_of(schema)
+        self._raw, self._schema, self._may_prepare = raw, schema, may_prepare
+        self._cursor = psycopg.RawCursor(raw, row_factory=tuple_row)
+
+    async def rows(self, sql: str, parameters: Any = ()) -> list[Any]:
+        self._execute(sql, parameters, binary=True)
+        return self._cursor.fetchall()
+
+    async def change(self, sql: str, parameters: Any = ()) -> int:
+        # In text mode, SQL without parameters may be several statements in one round trip.
+        self._execute(sql, parameters, binary=False)
+        return self._cursor.rowcount
+
+    def _execute(self, sql: str, parameters: Any, *, binary: bool) -> None:
+        values = [_storable(x) if isinstance(x, str) else x for x in parameters]
+        prepare = None if values and self._may_prepare else False
+        try:
+            query = translate(sql, self._schema)
+            self._cursor.execute(query, values or None, prepare=prepare, binary=binary)
+        except errors.ProgramLimitExceeded as error:
+            raise _too_large(error) from error
+
+
+class OwnStatements(Statements):
+    """Sends changes straight to libpq: a cursor's work for each is a large part of a step's cost.
+
+    Nothing else may use the connection. psycopg drops all prepared statements at a ROLLBACK of
+    its own, and a pooler does not keep them.
+    """
+
+    def __init__(self, raw: psycopg.Connection[Any], schema: str) -> None:
+        super().__init__(raw, schema, may_prepare=True)
+        self._prepared: dict[str, tuple[bytes, list[Callable[[Any], bytes]], list[int]]] = {}
+        self._numbers = itertools.count()
+
+    async def change(self, sql: str, parameters: Any = ()) -> int:
+        if parameters:
+            name, encoders, formats = self._prepared.get(sql) or self._prepare(sql)
+            values = [
+                None if value is None else encode(value)
+                for encode, value in zip(encoders, parameters, strict=True)
+            ]
+            self._raw.pgconn.send_query_prepared(name, values, formats)
+        else:
+            self._raw.pgconn.send_query(translate(sql, self._schema))
+        return self._reply().command_tuples or 0
+
+    def _prepare(self, sql: str) -> tuple[bytes, list[Callable[[Any], bytes]], list[int]]:
+        # One without a name lasts only until the next.
+        name = b"flowfn_%d" % next(self._numbers) if len(self._prepared) < _MOST_PREPARED else b""
+        self._raw.pgconn.send_prepare(name, translate(sql, self._schema))
+        self._reply()
+        self._raw.pgconn.send_describe_prepared(name)
+        described = self._reply()
+        encoders = [_ENCODERS[described.param_type(index)] for index in range(described.nparams)]
+        prepared = name, encoders, [Format.BINARY.value] * len(encoders)
+        if name:
+            self._prepared[sql] = prepared
+        return prepared
+
+    def _reply(self) -> PGresult:
+        # The server stops at a statement that fails, so only the last result can be an error.
+        result: PGresult = self._raw.wait(generators.execute(self._raw.pgconn))[-1]
+        if result.status != _FAILED:
+            return result
+        error = errors.error_from_result(result)
+        if isinstance(error, errors.ProgramLimitExceeded):
+            raise _too_large(error) from error
+        raise error
