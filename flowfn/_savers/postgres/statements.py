@@ -18,20 +18,17 @@ from flowfn._savers.postgres.dialect import dialect_of, translate
 
 _MOST_PREPARED = 200
 _FAILED = ExecStatus.FATAL_ERROR
+_NUL_SIGN = "\u2400"  # PostgreSQL's text cannot hold a NUL. Ids have none, and values are bytes.
 
+Encoder = Callable[[Any], bytes] | None
 
-def _storable(text: str) -> str:
-    """PostgreSQL's text cannot hold a NUL. Ids have none, and values are bytes."""
-    return text.replace("\0", "\u2400")
-
-
-_ENCODERS: dict[int, Callable[[Any], bytes]] = {
+_ENCODERS: dict[int, Encoder] = {
     psycopg.postgres.types[name].oid: encode
     for name, encode in {
         "int8": struct.Struct(">q").pack,
         "float8": struct.Struct(">d").pack,
-        "text": lambda text: _storable(text).encode(),
-        "bytea": bytes,
+        "text": lambda text: text.replace("\0", _NUL_SIGN).encode(),
+        "bytea": None,
     }.items()
 }
 
@@ -62,7 +59,7 @@ class Statements:
         return self._cursor.rowcount
 
     def _execute(self, sql: str, parameters: Any, *, binary: bool) -> None:
-        values = [_storable(x) if isinstance(x, str) else x for x in parameters]
+        values = [x.replace("\0", _NUL_SIGN) if isinstance(x, str) else x for x in parameters]
         prepare = None if values and self._may_prepare else False
         try:
             query = translate(sql, self._schema)
@@ -80,14 +77,14 @@ class OwnStatements(Statements):
 
     def __init__(self, raw: psycopg.Connection[Any], schema: str) -> None:
         super().__init__(raw, schema, may_prepare=True)
-        self._prepared: dict[str, tuple[bytes, list[Callable[[Any], bytes]], list[int]]] = {}
+        self._prepared: dict[str, tuple[bytes, list[Encoder], list[int]]] = {}
         self._numbers = itertools.count()
 
     async def change(self, sql: str, parameters: Any = ()) -> int:
         if parameters:
             name, encoders, formats = self._prepared.get(sql) or self._prepare(sql)
             values = [
-                None if value is None else encode(value)
+                value if value is None or encode is None else encode(value)
                 for encode, value in zip(encoders, parameters, strict=True)
             ]
             self._raw.pgconn.send_query_prepared(name, values, formats)
@@ -95,7 +92,7 @@ class OwnStatements(Statements):
             self._raw.pgconn.send_query(translate(sql, self._schema))
         return self._reply().command_tuples or 0
 
-    def _prepare(self, sql: str) -> tuple[bytes, list[Callable[[Any], bytes]], list[int]]:
+    def _prepare(self, sql: str) -> tuple[bytes, list[Encoder], list[int]]:
         # One without a name lasts only until the next.
         name = b"flowfn_%d" % next(self._numbers) if len(self._prepared) < _MOST_PREPARED else b""
         self._raw.pgconn.send_prepare(name, translate(sql, self._schema))
