@@ -9,6 +9,7 @@ from tests.savers import servers
 # These use `saver` on PostgreSQL too. With --all-on-postgres, every test does.
 ON_POSTGRES = {
     "test_contract",
+    "test_ctrl_c",
     "test_deltas",
     "test_messages",
     "test_prune",

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from flowfn import InMemorySaver, SqliteSaver, entrypoint, task
+from flowfn import InMemorySaver, entrypoint, task
 from flowfn._hosts.turns import Turns
 
 
@@ -28,10 +28,8 @@ class CtrlC:
 # A Ctrl-C may well come between the making of a coroutine and its start.
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("path", [":memory:", "runs.db"])
-def test_the_run_stops_and_can_continue(path, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    saver, ran, presses = SqliteSaver(path, fsync=False), [], []
+def test_the_run_stops_and_can_continue(saver):
+    ran, presses = [], []
 
     @task
     def step(number):
@@ -60,7 +58,6 @@ def test_the_run_stops_and_can_continue(path, tmp_path, monkeypatch):
         if press.place is None:
             break
     assert moment > 30
-    saver.close()
     gc.collect()  # Here, where those warnings are expected.
 
 

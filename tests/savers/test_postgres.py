@@ -149,6 +149,38 @@ def test_a_direct_connection_prepares_its_statements(postgres_url):
         assert "flowfn_journal" in str(Database(saver._saver).write(lambda t: t.rows(query)))
 
 
+def test_prepared_changes_outlast_a_rollback_and_are_bounded(postgres_url, monkeypatch):
+    monkeypatch.setattr("flowfn._savers.postgres.statements._MOST_PREPARED", 30)
+
+    async def refuse(tables):
+        raise UsageError("Refused.")
+
+    async def tick_each(tables):
+        for number in range(60):
+            sql = f"INSERT INTO flowfn_ticks VALUES (?, ? + {number}.5::float8)"
+            assert await tables.change(sql, [f"{number:02}", 1]) == 1
+        ticks = await tables.rows("SELECT tick FROM flowfn_ticks ORDER BY schedule")
+        query = "SELECT name FROM pg_prepared_statements WHERE name LIKE 'flowfn%'"
+        return ticks, len(await tables.rows(query))
+
+    with PostgresSaver(postgres_url) as saver:
+        db = Database(saver._saver)
+        check_works(saver)
+        with pytest.raises(UsageError, match="Refused"):
+            db.write(refuse)
+        assert db.write(tick_each) == ([(number + 1.5,) for number in range(60)], 30)
+        check_works(saver, "afterwards")
+
+
+def test_a_result_larger_than_the_sockets_buffer(postgres_url):
+    data = random.Random(0).randbytes(8_000_000)
+    flow = entrypoint(checkpointer=postgres_url)(
+        lambda: (task(lambda: data)().result() == data, interrupt("?"))
+    )
+    assert flow.thread("t").run().status == "paused"
+    assert flow.thread("t").resume("yes").value == (True, "yes")
+
+
 def start_with_the_others(parent, url, number):
     saver = PostgresSaver(url)
     parent.send("ready")

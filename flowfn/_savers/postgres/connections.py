@@ -65,6 +65,11 @@ class Connections(ABC, ForkAware):
     def close(self) -> None:
         """Close those that are flowfn's own, and idle."""
 
+    def discard_all(self) -> None:
+        """Once nothing can be using any. A Ctrl-C may have kept one from being given back."""
+        for raw in list(self._opened):
+            self.discard(raw)
+
     def after_fork(self, *, in_child: bool) -> None:
         # The child must neither say goodbye on its parent's sockets, nor keep them open.
         for raw in list(self._opened) if in_child else ():

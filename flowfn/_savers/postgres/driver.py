@@ -72,6 +72,8 @@ class Postgres(Saver):
             f"SET LOCAL {self._lock_timeout}"
         )
         weakref.finalize(self, connections.close)
+        # At the exit, a daemon thread may still be in a statement.
+        weakref.finalize(self, connections.discard_all).atexit = False
 
     def after_fork(self, *, in_child: bool) -> None:
         super().after_fork(in_child=in_child)
