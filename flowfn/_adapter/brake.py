@@ -1,7 +1,8 @@
-"""Stop a run from outside, and leave it resumable."""
+"""Stop a run whose reader has left, and leave it resumable."""
 
 from __future__ import annotations
 
+from flowfn._api.stopping import Stopper
 from flowfn._concurrency import crew
 from flowfn._engine.attempt import Attempt
 from flowfn._engine.host import Pause
@@ -10,43 +11,22 @@ from flowfn._engine.scope import Scope, current_scope
 GRACE_SECONDS = 1.0
 
 
-class Brake:
-    def __init__(self) -> None:
-        self._attempt: Attempt | None = None
-        self._error: BaseException | None = None
-        self._is_winding_down = False
-        self._is_out_of_grace = False
+class Brake(Stopper):
+    """When it drains, the steps in flight get a moment to finish, and are then cut short."""
 
-    def attach(self, attempt: Attempt) -> None:
-        self._attempt = attempt
-        self._apply()
-
-    def wind_down(self) -> None:
-        """Start no new task. Those in flight get a moment to finish, and are then cut short."""
-        self._is_winding_down = True
-        self._apply()
-
-    def abort(self, error: BaseException) -> None:
-        """Stop as Ctrl-C stops a plain call."""
-        self._error = error
-        self._apply()
+    _is_out_of_grace = False
 
     def check(self) -> None:
         """Called by a body that writes to the stream: the one place to stop a sync one."""
         scope = current_scope.get()
-        is_due = self._is_out_of_grace or self._error is not None
+        is_due = self._is_out_of_grace or self.error is not None
         if is_due and scope is not None and _may_cut(scope):
             scope.pause()
             raise Pause
 
-    def _apply(self) -> None:
-        if (attempt := self._attempt) is None:
-            return
-        if self._error is not None:
-            attempt.abort(self._error)
-        elif self._is_winding_down:
-            attempt.drain()
-            crew.after(GRACE_SECONDS, lambda: self._cut_short(attempt))
+    def _drain(self, attempt: Attempt) -> None:
+        attempt.drain()
+        crew.after(GRACE_SECONDS, lambda: self._cut_short(attempt))
 
     def _cut_short(self, attempt: Attempt) -> None:
         self._is_out_of_grace = True

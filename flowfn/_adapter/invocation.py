@@ -62,7 +62,7 @@ class Invocation:
         """Wind down. The next invocation on this thread waits for that."""
         _leaving[self._place] = ended, loop
         ended.on_set(lambda: _leaving.pop(self._place, None))
-        self.brake.wind_down()
+        self.brake.drain()
 
     async def run(self, host: Host) -> Outcome[Any]:
         translator = self._translator

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
+from flowfn._api.options import check_options
 from flowfn._api.resources import Resources
-from flowfn._api.task import check_options
 from flowfn._engine.spec import Settings
 from flowfn._model.errors import UsageError
 from flowfn._model.policies import Durability, check_choice

@@ -142,9 +142,10 @@ class SqliteSaver(Checkpointer):
                 "postgresql://user@host/database. This one is neither."
             )
         patience = to_seconds(timeout, "timeout=")
-        saver: Saver = SqliteMemory()
         self.path = os.fspath(path)
-        if self.path != ":memory:":
+        if self.path == ":memory:":
+            saver: Saver = SqliteMemory()
+        else:
             self.path = os.path.abspath(os.path.expanduser(self.path))
             saver = SqliteFile(self.path, fsync=fsync, patience=patience)
         super().__init__(saver, Codec(serializer, secret=secret, max_bytes=max_value_bytes), lease)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -30,6 +29,7 @@ from flowfn._api.decorated import (
     unwrap_method,
 )
 from flowfn._api.mapping import Map, MapOptions
+from flowfn._api.options import check_options, respelled
 from flowfn._api.timeouts import Timeout, with_timeout
 from flowfn._codec.calls import Binder
 from flowfn._engine.spec import Spec
@@ -48,7 +48,6 @@ Q = ParamSpec("Q")
 T = TypeVar("T")
 R = TypeVar("R")
 S = TypeVar("S")
-Options = TypeVar("Options")
 
 
 class TaskOptions(TypedDict, total=False):
@@ -274,20 +273,3 @@ def task(fn: Any = None, /, *, inline: bool = False, **options: Unpack[TaskOptio
     if fn is None:
         return partial(task, inline=inline, **options)
     return Task(fn, inline, options)
-
-
-def respelled(options: Options) -> Options:
-    """Accept the old names that LangGraph still accepts."""
-    given: Any = options
-    for old, new in (("retry", "retry_policy"), ("config_schema", "context_schema")):
-        if old in given:
-            warnings.warn(f"{old}= is deprecated. Write {new}=.", DeprecationWarning, stacklevel=3)
-            given.setdefault(new, given.pop(old))
-    return options
-
-
-def check_options(taker: str, given: Iterable[str], known: type, *others: str) -> None:
-    """`known` is a TypedDict. `others` are the options that have parameters of their own."""
-    if unknown := sorted(set(given) - known.__annotations__.keys()):
-        names = ", ".join([*others, *known.__annotations__])
-        raise TypeError(f"{taker} has no option {unknown[0]}=. It has {names}.")

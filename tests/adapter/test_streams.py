@@ -116,8 +116,8 @@ def counting(saver, ran, gate):
 @pytest.fixture
 def gate(monkeypatch):
     """It opens once a reader has left."""
-    opened, wind_down = threading.Event(), brake.Brake.wind_down
-    monkeypatch.setattr(brake.Brake, "wind_down", lambda self: (wind_down(self), opened.set()))
+    opened, drain = threading.Event(), brake.Brake.drain
+    monkeypatch.setattr(brake.Brake, "drain", lambda self: (drain(self), opened.set()))
     return opened
 
 

@@ -6,8 +6,8 @@ import logging
 from dataclasses import replace
 
 from flowfn._api.operations import Operations
+from flowfn._api.stopping import Stopper
 from flowfn._api.worker import claiming
-from flowfn._engine.attempt import Attempt
 from flowfn._engine.host import Host
 from flowfn._engine.lease import Lease
 from flowfn._engine.runs import Taken
@@ -27,30 +27,19 @@ class Assignment:
         self.lease = lease
         self.taken = taken
         self.is_over = False
-        self.is_aborted = False
         self.met_fault = False
-        self._do = replace(operations, on_attempt=self._on_attempt)
-        self._attempt: Attempt | None = None
-        self._is_draining = False
+        self._stopper = Stopper()
+        self._do = replace(operations, on_attempt=self._stopper.attach)
+
+    @property
+    def is_aborted(self) -> bool:
+        return self._stopper.error is not None
 
     def drain(self) -> None:
-        self._is_draining = True
-        self._pass_on()
+        self._stopper.drain()
 
     def abort(self) -> None:
-        self.is_aborted = True
-        self._pass_on()
-
-    def _on_attempt(self, attempt: Attempt) -> None:
-        self._attempt = attempt
-        self._pass_on()
-
-    def _pass_on(self) -> None:
-        attempt = self._attempt
-        if attempt is not None and self.is_aborted:
-            attempt.abort(_Aborted())
-        elif attempt is not None and self._is_draining:
-            attempt.drain()
+        self._stopper.abort(_Aborted())
 
     async def execute(self, host: Host) -> None:
         """Whatever the run raises is logged, and ends nothing else."""

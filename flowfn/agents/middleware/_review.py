@@ -10,7 +10,7 @@ from langchain_core.messages import ToolMessage
 from typing_extensions import NotRequired, TypedDict
 
 from flowfn._api.inside import interrupt
-from flowfn._api.task import check_options
+from flowfn._api.options import check_options
 from flowfn._model.errors import UsageError
 from flowfn._model.policies import check_choice
 from flowfn.agents import _steps

@@ -1,0 +1,26 @@
+"""Check the keyword options that a decorator or a method was given."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+Options = TypeVar("Options")
+
+
+def respelled(options: Options) -> Options:
+    """Accept the old names that LangGraph still accepts."""
+    given: Any = options
+    for old, new in (("retry", "retry_policy"), ("config_schema", "context_schema")):
+        if old in given:
+            warnings.warn(f"{old}= is deprecated. Write {new}=.", DeprecationWarning, stacklevel=3)
+            given.setdefault(new, given.pop(old))
+    return options
+
+
+def check_options(taker: str, given: Iterable[str], known: type, *others: str) -> None:
+    """`known` is a TypedDict. `others` are the options that have parameters of their own."""
+    if unknown := sorted(set(given) - known.__annotations__.keys()):
+        names = ", ".join([*others, *known.__annotations__])
+        raise TypeError(f"{taker} has no option {unknown[0]}=. It has {names}.")

@@ -1,0 +1,38 @@
+"""Stop an execution from outside, whichever of its attempts is under way or comes next."""
+
+from __future__ import annotations
+
+from flowfn._engine.attempt import Attempt
+
+
+class Stopper:
+    def __init__(self) -> None:
+        self.error: BaseException | None = None
+        self._attempt: Attempt | None = None
+        self._is_draining = False
+
+    def attach(self, attempt: Attempt) -> None:
+        """This is a job's `on_attempt`."""
+        self._attempt = attempt
+        self._pass_on()
+
+    def drain(self) -> None:
+        """Let the steps in flight finish, and start no other."""
+        self._is_draining = True
+        self._pass_on()
+
+    def abort(self, error: BaseException) -> None:
+        """Stop as Ctrl-C stops a plain call."""
+        self.error = error
+        self._pass_on()
+
+    def _pass_on(self) -> None:
+        if (attempt := self._attempt) is None:
+            return
+        if self.error is not None:
+            attempt.abort(self.error)
+        elif self._is_draining:
+            self._drain(attempt)
+
+    def _drain(self, attempt: Attempt) -> None:
+        attempt.drain()
