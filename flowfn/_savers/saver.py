@@ -152,8 +152,9 @@ class Saver(ABC, ForkAware):
                 crew.submit(partial(self._commit_all, leader))
 
     def _commit_queue(self) -> None:
-        # Writes leave the queue last, so that another thread takes over after a Ctrl-C.
-        batch = self._queue[:]
+        # Writes leave the queue last, so that after a Ctrl-C another thread commits those not set.
+        taken = self._queue[:]
+        batch = [write for write in taken if not write.is_set]
         try:
             if batch:
                 self._with_retries(partial(self._commit, batch), "written")
@@ -172,7 +173,7 @@ class Saver(ABC, ForkAware):
             raise
         finally:
             with self._lock:
-                del self._queue[: len(batch)]
+                del self._queue[: len(taken)]
                 if not self._queue:
                     self._leader = None
 

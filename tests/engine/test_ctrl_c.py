@@ -4,11 +4,14 @@ import asyncio
 import gc
 import itertools
 import sys
+from contextlib import suppress
 
 import pytest
 
 from flowfn import InMemorySaver, entrypoint, task
+from flowfn._concurrency import crew
 from flowfn._hosts.turns import Turns
+from tests.trials.processes import wait_until
 
 
 class CtrlC:
@@ -59,6 +62,35 @@ def test_the_run_stops_and_can_continue(saver):
             break
     assert moment > 30
     gc.collect()  # Here, where those warnings are expected.
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_no_write_is_committed_twice(saver):
+    def send(moment):
+        return lambda tables: tables.add_message("t", str(moment), None, b"", 0)
+
+    db = saver._saver
+    db.write(send(0), may_block=True).result()
+    crew.hold()
+    try:
+        for moment in itertools.count(1):
+            press = CtrlC(moment)
+            with suppress(KeyboardInterrupt):
+                sys.setprofile(press)
+                try:
+                    db.write(send(moment), may_block=True)
+                finally:
+                    sys.setprofile(None)
+            wait_until(lambda: db._leader is None, "the queue is empty")
+            sent = db.read(lambda tables: tables.messages("t"), may_block=True).result()
+            assert [each.topic for each in sent].count(str(moment)) <= 1, press.place
+            if press.place is None:
+                break
+    finally:
+        crew.release()
+    assert len(sent) > 20
+    gc.collect()
 
 
 @pytest.mark.parametrize("keeps_loop", [False, True])

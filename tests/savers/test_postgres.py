@@ -160,15 +160,16 @@ def test_prepared_changes_outlast_a_rollback_and_are_bounded(postgres_url, monke
             sql = f"INSERT INTO flowfn_ticks VALUES (?, ? + {number}.5::float8)"
             assert await tables.change(sql, [f"{number:02}", 1]) == 1
         ticks = await tables.rows("SELECT tick FROM flowfn_ticks ORDER BY schedule")
-        query = "SELECT name FROM pg_prepared_statements WHERE name LIKE 'flowfn%'"
-        return ticks, len(await tables.rows(query))
+        query = "SELECT statement FROM pg_prepared_statements WHERE name LIKE 'flowfn%'"
+        prepared = await tables.rows(query)
+        return ticks, len(prepared), "59.5" in str(prepared)
 
     with PostgresSaver(postgres_url) as saver:
         db = Database(saver._saver)
         check_works(saver)
         with pytest.raises(UsageError, match="Refused"):
             db.write(refuse)
-        assert db.write(tick_each) == ([(number + 1.5,) for number in range(60)], 30)
+        assert db.write(tick_each) == ([(number + 1.5,) for number in range(60)], 30, True)
         check_works(saver, "afterwards")
 
 

@@ -21,6 +21,7 @@ _FAILED = ExecStatus.FATAL_ERROR
 _NUL_SIGN = "\u2400"  # PostgreSQL's text cannot hold a NUL. Ids have none, and values are bytes.
 
 Encoder = Callable[[Any], bytes] | None
+_Prepared = tuple[bytes, list[Encoder], list[int]]  # Its name, and its parameters' forms.
 
 _ENCODERS: dict[int, Encoder] = {
     psycopg.postgres.types[name].oid: encode
@@ -77,7 +78,7 @@ class OwnStatements(Statements):
 
     def __init__(self, raw: psycopg.Connection[Any], schema: str) -> None:
         super().__init__(raw, schema, may_prepare=True)
-        self._prepared: dict[str, tuple[bytes, list[Encoder], list[int]]] = {}
+        self._prepared: dict[str, _Prepared] = {}
         self._numbers = itertools.count()
 
     async def change(self, sql: str, parameters: Any = ()) -> int:
@@ -92,18 +93,19 @@ class OwnStatements(Statements):
             self._raw.pgconn.send_query(translate(sql, self._schema))
         return self._reply().command_tuples or 0
 
-    def _prepare(self, sql: str) -> tuple[bytes, list[Encoder], list[int]]:
-        # One without a name lasts only until the next.
-        name = b"flowfn_%d" % next(self._numbers) if len(self._prepared) < _MOST_PREPARED else b""
+    def _prepare(self, sql: str) -> _Prepared:
+        if len(self._prepared) >= _MOST_PREPARED:
+            oldest, _, _ = self._prepared.pop(next(iter(self._prepared)))
+            self._raw.pgconn.send_query(b"DEALLOCATE " + oldest)
+            self._reply()
+        name = b"flowfn_%d" % next(self._numbers)
         self._raw.pgconn.send_prepare(name, translate(sql, self._schema))
         self._reply()
         self._raw.pgconn.send_describe_prepared(name)
         described = self._reply()
         encoders = [_ENCODERS[described.param_type(index)] for index in range(described.nparams)]
-        prepared = name, encoders, [Format.BINARY.value] * len(encoders)
-        if name:
-            self._prepared[sql] = prepared
-        return prepared
+        self._prepared[sql] = name, encoders, [Format.BINARY.value] * len(encoders)
+        return self._prepared[sql]
 
     def _reply(self) -> PGresult:
         # The server stops at a statement that fails, so only the last result can be an error.
