@@ -217,7 +217,7 @@ def test_ctrl_c_stops_at_once_and_the_run_can_continue(tmp_path, style):
                 break
             # Python overlooks a signal that lands just before a blocking call, until the next one.
             process.send_signal(signal.SIGURG)
-        out, err = process.communicate(timeout=1)
+        out, err = process.communicate(timeout=PATIENCE)
     assert (process.returncode, out) == (-signal.SIGINT, "")
     assert err.splitlines()[-1] == "KeyboardInterrupt"
     assert output_of(tmp_path, STUCK, style, "0") == "slow\n3\n"

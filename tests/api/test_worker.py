@@ -22,6 +22,7 @@ from flowfn import (
     sleep,
     task,
 )
+from flowfn._api.worker import dispatcher
 from flowfn._engine.scope import current_scope
 from flowfn._savers import due
 from flowfn.testing import FakeClock
@@ -209,7 +210,10 @@ def test_leaving_finishes_the_step_in_flight_and_hands_the_run_back(saver, backe
 
 
 @on_each_loop
-def test_past_the_grace_an_async_step_is_cancelled(saver, backend):
+def test_past_the_grace_an_async_step_is_cancelled(saver, backend, monkeypatch):
+    # A stall must not use up the time that the step has to unwind.
+    monkeypatch.setattr(dispatcher, "_UNWIND_SECONDS", 30 * dispatcher._UNWIND_SECONDS)
+
     async def main():
         began, unwound = anyio.Event(), anyio.Event()
 

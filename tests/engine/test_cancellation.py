@@ -7,6 +7,7 @@ import anyio
 import pytest
 
 from flowfn import ReplayMismatch, TaskTimeout, interrupt, task
+from flowfn.testing import FakeClock
 from tests.engine.support import PATIENCE, aask, questions, statuses
 
 
@@ -22,6 +23,21 @@ def stuck(ran):
         return "finished"
 
     return stuck
+
+
+@pytest.fixture
+def times_out(stuck, ran):
+    """Awaits `stuck` in a cancel scope, whose time runs only once the body has begun."""
+
+    async def times_out():
+        future = stuck()
+        while "stuck" not in ran:
+            await anyio.lowlevel.checkpoint()
+        with anyio.move_on_after(0.05) as scope:
+            await future
+        return scope.cancelled_caught
+
+    return times_out
 
 
 async def test_wait_for_times_out_again_without_running_the_task(flow, stuck, ran):
@@ -40,12 +56,10 @@ async def test_wait_for_times_out_again_without_running_the_task(flow, stuck, ra
     assert ran == ["stuck"]
 
 
-def test_a_cancel_scope_cancels_again(flow, stuck, ran, on_loop):
+def test_a_cancel_scope_cancels_again(flow, times_out, ran, on_loop):
     @flow
     async def main():
-        with anyio.move_on_after(0.05) as scope:
-            await stuck()
-        return scope.cancelled_caught, interrupt("go?")
+        return await times_out(), interrupt("go?")
 
     thread = main.thread("t")
     on_loop(thread.arun)
@@ -53,22 +67,28 @@ def test_a_cancel_scope_cancels_again(flow, stuck, ran, on_loop):
     assert ran == ["stuck"]
 
 
-def test_one_timeout_over_several_steps_replays(flow, stuck, on_loop):
+def test_one_timeout_over_several_steps_replays(flow, stuck, ran, on_loop):
     """In replay the first step takes no time, so the second waits for all of the timeout."""
 
     @task
     async def slow():
-        await anyio.sleep(0.3)
+        clock.advance(PATIENCE)
 
-    @flow(quiet_seconds=0.2)
+    @flow(quiet_seconds=0.01)
     async def main():
-        with anyio.move_on_after(0.4) as scope:
+        with anyio.CancelScope() as scope:
             await slow()
-            await stuck()
+            future = stuck()
+            while not ran:
+                await anyio.lowlevel.checkpoint()
+            # Longer than the quiet time, and far shorter than the first step took.
+            scope.deadline = anyio.current_time() + 0.2
+            await future
         return scope.cancelled_caught, interrupt("go?")
 
     thread = main.thread("t")
-    on_loop(thread.arun)
+    with FakeClock() as clock:
+        on_loop(thread.arun)
     assert on_loop(thread.aresume, 1).value == (True, 1)
 
 
@@ -78,7 +98,7 @@ async def test_a_result_keeps_its_place_after_an_earlier_timeout(flow, stuck):
     @task
     async def later():
         await timed_out.wait()
-        await asyncio.sleep(0.2)
+        clock.advance(PATIENCE)  # Replay holds a result back for no longer than it took.
 
     @flow
     async def main():
@@ -98,25 +118,26 @@ async def test_a_result_keeps_its_place_after_an_earlier_timeout(flow, stuck):
         interrupt(seen)
         return seen
 
-    await main.thread("t").arun()
+    with FakeClock() as clock:
+        await main.thread("t").arun()
     assert (await main.thread("t").aresume(1)).value == ["timeout", "result"]
 
 
-async def test_a_timeout_that_fails_the_flow_is_not_replayed(flow, stuck):
+async def test_a_timeout_that_fails_the_flow_is_not_replayed(flow, stuck, ran):
     @flow
     async def main():
-        return await asyncio.wait_for(stuck(), 0.2)
+        seconds = PATIENCE if ran else 0.05
+        return await asyncio.wait_for(stuck(), seconds)
 
     with pytest.raises(asyncio.TimeoutError):
         await main.thread("t").arun()
     assert (await main.thread("t").aresume()).value == "finished"
 
 
-async def test_waiting_for_a_step_that_was_cancelled_is_a_mismatch(flow, stuck):
+async def test_waiting_for_a_step_that_was_cancelled_is_a_mismatch(flow, stuck, times_out):
     @flow
     async def before():
-        with anyio.move_on_after(0.05):
-            await stuck()
+        await times_out()
         interrupt("go?")
 
     @flow(quiet_seconds=0.05)

@@ -328,16 +328,18 @@ def test_at_most_once_does_not_ask_after_a_plain_failure(flow, step):
 
 
 def test_at_most_once_asks_after_a_timeout_left_its_fate_unknown(flow, ran):
-    release = threading.Event()
+    began, release = threading.Event(), threading.Event()
 
     @task(at_most_once=True, timeout=0.05)
     def pay():
         ran.append("pay")
+        began.set()
         release.wait(PATIENCE)
 
     thread = flow(lambda: pay().result()).thread("t")
     with pytest.raises(TimeoutError):
         thread.run()
+    assert began.wait(PATIENCE)  # Its thread may get going only after the timeout.
     release.set()
     assert thread.run().status == "paused"
     assert ran == ["pay"]

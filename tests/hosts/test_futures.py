@@ -176,6 +176,6 @@ def test_wait_for_on_a_sync_flows_own_loop(run):
 async def test_concurrent_wait_for_sync_tasks_in_async_code(run):
     async def body():
         futures = [invert(1), invert(2)]
-        assert cf.wait(futures, PATIENCE / 10).done == set(futures)
+        assert cf.wait(futures, PATIENCE).done == set(futures)
 
     await run(body)
