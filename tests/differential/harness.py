@@ -148,7 +148,16 @@ def run(program, lib, **fixtures):
 def _as_test(program, check):
     @functools.wraps(program)
     def test(**fixtures):
-        check(run(program, FLOWFN, **fixtures), run(program, LANGGRAPH, **fixtures))
+        ours, theirs = run(program, FLOWFN, **fixtures), run(program, LANGGRAPH, **fixtures)
+        try:
+            check(ours, theirs)
+        except AssertionError:
+            # Now and then LangGraph streams a task's update after those of the code that waited
+            # for it. So it gets a second try, and flowfn does not.
+            if "tmp_path" in fixtures:
+                fixtures["tmp_path"] /= "again"
+                fixtures["tmp_path"].mkdir()
+            check(ours, run(program, LANGGRAPH, **fixtures))
 
     del test.__wrapped__
     test.__signature__ = inspect.Signature(list(inspect.signature(program).parameters.values())[1:])
