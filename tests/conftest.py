@@ -1,4 +1,5 @@
 import os
+import signal
 import threading
 
 import pytest
@@ -24,6 +25,12 @@ ON_POSTGRES = {
 
 def pytest_addoption(parser):
     parser.addoption("--all-on-postgres", action="store_true", help="not only a sample of tests")
+
+
+def pytest_configure():
+    # A shell starts background jobs with Ctrl-C ignored, which the tests' children would inherit.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_generate_tests(metafunc):

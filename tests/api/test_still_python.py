@@ -163,7 +163,6 @@ STUCK = """
     import asyncio, signal, sys, time
     from flowfn import entrypoint, task
 
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGURG, lambda *_: None)
     style, stall = sys.argv[1], int(sys.argv[2])
 

@@ -12,7 +12,7 @@ import time
 import traceback
 import uuid
 from collections import Counter
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from flowfn import PostgresSaver, SqliteSaver
@@ -87,8 +87,10 @@ class Child:
         threads = Path(f"/proc/{self.pid}/task")
 
         def is_stopped():
-            stats = (stat.read_text() for stat in threads.glob("*/stat"))
-            return all(stat.rpartition(")")[2].split()[0] == "T" for stat in stats)
+            with suppress(FileNotFoundError, ProcessLookupError):  # A thread has just ended.
+                stats = (stat.read_text() for stat in threads.glob("*/stat"))
+                return all(stat.rpartition(")")[2].split()[0] == "T" for stat in stats)
+            return False
 
         wait_until(is_stopped, "all of its threads have stopped")
 
