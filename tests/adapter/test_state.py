@@ -14,7 +14,7 @@ from flowfn import (
     interrupt,
     task,
 )
-from flowfn._savers import memory
+from flowfn._savers import memory, results
 from tests.trials.chat_size import make_chat, text
 
 THREAD = {"configurable": {"thread_id": "t"}}
@@ -179,6 +179,8 @@ def test_reading_takes_no_more_work_as_a_thread_grows(monkeypatch):
     monkeypatch.setattr(
         memory, "open_database", lambda *a, **k: opened.append(open_raw(*a, **k)) or opened[-1]
     )
+    # Otherwise the runs' random ids decide whether a recent result takes one delta or two.
+    monkeypatch.setattr(results, "_LEVELS", results._LEVELS[:1])
     chat = make_chat(InMemorySaver())
 
     def instructions_after(turns):
