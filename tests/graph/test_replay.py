@@ -64,8 +64,8 @@ class Trimmed(TypedDict):
     messages: Annotated[list, lambda old, new: add_messages(old, new)[-9:]]
 
 
-@pytest.mark.parametrize("schema", [MessagesState, Trimmed])
-def test_messages_keep_their_ids(saver, schema):
+@pytest.mark.parametrize("state_type", [MessagesState, Trimmed])
+def test_messages_keep_their_ids(saver, state_type):
     seen = []
 
     def ids(state):
@@ -78,7 +78,7 @@ def test_messages_keep_their_ids(saver, schema):
     def reply(state):
         return {"messages": [AIMessage("object"), ("ai", "pair")]}
 
-    builder = wired("^>reply reply>ask", schema=schema, reply=reply, ask=ask)
+    builder = wired("^>reply reply>ask", schema=state_type, reply=reply, ask=ask)
     graph = builder.add_conditional_edges("reply", lambda s: seen.append(ids(s)) or []).compile(
         saver
     )
