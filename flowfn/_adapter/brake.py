@@ -25,7 +25,7 @@ class Brake(Stopper):
             raise Pause
 
     def _drain(self, attempt: Attempt) -> None:
-        attempt.drain()
+        super()._drain(attempt)
         crew.after(GRACE_SECONDS, lambda: self._cut_short(attempt))
 
     def _cut_short(self, attempt: Attempt) -> None:

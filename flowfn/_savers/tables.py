@@ -254,15 +254,15 @@ class Tables(ResultsTable):
 
     async def append(self, run: int, token: str, records: Sequence[Record]) -> bool:
         """Add records if `token` still holds the run, and say so. Doing it twice is harmless."""
-        count = len(records)
-        if not 0 < count <= _ROWS_PER_INSERT:
-            chunks = _chunks(records, _ROWS_PER_INSERT)
-            return all([await self.append(run, token, chunk) for chunk in chunks])
-        has_rare = countOf(map(_rare_values, records), _NONE_RARE) < count
-        values = _to_bind(run, records, has_rare)
-        values += run, token
-        added = await self.change(_append_sql(self.dialect, count, has_rare), values)
-        return added == count or await self.holds(run, token)
+        for start in range(0, len(records), _ROWS_PER_INSERT):
+            chunk = records[start : start + _ROWS_PER_INSERT]
+            has_rare = countOf(map(_rare_values, chunk), _NONE_RARE) < len(chunk)
+            values = _to_bind(run, chunk, has_rare)
+            values += run, token
+            added = await self.change(_append_sql(self.dialect, len(chunk), has_rare), values)
+            if added != len(chunk) and not await self.holds(run, token):
+                return False
+        return True
 
     async def records(self, run: int, *, after: int = -1, values: bool = True) -> list[Record]:
         first, last = _span(run)

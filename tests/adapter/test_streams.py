@@ -243,8 +243,6 @@ def test_ctrl_c_does_not_wait_for_a_sync_task(call):
 import signal, threading
 from flowfn import entrypoint, task
 
-signal.signal(signal.SIGINT, signal.default_int_handler)
-
 @task
 def hang(n):
     if n == 1:

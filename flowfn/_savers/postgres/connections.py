@@ -94,9 +94,12 @@ class OwnConnections(Connections):
         return self._address
 
     def lend(self, work: Callable[[Session], T], *, writing: bool) -> T:
-        if not writing:  # A saver has one writer at a time.
-            with self._readers:
-                return self.lend(work, writing=True)
+        if writing:  # A saver has one writer at a time.
+            return self._lend(work)
+        with self._readers:
+            return self._lend(work)
+
+    def _lend(self, work: Callable[[Session], T]) -> T:
         session = self._take_idle() or Session(self.open(), is_own=True)
         try:
             return work(session)
