@@ -1,0 +1,1 @@
+"""Telling calls apart: the rules of storage format 2."""
