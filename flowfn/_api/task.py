@@ -57,6 +57,7 @@ class TaskOptions(TypedDict, total=False):
     timeout: Timeout
     key: Callable[..., object] | None
     ignore: Iterable[str]
+    changes: str | Iterable[str] | None
     on_mismatch: OnMismatch | None
     at_most_once: bool
     executor: ExecutorOption | None
@@ -197,6 +198,10 @@ def _spec(fn: Callable[..., Any], inline: bool, options: TaskOptions) -> Spec:
         on_mismatch=on_mismatch,
         at_most_once=options.get("at_most_once", False),
     )
+    if (changes := options.get("changes")) is not None:
+        from flowfn._api.changes import with_changes
+
+        spec = with_changes(spec, changes)
     spec = with_timeout(spec, timeout)
     if executor is not None:
         from flowfn._api.remote import with_executor
@@ -263,6 +268,8 @@ def task(fn: Any = None, /, *, inline: bool = False, **options: Unpack[TaskOptio
         timeout: How long one try may take, before it fails with `TaskTimeout`.
         key: Gets the arguments, and returns what identifies the call in their place.
         ignore: Parameters that do not identify the call, such as a client.
+        changes: Parameters whose arguments it changes in place, such as "self". What it changed
+            is recorded with its result, and replay puts that back.
         on_mismatch: What a call does that differs from the recorded one: "error", "run" or "reuse".
         at_most_once: If a crash leaves its fate unknown, ask before running it again.
         executor: Where its body runs: a `concurrent.futures.Executor`, a Dask `Client`, or a

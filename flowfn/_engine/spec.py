@@ -44,6 +44,8 @@ class Spec:
     timeout: float | None = None
     on_mismatch: OnMismatch | None = None
     at_most_once: bool = False
+    changes: frozenset[str] = frozenset()
+    """The parameters whose arguments it changes in place. Replay puts those changes back."""
     has_effects: bool = True
     """If not, calling it after a failure is not acting on that failure."""
     body: Body = call_function
