@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from flowfn._concurrency import crew
 from flowfn._concurrency.signal import Pending, Signal
-from flowfn._engine import once
+from flowfn._engine import doubts, once
 from flowfn._engine.host import Ending, Host, Pause, Runner, only_replaying
 from flowfn._engine.journal import Entry, Journal
 from flowfn._engine.lease import Lease
@@ -78,7 +78,8 @@ class Attempt:
         self.codec: Values = codec or _Unserialized()
         self.lease = lease
         self.mail = mail or Mail(journal)
-        self.draining = self.stores and lease is None
+        self.is_dry = self.stores and lease is None
+        self.draining = self.is_dry
         self.error: BaseException | None = None
         self.unclaimed: list[Entry] = []
         # What `continue_as_new` was given.
@@ -105,7 +106,7 @@ class Attempt:
         root.entry = self.journal.scopes.get(records.TOP, {}).get(records.ROOT)
         root.tries = root.entry.tries if root.entry else 0
         root.began = -1
-        if self.stores and self.lease is None:
+        if self.is_dry:
             root.context.run(only_replaying.set, True)
         with self.lock:
             if self.error is None:
@@ -162,6 +163,15 @@ class Attempt:
         """Keep a JSON value in `journal.notes`, for this attempt and later ones."""
         with self.lock:
             self.writer.remark(records.NOTED, records.ROOT, records.TOP, {name: value})
+
+    def doubt(self, place: str, message: str, site: doubts.Site | None) -> None:
+        """Issue a `FlowWarning` at the user's line and record it, once for a run and a `place`.
+
+        Any thread may call this, with or without the lock. Where warnings are errors, it raises
+        the warning and records nothing. A dry attempt only collects it, in its journal.
+        """
+        with self.lock:
+            doubts.raise_once(self, place, message, site)
 
     # Stopping early
 

@@ -70,6 +70,16 @@ class StepInfo:
 
 
 @dataclass(frozen=True)
+class Doubt:
+    """A `FlowWarning` that a run has recorded: it went on, but its result may not be right."""
+
+    message: str
+    file: str | None
+    """The file of the code that it is about, if that is known."""
+    line: int | None
+
+
+@dataclass(frozen=True)
 class StepEvent:
     """What `Thread.watch` tells of a step."""
 
