@@ -197,5 +197,5 @@ class Writer:
         detail = json.dumps(step.detail) if step.detail else None
         return records.as_record((
             seq, kind, step.key, step.scope.key, step.started, step.spec.name, call, step.preview,
-            step.began, step.batch, value, preview, took, step.tries or None, detail,
+            step.began, step.batch, value, preview, took, step.tries or None, detail, None,
         ))  # fmt: skip

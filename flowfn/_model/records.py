@@ -11,6 +11,9 @@ Status = Literal[
     "queued", "running", "paused", "sleeping", "done", "failed", "cancelled", "crashed"
 ]
 
+FORMAT: Final = 2
+"""The storage format that this version writes."""
+
 ROOT: Final = b""
 """The key of the step that is the flow itself."""
 TOP: Final = b"\0"
@@ -50,6 +53,7 @@ class Record(NamedTuple):
     took: float | None = None
     tries: int | None = None
     detail: str | None = None  # JSON, for what few steps have.
+    changes: bytes | None = None  # What the step changed in its arguments.
 
 
 as_record: Callable[[Iterable[Any]], Record] = partial(tuple.__new__, Record)
@@ -78,6 +82,10 @@ class Run:
     is_continuation: bool = False  # It was begun by `continue_as_new`, and has its origin's call.
     notes: str | None = None  # JSON that belongs to whoever started the run.
     depth: int = 0  # How many starts and ends of runs lead up to it, on its branch.
+    format: int = FORMAT  # The format that it began under, whose rules it keeps to its end.
+    module: str | None = None  # The module of the flow's function.
+    defaults: str | None = None  # JSON about the defaults of the flow's parameters.
+    scratch: str | None = None  # The path of its scratch folder, once it has one.
     id: int = 0
 
     @property

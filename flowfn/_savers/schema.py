@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from flowfn._model.errors import StorageError
-
-FORMAT = 1
+from flowfn._model.records import FORMAT
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,10 +95,19 @@ CREATE TABLE flowfn_cache (
 CREATE INDEX flowfn_cache_by_expiry ON flowfn_cache (expires) WHERE expires IS NOT NULL
 """
 
+_MIGRATION = [
+    "ALTER TABLE flowfn_runs ADD COLUMN format BIGINT NOT NULL DEFAULT 1",
+    "ALTER TABLE flowfn_runs ADD COLUMN module {text}",
+    "ALTER TABLE flowfn_runs ADD COLUMN defaults {text}",
+    "ALTER TABLE flowfn_runs ADD COLUMN scratch {text}",
+    "ALTER TABLE flowfn_journal ADD COLUMN changes {blob}",
+]
+
 
 def column_types(table: str) -> dict[str, str]:
     """Each column's type, with a `Dialect`'s fields in braces."""
     body = _TABLES.partition(f"CREATE TABLE {table} (")[2].partition(";")[0]
+    body += "".join(f"{x}," for x in _MIGRATION if x.startswith(f"ALTER TABLE {table} ADD"))
     return dict(re.findall(r"([a-z_]+) (BIGINT|{\w+})", body))
 
 
@@ -108,6 +116,8 @@ async def has_tables(connection: Connection, where: str) -> bool:
     if not await connection.rows(connection.dialect.has_meta):
         return False
     found = [row[0] for row in await connection.rows("SELECT format FROM flowfn_meta")]
+    if found == [1]:
+        return False
     if found != [FORMAT]:
         raise StorageError(
             f"{where} has storage format {', '.join(map(str, found)) or 'none'}, and this flowfn "
@@ -117,6 +127,10 @@ async def has_tables(connection: Connection, where: str) -> bool:
 
 
 async def create_tables(connection: Connection) -> None:
-    for statement in _TABLES.format_map(vars(connection.dialect)).split(";"):
-        await connection.change(statement)
-    await connection.change("INSERT INTO flowfn_meta VALUES (?)", [FORMAT])
+    if not await connection.rows(connection.dialect.has_meta):
+        for statement in _TABLES.format_map(vars(connection.dialect)).split(";"):
+            await connection.change(statement)
+        await connection.change("INSERT INTO flowfn_meta VALUES (1)")
+    for statement in _MIGRATION:
+        await connection.change(statement.format_map(vars(connection.dialect)))
+    await connection.change("UPDATE flowfn_meta SET format = ?", [FORMAT])

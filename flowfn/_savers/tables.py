@@ -47,9 +47,9 @@ _WAIT_FIELDS = [field.name for field in fields(Wait)]
 _wait_values = attrgetter(*_WAIT_FIELDS)
 _RECORD_COLUMNS = ", ".join(Record._fields[1:])
 # Binding a parameter is much of what an append costs, so it leaves out what no record has.
-_RARE_FIELDS = ["batch", "tries", "detail"]
+_RARE_FIELDS = ["batch", "tries", "detail", "changes"]
 _USUAL_FIELDS = [name for name in Record._fields[1:] if name not in _RARE_FIELDS]
-_rare_values, _NONE_RARE = attrgetter(*_RARE_FIELDS), (None, None, None)
+_rare_values, _NONE_RARE = attrgetter(*_RARE_FIELDS), (None,) * len(_RARE_FIELDS)
 
 
 def _marks(count: int) -> str:
@@ -78,13 +78,13 @@ def _span(run: int) -> tuple[int, int]:
 def _to_bind(run: int, records: Sequence[Record], has_rare: bool) -> list[Any]:
     values: list[Any] = []
     for row in records:
-        seq, kind, step, scope, at, name, call, args, began, _, value, preview, took, _, _ = row
+        seq, kind, step, scope, at, name, call, args, began, _, value, shown, took, _, _, _ = row
         if seq >> _SEQ_BITS:
             raise LimitExceeded("The run's journal is full. Use continue_as_new().")
         # sqlite3 looks in vain for an adapter for bytes and for None, but not for a bytearray.
         values += (
             run << _SEQ_BITS | seq, kind, bytearray(step), bytearray(scope), at, name,
-            call and bytearray(call), args, began, value, preview, took,
+            call and bytearray(call), args, began, value, shown, took,
         )  # fmt: skip
         if has_rare:
             values += _rare_values(row)
@@ -227,6 +227,11 @@ class Tables(ResultsTable):
         run.current = current
         sql = "UPDATE flowfn_runs SET is_current = ? WHERE id = ?"
         await self.change(sql, [int(current), run.id])
+
+    async def set_scratch(self, run: Run, path: str | None) -> None:
+        """Store the path of the run's scratch folder. `update_run` leaves it as it is."""
+        run.scratch = path
+        await self.change("UPDATE flowfn_runs SET scratch = ? WHERE id = ?", [path, run.id])
 
     async def holds(self, run: int, token: str) -> bool:
         sql = "SELECT 1 FROM flowfn_runs WHERE id = ? AND token = ?"

@@ -9,14 +9,14 @@ from pathlib import Path
 import pytest
 
 from flowfn import Command, DatabaseStore, ReplayMismatch, SqliteSaver
-from flowfn._savers.schema import FORMAT
 from flowfn.testing import FakeClock
 from tests.compatibility import stored_programs as programs
 
+RELEASED_FORMATS = [1]
 STATUSES = ["paused", "sleeping", "failed", "done"]
 
 
-@pytest.fixture(params=range(1, FORMAT + 1))
+@pytest.fixture(params=RELEASED_FORMATS)
 def stored(request, tmp_path):
     def open_copy(name):
         source = Path(__file__).with_name(f"format_{request.param}") / f"{name}.db"

@@ -58,11 +58,13 @@ def wait(id, began=1, **fields):
 
 def test_a_run_comes_back_as_it_was(db):
     texts = dict.fromkeys(["uid", "flow", "args", "summary", "token", "holder", "notes"], ODD_TEXT)
+    texts |= dict.fromkeys(["module", "defaults", "scratch"], ODD_TEXT)
     times = dict.fromkeys(["created", "updated", "due", "wake_at"], 1_800_000_000.123456)
     run = db.new(ODD_TEXT, call=ALL_BYTES, labels={ODD_TEXT: ODD_TEXT}, **texts, **times)
     assert db.run(run.id) == db.lock(ODD_TEXT) == db.run_by_uid(ODD_TEXT, ODD_TEXT) == run
     run = replace(run, status="paused", token=None, crashes=2, parent=7, labels={"a": "b"})
     db.update_run(run)
+    db.set_scratch(run, "/elsewhere")
     assert db.current_run(ODD_TEXT) == run
     assert db.current_run("other") is db.run(run.id + 1) is None
 
@@ -91,7 +93,7 @@ def test_listing_filters_exactly_and_orders_by_code_point(db):
 def test_records_come_back_as_they_were_in_order(db):
     run, other = db.new(), db.new("other")
     full = Record(1, DONE, ALL_BYTES, TOP, 0.1, *[ODD_TEXT, ALL_BYTES, "", 1, 2, b"", "", 0.2, 3])
-    records = [full, *map(record, range(2, 100))]
+    records = [full, record(2)._replace(changes=ALL_BYTES), *map(record, range(3, 100))]
     assert db.append(run.id, "mine", records[::-1])
     assert (db.records(run.id), db.last_seq(run.id)) == (records, 99)
     assert db.records(run.id, after=98, values=False) == [record(99)._replace(value=None)]
@@ -253,4 +255,4 @@ def test_a_closed_saver_opens_again(db):
 
 
 def test_the_format_is_stored(db):
-    assert db.write(lambda tables: tables.rows("SELECT format FROM flowfn_meta")) == [(1,)]
+    assert db.write(lambda tables: tables.rows("SELECT format FROM flowfn_meta")) == [(2,)]

@@ -215,8 +215,8 @@ def test_a_role_that_may_not_create_tables_works_once_they_exist(postgres, schem
 
 def test_a_newer_format_and_a_narrow_encoding_are_refused(postgres, schema, postgres_url):
     PostgresSaver(postgres_url).setup()
-    postgres.sql(f"UPDATE {quoted(schema)}.flowfn_meta SET format = 2")
-    with pytest.raises(StorageError, match="storage format 2"):
+    postgres.sql(f"UPDATE {quoted(schema)}.flowfn_meta SET format = 3")
+    with pytest.raises(StorageError, match="storage format 3"):
         PostgresSaver(postgres_url).setup()
     postgres.sql("CREATE DATABASE narrow ENCODING 'LATIN1' TEMPLATE template0")
     with pytest.raises(StorageError, match="ENCODING 'UTF8'"):

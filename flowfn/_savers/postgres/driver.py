@@ -40,7 +40,7 @@ _TRANSIENT = ("08", "40", "53300", "55P03", "57P01", "57P02", "57P03", "57P05", 
 _IS_COMING_UP = re.compile("the database system is|too many|closed the connection unexpectedly")
 
 _CREATE_COMMITS = (
-    "CREATE TABLE flowfn_commits "
+    "CREATE TABLE IF NOT EXISTS flowfn_commits "
     "(saver TEXT PRIMARY KEY, number BIGINT NOT NULL, at TIMESTAMPTZ NOT NULL DEFAULT now())"
 )
 _UPSERT_COMMIT = "INSERT INTO flowfn_commits VALUES ('{}', {}) ON CONFLICT (saver) DO UPDATE SET"
