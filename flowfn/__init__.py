@@ -79,6 +79,7 @@ if _typing.TYPE_CHECKING:
     from flowfn._api.store.kinds import DatabaseStore, InMemoryStore, SqliteStore
     from flowfn._api.worker.schedules import Schedule
     from flowfn._api.worker.worker import Worker
+    from flowfn._codec.identity.table import identify
 
 # LangGraph's names for the same things.
 AsyncSqliteSaver = SqliteSaver
@@ -168,6 +169,7 @@ __all__ = [
     "get_runtime",
     "get_store",
     "get_stream_writer",
+    "identify",
     "interrupt",
     "is_pausing",
     "now",
@@ -193,6 +195,7 @@ _ON_DEMAND = {
     "_api.store.kinds": "DatabaseStore InMemoryStore SqliteStore",
     "_api.worker.schedules": "Schedule",
     "_api.worker.worker": "Worker",
+    "_codec.identity.table": "identify",
 }
 
 if not _typing.TYPE_CHECKING:  # A checker that saw this would accept any misspelt name.

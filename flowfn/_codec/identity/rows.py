@@ -1,0 +1,64 @@
+"""Views of an ORM's rows. None of them runs a query."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from flowfn._codec.classes import lineage
+from flowfn._codec.identity.entries import Row
+
+
+def _django_key(row: Any) -> object:
+    if row._state.adding or row.pk is None:
+        return None
+    return {"database": row._state.db, "table": row._meta.db_table, "pk": row.pk}
+
+
+def _django_columns(row: Any) -> dict[str, object]:
+    """Its fields and its query's annotations. A deferred field is not yet in its `__dict__`."""
+    fields = {field.attname for field in row._meta.concrete_fields}
+    return {
+        # Reading a file field wraps the name that it held.
+        name: value.name if "django.FieldFile" in lineage(type(value)) else value
+        for name, value in sorted(vars(row).items())
+        if name in fields or not (name.startswith("_") or hasattr(type(row), name))
+    }
+
+
+DJANGO = Row(_django_key, _django_columns, is_attached=lambda row: False)
+
+
+def _sqlalchemy_key(row: Any) -> object:
+    state = row._sa_instance_state
+    if state.identity is None:
+        return None
+    table = state.mapper.local_table
+    name = getattr(table, "fullname", None) or state.class_.__name__  # It may be mapped to a join.
+    return {"database": state.identity_token, "table": name, "pk": tuple(state.identity)}
+
+
+def _sqlalchemy_columns(row: Any) -> dict[str, object]:
+    state, held = row._sa_instance_state, vars(row)
+    names = [column.key for column in state.mapper.column_attrs if column.key in held]
+    if state.identity is None:
+        # It has no foreign keys yet, so only the related objects say what it belongs to.
+        names += [link.key for link in state.mapper.relationships if held.get(link.key)]
+    return {name: held[name] for name in sorted(names)}
+
+
+def _sqlalchemy_is_dirty(row: Any) -> bool:
+    state = row._sa_instance_state
+    return any(state.attrs[name].history.has_changes() for name in list(state.committed_state))
+
+
+_SQLALCHEMY = Row(
+    _sqlalchemy_key,
+    _sqlalchemy_columns,
+    is_attached=lambda row: row._sa_instance_state.session is not None,
+    is_dirty=_sqlalchemy_is_dirty,
+)
+
+
+def sqlalchemy(value: object) -> Row | None:
+    """An object that was made before its class was mapped is no row."""
+    return _SQLALCHEMY if "_sa_instance_state" in getattr(value, "__dict__", ()) else None
