@@ -12,6 +12,7 @@ from flowfn._api.inside import writer_of
 from flowfn._api.observing import observed
 from flowfn._api.runtime import config_of, previous_of, runtime_of, store_of
 from flowfn._codec.calls import Binder, Call
+from flowfn._codec.modules import module_of
 from flowfn._engine.attempt import Values
 from flowfn._engine.execution import INPUT, Arguments, Job, stored_arguments
 from flowfn._engine.host import Ending, Host
@@ -43,6 +44,9 @@ class Program:
     _binders: dict[tuple[str, ...], Binder] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        module = module_of(self.spec.fn)
+        # The bodies of graphs and agents are ours, so only their names tell them apart.
+        self.module = None if module.partition(".")[0] in ("", "flowfn") else module
         try:
             parameters = list(inspect.signature(self.spec.fn).parameters.values())
         except (TypeError, ValueError):
@@ -89,7 +93,7 @@ class Program:
                     "or use run(), which is given its arguments again at each attempt."
                 ) from error
             stored = None
-        return NewRun(call.digest + call.hints, call.preview(), stored)
+        return NewRun(call.digest + call.hints, call.preview(), stored, module=self.module)
 
     def _call(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         scope.on_mismatch = self.on_mismatch or scope.on_mismatch

@@ -65,12 +65,15 @@ class Attempt:
         lease: Lease | None = None,
         mail: Mail | None = None,
         last_seq: int = 0,
+        run: records.Run | None = None,
     ) -> None:
         """With a codec and no lease it only replays: it writes nothing and runs no task."""
         self.lock = threading.RLock()
         self.settings = settings
         self.listeners = settings.listeners
         self.journal = journal
+        self.run = run  # None if it is not stored.
+        self.format = records.FORMAT if run is None else run.format
         self.run_id = run_id
         self.thread_id = thread_id
         self.in_flow = in_flow

@@ -138,6 +138,7 @@ async def load_attempt(
         lease=lease,
         mail=Mail(journal, taken.waits, taken.messages),
         last_seq=last_seq,
+        run=run,
     )
     attempt.input, attempt.run_notes = taken.input, run.notes
     attempt.previous = None if previous is None else previous.saved or previous.value
@@ -262,7 +263,7 @@ async def _continue_as_new(tables: Tables, run: Run, lease: Lease, successor: Ne
     await tables.update_run(run)
     await tables.withdraw(run.id)
     # It stays the same call, so that the script that began it can still continue it with run().
-    successor = replace(successor, call=run.call, notes=run.notes, is_continuation=True)
+    successor = replace(successor.as_same_call(run), is_continuation=True)
     before = replace(run, status="cancelled")  # It has no value to be the next one's `previous`.
     return await runs.begin(tables, Address(run.thread, run.flow), successor, before, {}, lease)
 

@@ -234,7 +234,8 @@ async def branch_to_ask(
 
 
 async def again(tables: Tables, run: Run) -> NewRun:
-    return NewRun(run.call, run.args, await tables.input(run.id), run.notes, run.is_continuation)
+    new = NewRun(run.call, run.args, await tables.input(run.id))
+    return replace(new.as_same_call(run), is_continuation=run.is_continuation)
 
 
 def _before(stored: Iterable[Record], cut: float) -> Iterator[Record]:

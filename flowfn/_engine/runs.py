@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 from flowfn._engine.host import Host
@@ -45,6 +45,15 @@ class NewRun:
     notes: str | None = None
     is_continuation: bool = False
     uid: str = field(default_factory=new_uid)
+    format: int = records.FORMAT
+    """Whose rules tell its calls apart. It goes with `call`, `defaults` and any copied records."""
+    module: str | None = None
+    defaults: str | None = None
+
+    def as_same_call(self, run: Run) -> NewRun:
+        """With all that says which call `run` is, and by which rules."""
+        kept = replace(self, call=run.call, notes=run.notes, module=run.module)
+        return replace(kept, format=run.format, defaults=run.defaults)
 
 
 class Snapshot(NamedTuple):
@@ -155,6 +164,7 @@ async def add(
     now = clock.current.now()
     run = Run(new.uid, address.thread, address.flow or "", new.call, new.args, now, now)
     run.notes, run.is_continuation, run.labels = new.notes, new.is_continuation, dict(labels)
+    run.format, run.module, run.defaults = new.format, new.module, new.defaults
     if before is not None:
         run.labels = {**before.labels, **labels}
         run.current = before.finished
