@@ -1,4 +1,4 @@
-"""Finds what the objects of a class are: in what the user has said, or in the table of libraries."""
+"""Finds what the objects of a class are, from `identify` or from the table of libraries."""
 
 from __future__ import annotations
 

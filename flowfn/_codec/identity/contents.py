@@ -1,0 +1,72 @@
+"""Views of sparse matrices, regex matches, HTTP responses and workbooks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from flowfn._codec.identity import targets
+from flowfn._codec.identity.entries import Data, Entry, UnreadableError
+from flowfn._codec.identity.targets import at
+
+_LONGEST_SEARCHED_TEXT = 4096
+
+
+def sparse(matrix: Any) -> object:
+    """Its entries in one order, since using a matrix may sort and merge them in place."""
+    ordered = matrix.copy() if matrix.format in ("csr", "csc") else matrix.tocoo(copy=True)
+    ordered.sum_duplicates()
+    entries = ordered.tocoo(copy=False)
+    places = getattr(entries, "coords", None) or (entries.row, entries.col)
+    indices = [axis.astype("int64") for axis in places]
+    return {"shape": tuple(map(int, matrix.shape)), "indices": indices, "values": entries.data}
+
+
+def match(found: Any) -> Entry:
+    """A long text does not count, or a loop over its matches would read it once for each."""
+    is_short = len(found.string) <= _LONGEST_SEARCHED_TEXT
+    view = {"pattern": found.re, "groups": (found[0], *found.groups()), "spans": found.regs}
+    return Data(lambda _: {**view, "string": found.string if is_short else None}, is_short)
+
+
+def response(*, status: str, body: str | None = None) -> Callable[[Any], Entry]:
+    """An HTTP response. `body` is the attribute that holds its bytes, once they have been read."""
+
+    def body_of(value: Any) -> bytes | None:
+        held = body and getattr(value, body, None)
+        return held if isinstance(held, bytes) else None
+
+    def view(value: Any) -> object:
+        # httpx raises an error for the URL of a response that was made without a request.
+        has_url = vars(value).get("_request", True) is not None
+        address = str(at(value, "url") or "") if has_url else ""
+        return {
+            "status": getattr(value, status),
+            "url": targets.url(address),
+            "query": address.partition("?")[2],
+            "body": body_of(value),
+        }
+
+    return lambda value: Data(view, is_cacheable=body_of(value) is not None)
+
+
+def workbook(book: Any) -> object:
+    return {"sheets": [sheet(each) for each in book.worksheets]}
+
+
+def sheet(page: Any) -> object:
+    """Its cells that hold a value, since reading an empty cell creates it."""
+    if hasattr(page, "_cells"):
+        cells = page._cells.values()
+    elif not page.parent.read_only:
+        cells = ()  # What is appended to a write-only sheet is gone from it.
+    elif page.parent._archive.fp is None:
+        raise UnreadableError("its workbook is closed")
+    else:
+        cells = (each for row in page.iter_rows() for each in row)
+    held = [(each.row, each.column, each.value) for each in cells if each.value is not None]
+    return {"title": page.title, "cells": sorted(held, key=lambda each: each[:2])}
+
+
+def cell(value: Any) -> object:
+    return {"sheet": value.parent.title, "place": value.coordinate, "value": value.value}

@@ -1,0 +1,65 @@
+"""Views of queries: their text and their parameters. None of them runs the query."""
+
+from __future__ import annotations
+
+import re
+import sys
+from typing import Any
+
+from flowfn._codec.identity.entries import Data, Entry, UnreadableError
+
+
+def _sqlalchemy(statement: Any) -> object:
+    try:
+        compiled = statement.compile()
+    except sys.modules["sqlalchemy.exc"].SQLAlchemyError as error:
+        raise UnreadableError(f"it cannot be written as SQL: {error}") from error
+    return {"sql": str(compiled), "parameters": dict(compiled.params or {})}
+
+
+def _django(rows: Any) -> object:
+    query = rows.query.chain()  # Compiling changes a query.
+    query.select_for_update = False  # It would refuse to compile outside a transaction.
+    try:
+        sql, parameters = query.get_compiler(rows.db).as_sql()
+    except sys.modules["django.core.exceptions"].EmptyResultSet:
+        sql, parameters = None, ()
+    return {
+        "database": rows.db,
+        "table": rows.model._meta.db_table,
+        "sql": sql,
+        "parameters": list(parameters),
+        "yields": rows._iterable_class.__name__,
+    }
+
+
+def _django_raw(rows: Any) -> object:
+    return {"database": rows.db, "sql": rows.raw_query, "parameters": rows.params}
+
+
+SQLALCHEMY = Data(_sqlalchemy, is_cacheable=False)
+SQLALCHEMY_QUERY = Data(lambda query: _sqlalchemy(query.statement), is_cacheable=False)
+DJANGO = Data(_django, is_cacheable=False)
+DJANGO_MANAGER = Data(lambda manager: _django(manager.get_queryset()), is_cacheable=False)
+DJANGO_RAW = Data(_django_raw, is_cacheable=False)
+
+# A plan is MessagePack, in which a short text follows a byte that holds its length.
+_SCAN = re.compile(rb"\xa4Scan|\xaaPythonScan")
+_CACHE_ID = re.compile(rb"\xa2id\xc4\x10.{16}", re.DOTALL)
+
+
+def _plan(frame: Any) -> bytes:
+    try:
+        plan: bytes = frame.serialize()
+    except sys.modules["polars.exceptions"].PolarsError as error:
+        raise UnreadableError(f"its plan cannot be serialized: {error}") from error
+    return _CACHE_ID.sub(b"", plan)
+
+
+def polars(frame: Any) -> Entry:
+    """A lazy frame's plan holds the frames that it starts from, but only the names of files."""
+    try:
+        plan = _plan(frame)
+    except UnreadableError:
+        return Data(_plan, is_cacheable=False)
+    return Data(lambda _: {"plan": plan}, is_cacheable=not _SCAN.search(plan))
