@@ -80,6 +80,7 @@ if _typing.TYPE_CHECKING:
     from flowfn._api.worker.schedules import Schedule
     from flowfn._api.worker.worker import Worker
     from flowfn._codec.identity.table import identify
+    from flowfn._model.file import File
 
 # LangGraph's names for the same things.
 AsyncSqliteSaver = SqliteSaver
@@ -99,6 +100,7 @@ __all__ = [
     "DatabaseCache",
     "DatabaseStore",
     "EmptyInputError",
+    "File",
     "Finding",
     "Flow",
     "FlowError",
@@ -196,6 +198,7 @@ _ON_DEMAND = {
     "_api.worker.schedules": "Schedule",
     "_api.worker.worker": "Worker",
     "_codec.identity.table": "identify",
+    "_model.file": "File",
 }
 
 if not _typing.TYPE_CHECKING:  # A checker that saw this would accept any misspelt name.

@@ -24,6 +24,7 @@ from flowfn._codec.references import (
     script_name,
 )
 from flowfn._model.errors import SerializationError
+from flowfn._model.file import File
 
 _TAG = "$flowfn"
 _LONGEST_CAUSE_CHAIN = 50
@@ -137,6 +138,7 @@ _WRITERS: dict[type, Callable[[Any], object]] = {
     dt.timedelta: lambda value: [value.days, value.seconds, value.microseconds],
     UUID: str,
     Decimal: str,
+    File: str,
 }
 _READERS: dict[str, Callable[[Any], object]] = {
     "str": lambda content: base64.b64decode(content).decode("utf-8", "surrogatepass"),
@@ -154,6 +156,7 @@ _READERS: dict[str, Callable[[Any], object]] = {
     "timedelta": lambda content: dt.timedelta(*content),
     "UUID": UUID,
     "Decimal": Decimal,
+    "File": File,
 }
 
 

@@ -22,7 +22,6 @@ from flowfn._model.errors import UsageError
 _WRAPPERS = {
     "tempfile._TemporaryFileWrapper": "file",
     "tempfile.SpooledTemporaryFile": "_file",
-    "click.LazyFile": "_f",
 }
 # These decode or buffer it.
 _LAYERS = {
@@ -47,9 +46,9 @@ def _layer_name(cls: type) -> str | None:
 
 def _layers(stream: Any) -> list[Any]:
     """A stream and those beneath it, down to the one that holds the bytes."""
-    if _layer_name(type(stream)) in _WRAPPERS:
-        return _layers(getattr(stream, _WRAPPERS[str(_layer_name(type(stream)))]))
     name = _layer_name(type(stream))
+    if name in _WRAPPERS:
+        return _layers(getattr(stream, _WRAPPERS[name]))
     inner = getattr(stream, _LAYERS[name], None) if name else None
     return [stream] if inner is None else [stream, *_layers(inner)]
 
@@ -64,7 +63,7 @@ def entry(stream: Any) -> Entry | None:
         return _STREAM
     layers = _layers(stream)
     top, bottom = layers[0], layers[-1]
-    if top is None or top.closed or not top.readable() or "a" in str(getattr(bottom, "mode", "")):
+    if top.closed or not top.readable() or "a" in str(getattr(bottom, "mode", "")):
         return _OUTPUT
     if "zipfile.ZipExtFile" in lineage(type(bottom)):
         return _ZIPPED

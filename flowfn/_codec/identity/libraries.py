@@ -11,14 +11,15 @@ from collections.abc import Callable
 from typing import Any
 
 from flowfn._codec.classes import lineage
-from flowfn._codec.identity import rows, targets
-from flowfn._codec.identity.entries import Entry, Handle, Ignoring
+from flowfn._codec.identity import contents, files, images, markup, queries, rows, targets
+from flowfn._codec.identity.entries import Data, Entry, Handle, Ignoring
 from flowfn._codec.identity.targets import at, by_attributes, by_path, by_url
 
 _Listed = Entry | Callable[[Any], Entry | None]
 
 _HANDLE = Handle()
 _DISPLAY = Handle(is_cacheable=True)
+_RESPONSE = contents.response(status="status_code", body="_content")
 _API = by_url("base_url", "_client.base_url")
 
 _PACKAGES: dict[str, dict[str, _Listed]] = {
@@ -49,9 +50,18 @@ _PACKAGES: dict[str, dict[str, _Listed]] = {
         "Engine Connection Session sessionmaker scoped_session": Handle(targets.sqlalchemy),
         "AsyncEngine AsyncConnection AsyncSession async_sessionmaker": Handle(targets.sqlalchemy),
         "Pool Transaction SessionTransaction async_scoped_session": _HANDLE,
+        "Executable ColumnElement Subquery": queries.SQLALCHEMY,
+        "Query": queries.SQLALCHEMY_QUERY,
+        "Table": Data(lambda table: {"name": table.fullname}, is_cacheable=False),
+        "QueryableAttribute": Data(str, is_cacheable=False),
     },
     "django": {
         "Model": rows.DJANGO,
+        "QuerySet": queries.DJANGO,
+        "RawQuerySet": queries.DJANGO_RAW,
+        "BaseManager": queries.DJANGO_MANAGER,
+        "File": files.upload("file", "name"),
+        "FieldFile": Data(lambda file: {"name": file.name}, is_cacheable=False),
         "BaseDatabaseWrapper": Handle(targets.django),
         "CursorWrapper": Handle(lambda cursor: targets.django(cursor.db)),
         "ConnectionProxy": by_attributes("_alias"),
@@ -64,12 +74,23 @@ _PACKAGES: dict[str, dict[str, _Listed]] = {
         "Collection AsyncCollection": by_attributes("database", "name"),
     },
     # Clients
-    "requests": {"Session BaseAdapter": _HANDLE},
-    "httpx httpx2": {"BaseClient": by_url("base_url")},
-    "aiohttp": {"ClientSession": by_url("_base_url"), "BaseConnector": _HANDLE},
-    "urllib": {"OpenerDirector": _HANDLE},
-    "urllib3": {"PoolManager": _HANDLE, "ConnectionPool": Handle(targets.server)},
-    "http": {"HTTPConnection": Handle(targets.server)},
+    "requests": {"Session BaseAdapter": _HANDLE, "Response": _RESPONSE},
+    "httpx httpx2": {"BaseClient": by_url("base_url"), "Response": _RESPONSE},
+    "aiohttp": {
+        "ClientSession": by_url("_base_url"),
+        "BaseConnector": _HANDLE,
+        "ClientResponse": contents.response(status="status", body="_body"),
+    },
+    "urllib": {"OpenerDirector": _HANDLE, "addinfourl": contents.response(status="status")},
+    "urllib3": {
+        "PoolManager": _HANDLE,
+        "ConnectionPool": Handle(targets.server),
+        "BaseHTTPResponse": contents.response(status="status", body="_body"),
+    },
+    "http": {
+        "HTTPConnection": Handle(targets.server),
+        "HTTPResponse": contents.response(status="status"),
+    },
     "botocore": {"BaseClient": by_url("meta.endpoint_url"), "Session": _HANDLE},
     "boto3": {"ServiceResource": Handle(targets.boto_resource), "Session": _HANDLE},
     "openai anthropic": {"BaseClient SyncAPIResource AsyncAPIResource": _API},
@@ -96,18 +117,46 @@ _PACKAGES: dict[str, dict[str, _Listed]] = {
     },
     "anyio trio": {"Lock Event Condition Semaphore CapacityLimiter TaskGroup Nursery": _HANDLE},
     # Files
+    "_io": {
+        "FileIO BytesIO StringIO TextIOWrapper": files.entry,
+        "BufferedReader BufferedWriter BufferedRandom": files.entry,
+    },
+    "gzip bz2 lzma compression": {"GzipFile BZ2File LZMAFile ZstdFile": files.entry},
+    "tempfile": {"_TemporaryFileWrapper SpooledTemporaryFile": files.entry},
+    "starlette": {"UploadFile": files.upload("file", "filename")},
+    "werkzeug": {"FileStorage": files.upload("stream", "filename")},
     "_csv csv": {"writer Writer DictWriter": _HANDLE},
-    "zipfile": {"ZipFile": by_path("filename")},
+    "zipfile": {"ZipFile": by_path("filename"), "ZipExtFile": files.entry},
     "tarfile": {"TarFile": by_path("name")},
     "shelve": {"Shelf": _HANDLE},
     # Logs and terminals
     "logging": {"Logger LoggerAdapter Handler": _DISPLAY},
     "tqdm": {"tqdm": _DISPLAY},
     "rich": {"Console Progress Live Status": _DISPLAY},
-    "click": {"Context": by_attributes("command.name"), "ProgressBar": _DISPLAY},
-    # Models
+    "click": {
+        "Context": by_attributes("command.name"),
+        "ProgressBar": _DISPLAY,
+        "LazyFile _LazyFile": by_path("name"),
+    },
+    # Documents and data
+    "bs4": {"Tag": markup.soup, "NavigableString": markup.TEXT},
+    "lxml": {
+        "_Element": markup.lxml_element,
+        "_ElementTree": markup.LXML_TREE,
+        "_ElementUnicodeResult": markup.TEXT,
+    },
+    "xml": {"Element": markup.standard_element, "ElementTree": markup.STANDARD_TREE},
+    "re": {"Match": contents.match},
+    "openpyxl": {
+        "Workbook": Data(contents.workbook),
+        "Worksheet ReadOnlyWorksheet WriteOnlyWorksheet": Data(contents.sheet),
+        "Cell MergedCell ReadOnlyCell": Data(contents.cell),
+    },
+    "PIL": {"Image": images.entry},
+    "polars": {"LazyFrame": queries.polars},
+    "scipy": {"_spbase spmatrix": Data(contents.sparse)},
     "sklearn": {"BaseEstimator": Ignoring(frozenset({"_stop_words_id"}))},
-    "flowfn": {"Checkpointer BaseStore BaseCache": _HANDLE},
+    "flowfn": {"Checkpointer BaseStore BaseCache": _HANDLE, "File": Data(files.file)},
 }
 
 TABLE: dict[str, _Listed] = {
@@ -123,6 +172,8 @@ _KNOWN_PACKAGES = {name.partition(".")[0] for name in TABLE} | sys.stdlib_module
 
 def look_up(cls: type) -> _Listed | None:
     """The entry of the nearest class that has one, among this one and its bases."""
+    if issubclass(cls, BaseException):
+        return None  # urllib's errors are responses too.
     if any("_sa_class_manager" in vars(base) for base in cls.__mro__):
         return rows.sqlalchemy  # Mapped classes share no base.
     foreign: list[type] = []

@@ -13,11 +13,14 @@ from flowfn._codec.classes import attributes_of
 from flowfn._codec.identity.entries import Handle, View
 
 _TEMPORARY_NAME = re.compile(r"tmp[a-z0-9_]{8}(?![a-z0-9_])")
-_SECRET = re.compile(
-    r"passw|pwd|secret|token|credential|signature|auth(?!or)|(\b|_|api)key\b", re.I
-)
+_SECRET = re.compile(r"passw|pwd|secret|token|credential|auth(?!or)|(\b|_|api)key\b", re.I)
 _THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
 _FIRST_RANDOM_PORT = 32768
+_MODEL_SETTINGS = (
+    *("temperature", "top_p", "top_k", "seed", "n", "stop", "stop_sequences", "logit_bias"),
+    *("max_tokens", "max_output_tokens", "num_predict", "frequency_penalty", "presence_penalty"),
+    *("reasoning", "thinking", "model_kwargs", "extra_body", "dimensions", "size"),
+)
 
 
 def at(value: object, *paths: str) -> Any:
@@ -171,23 +174,17 @@ def boto_resource(resource: Any) -> object:
 
 
 def model(value: Any) -> object:
-    """A LangChain model by its name, its server and its plain settings, such as a temperature."""
-    found: dict[str, object] = {}
-    for name, held in sorted(attributes_of(value).items()):
-        is_setting = isinstance(held, int | float) or not is_secret(name)
-        if name.startswith("_") or not is_setting or re.search("proxy|headers|client", name):
-            continue
-        if _is_plain(held) and held not in (None, {}, []):
-            found[name] = url(held) if isinstance(held, str) and "://" in held else held
-    return found
+    """A LangChain model by its texts and its usual settings. Any other number may be a counter."""
+    return {
+        name: _without_credentials(held)
+        for name, held in sorted(attributes_of(value).items())
+        if (name in _MODEL_SETTINGS and held not in (None, {}))
+        or (isinstance(held, str) and not (name[0] == "_" or is_secret(name) or "proxy" in name))
+    }
 
 
-def _is_plain(value: object) -> bool:
-    if isinstance(value, dict):
-        return all(map(_is_plain, value.values()))
-    if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
-    return value is None or isinstance(value, str | int | float)
+def _without_credentials(held: object) -> object:
+    return url(held) if isinstance(held, str) and re.match(r"[\w+]+://", held) else held
 
 
 def with_settings(handle: Handle, subclasses: list[type]) -> Handle:
@@ -201,7 +198,7 @@ def with_settings(handle: Handle, subclasses: list[type]) -> Handle:
 
     def target(value: object) -> object:
         own = {
-            name: url(held) if isinstance(held, str) and "://" in held else held
+            name: _without_credentials(held)
             for name, held in sorted(attributes_of(value).items())
             if name in assigned and (name.lstrip("_") in parameters or isinstance(held, str))
         }
