@@ -61,7 +61,15 @@ from flowfn._model.errors import (
     UsageError,
     WorkerDied,
 )
-from flowfn._model.outcome import CurrentStep, Interrupt, Outcome, RunEvent, StepEvent, StepInfo
+from flowfn._model.outcome import (
+    CurrentStep,
+    Doubt,
+    Interrupt,
+    Outcome,
+    RunEvent,
+    StepEvent,
+    StepInfo,
+)
 from flowfn._model.policies import RetryPolicy
 
 if _typing.TYPE_CHECKING:
@@ -99,6 +107,7 @@ __all__ = [
     "CurrentStep",
     "DatabaseCache",
     "DatabaseStore",
+    "Doubt",
     "EmptyInputError",
     "File",
     "Finding",

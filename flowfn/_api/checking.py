@@ -10,8 +10,9 @@ from flowfn._api.checkpointers import Checkpointer
 from flowfn._api.flow import AnyFlow, BaseFlow
 from flowfn._api.resources import FLOW
 from flowfn._codec.preview import preview_error
+from flowfn._engine import doubts, skips
 from flowfn._engine.attempt import Attempt
-from flowfn._engine.execution import load_attempt, stored_arguments
+from flowfn._engine.execution import Job, load_attempt, stored_arguments
 from flowfn._engine.host import Ending, Host, Pause
 from flowfn._engine.journal import Entry
 from flowfn._engine.runs import Taken
@@ -26,7 +27,7 @@ from flowfn._model.records import ROOT, Run
 from flowfn._savers.pruning import unfinished_runs
 from flowfn._savers.tables import Tables
 
-Verdict = Literal["mismatch", "fails", "repeats", "unchecked", "ok"]
+Verdict = Literal["mismatch", "fails", "skips", "repeats", "doubts", "unchecked", "ok"]
 _Remark = tuple[Verdict, str]
 
 _WORST_FIRST = get_args(Verdict)
@@ -141,12 +142,24 @@ async def _replay(host: Host, flow: AnyFlow, run: Run) -> list[_Remark]:
 
     storage, program = flow._storage(), flow._program
     taken = await host.read(storage._saver, read)
-    if taken.input is None:
-        return [("unchecked", "Its arguments are not stored, so only run() can replay it.")]
     job = replace(program.job(flow._receiver, None, Settings()), make_runner=_Rehearsal)
     attempt = await load_attempt(host, storage._saver, storage._codec, taken, job, None)
     attempt.draining = False  # The runner keeps tasks from running.
     attempt.mail = _AnswersToCome(attempt.journal, taken.waits, taken.messages)
+    known = doubts.recorded(attempt.journal)
+    remarks = await _rehearse(flow, job, attempt)
+    for place, doubt in doubts.recorded(attempt.journal).items():
+        # A skip that the run has recorded is past preventing, and must not bar every deploy.
+        is_new_skip = place.startswith(skips.PLACE) and place not in known
+        remarks.append(("skips" if is_new_skip else "doubts", str(doubt)))
+    return remarks
+
+
+async def _rehearse(flow: AnyFlow, job: Job, attempt: Attempt) -> list[_Remark]:
+    program = flow._program
+    if attempt.input is None:
+        attempt.close()
+        return [("unchecked", "Its arguments are not stored, so only run() can replay it.")]
     try:
         arguments = stored_arguments(attempt)
         program.identify(flow._receiver, arguments)
@@ -219,6 +232,7 @@ def _judge_scope(scope: Scope, stopped: list[Step]) -> Iterator[_Remark]:
         reason = f"{calls} would run anew, while the record of {recorded} goes unused."
         yield "repeats", f"{reason} {advice}" if is_renamed else reason
     else:
+        left.sort(key=lambda entry: not skips.skipped(scope, entry))  # Answers matter most.
         recorded = _some([entry.describe() for entry in left])
         yield "unchecked", f"{calls} would run first, so replay did not get to {recorded}."
 

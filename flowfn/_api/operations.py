@@ -15,7 +15,7 @@ from flowfn._api.program import Program
 from flowfn._api.watching import UNDER_WAY, Watcher, poll_delays
 from flowfn._codec.calls import Call
 from flowfn._concurrency.signal import Signal
-from flowfn._engine import answers, history, runs
+from flowfn._engine import answers, doubts, history, runs
 from flowfn._engine.answers import Answer
 from flowfn._engine.attempt import Attempt
 from flowfn._engine.execution import Arguments, execute
@@ -28,7 +28,7 @@ from flowfn._engine.waits import MESSAGE
 from flowfn._hosts.calling import Raised
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import SerializationError, ThreadConflict, UsageError
-from flowfn._model.outcome import Outcome, StepInfo
+from flowfn._model.outcome import Doubt, Outcome, StepInfo
 from flowfn._model.policies import IfUnfinished, check_choice
 from flowfn._model.records import Run, Status, Wait
 from flowfn._savers import due
@@ -93,6 +93,10 @@ class Records:
 
     async def steps(self, host: Host) -> list[StepInfo]:
         found: list[StepInfo] = await self.read(host, history.steps)
+        return found
+
+    async def doubts(self, host: Host) -> list[Doubt]:
+        found: list[Doubt] = await self.read(host, doubts.read)
         return found
 
     async def graph(self, host: Host, fold: bool = True) -> RunGraph:

@@ -13,7 +13,7 @@ from flowfn._engine.host import Host
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._model.clock import Duration
 from flowfn._model.errors import UsageError
-from flowfn._model.outcome import Interrupt, Outcome, RunEvent, StepEvent, StepInfo
+from flowfn._model.outcome import Doubt, Interrupt, Outcome, RunEvent, StepEvent, StepInfo
 from flowfn._model.thread_ids import to_thread_id
 
 if TYPE_CHECKING:
@@ -124,6 +124,13 @@ class Thread(Generic[P, T]):
 
     async def asteps(self) -> list[StepInfo]:
         return await awaiting(self._do.steps)
+
+    def doubts(self) -> list[Doubt]:
+        """The warnings that the current run has recorded, in the order in which it raised them."""
+        return blocking(self._do.doubts)
+
+    async def adoubts(self) -> list[Doubt]:
+        return await awaiting(self._do.doubts)
 
     def graph(self, *, fold: bool = True) -> RunGraph:
         """The current run as it happened, to print or draw. `fold=False` shows every step."""

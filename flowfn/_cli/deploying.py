@@ -17,7 +17,9 @@ _SHOWN_OF_EACH_VERDICT = 20
 _VERDICTS = {
     "mismatch": "would mismatch",
     "fails": "would fail",
+    "skips": "would skip an answer",
     "repeats": "would repeat work",
+    "doubts": "in doubt",
     "unchecked": "not fully checked",
     "ok": "ok",
 }
@@ -78,7 +80,9 @@ def worker(
 
 @click.command()
 @click.argument("names", metavar="TARGET...", nargs=-1, required=True)
-@click.option("--strict", is_flag=True, help="Also fail if a run could not be fully checked.")
+@click.option(
+    "--strict", is_flag=True, help="Also fail if a run has doubts or is not fully checked."
+)
 @options.db
 @options.as_json
 def check(names: tuple[str, ...], strict: bool, db: str | None, as_json: bool) -> Exit:
@@ -92,7 +96,7 @@ def check(names: tuple[str, ...], strict: bool, db: str | None, as_json: bool) -
         terminal.write_json(list(map(asdict, findings)))
     else:
         _print(findings)
-    passing = ("ok",) if strict else ("ok", "unchecked")
+    passing = ("ok",) if strict else ("ok", "unchecked", "doubts")
     return Exit.DONE if all(each.verdict in passing for each in findings) else Exit.FAILED
 
 

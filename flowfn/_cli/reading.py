@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import asdict
 
 import click
 
@@ -67,7 +68,7 @@ def ls(
 def show(
     thread: str, unfolded: bool, mermaid: bool, exit_status: bool, db: str | None, as_json: bool
 ) -> Exit:
-    """Show a thread's run: its steps, and what it waits for."""
+    """Show a thread's run: its steps, its doubts, and what it waits for."""
     if mermaid and as_json:
         raise click.UsageError("Choose one of --mermaid and --json.")
     records = open_thread(db, thread)
@@ -75,7 +76,9 @@ def show(
     outcome = records.present(snapshot)
     if as_json:
         steps = list(map(showing.step_json, blocking(records.steps)))
-        terminal.write_json({**showing.run_json(outcome, snapshot), "steps": steps})
+        doubts = list(map(asdict, blocking(records.doubts)))
+        run = showing.run_json(outcome, snapshot)
+        terminal.write_json({**run, "steps": steps, "doubts": doubts})
     elif mermaid:
         sys.stdout.write(blocking(records.graph, not unfolded).draw_mermaid())
     else:
@@ -85,5 +88,6 @@ def show(
         if outcome.labels:
             terminal.say("Labels: ", ", ".join(map("=".join, outcome.labels.items())))
         terminal.write(showing.tree_lines(blocking(records.graph, not unfolded)))
+        terminal.write(map(showing.doubt_line, blocking(records.doubts)))
         terminal.write(line for wait in snapshot.waits for line in showing.wait_lines(wait))
     return Exit.of(outcome.status) if exit_status else Exit.DONE

@@ -17,7 +17,7 @@ from flowfn._cli.terminal import STYLES, Line, Piece, status
 from flowfn._codec.json_schema import plain
 from flowfn._codec.preview import clip, preview
 from flowfn._engine.runs import Snapshot
-from flowfn._model.outcome import Outcome, StepInfo, to_datetime
+from flowfn._model.outcome import Doubt, Outcome, StepInfo, to_datetime
 from flowfn._model.records import Wait
 
 _LONGEST_RESULT = 60
@@ -82,6 +82,10 @@ def expected(schema: Any) -> str:
         if isinstance(fields := schema.get("properties"), dict):
             return "{" + ", ".join(f"{json.dumps(name)}: ..." for name in fields) + "}"
     return clip(json.dumps(schema, ensure_ascii=False), _LONGEST_SCHEMA)
+
+
+def doubt_line(doubt: Doubt) -> Line:
+    return [("Doubt", STYLES["doubts"]), f": {doubt}"]
 
 
 def wait_lines(wait: Wait) -> Iterator[Line]:

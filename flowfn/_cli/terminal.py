@@ -21,8 +21,8 @@ Line = Sequence[Piece]
 
 STYLES = {
     **dict.fromkeys(("done", "ok"), "green"),
-    **dict.fromkeys(("failed", "crashed", "mismatch", "fails", "repeats"), "red"),
-    **dict.fromkeys(("paused", "waiting", "unchecked"), "yellow"),
+    **dict.fromkeys(("failed", "crashed", "mismatch", "fails", "skips", "repeats"), "red"),
+    **dict.fromkeys(("paused", "waiting", "doubts", "unchecked"), "yellow"),
     **dict.fromkeys(("running", "started", "queued", "sleeping"), "cyan"),
     "cancelled": "dim",
 }

@@ -8,11 +8,12 @@ from concurrent.futures import CancelledError
 from operator import itemgetter
 
 from flowfn._concurrency.signal import Signal
-from flowfn._engine import mismatch, waits
+from flowfn._engine import mismatch, skips, waits
 from flowfn._engine.host import Ending, Pause
 from flowfn._engine.scope import Scope
 from flowfn._engine.step import AWAITING_CANCEL, SETTLED, Step
 from flowfn._model import records
+from flowfn._model.errors import FlowWarning
 from flowfn._model.tracebacks import add_note
 
 _log = logging.getLogger("flowfn")
@@ -108,6 +109,11 @@ def _idle_signal(scope: Scope) -> Signal | None:
 
 
 def _conclude(scope: Scope, ending: Ending, failure: Exception | None) -> Ending:
+    if failure is None and scope.key in scope.attempt.journal.scopes and _has_run_through(scope):
+        try:
+            skips.at_end(scope)
+        except FlowWarning as warning:  # The user has turned warnings into errors.
+            failure = warning
     paused = failure is None and (scope.paused or bool(scope.parked))
     asks_by_call = [(ask.step.began, [ask]) for ask in scope.asks]
     scope.paused = scope.paused or paused
@@ -137,11 +143,21 @@ def _conclude(scope: Scope, ending: Ending, failure: Exception | None) -> Ending
     return ending
 
 
+def _has_run_through(scope: Scope) -> bool:
+    """Whether the body, with all its branches, has made every call that it is going to."""
+    attempt = scope.attempt
+    if scope.abandoned or attempt.error is not None or (scope.parked and scope.gate is not None):
+        return False
+    is_continued = scope.step.is_root and attempt.next_arguments is not None and not scope.asks
+    return is_continued or (scope.returned and not scope.paused)
+
+
 def _excuse_unclaimed(scope: Scope) -> None:
     """One resume with on_mismatch="run" settles the matter: the next needs no such setting."""
     attempt = scope.attempt
     if attempt.settings.on_mismatch == "run" and not attempt.draining:
         for entry in filter(scope.claims.holds_something, list(scope.claims.unclaimed.values())):
+            skips.keep_answers(attempt, entry)
             scope.claims.excuse(entry)
 
 

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 from flowfn._engine.journal import Journal
 from flowfn._model.errors import FlowWarning
 from flowfn._model.outcome import Doubt
+from flowfn._model.records import NOTED, Run
+from flowfn._savers.tables import Tables
 
 if TYPE_CHECKING:
     from flowfn._engine.attempt import Attempt
@@ -35,10 +37,16 @@ def raise_once(attempt: Attempt, place: str, message: str, site: Site | None) ->
     attempt.note(_NOTE + place, {"message": message, "file": file, "line": line})
 
 
-def recorded(journal: Journal) -> list[Doubt]:
-    """A run's doubts, in the order in which they were raised."""
-    return [
-        Doubt(note["message"], note["file"], note["line"])
+def recorded(journal: Journal) -> dict[str, Doubt]:
+    """A run's doubts by their places, in the order in which they were raised."""
+    return {
+        name.removeprefix(_NOTE): Doubt(note["message"], note["file"], note["line"])
         for name, note in journal.notes.items()
         if name.startswith(_NOTE)
-    ]
+    }
+
+
+async def read(tables: Tables, run: Run) -> list[Doubt]:
+    stored = await tables.records(run.id, values=False)
+    notes = Journal(run.uid, (record for record in stored if record.kind == NOTED))
+    return list(recorded(notes).values())

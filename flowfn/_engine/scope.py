@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from flowfn._concurrency import crew, forks
 from flowfn._concurrency.signal import Signal
-from flowfn._engine import mismatch, replay
+from flowfn._engine import mismatch, replay, skips
 from flowfn._engine.claims import Claims
 from flowfn._engine.gate import Gate
 from flowfn._engine.host import Host, Pause
@@ -161,6 +161,8 @@ class Scope:
                 step.site = call_site()
                 self.held[step] = None
             else:
+                if claims.unclaimed and spec.has_effects:
+                    skips.before_new_call(step)
                 self.launch(step)
             if self.held or self.parked:
                 self._go_on()

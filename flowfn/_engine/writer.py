@@ -92,10 +92,19 @@ class Writer:
         self._queue(record)
         return record
 
-    def remark(self, kind: int, step: bytes, scope: bytes, detail: dict[str, Any]) -> None:
+    def remark(
+        self,
+        kind: int,
+        step: bytes,
+        scope: bytes,
+        detail: dict[str, Any],
+        value: bytes | None = None,
+        preview: str | None = None,
+    ) -> None:
         """Add a record that no running step stands behind."""
         text = json.dumps(detail) if detail else None
-        record = Record(self.next_seq(), kind, step, scope, clock.current.now(), detail=text)
+        seq, now = self.next_seq(), clock.current.now()
+        record = Record(seq, kind, step, scope, now, value=value, preview=preview, detail=text)
         self._attempt.journal.apply(record)
         self._queue(record)
 

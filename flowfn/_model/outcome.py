@@ -10,6 +10,7 @@ from typing import Any, Generic, Literal, TypeVar, cast
 
 from flowfn._model.errors import RunCancelled, RunPaused, ThreadConflict
 from flowfn._model.records import Run, Status
+from flowfn._model.tracebacks import show_site
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -77,6 +78,11 @@ class Doubt:
     file: str | None
     """The file of the code that it is about, if that is known."""
     line: int | None
+
+    def __str__(self) -> str:
+        if self.file is None or self.line is None:
+            return self.message
+        return f"{show_site((self.file, self.line))}: {self.message}"
 
 
 @dataclass(frozen=True)
