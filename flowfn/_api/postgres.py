@@ -69,8 +69,8 @@ class PostgresSaver(Checkpointer):
         return cls(conn_string)
 
     def setup(self) -> Awaitable[None]:
-        """Make the tables now, awaited or not. Otherwise the first use does."""
-        self._saver.read(lambda tables: tables.now(), may_block=True).result()
+        """Make or migrate the tables now, awaited or not. Otherwise the first write does."""
+        self._saver.migrate()
         return super().setup()
 
     def _has_tables(self) -> bool:
@@ -145,7 +145,7 @@ class PostgresStore(DatabaseStore):
         return cls(conn_string, index=index, ttl=ttl)
 
     def setup(self) -> Awaitable[None]:
-        """Make the tables now, awaited or not. Otherwise the first use does."""
+        """Make or migrate the tables now, awaited or not. Otherwise the first write does."""
         return self._checkpointer.setup()
 
 

@@ -1,7 +1,7 @@
 """The `flowfn` command.
 
 reading, changing   The commands that need only the database. They load no pickle.
-copying             The command that moves runs to another database.
+copying             The commands that take a whole database to another place or format.
 running, deploying  The commands that import the user's code.
 terminal            All output goes through it, so that stored text stays text.
 """

@@ -1,4 +1,4 @@
-"""The command that moves runs from one database to another. It loads no pickle."""
+"""The commands that take a whole database to another place or format. They load no pickle."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from flowfn._api.checkpointers import to_checkpointer
 from flowfn._cli import options, terminal
 from flowfn._cli.database import open_database
 from flowfn._cli.showing import counted
+from flowfn._model.records import FORMAT
 
 
 @click.command()
@@ -31,3 +32,21 @@ def copy(source: str, target: str, as_json: bool) -> None:
         return
     runs, messages = counted(copied.runs, "run"), counted(copied.messages, "message")
     terminal.say(f"Copied {runs}, {messages} and {counted(copied.items, 'store item')}.")
+
+
+@click.command()
+@options.db
+@options.as_json
+def migrate(db: str | None, as_json: bool) -> None:
+    """Bring the database to this version's storage format, as its first write otherwise does.
+
+    On PostgreSQL, connect as the role that owns the tables. Older versions of flowfn cannot open
+    the database afterwards, but their processes that are running may go on.
+    """
+    migrated = open_database(db)._saver.migrate()
+    if as_json:
+        terminal.write_json({"format": FORMAT, "migrated": migrated})
+    elif migrated:
+        terminal.say(f"Migrated to storage format {FORMAT}.")
+    else:
+        terminal.say(f"The database has storage format {FORMAT} already.")

@@ -28,7 +28,7 @@ from flowfn._engine.runs import Address, Snapshot, status_of
 from flowfn._hosts.calling import blocking
 from flowfn._model.records import Run, Wait
 from flowfn._model.thread_ids import to_thread_id
-from flowfn._savers.sqlite import SQLITE
+from flowfn._savers.sqlite import SQLITE, is_read_only
 from flowfn._savers.tables import Tables
 
 SHORT_ID = 8
@@ -50,6 +50,8 @@ def require_runs(checkpointer: Checkpointer) -> None:
     )
     if not os.path.isfile(path):
         raise Refusal(f"There is no checkpointer at {path!r}. {advice}")
+    if is_read_only(path):  # The saver makes nothing there, and this would leave a log.
+        return
     try:
         with closing(sqlite3.connect(path)) as connection:
             has_tables = bool(connection.execute(SQLITE.has_meta).fetchall())

@@ -71,7 +71,7 @@ def with_snapshot(saver: Saver, work: Callable[[Tables], T]) -> T:
 
     async def read(tables: Tables) -> T:
         await tables.change(saver.begin_read)
-        source = _Source(saver, tables)
+        source = _Source(saver, await saver.readable(tables))
         try:
             return work(Tables(source))
         finally:

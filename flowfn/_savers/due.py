@@ -6,8 +6,9 @@ import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
-from flowfn._model.records import DONE, Run
+from flowfn._model.records import DONE, FORMAT, Run
 from flowfn._savers.saver import Saver
+from flowfn._savers.schema import stored_flow
 from flowfn._savers.tables import Tables, _marks, _span
 
 
@@ -19,13 +20,17 @@ async def candidates(tables: Tables, flows: Collection[str], now: float, limit: 
     """
     ids = f"SELECT id FROM flowfn_runs WHERE flow IN ({_marks(len(flows))}) AND due IS NOT NULL"
     oldest = "ORDER BY due, id LIMIT ?"
-    return await tables.select_runs(
-        f"id IN ({ids} AND status = 'running' "
+    due = (
+        f"{ids} AND status = 'running' "
         f"UNION ALL SELECT id FROM ({ids} AND status = 'queued' {oldest}) AS queued "
         f"UNION ALL SELECT id FROM ({ids} AND status IN ('paused', 'sleeping') AND due <= ? "
-        f"{oldest}) AS woken)",
-        [*flows, *flows, limit, *flows, now, limit],
+        f"{oldest}) AS woken"
     )
+    parameters: list[object] = []
+    for format in (1, FORMAT):  # Apart, as only the runs of one name are in the index's order.
+        names = [stored_flow(flow, format) for flow in flows]
+        parameters += *names, *names, limit, *names, now, limit
+    return await tables.select_runs(f"id IN ({due} UNION ALL {due})", parameters)
 
 
 async def has_progressed(tables: Tables, run: Run) -> bool:

@@ -25,6 +25,7 @@ class SqliteMemory(Sqlite):
         description = "The in-memory checkpointer"
         slot = Slot(lambda: open_database(":memory:", description, fsync=False), is_file=False)
         super().__init__(description, 0, slot, slot)
+        self._is_migrated = True
         self._backlogs: dict[tuple[int, str], list[Record]] = {}
         """For each run and token whose lease has been seen to hold since the last transaction."""
 

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from flowfn._model.records import Run
+from flowfn._savers.schema import stored_flows
 from flowfn._savers.tables import Tables
 
 
 async def threads_with_old_runs(
     tables: Tables, before: float, statuses: Collection[str], flow: str | None
 ) -> list[str]:
+    test, flows = ("", ()) if flow is None else ("AND flow IN (?, ?)", stored_flows(flow))
     sql = (
-        "SELECT DISTINCT thread FROM flowfn_runs WHERE updated <= ? AND flow = coalesce(?, flow) "
+        f"SELECT DISTINCT thread FROM flowfn_runs WHERE updated <= ? {test} "
         f"AND status IN ({', '.join('?' * len(statuses))}) ORDER BY thread"
     )
-    return [thread for (thread,) in await tables.rows(sql, [before, flow, *statuses])]
+    return [thread for (thread,) in await tables.rows(sql, [before, *flows, *statuses])]
 
 
 async def has_message_since(tables: Tables, thread: str, since: float) -> bool:

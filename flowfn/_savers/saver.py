@@ -16,6 +16,7 @@ from flowfn._concurrency.forks import ForkAware
 from flowfn._concurrency.signal import Pending
 from flowfn._model.errors import StorageError
 from flowfn._model.records import Record
+from flowfn._savers.migration import LATEST, AsIfMigrated, version_of
 from flowfn._savers.tables import Tables, fits_one_statement
 
 T = TypeVar("T")
@@ -53,6 +54,7 @@ class Saver(ABC, ForkAware):
     def __init__(self, description: str, patience: float) -> None:
         self.description = description
         self._patience = patience
+        self._is_migrated = False  # Until that is known, each transaction looks at the format.
         self._lock = threading.Lock()
         self._queue: list[_Write[Any]] = []
         self._leader: _Write[Any] | None = None  # Its caller sees to it that the queue commits.
@@ -65,6 +67,8 @@ class Saver(ABC, ForkAware):
     @abstractmethod
     def use(self, work: Transaction[T], *, writing: bool) -> T:
         """Run `work` on a blocking connection that is in no transaction.
+
+        For `writing`, the database is migrated first.
 
         A context manager in its place would keep its lock if a Ctrl-C came in `__exit__`.
         """
@@ -92,11 +96,31 @@ class Saver(ABC, ForkAware):
         """Read through an asyncio driver, if there is one."""
         return None
 
+    def migrate(self) -> bool:
+        """Migrate now, as the first write would. False if there was nothing to do."""
+        self.read(Tables.now, may_block=True).result()
+        if self._is_migrated:
+            return False
+        self._with_retries(partial(self.use, Tables.now, writing=True), "migrated")
+        return True
+
+    async def readable(self, tables: Tables) -> Tables:
+        """What a reading transaction that has begun reads through. It migrates nothing."""
+        if not self._is_migrated:
+            version = await version_of(tables, self.description)
+            if version is not None and version < LATEST:
+                return Tables(AsIfMigrated(tables, version))
+            self._is_migrated = version == LATEST
+        return tables
+
     def read(self, transaction: Transaction[T], *, may_block: bool) -> Pending[T]:
         pending: Pending[T] = Pending()
 
+        async def look(tables: Tables) -> T:
+            return await transaction(await self.readable(tables))
+
         def attempt() -> T:
-            return self.use(partial(self._within, self.begin_read, transaction), writing=False)
+            return self.use(partial(self._within, self.begin_read, look), writing=False)
 
         def work() -> None:
             try:

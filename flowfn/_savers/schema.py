@@ -1,13 +1,11 @@
-"""The tables, and the version of their format."""
+"""The tables: those of format 1, and the statements that make today's of them."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol
-
-from flowfn._model.errors import StorageError
-from flowfn._model.records import FORMAT
+from typing import Any, NamedTuple, Protocol
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +17,8 @@ class Dialect:
     blob: str
     real: str
     has_meta: str  # A query with a row if the table flowfn_meta exists.
+    refuse: str  # The body of a trigger that fails its statement with `REFUSAL`.
+    define_refusal: str = ""  # A statement that makes what that body needs.
     now: str | None = None  # A query for the database's clock, if that is not this process's.
     text: str = "TEXT"  # It must sort by code point.
     typed: str = "?"  # A parameter whose type, `{}`, nothing else gives away.
@@ -44,7 +44,7 @@ class Connection(Protocol):
         """Run a statement, and return how many rows it changed."""
 
 
-_TABLES = """
+_FORMAT_1 = """
 CREATE TABLE flowfn_meta (format BIGINT NOT NULL);
 
 CREATE TABLE flowfn_runs (
@@ -95,42 +95,88 @@ CREATE TABLE flowfn_cache (
 CREATE INDEX flowfn_cache_by_expiry ON flowfn_cache (expires) WHERE expires IS NOT NULL
 """
 
-_MIGRATION = [
+FIRST_TABLES = [*_FORMAT_1.split(";"), "INSERT INTO flowfn_meta VALUES (1)"]
+"""Format 1, which never changes. A new database gets these statements, and then `MIGRATION`."""
+
+# A process of format 1 looks at the format only when it starts. Two things keep one that is still
+# running away from newer runs. Their flow's name is stored with this mark, so its workers never
+# find them, and its threads take them for another flow's. Triggers refuse what it does by a
+# thread's id alone. They know newer code by `revision`, which it changes with each update, and
+# sets to `DELETING` before a deletion.
+_MARK = " (storage format 2)"
+DELETING = -1
+REFUSAL = "This run has storage format 2, and this process knows only format 1. Upgrade flowfn"
+
+
+def stored_flow(flow: str, format: int) -> str:
+    """What the column `flow` holds for a run of this format."""
+    return flow if format == 1 else flow + _MARK
+
+
+def stored_flows(flow: str) -> tuple[str, str]:
+    """Both names under which a flow's runs may be stored."""
+    return flow, flow + _MARK
+
+
+def flow_from(stored: str, format: int) -> str:
+    return stored if format == 1 else stored.removesuffix(_MARK)
+
+
+def _fence(name: str, event: str, condition: str) -> str:
+    return (
+        f"CREATE TRIGGER flowfn_fence_{name} AFTER {event} ON flowfn_runs FOR EACH ROW "
+        f"WHEN ({condition}) {{refuse}}"
+    )
+
+
+# Add only at the end: a database counts how many of these it has had. No statement may read a
+# table's rows, as an index or a CHECK does, for all writers wait meanwhile. Format 1's statements
+# must go on working, so a new column is NULL or has a default, and flowfn_results gets none.
+MIGRATION = [
+    # The tables are locked in the order in which readers and appends take them.
+    "ALTER TABLE flowfn_meta ADD COLUMN applied BIGINT NOT NULL DEFAULT 0",
+    "ALTER TABLE flowfn_journal ADD COLUMN changes {blob}",
     "ALTER TABLE flowfn_runs ADD COLUMN format BIGINT NOT NULL DEFAULT 1",
     "ALTER TABLE flowfn_runs ADD COLUMN module {text}",
     "ALTER TABLE flowfn_runs ADD COLUMN defaults {text}",
     "ALTER TABLE flowfn_runs ADD COLUMN scratch {text}",
-    "ALTER TABLE flowfn_journal ADD COLUMN changes {blob}",
+    "ALTER TABLE flowfn_runs ADD COLUMN revision BIGINT NOT NULL DEFAULT 0",
+    "{define_refusal}",
+    _fence("forks", "INSERT", f"NEW.format = 1 AND NEW.flow LIKE '%{_MARK}'"),
+    # Format 1 names `depth` in each update of a run's state. When it ends a run of its own, it
+    # may still move the thread's next one up in the queue.
+    _fence(
+        "updates",
+        "UPDATE OF depth",
+        "OLD.format > 1 AND NEW.revision = OLD.revision "
+        "AND NOT (OLD.status = 'queued' AND NEW.status = 'queued' AND NEW.token IS NULL)",
+    ),
+    _fence("deletions", "DELETE", f"OLD.format > 1 AND OLD.revision <> {DELETING}"),
 ]
 
 
+class Column(NamedTuple):
+    name: str
+    type: str
+    """With a `Dialect`'s fields in braces."""
+    default: str = "NULL"
+
+
+_COLUMN = r"([a-z_]+) (BIGINT|{\w+})"
+
+
+def first_columns(table: str) -> list[Column]:
+    """The columns that a table has in format 1."""
+    body = _FORMAT_1.partition(f"CREATE TABLE {table} (")[2].partition(";")[0]
+    return [Column(*found) for found in re.findall(_COLUMN, body)]
+
+
+def added_columns(table: str, statements: Iterable[str]) -> list[Column]:
+    pattern = re.compile(rf"ALTER TABLE {table} ADD COLUMN {_COLUMN}(?:.* DEFAULT (.+))?")
+    found = filter(None, map(pattern.match, statements))
+    return [Column(*each.groups("NULL")) for each in found]
+
+
 def column_types(table: str) -> dict[str, str]:
-    """Each column's type, with a `Dialect`'s fields in braces."""
-    body = _TABLES.partition(f"CREATE TABLE {table} (")[2].partition(";")[0]
-    body += "".join(f"{x}," for x in _MIGRATION if x.startswith(f"ALTER TABLE {table} ADD"))
-    return dict(re.findall(r"([a-z_]+) (BIGINT|{\w+})", body))
-
-
-async def has_tables(connection: Connection, where: str) -> bool:
-    """Whether the tables exist. A format that this version does not know is refused."""
-    if not await connection.rows(connection.dialect.has_meta):
-        return False
-    found = [row[0] for row in await connection.rows("SELECT format FROM flowfn_meta")]
-    if found == [1]:
-        return False
-    if found != [FORMAT]:
-        raise StorageError(
-            f"{where} has storage format {', '.join(map(str, found)) or 'none'}, and this flowfn "
-            f"knows only format {FORMAT}. Nothing was changed. Upgrade flowfn to open it."
-        )
-    return True
-
-
-async def create_tables(connection: Connection) -> None:
-    if not await connection.rows(connection.dialect.has_meta):
-        for statement in _TABLES.format_map(vars(connection.dialect)).split(";"):
-            await connection.change(statement)
-        await connection.change("INSERT INTO flowfn_meta VALUES (1)")
-    for statement in _MIGRATION:
-        await connection.change(statement.format_map(vars(connection.dialect)))
-    await connection.change("UPDATE flowfn_meta SET format = ?", [FORMAT])
+    """The type of each column that a table has now."""
+    return {each.name: each.type for each in first_columns(table) + added_columns(table, MIGRATION)}

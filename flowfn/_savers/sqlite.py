@@ -7,14 +7,17 @@ import sqlite3
 import threading
 import weakref
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from flowfn._concurrency.forks import ForkAware
 from flowfn._concurrency.signal import run_now
 from flowfn._model.errors import StorageError
+from flowfn._savers.migration import LATEST, migrate, version_of
 from flowfn._savers.saver import Saver, Transaction
-from flowfn._savers.schema import Dialect, create_tables, has_tables
+from flowfn._savers.schema import REFUSAL, Dialect
 from flowfn._savers.tables import Tables
 
 T = TypeVar("T")
@@ -25,6 +28,7 @@ SQLITE = Dialect(
     blob="BLOB",
     real="REAL",
     has_meta="SELECT 1 FROM sqlite_master WHERE name = 'flowfn_meta'",
+    refuse=f"BEGIN SELECT RAISE(ABORT, '{REFUSAL}'); END",
 )
 
 # SQLite's own wait for a lock backs off far, and Ctrl-C cannot reach it. So it is kept short, and
@@ -96,7 +100,15 @@ class Sqlite(Saver):
     def use(self, work: Transaction[T], *, writing: bool) -> T:
         slot = self._writer if writing else self._reader
         with slot.lock:
-            return run_now(work(slot.ready()))
+            tables = slot.ready()
+            if writing and not self._is_migrated:
+                run_now(self._migrate(tables))
+            return run_now(work(tables))
+
+    async def _migrate(self, tables: Tables) -> None:
+        if await version_of(tables, self.description) != LATEST:
+            await self._within(self.begin_write(), partial(migrate, where=self.description), tables)
+        self._is_migrated = True
 
     def begin_write(self) -> str:
         return "BEGIN IMMEDIATE"
@@ -111,18 +123,26 @@ class SqliteFile(Sqlite):
         description = f"The checkpointer {path!r}"
 
         def open_file() -> sqlite3.Connection:
+            self._is_migrated = False  # The file may have been replaced while it was closed.
             _check_path(path, description)
             return open_database(path, description, fsync=fsync)
 
         super().__init__(description, patience, Slot(open_file), Slot(open_file))
+
+    def use(self, work: Transaction[T], *, writing: bool) -> T:
+        if writing or self._reader._open is not None or not is_read_only(self.path):
+            return super().use(work, writing=writing)
+        with self._reader.lock:  # It keeps a fork from copying the connection.
+            self._is_migrated = False
+            return _read_untouched(self.path, self.description, work)
 
     def close(self) -> None:
         self._reader.close()
         self._writer.close()
 
     def read_on_asyncio(self, transaction: Transaction[T]) -> Coroutine[Any, Any, T] | None:
-        if self._writer._open is None and self._reader._open is None:
-            return None  # The blocking driver checks the file, and makes its tables.
+        if not self._is_migrated or (self._writer._open is None and self._reader._open is None):
+            return None  # The blocking driver checks the file and its format, and makes its tables.
         from flowfn._savers.sqlite_asyncio import read
 
         return read(self, transaction)
@@ -149,11 +169,42 @@ def _check_path(path: str, description: str) -> None:
         ) from error
     if status.st_size == 1:  # SQLite would take it for empty, and overwrite it.
         raise _no_database(description)
-    if not status.st_mode & 0o222 or not (os.access(path, os.W_OK) and os.access(folder, os.W_OK)):
-        raise StorageError(
-            f"{description} is read-only, or its folder is. Allow writing to both, or choose "
-            "another path."
-        )
+    if is_read_only(path):
+        raise _read_only(description)
+
+
+def is_read_only(path: str) -> bool:
+    """Whether there is a file that this process may not write, or not write beside."""
+    if not os.path.isfile(path):
+        return False
+    may_write = os.access(path, os.W_OK) and os.access(os.path.dirname(path), os.W_OK)
+    return not (may_write and os.stat(path).st_mode & 0o222)
+
+
+def _read_untouched(path: str, description: str, work: Transaction[T]) -> T:
+    """Read a read-only file, and leave no log beside it that its owner could not write to.
+
+    Without a log, nobody has the file open. SQLite makes none for an immutable file, but then
+    takes no locks and sees no later change. So each read has its own connection, and is checked.
+    """
+    modified, had_log = os.stat(path).st_mtime_ns, os.path.exists(f"{os.path.realpath(path)}-wal")
+    uri = f"{Path(path).as_uri()}?{'mode=ro' if had_log else 'immutable=1'}"
+    try:
+        with closing(sqlite3.connect(uri, timeout=0, isolation_level=None, uri=True)) as raw:
+            tables = Tables(_Connection(raw))
+            if run_now(version_of(tables, description)) is None:
+                raise _read_only(description)
+            return run_now(work(tables))
+    finally:
+        if not had_log and os.stat(path).st_mtime_ns != modified:  # What was read may be torn.
+            raise sqlite3.OperationalError("it changed while it was read without a lock")
+
+
+def _read_only(description: str) -> StorageError:
+    return StorageError(
+        f"{description} is read-only, or its folder is. Allow writing to both, or choose another "
+        "path."
+    )
 
 
 def _no_database(description: str) -> StorageError:
@@ -180,13 +231,12 @@ def open_database(path: str, description: str, *, fsync: bool) -> sqlite3.Connec
 
 
 async def _prepare(connection: _Connection, description: str, fsync: bool) -> None:
-    ready = await has_tables(connection, description)
+    is_new = await version_of(connection, description) is None
     await connection.rows("PRAGMA journal_mode = WAL")
     await connection.rows(f"PRAGMA synchronous = {'FULL' if fsync else 'NORMAL'}")
     await connection.rows(f"PRAGMA fullfsync = {int(fsync)}")  # macOS needs it to mean it.
     await connection.rows(f"PRAGMA wal_autocheckpoint = {_LOG_PAGES}")
-    if not ready:
+    if is_new:
         await connection.change("BEGIN IMMEDIATE")
-        if not await has_tables(connection, description):  # Another process may have been first.
-            await create_tables(connection)
+        await migrate(connection, description)
         await connection.change("COMMIT")

@@ -23,7 +23,15 @@ from flowfn._model.records import (
     as_record,
 )
 from flowfn._savers.results import ResultsTable
-from flowfn._savers.schema import Connection, Dialect, column_types
+from flowfn._savers.schema import (
+    DELETING,
+    Connection,
+    Dialect,
+    column_types,
+    flow_from,
+    stored_flow,
+    stored_flows,
+)
 
 T = TypeVar("T")
 
@@ -36,12 +44,15 @@ _IDS_PER_QUERY = 500
 _RUN_FIELDS = [field.name for field in fields(Run) if field.name != "id"]
 _RUN_COLUMNS = ", ".join(_RUN_FIELDS).replace("current", "is_current")
 _SELECT_RUNS = f"SELECT {_RUN_COLUMNS}, id FROM flowfn_runs"
-_LABELS = _RUN_FIELDS.index("labels")
+_FLOW, _LABELS = _RUN_FIELDS.index("flow"), _RUN_FIELDS.index("labels")
 _run_values = attrgetter(*_RUN_FIELDS)
 # Naming an indexed column in an UPDATE rewrites its index, even if the value stays.
 _RUN_STATE = "updated status summary token holder due wake_at crashes parent depth notes".split()  # noqa: SIM905
 _run_state = attrgetter(*_RUN_STATE)
-_UPDATE_RUN = f"UPDATE flowfn_runs SET {' = ?, '.join(_RUN_STATE)} = ?, labels = ? WHERE id = ?"
+_UPDATE_RUN = (
+    f"UPDATE flowfn_runs SET {' = ?, '.join(_RUN_STATE)} = ?, labels = ?, "
+    "revision = revision + 1 WHERE id = ?"
+)
 
 _WAIT_FIELDS = [field.name for field in fields(Wait)]
 _wait_values = attrgetter(*_WAIT_FIELDS)
@@ -67,6 +78,7 @@ def _label_lines(labels: Mapping[str, str]) -> list[str]:
 
 def _to_run(row: Sequence[Any]) -> Run:
     run = Run(*row)
+    run.flow = flow_from(run.flow, run.format)
     run.labels = dict(json.loads(line) for line in row[_LABELS].split("\n") if line)
     return run
 
@@ -184,7 +196,7 @@ class Tables(ResultsTable):
         tests: list[tuple[str, Iterable[Any]]] = [("is_current = 1", ())]
         tests += [("replace(labels, ?, '') <> labels", [x]) for x in _label_lines(labels or {})]
         if flow is not None:
-            tests.append(("flow = ?", [flow]))
+            tests.append(("flow IN (?, ?)", stored_flows(flow)))
         if statuses:
             tests.append((f"status IN ({_marks(len(statuses))})", statuses))
         if after is not None:
@@ -207,6 +219,7 @@ class Tables(ResultsTable):
 
     async def add_run(self, run: Run) -> None:
         values = [int(value) if isinstance(value, bool) else value for value in _run_values(run)]
+        values[_FLOW] = stored_flow(run.flow, run.format)
         values[_LABELS] = "".join(_label_lines(run.labels))
         sql = (
             f"INSERT INTO flowfn_runs ({_RUN_COLUMNS}) VALUES ({_marks(len(values))}) RETURNING id"
@@ -250,6 +263,7 @@ class Tables(ResultsTable):
     async def delete_run(self, run: int) -> None:
         """Delete several oldest first: then no result has to be made whole again."""
         # The row goes first, which waits for an append under way and bars any other.
+        await self.change("UPDATE flowfn_runs SET revision = ? WHERE id = ?", [DELETING, run])
         await self.change("DELETE FROM flowfn_runs WHERE id = ?", [run])
         await self.change("DELETE FROM flowfn_journal WHERE place BETWEEN ? AND ?", _span(run))
         await self.change("DELETE FROM flowfn_waits WHERE run = ?", [run])

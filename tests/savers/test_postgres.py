@@ -111,6 +111,7 @@ def test_the_applications_pool_is_left_as_it_was(postgres, schema):
     )
     with ConnectionPool(postgres.url(), min_size=1, max_size=1, kwargs=settings) as pool:
         with pool.connection() as connection:
+            connection.execute("DO $$ BEGIN END $$")  # The triggers' language lists settings too.
             before = connection.execute(f"{query} ORDER BY 1").fetchall()
         with PostgresSaver(pool, schema=schema) as saver:
             flow = entrypoint(checkpointer=saver)(lambda: "done")

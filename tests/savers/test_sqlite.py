@@ -76,10 +76,19 @@ class TestRefusals:
         path.write_text(text)
         self.refuses(path, caller, "not a SQLite database.*another path")
 
-    def test_a_read_only_file(self, path, caller):
-        run(path)
+    def test_a_read_only_file_without_tables(self, path, caller):
+        sql(path, "CREATE TABLE other (x)")
         path.chmod(0o444)
         self.refuses(path, caller, "read-only.*Allow writing")
+
+    def test_a_read_only_file_is_read_but_not_written(self, path, caller):
+        run(path)
+        path.chmod(0o444)
+        before = files(path.parent)
+        with pytest.raises(StorageError, match=r"runs\.db.*read-only.*Allow writing"):
+            run(path, caller)
+        [found] = call(caller, entrypoint(abs, checkpointer=path), "threads")
+        assert (found.value, files(path.parent)) == (1, before)
 
     def test_a_folder(self, tmp_path, caller):
         with pytest.raises(StorageError, match=r"is a folder.*runs\.db"):

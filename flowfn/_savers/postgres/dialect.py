@@ -8,10 +8,10 @@ import zlib
 from functools import lru_cache
 
 from flowfn._model.errors import UsageError
-from flowfn._savers.schema import Dialect
+from flowfn._savers.schema import REFUSAL, Dialect
 
 _LONGEST_NAME = 63
-_PIECES = re.compile(r"""'[^']*'|"[^"]*"|\?|(?<!INDEX )\bflowfn_\w+""")
+_PIECES = re.compile(r"""'[^']*'|"[^"]*"|\?|(?<!INDEX )(?<!TRIGGER )\bflowfn_\w+""")
 
 
 def choose_schema(*given: str | None) -> str:
@@ -58,6 +58,9 @@ def dialect_of(schema: str) -> Dialect:
         typed="?::{}",
         has_meta="SELECT 1 FROM pg_catalog.pg_tables "
         f"WHERE schemaname = {_literal(schema)} AND tablename = 'flowfn_meta'",
+        refuse="EXECUTE FUNCTION flowfn_refuse()",
+        define_refusal="CREATE OR REPLACE FUNCTION flowfn_refuse() RETURNS trigger "
+        f"LANGUAGE plpgsql AS $$ BEGIN RAISE EXCEPTION '{REFUSAL}'; END $$",
         now="SELECT date_part('epoch', clock_timestamp())",
         skip_run_ids=f"SELECT setval(pg_get_serial_sequence({runs}, 'id'), ?)",
         notify=f"NOTIFY {channel(schema)}",

@@ -19,19 +19,22 @@ import psycopg
 
 from flowfn._concurrency.signal import run_now
 from flowfn._model.errors import StorageError
+from flowfn._savers.migration import LATEST, migrate, version_of
 from flowfn._savers.postgres.address import ConnectFailed
 from flowfn._savers.postgres.connections import Connections, Session
 from flowfn._savers.postgres.dialect import identifier
 from flowfn._savers.postgres.listener import is_direct, listening
 from flowfn._savers.postgres.statements import OwnStatements, Statements
 from flowfn._savers.saver import Saver, Transaction
-from flowfn._savers.schema import create_tables, has_tables
 from flowfn._savers.tables import Tables
 
 T = TypeVar("T")
 
 SHORTEST_STALL = 2.0
 _LONGEST_SETTING_MS = 2**31 - 1
+# Everyone queues behind a migration that waits for a table, as it does during a backup. So it
+# soon gives way and tries again. This is under the second after which a deadlock costs a victim.
+_MIGRATION_WAITS = "SET LOCAL lock_timeout = 250"
 _ANY_TEXT = ("UTF8", "SQL_ASCII")
 
 # A lost connection, a deadlock, too many clients, a lock's timeout, a restart, a stalled session,
@@ -40,7 +43,7 @@ _TRANSIENT = ("08", "40", "53300", "55P03", "57P01", "57P02", "57P03", "57P05", 
 _IS_COMING_UP = re.compile("the database system is|too many|closed the connection unexpectedly")
 
 _CREATE_COMMITS = (
-    "CREATE TABLE IF NOT EXISTS flowfn_commits "
+    "CREATE TABLE flowfn_commits "
     "(saver TEXT PRIMARY KEY, number BIGINT NOT NULL, at TIMESTAMPTZ NOT NULL DEFAULT now())"
 )
 _UPSERT_COMMIT = "INSERT INTO flowfn_commits VALUES ('{}', {}) ON CONFLICT (saver) DO UPDATE SET"
@@ -82,7 +85,10 @@ class Postgres(Saver):
 
     def use(self, work: Transaction[T], *, writing: bool) -> T:
         def run(session: Session) -> T:
-            return run_now(work(session.tables or run_now(self._set_up(session))))
+            tables = session.tables or run_now(self._set_up(session))
+            if writing and not self._is_migrated:
+                run_now(self._migrate(Tables(self._unprepared(session))))
+            return run_now(work(tables))
 
         return self._connections.lend(run, writing=writing)
 
@@ -134,7 +140,7 @@ class Postgres(Saver):
         """Unlike any other use, this does not make them."""
 
         def look(session: Session) -> bool:
-            return run_now(has_tables(self._unprepared(session), self.description))
+            return run_now(version_of(self._unprepared(session), self.description)) is not None
 
         return self._with_retries(partial(self._connections.lend, look, writing=False), "read")
 
@@ -163,25 +169,43 @@ class Postgres(Saver):
             )
         self._is_direct = is_direct(session.raw)
         tables = Tables(self._unprepared(session))
-        if not await has_tables(tables, self.description):
+        if await version_of(tables, self.description) is None:
             await self._within(self._begin, self._create, tables)
         self._is_ready = True
 
     async def _create(self, tables: Tables) -> None:
         await tables.lock_all()
-        if await has_tables(tables, self.description):  # Another process was first.
+        if await version_of(tables, self.description) is not None:  # Another process was first.
             return
         schema = self._connections.schema
         try:
             # IF NOT EXISTS would need the right to create schemas, even for one that is there.
             if not await tables.rows("SELECT 1 FROM pg_namespace WHERE nspname = ?", [schema]):
                 await tables.change(f"CREATE SCHEMA {identifier(schema)}")
-            await create_tables(tables)
+            await migrate(tables, self.description)
             await tables.change(_CREATE_COMMITS)
         except psycopg.errors.InsufficientPrivilege as error:
             raise StorageError(
                 f"{self.description} has no tables yet, and this role may not create them: "
                 f"{error.diag.message_primary}. Call setup() once as a role that may."
+            ) from error
+
+    async def _migrate(self, tables: Tables) -> None:
+        if await version_of(tables, self.description) != LATEST:
+            await self._within(self._begin, self._alter, tables)
+        self._is_migrated = True
+
+    async def _alter(self, tables: Tables) -> None:
+        await tables.lock_all()
+        await tables.change(_MIGRATION_WAITS)
+        try:
+            await migrate(tables, self.description)
+        except psycopg.errors.InsufficientPrivilege as error:
+            raise StorageError(
+                f"{self.description} must be migrated to storage format {LATEST.format} before it "
+                f"is written, and this role may not alter it: {error.diag.message_primary}. "
+                "Nothing was changed. Run `flowfn migrate --db URL` once, with the URL of the role "
+                "that owns the tables."
             ) from error
 
 
