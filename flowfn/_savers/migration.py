@@ -39,8 +39,8 @@ async def version_of(connection: Connection, where: str) -> Version | None:
     if len(found) != 1 or not Version(1) <= found[0] <= LATEST:
         formats = ", ".join(str(each.format) for each in found) or "none"
         raise StorageError(
-            f"{where} has storage format {formats}, as a newer flowfn writes it. This one knows "
-            f"the formats up to {FORMAT}. Nothing was changed. Upgrade flowfn to open it."
+            f"{where} has storage format {formats}, in a form that this flowfn does not know. "
+            "Nothing was changed. Upgrade flowfn to open it."
         )
     return found[0]
 

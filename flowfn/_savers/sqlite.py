@@ -196,7 +196,8 @@ def _read_untouched(path: str, description: str, work: Transaction[T]) -> T:
                 raise _read_only(description)
             return run_now(work(tables))
     finally:
-        if not had_log and os.stat(path).st_mtime_ns != modified:  # What was read may be torn.
+        if not had_log and os.stat(path).st_mtime_ns != modified:
+            # What was read may be torn. As with any fault about a lock, the saver tries again.
             raise sqlite3.OperationalError("it changed while it was read without a lock")
 
 
