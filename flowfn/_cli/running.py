@@ -12,6 +12,7 @@ from typing import Any, get_args
 
 import click
 
+from flowfn._api.erasures import Erasure, Watch
 from flowfn._api.flow import AnyFlow
 from flowfn._api.operations import Operations, Records
 from flowfn._cli import options, showing, targets, terminal
@@ -20,6 +21,7 @@ from flowfn._cli.options import Exit, Refusal, TakesValues
 from flowfn._cli.values import read_arguments, read_value
 from flowfn._codec.preview import preview
 from flowfn._engine.answers import Answer
+from flowfn._engine.attempt import Attempt
 from flowfn._engine.runs import Address, Snapshot, new_uid
 from flowfn._hosts.calling import blocking
 from flowfn._model.errors import (
@@ -151,17 +153,24 @@ class _Session:
         has_person = sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
         self._may_ask = has_person and not no_input
         self._has_begun = False
+        self._files = Watch(on_risk=self._doubt_erasure)
+
+    def _doubt_erasure(self, erasure: Erasure, task: str) -> None:
+        if (attempt := self._files.attempt) is not None and erasure.may_happen_again():
+            place = f"erases:{erasure.site or erasure.path}"
+            attempt.doubt(place, erasure.explain(task), erasure.site)
 
     def open(self, flow: AnyFlow, thread: str, **settings: Any) -> Operations:
-        def note_attempt(attempt: object) -> None:
+        def note_attempt(attempt: Attempt) -> None:
             self._has_begun = True
+            self._files.follow(attempt)
 
         self._do = replace(flow.thread(thread, **settings)._do, on_attempt=note_attempt)
         return self._do
 
     def see_through(self, attempt: Callable[[], Outcome[Any]]) -> Exit:
         try:
-            with terminal.prints_aside(self._as_json):
+            with terminal.prints_aside(self._as_json), self._files.active():
                 outcome, has_failed = self._attempt(attempt)
                 while not has_failed and self._may_ask and (go_on := self._ask(outcome)):
                     outcome, has_failed = self._attempt(go_on)

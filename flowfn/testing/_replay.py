@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
+from flowfn._api.erasures import Erasure, Watch
 from flowfn._api.flow import BaseFlow
 from flowfn._codec.fingerprint import fingerprint
 from flowfn._codec.preview import preview
@@ -33,10 +34,16 @@ class _Check:
         self._flow = flow
         self._attempt: Attempt | None = None
         self._sites: dict[str, tuple[str, int] | None] = {}
+        self._files = Watch(on_loss=self._note_loss)
+        self._loss: str | None = None
 
     def _follow(self, attempt: Attempt) -> None:
         self._check_claims()
         self._attempt = attempt
+        self._files.follow(attempt)
+
+    def _note_loss(self, erasure: Erasure, task: str) -> None:
+        self._loss = self._loss or erasure.explain(task)
 
     def _hear(self, event: Event) -> None:
         if event.path:
@@ -59,6 +66,17 @@ class _Check:
             )
 
     async def run(self, host: Host, arguments: Arguments, script: Script) -> Any:
+        try:
+            with self._files.active():
+                value = await self._replay_often(host, arguments, script)
+        except Exception:
+            if self._loss is None:  # Otherwise the lost file is the likely cause.
+                raise
+        if self._loss is not None:
+            raise ReplayMismatch(self._loss)
+        return value
+
+    async def _replay_often(self, host: Host, arguments: Arguments, script: Script) -> Any:
         outcome = await play(host, self._do, arguments, script)
         if outcome.status in ("paused", "sleeping"):
             raise RunPaused(
@@ -87,7 +105,8 @@ def check_replay(
     """Run a flow in memory, replay it from the top after every step, and return its value.
 
     Raises `ReplayMismatch`, with the file and line of the first call that is not the same each
-    time. `answers` is as for `run_flow`. Tasks really run, so `fake` those that must not.
+    time, or of a line that erases a file which finished tasks wrote. `answers` is as for
+    `run_flow`. Tasks really run, so `fake` those that must not.
     """
     value: T = blocking(_Check(flow).run, (args, kwargs), Script(answers))
     return value
