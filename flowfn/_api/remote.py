@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from flowfn._api import steps
 from flowfn._api.inside import current_step
 from flowfn._codec.classes import name_of
-from flowfn._codec.exceptions import reduced_to_outline
+from flowfn._codec.exceptions import link, links_of, reduced_to_outline
 from flowfn._codec.preview import preview_error
 from flowfn._engine import once
 from flowfn._engine.host import Ending, Host
@@ -42,14 +42,14 @@ from flowfn._hosts.loops import running_host
 from flowfn._hosts.runner import THREADS
 from flowfn._model.errors import SerializationError, UsageError, WorkerDied
 from flowfn._model.outcome import CurrentStep
-from flowfn._model.tracebacks import trim
+from flowfn._model.tracebacks import add_note, trim
 
 _occupied: ContextVar[tuple[Executor, ...]] = ContextVar("flowfn_occupied", default=())
 """The thread pools in which the tasks around this code hold a thread."""
 
 
 class RemoteTraceback(Exception):
-    """The traceback that an error had in its worker. It ends the error's chain of causes."""
+    """The traceback that an error had in its worker. It ends the error's chain."""
 
 
 class _Reply(NamedTuple):
@@ -213,9 +213,21 @@ def _unpack(step: Step, reply: _Reply) -> Ending:
         problem = f"what its worker sent back cannot be loaded ({preview_error(error)})"
         ending = Ending(error=SerializationError(f"{step.about()} ran, but {problem}."))
     if ending.error is not None and reply.traceback:
-        chain = [ending.error]
-        while (cause := chain[-1].__cause__) is not None and id(cause) not in map(id, chain):
-            chain.append(cause)
-        remote = RemoteTraceback(f"in the worker:\n{reply.traceback.rstrip()}")
-        vars(BaseException)["__cause__"].__set__(chain[-1], remote)  # The class may be frozen.
+        _attach_traceback(ending.error, f"in the worker:\n{reply.traceback.rstrip()}")
     return ending
+
+
+def _attach_traceback(error: BaseException, text: str) -> None:
+    """Put it past the end of the chain that Python prints, where it hides none of the links."""
+    last, seen = error, set()
+    while id(last) not in seen:
+        seen.add(id(last))
+        _, cause, context, suppresses = links_of(last)
+        if cause is None and context is None:
+            link(last, RemoteTraceback(text), None, True)
+            return
+        if cause is not None:
+            last = cause
+        elif context is not None and not suppresses:
+            last = context
+    add_note(error, text)  # The chain is a circle, or ends in a hidden context.

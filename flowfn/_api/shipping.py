@@ -22,8 +22,7 @@ import cloudpickle  # type: ignore[import-untyped]
 
 from flowfn._api import steps
 from flowfn._api.decorated import Decorated
-from flowfn._codec.exceptions import reduce_error
-from flowfn._codec.pickling import without_bystanders
+from flowfn._codec.pickling import Shapes, without_bystanders
 from flowfn._codec.references import SCRIPT_MODULES, from_script, look_up, script_name
 from flowfn._concurrency import forks
 
@@ -36,14 +35,13 @@ _received: weakref.WeakSet[type] = weakref.WeakSet()
 forks.in_child(_own.clear)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(Shapes, cloudpickle.Pickler):  # type: ignore[misc]
     is_reply = False
-    is_trial = False  # It only finds out whether a part of an error can travel.
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
-        if issubclass(kind, BaseException):
-            return (Exception, ()) if self.is_trial else reduce_error(obj, can_travel)
+        if reduced := self.reduce_shape(obj, can_travel):
+            return reduced
         if kind is io.TextIOWrapper and obj not in (sys.stdout, sys.stderr):
             raise TypeError("it is an open file")  # cloudpickle would send a copy of its text.
         if kind is CodeType:  # cloudpickle may drop the file's name, which tracebacks need.

@@ -17,6 +17,15 @@ _WRITERS = {_PICKLE: "PickleSerializer", _JSON: "JsonSerializer", _CUSTOM: "a cu
 _CHECKSUM_SIZE = 4
 _SIGNATURE_SIZE = 16
 _INTACT = 0x2144DF1C  # the CRC-32 of any bytes that end in their own
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+
+
+def _is_plain(value: Any, depth: int = 8) -> bool:
+    cls = type(value)
+    if cls not in (list, tuple, set, frozenset, dict) or not depth:
+        return cls in _SCALARS
+    items = [*value, *value.values()] if cls is dict else value
+    return _SCALARS.issuperset(map(type, items)) or all(_is_plain(it, depth - 1) for it in items)
 
 
 class Codec:
@@ -61,7 +70,20 @@ class Codec:
                 f"limit of {self._max_bytes:,}; store it elsewhere and pass its path or key, or "
                 f"raise max_value_bytes="
             )
+        if self._format is _CUSTOM and not _is_plain(value):  # Ours refuse what would not load.
+            self._try_loading(value, payload)
         return b"".join((self._tag, payload, self._seal(self._tag, payload, bound_to)))
+
+    def _try_loading(self, value: object, payload: bytes) -> None:
+        try:
+            self._loads(payload)
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise SerializationError(
+                f"a value of type {name_of(type(value))} cannot be stored: the serializer writes "
+                f"it, but cannot load it again ({preview_error(error)})"
+            ) from error
 
     def dump_beside(self, value: object, bound_to: bytes, stored: bytes, stored_to: bytes) -> bytes:
         """Store a value for whoever wrote `stored` to load. Their secret must be ours."""
@@ -142,7 +164,7 @@ class Codec:
         return form if self._format == _JSON else tagged_json.dumps(form).decode()
 
     def _dump_outline(self, error: BaseException, bound_to: bytes) -> bytes:
-        """Store only the class and text of an error that is too large or too deep."""
+        """Store only the classes, texts and notes of a chain that is too large or too deep."""
         from flowfn._codec import tagged_json
 
         tag = self._tag

@@ -9,8 +9,8 @@ from __future__ import annotations
 import contextlib
 import sys
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Container
+from typing import Any, TypeVar
 
 from flowfn._codec.classes import attributes_of, lineage, set_attributes, slots_of
 from flowfn._codec.preview import error_text
@@ -19,7 +19,11 @@ _LONGEST_STAND_IN = 10_000
 _ORIGINAL_CLASS = "_flowfn_original_class"
 _GROUP_FIELDS = ("message", "exceptions", "_message", "_exceptions")
 
+_E = TypeVar("_E")
+
 Storable = Callable[[object], bool]
+Links = tuple[_E, _E | None, _E | None, bool]
+"""An error, its `__cause__`, its `__context__` and its `__suppress_context__`."""
 
 
 class StandIn:
@@ -54,8 +58,37 @@ def group_arguments(error: Any) -> tuple[Any, ...]:
     return ()
 
 
+def members_of(error: BaseException) -> list[BaseException]:
+    group = group_arguments(error)
+    return group[1] if group else []
+
+
+def links_of(error: BaseException) -> Links[BaseException]:
+    return error, error.__cause__, error.__context__, error.__suppress_context__
+
+
+def link(error: BaseException, cause: Any, context: Any, suppresses_context: bool) -> None:
+    # Through the descriptors, since the class may be frozen.
+    vars(BaseException)["__cause__"].__set__(error, cause)
+    vars(BaseException)["__context__"].__set__(error, context)
+    vars(BaseException)["__suppress_context__"].__set__(error, suppresses_context)
+
+
+def chain_of(error: BaseException, known: Container[int] = ()) -> list[BaseException]:
+    """The error, then each that it leads to, once. A chain may be very long, or a circle."""
+    chain, seen = [error], {id(error)}
+    for each in chain:
+        held = [*each.args, *attributes_of(each).values()]
+        for other in (each.__cause__, each.__context__, *members_of(each), *held):
+            is_error = issubclass(type(other), BaseException)
+            if is_error and id(other) not in seen and id(other) not in known:
+                seen.add(id(other))
+                chain.append(other)  # type: ignore[arg-type]
+    return chain
+
+
 def take_apart(error: BaseException, storable: Storable) -> dict[str, Any]:
-    """The parts of an error, as plain containers. `fill` takes them."""
+    """The parts of one error without its links, as plain containers. `fill` takes them."""
     args = dict(enumerate(vars(BaseException)["args"].__get__(error)))
     held = attributes_of(error)
     for name, slot in slots_of(type(error)).items():
@@ -77,23 +110,37 @@ def take_apart(error: BaseException, storable: Storable) -> dict[str, Any]:
         "lost": lost,
         "text": None if is_whole else error_text(error),
         "written": getattr(error, "characters_written", None) if is_partial_write else None,
-        "cause": error.__cause__,
     }
 
 
 def outline(error: BaseException) -> dict[str, Any]:
     """The least that stands for an error, for when its parts are too much."""
     text = error_text(error)[:_LONGEST_STAND_IN]
-    return {"args": [text], "text": text}
+    notes = [_printed(note)[0] for note in vars(error).get("__notes__", ())]
+    return {"args": [text], "text": text, "attributes": {"__notes__": notes} if notes else {}}
 
 
 def reduced_to_outline(error: BaseException) -> BaseException:
-    """An error of the same class and text that holds nothing else."""
-    group = group_arguments(error)
-    members = [group[0], [reduced_to_outline(member) for member in group[1]]] if group else []
-    smaller = blank(class_of(error), *members)
-    fill(smaller, outline(error))
-    return smaller
+    """A chain of errors with the same classes, texts and notes, which hold nothing else."""
+    smaller: dict[int, BaseException] = {}
+
+    def shrink(each: BaseException) -> BaseException:
+        if id(each) not in smaller:
+            group = group_arguments(each)
+            members = [group[0], list(map(shrink, group[1]))] if group else []
+            cls = next(
+                cls
+                for cls in class_of(each).__mro__
+                if issubclass(cls, BaseException) and _can_be_blank(cls, group)
+            )
+            smaller[id(each)] = blank(cls, *members)
+            fill(smaller[id(each)], outline(each))
+        return smaller[id(each)]
+
+    for each, cause, context, suppresses in map(links_of, chain_of(error)):
+        linked = (None if other is None else shrink(other) for other in (cause, context))
+        link(shrink(each), next(linked), next(linked), suppresses)
+    return shrink(error)
 
 
 def blank(cls: type[BaseException], *arguments: Any) -> BaseException:
@@ -121,7 +168,9 @@ def fill(error: BaseException, parts: dict[str, Any]) -> None:
         args[index] = StandIn(*printed)
     # Through the descriptors, since the class may be frozen.
     vars(BaseException)["args"].__set__(error, tuple(args))
-    if parts.get("cause") is not None:
+    for links in parts.get("chain", ()):
+        link(*links)
+    if parts.get("cause") is not None:  # Format 1 has this link alone.
         vars(BaseException)["__cause__"].__set__(error, parts["cause"])
     if parts.get("written") is not None:
         vars(OSError)["characters_written"].__set__(error, parts["written"])
@@ -148,9 +197,20 @@ def _pin_text(error: BaseException, text: str) -> None:
         object.__setattr__(error, "__class__", type(cls.__name__, (cls,), namespace))
 
 
-def reduce_error(error: BaseException, storable: Storable) -> tuple[Any, ...]:
-    """Tell pickle how to store an error: as its own class, or else the nearest base that can be."""
+def reduce_error(
+    error: BaseException, storable: Storable, linked: dict[int, BaseException]
+) -> tuple[Any, ...]:
+    """Tell pickle how to store an error: as its own class, or else the nearest base that can be.
+
+    The first error of a chain carries the links of all, so that pickle need not recurse along it.
+    `linked` has the errors whose links this pickler has been given.
+    """
     parts = take_apart(error, storable)
+    if id(error) not in linked:
+        chain = chain_of(error, linked)
+        linked.update((id(each), each) for each in chain)
+        # From the far end, so that an error which holds the one before it finds that stored.
+        parts = {"chain": [links_of(each) for each in reversed(chain)], **parts}
     if "pydantic_core.ValidationError" in lineage(type(error)):
         return validation_error, _validation_parts(error, storable), parts, None, None, fill
     arguments = group_arguments(error)

@@ -14,8 +14,9 @@ import types
 import weakref
 from typing import Any
 
-from flowfn._codec.classes import name_of
-from flowfn._codec.exceptions import reduce_error
+from flowfn._codec.classes import name_of, per_class
+from flowfn._codec.exceptions import Storable, reduce_error
+from flowfn._codec.pages import Page, Pages, reducer_of
 from flowfn._codec.preview import preview_error
 from flowfn._codec.records import is_restorable, reduce_record
 from flowfn._codec.references import (
@@ -32,17 +33,55 @@ _PROTOCOL = 5
 # This one has no frames, which would double the size of a small value.
 _SCALAR_PROTOCOL = 3
 _SCALARS = frozenset({type(None), bool, int, float})
+# What these packages define is data, and is known to load.
+_DATA_PACKAGES = frozenset({
+    "array", "builtins", "collections", "datetime", "decimal", "fractions", "numpy", "pandas",
+    "pathlib", "polars", "pyarrow", "scipy", "torch", "uuid", "zoneinfo",
+})  # fmt: skip
 
 _token_of_class: weakref.WeakKeyDictionary[type, bytes] = weakref.WeakKeyDictionary()
 _class_of_token: weakref.WeakValueDictionary[bytes, type] = weakref.WeakValueDictionary()
 
 
-class _Rules:
-    """What both picklers do differently from pickle."""
+@per_class
+def _surely_loads(cls: type) -> bool:
+    """Whether loading an instance runs no code that could fail. Its parts are asked in turn."""
+    if issubclass(cls, BaseException):
+        return False
+    if is_restorable(cls):  # In a circle, one that has a hash may be asked for it while blank.
+        return cls.__new__ is object.__new__ and cls.__hash__ in (None, object.__hash__)
+    return cls is Page or str(cls.__module__).partition(".")[0] in _DATA_PACKAGES
+
+
+class Shapes:
+    """How errors and parsed pages are pickled, for the journal and for an executor alike."""
 
     is_trial = False  # only finding out whether a part of an error can be stored
+
+    @functools.cached_property
+    def _linked(self) -> dict[int, BaseException]:
+        return {}
+
+    @functools.cached_property
+    def _pages(self) -> Pages:
+        return {}
+
+    def reduce_shape(self, obj: Any, storable: Storable) -> Any:
+        cls = type(obj)
+        if issubclass(cls, BaseException):
+            # Any error can be stored, so a trial need not follow one, perhaps in a circle.
+            return (Exception, ()) if self.is_trial else reduce_error(obj, storable, self._linked)
+        reducer = reducer_of(cls)
+        return None if reducer is None else reducer(obj, self._pages)
+
+
+class _Rules(Shapes):
+    """What both picklers do differently from pickle. It never asks them about plain data."""
+
     is_class_body = False
     latest: object = None
+    suspects: dict[type, object] | None = None
+    """An instance of each class that might not load."""
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
@@ -52,9 +91,12 @@ class _Rules:
                 return from_script, (script_name(), qualname)
             return self.reduce_code(obj)
         self.latest = obj
-        if issubclass(cls, BaseException):
-            # Any error can be stored, so a trial need not follow one, perhaps in a circle.
-            return (Exception, ()) if self.is_trial else reduce_error(obj, _survives)
+        if not _surely_loads(cls):
+            if self.suspects is None:
+                self.suspects = {}
+            self.suspects[cls] = obj
+            if reduced := self.reduce_shape(obj, _survives):
+                return reduced
         if cls is io.TextIOWrapper:
             raise TypeError("it is an open file")  # cloudpickle would give back a StringIO
         return reduce_record(obj) if is_restorable(cls) else NotImplemented
@@ -128,9 +170,39 @@ class _Unpickler(pickle.Unpickler):
 
 
 def dumps(value: object, *, is_trial: bool = False) -> bytes:
+    """Pickle a value. One that holds more than plain data is loaded once, to see that it can be."""
     cls = type(value)
     if cls in _SCALARS or (cls is str and len(value) < 256):  # type: ignore[arg-type]
         return pickle.dumps(value, _SCALAR_PROTOCOL)
+    data, suspects = _dump(value, is_trial)
+    if suspects and (problem := _load_problem(data, suspects)):
+        # The innermost comes last.
+        parts = (part for part in reversed(suspects.values()) if not _loads_alone(part))
+        reason = f"it can be pickled, but not loaded again ({preview_error(problem)})"
+        raise SerializationError(_refusal(value, next(parts, None), reason)) from problem
+    return data
+
+
+def _load_problem(data: bytes, suspects: dict[type, object]) -> BaseException | None:
+    # When the copy is dropped, its finalizer could close or delete what the original still uses.
+    if any(hasattr(cls, "__del__") and not issubclass(cls, io.IOBase) for cls in suspects):
+        return None
+    try:
+        loads(data)
+    except SerializationError as error:
+        return error.__cause__ or error
+    return None
+
+
+def _loads_alone(part: object) -> bool:
+    try:
+        loads(_dump(part, is_trial=False)[0])
+    except SerializationError:
+        return False
+    return True
+
+
+def _dump(value: object, is_trial: bool) -> tuple[bytes, dict[type, object] | None]:
     file = io.BytesIO()
     pickler = _Pickler(file, _PROTOCOL)
     if is_trial:
@@ -142,11 +214,11 @@ def dumps(value: object, *, is_trial: bool = False) -> bytes:
     except Exception:
         pass
     else:
-        return file.getvalue()
-    return _dumps_with_code(value, is_trial)
+        return file.getvalue(), pickler.suspects
+    return _dump_with_code(value, is_trial)
 
 
-def _dumps_with_code(value: object, is_trial: bool) -> bytes:
+def _dump_with_code(value: object, is_trial: bool) -> tuple[bytes, dict[type, object] | None]:
     file = io.BytesIO()
     pickler = _cloud_pickler()(file, _PROTOCOL)
     pickler.is_trial = is_trial
@@ -155,18 +227,18 @@ def _dumps_with_code(value: object, is_trial: bool) -> bytes:
     except MemoryError:
         raise
     except Exception as error:
-        raise SerializationError(_refusal(value, pickler.latest, error)) from error
-    return file.getvalue()
+        if isinstance(error, RecursionError) or isinstance(error.__cause__, RecursionError):
+            raise SerializationError(_refusal(value, None, "it is nested too deeply")) from error
+        raise SerializationError(_refusal(value, pickler.latest, preview_error(error))) from error
+    return file.getvalue(), pickler.suspects
 
 
-def _refusal(value: object, culprit: object, error: Exception) -> str:
+def _refusal(value: object, culprit: object, reason: str) -> str:
     outer = name_of(type(value))
-    if isinstance(error, RecursionError) or isinstance(error.__cause__, RecursionError):
-        return f"a value of type {outer} cannot be stored: it is nested too deeply"
     if culprit is None or culprit is value:
-        return f"a value of type {outer} cannot be stored: {preview_error(error)}"
+        return f"a value of type {outer} cannot be stored: {reason}"
     inner = name_of(type(culprit))
-    return f"a value of type {inner}, inside the {outer}, cannot be stored: {preview_error(error)}"
+    return f"a value of type {inner}, inside the {outer}, cannot be stored: {reason}"
 
 
 def loads(data: bytes) -> Any:
@@ -186,7 +258,7 @@ def _survives(value: object) -> bool:
     if type(value) in _SCALARS or type(value) in (str, bytes):
         return True
     try:
-        loads(dumps(value, is_trial=True))
+        dumps(value, is_trial=True)
     except SerializationError:
         return False
     return True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import builtins
 import datetime as dt
 import json
 import math
@@ -27,7 +28,6 @@ from flowfn._model.errors import SerializationError
 from flowfn._model.file import File
 
 _TAG = "$flowfn"
-_LONGEST_CAUSE_CHAIN = 50
 # JSON would read two such code points back as one character.
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 
@@ -171,16 +171,37 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _decode = json.JSONDecoder(object_hook=_revive).decode
 
 
-def error_to_data(error: BaseException, *, whole: bool = True, depth: int = 0) -> dict[str, Any]:
-    """An error as data that `dumps` accepts. It names the class and holds no code."""
+def error_to_data(error: BaseException, *, whole: bool = True) -> dict[str, Any]:
+    """An error as data that `dumps` accepts. It names classes and holds no code.
+
+    The rest of its chain lies flat under "others". Errors refer to each other by their places, and
+    the first has place 0.
+    """
+    chain = exceptions.chain_of(error)
+    places = {id(each): place for place, each in enumerate(chain)}
+    first, *others = (_one_to_data(each, places, whole) for each in chain)
+    return {**first, "others": others}
+
+
+def _one_to_data(error: BaseException, places: dict[int, int], whole: bool) -> dict[str, Any]:
+    def is_storable(value: object) -> bool:
+        return id(value) in places or _is_storable(value)
+
     cls = exceptions.class_of(error)
-    parts = exceptions.take_apart(error, _is_storable) if whole else exceptions.outline(error)
-    cause = parts.pop("cause", None)
-    if cause is not None and depth < _LONGEST_CAUSE_CHAIN:
-        parts["cause"] = error_to_data(cause, depth=depth + 1)
+    parts = exceptions.take_apart(error, is_storable) if whole else exceptions.outline(error)
+    parts["held"] = []
+    for part, keys in ("args", range(len(parts["args"]))), ("attributes", parts["attributes"]):
+        for key in keys:
+            if (place := places.get(id(parts[part][key]))) is not None:
+                parts["held"].append([part, key, place])
+                parts[part][key] = None
+    _, cause, context, suppresses = exceptions.links_of(error)
+    parts["links"] = [places.get(id(cause)), places.get(id(context)), suppresses]
     if group := exceptions.group_arguments(error):
-        members = [error_to_data(each, whole=whole, depth=depth + 1) for each in group[1]]
-        parts["group"] = [str(group[0]), members]
+        parts["members"] = [str(group[0]), [places[id(member)] for member in group[1]]]
+    built_in = (base for base in cls.__mro__ if base.__module__ == "builtins")
+    parts["base"] = next(base.__name__ for base in built_in if issubclass(base, BaseException))
+    parts["shown"] = exceptions.outline(error)["text"]
     return {**class_to_data(cls), **parts}
 
 
@@ -190,35 +211,76 @@ def class_to_data(cls: type) -> dict[str, Any]:
 
 
 def error_from_data(data: dict[str, Any]) -> BaseException:
-    parts, group = dict(data), []
-    if "cause" in data:
-        try:
-            parts["cause"] = error_from_data(data["cause"])
-        except SerializationError:
-            del parts["cause"]
-    if "group" in data:
-        group = [data["group"][0], [error_from_data(member) for member in data["group"][1]]]
-        if len(data["args"]) == len(group):
-            parts.update(args=group, lost_args=[])
-    cls = _error_class(data["module"], data["script"], data["class"])
+    forms = _flat_forms(data)
+    errors: dict[int, BaseException] = {}
+
+    def make(place: int, *, is_raised: bool) -> BaseException:
+        if place not in errors:
+            form, group = forms[place], []
+            if "members" in form:
+                message, members = form["members"]
+                group = [message, [make(member, is_raised=is_raised) for member in members]]
+                if len(form["args"]) == len(group):
+                    form.update(args=group, lost_args=[])
+            errors[place] = _blank(form, group, is_raised)
+        return errors[place]
+
+    for place in range(len(forms)):
+        make(place, is_raised=place == 0)
+    # From the far end, since an error's text may be made from that of one which it holds.
+    for place, form in reversed(list(enumerate(forms))):
+        for part, key, other in form.get("held", ()):
+            form[part][key] = errors[other]
+        exceptions.fill(errors[place], form)
+        cause, context, suppresses = form["links"]
+        exceptions.link(errors[place], errors.get(cause), errors.get(context), suppresses)
+    return errors[0]
+
+
+def _flat_forms(data: dict[str, Any]) -> list[dict[str, Any]]:
+    """The errors of a chain by their places. Format 1 has causes and members inside each other."""
+    if "others" in data:
+        return [data, *data["others"]]
+    forms = [data]
+
+    def add(form: dict[str, Any]) -> int:
+        forms.append(form)
+        return len(forms) - 1
+
+    for form in forms:
+        cause = add(form.pop("cause")) if "cause" in form else None
+        form["links"] = [cause, None, cause is not None]
+        if "group" in form:
+            form["members"] = [form["group"][0], list(map(add, form["group"][1]))]
+    return forms
+
+
+def _blank(form: dict[str, Any], group: list[Any], is_raised: bool) -> BaseException:
+    """An error that will be raised needs its own class. For a link, a built-in base will do."""
     try:
-        error = exceptions.blank(cls, *group)
-    except TypeError as reason:
-        raise SerializationError(
-            f"the stored error is a {data['class']}, which cannot be rebuilt without pickle"
-        ) from reason
-    exceptions.fill(error, parts)
-    return error
+        cls = _error_class(form, Exception if is_raised else BaseException)
+        try:
+            return exceptions.blank(cls, *group)
+        except TypeError as reason:
+            raise SerializationError(
+                f"the stored error is a {form['class']}, which cannot be rebuilt without pickle"
+            ) from reason
+    except SerializationError:
+        if is_raised:
+            raise
+    form["text"] = form.get("shown", form.get("text"))
+    return exceptions.blank(look_up(builtins, form.get("base", "Exception")) or Exception, *group)
 
 
-def _error_class(module: str, script: str | None, qualname: str) -> type[Exception]:
+def _error_class(form: dict[str, Any], base: type[BaseException]) -> type[BaseException]:
+    module, script, qualname = form["module"], form["script"], form["class"]
     if script is not None:
         cls = from_script(script, qualname)
     elif module not in sys.modules and is_running_script(module):
         cls = look_up(sys.modules["__main__"], qualname)
     else:
         cls = look_up(sys.modules.get(module), qualname)
-    if isinstance(cls, type) and issubclass(cls, Exception):
+    if isinstance(cls, type) and issubclass(cls, base):
         return cls
     raise SerializationError(
         f"the stored error is a {module}.{qualname}, and without pickle an error is rebuilt only "
