@@ -203,6 +203,8 @@ def _grow_html(rows: list[tuple[Any, ...]], before: int, doctype: str | None, pa
         return etree.fromstring(markup.encode(), parser)[0][0]
 
     def element(tag: str, items: Any) -> Any:
+        if any(name.startswith("{") for name, _ in items):  # `set` would see a namespace.
+            return parsed(tag, items)
         if nodes or doctype is None or tag != "html":
             made = parser.makeelement(tag)
         else:

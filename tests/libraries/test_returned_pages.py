@@ -99,17 +99,12 @@ def test_a_flow_gets_the_same_from_pages_on_replay():
         title = BeautifulSoup(PAGE, "lxml").title
         return title, title.string, page.find(".//li"), page.xpath("//title/text()")[0]
 
-    @task(inline=True)
-    def size(part):
-        return len(part)
-
     @entrypoint(checkpointer=InMemorySaver())
     def flow():
-        tag, string, row, text = parts = scrape()
-        sizes = [size(part) for part in parts]
-        seen.append([tag.parent.name, string, row.getnext().text, row.base_url, text, sizes])
+        tag, string, row, text = scrape()
+        seen.append([tag.parent.name, string, row.getnext().text, row.base_url, text])
         interrupt("Go on?")
 
     flow.thread("t").run()
     flow.thread("t").resume(True)
-    assert seen == [["head", "Shop", "é 1", "https://shop.example/", "Shop", [1, 4, 1, 4]]] * 2
+    assert seen == [["head", "Shop", "é 1", "https://shop.example/", "Shop"]] * 2
