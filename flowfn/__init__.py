@@ -85,6 +85,7 @@ if _typing.TYPE_CHECKING:
     from flowfn._api.pruning import Pruned, aprune, prune
     from flowfn._api.store.base import BaseStore, InvalidNamespaceError, Item, SearchItem
     from flowfn._api.store.kinds import DatabaseStore, InMemoryStore, SqliteStore
+    from flowfn._api.threads import ThreadPoolExecutor
     from flowfn._api.worker.schedules import Schedule
     from flowfn._api.worker.worker import Worker
     from flowfn._codec.identity.table import identify
@@ -162,6 +163,7 @@ __all__ = [
     "Thread",
     "ThreadBusy",
     "ThreadConflict",
+    "ThreadPoolExecutor",
     "TimeoutPolicy",
     "TooManyFailures",
     "UnknownThread",
@@ -204,6 +206,7 @@ _ON_DEMAND = {
     "_api.pruning": "Pruned aprune prune",
     "_api.store.base": "BaseStore InvalidNamespaceError Item SearchItem",
     "_api.store.kinds": "DatabaseStore InMemoryStore SqliteStore",
+    "_api.threads": "ThreadPoolExecutor",
     "_api.worker.schedules": "Schedule",
     "_api.worker.worker": "Worker",
     "_codec.identity.table": "identify",

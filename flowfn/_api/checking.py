@@ -112,7 +112,7 @@ class _Rehearsal(Runner):
 
     def launch(self, step: Step) -> None:
         spec = step.spec
-        if step.is_root or spec.tag == FLOW:
+        if step.is_root or spec.tag == FLOW or spec.is_branch:
             step.spec = replace(spec, retries=(), around=(self._note_scope, *spec.around))
         elif spec.tag != BUILT_IN or spec.has_effects:
             self.stopped.setdefault(step.scope, []).append(step)

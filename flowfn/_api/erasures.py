@@ -24,7 +24,8 @@ from typing import Any, NamedTuple
 
 from flowfn._engine.attempt import Attempt
 from flowfn._engine.scope import Scope, current_scope
-from flowfn._model.events import Event
+from flowfn._engine.spec import BUILT_IN
+from flowfn._model.events import Event, Frame
 from flowfn._model.tracebacks import call_site, show_site
 
 _AUDITED = frozenset({"open", "os.truncate", "os.remove", "os.rename", "shutil.rmtree"})
@@ -40,6 +41,15 @@ _Address = tuple[str, ...]
 """The ids of the steps that lead to a body. The flow's own has none."""
 
 _watches: list[Watch] = []
+
+
+def is_branch(frame: Frame) -> bool:
+    """Whether this is work in a thread pool, which runs again as part of the body around it."""
+    return frame.tag == BUILT_IN and frame.name == "submit"
+
+
+def _tasks_in(path: tuple[Frame, ...]) -> list[Frame]:
+    return [frame for frame in path if not is_branch(frame)]
 
 
 class Erasure(NamedTuple):
@@ -98,7 +108,9 @@ class Watch:
         attempt.listeners += (self._hear,)
 
     def _hear(self, event: Event) -> None:
-        address = tuple(frame.id for frame in event.path)
+        if event.path and is_branch(event.path[-1]):
+            return
+        address = tuple(frame.id for frame in _tasks_in(event.path))
         if event.kind in ("ended", "retrying"):
             self._erased.pop(address, None)
         elif event.kind == "started":
@@ -130,12 +142,12 @@ class Watch:
             self._note_erasure(scope, path, "deletes")
 
     def _note_erasure(self, scope: Scope, path: str, verb: str) -> None:
-        address = tuple(frame.id for frame in scope.step.path())
+        address = tuple(frame.id for frame in _tasks_in(scope.step.path()))
         erasure = Erasure(path, verb, _users_line(), verb == "empties" and not os.path.exists(path))
         self._erased.setdefault(address, {})[path] = erasure
 
     def _note_write(self, scope: Scope, path: str) -> None:
-        frames = scope.step.path()
+        frames = _tasks_in(scope.step.path())
         if self._on_loss is not None:
             for frame in frames:
                 self._written.setdefault(frame.id, set()).add(path)

@@ -49,7 +49,8 @@ def flow_scope(caller: str) -> Scope:
         refuse_if_remote(caller)
         raise UsageError(
             f"{caller} was called outside a flow. Call it in a function under @entrypoint, or in a "
-            "task that one calls. A thread of your own needs contextvars.copy_context().run."
+            "task that one calls. For threads, use flowfn.ThreadPoolExecutor, or go through "
+            "contextvars.copy_context().run."
         )
     return scope
 
@@ -99,7 +100,8 @@ def _attempt_alone(host: Host, spec: Spec) -> Attempt:
         _reported.add(spec.name)
         logging.getLogger("flowfn").warning(
             "%s() was called on a thread that is outside any flow, so it is not recorded. If a "
-            "flow started that thread, use %s.map(), or go through contextvars.copy_context().run.",
+            "flow started that thread, use flowfn.ThreadPoolExecutor or %s.map(), or go through "
+            "contextvars.copy_context().run.",
             spec.label,
             spec.label,
         )

@@ -44,7 +44,7 @@ async def _try(step: Step, host: Host) -> Ending:
         await host.wait(attempt.tend_lease(), shield=True)
     scope = Scope(attempt, step, host)
     with attempt.lock:
-        if step.state is not RUNNING or (attempt.draining and not step.is_root):
+        if step.state is not RUNNING or (attempt.draining and not (step.is_root or spec.is_branch)):
             return _PAUSED
         step.inner, step.asks = scope, None
     if scope.depth == 25:
@@ -108,7 +108,9 @@ def _finish(step: Step, host: Host, ending: Ending) -> None:
     paused = isinstance(ending.error, Pause)
     recorded = step.call is not None and step.state is RUNNING and not paused
     value = shown = None
-    if recorded:
+    if step.spec.is_branch:  # It has no value to replay, and its end is recorded only once.
+        recorded = recorded and (step.entry is None or step.entry.end is None)
+    elif recorded:
         ending, value, shown = _encode(step, ending)
     with attempt.lock:
         # Its context holds its scope, which holds it: only the garbage collector could free that.

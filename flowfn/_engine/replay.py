@@ -18,7 +18,7 @@ from flowfn._model.tracebacks import call_site
 def resume(step: Step, entry: Entry) -> None:
     scope, last = step.scope, entry.last
     step.tries, step.armed = entry.tries, entry.armed
-    if last is None:
+    if last is None or step.spec.is_branch:
         scope.launch(step)
         return
     step.seq = last.seq

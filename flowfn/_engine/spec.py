@@ -46,6 +46,8 @@ class Spec:
     at_most_once: bool = False
     changes: frozenset[str] = frozenset()
     """The parameters whose arguments it changes in place. Replay puts those changes back."""
+    is_branch: bool = False
+    """Its body is part of its caller's. It runs in every attempt, and only its own steps replay."""
     has_effects: bool = True
     """If not, calling it after a failure is not acting on that failure."""
     body: Body = call_function

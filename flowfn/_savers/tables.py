@@ -289,9 +289,10 @@ class Tables(ResultsTable):
         return await self._records(columns, "", [first, first + after + 1, last])
 
     async def records_to_replay(self, run: int) -> list[Record]:
-        """The journal without the inner steps of steps that are done."""
+        """The journal without the inner steps of steps that have a value to replay."""
         steps = "SELECT step FROM flowfn_journal WHERE place BETWEEN ? AND ? AND kind"
-        done = f"{steps} = {DONE} EXCEPT {steps} IN {VOIDED, CANCELLED, UNFINISHED}"
+        done = f"{steps} = {DONE} AND value IS NOT NULL"
+        done += f" EXCEPT {steps} IN {VOIDED, CANCELLED, UNFINISHED}"
         test = f"AND (length(scope) < 2 OR scope NOT IN ({done}))"
         first, last = _span(run)
         return await self._records(_RECORD_COLUMNS, test, [first, *[first, last] * 3])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
-from flowfn._api.erasures import Erasure, Watch
+from flowfn._api.erasures import Erasure, Watch, is_branch
 from flowfn._api.flow import BaseFlow
 from flowfn._codec.fingerprint import fingerprint
 from flowfn._codec.preview import preview
@@ -48,7 +48,8 @@ class _Check:
     def _hear(self, event: Event) -> None:
         if event.path:
             self._sites.setdefault(event.path[-1].id, event.site)
-            if event.kind == "ended" and self._attempt is not None:
+            # What is submitted to a pool ends again in every attempt.
+            if event.kind == "ended" and self._attempt and not is_branch(event.path[-1]):
                 self._attempt.drain()
 
     def _where(self, site: tuple[str, int] | None) -> str:
