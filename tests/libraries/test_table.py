@@ -1,11 +1,15 @@
 """How the table is searched, and what `identify` adds to it."""
 
 import gc
+import pickle
 import threading
 import weakref
 
 import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import Ridge
+from sklearn.model_selection import GridSearchCV
+from sklearn.neighbors import KNeighborsClassifier
 
 from flowfn import UsageError, identify
 from flowfn._codec.identity.entries import Ignoring
@@ -46,6 +50,26 @@ def test_ignored_names_add_up_and_one_needs_no_list():
 
     identify(Words, ignore="started_at")
     assert entry_of(Words()) == Ignoring(entry_of(TfidfVectorizer()).names | {"started_at"})
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: KNeighborsClassifier(1, algorithm="kd_tree"),
+        lambda: GridSearchCV(Ridge(), {"alpha": [1, 2]}, cv=2),
+    ],
+)
+def test_what_counts_of_an_estimator_is_the_same_for_equal_fits_and_after_use(make):
+    def counted(model):
+        ignored = entry_of(model).names
+        return {
+            name: pickle.dumps(held) for name, held in vars(model).items() if name not in ignored
+        }
+
+    rows, labels = [[0], [1], [2], [3]], [0, 1, 0, 1]
+    used, fresh = (make().fit(rows, labels) for _ in range(2))
+    used.predict(rows)
+    assert counted(used) == counted(fresh) != counted(make().fit(rows, labels[::-1]))
 
 
 class Plain:

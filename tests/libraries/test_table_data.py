@@ -73,6 +73,22 @@ def test_a_lazy_frame_is_cacheable_unless_it_scans_a_file(tmp_path):
     assert not is_cacheable(frame.join(pl.scan_csv(tmp_path / "a.csv"), on="n"))
 
 
+def test_a_lazy_frame_counts_alike_when_its_frame_was_replayed():
+    frame = pl.DataFrame({"s": ["x" * 30, None, "y" * 40]}).filter(pl.col("s") > "x").sort("s")
+    assert view(frame.lazy()) == view(pickle.loads(pickle.dumps(frame)).lazy())
+
+
+def test_a_function_in_a_lazy_frame_counts_privately_and_running_it_is_no_change():
+    def adding(n):
+        added = pl.col("n").map_elements(lambda value: max([value, n]), return_dtype=pl.Int64)
+        return pl.LazyFrame({"n": [1]}).select(added)
+
+    used = adding(1)
+    used.collect()
+    assert view(used) == view(adding(1)) != view(adding(2))
+    assert view(used)["plan"] == view(adding(2))["plan"] and not is_cacheable(used)
+
+
 def test_deep_documents_need_no_recursion():
     def nested(library, text):
         node = root = library.Element("b")

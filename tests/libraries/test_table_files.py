@@ -19,6 +19,7 @@ from werkzeug.datastructures import FileStorage
 
 from flowfn import File, JsonSerializer, PickleSerializer, UsageError
 from flowfn._codec.identity import digests
+from flowfn._codec.identity.entries import UnreadableError
 from tests.libraries.table_views import is_cacheable, target, view
 
 
@@ -71,7 +72,7 @@ def test_each_line_of_a_text_file_that_is_iterated_has_its_own_position(path, mo
         tempfile.TemporaryFile,
         tempfile.NamedTemporaryFile,
         tempfile.SpooledTemporaryFile,
-        lambda: tempfile.SpooledTemporaryFile(max_size=1),
+        lambda: tempfile.SpooledTemporaryFile(max_size=1),  # noqa: SIM115
     ],
 )
 def test_a_temporary_file_counts_by_what_was_written_and_not_by_its_name(make):
@@ -128,6 +129,13 @@ def test_streams_and_temporary_outputs_have_no_target():
     with open(reading) as source, open(writing, "w") as sink, tempfile.NamedTemporaryFile("w") as f:
         for stream in (source, sink, f, sys.__stderr__):
             assert target(stream) is None
+
+
+def test_a_stream_that_was_taken_apart_is_unreadable():
+    stream = io.TextIOWrapper(io.BytesIO())
+    stream.detach()
+    with pytest.raises(UnreadableError, match="detached"):
+        view(stream)
 
 
 def test_file_is_a_path_that_counts_by_its_content(path):

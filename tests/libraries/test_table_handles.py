@@ -183,7 +183,7 @@ async def test_other_handles_are_known_and_not_cacheable(tmp_path):
             target(handle)
             assert not is_cacheable(handle)
         assert target(enter(zipfile.ZipFile(tmp_path / "a.zip", "w")))["name"] == "a.zip"
-        assert target(enter(tarfile.open(tmp_path / "a.tar", "w")))["name"] == "a.tar"
+        assert target(enter(tarfile.open(tmp_path / "a.tar", "w")))["name"] == "a.tar"  # noqa: SIM115
     async with aiohttp.ClientSession("http://east.test") as session:
         before = target(session)
     assert target(session) == before == {"url": "http://east.test"}

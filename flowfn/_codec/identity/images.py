@@ -44,7 +44,7 @@ def _loaded(image: Any) -> dict[str, Any]:
 
 
 def _info(image: Any) -> dict[str, object]:
-    plain = str | bytes | int | float | tuple
+    plain = (str, bytes, int, float, tuple)
     return {str(name): held for name, held in image.info.items() if isinstance(held, plain)}
 
 

@@ -11,7 +11,16 @@ from collections.abc import Callable
 from typing import Any
 
 from flowfn._codec.classes import lineage
-from flowfn._codec.identity import contents, files, images, markup, queries, rows, targets
+from flowfn._codec.identity import (
+    contents,
+    files,
+    images,
+    lazy_frames,
+    markup,
+    queries,
+    rows,
+    targets,
+)
 from flowfn._codec.identity.entries import Data, Entry, Handle, Ignoring
 from flowfn._codec.identity.targets import at, by_attributes, by_path, by_url
 
@@ -20,6 +29,8 @@ _Listed = Entry | Callable[[Any], Entry | None]
 _HANDLE = Handle()
 _DISPLAY = Handle(is_cacheable=True)
 _RESPONSE = contents.response(status="status_code", body="_content")
+# An address in memory, the machine's number of cores, and an index that counts its uses.
+_ESTIMATOR = Ignoring(frozenset({"_stop_words_id", "_n_threads", "n_threads", "_tree"}))
 _API = by_url("base_url", "_client.base_url")
 
 _PACKAGES: dict[str, dict[str, _Listed]] = {
@@ -153,9 +164,13 @@ _PACKAGES: dict[str, dict[str, _Listed]] = {
         "Cell MergedCell ReadOnlyCell": Data(contents.cell),
     },
     "PIL": {"Image": images.entry},
-    "polars": {"LazyFrame": queries.polars},
+    "polars": {"LazyFrame": lazy_frames.entry},
     "scipy": {"_spbase spmatrix": Data(contents.sparse)},
-    "sklearn": {"BaseEstimator": Ignoring(frozenset({"_stop_words_id"}))},
+    "sklearn": {
+        "BaseEstimator": _ESTIMATOR,
+        # These hold timings. The parameters that were tried and the best estimator still count.
+        "BaseSearchCV": Ignoring(frozenset({"cv_results_", "refit_time_"})),
+    },
     "flowfn": {"Checkpointer BaseStore BaseCache": _HANDLE, "File": Data(files.file)},
 }
 

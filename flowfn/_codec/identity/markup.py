@@ -23,7 +23,8 @@ def _soup_attribute(value: Any) -> object:
 
 def _soup(root: Any) -> object:
     written: list[str] = []
-    pending, follows_doctype = [root], False
+    pending: list[Any] = [root]
+    follows_doctype = False
     while pending:
         node = pending.pop()
         if type(node) is str:
@@ -32,8 +33,8 @@ def _soup(root: Any) -> object:
             attributes = ((key, _soup_attribute(value)) for key, value in node.attrs.items())
             written.append(_opening(node.name, attributes))
             pending += [f"</{node.name}>", *reversed(node.contents)]
-        elif node.PREFIX:
-            written.append(f"{node.PREFIX}{escape(node, quote=False)}>")
+        elif prefix := getattr(node, "PREFIX", ""):  # A comment or the like.
+            written.append(f"{prefix}{escape(node, quote=False)}>")
         else:  # Storing a page adds a line break after its doctype.
             written.append(escape(node.lstrip() if follows_doctype else node, quote=False))
         follows_doctype = type(node).__name__ == "Doctype"

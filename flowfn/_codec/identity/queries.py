@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from typing import Any
 
-from flowfn._codec.identity.entries import Data, Entry, UnreadableError
+from flowfn._codec.identity.entries import Data, UnreadableError
 
 
 def _sqlalchemy(statement: Any) -> object:
@@ -42,24 +41,3 @@ SQLALCHEMY_QUERY = Data(lambda query: _sqlalchemy(query.statement), is_cacheable
 DJANGO = Data(_django, is_cacheable=False)
 DJANGO_MANAGER = Data(lambda manager: _django(manager.get_queryset()), is_cacheable=False)
 DJANGO_RAW = Data(_django_raw, is_cacheable=False)
-
-# A plan is MessagePack, in which a short text follows a byte that holds its length.
-_SCAN = re.compile(rb"\xa4Scan|\xaaPythonScan")
-_CACHE_ID = re.compile(rb"\xa2id\xc4\x10.{16}", re.DOTALL)
-
-
-def _plan(frame: Any) -> bytes:
-    try:
-        plan: bytes = frame.serialize()
-    except sys.modules["polars.exceptions"].PolarsError as error:
-        raise UnreadableError(f"its plan cannot be serialized: {error}") from error
-    return _CACHE_ID.sub(b"", plan)
-
-
-def polars(frame: Any) -> Entry:
-    """A lazy frame's plan holds the frames that it starts from, but only the names of files."""
-    try:
-        plan = _plan(frame)
-    except UnreadableError:
-        return Data(_plan, is_cacheable=False)
-    return Data(lambda _: {"plan": plan}, is_cacheable=not _SCAN.search(plan))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from flowfn._codec.classes import lineage
-from flowfn._codec.identity.entries import Data, Entry, Handle, Ignoring
+from flowfn._codec.identity.entries import Data, Entry, Handle, Ignoring, UnreadableError
 from flowfn._model.errors import UsageError
 
 T = TypeVar("T")
@@ -27,7 +27,19 @@ def entry_of(value: object) -> Entry | None:
     """What the table says of this value, or None if it is read as any other."""
     cls = type(value)
     found = (_found.get(id(cls)) or _remember(cls))[0]
-    return found(value) if callable(found) else found
+    if not callable(found):
+        return found
+    try:
+        return found(value)
+    except Exception as error:  # It is half made, or was taken apart.
+        return _unreadable(f"reading it raised {type(error).__name__}: {error}")
+
+
+def _unreadable(reason: str) -> Data:
+    def view(value: object) -> object:
+        raise UnreadableError(reason)
+
+    return Data(view, is_cacheable=False)
 
 
 def is_handle(value: object) -> bool:
