@@ -1,0 +1,276 @@
+"""Objects whose state lies outside any attribute: buffers, random generators, saved rows."""
+
+from __future__ import annotations
+
+import io
+import random
+from typing import Any
+from zlib import crc32
+
+from flowfn._codec import pickling
+from flowfn._codec.changes.kind import Content, Edit, MisfitError, UnrecordableError
+from flowfn._codec.classes import name_of
+from flowfn._codec.fingerprint import fingerprint
+from flowfn._codec.identity.entries import Data
+from flowfn._codec.identity.table import entry_of
+
+_BLOCK = 64
+_FAN = 64
+
+
+def changed_spans(old: bytes, new: bytes) -> list[list[Any]]:
+    """The offsets and bytes that make `old` into `new`, once it is cut to that length."""
+    spans: list[list[int]] = []
+
+    def search(start: int, end: int) -> None:
+        if old[start:end] == new[start:end]:
+            return
+        if end - start > _BLOCK and start < len(old):
+            step = max((end - start) // _FAN, _BLOCK)
+            for at in range(start, end, step):
+                search(at, min(at + step, end))
+        elif spans and spans[-1][1] == start:
+            spans[-1][1] = end
+        else:
+            spans.append([start, end])
+
+    shared = min(len(old), len(new))
+    search(0, shared)
+    search(shared, len(new))
+    return [[start, new[start:end]] for start, end in spans]
+
+
+def patched(old: bytes, size: int, spans: list[list[Any]]) -> bytearray:
+    new = bytearray(old[:size])
+    for start, data in spans:
+        new[start : start + len(data)] = data
+    return new
+
+
+class Bytes(Content):
+    """Content that can be read as bytes, of which only the blocks that differ are stored."""
+
+    def read(self, node: Any) -> tuple[Any, bytes]:
+        """Plain data that says how to take the bytes, and the bytes."""
+        raise NotImplementedError
+
+    def write(self, node: Any, form: Any, data: bytearray) -> None:
+        raise NotImplementedError
+
+    def describe(self, form: Any, size: int) -> str:
+        """What must be the same on replay, for the blocks to land in their places."""
+        return f"{size} bytes"
+
+    def save(self, node: Any) -> Any:
+        return self.read(node)
+
+    def edit(self, saved: Any, node: Any) -> Edit | None:
+        (old_form, old), (form, new) = saved, self.read(node)
+        if form == old_form and new == old:
+            return None
+        before = self.describe(old_form, len(old))
+        return Edit([before, crc32(old), form, len(new), changed_spans(old, new)])
+
+    def check(self, node: Any, edit: Edit) -> bool:
+        form, data = self.read(node)
+        if (found := self.describe(form, len(data))) != edit.how[0]:
+            raise MisfitError(f"has {found}, where it had {edit.how[0]}")
+        return bool(crc32(data) == edit.how[1])
+
+    def apply(self, node: Any, edit: Edit) -> None:
+        _, _, form, size, spans = edit.how
+        self.write(node, form, patched(self.read(node)[1], size, spans))
+
+
+class Buffer(Bytes):
+    """A `bytearray` or an `array.array`."""
+
+    name = "buffer"
+
+    def read(self, node: Any) -> tuple[Any, bytes]:
+        return None, bytes(node)
+
+    def write(self, node: Any, form: Any, data: bytearray) -> None:
+        node[:] = data if isinstance(node, bytearray) else type(node)(node.typecode, data)
+
+
+class MemoryFile(Bytes):
+    """A `StringIO` or a `BytesIO`."""
+
+    name = "memory file"
+
+    def read(self, node: Any) -> tuple[Any, bytes]:
+        if node.closed:
+            return None, b""
+        held = node.getvalue()
+        return node.tell(), held.encode("utf-8", "surrogatepass") if type(held) is str else held
+
+    def write(self, node: Any, form: Any, data: bytearray) -> None:
+        if form is None:
+            node.close()
+        elif isinstance(node, io.StringIO):  # Writing would translate its newlines again.
+            _, newline, _, attributes = node.__getstate__()  # type: ignore[attr-defined,misc,unused-ignore]
+            text = data.decode("utf-8", "surrogatepass")
+            node.__setstate__((text, newline, form, attributes))  # type: ignore[attr-defined]
+        else:
+            node.seek(0)
+            node.write(data)
+            node.truncate()
+            node.seek(form)
+
+
+class Array(Bytes):
+    """A numpy array of anything but objects."""
+
+    name = "array"
+
+    def read(self, node: Any) -> tuple[Any, bytes]:
+        plain = _plain_array(node)
+        return [str(plain.dtype), list(plain.shape)], plain.tobytes()
+
+    def describe(self, form: Any, size: int) -> str:
+        return f"shape {tuple(form[1])} of {form[0]}"
+
+    def edit(self, saved: Any, node: Any) -> Edit | None:
+        if saved[0][0] != str(_plain_array(node).dtype):
+            raise UnrecordableError("its dtype was changed in place")
+        return super().edit(saved, node)
+
+    def check(self, node: Any, edit: Edit) -> bool:
+        if not node.flags.writeable:
+            raise MisfitError("is read-only")
+        return super().check(node, edit)
+
+    def write(self, node: Any, form: Any, data: bytearray) -> None:
+        import numpy as np
+
+        if list(node.shape) != form[1]:
+            node.resize(form[1], refcheck=False)
+        plain = _plain_array(node)
+        plain[...] = np.frombuffer(data, plain.dtype).reshape(form[1])
+
+
+def _plain_array(node: Any) -> Any:
+    import numpy as np
+
+    return np.asarray(node)
+
+
+class Chance(Content):
+    """A `random.Random`."""
+
+    name = "random"
+
+    def save(self, node: Any) -> Any:
+        return random.Random.getstate(node)[1]
+
+    def edit(self, saved: Any, node: Any) -> Edit | None:
+        # The whole table is stored, as one that was not seeded has another on replay.
+        words = self.save(node)
+        packed = b"".join(word.to_bytes(4, "little") for word in words)
+        return None if words == saved else Edit([hash(saved), packed])
+
+    def check(self, node: Any, edit: Edit) -> bool:
+        return bool(hash(self.save(node)) == edit.how[0])
+
+    def apply(self, node: Any, edit: Edit) -> None:
+        packed = edit.how[1]
+        words = [int.from_bytes(packed[at : at + 4], "little") for at in range(0, len(packed), 4)]
+        random.Random.setstate(node, (node.VERSION, tuple(words), node.gauss_next))
+
+
+class NumpyChance(Content):
+    """A numpy `Generator`, `RandomState` or bit generator."""
+
+    name = "numpy random"
+
+    def save(self, node: Any) -> Any:
+        if hasattr(node, "get_state"):
+            return _without_arrays(node.get_state(legacy=False))
+        return _without_arrays(getattr(node, "bit_generator", node).state)
+
+    def edit(self, saved: Any, node: Any) -> Edit | None:
+        state = self.save(node)
+        return None if state == saved else Edit([crc32(repr(saved).encode()), state])
+
+    def check(self, node: Any, edit: Edit) -> bool:
+        state, wanted = self.save(node), edit.how[1]["bit_generator"]
+        if state["bit_generator"] != wanted:
+            raise MisfitError(f"draws from {state['bit_generator']}, where it drew from {wanted}")
+        return bool(crc32(repr(state).encode()) == edit.how[0])
+
+    def apply(self, node: Any, edit: Edit) -> None:
+        if hasattr(node, "set_state"):
+            node.set_state(edit.how[1])
+        else:
+            getattr(node, "bit_generator", node).state = edit.how[1]
+
+
+def _without_arrays(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _without_arrays(value) for key, value in state.items()}
+    return state.tolist() if hasattr(state, "tolist") else state
+
+
+class Columns(Content):
+    """A SQLAlchemy row. Its columns are assigned, so that its session hears of them."""
+
+    name = "columns"
+
+    def save(self, node: Any) -> Any:
+        loaded = vars(node)
+        names = node._sa_instance_state.mapper.column_attrs.keys()
+        return {name: (loaded[name], _print(loaded[name])) for name in names if name in loaded}
+
+    def edit(self, saved: Any, node: Any) -> Edit | None:
+        # A column that was only loaded, or has expired, is read from the database again.
+        assigned = node._sa_instance_state.committed_state
+        changed = {
+            name: value
+            for name, (value, mark) in self.save(node).items()
+            if (saved[name][1] != mark if name in saved else name in assigned)
+        }
+        return Edit(changed) if changed else None
+
+    def check(self, node: Any, edit: Edit) -> bool:
+        return True
+
+    def apply(self, node: Any, edit: Edit) -> None:
+        for name, value in edit.how.items():
+            setattr(node, name, value)
+
+
+class Sealed(Content):
+    """Any other object with state in C. If pickle sets that with `__setstate__`, so does replay."""
+
+    name = "state"
+
+    def save(self, node: Any) -> Any:
+        return _print(node)
+
+    def edit(self, saved: Any, node: Any) -> Edit | None:
+        if _print(node) == saved:
+            return None
+        try:
+            _, _, state, *rest = node.__reduce_ex__(4)
+        except Exception:
+            state, rest = None, []
+        if state is None or any(rest) or not hasattr(node, "__setstate__"):
+            raise UnrecordableError(f"a {name_of(type(node))} cannot be set to a recorded state")
+        return Edit([saved, state])
+
+    def check(self, node: Any, edit: Edit) -> bool:
+        return bool(_print(node) == edit.how[0])
+
+    def apply(self, node: Any, edit: Edit) -> None:
+        node.__setstate__(edit.how[1])
+
+
+def _print(node: Any) -> Any:
+    """A digest of whatever can be read of an object's state, or None."""
+    try:
+        if isinstance(entry := entry_of(node), Data):
+            return fingerprint(entry.view(node))
+        return node.digest() if hasattr(node, "hexdigest") else crc32(pickling.dumps(node))
+    except Exception:
+        return None

@@ -1,0 +1,75 @@
+"""The two ways in which an object can change, and the edits that say how it did."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from flowfn._codec.classes import MISSING
+
+
+class MisfitError(Exception):
+    """An edit does not fit its object. The text goes on from the object's name: "has 2 items"."""
+
+
+class UnrecordableError(Exception):
+    """A change cannot be recorded. The text says why."""
+
+
+class Edit(NamedTuple):
+    how: Any
+    """Data for the kind that made it, stored as it is."""
+    values: Sequence[Any] = ()
+    """The objects that it puts in or takes out. Their identity is kept."""
+    key: Any = MISSING
+    """The attribute or key that it is about, for messages."""
+
+
+class Parts(NamedTuple):
+    """What several objects hold, laid end to end, so that it is read and compared at C speed."""
+
+    sizes: list[int]
+    keys: list[Any]
+    """The keys of dicts, the names of attributes and the members of sets."""
+    values: list[Any]
+
+
+class Kind:
+    """One side of an object. A subclass of list has two: its items and its attributes."""
+
+    name: str
+    """Its name in stored deltas."""
+
+    def check(self, node: Any, edit: Edit) -> bool:
+        """Whether the edit finds what it first replaced. It raises if it cannot be applied."""
+        raise NotImplementedError
+
+    def apply(self, node: Any, edit: Edit) -> None:
+        raise NotImplementedError
+
+
+class Holder(Kind):
+    """Holds other objects, which are compared by identity and entered in their turn."""
+
+    def read(self, nodes: Sequence[Any]) -> Parts:
+        raise NotImplementedError
+
+    def edits(self, before: Parts, after: Parts) -> Iterable[Edit]:
+        """How one object came from one state to the other."""
+        raise NotImplementedError
+
+    def members(self, node: Any) -> Iterator[Any]:
+        _, keys, values = self.read([node])
+        yield from keys
+        yield from values
+
+
+class Content(Kind):
+    """Has a state of its own, such as an array's numbers or an iterator's position."""
+
+    def save(self, node: Any) -> Any:
+        raise NotImplementedError
+
+    def edit(self, saved: Any, node: Any) -> Edit | None:
+        """How it has changed since, if it has. This may raise `UnrecordableError`."""
+        raise NotImplementedError

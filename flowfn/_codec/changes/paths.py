@@ -1,0 +1,76 @@
+"""A path leads from the arguments to an object, in this process or in a later one.
+
+It is a list of steps, each a kind's name, a way and a key. The way is "key" for the value under a
+key, "value" for the value at a place, and "name" for the key at a place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from flowfn._codec.changes.holders import ATTRIBUTES, Items, Keyed
+from flowfn._codec.changes.kind import Holder, MisfitError
+from flowfn._codec.changes.table import BY_NAME, kinds_of
+from flowfn._codec.classes import MISSING, name_of
+from flowfn._codec.identity.entries import Ignoring
+from flowfn._codec.identity.table import entry_of
+from flowfn._codec.preview import preview
+
+Step = Sequence[Any]
+
+
+def step_to(kind: Holder, key: Any, place: int) -> Step:
+    """The step to a value. A key is surer than a place, if every serializer can store it."""
+    return [kind.name, "key", key] if _is_simple(key) else [kind.name, "value", place]
+
+
+def _is_simple(key: Any) -> bool:
+    return all(map(_is_simple, key)) if type(key) is tuple else type(key) in (str, int, bytes)
+
+
+def follow(node: Any, step: Step) -> Any:
+    name, way, key = step
+    kind = BY_NAME[name]
+    if kind not in kinds_of(node) or not isinstance(kind, Holder):
+        raise MisfitError(f"is a {name_of(type(node))}, which it was not")
+    try:
+        if isinstance(kind, Items):
+            return kind.item(node, key)
+        if way == "key" and isinstance(kind, Keyed):
+            found = kind.get(node, key)
+        else:
+            parts = kind.read([node])
+            found = (parts.keys if way == "name" else parts.values)[key]
+    except IndexError:
+        found = MISSING
+    if found is MISSING:
+        raise MisfitError(f"lacks {preview(key)}" if way == "key" else f"has no item {key}")
+    return found
+
+
+def show(path: Sequence[Step]) -> str:
+    """As it would be written: `self.rows[3]`."""
+    text = str(path[0][2])
+    for name, way, key in path[1:]:
+        if name == ATTRIBUTES.name:
+            text += f".{key}"
+        elif way == "key" or isinstance(BY_NAME[name], Items):
+            text += f"[{preview(key, 40)}]"
+        else:
+            text += f"[<{'key' if way == 'name' else 'value'} {key}>]"
+    return text
+
+
+def is_ignored(arguments: dict[str, Any], path: Sequence[Step]) -> bool:
+    """Whether it leads through an attribute that the user has said does not matter."""
+    node: Any = arguments
+    for step in path:
+        entry = entry_of(node)
+        if step[0] == ATTRIBUTES.name and isinstance(entry, Ignoring) and step[2] in entry.names:
+            return True
+        try:
+            node = follow(node, step)
+        except MisfitError:
+            break
+    return False

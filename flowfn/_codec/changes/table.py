@@ -1,0 +1,134 @@
+"""Which kinds an object has."""
+
+from __future__ import annotations
+
+import array
+import datetime as dt
+import enum
+import io
+import random
+import re
+import types
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+from flowfn._codec.changes import contents
+from flowfn._codec.changes.frames import Frame
+from flowfn._codec.changes.holders import ATTRIBUTES, CELLS, CONTAINERS, slots_in
+from flowfn._codec.changes.iterators import ADVANCE, FILE, Counted
+from flowfn._codec.changes.kind import Kind
+from flowfn._codec.classes import lineage, per_class
+from flowfn._codec.identity.table import is_handle
+
+_ATOMS = (
+    *(type(None), int, float, complex, str, bytes, range, enum.Enum, re.Pattern),
+    *(dt.date, dt.time, dt.timedelta, dt.tzinfo, type, types.ModuleType),
+)
+_NAMED_ATOMS = {
+    *("decimal.Decimal", "fractions.Fraction", "pathlib.PurePath", "uuid.UUID"),
+    *("numpy.generic", "numpy.dtype", "numpy.ufunc", "pandas.Index", "pandas.NAType"),
+}
+_CODE = (types.FunctionType, types.MethodType, types.BuiltinFunctionType)
+_HEAP_TYPE = 1 << 9
+
+_ARRAY, _SEALED, _COLUMNS = contents.Array(), contents.Sealed(), contents.Columns()
+_BUFFER, _MEMORY_FILE, _CHANCE = contents.Buffer(), contents.MemoryFile(), contents.Chance()
+_NUMPY_CHANCE, _FRAME = contents.NumpyChance(), Frame()
+_OF_LIBRARIES: dict[str, tuple[Kind, ...]] = {
+    "numpy.memmap": (),  # Its content is in its file.
+    "numpy.MaskedArray": (_ARRAY, ATTRIBUTES),
+    "numpy.ndarray": (_ARRAY,),
+    "numpy.Generator": (_NUMPY_CHANCE,),
+    "numpy.RandomState": (_NUMPY_CHANCE,),
+    "numpy.BitGenerator": (_NUMPY_CHANCE,),
+    "pandas.NDFrame": (_FRAME,),
+    "polars.DataFrame": (_SEALED,),
+    "polars.Series": (_SEALED,),
+    "PIL.Image": (_SEALED,),
+}
+
+BY_NAME: dict[str, Kind] = {
+    kind.name: kind
+    for kind in (
+        *(*CONTAINERS.values(), ATTRIBUTES, CELLS, ADVANCE, FILE, _ARRAY, _SEALED, _COLUMNS),
+        *(_BUFFER, _MEMORY_FILE, _CHANCE, _NUMPY_CHANCE, _FRAME),
+    )
+}
+
+
+@per_class
+def is_atom(cls: type) -> bool:
+    """Whether its objects never change, so that it does not matter which of two equals is held."""
+    return issubclass(cls, _ATOMS) or not _NAMED_ATOMS.isdisjoint(lineage(cls))
+
+
+def is_value(value: Any) -> bool:
+    """Whether a copy of it is as good as itself."""
+    cls = type(value)
+    if cls is tuple or cls is frozenset:
+        return all(map(is_value, value))
+    return is_atom(cls) or (cls is types.FunctionType and not value.__closure__)
+
+
+def kinds_of(node: Any) -> tuple[Kind, ...]:
+    """An object with none is not entered."""
+    kinds = _kinds_of_class(type(node))
+    if type(node) in CONTAINERS or kinds in ((FILE,), (_MEMORY_FILE,)):
+        return kinds
+    if kinds == (_ARRAY,) and node.dtype.hasobject:
+        return (CELLS,) if node.dtype == object else (_SEALED,)
+    return () if is_handle(node) else kinds
+
+
+def varies(cls: type) -> bool:
+    """Whether objects of this one class may have different kinds."""
+    return _kinds_of_class(cls) == (_ARRAY,)
+
+
+def needs_counting(node: object) -> bool:
+    return isinstance(node, Iterator) and kinds_of(node) == (ADVANCE,)
+
+
+@per_class
+def _kinds_of_class(cls: type) -> tuple[Kind, ...]:
+    for name in lineage(cls):
+        if name in _OF_LIBRARIES:
+            return _OF_LIBRARIES[name]
+    if issubclass(cls, _CODE):
+        return ()
+    if hasattr(cls, "_sa_class_manager"):
+        return (_COLUMNS,)
+    if issubclass(cls, io.StringIO | io.BytesIO):
+        return (_MEMORY_FILE,)
+    if issubclass(cls, io.IOBase):
+        return (FILE,)
+    own = (ATTRIBUTES,) if cls.__dictoffset__ or slots_in(cls) else ()
+    if issubclass(cls, bytearray | array.array):
+        return (_BUFFER, *own)
+    if issubclass(cls, random.Random):
+        return own if issubclass(cls, random.SystemRandom) else (_CHANCE, *own)
+    if cls is not Counted and (base := plain_base(cls)) is not None:
+        return (CONTAINERS[base], *own) if base in CONTAINERS else own
+    if issubclass(cls, BaseException):
+        return own
+    return (ADVANCE,) if issubclass(cls, Iterator | AsyncIterator) else (_SEALED,)
+
+
+@per_class
+def plain_base(cls: type) -> Any:
+    """The container or `object` that a class is built on, or None if it has other state in C."""
+    for base in cls.__mro__:
+        if base in CONTAINERS:
+            return base
+        is_known = base is types.SimpleNamespace or base.__name__ == "defaultdict"
+        if not (is_known or base.__basicsize__ == object.__basicsize__ or _is_python(base)):
+            return None
+    return types.SimpleNamespace if issubclass(cls, types.SimpleNamespace) else object
+
+
+def _is_python(cls: type) -> bool:
+    return bool(
+        cls.__flags__ & _HEAP_TYPE
+        and ("__slots__" in vars(cls) or cls.__dictoffset__)
+        and not isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
+    )
