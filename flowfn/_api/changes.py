@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from flowfn._engine.changes import Arguments, Changes, objects_in
 from flowfn._engine.spec import Spec
+from flowfn._engine.step import Step
 from flowfn._model.errors import UsageError
 
 
@@ -18,18 +21,69 @@ def with_changes(spec: Spec, given: str | Iterable[str]) -> Spec:
         raise UsageError(
             f'changes= takes a parameter\'s name, such as "self", or a list of them, not {given!r}.'
         )
-    known = list(inspect.signature(_unbound(spec.fn)).parameters)
+    claim = _Claim(spec.fn, names)
+    known = list(claim.signature.parameters)
     if unknown := [name for name in names if name not in known]:
         raise UsageError(
             f"changes= names {', '.join(map(repr, unknown))}, which {spec.label}() does not take. "
             f"Its parameters are: {', '.join(known) or 'none'}."
         )
-    return replace(spec, changes=frozenset(names))
+    for name in names:
+        if claim.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
+            raise UsageError(
+                f"changes= cannot name **{name}. Give what {spec.label}() changes a parameter of "
+                "its own."
+            )
+    return replace(spec, changes=frozenset(names), claim=claim) if names else spec
 
 
-def _unbound(fn: Any) -> Any:
-    while isinstance(fn, partial):
-        fn = fn.func
-    if inspect.ismethod(fn):
-        return fn.__func__
-    return fn if inspect.isroutine(fn) or inspect.isclass(fn) else type(fn).__call__
+def check_companions(spec: Spec, cache_policy: object, executor: object) -> None:
+    if spec.changes and cache_policy is not None:
+        raise UsageError(
+            f"{spec.label}() cannot have both changes= and cache_policy=, as a cached result would "
+            "come without the changes. Move the work to be cached into a task of its own."
+        )
+    if executor is not None and not callable(executor):
+        check_executor(spec, executor)
+
+
+def check_executor(spec: Spec, executor: object) -> None:
+    if spec.changes and not isinstance(executor, ThreadPoolExecutor):
+        raise UsageError(
+            f"{spec.label}() cannot have changes= on a {type(executor).__name__}, whose workers "
+            "get copies of its arguments. Use threads, or have it return the new value."
+        )
+
+
+def shares_changed(spec: Spec, receiver: tuple[Any, ...], shared: dict[str, Any]) -> str | None:
+    """The name of an argument that every item of a map would change, if there is one."""
+    assert isinstance(spec.claim, _Claim)
+    return next((name for name, _ in objects_in(spec.claim.find((*receiver, None), shared))), None)
+
+
+class _Claim:
+    """Finds the named arguments of a call, those that a partial or a method binds included."""
+
+    def __init__(self, fn: Any, names: list[str]) -> None:
+        self._names = names
+        self._args: tuple[Any, ...] = ()
+        self._kwargs: dict[str, Any] = {}
+        while isinstance(fn, partial):
+            self._args, self._kwargs = (*fn.args, *self._args), {**fn.keywords, **self._kwargs}
+            fn = fn.func
+        if not (inspect.isroutine(fn) or inspect.isclass(fn) or hasattr(fn, "__wrapped__")):
+            fn = fn.__call__
+        if inspect.ismethod(fn):
+            self._args, fn = (fn.__self__, *self._args), fn.__func__
+        try:
+            self.signature = inspect.signature(fn)
+        except ValueError:  # Some built-in functions have none.
+            self.signature = inspect.Signature()
+
+    def __call__(self, step: Step) -> Changes:
+        return Changes(self.find, step)
+
+    def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        bound = self.signature.bind_partial(*self._args, *args, **{**self._kwargs, **kwargs})
+        bound.apply_defaults()
+        return {name: bound.arguments[name] for name in self._names if name in bound.arguments}

@@ -66,6 +66,18 @@ def _check(items: object, options: MapOptions) -> None:
         raise UsageError(f"shared= takes a dict of keyword arguments, not {shared!r}.")
 
 
+def _must_take_turns(spec: Spec, receiver: tuple[Any, ...], options: MapOptions) -> bool:
+    from flowfn._api.changes import shares_changed
+
+    name = shares_changed(spec, receiver, dict(options.get("shared") or {}))
+    if name is not None and (options.get("concurrency") or 1) > 1:
+        raise UsageError(
+            f"Each item of {spec.label}.map() changes `{name}`, so they cannot run at once. Drop "
+            "concurrency=, or have the task return values that the caller collects."
+        )
+    return name is not None
+
+
 async def _each(items: Any) -> AsyncGenerator[Any, None]:
     for item in items:
         yield item
@@ -82,6 +94,9 @@ class Map:
     ) -> None:
         _check(items, options)
         concurrency, rate = options.get("concurrency"), options.get("rate")
+        self._is_serial = bool(spec.changes) and _must_take_turns(spec, receiver, options)
+        if self._is_serial:
+            concurrency = 1
         self._width = None if concurrency else spec.width
         # An inline task may need its caller's thread, so it leaves that only if it is told to.
         inline = spec.inline and not spec.is_async and concurrency in (None, 1) and not self._width
@@ -184,6 +199,7 @@ class Map:
         if step.state is not SETTLED:
             # It has paused. Other items may still go on, unless the whole attempt is stopping.
             self._is_stopped |= step.state is CANCELLED or step.scope.attempt.draining
+            self._is_stopped |= self._is_serial  # It keeps the object that the next one needs.
             return
         value, error = step.ending or Ending()
         self._results[index] = value if error is None else error

@@ -86,6 +86,10 @@ def _prepare(
 ) -> Callable[[], Ending | _Reply]:
     step = scope.step
     job: Callable[[], Ending | _Reply]
+    if step.spec.changes:
+        from flowfn._api.changes import check_executor
+
+        check_executor(step.spec, executor)
     if isinstance(executor, ThreadPoolExecutor):
         job = partial(copy_context().run, _run_on_thread, executor, scope, use_trio)
     elif step.spec.at_most_once and is_dask(executor):

@@ -118,6 +118,7 @@ class Task(Decorated, Generic[P, T, R]):
         Args:
             shared: Keyword arguments for every call.
             concurrency: How many items run at once. The default is 32, or 1 for a sync inline task.
+                It is also 1 if the task `changes` an argument that the items share.
                 With an `executor`, it is enough to keep that busy.
             rate: The most tries to start per second. Retries count, and replays do not.
             return_exceptions: Put an item's exception in the list, instead of raising it.
@@ -199,9 +200,10 @@ def _spec(fn: Callable[..., Any], inline: bool, options: TaskOptions) -> Spec:
         at_most_once=options.get("at_most_once", False),
     )
     if (changes := options.get("changes")) is not None:
-        from flowfn._api.changes import with_changes
+        from flowfn._api.changes import check_companions, with_changes
 
         spec = with_changes(spec, changes)
+        check_companions(spec, options.get("cache_policy"), executor)
     spec = with_timeout(spec, timeout)
     if executor is not None:
         from flowfn._api.remote import with_executor

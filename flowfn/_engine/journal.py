@@ -30,13 +30,14 @@ def detail_of(record: Record | None) -> dict[str, Any]:
 class Entry:
     """What the journal says of one step."""
 
-    __slots__ = ("alias", "armed", "cancel", "end", "excused", "first", "tries")
+    __slots__ = ("alias", "armed", "cancel", "end", "excused", "first", "retried", "tries")
 
     def __init__(self, first: Record) -> None:
         self.first = first
         self.end: Record | None = None
         self.cancel: Record | None = None
         self.armed: int | None = None
+        self.retried: Record | None = None
         self.tries = 0
         self.excused = False
         self.alias: bytes | None = None  # The key of the call that reuses it.
@@ -70,7 +71,7 @@ class Entry:
         elif kind == records.CANCELLED:
             self.cancel = record
         elif kind == records.RETRIED:
-            self.tries, self.armed = record.tries or 0, None
+            self.retried, self.tries, self.armed = record, record.tries or 0, None
         elif kind == records.REOPENED:
             self.cancel, self.tries = None, 0
             if self.end is not None and self.end.kind == records.FAILED:

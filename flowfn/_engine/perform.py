@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextvars import Context
 from functools import partial
 
+from flowfn._codec.calls import Call
 from flowfn._codec.preview import preview, preview_error
 from flowfn._concurrency import crew
 from flowfn._engine import closing, mismatch, once
@@ -15,7 +16,7 @@ from flowfn._engine.host import Ending, Host, Pause
 from flowfn._engine.scope import MAX_DEPTH, Scope, current_scope
 from flowfn._engine.step import ENDED, RUNNING, Step
 from flowfn._model import clock, records
-from flowfn._model.errors import FlowWarning, SerializationError, TaskTimeout
+from flowfn._model.errors import FlowWarning, SerializationError, TaskTimeout, UsageError
 from flowfn._model.policies import retry_delay
 from flowfn._model.tracebacks import trim
 
@@ -27,6 +28,8 @@ _FRAMES_PER_SCOPE = 20
 async def perform(step: Step, host: Host) -> None:
     """This must run in `step.context`. It never raises."""
     try:
+        if step.changes is not None:
+            step.changes.begin()
         ending = await _try(step, host)
         while isinstance(ending.error, Exception) and await _retry(step, host, ending.error):
             ending = await _try(step, host)
@@ -91,6 +94,8 @@ async def _retry(step: Step, host: Host, error: Exception) -> bool:
     """Wait for the next try, if there is to be one."""
     attempt = step.scope.attempt
     delay = retry_delay(step.spec.retries, error, step.tries + 1)
+    if delay is not None and step.changes is not None:
+        step.changes.record_try()
     with attempt.lock:
         if delay is None or step.state is not RUNNING:
             return False
@@ -112,6 +117,8 @@ def _finish(step: Step, host: Host, ending: Ending) -> None:
         recorded = recorded and (step.entry is None or step.entry.end is None)
     elif recorded:
         ending, value, shown = _encode(step, ending)
+    elif step.changes is not None:
+        step.changes.note_unrecorded()
     with attempt.lock:
         # Its context holds its scope, which holds it: only the garbage collector could free that.
         step.inner, step.context = None, _SPENT
@@ -140,16 +147,21 @@ def _encode(step: Step, ending: Ending) -> tuple[Ending, bytes, str]:
     codec = step.scope.attempt.codec
     try:
         call = step.call if step.scope.attempt.stores else None
-        if call is not None and call.watches and (changed := call.changed(ending.value)):
+        value = None if step.changes is None else step.changes.record(ending)
+        if call is not None and call.watches and (changed := _undeclared(step, call, ending)):
             warn(mismatch.changed_in_place(step, changed))
             step.note("changed", changed)
         if ending.error is None:
-            return ending, codec.dump(ending.value, step.key), preview(ending.value)
+            return ending, value or codec.dump(ending.value, step.key), preview(ending.value)
         error = ending.error
-    except FlowWarning as warning:  # The user has turned warnings into errors.
-        error = warning
+    except (FlowWarning, UsageError) as objection:  # The user may turn warnings into errors.
+        error = objection
     except SerializationError as problem:
         error = SerializationError(
             f"{step.about()} ran, but its result is lost: {problem}. Return plain data."
         )
     return Ending(error=error), codec.dump_error(error, step.key), preview_error(error)
+
+
+def _undeclared(step: Step, call: Call, ending: Ending) -> list[str]:
+    return [name for name in call.changed(ending.value) if name not in step.spec.changes]

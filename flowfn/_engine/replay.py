@@ -10,7 +10,7 @@ from flowfn._engine.host import Ending
 from flowfn._engine.journal import Entry, detail_of
 from flowfn._engine.step import AWAITING_CANCEL, Step
 from flowfn._model import records
-from flowfn._model.errors import SerializationError
+from flowfn._model.errors import ReplayMismatch, SerializationError
 from flowfn._model.records import Record
 from flowfn._model.tracebacks import call_site
 
@@ -34,6 +34,13 @@ def resume(step: Step, entry: Entry) -> None:
     elif changed and step.on_mismatch != "reuse":
         step.site = call_site()
         scope.refuse(step, mismatch.unrepeatable_change(step, changed))
+    elif last.changes and step.changes is not None:
+        step.changes.recorded = last  # They are put back as the scope gets the result.
+        scope.release(step)
+    elif last.changes and step.on_mismatch == "run":
+        scope.launch(step)
+    elif last.changes and step.on_mismatch != "reuse":
+        scope.refuse(step, _no_longer_declared(step))
     else:
         try:
             step.ending = load(step, last)
@@ -58,6 +65,14 @@ def unloadable(step: Step, error: SerializationError) -> SerializationError:
     return SerializationError(
         f"{step.about()}: {error}. The run is unharmed. Put that right, or have the step run "
         f"again with redo({step.id!r})."
+    )
+
+
+def _no_longer_declared(step: Step) -> ReplayMismatch:
+    return ReplayMismatch(
+        f"{step.about()} recorded changes to its arguments, but the task no longer has changes=. "
+        "The run is unharmed. Restore that option. To run the task again, resume with on_mismatch="
+        '"run"; to go on without its changes, with on_mismatch="reuse".'
     )
 
 

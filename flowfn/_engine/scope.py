@@ -151,6 +151,8 @@ class Scope:
             step.batch, step.gated = batch, False
         with self.attempt.lock:
             self.admit(step)
+            if spec.claim is not None:
+                step.changes = spec.claim(step)
             claims = self._claims or self.claims
             claims.identify(step)
             if step.entry is not None:
@@ -262,6 +264,8 @@ class Scope:
             self.nudge()
 
     def settle(self, step: Step) -> None:
+        if step.changes is not None and not step.changes.put_back():
+            return
         self.move(step, SETTLED)
         if step.ending is not None and step.ending.error is not None:
             self.setbacks.append(step)

@@ -12,8 +12,10 @@ from flowfn._model.events import Listener
 from flowfn._model.policies import Durability, OnMismatch, RetryPolicy
 
 if TYPE_CHECKING:
+    from flowfn._engine.changes import Changes
     from flowfn._engine.host import Ending, Host
     from flowfn._engine.scope import Scope
+    from flowfn._engine.step import Step
 
 BUILT_IN = "flowfn."
 """The start of the names of our own steps."""
@@ -48,6 +50,8 @@ class Spec:
     """The parameters whose arguments it changes in place. Replay puts those changes back."""
     is_branch: bool = False
     """Its body is part of its caller's. It runs in every attempt, and only its own steps replay."""
+    claim: Callable[[Step], Changes] | None = None
+    """Claims those arguments for a step."""
     has_effects: bool = True
     """If not, calling it after a failure is not acting on that failure."""
     body: Body = call_function

@@ -16,6 +16,7 @@ from flowfn._model.events import Event, EventKind, Frame
 from flowfn._model.policies import OnMismatch
 
 if TYPE_CHECKING:
+    from flowfn._engine.changes import Changes
     from flowfn._engine.scope import Scope
     from flowfn._engine.waits import Ask
 
@@ -45,6 +46,7 @@ class Step(Signal):
         "batch",
         "began",
         "call",
+        "changes",
         "context",
         "detail",
         "ending",
@@ -84,6 +86,7 @@ class Step(Signal):
         self.kept: bool = scope.keeps_records or bool(spec.retries)
         self.key = b""
         self.call: Call | None = None
+        self.changes: Changes | None = None  # While it has a claim on arguments that it changes.
         self.preview = ""
         self.entry: Entry | None = None
         self.detail: dict[str, Any] | None = None

@@ -87,6 +87,8 @@ class Writer:
                 tries=step.tries or None,
                 detail=detail,
             )
+        if step.changes is not None and (ends or kind == records.RETRIED):
+            record = step.changes.add_to(record)
         if step.scope.keeps_records:
             self._attempt.journal.apply(record)
         self._queue(record)

@@ -99,7 +99,11 @@ def _begins_with(new: Any, old: Any) -> bool:
 def _nested(node: Any) -> bytes | None:
     """The cells that hold a list or the like. A copy of the frame shares those."""
     cells = [
-        [cell for cell in column if type(cell).__hash__ in (None, object.__hash__) and cell is not None]
+        [
+            cell
+            for cell in column
+            if type(cell).__hash__ in (None, object.__hash__) and cell is not None
+        ]
         for column in _columns(node)
         if column.dtype == object
     ]
@@ -113,6 +117,8 @@ def _changed_rows(old: Any, new: Any) -> list[int]:
     added = list(range(len(old), len(new)))
     ours, theirs = old.reset_index(drop=True), new.iloc[: len(old)].reset_index(drop=True)
     if old.dtype == object:
-        return [at for at, cell in enumerate(zip(ours, theirs, strict=True)) if cell[0] is not cell[1]] + added
+        return [
+            at for at, cell in enumerate(zip(ours, theirs, strict=True)) if cell[0] is not cell[1]
+        ] + added
     same = (ours == theirs).fillna(False).astype(bool) | (ours.isna() & theirs.isna())
     return [*(~same).to_numpy().nonzero()[0].tolist(), *added]

@@ -165,7 +165,7 @@ class Keyed(Holder):
         last: float = -1
         for key, value in zip(keys[same:], values[same:], strict=True):
             place, was = old.pop(key, (-1, MISSING))
-            if place > last:
+            if place > last and before.keys[same + place] is key:
                 last = place
                 if was is not value:
                     yield Edit(["set", _mark(was)], (key, value), key)

@@ -87,7 +87,9 @@ def _trace(node: Any, depth: int) -> Any:
         return FILE.save(node)
     if type(node) in (int, float, str, bytes):
         return repr(node)
-    if not depth or not (hasattr(node, "__next__") or hasattr(node, "__anext__") or type(node) is tuple):
+    if not depth or not (
+        hasattr(node, "__next__") or hasattr(node, "__anext__") or type(node) is tuple
+    ):
         return id(node)
     if (position := _position(node)) is not None:
         return position

@@ -29,7 +29,7 @@ class Patch:
         """Whether every edit found what it first replaced."""
         self.differing: list[str] = []
         """The attributes and keys that held something else."""
-        self._at = -1
+        self._at = -1  # The node that an error is about.
         try:
             self._prepare(edits)
             self.result = self._get(result[0]) if result else MISSING
@@ -38,10 +38,11 @@ class Patch:
 
     def apply(self) -> None:
         # Only an iterator can still fail, by ending early. So those go first.
-        for self._at, kind, edit in sorted(self._writes, key=lambda each: each[1] is not ADVANCE):
+        for number, kind, edit in sorted(self._writes, key=lambda each: each[1] is not ADVANCE):
             try:
-                kind.apply(self._nodes[self._at], edit)
+                kind.apply(self._nodes[number], edit)
             except Exception as error:
+                self._at = number
                 raise self._misfit(error) from error
 
     def _prepare(self, edits: list[Any]) -> None:

@@ -6,11 +6,12 @@ objects of one class are taken in groups, and a group is read and compared witho
 
 from __future__ import annotations
 
+import gc
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import accumulate, compress, count, repeat
+from itertools import accumulate, compress, count, islice, repeat
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -53,7 +54,9 @@ class _Group:
         node, place = self.nodes[owner], at - self._starts[owner]
         if is_key:
             return node, None if isinstance(self.kind, Members) else [self.kind.name, "name", place]
-        return node, paths.step_to(self.kind, self.parts.keys[at] if self.parts.keys else MISSING, place)
+        return node, paths.step_to(
+            self.kind, self.parts.keys[at] if self.parts.keys else MISSING, place
+        )
 
     @cached_property
     def _starts(self) -> list[int]:
@@ -82,6 +85,14 @@ def _split(parts: Parts) -> Iterator[Parts]:
         return
     for size, end in zip(parts.sizes, accumulate(parts.sizes), strict=True):
         yield Parts([size], parts.keys[end - size : end], parts.values[end - size : end])
+
+
+def outline(node: object) -> int:
+    """A hash of which objects an object holds. Of a large one, only the size and the ends count."""
+    if isinstance(node, list | dict):
+        held = node.values() if isinstance(node, dict) else node
+        return hash((len(held), *map(id, islice(held, 4)), *map(id, islice(reversed(held), 4))))
+    return hash(bytes(node) if isinstance(node, bytearray) else (*map(id, gc.get_referents(node)),))
 
 
 class Snapshot:
@@ -131,6 +142,9 @@ class Snapshot:
             node, step = self.route_to(node)
             path = [] if step is None else [step, *path]
         return path
+
+    def place_of(self, node: object) -> str:
+        return paths.show(self.path_to(node))
 
     def _enter(self, group: _Group, held: list[Any]) -> None:
         classes = dict.fromkeys(map(type, held))
