@@ -98,12 +98,17 @@ class Sqlite(Saver):
         weakref.finalize(self, writer.close)
 
     def use(self, work: Transaction[T], *, writing: bool) -> T:
-        slot = self._writer if writing else self._reader
-        with slot.lock:
-            tables = slot.ready()
-            if writing and not self._is_migrated:
+        if not writing:
+            with self._reader.lock:
+                return self._use_reader(work)
+        with self._writer.lock:
+            tables = self._writer.ready()
+            if not self._is_migrated:
                 run_now(self._migrate(tables))
             return run_now(work(tables))
+
+    def _use_reader(self, work: Transaction[T]) -> T:
+        return run_now(work(self._reader.ready()))
 
     async def _migrate(self, tables: Tables) -> None:
         if await version_of(tables, self.description) != LATEST:
@@ -129,12 +134,11 @@ class SqliteFile(Sqlite):
 
         super().__init__(description, patience, Slot(open_file), Slot(open_file))
 
-    def use(self, work: Transaction[T], *, writing: bool) -> T:
-        if writing or self._reader._open is not None or not is_read_only(self.path):
-            return super().use(work, writing=writing)
-        with self._reader.lock:  # It keeps a fork from copying the connection.
-            self._is_migrated = False
-            return _read_untouched(self.path, self.description, work)
+    def _use_reader(self, work: Transaction[T]) -> T:
+        if self._reader._open is not None or not is_read_only(self.path):
+            return super()._use_reader(work)
+        self._is_migrated = False
+        return _read_untouched(self.path, self.description, work)
 
     def close(self) -> None:
         self._reader.close()
