@@ -47,6 +47,7 @@ from sqlalchemy import orm
 from sqlalchemy.ext import asyncio as sa_asyncio
 
 import flowfn
+from flowfn._codec.identity.entries import UnreadableError
 from tests.libraries.table_views import is_cacheable, target
 
 
@@ -208,3 +209,8 @@ def test_a_subclass_of_a_handle_also_counts_by_what_it_was_given():
     east = Api("east", "one")
     east.calls += 1
     assert target(east) == target(Api("east", "two")) != target(Api("west", "one"))
+
+
+def test_a_handle_that_is_half_made_is_unreadable():
+    with pytest.raises(UnreadableError, match="AttributeError"):
+        target(object.__new__(urllib3.HTTPConnectionPool))

@@ -23,10 +23,7 @@ def entry(image: Any) -> Entry:
 
 
 def _view(image: Any) -> object:
-    try:
-        view = _unloaded(image) if getattr(image, "tile", None) else _loaded(image)
-    except (OSError, ValueError) as error:
-        raise UnreadableError(f"its pixels cannot be read: {error}") from error
+    view = _unloaded(image) if getattr(image, "tile", None) else _loaded(image)
     name = targets.path(getattr(image, "filename", None))
     return {**view, "_info": {**view["_info"], **_info(image)}, "_name": name}
 

@@ -5,14 +5,11 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from flowfn._codec.identity.entries import Data, UnreadableError
+from flowfn._codec.identity.entries import Data
 
 
 def _sqlalchemy(statement: Any) -> object:
-    try:
-        compiled = statement.compile()
-    except sys.modules["sqlalchemy.exc"].SQLAlchemyError as error:
-        raise UnreadableError(f"it cannot be written as SQL: {error}") from error
+    compiled = statement.compile()
     return {"sql": str(compiled), "parameters": dict(compiled.params or {})}
 
 

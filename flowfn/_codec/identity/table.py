@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, TypeVar
 
 from flowfn._codec.classes import lineage
-from flowfn._codec.identity.entries import Data, Entry, Handle, Ignoring, UnreadableError
+from flowfn._codec.identity.entries import Data, Entry, Handle, Ignoring, UnreadableError, View
 from flowfn._model.errors import UsageError
 
 T = TypeVar("T")
@@ -27,19 +28,7 @@ def entry_of(value: object) -> Entry | None:
     """What the table says of this value, or None if it is read as any other."""
     cls = type(value)
     found = (_found.get(id(cls)) or _remember(cls))[0]
-    if not callable(found):
-        return found
-    try:
-        return found(value)
-    except Exception as error:  # It is half made, or was taken apart.
-        return _unreadable(f"reading it raised {type(error).__name__}: {error}")
-
-
-def _unreadable(reason: str) -> Data:
-    def view(value: object) -> object:
-        raise UnreadableError(reason)
-
-    return Data(view, is_cacheable=False)
+    return found(value) if callable(found) else found
 
 
 def is_handle(value: object) -> bool:
@@ -107,8 +96,33 @@ def _look_up(cls: type) -> Entry | Choice | None:
             said.append(_identified[base])
         elif "__flowfn_key__" in vars(base) and name not in libraries.TABLE:
             said.append(None)
-    said.append(libraries.look_up(cls))
+    said.append(_guarded(libraries.look_up(cls)))
     if isinstance(said[0], Ignoring):  # A subclass also leaves out what its bases do.
         ignored = [entry.names for entry in said if isinstance(entry, Ignoring)]
         return Ignoring(frozenset().union(*ignored))
     return said[0]
+
+
+def _guarded(entry: Entry | Choice | None) -> Any:
+    """An object that is half made, or of an unforeseen version, is unreadable and fails no call."""
+    if isinstance(entry, Data):
+        return Data(partial(_read, entry.view), entry.is_cacheable)
+    if isinstance(entry, Handle) and entry.target:
+        return Handle(partial(_read, entry.target), entry.is_cacheable)
+    return partial(_choose, entry) if callable(entry) else entry
+
+
+def _choose(choice: Choice, value: object) -> Any:
+    try:
+        return _guarded(choice(value))
+    except Exception:
+        return _guarded(Data(choice, is_cacheable=False))  # Its view raises the error again.
+
+
+def _read(view: View, value: object) -> object:
+    try:
+        return view(value)
+    except (UnreadableError, UsageError):
+        raise
+    except Exception as error:
+        raise UnreadableError(f"reading it raised {type(error).__name__}: {error}") from error
