@@ -30,6 +30,7 @@ from flowfn._api.store.recorded import recorded
 from flowfn._api.thread import Thread
 from flowfn._api.timeouts import Timeout, with_timeout
 from flowfn._codec.calls import Binder
+from flowfn._codec.modules import module_of
 from flowfn._engine.attempt import Attempt
 from flowfn._engine.execution import Arguments, execute_unstored
 from flowfn._engine.host import Host
@@ -287,6 +288,7 @@ def _program(fn: Callable[..., Any], options: FlowOptions) -> Program:
         check_cache(cache)
     spec = Spec(
         *(fn, name or qualified, name or plain, Binder(fn)),
+        module=module_of(fn),
         is_async=is_async(fn),
         inline=True,
         retries=retry_policies(options.get("retry_policy")),

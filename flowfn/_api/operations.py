@@ -12,15 +12,15 @@ from flowfn._api import outcomes
 from flowfn._api.checkpointers import Checkpointer
 from flowfn._api.inside import check_text
 from flowfn._api.program import Program
+from flowfn._api.run_call import RunCall
 from flowfn._api.watching import UNDER_WAY, Watcher, poll_delays
-from flowfn._codec.calls import Call
 from flowfn._concurrency.signal import Signal
 from flowfn._engine import answers, doubts, history, runs
 from flowfn._engine.answers import Answer
 from flowfn._engine.attempt import Attempt
 from flowfn._engine.execution import Arguments, execute
 from flowfn._engine.host import Host, commit
-from flowfn._engine.journal import DIGEST_SIZE, describe_call
+from flowfn._engine.journal import describe_call
 from flowfn._engine.lease import Lease
 from flowfn._engine.runs import Address, Snapshot, Taken
 from flowfn._engine.spec import Settings
@@ -204,21 +204,23 @@ class Operations(Records):
         return outcomes.from_report(report)
 
     async def run(self, host: Host, arguments: Arguments) -> Outcome[Any]:
-        call = self.program.identify(self.receiver, arguments)
+        call = self.program.run_call(self.receiver, arguments)
         new = self.program.new_run(self.checkpointer._codec, call, arguments, must_store=False)
         with self.lease() as lease:
             found = await self.write(
-                host, lambda tables: runs.ensure(tables, self.address, new, self.labels, lease)
+                host,
+                lambda t: runs.ensure(t, self.address, new, call.may_be_of, self.labels, lease),
             )
             if isinstance(found, Run):
                 raise _other_arguments(found, call)
+            call.warn_unless_of(found.run)
             if isinstance(found, Snapshot):
                 return self.present(found)
             own = None if found.run.is_continuation else arguments
             return await self.execute(host, lease, found, own)
 
     async def start(self, host: Host, arguments: Arguments) -> Outcome[Any]:
-        call = self.program.identify(self.receiver, arguments)
+        call = self.program.run_call(self.receiver, arguments)
         new = self.program.new_run(self.checkpointer._codec, call, arguments, must_store=True)
         new = replace(new, notes=self.notes)
         with self.lease() as lease:
@@ -229,7 +231,7 @@ class Operations(Records):
             return await self.execute(host, lease, taken, arguments if taken.is_new else None)
 
     async def enqueue(self, host: Host, arguments: Arguments) -> Outcome[Any]:
-        call = self.program.identify(self.receiver, arguments)
+        call = self.program.run_call(self.receiver, arguments)
         new = self.program.new_run(self.checkpointer._codec, call, arguments, must_store=True)
         return self.present(
             await self.write(host, lambda t: runs.enqueue(t, self.address, new, self.labels))
@@ -253,10 +255,9 @@ class Operations(Records):
                 return outcome
 
 
-def _other_arguments(run: Run, call: Call) -> ThreadConflict:
-    differing = ", ".join(f"`{name}`" for name in call.differing(run.call[DIGEST_SIZE:]))
+def _other_arguments(run: Run, own: RunCall) -> ThreadConflict:
     return ThreadConflict(
         f"Thread {run.thread!r} holds the run {describe_call(run.flow, run.args)}, but run() is "
-        f"given ({call.preview()}), which differs in {differing or 'an argument'}. Pass the same "
+        f"given ({own.call.preview()}), which differs in {own.differing(run)}. Pass the same "
         "arguments to continue it, or use start() or another thread id for a new run."
     )

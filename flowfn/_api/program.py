@@ -10,6 +10,7 @@ from typing import Any
 from flowfn._api.checkpointers import Checkpointer
 from flowfn._api.inside import writer_of
 from flowfn._api.observing import observed
+from flowfn._api.run_call import RunCall
 from flowfn._api.runtime import config_of, previous_of, runtime_of, store_of
 from flowfn._codec.calls import Binder, Call
 from flowfn._codec.modules import module_of
@@ -73,16 +74,26 @@ class Program:
             self._binders[ignored] = Binder(self.spec.fn, ignore=ignored)
         return self._binders[ignored]
 
-    def identify(self, receiver: tuple[Any, ...], arguments: Arguments) -> Call:
-        """A run's own call. `self` is never stored, so it does not count."""
+    def _bound(
+        self, receiver: tuple[Any, ...], arguments: Arguments
+    ) -> tuple[Binder, tuple[Any, ...], dict[str, Any]]:
+        """`self` is never stored, so it does not count."""
         args, kwargs = receiver + arguments[0], arguments[1]
         missing = self._missing(args, kwargs)
         own = (self._first,) if receiver and self._first else ()
         own = ("self",) if inspect.ismethod(self.spec.fn) else own
-        return self._binder(missing + own).call(args, {**kwargs, **dict.fromkeys(missing)})
+        return self._binder(missing + own), args, {**kwargs, **dict.fromkeys(missing)}
+
+    def identify(self, receiver: tuple[Any, ...], arguments: Arguments) -> Call:
+        """The call by format 1's rules, for names that must stay as they are."""
+        binder, args, kwargs = self._bound(receiver, arguments)
+        return binder.call(args, kwargs)
+
+    def run_call(self, receiver: tuple[Any, ...], arguments: Arguments) -> RunCall:
+        return RunCall(*self._bound(receiver, arguments))
 
     def new_run(
-        self, codec: Values, call: Call, arguments: Arguments, *, must_store: bool
+        self, codec: Values, own: RunCall, arguments: Arguments, *, must_store: bool
     ) -> NewRun:
         try:
             stored = codec.dump(arguments, INPUT)
@@ -93,7 +104,8 @@ class Program:
                     "or use run(), which is given its arguments again at each attempt."
                 ) from error
             stored = None
-        return NewRun(call.digest + call.hints, call.preview(), stored, module=self.module)
+        identity, shown = own.call.digest + own.call.hints, own.call.preview()
+        return NewRun(identity, shown, stored, module=self.module, defaults=own.defaults)
 
     def _call(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         scope.on_mismatch = self.on_mismatch or scope.on_mismatch
@@ -118,7 +130,7 @@ class Program:
             return host.call(scope, call)
 
         def successor(codec: Values, given: Arguments) -> NewRun:
-            return self.new_run(codec, self.identify(receiver, given), given, must_store=True)
+            return self.new_run(codec, self.run_call(receiver, given), given, must_store=True)
 
         settings = replace(settings, quiet_seconds=self.quiet_seconds)
         spec = replace(self.spec, body=body, around=(observed, *self.spec.around))

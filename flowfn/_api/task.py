@@ -32,6 +32,7 @@ from flowfn._api.mapping import Map, MapOptions
 from flowfn._api.options import check_options, respelled
 from flowfn._api.timeouts import Timeout, with_timeout
 from flowfn._codec.calls import Binder
+from flowfn._codec.modules import module_of
 from flowfn._engine.spec import Spec
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._hosts.future import Future
@@ -193,6 +194,7 @@ def _spec(fn: Callable[..., Any], inline: bool, options: TaskOptions) -> Spec:
         name or qualified,
         name or plain,
         Binder(fn, key=options.get("key"), ignore=options.get("ignore", ())),
+        module=module_of(fn),
         is_async=is_async(fn),
         inline=inline,
         retries=retry_policies(options.get("retry_policy")),

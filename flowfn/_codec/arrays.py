@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from flowfn._codec.encoding import Steps, each, joined, sized, text
@@ -44,27 +45,7 @@ def masked_array(value: Any) -> Steps:
     return each(b"m", [sys.modules["numpy"].ma.getmaskarray(value), value.filled()])
 
 
-def pandas_frame(value: Any) -> Steps:
-    columns = (_pandas_values(column) for _, column in value.items())
-    return each(b"P", ["frame", value.columns, value.index, *columns])
-
-
-def pandas_series(value: Any) -> Steps:
-    return each(b"P", ["series", value.name, value.index, _pandas_values(value)])
-
-
-def pandas_index(value: Any) -> Steps:
-    if value.dtype == "int64" and value.equals(sys.modules["pandas"].RangeIndex(len(value))):
-        return each(b"P", ["positions", value.name, len(value)])
-    levels = (_pandas_values(value.get_level_values(level)) for level in range(value.nlevels))
-    return each(b"P", ["index", list(value.names), *levels])
-
-
-def pandas_array(value: Any) -> Steps:
-    return each(b"P", ["array", _pandas_values(value)])
-
-
-def _pandas_values(column: Any) -> Any:
+def pandas_values(column: Any) -> Any:
     dtype = column.dtype
     if isinstance(dtype, sys.modules["numpy"].dtype):
         return column.to_numpy()
@@ -76,6 +57,26 @@ def _pandas_values(column: Any) -> Any:
         # Its own `tolist` may make a Python call for each item.
         return str(dtype), sys.modules["numpy"].asarray(column, object).tolist()
     return str(dtype), column.tolist()
+
+
+def pandas_frame(value: Any, values: Callable[[Any], Any] = pandas_values) -> Steps:
+    columns = (values(column) for _, column in value.items())
+    return each(b"P", ["frame", value.columns, value.index, *columns])
+
+
+def pandas_series(value: Any, values: Callable[[Any], Any] = pandas_values) -> Steps:
+    return each(b"P", ["series", value.name, value.index, values(value)])
+
+
+def pandas_index(value: Any, values: Callable[[Any], Any] = pandas_values) -> Steps:
+    if value.dtype == "int64" and value.equals(sys.modules["pandas"].RangeIndex(len(value))):
+        return each(b"P", ["positions", value.name, len(value)])
+    levels = (values(value.get_level_values(level)) for level in range(value.nlevels))
+    return each(b"P", ["index", list(value.names), *levels])
+
+
+def pandas_array(value: Any, values: Callable[[Any], Any] = pandas_values) -> Steps:
+    return each(b"P", ["array", values(value)])
 
 
 def polars_frame(value: Any) -> Steps:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import inspect
 import struct
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from hashlib import blake2b
 from typing import Any
 from zlib import crc32
 
 from flowfn._codec.checksum import checksum
 from flowfn._codec.classes import MISSING, attributes_of, fields_of, name_of
-from flowfn._codec.encoding import SCALARS, text
+from flowfn._codec.encoding import LARGE, SCALARS, text
 from flowfn._codec.fingerprint import Resolver, Walk, fingerprint
 from flowfn._codec.kinds import is_wrapper
 from flowfn._codec.objects import Receiver
@@ -33,7 +33,7 @@ def _label(name: str) -> tuple[bytes, int]:
     return encoded, crc32(encoded) & 0xFF
 
 
-class _Watched:
+class Watched:
     """A data argument, and how it was at the call."""
 
     __slots__ = ("_checksum", "_encoded", "_walk", "name", "value")
@@ -48,38 +48,96 @@ class _Watched:
         return self._walk.again().encode(self.value) != self._encoded
 
 
+class Reader:
+    """Reads those arguments of one call that are not short scalars."""
+
+    def __init__(self) -> None:
+        self.watched: list[Watched] = []
+        self.found_object = False
+        self.parts: dict[str, bytes] = {}
+        """Some parts of the arguments, encoded, by a path such as `order.total`."""
+
+    def encode(self, name: str, value: Any, *, watch: bool) -> bytes:
+        """With `watch`, also note how the argument is now, if a task could change it."""
+        raise NotImplementedError
+
+
+class Rules:
+    """How one storage format tells calls apart. `caller` is what `Binder.call` was given."""
+
+    def is_default(self, caller: Any, name: str, value: Any, default: Any) -> bool:
+        raise NotImplementedError
+
+    def reader(self, caller: Any) -> Reader:
+        raise NotImplementedError
+
+
+class FirstRules(Rules):
+    """Format 1's. They also name what must never be renamed, such as a schedule's threads."""
+
+    def __init__(self, resolver: Resolver | None = None) -> None:
+        self._resolver = resolver
+
+    def is_default(self, caller: Any, name: str, value: Any, default: Any) -> bool:
+        return is_default(value, default)
+
+    def reader(self, caller: Any) -> Reader:
+        return FirstReader(self._resolver)
+
+
+class FirstReader(Reader):
+    def __init__(self, resolver: Resolver | None, unwatched: Container[str] = ()) -> None:
+        super().__init__()
+        self._resolver, self._unwatched = resolver, unwatched
+
+    def encode(self, name: str, value: Any, *, watch: bool) -> bytes:
+        walk = Walk(self._resolver)
+        encoded = walk.encode(value)
+        is_data = walk.found_mutable and type(value) is not Receiver
+        if watch and is_data and name.lstrip("*") not in self._unwatched:
+            self.watched.append(Watched(name, value, walk, encoded))
+        return encoded
+
+
+FIRST_RULES = FirstRules()
+
+
 class Call:
     """One call. `digest` identifies it, and `hints` lets a later call say how it differs."""
 
-    __slots__ = ("_binder", "_counted", "_shown", "_watched", "digest", "hints", "watches")
+    __slots__ = ("_binder", "_shown", "counted", "digest", "hints", "reader", "watches")
 
     def __init__(
         self,
         binder: Binder,
         shown: dict[str, Any],
         counted: dict[str, Any],
-        resolver: Resolver | None,
+        rules: Rules,
+        caller: Any,
     ) -> None:
         self._binder = binder
         self._shown = shown
-        self._counted = counted
-        self._watched: tuple[_Watched, ...] = ()
-        self.watches = False
+        self.counted = counted
+        reader = None
         hasher = _new_hasher()
         hints = b""
         for name in sorted(counted) if len(counted) > 1 else counted:
             value = counted[name]
-            if scalar := SCALARS.get(type(value)):
-                encoded = scalar(value)
+            cls = type(value)
+            if cls in SCALARS and not ((cls is str or cls is bytes) and len(value) > LARGE):
+                encoded = SCALARS[cls](value)
             else:
-                walk = Walk(resolver)
-                encoded = walk.encode(value)
-                if walk.found_mutable and counted is shown and type(value) is not Receiver:
-                    self._watched += (_Watched(name, value, walk, encoded),)
-                    self.watches = True
+                reader = reader or rules.reader(caller)
+                encoded = reader.encode(name, value, watch=counted is shown)
             label, mark = _label(name)
             hasher.update(label + encoded)
             hints += _pack_hint(mark, crc32(encoded) & 0xFFFF)
+        self.reader: Reader | None = reader
+        self.watches = False
+        if reader is not None:
+            self.watches = bool(reader.watched)
+            for path, encoded in reader.parts.items():
+                hints += _pack_hint(_label(path)[1], crc32(encoded) & 0xFFFF)
         self.digest: bytes = hasher.digest()
         self.hints: bytes = hints
 
@@ -102,27 +160,42 @@ class Call:
 
     def differing(self, stored_hints: bytes) -> list[str]:
         """The parameters whose arguments differ from those of the call that left these hints."""
-        whole = len(stored_hints) - len(stored_hints) % _HINT.size
-        stored = list(_HINT.iter_unpack(stored_hints[:whole]))
-        own = dict(zip(sorted(self._counted), _HINT.iter_unpack(self.hints), strict=True))
-        names = [name for name in self._counted if own[name] not in stored]
+        stored, own = _unpacked(stored_hints), self._own_hints()
+        names = [name for name in self.counted if own[name] not in stored]
         # These were given then, and are left out or at their default now.
         gone = {mark for mark, _ in stored} - {mark for mark, _ in own.values()}
         names += [name for name in self._binder.names if _label(name)[1] in gone]
         return [name.lstrip("*") for name in names]
 
-    def changed(self, result: object, resolver: Resolver | None = None) -> list[str]:
-        """The data arguments that the task changed in place and did not return.
+    def differing_parts(self, stored_hints: bytes) -> list[str]:
+        """`differing`, with the innermost part that is known to differ in place of a parameter."""
+        stored, own = _unpacked(stored_hints), self._own_hints()
+        paths = [path for path in list(own)[len(self.counted) :] if own[path] not in stored]
 
-        Objects that are not data count as they did at the call, so the resolver is not asked.
-        """
+        def innermost(outer: str) -> list[str]:
+            inner = [path for path in paths if path.startswith((outer + ".", outer + "["))]
+            return [found for path in inner for found in innermost(path)] or [outer]
+
+        names = self.differing(stored_hints)
+        return list(dict.fromkeys(path for name in names for path in innermost(name)))
+
+    def _own_hints(self) -> dict[str, tuple[int, int]]:
+        names = [*sorted(self.counted), *(self.reader.parts if self.reader else ())]
+        return dict(zip(names, _HINT.iter_unpack(self.hints), strict=True))
+
+    def changed(self, result: object) -> list[str]:
+        """The data arguments that the task changed in place and did not return."""
         return [
             each.name.lstrip("*")
-            for each in self._watched
+            for each in (self.reader.watched if self.reader else ())
             if each.value is not result
             and each.has_changed()
             and not _is_returned(each.name, each.value, result)
         ]
+
+
+def _unpacked(hints: bytes) -> list[tuple[int, int]]:
+    return list(_HINT.iter_unpack(hints[: len(hints) - len(hints) % _HINT.size]))
 
 
 def _is_rest(name: str) -> bool:
@@ -175,6 +248,7 @@ class Binder:
         self._receiver = _receiver_of(fn)
         self._has_self = self._receiver is not MISSING or parameters.positional[:1] == ["self"]
         self._ignored = self._check_ignored([ignore] if isinstance(ignore, str) else list(ignore))
+        self.defaults = parameters.defaults
         self.names = [*parameters.names, "*" + parameters.rest]
         # The commonest call has one argument, which needs no binding: this is its name.
         is_plain = not (self.has_key or self._args or self._kwargs or self._ignored)
@@ -192,12 +266,16 @@ class Binder:
         return frozenset("*" + name if name == parameters.rest else name for name in names)
 
     def call(
-        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], resolver: Resolver | None = None
+        self,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        rules: Rules = FIRST_RULES,
+        caller: Any = None,
     ) -> Call:
         """Fingerprint a call, or raise the `TypeError` that making it would raise."""
         if len(args) == 1 and (sole := self._sole) and not kwargs:
             only = {sole: args[0]}
-            return Call(self, only, only, resolver)
+            return Call(self, only, only, rules, caller)
         all_args = (*self._args, *args) if self._args else args
         all_kwargs = {**self._kwargs, **kwargs} if self._kwargs else kwargs
         parameters = self._parameters
@@ -214,12 +292,12 @@ class Binder:
         if self._ignored:
             bound = {name: value for name, value in bound.items() if not self._ignores(name)}
         if self._key is not None:
-            return Call(self, bound, {"key": self._key(*args, **kwargs)}, resolver)
+            return Call(self, bound, {"key": self._key(*args, **kwargs)}, rules, caller)
         if defaults := parameters.defaults:
             for name in defaults.keys() & bound.keys():
-                if _is_default(bound[name], defaults[name]):
+                if rules.is_default(caller, name, bound[name], defaults[name]):
                     del bound[name]
-        return Call(self, bound, bound, resolver)
+        return Call(self, bound, bound, rules, caller)
 
     def _ignores(self, name: str) -> bool:
         if name in self._ignored:
@@ -239,7 +317,7 @@ def _receiver_of(fn: Any) -> object:
     return MISSING if inspect.isroutine(fn) or inspect.isclass(fn) else fn
 
 
-def _is_default(value: object, default: object) -> bool:
+def is_default(value: object, default: object) -> bool:
     if value is default:
         return True
     if type(value) is not type(default):

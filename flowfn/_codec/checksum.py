@@ -7,6 +7,8 @@ import sys
 from typing import Any
 from zlib import crc32
 
+from flowfn._codec.encoding import LARGE
+
 # With a higher recursion limit, pickling deep data might overflow the C stack.
 _SAFE_DEPTH = 10_000
 
@@ -30,6 +32,10 @@ class _Sink:
     crc = 0
 
     def write(self, data: Any) -> None:
+        if memoryview(data).nbytes > LARGE:
+            from xxhash import xxh3_64_digest
+
+            data = xxh3_64_digest(data.raw() if isinstance(data, pickle.PickleBuffer) else data)
         self.crc = crc32(data, self.crc)
 
 

@@ -8,12 +8,17 @@ encoding. So the depth of a value never becomes the depth of Python's stack.
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable
+from contextvars import ContextVar
 from hashlib import blake2b, sha256
 from typing import Any
 
 Steps = Generator[Any, bytes, bytes]
 
 _LONGEST_UNHASHED = 96
+LARGE = 16_384
+
+quick_hash: ContextVar[bool] = ContextVar("flowfn_quick_hash", default=False)
+"""Whether a large buffer gets a hash that is many times faster, and not cryptographic."""
 
 
 def digest(data: Any) -> bytes:
@@ -24,6 +29,10 @@ def sized(tag: bytes, data: Any) -> bytes:
     """Encode a flat buffer. A long one is hashed, so that no parent copies it."""
     size = len(data)
     if size > _LONGEST_UNHASHED:
+        if size > LARGE and quick_hash.get():
+            from xxhash import xxh3_128_digest
+
+            return b"%b$%b" % (tag, xxh3_128_digest(data))
         # Slower to start than BLAKE2, but twice as fast where the processor has it built in.
         return b"%b#%b" % (tag, sha256(data).digest()[:16])
     return b"%b%d:%b" % (tag, size, data)

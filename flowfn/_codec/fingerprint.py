@@ -14,7 +14,7 @@ Resolver = Callable[[object, str, Callable[[], bytes]], bytes]
 """`resolver(obj, type_name, state)` gives the bytes that stand for an object that is not data."""
 
 # Only an object that makes up new parts each time it is asked gets this deep.
-_MAX_DEPTH = 500_000
+MAX_DEPTH = 500_000
 
 
 def fingerprint(value: object, resolver: Resolver | None = None) -> bytes:
@@ -83,7 +83,7 @@ class Walk:
             return seen[1] if isinstance(seen[1], bytes) else b"^%d;" % (len(stack) - seen[1])
         if nature is OTHER and not self._is_inner:
             return self._remember(value, self._resolve(value), True)
-        if len(stack) >= _MAX_DEPTH:
+        if len(stack) >= MAX_DEPTH:
             return text(name_of(type(value)))
         steps = encode(value)
         if isinstance(steps, bytes):

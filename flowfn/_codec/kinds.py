@@ -55,7 +55,7 @@ def _alias(value: Any) -> Steps:
     return each(b"G", [name, *typing.get_args(value)])
 
 
-_BUILTINS: dict[type, Kind] = {
+BUILTINS: dict[type, Kind] = {
     list: Kind(MUTABLE, functools.partial(sequence, b"l")),
     tuple: Kind(FROZEN, functools.partial(sequence, b"t")),
     dict: Kind(MUTABLE, functools.partial(mapping, b"d")),
@@ -94,6 +94,7 @@ _BY_NAME: dict[str, Kind] = {
     "types.GenericAlias": _ALIAS,
     "types.UnionType": _ALIAS,
     "typing._GenericAlias": _ALIAS,
+    "typing.Union": _ALIAS,  # What `int | None` is from Python 3.14 on.
     "collections.OrderedDict": Kind(MUTABLE, lambda value: each(b"E", list(value.items()))),
     "collections.deque": Kind(MUTABLE, lambda value: sequence(b"q", list(value))),
     "collections.ChainMap": _VIEW,
@@ -161,8 +162,8 @@ def is_wrapper(value: object) -> bool:
 
 @per_class
 def _kind_of_class(cls: type) -> Kind:
-    if cls in _BUILTINS:
-        return _BUILTINS[cls]
+    if cls in BUILTINS:
+        return BUILTINS[cls]
     if hasattr(cls, "__flowfn_key__") and not issubclass(cls, type):
         return Kind(SEALED, objects.keyed)
     if cls.__module__ == "unittest.mock" and not issubclass(cls, tuple):
@@ -179,8 +180,8 @@ def _kind_of_class(cls: type) -> Kind:
         if name in _BY_NAME:
             return _BY_NAME[name]
     for base in cls.__mro__:
-        if base in _BUILTINS:
-            return Kind(_BUILTINS[base].nature, functools.partial(_builtin_subclass, base))
+        if base in BUILTINS:
+            return Kind(BUILTINS[base].nature, functools.partial(_builtin_subclass, base))
     if hasattr(cls, "__fspath__"):
         return _spelled(b"J", os.fsdecode)
     return _CALLABLE if any("__call__" in vars(base) for base in cls.__mro__) else _OBJECT
@@ -191,7 +192,7 @@ def _with_class(value: object, content: object) -> Steps:
 
 
 def _builtin_subclass(base: type, value: Any) -> Steps:
-    content = _BUILTINS[base].encode(value)
+    content = BUILTINS[base].encode(value)
     if not isinstance(content, bytes):
         content = yield from content
     extra = objects.lasting(type(value), getattr(value, "__dict__", {}))

@@ -23,9 +23,11 @@ _PURE_FACTORIES = (
 
 
 class Receiver(NamedTuple):
-    """Marks an object as a method's `self`, which may drift even if it is a dataclass."""
+    """Marks an object that may drift even if it is data: a method's `self`, or a closure's list."""
 
     obj: object
+    label: str = ""
+    """What it is the only one of, if that is not its type."""
 
 
 def function(value: Any) -> bytes | Steps:
@@ -109,6 +111,17 @@ class RecordEncoder:
         if extra := self._undeclared(value):
             parts.append((yield extra))
         return joined(b"r", parts)
+
+    def parts(self, value: Any) -> dict[str, Any]:
+        """All that counts, by name, whether or not it is at its default."""
+        held = getattr(value, "__dict__", {})
+        found = {
+            name: item
+            for name, *_ in self._fields
+            if (item := held[name] if name in held else getattr(value, name, MISSING))
+            is not MISSING
+        }
+        return {**found, **(self._undeclared(value) or {})}
 
     def _undeclared(self, value: Any) -> Any:
         if self._has_undeclared:

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from flowfn._codec.fingerprint import fingerprint
 from flowfn._concurrency.signal import Signal
 from flowfn._engine.host import Ending, Pause
 from flowfn._engine.scope import Scope, feeding
@@ -76,22 +75,14 @@ class Batch:
         scope, spec = self._scope, spec or self._spec
         self._step_back_in()
         if type(args[-1]) not in _PLAIN and scope.attempt.stores and not spec.binder.has_key:
-            self._pin_state(args[-1])
+            scope.identity.expect_item(args[-1], is_repeat=args[-1] is self._last_item)
+            self._last_item = args[-1]
         step = scope.call(spec, args, kwargs, self._number)
         if step.is_set:
             return self._note(step)
         self.in_flight[index] = step
         step.on_set(partial(self._tell, index, step))
         return None
-
-    def _pin_state(self, item: Any) -> None:
-        """Items come and go, so another row is never taken for a recorded one that has drifted."""
-        objects = self._scope.objects
-        with self._scope.attempt.lock:
-            if item is self._last_item:  # A cursor may fill one row again and again.
-                objects.forget(item)
-            self._last_item = item
-            fingerprint(item, partial(objects.resolve, may_drift=False))
 
     def _tell(self, index: int, step: Step) -> None:
         self._ended.append((index, step))

@@ -314,6 +314,11 @@ def objects_in(arguments: Arguments) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
+def has_outlived(run: str, obj: object) -> bool:
+    """Whether an object holds changes that this process made to it earlier in the run."""
+    return _made.holds(run, obj, 0)
+
+
 def _is_inside(step: Step, outer: Step) -> bool:
     while not step.is_root:
         step = step.scope.step

@@ -74,6 +74,9 @@ class Claims:
         renamed = self._rivals.get(step.call.digest) if step.call and step.call.hints else None
         return self._rivals.get((step.spec.name, step.batch is None)) or renamed or {}
 
+    def count_recorded(self, name: str) -> int:
+        return len(self._by_name.get(name, ())) if self.recorded else 0
+
     def holds_something(self, entry: Entry) -> bool:
         attempt, key = self._attempt, entry.first.step
         return not entry.excused and (

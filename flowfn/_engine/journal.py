@@ -95,7 +95,9 @@ class Journal:
     def __init__(self, uid: str, stored: Iterable[Record] = ()) -> None:
         self._uid = uid.encode()
         self.scopes: dict[bytes, dict[bytes, Entry]] = {}
-        # For each scope, the types and states of objects in arguments. They outlast a void.
+        # For each scope, what its fingerprints rest on. That outlasts a void.
+        self.pins: dict[bytes, dict[str, Any]] = {}
+        # In format 1, that is the types and states of the objects in its arguments.
         self.objects: dict[bytes, list[list[str]]] = {}
         self.notes: dict[str, Any] = {}
         self._times_voided: dict[bytes, int] = {}
@@ -115,9 +117,12 @@ class Journal:
             self._times_voided[key] = self._times_voided.get(key, 0) + 1
             if not entries:
                 self.objects.pop(scope, None)
+                self.pins.pop(scope, None)
             return
-        if record.detail and record.name and (objects := detail_of(record).get("objects")):
-            self.objects.setdefault(scope, []).extend(objects)
+        if record.detail and record.name:
+            detail = detail_of(record)
+            self.pins.setdefault(scope, {}).update(detail.get("pins", ()))
+            self.objects.setdefault(scope, []).extend(detail.get("objects", ()))
         entry = entries.get(key)
         if entry is None:
             entry = entries[key] = Entry(record)

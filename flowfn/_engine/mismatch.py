@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Iterable
 from itertools import islice
 from typing import TYPE_CHECKING
@@ -11,9 +13,11 @@ from flowfn._model.errors import ReplayMismatch
 from flowfn._model.tracebacks import show_site
 
 if TYPE_CHECKING:
+    from flowfn._engine.attempt import Attempt
     from flowfn._engine.step import Step
 
 _RIVALS_COMPARED = 100
+_MOST_NAMED = 4
 _WAYS_OUT = (
     'To run this as a new call, resume with on_mismatch="run"; to give it what was recorded, '
     'with on_mismatch="reuse".'
@@ -35,6 +39,10 @@ def changed_call(step: Step, rivals: Iterable[Entry]) -> ReplayMismatch:
         return step.call.differing(entry.hints) if step.call else []
 
     rival = min(islice(rivals, _RIVALS_COMPARED), key=lambda entry: len(differing(entry)))
+    parts = step.call.differing_parts(rival.hints) if step.call else []
+    if step.spec.name == "flowfn.interrupt":
+        parts = [part for part in parts if part not in ("value", "key")]
+    what = f"What differs is {_listed(parts[:_MOST_NAMED])}. " if parts else ""
     if rival.first.name != step.spec.name:
         advice = (
             f"If the task was renamed, keep its old name with @task(name={rival.first.name!r}). "
@@ -47,21 +55,47 @@ def changed_call(step: Step, rivals: Iterable[Entry]) -> ReplayMismatch:
             'the answer all the same, with on_mismatch="reuse".'
         )
     else:
-        names = _listed(differing(rival)) or "an argument"
-        advice = (
-            f"What differs is {names}. If that comes from the clock or from chance, take it from "
-            f"flowfn.now(), uuid() or random(); if it does not matter, ignore= it. {_WAYS_OUT}"
-        )
+        advice = f"{_cause(step, rival)} {_WAYS_OUT}"
     return ReplayMismatch(
         f"{step.scope.attempt.about} recorded {rival.describe()}, but {_where(step)} now calls "
-        f"{step.describe()}. The run is unharmed. {advice}"
+        f"{step.describe()}. The run is unharmed. {what}{advice}"
+    )
+
+
+def _cause(step: Step, rival: Entry) -> str:
+    """The likeliest reason why an argument differs, and its cure."""
+    import tempfile
+
+    names = step.call.differing(rival.hints) if step.call else []
+    values = [step.call.counted.get(name) for name in names if step.call]
+    paths = [os.fsdecode(value) for value in values if isinstance(value, str | os.PathLike)]
+    temporary = re.escape(os.path.join(tempfile.gettempdir(), "")) + r"[^/\\]*[a-z0-9_]{8}"
+    folders = {found[0] for path in paths if (found := re.match(temporary, path))}
+    if any(folder not in (rival.first.args or "") for folder in folders):
+        return (
+            "A temporary path is another in each attempt, and what finished tasks put there is "
+            "gone. Use flowfn.scratch_dir(), which stays until the run is done."
+        )
+    return (
+        "If this is a loop over work that shrinks or grows between attempts, such as pending rows "
+        f"or an inbox folder, use {step.spec.label}.map(items) or give the task "
+        'on_mismatch="run". If the value comes from the clock or from chance, take it from '
+        "flowfn.now(), uuid() or random(); if it does not matter, ignore= it."
+    )
+
+
+def moved(attempt: Attempt, name: str, first: str, module: str) -> str:
+    return (
+        f"{attempt.about} recorded `{name}` from the module {first}, and now meets one from "
+        f"{module}. It is taken as the same one, moved, though {first} still defines that name. If "
+        f"they are two, import {first} before the flow runs, and redo the steps that used it."
     )
 
 
 def changed_in_place(step: Step, names: Iterable[str]) -> str:
     return (
         f"{step.about()} changed {_listed(names)} in place, which replay cannot repeat. Have the "
-        "task return the new value, or work on a copy."
+        "task return the new value, work on a copy, or name the parameter in @task(changes=...)."
     )
 
 

@@ -1,4 +1,7 @@
-"""How a scope identifies arguments that are not data: rows, clients, a method's `self`."""
+"""How a scope tells its calls apart in a run that began under storage format 1.
+
+Such a run keeps these rules to its end, so they cannot change.
+"""
 
 from __future__ import annotations
 
@@ -6,17 +9,22 @@ import logging
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
+from flowfn._codec.calls import Call, FirstReader, FirstRules, Reader
+from flowfn._codec.fingerprint import fingerprint
+from flowfn._engine.host import Ending
 from flowfn._model.errors import ReplayMismatch
 
 if TYPE_CHECKING:
     from flowfn._engine.scope import Scope
+    from flowfn._engine.step import Step
 
 _log = logging.getLogger("flowfn")
 
 
-class Objects:
+class Objects(FirstRules):
     """An object counts by the state that it had when the scope first passed it."""
 
     def __init__(self, scope: Scope) -> None:
@@ -31,7 +39,32 @@ class Objects:
         for kind, state in dict.fromkeys(map(tuple, recorded)):
             self._states[kind].append(bytes.fromhex(state))
 
-    def resolve(
+    def identify(self, step: Step) -> Call:
+        return step.spec.binder.call(step.args, step.kwargs, self, step)
+
+    def reader(self, caller: Any) -> Reader:
+        return FirstReader(self._resolve_locked, unwatched=caller.spec.changes)
+
+    def expect_item(self, item: object, *, is_repeat: bool) -> None:
+        """Items come and go, so another row is never taken for a recorded one that has drifted."""
+        with self._scope.attempt.lock:
+            if is_repeat:  # A cursor may fill one row again and again.
+                self._seen.pop(id(item), None)
+            fingerprint(item, partial(self._resolve, may_drift=False))
+
+    def annotate(self, step: Step) -> None:
+        if self._news:
+            step.note("objects", self._news)
+            self._news = []
+
+    def review(self, step: Step, ending: Ending) -> None:
+        """Format 1 does not look for changes to objects."""
+
+    def _resolve_locked(self, obj: object, kind: str, read_state: Callable[[], bytes]) -> bytes:
+        with self._scope.attempt.lock:
+            return self._resolve(obj, kind, read_state)
+
+    def _resolve(
         self, obj: object, kind: str, read_state: Callable[[], bytes], *, may_drift: bool = True
     ) -> bytes:
         if seen := self._seen.get(id(obj)):
@@ -55,15 +88,6 @@ class Objects:
         self._passed.add(kind)
         self._seen[id(obj)] = self._keep(obj), state
         return state
-
-    def forget(self, obj: object) -> None:
-        """Count it by its present state when it is next passed."""
-        self._seen.pop(id(obj), None)
-
-    def take_news(self) -> list[tuple[str, str]]:
-        """The states that the next new record must carry."""
-        news, self._news = self._news, []
-        return news
 
     def _keep(self, obj: object) -> object:
         """Make sure that no other object gets this one's id while it is remembered."""

@@ -7,11 +7,9 @@ from collections.abc import Awaitable, Callable
 from contextvars import Context
 from functools import partial
 
-from flowfn._codec.calls import Call
 from flowfn._codec.preview import preview, preview_error
 from flowfn._concurrency import crew
 from flowfn._engine import closing, mismatch, once
-from flowfn._engine.claims import warn
 from flowfn._engine.host import Ending, Host, Pause
 from flowfn._engine.scope import MAX_DEPTH, Scope, current_scope
 from flowfn._engine.step import ENDED, RUNNING, Step
@@ -148,9 +146,15 @@ def _encode(step: Step, ending: Ending) -> tuple[Ending, bytes, str]:
     try:
         call = step.call if step.scope.attempt.stores else None
         value = None if step.changes is None else step.changes.record(ending)
-        if call is not None and call.watches and (changed := _undeclared(step, call, ending)):
-            warn(mismatch.changed_in_place(step, changed))
-            step.note("changed", changed)
+        if call is not None:
+            if call.watches and (changed := call.changed(ending.value)):
+                place, message = (
+                    f"in place {step.spec.name}",
+                    mismatch.changed_in_place(step, changed),
+                )
+                step.scope.attempt.doubt(place, message, step.user_site())
+                step.note("changed", changed)
+            step.scope.identity.review(step, ending)
         if ending.error is None:
             return ending, value or codec.dump(ending.value, step.key), preview(ending.value)
         error = ending.error
@@ -161,7 +165,3 @@ def _encode(step: Step, ending: Ending) -> tuple[Ending, bytes, str]:
             f"{step.about()} ran, but its result is lost: {problem}. Return plain data."
         )
     return Ending(error=error), codec.dump_error(error, step.key), preview_error(error)
-
-
-def _undeclared(step: Step, call: Call, ending: Ending) -> list[str]:
-    return [name for name in call.changed(ending.value) if name not in step.spec.changes]

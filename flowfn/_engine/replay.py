@@ -18,6 +18,8 @@ from flowfn._model.tracebacks import call_site
 def resume(step: Step, entry: Entry) -> None:
     scope, last = step.scope, entry.last
     step.tries, step.armed = entry.tries, entry.armed
+    if step.reading is not None and last is not None and entry.alias is None:
+        step.reading.compare(entry)
     if last is None or step.spec.is_branch:
         scope.launch(step)
         return
@@ -47,6 +49,8 @@ def resume(step: Step, entry: Entry) -> None:
         except SerializationError as error:
             scope.refuse(step, error)
         else:
+            if step.reading is not None:
+                step.ending = step.reading.restore(entry, step.ending)
             step.emit("replayed", step.ending)
             scope.release(step)
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 from flowfn._engine.host import Host
-from flowfn._engine.journal import DIGEST_SIZE, describe_call
+from flowfn._engine.journal import describe_call
 from flowfn._engine.lease import Lease, is_executing
 from flowfn._model import clock, records
 from flowfn._model.errors import ThreadBusy, ThreadConflict, UnknownThread
@@ -277,13 +277,18 @@ def is_overdue(wait: Wait) -> bool:
 
 
 async def ensure(
-    tables: Tables, address: Address, new: NewRun, labels: Mapping[str, str], lease: Lease
+    tables: Tables,
+    address: Address,
+    new: NewRun,
+    is_same_call: Callable[[Run], bool],
+    labels: Mapping[str, str],
+    lease: Lease,
 ) -> Taken | Snapshot | Run:
     """`Thread.run`. A bare run comes back if its arguments are other than these."""
     run = check_flow(address, await tables.lock(address.thread))
     if run is None:
         return await begin(tables, address, new, None, labels, lease)
-    if run.call[:DIGEST_SIZE] != new.call[:DIGEST_SIZE]:
+    if not is_same_call(run):
         return run
     if run.finished:
         return await snapshot(tables, run)

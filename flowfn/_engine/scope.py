@@ -15,6 +15,7 @@ from flowfn._engine import mismatch, replay, skips
 from flowfn._engine.claims import Claims
 from flowfn._engine.gate import Gate
 from flowfn._engine.host import Host, Pause
+from flowfn._engine.identity import Identity
 from flowfn._engine.objects import Objects
 from flowfn._engine.spec import Spec
 from flowfn._engine.step import (
@@ -52,7 +53,7 @@ class Scope:
 
     __slots__ = (
         "_claims",
-        "_objects",
+        "_identity",
         "_quiet",
         "_was_quiet",
         "abandoned",
@@ -118,27 +119,25 @@ class Scope:
         self.gate: Gate | None = None
         self.lane: Any = None  # The runner's queue for it.
         self._claims: Claims | None = None
-        self._objects: Objects | None = None
+        self._identity: Identity | Objects | None = None
         self._quiet: crew.Timer | None = None
         self.unrecorded_cancels: list[tuple[Step, float]] = []
 
     @property
     def claims(self) -> Claims:
-        """Most bodies call no step, so this and `objects` are made on demand."""
+        """Most bodies call no step, so this and `identity` are made on demand."""
         if self._claims is None:
             with self.attempt.lock:
                 self._claims = self._claims or Claims(self.attempt, self.key)
         return self._claims
 
     @property
-    def objects(self) -> Objects:
-        if self._objects is None:
-            self._objects = Objects(self)
-        return self._objects
-
-    def resolve(self, obj: object, kind: str, read_state: Any) -> bytes:
-        with self.attempt.lock:
-            return self.objects.resolve(obj, kind, read_state)
+    def identity(self) -> Identity | Objects:
+        if self._identity is None:
+            with self.attempt.lock:
+                rules = Objects if self.attempt.format == 1 else Identity
+                self._identity = self._identity or rules(self)
+        return self._identity
 
     # Calls
 
@@ -146,9 +145,7 @@ class Scope:
         self, spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any], batch: int | None = None
     ) -> Step:
         """Start a step: replay it, hold it or have it run."""
-        step = self.prepare(spec, args, kwargs)
-        if batch is not None:
-            step.batch, step.gated = batch, False
+        step = self.prepare(spec, args, kwargs, batch)
         with self.attempt.lock:
             self.admit(step)
             if spec.claim is not None:
@@ -170,7 +167,9 @@ class Scope:
                 self._go_on()
         return step
 
-    def prepare(self, spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step:
+    def prepare(
+        self, spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any], batch: int | None = None
+    ) -> Step:
         """Take the fingerprint. That may be slow, so it is done outside the lock."""
         if self.depth > MAX_DEPTH:  # The flow itself is at depth 1.
             raise LimitExceeded(
@@ -178,10 +177,14 @@ class Scope:
                 "recursion into a loop."
             )
         step = Step(self, spec, args, kwargs)
+        if batch is not None:
+            step.batch, step.gated = batch, False
         if self.attempt.listeners:
             step.site = call_site()
         if self.keeps_records or self.attempt.stores:
-            step.call = spec.binder.call(args, kwargs, self.resolve)
+            step.call = (self._identity or self.identity).identify(step)
+            if step.reading is not None:
+                step.reading.conclude()
         return step
 
     def admit(self, step: Step) -> None:
@@ -227,8 +230,8 @@ class Scope:
     def begin(self, step: Step) -> None:
         """Put a new step in the journal. Its body has not yet changed any argument."""
         step.preview = "" if step.call is None else step.call.preview()
-        if self._objects is not None and (news := self._objects.take_news()):
-            step.note("objects", news)
+        if self._identity is not None:
+            self._identity.annotate(step)
         self.attempt.writer.begin(step)
 
     # A step's states

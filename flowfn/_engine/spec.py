@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from flowfn._codec import modules
 from flowfn._codec.calls import Binder
 from flowfn._model.events import Listener
 from flowfn._model.policies import Durability, OnMismatch, RetryPolicy
@@ -42,6 +43,8 @@ class Spec:
     binder: Binder
     is_async: bool = False
     inline: bool = False
+    module: str = ""
+    """Where the user defined it. It tells apart the tasks of one name."""
     retries: tuple[RetryPolicy, ...] = ()
     timeout: float | None = None
     on_mismatch: OnMismatch | None = None
@@ -67,6 +70,9 @@ class Spec:
 
     def __post_init__(self) -> None:
         task_names.add(self.name)
+        if self.module:
+            task_names.add(f"{self.module}:{self.name}")
+            modules.tasks[self.name, self.module] = self.binder
         if not self._parts:
             object.__setattr__(self, "_parts", _parts_of(self.fn))
 

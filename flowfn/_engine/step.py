@@ -14,10 +14,12 @@ from flowfn._engine.spec import Spec
 from flowfn._model import clock
 from flowfn._model.events import Event, EventKind, Frame
 from flowfn._model.policies import OnMismatch
+from flowfn._model.tracebacks import call_site
 
 if TYPE_CHECKING:
     from flowfn._engine.changes import Changes
     from flowfn._engine.scope import Scope
+    from flowfn._engine.tracking.reading import Reading
     from flowfn._engine.waits import Ask
 
 
@@ -59,6 +61,7 @@ class Step(Signal):
         "number",
         "place",
         "preview",
+        "reading",
         "scope",
         "seen_at",
         "seq",
@@ -87,6 +90,7 @@ class Step(Signal):
         self.key = b""
         self.call: Call | None = None
         self.changes: Changes | None = None  # While it has a claim on arguments that it changes.
+        self.reading: Reading | None = None  # Of its arguments, unless all are short scalars.
         self.preview = ""
         self.entry: Entry | None = None
         self.detail: dict[str, Any] | None = None
@@ -123,6 +127,11 @@ class Step(Signal):
     def about(self) -> str:
         """How a message about it begins."""
         return f"{self.scope.attempt.about}, step {self.describe()}"
+
+    def user_site(self) -> tuple[str, int] | None:
+        """The user's line that called it, or else the nearest that is known."""
+        code = getattr(self.spec.fn, "__code__", None)
+        return self.site or call_site() or (code and (code.co_filename, code.co_firstlineno))
 
     def note(self, name: str, value: Any) -> None:
         """Add to the detail of its next record."""

@@ -72,7 +72,7 @@ class Base:
         """Queue the branch for the caller to run. Returns the id of its first checkpoint."""
         do, base = self.do, self.checkpoint
         arguments: Arguments = (input,), {}
-        call = do.program.identify(do.receiver, arguments)
+        call = do.program.run_call(do.receiver, arguments)
         new = do.program.new_run(do.checkpointer._codec, call, arguments, must_store=True)
         new = replace(
             new, notes=notes_of(self.config, Origin(new.uid, source, base.id if base else None))

@@ -26,6 +26,7 @@ class Position(Call):
     def __init__(self, superstep: int, send: int = NO_SEND) -> None:
         self._superstep, self._send = superstep, send
         self.digest, self.hints, self.watches = _pack(superstep, send), b"", False
+        self.reader, self.counted = None, {}
 
     def preview(self) -> str:
         shown = f"superstep={self._superstep}"
@@ -33,7 +34,13 @@ class Position(Call):
 
 
 class _PositionBinder(Binder):
-    def call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], resolver: Any = None) -> Call:
+    def call(
+        self,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        rules: Any = None,
+        caller: Any = None,
+    ) -> Call:
         return Position(*args)
 
 
@@ -42,6 +49,7 @@ def _position(superstep: int, send: int = NO_SEND, *, job: Any = None) -> None:
 
 
 BINDER = _PositionBinder(_position)
+BINDER.defaults = {}  # They are no part of a position, so no record needs to pin them.
 
 
 def positional(name: str, label: str, **options: Any) -> Spec:

@@ -278,7 +278,7 @@ def test_rows_count_by_their_state(replayed, ran):
 
 def test_another_row_among_several_is_a_mismatch(replayed):
     batches, mail = [[1, 9], [1, 2]], task(lambda row: row.id)
-    with pytest.raises(ReplayMismatch, match="`row`"):
+    with pytest.raises(ReplayMismatch, match="`row.id`"):
         replayed(lambda: [mail(Row(id)).result() for id in batches.pop()])
 
 
@@ -325,7 +325,7 @@ class Client:
 
 
 @pytest.mark.parametrize("is_fresh", [True, False])
-def test_a_client_that_counts_its_calls_is_the_same_client(replayed, ran, caplog, is_fresh):
+def test_a_client_that_counts_its_calls_is_the_same_client(replayed, ran, is_fresh):
     kept = Client()
 
     @task
@@ -337,8 +337,11 @@ def test_a_client_that_counts_its_calls_is_the_same_client(replayed, ran, caplog
         client = Client() if is_fresh else kept
         return [get(client, path).result() for path in "ab"]
 
-    assert replayed(body) == ran == ["a", "b"]
-    assert ["ignore=" in message for message in caplog.messages] == ([] if is_fresh else [True])
+    with pytest.warns(FlowWarning, match=r"`client.calls`.*ignore=\['calls'\]") as caught:
+        assert replayed(body) == ran == ["a", "b"]
+    assert ["the task changed" in str(each.message) for each in caught] == (
+        [True] if is_fresh else [True, False]
+    )
 
 
 def test_a_drifting_client_is_still_known_after_a_redo(flow, ran):
@@ -356,9 +359,11 @@ def test_a_drifting_client_is_still_known_after_a_redo(flow, ran):
         return [future.result() for future in (get(client, "a"), get(client, "b"))]
 
     thread = main.thread("t")
-    thread.run()
+    with pytest.warns(FlowWarning, match="the task changed `client.calls`"):
+        thread.run()
     thread.redo(thread.steps()[0])
-    assert thread.resume().value == ["a", "b"]
+    with pytest.warns(FlowWarning, match="`client.calls` is not what the run recorded"):
+        assert thread.resume().value == ["a", "b"]
     assert ran[2:] == ["a"]
 
 
@@ -379,8 +384,10 @@ def test_a_services_self_may_drift(flow, ran, decorate):
             return [self.send(text).result() for text in "ab"], interrupt("go?")
 
     service = Service()
-    service.main.thread("t").run()
-    assert service.main.thread("t").resume(1).value == (["a", "b"], 1)
+    with pytest.warns(FlowWarning, match="the task changed `self.sent`"):
+        service.main.thread("t").run()
+    with pytest.warns(FlowWarning, match="`self.sent` is not what the run recorded"):
+        assert service.main.thread("t").resume(1).value == (["a", "b"], 1)
     assert ran == ["a", "b"]
 
 

@@ -50,7 +50,7 @@ async def travel(
     new = None
     if input is not None and not is_command(input):
         program, arguments = operations.program, to_arguments(input)
-        call = program.identify(operations.receiver, arguments)
+        call = program.run_call(operations.receiver, arguments)
         new = program.new_run(operations.checkpointer._codec, call, arguments, must_store=True)
 
     async def transaction(tables: Tables) -> Any:

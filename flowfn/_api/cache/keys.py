@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import copyreg
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from types import CodeType, FunctionType
+from collections.abc import Callable
 from typing import Any
 
-from flowfn._codec.classes import name_of
-from flowfn._codec.encoding import digest
-from flowfn._codec.fingerprint import Resolver, Walk, fingerprint
+from flowfn._codec.calls import Reader, Rules, is_default
+from flowfn._codec.encoding import SCALARS, digest, joined, text
+from flowfn._codec.fingerprint import Walk, fingerprint
+from flowfn._codec.modules import module_of
 from flowfn._engine.scope import Scope
 from flowfn._engine.spec import Spec
 from flowfn._savers.namespaces import Namespace
@@ -44,43 +42,17 @@ def namespace_of(spec: Spec) -> Namespace:
 
 def version_of(fn: Any) -> bytes:
     """Tells apart the functions of one name: lambdas, a factory's products, and edits."""
+    from flowfn._codec.identity.exact import ExactWalk
+
     # The outermost layer adds what a decorator, a partial or a bound method holds.
-    return _fingerprint_with_code([fn, function_of(fn)])
-
-
-class _WalkWithCode(Walk):
-    """A journal knows a function by its name, to outlast edits. A cache must look inside it."""
-
-    def __init__(self, resolver: Resolver | None, *, is_inner: bool = False) -> None:
-        super().__init__(resolver, is_inner=is_inner)
-        self._inner = None if is_inner else _WalkWithCode(None, is_inner=True)
-        self._definitions: dict[FunctionType, object] = {}  # One each, as a function may recur.
-
-    def _enter(self, value: Any, stack: list[Any]) -> bytes | None:
-        if isinstance(value, FunctionType):
-            value = self._definitions.setdefault(value, _definition(value))
-        return super()._enter(value, stack)
-
-
-def _fingerprint_with_code(value: object, resolver: Resolver | None = None) -> bytes:
-    return digest(_WalkWithCode(resolver).encode(value))
-
-
-def _definition(function: FunctionType) -> object:
-    enclosed = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # It is not assigned yet.
-            enclosed[name] = cell.cell_contents
-    defaults = function.__defaults__, function.__kwdefaults__
-    return name_of(function), _instructions(function.__code__), defaults, enclosed
-
-
-def _instructions(code: CodeType) -> object:
-    constants = [_instructions(c) if isinstance(c, CodeType) else c for c in code.co_consts]
-    return code.co_code, code.co_names, constants
+    function = function_of(fn)
+    return digest(ExactWalk(home=module_of(function)).encode([fn, function]))
 
 
 def key_of(scope: Scope, key_func: Callable[..., object] | None) -> bytes:
+    from flowfn._codec.identity.entries import UnreadableError
+    from flowfn._codec.identity.exact import ExactWalk
+
     step = scope.step
     # Only a run's own flow has `previous`, and may return a value to save.
     is_run = step.is_root and scope.attempt.in_flow
@@ -92,22 +64,32 @@ def key_of(scope: Scope, key_func: Callable[..., object] | None) -> bytes:
         bound = None if inspect.isfunction(step.spec.fn) else step.spec.fn
         counted = bound, step.args, step.kwargs
     else:
-        counted = step.spec.binder.call(step.args, step.kwargs, lambda *_: b"")._counted
-    call = _fingerprint_with_code(counted, _strictly)
+        counted = step.spec.binder.call(step.args, step.kwargs, _Unread()).counted
+    try:
+        call = digest(_encode(ExactWalk(), counted, step.spec, is_bound=not (key_func or is_run)))
+    except UnreadableError as reason:
+        fix = "Give its CachePolicy a key_func=, or name the parameter in ignore="
+        raise Uncacheable(f"{reason}. {fix}") from None
     return fingerprint((call, is_run, scope.attempt.previous if is_run else None))
 
 
-def _strictly(obj: object, type_name: str, state: Callable[[], bytes]) -> bytes:
-    if not _shows_its_state(obj):
-        raise Uncacheable(f"one {type_name} cannot be told from another. Give it a key_func=")
-    return state()
+def _encode(walk: Walk, counted: Any, spec: Spec, *, is_bound: bool) -> bytes:
+    """The order of named parameters means nothing, but that of `**kwargs` may."""
+    if not is_bound:
+        return walk.encode(counted)
+    pairs = sorted(text(name) + walk.encode(value) for name, value in counted.items())
+    extra = [text(name) for name in counted if name not in spec.binder.names]
+    return joined(b"d", pairs + extra if len(extra) > 1 else pairs)
 
 
-def _shows_its_state(obj: object) -> bool:
-    """An open file, a connection or a generator would count only by its type."""
-    if isinstance(obj, Iterator):
-        return False
-    try:
-        return type(obj) in copyreg.dispatch_table or bool(obj.__reduce_ex__(4))
-    except Exception:
-        return False
+class _Unread(Rules, Reader):
+    """Binds a call and reads nothing. The function's version already holds its defaults."""
+
+    def is_default(self, caller: Any, name: str, value: Any, default: Any) -> bool:
+        return type(value) in SCALARS and is_default(value, default)
+
+    def reader(self, caller: Any) -> Reader:
+        return self
+
+    def encode(self, name: str, value: Any, *, watch: bool) -> bytes:
+        return b""

@@ -58,6 +58,7 @@ class _Caching:
         self._policy = policy
         self._namespace = namespace_of(spec)
         self._version = version_of(spec.fn)
+        self._told: set[str] = set()
 
     async def __call__(self, scope: Scope, proceed: Callable[[], Awaitable[Ending]]) -> Ending:
         cache = resources_of(scope).cache
@@ -67,7 +68,9 @@ class _Caching:
             check_cache(cache)
             key = self._namespace, (self._version + key_of(scope, self._policy.key_func)).hex()
         except Uncacheable as reason:
-            _log.warning("%s is not cached, as %s.", scope.step.about(), reason)
+            if str(reason) not in self._told:
+                self._told.add(str(reason))
+                _log.warning("%s is not cached, as %s.", scope.step.about(), reason)
             return await proceed()
         except Exception as error:
             return Ending(error=error)

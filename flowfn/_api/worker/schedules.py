@@ -55,9 +55,10 @@ class Schedule:
         self.thread_id = None if thread_id is None else to_thread_id(thread_id)
         self._check_cron()
         self._arguments = args, kwargs
-        self._call = flow._program.identify(flow._receiver, self._arguments)
+        self._call = flow._program.run_call(flow._receiver, self._arguments)
+        digest = flow._program.identify(flow._receiver, self._arguments).digest
         identity = flow.name, cron.split(), str(self.timezone), self.thread_id
-        self._key = hashlib.sha256(json.dumps(identity).encode() + self._call.digest).hexdigest()
+        self._key = hashlib.sha256(json.dumps(identity).encode() + digest).hexdigest()
 
     def __repr__(self) -> str:
         return f"<Schedule of {self.flow.name} at {self.cron!r} in {self.timezone}>"

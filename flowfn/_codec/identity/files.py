@@ -115,6 +115,23 @@ def _position(stream: Any) -> object:
     return stream.buffer.tell(), _unread_characters(stream)
 
 
+def is_at_end(value: Any) -> bool:
+    """Whether a stream, or that of an upload, has been read to its end."""
+    stream = getattr(value, "stream", None) or getattr(value, "file", value)
+    top = _layers(stream)[0]
+    position = _position(top)
+    if type(position) is not int:
+        return False
+    if isinstance(top, io.BytesIO | io.StringIO):
+        return position >= len(top.getvalue())
+    buffer = getattr(top, "buffer", top)
+    if position != buffer.tell():
+        return False
+    if hasattr(buffer, "peek"):
+        return not buffer.peek(1)
+    return position >= os.fstat(top.fileno()).st_size
+
+
 def _unread_characters(stream: io.TextIOWrapper) -> int:
     """How much a text file has decoded and not yet handed out.
 

@@ -1,0 +1,127 @@
+"""The walk that makes the cache's keys. In doubt two calls differ, as a miss only costs time."""
+
+from __future__ import annotations
+
+import enum
+import io
+import types
+from collections import UserList, deque
+from collections.abc import Iterator, KeysView, Mapping
+from contextlib import suppress
+from typing import Any
+
+from flowfn._codec import arrays
+from flowfn._codec.classes import name_of
+from flowfn._codec.encoding import SCALARS, Steps, each
+from flowfn._codec.identity.entries import Data, Entry, Handle, Ignoring, Row, UnreadableError
+from flowfn._codec.identity.parts import Parts, held_by, hidden_in_model, parts_of
+from flowfn._codec.identity.pins import Pins
+from flowfn._codec.identity.table import entry_of
+from flowfn._codec.identity.walk import StrictWalk, fields_in
+from flowfn._codec.kinds import BUILTINS, MUTABLE, Kind, kind_of
+from flowfn._codec.modules import module_of
+from flowfn._codec.objects import Receiver
+
+
+class ExactWalk(StrictWalk):
+    """Order, defaults, private parts and code all count. Raises `UnreadableError` for the rest.
+
+    With a `home`, it reads a cached function of that module and what that encloses. There, what
+    cannot be read counts by its type and target, as the user has said to cache this very function.
+    """
+
+    __slots__ = ("_home",)
+
+    hashes_quickly = False
+
+    def __init__(self, home: str | None = None) -> None:
+        super().__init__(Pins())
+        self._home = home
+
+    def name(self, thing: Any) -> str:
+        module = module_of(thing)
+        return name_of(thing) if module == self._home else f"{module}:{name_of(thing)}"
+
+    def _enter(self, value: Any, stack: list[Any]) -> bytes | None:
+        return super()._enter(value.obj if type(value) is Receiver else value, stack)
+
+    def _kind_of(self, value: Any) -> Kind:
+        cls = type(value)
+        if cls is dict and len(value) > 1:
+            return Kind(MUTABLE, _ordered)
+        if cls in (list, tuple) and not SCALARS.keys() >= set(map(type, value)):
+            tag = b"l" if cls is list else b"t"  # Packed columns would lose the order of dicts.
+            return Kind(MUTABLE, lambda items: each(tag, items))
+        if cls in BUILTINS:
+            return BUILTINS[cls]
+        kind = super()._kind_of(value)
+        if getattr(kind.encode, "func", None) in (arrays.pandas_frame, arrays.pandas_series):
+            return kind_of(value)  # Its dtypes count.
+        if kind.encode is kind_of(value).encode and not hasattr(cls, "__flowfn_key__"):
+            is_container = isinstance(value, Mapping | list | tuple | deque | UserList | KeysView)
+            return Kind(kind.nature, self._container) if is_container else kind
+        return kind
+
+    def _container(self, value: Any) -> Steps:
+        items = list(value.items()) if isinstance(value, Mapping) else list(value)
+        own = yield from self._as_steps(kind_of(value).encode(value))
+        return (yield from each(b"X", [self.name(type(value)), own, items]))
+
+    @staticmethod
+    def _as_steps(steps: bytes | Steps) -> Steps:
+        return steps if isinstance(steps, bytes) else (yield from steps)
+
+    def _member(self, value: enum.Enum) -> Steps:
+        return each(b"u", [self.name(type(value)), value._name_, value._value_])
+
+    def _function(self, value: types.FunctionType) -> Steps:
+        """A journal knows a function by its name, to outlast edits. A cache must look inside it."""
+        enclosed = {}
+        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            with suppress(ValueError):  # It is not assigned yet.
+                enclosed[name] = cell.cell_contents
+        defaults = value.__defaults__, value.__kwdefaults__
+        return each(b"t", (self.name(value), _instructions(value.__code__), defaults, enclosed))
+
+    def _record(self, value: Any) -> Steps:
+        parts = fields_in(value) if isinstance(value, tuple) else self._parts_of(value, None)
+        if isinstance(entry := entry_of(value), Ignoring):
+            parts = {name: part for name, part in parts.items() if name not in entry.names}
+        given = sorted(getattr(value, "__pydantic_fields_set__", ()))
+        return each(b"r", [self.name(type(value)), given, list(parts.items())])
+
+    def _row(self, value: Any, entry: Row, key: object) -> Steps:
+        columns = entry.columns(value)
+        if getattr(vars(value).get("_sa_instance_state"), "expired_attributes", None):
+            self._refuse(value, "has columns that are not loaded")
+        return each(b"w", [key, sorted(columns.items())])
+
+    def _defaults(self, cls: type) -> tuple[dict[str, bytes], dict[str, Any]]:
+        return {}, {}
+
+    def _parts_of(self, value: object, entry: Entry | None) -> Parts:
+        if isinstance(entry, Handle | Data) and not entry.is_cacheable:
+            self._refuse(value, "leads to data that may change")
+        elif isinstance(value, Iterator | io.IOBase) and not isinstance(entry, Handle):
+            self._refuse(value, "cannot be read without using it up")
+        try:
+            parts = parts_of(value, entry)
+        except UnreadableError:
+            self._refuse(value, "does not show what it holds")
+            return {}
+        if entry is None and type(value).__module__ != "unittest.mock":
+            return {**held_by(value), **hidden_in_model(value), **parts}  # Pickle may leave some.
+        return parts
+
+    def _refuse(self, value: object, why: str) -> None:
+        if self._home is None:
+            raise UnreadableError(f"its arguments hold a {type(value).__name__}, which {why}")
+
+
+def _ordered(value: dict[Any, Any]) -> Steps:
+    return each(b"D", [list(value), list(value.values())])
+
+
+def _instructions(code: types.CodeType) -> object:
+    constants = [_instructions(c) if isinstance(c, types.CodeType) else c for c in code.co_consts]
+    return code.co_code, code.co_names, constants

@@ -1,0 +1,264 @@
+"""The walk of storage format 2, which reads all of a value that tells it from another."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import types
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from typing import Any
+
+from flowfn._codec import arrays, objects
+from flowfn._codec.classes import MISSING, fields_of, lineage, name_of, per_class
+from flowfn._codec.encoding import SCALARS, Steps, digest, each, joined, quick_hash, sized, text
+from flowfn._codec.fingerprint import MAX_DEPTH, Walk
+from flowfn._codec.identity.entries import Data, Entry, Ignoring, Row
+from flowfn._codec.identity.frames import lasting_values
+from flowfn._codec.identity.parts import WHOLE, Parts, readable_parts
+from flowfn._codec.identity.pins import Pins
+from flowfn._codec.identity.table import entry_of
+from flowfn._codec.kinds import BUILTINS, FROZEN, MUTABLE, OTHER, SEALED, Kind, kind_of
+from flowfn._codec.modules import module_of
+from flowfn._codec.objects import Receiver
+
+Track = Callable[[Any, str], bytes | None]
+"""`track(obj, label)` gives what stands for an object, or None if its content is to."""
+
+Encoded = dict[str, bytes]
+"""An object's parts, each encoded."""
+
+NAMESPACE = Data(vars)
+
+_PANDAS = (arrays.pandas_frame, arrays.pandas_series, arrays.pandas_index, arrays.pandas_array)
+_CHANGEABLE = (MUTABLE, OTHER)
+
+
+def entry_for(value: object) -> Entry | None:
+    """The table's entry. A namespace counts as data unless the user has said otherwise."""
+    return entry_of(value) or (NAMESPACE if _is_namespace(type(value)) else None)
+
+
+@per_class
+def _is_namespace(cls: type) -> bool:
+    is_one = not {"argparse.Namespace", "types.SimpleNamespace"}.isdisjoint(lineage(cls))
+    return is_one and not hasattr(cls, "__flowfn_key__")
+
+
+class StrictWalk(Walk):
+    """With no `track`, every object counts by its content as it is now."""
+
+    __slots__ = ("_pins", "_track", "found_object")
+
+    hashes_quickly = True
+
+    def __init__(self, pins: Pins, track: Track | None = None) -> None:
+        super().__init__(None)
+        self._pins, self._track = pins, track
+        self.found_object = False  # Whether it has been inside a closure, or any other object.
+
+    def again(self) -> StrictWalk:
+        walk = StrictWalk(self._pins, lambda obj, label: b"")
+        walk._sealed, walk._seen = dict(self._sealed), dict(self._sealed)
+        return walk
+
+    def encode(self, value: Any) -> bytes:
+        reset = quick_hash.set(self.hashes_quickly)
+        try:
+            return super().encode(value)
+        finally:
+            quick_hash.reset(reset)
+
+    def recall(self, part: object) -> bytes | None:
+        """The encoding of a part that this walk has been through."""
+        seen = self._seen.get(id(part))
+        return seen[1] if seen and isinstance(seen[1], bytes) else None
+
+    def read(self, obj: object, entry: Entry | None) -> Encoded:
+        """Encode an object's parts one by one. A way back to the object is not followed."""
+        parts = self._parts_of(obj, entry)
+        self.skip(obj, parts)
+        steps, encoded = self._encode_parts(type(obj), parts), None
+        try:
+            while True:
+                encoded = self.encode(steps.send(encoded))  # type: ignore[arg-type]
+        except StopIteration as finished:
+            found: Encoded = finished.value
+        if parts.get(WHOLE) is not obj:  # Another object that leads here must count this one.
+            self._seen[id(obj)] = obj, self._joined(obj, found)
+        return found
+
+    def skip(self, owner: object, parts: Parts) -> None:
+        if parts.get(WHOLE) is not owner:
+            self._seen[id(owner)] = owner, b"^;"
+
+    def _enter(self, value: Any, stack: list[tuple[Steps, object, bool]]) -> bytes | None:
+        label, track = "", self._track
+        if is_held := type(value) is Receiver:
+            value, label = value
+        nature, encode = self._kind_of(value)
+        # The `self` of a method keeps its identity as it changes, though it may be a dataclass.
+        if track and is_held and (nature is MUTABLE or _is_record(type(value))):
+            return sized(b"o", track(value, label))
+        sealed = nature is SEALED or nature is OTHER or (bool(stack) and stack[-1][2])
+        if nature is MUTABLE and not sealed:
+            self.found_mutable = True
+        if seen := self._seen.get(id(value)):
+            return seen[1] if isinstance(seen[1], bytes) else b"^%d;" % (len(stack) - seen[1])
+        if track and nature is OTHER and (token := track(value, label)) is not None:
+            return self._remember(value, sized(b"o", token), True)
+        if len(stack) >= MAX_DEPTH:
+            return text(name_of(type(value)))
+        steps = encode(value)
+        if isinstance(steps, bytes):
+            self._seen[id(value)] = value, steps
+            return steps
+        self._seen[id(value)] = value, len(stack)
+        stack.append((steps, value, sealed))
+        return None
+
+    def _remember(self, value: object, encoded: bytes, sealed: bool) -> bytes:
+        self._seen[id(value)] = entry = value, encoded
+        if sealed and self._track and self._kind_of(value).nature in (SEALED, OTHER):
+            self._sealed[id(value)] = entry
+        return encoded
+
+    def _kind_of(self, value: Any) -> Kind:
+        """Format 1's kind, wherever that reads enough."""
+        if kind := BUILTINS.get(type(value)):
+            return kind
+        entry, kind = entry_for(value), kind_of(value)
+        if isinstance(entry, Data) and isinstance(value, str) and entry.view is str.__str__:
+            return Kind(FROZEN, text)  # A page's text is text, whichever page it is from.
+        if entry is not None and not (isinstance(entry, Ignoring) and _is_record(type(value))):
+            return Kind(OTHER, self._object)
+        encode = kind.encode
+        if kind.nature is OTHER:
+            return Kind(OTHER, self._object)
+        if isinstance(encode, objects.RecordEncoder):
+            return Kind(kind.nature, self._record)
+        if encode is objects.function:
+            return Kind(SEALED, self._function)
+        if encode is objects.builtin and isinstance(value.__self__, types.ModuleType | None):
+            return Kind(FROZEN, self._named)
+        if isinstance(value, type):
+            return Kind(FROZEN, self._named)
+        if isinstance(value, enum.Enum) and encode is not objects.keyed:
+            return Kind(FROZEN, self._member)
+        if encode in _PANDAS:
+            return Kind(kind.nature, functools.partial(encode, values=lasting_values))
+        return kind
+
+    # Definitions
+
+    def name(self, thing: Any) -> str:
+        return self._pins.qualified(name_of(thing), module_of(thing))
+
+    def _named(self, value: Any) -> bytes:
+        return b"g" + text(self.name(value))
+
+    def _member(self, value: enum.Enum) -> bytes | Steps:
+        """By the name that the scope first knew it by, which may since have become an alias."""
+        cls, pins = type(value), self._pins
+        if isinstance(value, enum.Flag) or value._name_ is None:
+            return each(b"u", [self.name(cls), value._value_])
+        if (encoded := pins.known.get((cls, value._name_))) is None:
+            prefix = f"member {self.name(cls)}."
+            names = (prefix + name for name, member in cls.__members__.items() if member is value)
+            place = next((name for name in names if name in pins.values), prefix + value._name_)
+            pins.pin(place, 1)
+            encoded = pins.known[cls, value._name_] = b"u" + text(place)
+        return bytes(encoded)
+
+    def _function(self, value: types.FunctionType) -> bytes | Steps:
+        if "__wrapped__" in value.__dict__:
+            return objects.wrapper(value)
+        if "<" not in value.__qualname__:
+            return self._named(value)
+        name, code, self.found_object = self.name(value), value.__code__, True
+        positional = code.co_varnames[: code.co_argcount]
+        bound = dict(zip(reversed(positional), reversed(value.__defaults__ or ()), strict=False))
+        bound.update(value.__kwdefaults__ or {})
+        cells = dict(zip(code.co_freevars, value.__closure__ or (), strict=True))
+        for variable, cell in cells.items():
+            with suppress(ValueError):  # It is not assigned yet.
+                bound[variable] = cell.cell_contents
+        for variable, held in bound.items() if self._track else ():
+            label = f"{name}:{variable}"
+            if type(held) in SCALARS and variable in cells:  # `nonlocal` may change it.
+                bound[variable] = Receiver(cells[variable], label)
+            elif self._kind_of(held).nature in _CHANGEABLE:
+                bound[variable] = Receiver(held, label)
+        return each(b"y", [name, bound])
+
+    # Records and other objects
+
+    def _record(self, value: Any) -> Steps:
+        parts = fields_in(value)
+        if isinstance(entry := entry_of(value), Ignoring):
+            parts = {name: part for name, part in parts.items() if name not in entry.names}
+        return self._joined(value, (yield from self._encode_parts(type(value), parts)))
+
+    def _object(self, value: Any) -> Steps:
+        entry, self.found_object = entry_for(value), True
+        if isinstance(entry, Row) and (key := entry.key(value)) is not None:
+            return (yield from self._row(value, entry, key))
+        parts = yield from self._encode_parts(type(value), self._parts_of(value, entry))
+        return self._joined(value, parts)
+
+    def _row(self, value: Any, entry: Row, key: object) -> Steps:
+        return each(b"w", [key])
+
+    def _parts_of(self, value: object, entry: Entry | None) -> Parts:
+        return readable_parts(value, entry)
+
+    def _joined(self, value: object, parts: Encoded) -> bytes:
+        pieces = [text(name) + parts[name] for name in sorted(parts)]
+        return joined(b"r", [text(self.name(type(value))), *pieces])
+
+    def _encode_parts(self, cls: type, parts: Parts) -> Generator[Any, bytes, Encoded]:
+        """A field is left out while it holds the default that the scope first saw."""
+        defaults, factories = self._defaults(cls)
+        found = {}
+        for name, part in parts.items():
+            encoded = yield part
+            if encoded == defaults.get(name):
+                continue
+            if type(part) is factories.get(name) and encoded == self._joined(part, {}):
+                continue  # A nested record, itself all defaults.
+            found[name] = encoded
+        return found
+
+    def _defaults(self, cls: type) -> tuple[Encoded, dict[str, Any]]:
+        if not (fields := fields_of(cls)):
+            return {}, {}
+        if (known := self._pins.known.get(cls)) is None:
+            defaults, prefix = {}, f"default {self.name(cls)}."
+            for field in fields:
+                default = objects.known_default(field)
+                encoded = None if default is MISSING else _encode_default(self._pins, cls, default)
+                if (pinned := self._pins.default(prefix + field.name, encoded)) is not None:
+                    defaults[field.name] = pinned
+            factories = {field.name: field.factory for field in fields if field.factory}
+            known = self._pins.known[cls] = defaults, factories
+        return known
+
+
+def _encode_default(pins: Pins, cls: type, default: object) -> bytes | None:
+    return None if type(default) is cls else StrictWalk(pins).encode(default)
+
+
+@per_class
+def _is_record(cls: type) -> bool:
+    return fields_of(cls) is not None and not issubclass(cls, tuple)
+
+
+def fields_in(record: Any) -> Parts:
+    """What a record counts by. A LangChain message is given its id at random."""
+    encoder: Any = kind_of(record).encode
+    parts: Parts = encoder.parts(record)
+    return parts
+
+
+def short_digest(encoded: bytes) -> str:
+    return digest(encoded)[:8].hex()
