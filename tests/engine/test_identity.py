@@ -278,7 +278,7 @@ def test_rows_count_by_their_state(replayed, ran):
 
 def test_another_row_among_several_is_a_mismatch(replayed):
     batches, mail = [[1, 9], [1, 2]], task(lambda row: row.id)
-    with pytest.raises(ReplayMismatch, match="`row.id`"):
+    with pytest.raises(ReplayMismatch, match=r"`row\.id`"):
         replayed(lambda: [mail(Row(id)).result() for id in batches.pop()])
 
 
