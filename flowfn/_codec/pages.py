@@ -3,8 +3,8 @@
 A tag or an element is stored as its place in its page, so that its parent and its siblings are
 there on replay. A page is stored flat, and once for each value. A string is stored alone.
 
-Stored pickles call `build_soup`, `parse_xml`, `build_html`, `tree_of` and `match_again` by name, so
-they cannot be moved or renamed.
+Stored pickles call `build_soup`, `parse_xml`, `build_html`, `tree_of`, `attributes_from` and
+`match_again` by name, so they cannot be moved or renamed.
 """
 
 from __future__ import annotations
@@ -54,6 +54,10 @@ def _in_page(read_page: Callable[[Any], Page]) -> Callable[[Any, Pages], _Reduce
         return operator.getitem, (page, page.places[id(node)])
 
     return reduce
+
+
+def _reduce_string(text: str, _: Pages) -> _Reduced:
+    return type(text), (str.__str__(text),)
 
 
 # Beautiful Soup
@@ -242,6 +246,13 @@ def tree_of(root: Any) -> Any:
     return import_module("lxml.etree").ElementTree(root)
 
 
+def attributes_from(items: list[tuple[str, str]]) -> Any:
+    """An element's `attrib`. That of an HTML element takes any name."""
+    attributes = import_module("lxml.etree").HTMLParser().makeelement("div").attrib
+    attributes.update(items)
+    return attributes
+
+
 # Regular expressions
 
 
@@ -265,12 +276,12 @@ def match_again(pattern: Any, text: Any, pos: int, endpos: int, spans: Any) -> r
 
 
 _REDUCERS: dict[str, Callable[[Any, Pages], _Reduced]] = {
-    "bs4.NavigableString": lambda text, _: (type(text), (str.__str__(text),)),
+    "bs4.NavigableString": _reduce_string,
     "bs4.Tag": _in_page(_read_soup),
     "lxml._Element": _in_page(_read_tree),
     "lxml._ElementTree": lambda tree, _: (tree_of, (tree.getroot(),)),
-    "lxml._ElementUnicodeResult": lambda text, _: (str, (str.__str__(text),)),
-    "lxml._Attrib": lambda attributes, _: (dict, (attributes.items(),)),
+    "lxml._ElementUnicodeResult": _reduce_string,
+    "lxml._Attrib": lambda attributes, _: (attributes_from, (attributes.items(),)),
     "re.Match": _reduce_match,
 }
 

@@ -108,3 +108,9 @@ def test_a_flow_gets_the_same_from_pages_on_replay():
     flow.thread("t").run()
     flow.thread("t").resume(True)
     assert seen == [["head", "Shop", "é 1", "https://shop.example/", "Shop"]] * 2
+
+
+def test_texts_and_attributes_of_elements_keep_their_types():
+    page = lxml.html.fromstring(PAGE)
+    for part in page.xpath("//@class")[0], page.find(".//li").attrib:
+        assert (type(again(part)), again(part)) == (type(part), part)
