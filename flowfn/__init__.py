@@ -83,6 +83,7 @@ if _typing.TYPE_CHECKING:
         PostgresStore,
     )
     from flowfn._api.pruning import Pruned, aprune, prune
+    from flowfn._api.scratch import scratch_dir
     from flowfn._api.store.base import BaseStore, InvalidNamespaceError, Item, SearchItem
     from flowfn._api.store.kinds import DatabaseStore, InMemoryStore, SqliteStore
     from flowfn._api.threads import ThreadPoolExecutor
@@ -191,6 +192,7 @@ __all__ = [
     "race",
     "random",
     "receive",
+    "scratch_dir",
     "sleep",
     "task",
     "uuid",
@@ -204,6 +206,7 @@ _ON_DEMAND = {
         "AsyncPostgresSaver AsyncPostgresStore PostgresCache PostgresSaver PostgresStore"
     ),
     "_api.pruning": "Pruned aprune prune",
+    "_api.scratch": "scratch_dir",
     "_api.store.base": "BaseStore InvalidNamespaceError Item SearchItem",
     "_api.store.kinds": "DatabaseStore InMemoryStore SqliteStore",
     "_api.threads": "ThreadPoolExecutor",

@@ -54,6 +54,8 @@ def entrypoint(fn: Any = None, /, **options: Unpack[FlowOptions]) -> Any:
 
     Args:
         checkpointer: Where runs are kept: a path, a URL or a saver.
+        resumable: A direct call continues the unfinished run that has the same arguments, or else
+            begins a new one. With no `checkpointer`, it uses the default one.
         name: The name that its threads are stored under. Set it to the old name when you rename
             the function.
         store: Memory across threads, for `get_store()` and an injected `store`.

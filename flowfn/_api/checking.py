@@ -15,6 +15,7 @@ from flowfn._engine.attempt import Attempt
 from flowfn._engine.execution import Job, load_attempt, stored_arguments
 from flowfn._engine.host import Ending, Host, Pause
 from flowfn._engine.journal import Entry
+from flowfn._engine.namesakes import Home, taker_of
 from flowfn._engine.runs import Taken
 from flowfn._engine.scope import Scope
 from flowfn._engine.spec import BUILT_IN, Settings, task_names
@@ -60,21 +61,23 @@ async def acheck_runs(*flows: AnyFlow, others: bool = False) -> list[Finding]:
 
 
 async def _check_all(host: Host, flows: Iterable[AnyFlow], others: bool) -> list[Finding]:
-    by_storage: dict[object, dict[str, AnyFlow]] = {}
+    by_storage: dict[object, dict[tuple[str, str | None], AnyFlow]] = {}
     for flow in flows:
         if not isinstance(flow, BaseFlow):
             raise UsageError(f"check_runs() takes functions under @entrypoint, not {flow!r}.")
         storage = flow._storage()
-        by_storage.setdefault(getattr(storage, "path", storage), {})[flow.name] = flow
+        identity = flow.name, flow._program.home.module
+        by_storage.setdefault(getattr(storage, "path", storage), {})[identity] = flow
     findings = []
     for by_name in by_storage.values():
         storage = next(iter(by_name.values()))._storage()
-        findings += await _check_storage(host, storage, by_name, others)
+        by_home = {flow._program.home: flow for flow in by_name.values()}
+        findings += await _check_storage(host, storage, by_home, others)
     return findings
 
 
 async def _check_storage(
-    host: Host, storage: Checkpointer, flows: Mapping[str, AnyFlow], others: bool
+    host: Host, storage: Checkpointer, flows: Mapping[Home, AnyFlow], others: bool
 ) -> list[Finding]:
     findings: list[Finding] = []
     after = 0
@@ -85,8 +88,11 @@ async def _check_storage(
     while page := await host.read(storage._saver, next_page):
         after = page[-1].id
         for run in page:
-            if run.flow in flows:
-                findings.append(_finding(run, await _replay(host, flows[run.flow], run)))
+            if home := taker_of(run, flows):
+                findings.append(_finding(run, await _replay(host, flows[home], run)))
+            elif others and any(each.name == run.flow for each in flows):
+                reason = f"It is a run of the {run.flow} of {run.module or 'an unknown module'}."
+                findings.append(_finding(run, [("unchecked", reason)]))
             elif others:
                 advice = f"If it was renamed, write @entrypoint(name={run.flow!r})."
                 findings.append(_finding(run, [("unchecked", f"No flow has its name. {advice}")]))

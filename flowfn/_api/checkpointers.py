@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from flowfn._codec.codec import Codec
 from flowfn._codec.serializers import Serializer
-from flowfn._engine import runs
-from flowfn._engine.host import Host, commit
+from flowfn._engine import runs, scratch
+from flowfn._engine.host import Host
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
@@ -69,7 +69,7 @@ class Checkpointer:
 
     async def _delete(self, host: Host, thread_id: str) -> None:
         address = runs.Address(to_thread_id(thread_id))
-        await commit(host, self._saver, lambda tables: runs.delete(tables, address))
+        await scratch.commit(host, self._saver, lambda tables: runs.delete(tables, address))
 
     def __enter__(self: C) -> C:
         return self

@@ -34,6 +34,7 @@ from flowfn._codec.modules import module_of
 from flowfn._engine.attempt import Attempt
 from flowfn._engine.execution import Arguments, execute_unstored
 from flowfn._engine.host import Host
+from flowfn._engine.namesakes import Home
 from flowfn._engine.runs import Address, Snapshot, new_uid, read_statuses
 from flowfn._engine.scope import current_scope
 from flowfn._engine.spec import Settings, Spec
@@ -49,7 +50,7 @@ from flowfn._model.policies import (
     check_choice,
     retry_policies,
 )
-from flowfn._model.records import Status
+from flowfn._model.records import Run, Status
 from flowfn._model.thread_ids import to_thread_id
 from flowfn._savers.tables import Tables
 
@@ -62,6 +63,7 @@ R = TypeVar("R")
 
 
 class FlowOptions(TypedDict, total=False):
+    resumable: bool
     checkpointer: CheckpointerLike | None
     name: str | None
     store: Any
@@ -130,6 +132,10 @@ class BaseFlow(Decorated, Generic[P, T, R]):
         return steps.call(spec, args, kwargs)
 
     async def _run_directly(self, host: Host, arguments: Arguments) -> Any:
+        if self._options.get("resumable"):
+            from flowfn._api import resumable
+
+            return await resumable.call(host, self._operations(new_uid()), arguments)
         if self.checkpointer is not None:
             return (await self._operations(new_uid()).run(host, arguments)).value
         outcome = await self._run_unstored(host, arguments, Settings())
@@ -155,7 +161,7 @@ class BaseFlow(Decorated, Generic[P, T, R]):
         return outcomes.from_report(await execute_unstored(host, job, self.name, thread_id))
 
     def _operations(self, thread_id: object, **options: Any) -> Operations:
-        address = Address(to_thread_id(thread_id), self.name)
+        address = Address(to_thread_id(thread_id), self.name, self._program.home)
         return Operations(
             self._storage(), address, program=self._program, receiver=self._receiver, **options
         )
@@ -213,7 +219,7 @@ class BaseFlow(Decorated, Generic[P, T, R]):
 
         For the next page, pass the last `thread_id` as `after`.
         """
-        return blocking(list_threads, self._storage(), self.name, status, labels, limit, after)
+        return blocking(self._threads, status, labels, limit, after)
 
     async def athreads(
         self,
@@ -223,8 +229,11 @@ class BaseFlow(Decorated, Generic[P, T, R]):
         limit: int | None = None,
         after: str | None = None,
     ) -> list[Outcome[T]]:
-        storage = self._storage()
-        return await awaiting(list_threads, storage, self.name, status, labels, limit, after)
+        return await awaiting(self._threads, status, labels, limit, after)
+
+    async def _threads(self, host: Host, *filters: Any) -> list[Outcome[T]]:
+        home = self._program.home
+        return await list_threads(host, self._storage(), self.name, *filters, home=home)
 
 
 AnyFlow = BaseFlow[..., Any, Any]
@@ -240,11 +249,18 @@ async def list_threads(
     after: str | None,
     *,
     newest_first: bool = False,
+    home: Home | None = None,
 ) -> list[Outcome[Any]]:
     wanted = to_statuses(status)
     if limit is not None and (not isinstance(limit, int) or limit < 0):
         raise UsageError(f"limit= takes a whole number that is not negative, not {limit!r}.")
     stored, checked = as_stored(wanted), to_labels(labels)
+    foreign: dict[str | None, bool] = {}
+
+    def is_own(run: Run) -> bool:
+        if run.module not in foreign:
+            foreign[run.module] = home is not None and home.is_foreign(run)
+        return not foreign[run.module]
 
     async def look(tables: Tables) -> list[Snapshot]:
         found: list[Snapshot] = []
@@ -258,7 +274,7 @@ async def list_threads(
                 newest_first=newest_first,
                 **start,
             )
-            listed = await outcomes.listing(tables, page)
+            listed = await outcomes.listing(tables, list(filter(is_own, page)))
             found += [each for each in listed if not wanted or each.status in wanted]
             if limit is None or len(page) < limit:
                 break
@@ -280,6 +296,13 @@ def _program(fn: Callable[..., Any], options: FlowOptions) -> Program:
     check_name(name := options.get("name"))
     if (on_mismatch := options.get("on_mismatch")) is not None:
         check_choice("on_mismatch", on_mismatch, OnMismatch)
+    if not isinstance(resumable := options.get("resumable", False), bool):
+        raise UsageError(f"resumable= takes True or False, not {resumable!r}.")
+    if resumable and hasattr(fn, "make_context") and hasattr(fn, "callback"):
+        raise UsageError(
+            "@entrypoint(resumable=True) is above the command's decorators, where it cannot see "
+            "the command's arguments. Put it right above the `def`."
+        )
     qualified, plain = names_of(fn)
     timeout, checkpointer = options.get("timeout"), options.get("checkpointer")
     store, cache = options.get("store"), options.get("cache")

@@ -15,11 +15,11 @@ from flowfn._api.program import Program
 from flowfn._api.run_call import RunCall
 from flowfn._api.watching import UNDER_WAY, Watcher, poll_delays
 from flowfn._concurrency.signal import Signal
-from flowfn._engine import answers, doubts, history, runs
+from flowfn._engine import answers, doubts, history, runs, scratch
 from flowfn._engine.answers import Answer
 from flowfn._engine.attempt import Attempt
 from flowfn._engine.execution import Arguments, execute
-from flowfn._engine.host import Host, commit
+from flowfn._engine.host import Host
 from flowfn._engine.journal import describe_call
 from flowfn._engine.lease import Lease
 from flowfn._engine.runs import Address, Snapshot, Taken
@@ -31,6 +31,7 @@ from flowfn._model.errors import SerializationError, ThreadConflict, UsageError
 from flowfn._model.outcome import Doubt, Outcome, StepInfo
 from flowfn._model.policies import IfUnfinished, check_choice
 from flowfn._model.records import Run, Status, Wait
+from flowfn._model.tracebacks import call_site, warn_caller
 from flowfn._savers import due
 from flowfn._savers.saver import Transaction
 from flowfn._savers.tables import Tables
@@ -72,7 +73,7 @@ class Records:
     labels: Mapping[str, str] = field(default_factory=dict)
 
     async def write(self, host: Host, transaction: Transaction[T]) -> T:
-        value = await commit(host, self.checkpointer._saver, transaction)
+        value = await scratch.commit(host, self.checkpointer._saver, transaction)
         due.announce(self.checkpointer._saver)
         return value
 
@@ -190,6 +191,7 @@ class Operations(Records):
     if_unfinished: IfUnfinished = "error"
     notes: str | None = None
     on_attempt: Callable[[Attempt], object] | None = None
+    keeps_scratch: bool = False
 
     def lease(self) -> Lease:
         return Lease(self.checkpointer._saver, self.checkpointer._lease_seconds)
@@ -198,23 +200,34 @@ class Operations(Records):
         self, host: Host, lease: Lease, taken: Taken, arguments: Arguments | None = None
     ) -> Outcome[Any]:
         job = self.program.job(self.receiver, arguments, self.settings)
-        if self.on_attempt is not None:
-            job = replace(job, on_attempt=self.on_attempt)
+        doubt = self.program.home.doubt_about(taken.run)
+
+        def on_attempt(attempt: Attempt) -> None:
+            if doubt is not None:
+                attempt.doubt("module", doubt, call_site())
+            if self.on_attempt is not None:
+                self.on_attempt(attempt)
+
+        job = replace(job, on_attempt=on_attempt, keeps_scratch=self.keeps_scratch)
         report = await execute(host, self.checkpointer._codec, lease, taken, job)
         return outcomes.from_report(report)
 
-    async def run(self, host: Host, arguments: Arguments) -> Outcome[Any]:
+    async def run(self, host: Host, arguments: Arguments, *, anew: bool = False) -> Outcome[Any]:
+        """With `anew`, a run that has ended is followed by a new one."""
+        ensure = runs.ensure_unfinished if anew else runs.ensure
         call = self.program.run_call(self.receiver, arguments)
         new = self.program.new_run(self.checkpointer._codec, call, arguments, must_store=False)
+        new = replace(new, notes=self.notes)
         with self.lease() as lease:
             found = await self.write(
-                host,
-                lambda t: runs.ensure(t, self.address, new, call.may_be_of, self.labels, lease),
+                host, lambda t: ensure(t, self.address, new, call.may_be_of, self.labels, lease)
             )
             if isinstance(found, Run):
                 raise _other_arguments(found, call)
             call.warn_unless_of(found.run)
             if isinstance(found, Snapshot):
+                if doubt := self.program.home.doubt_about(found.run):
+                    warn_caller(doubt)
                 return self.present(found)
             own = None if found.run.is_continuation else arguments
             return await self.execute(host, lease, found, own)

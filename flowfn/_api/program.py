@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from flowfn._api.checkpointers import Checkpointer
+from flowfn._api.decorated import names_of
 from flowfn._api.inside import writer_of
 from flowfn._api.observing import observed
 from flowfn._api.run_call import RunCall
@@ -17,6 +19,7 @@ from flowfn._codec.modules import module_of
 from flowfn._engine.attempt import Values
 from flowfn._engine.execution import INPUT, Arguments, Job, stored_arguments
 from flowfn._engine.host import Ending, Host
+from flowfn._engine.namesakes import Home
 from flowfn._engine.runs import NewRun
 from flowfn._engine.scope import Scope
 from flowfn._engine.spec import Settings, Spec
@@ -34,6 +37,15 @@ INJECTED: dict[str, Callable[[Scope, Any], Any]] = {
 """How to get each injected argument, given the scope and the parameter's default."""
 
 
+def _home_of(spec: Spec) -> Home:
+    fn = inspect.unwrap(spec.fn)
+    module, code = module_of(spec.fn), getattr(fn, "__code__", None)
+    # The bodies of graphs and agents are ours, so only their names tell them apart.
+    has_module = module.partition(".")[0] not in ("", "builtins", "flowfn")
+    file = None if code is None else os.path.abspath(code.co_filename)
+    return Home(spec.name, names_of(fn)[1], module if has_module else None, file)
+
+
 @dataclass
 class Program:
     spec: Spec
@@ -45,9 +57,7 @@ class Program:
     _binders: dict[tuple[str, ...], Binder] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        module = module_of(self.spec.fn)
-        # The bodies of graphs and agents are ours, so only their names tell them apart.
-        self.module = None if module.partition(".")[0] in ("", "flowfn") else module
+        self.home = _home_of(self.spec)
         try:
             parameters = list(inspect.signature(self.spec.fn).parameters.values())
         except (TypeError, ValueError):
@@ -92,6 +102,12 @@ class Program:
     def run_call(self, receiver: tuple[Any, ...], arguments: Arguments) -> RunCall:
         return RunCall(*self._bound(receiver, arguments))
 
+    def resumable_call(self, receiver: tuple[Any, ...], arguments: Arguments) -> Call:
+        """The call with `self`, which counts where the caller gives no thread id."""
+        args, kwargs = receiver + arguments[0], arguments[1]
+        missing = self._missing(args, kwargs)
+        return RunCall(self._binder(missing), args, {**kwargs, **dict.fromkeys(missing)}).call
+
     def new_run(
         self, codec: Values, own: RunCall, arguments: Arguments, *, must_store: bool
     ) -> NewRun:
@@ -105,7 +121,7 @@ class Program:
                 ) from error
             stored = None
         identity, shown = own.call.digest + own.call.hints, own.call.preview()
-        return NewRun(identity, shown, stored, module=self.module, defaults=own.defaults)
+        return NewRun(identity, shown, stored, module=self.home.module, defaults=own.defaults)
 
     def _call(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         scope.on_mismatch = self.on_mismatch or scope.on_mismatch

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from flowfn._api.checkpointers import CheckpointerLike, to_checkpointer
 from flowfn._api.operations import as_stored, to_statuses
-from flowfn._engine.host import Host, commit
+from flowfn._engine import scratch
+from flowfn._engine.host import Host
 from flowfn._engine.runs import status_of
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._model import clock
@@ -80,6 +81,8 @@ async def _prune(
             runs = await tables.runs(thread)
             doomed = await _doomed(tables, runs, before, wanted)
             is_whole = len(doomed) == len(runs)
+            for run in doomed:
+                scratch.release(run)
             if doomed:
                 count += len(doomed)
                 (gone if is_whole else shortened).append(thread)
@@ -91,7 +94,9 @@ async def _prune(
         return Pruned(count, tuple(gone), tuple(shortened))
 
     saver = to_checkpointer(checkpointer)._saver
-    return await (host.read(saver, transaction) if dry_run else commit(host, saver, transaction))
+    return await (
+        host.read(saver, transaction) if dry_run else scratch.commit(host, saver, transaction)
+    )
 
 
 def _prunable(given: Status | Iterable[Status]) -> set[Status]:

@@ -14,7 +14,7 @@ import click
 
 from flowfn._api.erasures import Erasure, Watch
 from flowfn._api.flow import AnyFlow
-from flowfn._api.operations import Operations, Records
+from flowfn._api.operations import Operations
 from flowfn._cli import options, showing, targets, terminal
 from flowfn._cli.database import read_answer, require_runs, snapshot_of
 from flowfn._cli.options import Exit, Refusal, TakesValues
@@ -22,7 +22,7 @@ from flowfn._cli.values import read_arguments, read_value
 from flowfn._codec.preview import preview
 from flowfn._engine.answers import Answer
 from flowfn._engine.attempt import Attempt
-from flowfn._engine.runs import Address, Snapshot, new_uid
+from flowfn._engine.runs import Snapshot, new_uid
 from flowfn._hosts.calling import blocking
 from flowfn._model.errors import (
     FlowError,
@@ -33,7 +33,6 @@ from flowfn._model.errors import (
 )
 from flowfn._model.outcome import Interrupt, Outcome
 from flowfn._model.policies import OnMismatch
-from flowfn._model.thread_ids import to_thread_id
 from flowfn._savers.memory import SqliteMemory
 
 _IN_MEMORY = (
@@ -132,7 +131,7 @@ def _owner(target: targets.Target, thread: str) -> AnyFlow:
     for flow in target.flows:
         try:
             require_runs(flow._storage())
-            snapshot_of(Records(flow._storage(), Address(to_thread_id(thread), flow.name)))
+            snapshot_of(flow._operations(thread))
         except (FlowError, Refusal) as problem:
             problems.append(problem)
         else:

@@ -74,6 +74,7 @@ class Attempt:
         self.journal = journal
         self.run = run  # None if it is not stored.
         self.format = records.FORMAT if run is None else run.format
+        self.scratch = None if run is None else run.scratch
         self.run_id = run_id
         self.thread_id = thread_id
         self.in_flow = in_flow

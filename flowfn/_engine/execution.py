@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from flowfn._codec.preview import preview, preview_error
-from flowfn._engine import runs
+from flowfn._engine import runs, scratch
 from flowfn._engine.attempt import Attempt, Values
 from flowfn._engine.host import Ending, Host, Pause, Runner, commit
 from flowfn._engine.journal import Journal
@@ -45,6 +45,8 @@ class Job:
     wants_previous: bool = False
     on_attempt: Callable[[Attempt], object] = lambda attempt: None
     """Gets each attempt before it starts, so that it can be drained or aborted from outside."""
+    keeps_scratch: bool = False
+    """Whether the scratch folder outlasts the run's end, since the run will be replayed."""
 
 
 class Report(NamedTuple):
@@ -73,6 +75,8 @@ async def execute(host: Host, codec: Values, lease: Lease, taken: Taken, job: Jo
             attempt = await load_attempt(host, lease.saver, codec, taken, job, lease)
             arguments = job.arguments or stored_arguments(attempt)
             job.on_attempt(attempt)
+            if missing := scratch.check_present(taken.run):
+                attempt.drain(missing)
         except BaseException as error:
             await _give_back(host, codec, lease, error)
             raise
@@ -81,8 +85,9 @@ async def execute(host: Host, codec: Values, lease: Lease, taken: Taken, job: Jo
         with attempt.lock:
             batch = Batch() if attempt.writer.broken else attempt.writer.take()
         conclusion = partial(_conclude, lease=lease, batch=batch, verdict=verdict)
+        write = commit if job.keeps_scratch else scratch.commit
         try:
-            after = await commit(host, lease.saver, conclusion)
+            after = await write(host, lease.saver, conclusion)
         except StorageError as error:
             await _give_back(host, codec, lease, error)
             raise (attempt.error if isinstance(attempt.error, StorageError) else error) from None
@@ -96,17 +101,21 @@ async def execute(host: Host, codec: Values, lease: Lease, taken: Taken, job: Jo
 async def execute_unstored(host: Host, job: Job, flow: str, thread_id: str | None) -> Report:
     """Call a flow that has no checkpointer."""
     now, uid = clock.current.now(), runs.new_uid()
-    arguments = job.arguments or ((), {})
+    arguments, folder = job.arguments or ((), {}), None
     while True:
         attempt = Attempt(
             host, job.make_runner, job.settings, Journal(uid), run_id=uid, thread_id=thread_id
         )
+        attempt.scratch = folder
         job.on_attempt(attempt)
         attempt.start(job.spec, *arguments)
         ending, asks = await attempt.finish()
+        folder = attempt.scratch
         if attempt.next_arguments is None or attempt.draining or asks:
             break
         arguments, uid = attempt.next_arguments, runs.new_uid()
+    if folder is not None:  # However it ended, nothing can continue it.
+        await scratch.remove_aside(host, [folder])
     run = Run(uid, thread_id or uid, flow, b"", "", now, now, "done")
     if isinstance(ending.error, Pause):
         _set_waiting(run, [ask.wait for ask in asks])
@@ -235,9 +244,11 @@ async def _conclude(
     """None if the lease is lost. A `Taken` if there is more to do at once."""
     run = await tables.lock(lease.run.thread)
     if run is None or run.token != lease.token:
+        scratch.release(lease.run)  # Whoever ended the run may be on another machine.
         ours = await tables.run(lease.run.id)
         return await runs.snapshot(tables, ours) if ours and ours.status == "cancelled" else None
     await batch.write(run.id, lease.token, tables)
+    run.scratch = lease.run.scratch  # The batch may only now have stored it.
     if verdict.status == "paused" and await _publish(tables, run, verdict.asks):
         return await runs.take(tables, run, lease, {}, has_args=True)
     waits = [ask.wait for ask in verdict.asks]

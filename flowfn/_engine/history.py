@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from flowfn._engine import runs
+from flowfn._engine import runs, scratch
 from flowfn._engine.journal import Entry, Journal, detail_of
 from flowfn._engine.runs import Address, NewRun, Snapshot
 from flowfn._engine.spec import BUILT_IN
@@ -162,6 +162,7 @@ async def replay_again(tables: Tables, address: Address) -> None:
 
 
 async def queue_with(tables: Tables, run: Run, added: list[Record]) -> None:
+    scratch.revive(run)
     run.token = token = runs.new_uid()  # This also fences off an executor that has stalled.
     await tables.update_run(run)
     await tables.append(run.id, token, added)
@@ -193,6 +194,10 @@ async def fork(
 async def branch(tables: Tables, source: Run, run: Run, cut: float) -> Journal:
     """Queue a new run with the source's records from before `cut`."""
     copied = list(_before(await tables.records(source.id, after=0), cut))
+    if copied:
+        scratch.revive(source)
+    elif run.scratch is not None:  # No record holds the path, so it gets a folder of its own.
+        await tables.set_scratch(run, None)
     await queue_with(tables, run, copied)
     return Journal(run.uid, copied)
 

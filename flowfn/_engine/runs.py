@@ -8,9 +8,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
+from flowfn._engine import scratch
 from flowfn._engine.host import Host
 from flowfn._engine.journal import describe_call
 from flowfn._engine.lease import Lease, is_executing
+from flowfn._engine.namesakes import Home
 from flowfn._model import clock, records
 from flowfn._model.errors import ThreadBusy, ThreadConflict, UnknownThread
 from flowfn._model.policies import IfUnfinished
@@ -34,6 +36,8 @@ class Address(NamedTuple):
     thread: str
     flow: str | None = None
     """None for callers that have only the database."""
+    home: Home | None = None
+    """Where the flow is defined, which tells it from others of its name."""
 
 
 @dataclass(frozen=True)
@@ -49,11 +53,12 @@ class NewRun:
     """Whose rules tell its calls apart. It goes with `call`, `defaults` and any copied records."""
     module: str | None = None
     defaults: str | None = None
+    scratch: str | None = None
 
     def as_same_call(self, run: Run) -> NewRun:
-        """With all that says which call `run` is, and by which rules."""
+        """With all that says which call `run` is and by which rules, and with its folder."""
         kept = replace(self, call=run.call, notes=run.notes, module=run.module)
-        return replace(kept, format=run.format, defaults=run.defaults)
+        return replace(kept, format=run.format, defaults=run.defaults, scratch=run.scratch)
 
 
 class Snapshot(NamedTuple):
@@ -118,6 +123,12 @@ def check_flow(address: Address, run: Run | None) -> Run | None:
             f"Thread {run.thread!r} belongs to the flow {run.flow!r}, not to {address.flow!r}. Use "
             f"another thread id, or if the flow was renamed, @entrypoint(name={run.flow!r})."
         )
+    if run is not None and address.home is not None and address.home.is_foreign(run):
+        raise ThreadConflict(
+            f"Thread {run.thread!r} belongs to the flow {run.flow!r} of the module {run.module}, "
+            f"not to the one of {address.home.module}. Use another thread id, or if the flow was "
+            f"moved, remove it from {run.module}."
+        )
     return run
 
 
@@ -165,6 +176,7 @@ async def add(
     run = Run(new.uid, address.thread, address.flow or "", new.call, new.args, now, now)
     run.notes, run.is_continuation, run.labels = new.notes, new.is_continuation, dict(labels)
     run.format, run.module, run.defaults = new.format, new.module, new.defaults
+    run.scratch = new.scratch
     if before is not None:
         run.labels = {**before.labels, **labels}
         run.current = before.finished
@@ -222,6 +234,7 @@ async def store_finished(tables: Tables, run: Run) -> Run:
     """Store a run that has ended, and return the thread's current run, which may be the next."""
     await tables.update_run(run)
     await tables.withdraw(run.id)
+    scratch.release(run)
     following = await tables.next_queued(run)
     if following is None:
         return run
@@ -295,6 +308,22 @@ async def ensure(
     return await take(tables, run, lease, labels, has_args=True)
 
 
+async def ensure_unfinished(
+    tables: Tables,
+    address: Address,
+    new: NewRun,
+    is_same_call: Callable[[Run], bool],
+    labels: Mapping[str, str],
+    lease: Lease,
+) -> Taken | Snapshot | Run:
+    """`ensure`, but a run that has ended is followed by a new one, which gets no `previous`."""
+    run = check_flow(address, await tables.lock(address.thread))
+    if run is None or not run.finished:
+        return await ensure(tables, address, new, is_same_call, labels, lease)
+    before = replace(run, status="cancelled", parent=None)
+    return await begin(tables, address, new, before, labels, lease)
+
+
 async def start(
     tables: Tables,
     address: Address,
@@ -340,6 +369,8 @@ async def cancel(tables: Tables, address: Address) -> Snapshot:
 
 async def delete(tables: Tables, address: Address) -> None:
     check_flow(address, await tables.lock(address.thread))
+    for run in await tables.runs(address.thread):
+        scratch.release(run)
     await tables.delete_thread(address.thread)
 
 

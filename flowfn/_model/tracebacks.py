@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from types import FrameType, TracebackType
 from typing import TypeVar
 
-from flowfn._model.errors import FlowError
+from flowfn._model.errors import FlowError, FlowWarning
 
 E = TypeVar("E", bound=BaseException)
 
@@ -43,6 +44,11 @@ def call_site() -> tuple[str, int] | None:
     if frame is None or _package(frame) in _PLUMBING:
         return None
     return frame.f_code.co_filename, frame.f_lineno
+
+
+def warn_caller(message: str) -> None:
+    """Issue a `FlowWarning` at the line of the user's code that called us."""
+    warnings.warn_explicit(message, FlowWarning, *(call_site() or ("flowfn", 0)))
 
 
 def show_site(site: tuple[str, int]) -> str:

@@ -12,13 +12,22 @@ from flowfn._savers.schema import stored_flow
 from flowfn._savers.tables import Tables, _marks, _span
 
 
-async def candidates(tables: Tables, flows: Collection[str], now: float, limit: int) -> list[Run]:
+async def candidates(
+    tables: Tables,
+    flows: Collection[str],
+    now: float,
+    limit: int,
+    others: Collection[tuple[str, str]] = (),
+) -> list[Run]:
     """The oldest that are queued, the oldest whose time has come, and all that are running.
 
     SQL cannot tell whether a running run's holder lives. Each part reads only its own ranges of
-    the index by `due`.
+    the index by `due`. `others` has the name and the module of each flow to leave out.
     """
     ids = f"SELECT id FROM flowfn_runs WHERE flow IN ({_marks(len(flows))}) AND due IS NOT NULL"
+    ids += " AND NOT (flow = ? AND coalesce(module, '') = ?)" * len(others)
+    names = [*flows, *(text for other in others for text in other)]
+    ids += " AND NOT (flow = ? AND coalesce(module, '') = ?)" * len(others)
     oldest = "ORDER BY due, id LIMIT ?"
     due = (
         f"{ids} AND status = 'running' "
@@ -29,6 +38,7 @@ async def candidates(tables: Tables, flows: Collection[str], now: float, limit: 
     parameters: list[object] = []
     for format in (1, FORMAT):  # Apart, as only the runs of one name are in the index's order.
         names = [stored_flow(flow, format) for flow in flows]
+        names += [x for flow, module in others for x in (stored_flow(flow, format), module)]
         parameters += *names, *names, limit, *names, now, limit
     return await tables.select_runs(f"id IN ({due} UNION ALL {due})", parameters)
 
@@ -41,6 +51,10 @@ async def has_progressed(tables: Tables, run: Run) -> bool:
         _span(run.id),
     )
     return bool(found) and (found[0][0] or 0) > run.updated
+
+
+async def has_ticks(tables: Tables, schedule: str) -> bool:
+    return bool(await tables.rows("SELECT 1 FROM flowfn_ticks WHERE schedule = ?", [schedule]))
 
 
 async def last_tick(tables: Tables, schedule: str, default: float) -> float:

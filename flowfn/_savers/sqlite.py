@@ -133,6 +133,7 @@ class SqliteFile(Sqlite):
             return open_database(path, description, fsync=fsync)
 
         super().__init__(description, patience, Slot(open_file), Slot(open_file))
+        self.path = path
 
     def _use_reader(self, work: Transaction[T]) -> T:
         if self._reader._open is not None or not is_read_only(self.path):

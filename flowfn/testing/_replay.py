@@ -30,7 +30,7 @@ class _Check:
 
     def __init__(self, flow: BaseFlow[Any, Any, Any]) -> None:
         settings = Settings(listeners=(self._hear,))
-        self._do = in_memory(flow, settings=settings, on_attempt=self._follow)
+        self._do = in_memory(flow, settings=settings, on_attempt=self._follow, keeps_scratch=True)
         self._flow = flow
         self._attempt: Attempt | None = None
         self._sites: dict[str, tuple[str, int] | None] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -10,12 +11,15 @@ from flowfn._codec.preview import preview_error
 from flowfn._engine import runs
 from flowfn._engine.execution import RESULT
 from flowfn._engine.lease import Lease, is_executing
+from flowfn._engine.namesakes import Home, taker_of
 from flowfn._engine.runs import Taken
 from flowfn._model import clock
 from flowfn._model.errors import FlowError, ThreadConflict
 from flowfn._model.records import Result, Run
 from flowfn._savers import due
 from flowfn._savers.tables import Tables
+
+_log = logging.getLogger("flowfn")
 
 _SPARE_RUNS = 16  # To fall back on, as other workers may be claiming the most urgent ones.
 
@@ -24,6 +28,8 @@ _SPARE_RUNS = 16  # To fall back on, as other workers may be claiming the most u
 class Claim:
     taken: list[Taken] = field(default_factory=list)
     """One for each of the first leases."""
+    takers: list[Home] = field(default_factory=list)
+    """The flow that is to execute each."""
     suspect: Run | None = None
     """A run that must have the worker to itself. If any run was taken, it is this one."""
     refused: list[tuple[Run, Exception]] = field(default_factory=list)
@@ -41,12 +47,26 @@ class Source:
     """A checkpointer, and the flows that a worker serves from it."""
 
     checkpointer: Checkpointer
-    flows: Collection[str]
+    flows: Collection[Home]
     max_crashes: int
+    _others: set[tuple[str, str]] = field(default_factory=set)
+    """The name and the module of each namesake whose runs it has met, and must leave alone."""
+
+    async def _candidates(self, tables: Tables, limit: int) -> list[Run]:
+        names = {home.name for home in self.flows}
+        while True:
+            found = await due.candidates(tables, names, clock.current.now(), limit, self._others)
+            met = {(r.flow, r.module or "") for r in found if taker_of(r, self.flows) is None}
+            if not met:
+                return found
+            for name, module in met:
+                origin = f"the module {module}" if module else "an unknown module"
+                _log.info("The worker leaves the runs of the flow %r of %s alone.", name, origin)
+            self._others.update(met)
 
     async def due(self, tables: Tables, limit: int, busy: Collection[str]) -> list[Run]:
         """The most urgent runs, but for those of the threads that this worker is `busy` with."""
-        found = await due.candidates(tables, self.flows, clock.current.now(), limit + len(busy))
+        found = await self._candidates(tables, limit + len(busy))
         now = await tables.now() if found else 0
         free = [run for run in found if run.thread not in busy and not is_executing(run, now)]
         return sorted(free, key=urgency)[:limit]
@@ -56,7 +76,8 @@ class Source:
     ) -> Claim:
         claim = Claim()
         for run in await self.due(tables, len(leases) + _SPARE_RUNS, busy):
-            if await tables.try_lock(run.thread) != run:  # Another writer came between.
+            taker = taker_of(run, self.flows)
+            if taker is None or await tables.try_lock(run.thread) != run:  # Another came between.
                 continue
             crashes = await _count_crashes(tables, run)
             if crashes >= self.max_crashes:
@@ -71,6 +92,7 @@ class Source:
                     break
             try:
                 claim.taken.append(await runs.take(tables, run, leases[len(claim.taken)], {}))
+                claim.takers.append(taker)
             except ThreadConflict as error:
                 run.due = None  # It stays as it is, for the caller who has its arguments.
                 await tables.update_run(run)

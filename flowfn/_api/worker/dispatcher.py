@@ -23,6 +23,7 @@ from flowfn._concurrency import crew
 from flowfn._concurrency.signal import Pending, run_now
 from flowfn._engine.host import Host, commit
 from flowfn._engine.lease import Lease
+from flowfn._engine.namesakes import Home
 from flowfn._engine.runs import Address, Taken
 from flowfn._hosts.blocking import BLOCKING
 from flowfn._hosts.loops import LoopHost
@@ -46,7 +47,7 @@ _UNWIND_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class Plan:
-    operations: Mapping[Source, Mapping[str, Operations]]
+    operations: Mapping[Source, Mapping[Home, Operations]]
     """For each flow, but for no thread yet."""
     concurrency: int
     grace: float
@@ -190,7 +191,8 @@ class Dispatcher:
             return False
         for run, error in claim.refused:
             _log.error("The worker does not take thread %r. %s", run.thread, error)
-        started = [self._start(source, *each) for each in zip(leases, claim.taken, strict=False)]
+        claimed = zip(claim.takers, leases, claim.taken, strict=False)
+        started = [self._start(source, *each) for each in claimed]
         self._making_room_for = None
         if claim.suspect is not None and started:
             [self._alone] = started
@@ -200,12 +202,12 @@ class Dispatcher:
                 assignment.drain()
         return claim.suspect is None
 
-    def _start(self, source: Source, lease: Lease, taken: Taken) -> Assignment:
+    def _start(self, source: Source, flow: Home, lease: Lease, taken: Taken) -> Assignment:
         run = taken.run
         if run.crashes:
             _log.warning("The worker recovers thread %r after crash %d.", run.thread, run.crashes)
         address = Address(run.thread, run.flow)
-        operations = replace(self._plan.operations[source][run.flow], address=address)
+        operations = replace(self._plan.operations[source][flow], address=address)
         assignment = Assignment(operations, lease, taken)
         self._active[assignment] = source
 

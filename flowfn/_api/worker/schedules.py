@@ -14,6 +14,7 @@ from typing import Any
 from flowfn._api.checkpointers import Checkpointer
 from flowfn._api.flow import BaseFlow
 from flowfn._engine import runs
+from flowfn._engine.namesakes import COMMON_NAME
 from flowfn._engine.runs import Address, NewRun
 from flowfn._model import clock
 from flowfn._model.errors import ThreadConflict, UsageError
@@ -136,10 +137,11 @@ class Ticker:
         new = self._new_run()
 
         async def transaction(tables: Tables) -> tuple[int, str] | None:
-            tick = schedule._latest(await due.last_tick(tables, schedule._key, self._began), now)
-            if tick is None or not await due.claim_tick(tables, schedule._key, tick):
+            key = await self._key(tables)
+            tick = schedule._latest(await due.last_tick(tables, key, self._began), now)
+            if tick is None or not await due.claim_tick(tables, key, tick):
                 return None
-            return await self._fire(tables, new, tick)
+            return await self._fire(tables, new, key, tick)
 
         written = self.checkpointer._saver.write(transaction, may_block=True)
         written.block()
@@ -147,11 +149,20 @@ class Ticker:
             _log.log(news[0], "%r %s", schedule, news[1])
         self.next_tick = schedule._after(now)
 
-    async def _fire(self, tables: Tables, new: NewRun, tick: float) -> tuple[int, str]:
+    async def _key(self, tables: Tables) -> str:
+        """What its ticks are stored under. Where a flow's name is not enough, its module counts."""
+        key, home = self.schedule._key, self.schedule.flow._program.home
+        # A lone `main` that already has ticks under its name alone goes on with them.
+        if home.namesakes() or (home.name == COMMON_NAME and not await due.has_ticks(tables, key)):
+            return hashlib.sha256(f"{key} {home.module}".encode()).hexdigest()
+        return key
+
+    async def _fire(self, tables: Tables, new: NewRun, key: str, tick: float) -> tuple[int, str]:
         """Returns what to log, and at which level."""
         schedule, flow = self.schedule, self.schedule.flow.name
         when = datetime.fromtimestamp(tick, schedule.timezone).isoformat()
-        address = Address(schedule.thread_id or f"{flow}-{when}-{schedule._key[:8]}", flow)
+        thread = schedule.thread_id or f"{flow}-{when}-{key[:8]}"
+        address = Address(thread, flow, schedule.flow._program.home)
         try:
             last = runs.check_flow(address, await tables.lock(address.thread))
         except ThreadConflict as error:

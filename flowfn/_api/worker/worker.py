@@ -16,6 +16,7 @@ from flowfn._api.worker.dispatcher import Dispatcher, Plan
 from flowfn._api.worker.schedules import Schedule, Ticker
 from flowfn._concurrency import crew
 from flowfn._engine.host import Host
+from flowfn._engine.namesakes import Home
 from flowfn._engine.runs import Address
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._hosts.loops import LoopHost, running_host
@@ -59,11 +60,11 @@ class Worker:
         self._fallback = None if checkpointer is None else to_checkpointer(checkpointer)
         grouped = self._by_checkpointer([*flows, *(each.flow for each in self._schedules)])
         operations = {
-            Source(storage, list(named), max_crashes): {
-                name: Operations(storage, Address(""), program=f._program, receiver=f._receiver)
-                for name, f in named.items()
+            Source(storage, list(served), max_crashes): {
+                home: Operations(storage, Address(""), program=f._program, receiver=f._receiver)
+                for home, f in served.items()
             }
-            for storage, named in grouped.items()
+            for storage, served in grouped.items()
         }
         self._plan = Plan(operations, concurrency, to_seconds(grace, "grace="), interval)
         self._dispatcher: Dispatcher | None = None
@@ -71,13 +72,15 @@ class Worker:
     def _storage_of(self, flow: AnyFlow) -> Checkpointer:
         return flow.checkpointer or self._fallback or flow._storage()
 
-    def _by_checkpointer(self, flows: list[AnyFlow]) -> dict[Checkpointer, dict[str, AnyFlow]]:
+    def _by_checkpointer(self, flows: list[AnyFlow]) -> dict[Checkpointer, dict[Home, AnyFlow]]:
         if not flows:
             raise UsageError("A Worker needs a flow or a schedule, as in Worker(my_flow).")
-        grouped: dict[Checkpointer, dict[str, AnyFlow]] = {}
+        grouped: dict[Checkpointer, dict[Home, AnyFlow]] = {}
         for flow in flows:
             _check_flow(flow)
-            first = grouped.setdefault(self._storage_of(flow), {}).setdefault(flow.name, flow)
+            served, home = grouped.setdefault(self._storage_of(flow), {}), flow._program.home
+            alike = (other for other in served if other.name == home.name and other.is_same(home))
+            first = served.setdefault(next(alike, home), flow)
             if first._program is not flow._program or first.fn != flow.fn:
                 raise UsageError(
                     f"Two flows of one checkpointer are named {flow.name!r}, so their runs cannot "

@@ -1,0 +1,135 @@
+"""A run's scratch folder: it is made when first asked for, and removed once no run needs it.
+
+The run's row keeps the path for good, since its records may hold it. A fork that copies those
+records shares the folder. Folders change only after the commit that decides it.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from flowfn._concurrency import crew
+from flowfn._concurrency.signal import Signal
+from flowfn._engine import host as hosts
+from flowfn._model.errors import StorageError
+from flowfn._model.records import Run
+from flowfn._model.tracebacks import warn_caller
+from flowfn._savers.saver import Saver, Transaction
+from flowfn._savers.tables import Tables
+
+T = TypeVar("T")
+
+_PREFIX = "flowfn-scratch-"
+_OWN_NAME = re.compile(_PREFIX + "[0-9a-f]{32}")
+
+
+def path_in(parent: str, uid: str) -> str:
+    return os.path.join(os.path.abspath(parent), _PREFIX + uid)
+
+
+def _is_ours(path: str) -> bool:
+    """A path comes from the database, so only one that `path_in` could have given is touched."""
+    return bool(_OWN_NAME.fullmatch(os.path.basename(path))) and not os.path.islink(path)
+
+
+def make(path: str) -> None:
+    try:
+        os.makedirs(path, 0o700, exist_ok=True)
+    except OSError as error:
+        raise StorageError(
+            f"The scratch folder {path} cannot be made: {error.strerror}. Set FLOWFN_SCRATCH to a "
+            "folder that this user may write to."
+        ) from None
+
+
+def remove(paths: Iterable[str]) -> None:
+    import shutil
+
+    for path in filter(_is_ours, paths):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def check_present(run: Run) -> StorageError | None:
+    """The error that stops a run whose finished steps may have left files which are gone."""
+    if run.scratch is None or os.path.isdir(run.scratch):
+        return None
+    return StorageError(
+        f"Thread {run.thread!r} cannot go on: its scratch folder {run.scratch} is missing. It was "
+        "deleted, or is on another machine. The run is unharmed. Continue it on that machine, or "
+        "copy the folder here. To do without its files, make an empty folder at that path and "
+        "redo() the steps that wrote them. For runs that move between machines, set "
+        "FLOWFN_SCRATCH to a folder that all of them share."
+    )
+
+
+@dataclass
+class _Changes:
+    released: dict[str, Run] = field(default_factory=dict)
+    revived: dict[str, Run] = field(default_factory=dict)
+
+
+_changes: ContextVar[_Changes | None] = ContextVar("flowfn_scratch_changes", default=None)
+
+
+def release(run: Run) -> None:
+    """Note, in a transaction, that a run has ended or is deleted."""
+    if run.scratch is not None and (changes := _changes.get()) is not None:
+        changes.released[run.scratch] = run
+
+
+def revive(run: Run) -> None:
+    """Note, in a transaction, that a run's records are to be replayed, though it may have ended."""
+    if run.scratch is not None and run.finished and (changes := _changes.get()) is not None:
+        changes.revived[run.scratch] = run
+
+
+async def _is_needed(tables: Tables, path: str, run: Run) -> bool:
+    first = run.id if path.endswith(run.uid) else 0  # Nobody had it before the run that made it.
+    where = "id >= ? AND scratch = ? AND status NOT IN ('done', 'cancelled') LIMIT 1"
+    return bool(await tables.select_runs(where, [first, path]))
+
+
+async def commit(host: hosts.Host, saver: Saver, transaction: Transaction[T]) -> T:
+    """Commit a transaction that may end or revive runs, and then see to their folders."""
+
+    async def noting(tables: Tables) -> tuple[T, _Changes]:
+        reset = _changes.set(changes := _Changes())
+        try:
+            value = await transaction(tables)
+        finally:
+            _changes.reset(reset)
+        for path, run in list(changes.released.items()):
+            if await _is_needed(tables, path, run):
+                del changes.released[path]
+        return value, changes
+
+    value, changes = await hosts.commit(host, saver, noting)
+    if changes.released:
+        await remove_aside(host, list(changes.released))
+    for path, run in changes.revived.items():
+        if _is_ours(path) and not os.path.isdir(path):
+            make(path)
+            warn_caller(
+                f"The scratch folder of thread {run.thread!r} was removed when its run ended, so "
+                "it is empty now. If later steps read its files, redo() those that wrote them."
+            )
+    return value
+
+
+async def remove_aside(host: hosts.Host, paths: list[str]) -> None:
+    """Remove folders, which may be large, without blocking an event loop."""
+    removed = Signal()
+
+    def work() -> None:
+        try:
+            remove(paths)
+        finally:
+            removed.set()
+
+    crew.submit(work)
+    await host.wait(removed, shield=True)
