@@ -26,8 +26,6 @@ async def candidates(
     """
     ids = f"SELECT id FROM flowfn_runs WHERE flow IN ({_marks(len(flows))}) AND due IS NOT NULL"
     ids += " AND NOT (flow = ? AND coalesce(module, '') = ?)" * len(others)
-    names = [*flows, *(text for other in others for text in other)]
-    ids += " AND NOT (flow = ? AND coalesce(module, '') = ?)" * len(others)
     oldest = "ORDER BY due, id LIMIT ?"
     due = (
         f"{ids} AND status = 'running' "
