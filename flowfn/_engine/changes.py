@@ -33,6 +33,7 @@ Arguments = dict[str, Any]
 Find = Callable[[tuple[Any, ...], dict[str, Any]], Arguments]
 """Picks the arguments that `changes=` names out of a call's, by their parameters."""
 
+_SPARE_SNAPSHOTS = 2
 _OBJECTS_REMEMBERED = 16_384
 
 
@@ -42,6 +43,7 @@ class _Register:
     def __init__(self) -> None:
         self.by_object: dict[int, list[Changes]] = {}
         self.running: dict[Changes, Snapshot] = {}
+        self.spare: dict[object, Snapshot] = {}  # Of the last steps, for the next to build on.
 
 
 class Changes:
@@ -86,6 +88,11 @@ class Changes:
     def release(self) -> None:
         """Let other steps have the objects."""
         self._register.running.pop(self, None)
+        if self._snapshot is not None and self._step.state is not CANCELLED:
+            spare = self._register.spare
+            spare[_key_of(self._snapshot.arguments)] = self._snapshot
+            if len(spare) > _SPARE_SNAPSHOTS:
+                del spare[next(iter(spare))]
         self._snapshot = self._step.changes = None
         for obj in self._objects.values():
             holders = self._register.by_object.get(id(obj), [])
@@ -104,7 +111,10 @@ class Changes:
         stand_ins = {id(obj): Counted(obj) for obj in self._objects.values() if needs_counting(obj)}
         step.args = tuple(stand_ins.get(id(arg), arg) for arg in step.args)
         step.kwargs = {name: stand_ins.get(id(arg), arg) for name, arg in step.kwargs.items()}
-        self._snapshot = Snapshot(self._find(step.args, step.kwargs))
+        arguments = self._find(step.args, step.kwargs)
+        with step.scope.attempt.lock:
+            spare = self._register.spare.pop(_key_of(arguments), None)
+        self._snapshot = spare if spare is not None and spare.catch_up() else Snapshot(arguments)
         retried = step.entry.retried if step.entry is not None and step.tries else None
         with step.scope.attempt.lock:
             self._register.running[self] = self._snapshot
@@ -317,6 +327,10 @@ def objects_in(arguments: Arguments) -> Iterator[tuple[str, Any]]:
 def has_outlived(run: str, obj: object) -> bool:
     """Whether an object holds changes that this process made to it earlier in the run."""
     return _made.holds(run, obj, 0)
+
+
+def _key_of(arguments: Arguments) -> object:
+    return tuple(zip(arguments, map(id, arguments.values()), strict=True))
 
 
 def _is_inside(step: Step, outer: Step) -> bool:

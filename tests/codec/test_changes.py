@@ -146,18 +146,37 @@ def test_random_changes_to_random_graphs_are_replayed(codec, makers):
             mutate(rng, nodes, makers)
         return nodes[:: rng.randrange(1, 4)]
 
-    for seed in range(80):
+    for seed in range(60):
         rng, first, fresh = random.Random(-seed), graph(seed), graph(seed)
-        for _ in range(3):
+        snapshot = Snapshot({"x": first})
+        for most in (2, 2, 2, 40, 40):
             aliases, fresh_aliases = shape([first])[0], shape([fresh])[0]
-            snapshot, nodes = Snapshot({"x": first}), list(aliases)
-            for _ in range(rng.randrange(40)):
+            snapshot = snapshot if snapshot.catch_up() else Snapshot({"x": first})
+            nodes = list(aliases)
+            for _ in range(rng.randint(1, most)):
                 mutate(rng, nodes, makers)
             result = [first, rng.choice(nodes)]
             delta = make_delta(snapshot, result, codec.dump)
             patch = put_back(delta, fresh, codec)
             assert patch.is_exact and not delta.lost, seed
             assert shape([patch.result, *fresh_aliases])[1] == shape([result, *aliases])[1], seed
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda row: row.update(a=0.0),
+        lambda row: row.update(c=row.pop("b")),
+        lambda row: row.update(a=row.pop("a")),
+    ],
+)
+def test_a_snapshot_that_is_used_again_misses_no_change_to_a_row(change):
+    first, fresh = ([{"a": 0, "b": 0} for _ in range(3)] for _ in range(2))
+    snapshot = Snapshot({"x": first})
+    assert snapshot.catch_up() and snapshot.catch_up()
+    change(first[1])
+    put_back(make_delta(snapshot, None, PICKLE.dump), fresh)
+    assert repr(fresh) == repr(first)
 
 
 def test_nothing_is_stored_if_nothing_changed():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import random
 from typing import Any
 from zlib import crc32
@@ -108,10 +107,10 @@ class MemoryFile(Bytes):
     def write(self, node: Any, form: Any, data: bytearray) -> None:
         if form is None:
             node.close()
-        elif isinstance(node, io.StringIO):  # Writing would translate its newlines again.
-            _, newline, _, attributes = node.__getstate__()  # type: ignore[attr-defined,misc,unused-ignore]
+        elif isinstance(node.getvalue(), str):  # Writing would translate its newlines again.
+            _, newline, _, attributes = node.__getstate__()
             text = data.decode("utf-8", "surrogatepass")
-            node.__setstate__((text, newline, form, attributes))  # type: ignore[attr-defined]
+            node.__setstate__((text, newline, form, attributes))
         else:
             node.seek(0)
             node.write(data)

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 from flowfn._codec.changes import paths
 from flowfn._codec.changes.holders import CONTAINERS
 from flowfn._codec.changes.iterators import Counted
-from flowfn._codec.changes.kind import Edit, Holder, Parts, UnrecordableError
+from flowfn._codec.changes.kind import Edit, Holder, Parts, UnrecordableError, is_hashed_by_value
 from flowfn._codec.changes.snapshot import Change, Snapshot
 from flowfn._codec.changes.table import is_value, kinds_of, plain_base
 from flowfn._codec.classes import MISSING, name_of
@@ -157,7 +157,7 @@ class _Encoder:
         try:
             return self._number(value)
         except UnrecordableError:
-            if value in self._snapshot and type(value).__hash__ not in (None, object.__hash__):
+            if value in self._snapshot and is_hashed_by_value(value):
                 return [value]  # An equal one finds it in its set.
             raise
 

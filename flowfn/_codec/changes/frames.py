@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from flowfn._codec import pickling
-from flowfn._codec.changes.kind import Content, Edit, MisfitError
+from flowfn._codec.changes.kind import Content, Edit, MisfitError, is_hashed_by_value
 from flowfn._model.errors import SerializationError
 
 
@@ -56,7 +56,7 @@ class Frame(Content):
             node.name = new.name
 
     def _edited(self, node: Any, edit: Edit) -> Any:
-        import pandas as pd
+        import pandas as pd  # type: ignore[import-untyped]
 
         _, whole, parts = edit.how
         if parts is None:
@@ -99,11 +99,7 @@ def _begins_with(new: Any, old: Any) -> bool:
 def _nested(node: Any) -> bytes | None:
     """The cells that hold a list or the like. A copy of the frame shares those."""
     cells = [
-        [
-            cell
-            for cell in column
-            if type(cell).__hash__ in (None, object.__hash__) and cell is not None
-        ]
+        [cell for cell in column if cell is not None and not is_hashed_by_value(cell)]
         for column in _columns(node)
         if column.dtype == object
     ]

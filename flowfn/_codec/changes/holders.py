@@ -5,7 +5,7 @@ from __future__ import annotations
 import types
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, compress, count, product
+from itertools import compress, count, product
 from operator import is_not
 from typing import Any
 from zlib import crc32
@@ -18,10 +18,12 @@ _ABSENT, _ANY_OBJECT = -1, -2
 
 
 def _joined(each: Iterable[Iterable[Any]]) -> list[Any]:
-    return list(chain.from_iterable(each))
+    joined: list[Any] = []
+    deque(map(joined.extend, each), maxlen=0)
+    return joined
 
 
-def _differences(old: Iterable[Any], new: Iterable[Any]) -> Iterator[int]:
+def differences(old: Iterable[Any], new: Iterable[Any]) -> Iterator[int]:
     return compress(count(), map(is_not, old, new))
 
 
@@ -33,7 +35,8 @@ class Items(Holder):
 
     def read(self, nodes: Sequence[Any]) -> Parts:
         base = self.base
-        return Parts(list(map(base.__len__, nodes)), [], _joined(map(base.__iter__, nodes)))
+        items = nodes if type(nodes[0]) is base else map(base.__iter__, nodes)
+        return Parts(list(map(base.__len__, nodes)), [], _joined(items))
 
     def item(self, node: Any, place: int) -> Any:
         return self.base.__getitem__(node, place)
@@ -89,7 +92,7 @@ def _common_run(old: list[Any], i: int, new: list[Any], j: int) -> int:
     most, length, stride = min(len(old) - i, len(new) - j), 0, 4
     while length < most:
         end = min(length + stride, most)
-        for place in _differences(old[i + length : i + end], new[j + length : j + end]):
+        for place in differences(old[i + length : i + end], new[j + length : j + end]):
             return length + place
         length, stride = end, stride * 4
     return length
@@ -158,8 +161,8 @@ class Keyed(Holder):
 
     def edits(self, before: Parts, after: Parts) -> Iterable[Edit]:
         keys, values = after.keys, after.values
-        same = next(_differences(before.keys, keys), min(len(before.keys), len(keys)))
-        for at in _differences(before.values[:same], values):
+        same = next(differences(before.keys, keys), min(len(before.keys), len(keys)))
+        for at in differences(before.values[:same], values):
             yield Edit(["set", _mark(before.values[at])], (keys[at], values[at]), keys[at])
         old = dict(zip(before.keys[same:], enumerate(before.values[same:]), strict=True))
         last: float = -1
@@ -226,7 +229,7 @@ class Attributes(Keyed):
 
     def read(self, nodes: Sequence[Any]) -> Parts:
         """The nodes are of one class."""
-        cls = type(nodes[0])
+        cls: Any = type(nodes[0])
         if not slots_in(cls) and cls.__getattribute__ is object.__getattribute__:
             return DICT.read(list(map(vars, nodes)))
         return DICT.read([{**_filled_slots(node), **_dict_of(node)} for node in nodes])

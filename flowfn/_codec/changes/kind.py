@@ -73,3 +73,9 @@ class Content(Kind):
     def edit(self, saved: Any, node: Any) -> Edit | None:
         """How it has changed since, if it has. This may raise `UnrecordableError`."""
         raise NotImplementedError
+
+
+def is_hashed_by_value(value: object) -> bool:
+    """Such an object is not meant to change."""
+    method: object = type(value).__hash__
+    return method is not None and method is not object.__hash__

@@ -11,12 +11,12 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import accumulate, compress, count, islice, repeat
+from itertools import accumulate, chain, compress, count, islice, repeat
 from operator import is_
 from typing import Any, NamedTuple
 
 from flowfn._codec.changes import paths
-from flowfn._codec.changes.holders import ATTRIBUTES, Members
+from flowfn._codec.changes.holders import ATTRIBUTES, Members, differences
 from flowfn._codec.changes.kind import Content, Edit, Holder, Kind, Parts, UnrecordableError
 from flowfn._codec.changes.table import is_atom, kinds_of, varies
 from flowfn._codec.classes import MISSING
@@ -35,15 +35,57 @@ class _Group:
 
     def __init__(self, kind: Holder, nodes: list[Any]) -> None:
         self.kind, self.nodes, self.parts = kind, nodes, kind.read(nodes)
+        self._referents: list[Any] | None = None
 
     def changes(self) -> Iterator[Change]:
-        before, after = self.parts, self.kind.read(self.nodes)
-        if _is_same(before, after):
-            return
-        for node, old, new in zip(self.nodes, _split(before), _split(after), strict=True):
-            if not _is_same(old, new):
-                for edit in self.kind.edits(old, new):
-                    yield Change(node, self.kind, edit)
+        for node, old, new in self._differing(self._read_again()):
+            for edit in self.kind.edits(old, new):
+                yield Change(node, self.kind, edit)
+
+    def catch_up(self) -> Parts | None:
+        """Take the present state, and give what is new. None if an object has left its place."""
+        now, added = self._read_again(), Parts([], [], [])
+        if now is self.parts:
+            return added
+        for _, old, new in self._differing(now):
+            replaced = list(differences(old.values, new.values))
+            if (
+                new.sizes < old.sizes
+                or not all(map(is_, old.keys, new.keys))
+                or not all(is_atom(type(old.values[at])) for at in replaced)
+            ):
+                return None
+            added.keys.extend(new.keys[len(old.keys) :])
+            added.values.extend([new.values[at] for at in replaced] + new.values[len(old.values) :])
+        self.parts, self._referents = now, None
+        for name in ("_starts", "_value_places", "_key_places"):
+            vars(self).pop(name, None)
+        return added
+
+    def _read_again(self) -> Parts:
+        """The very same parts, if nothing has changed."""
+        nodes, parts, known = self.nodes, self.parts, self._referents
+        # The collector lists the values of many small dicts much faster than their iterators do.
+        found = gc.get_referents(*nodes) if len(nodes) > 1 and type(nodes[0]) is dict else None
+        if (
+            found is not None
+            and known is not None
+            and len(found) == len(known) >= len(parts.values)
+            and all(map(is_, found, known))
+            and list(map(len, nodes)) == parts.sizes
+            and list(chain.from_iterable(nodes)) == parts.keys
+        ):
+            return parts
+        if not _is_same(parts, now := self.kind.read(nodes)):
+            return now
+        self._referents = found
+        return parts
+
+    def _differing(self, now: Parts) -> Iterator[tuple[Any, Parts, Parts]]:
+        if now is not self.parts:
+            for node, old, new in zip(self.nodes, _split(self.parts), _split(now), strict=True):
+                if not _is_same(old, new):
+                    yield node, old, new
 
     def route_to(self, child: object) -> tuple[Any, paths.Step | None]:
         """The object that held it, and the step from there. No step leads into a set."""
@@ -103,19 +145,38 @@ class Snapshot:
         self._groups: list[_Group] = []
         self._contents: list[tuple[Any, Content, Any]] = []
         self._held_by: dict[int, _Group | None] = {id(arguments): None}
-        self._unread: deque[_Group] = deque()
+        self._unread: deque[tuple[_Group, Parts]] = deque()
         self._add([arguments])
+        self._read_on()
+        self._most_groups = len(self._groups) * 1.25 + _GROUP_SIZE / 4
+
+    def catch_up(self) -> bool:
+        """Become a snapshot of the present, which is quicker than taking a new one.
+
+        That works while the objects only grow. If this gives False, the snapshot is of no use.
+        """
+        if len(self._groups) > self._most_groups:  # Each addition has made a small one.
+            return False
+        for group in self._groups:
+            if (added := group.catch_up()) is None:
+                return False
+            if added.keys or added.values:
+                self._unread.append((group, added))
+        self._contents = [(node, kind, kind.save(node)) for node, kind, _ in self._contents]
+        self._read_on()
+        return True
+
+    def _read_on(self) -> None:
         # Keys come last: an object that is also held as a value has a surer path that way.
-        with_keys: deque[_Group] = deque()
-        while self._unread or with_keys:
+        keys: deque[tuple[_Group, list[Any]]] = deque()
+        while self._unread or keys:
             if self._unread:
-                group = self._unread.popleft()
-                self._enter(group, group.parts.values)
-                if group.parts.keys and group.kind is not ATTRIBUTES:
-                    with_keys.append(group)
+                group, parts = self._unread.popleft()
+                self._enter(group, parts.values)
+                if parts.keys and group.kind is not ATTRIBUTES:
+                    keys.append((group, parts.keys))
             else:
-                group = with_keys.popleft()
-                self._enter(group, group.parts.keys)
+                self._enter(*keys.popleft())
 
     def __contains__(self, node: object) -> bool:
         return id(node) in self._held_by
@@ -166,6 +227,6 @@ class Snapshot:
         for kind in kinds_of(nodes[0]):
             if isinstance(kind, Holder):
                 self._groups.append(group := _Group(kind, nodes))
-                self._unread.append(group)
+                self._unread.append((group, group.parts))
             elif isinstance(kind, Content):
                 self._contents += [(node, kind, kind.save(node)) for node in nodes]

@@ -35,6 +35,8 @@ _ARRAY, _SEALED, _COLUMNS = contents.Array(), contents.Sealed(), contents.Column
 _BUFFER, _MEMORY_FILE, _CHANCE = contents.Buffer(), contents.MemoryFile(), contents.Chance()
 _NUMPY_CHANCE, _FRAME = contents.NumpyChance(), Frame()
 _OF_LIBRARIES: dict[str, tuple[Kind, ...]] = {
+    "flowfn.Future": (),
+    "flowfn.Decorated": (),
     "numpy.memmap": (),  # Its content is in its file.
     "numpy.MaskedArray": (_ARRAY, ATTRIBUTES),
     "numpy.ndarray": (_ARRAY,),
