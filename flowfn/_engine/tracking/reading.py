@@ -118,8 +118,12 @@ class Reading(ContentReader):
         if outer is None or (passed := outer._passed.get(id(obj))) is None:
             return None
         known = Known(passed.known.kind, passed.known.token)
-        known.large = passed.known.large
+        known.large, known.has_outlived = passed.known.large, self._has_outlived(obj)
         return self._tracker.remember(obj, known)
+
+    def _has_outlived(self, obj: object) -> bool:
+        changes = sys.modules.get("flowfn._engine.changes")
+        return changes is not None and changes.has_outlived(self._step.scope.attempt.run_id, obj)
 
     def _leniency(
         self, parameter: str, argument: Any, obj: object, entry: Entry | None
@@ -151,14 +155,14 @@ class Reading(ContentReader):
     ) -> Known:
         kind, attempt = label or self._inner.name(type(obj)), self._step.scope.attempt
         ignored = entry.names if isinstance(entry, Ignoring) else frozenset()
-
-        changes = sys.modules.get("flowfn._engine.changes")
-        has_outlived = changes is not None and changes.has_outlived(attempt.run_id, obj)
+        has_outlived = self._has_outlived(obj)
         leniency = Leniency(if_only=True) if has_outlived else leniency
         differed: list[str] = []
 
         def doubt(parts: list[str], is_only: bool) -> None:
             differed.extend(parts)
+            if has_outlived and not attempt.stores:  # Nothing says which parts its tasks changed.
+                return
             put_back = self._tracker.recorded_changes if has_outlived else ()
             parts = [part for part in parts if f"{kind}.{part}" not in put_back]
             if parts := [part for part in parts if part not in ignored]:
@@ -168,7 +172,7 @@ class Reading(ContentReader):
         may_be_only = entry is NAMESPACE or not isinstance(entry, Data)
         recorded = self._tracker.match(kind, state, leniency, doubt, may_be_only=may_be_only)
         known = Known(kind, token_of(kind, recorded))
-        known.differed = differed
+        known.differed, known.has_outlived = differed, has_outlived
         if isinstance(entry, Data):
             known.first, known.recorded = state, recorded
         return self._tracker.remember(obj, known)
@@ -235,6 +239,8 @@ class Reading(ContentReader):
             kind, _, name = place.rpartition(".")
             passed = next((p for p in self._passed.values() if p.known.kind == kind), None)
             if passed is None or (place in touched and not self._is_declared(passed, place)):
+                continue
+            if passed.known.has_outlived and place in self._tracker.recorded_changes:
                 continue
             is_ignored = isinstance(passed.entry, Ignoring) and name in passed.entry.names
             if not is_ignored and name not in passed.known.differed:

@@ -39,11 +39,12 @@ def token_of(kind: str, state: State) -> bytes:
 class Known:
     """An object that the scope has passed."""
 
-    __slots__ = ("differed", "first", "kind", "large", "look", "recorded", "token")
+    __slots__ = ("differed", "first", "has_outlived", "kind", "large", "look", "recorded", "token")
 
     def __init__(self, kind: str, token: bytes) -> None:
         self.kind, self.token = kind, token
         self.differed: Container[str] = ()  # The parts in which it is not the recorded object.
+        self.has_outlived = False  # It came with changes from an earlier try or attempt.
         # Kept only for data: its state at the first pass, and the state that this counts as.
         self.first: State = {}
         self.recorded: State = {}
