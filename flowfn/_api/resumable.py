@@ -39,6 +39,14 @@ _RECORD_TYPES = ("Namespace", "SimpleNamespace")
 
 async def call(host: Host, do: Operations, arguments: Arguments) -> Any:
     """Continue the unfinished run of this call, or begin one. `do` is for no thread yet."""
+    outcome = await run(host, await address(host, do, arguments), arguments)
+    if outcome.status in ("paused", "sleeping"):
+        raise RunPaused(_how_to_go_on(do.program.spec.label, outcome), outcome)
+    return outcome.value
+
+
+async def address(host: Host, do: Operations, arguments: Arguments) -> Operations:
+    """The operations for this call's thread."""
     home, saver = do.program.home, do.checkpointer._saver
     digest = do.program.resumable_call(do.receiver, arguments).digest
     label = home.name.rpartition("<locals>.")[2][:100]
@@ -50,18 +58,22 @@ async def call(host: Host, do: Operations, arguments: Arguments) -> Any:
         if outline.parts and (alike := await host.read(saver, lambda t: outline.alike(t, home))):
             warn_caller(outline.explain(alike))
     notes = json.dumps({"file": home.file, "shape": outline.shape, "parts": outline.parts})
-    do = replace(do, address=do.address._replace(thread=thread), notes=notes)
+    return replace(do, address=do.address._replace(thread=thread), notes=notes)
+
+
+async def run(host: Host, do: Operations, arguments: Arguments) -> Outcome[Any]:
     try:
-        outcome = await do.run(host, arguments, anew=True)
+        return await do.run(host, arguments, anew=True)
     except Raised as raised:
         if _is_clean_exit(raised.error):
             await do.write(host, lambda tables: _end(tables, do))
         elif isinstance(raised.error, ReplayMismatch):
-            add_note(raised.error, f"To begin this call anew, run `flowfn cancel {thread}`.")
+            add_note(
+                raised.error,
+                "Under resumable=True, on_mismatch= goes on the task or the flow. To begin this "
+                f"call anew, run `flowfn cancel {do.address.thread}`.",
+            )
         raise
-    if outcome.status in ("paused", "sleeping"):
-        raise RunPaused(_how_to_go_on(do.program.spec.label, outcome), outcome)
-    return outcome.value
 
 
 async def _unfinished_thread(tables: Tables, home: Home, stem: str) -> str | None:

@@ -12,6 +12,7 @@ from typing import Any, get_args
 
 import click
 
+from flowfn._api import resumable
 from flowfn._api.erasures import Erasure, Watch
 from flowfn._api.flow import AnyFlow
 from flowfn._api.operations import Operations
@@ -51,7 +52,9 @@ _no_input = click.option("--no-input", is_flag=True, help="Ask nothing, even at 
 @click.command(cls=TakesValues)
 @click.argument("target")
 @click.argument("arguments", nargs=-1)
-@click.option("--thread", "-t", metavar="ID", help="Default: a new thread with a random id.")
+@click.option(
+    "--thread", "-t", metavar="ID", help="Default: a new thread, or that of a resumable call."
+)
 @click.option("--new", is_flag=True, help="Begin another run on a thread that has one.")
 @click.option("--enqueue", is_flag=True, help="Store the run for a worker, and run nothing.")
 @options.labels
@@ -82,6 +85,7 @@ def run(
         flow._program.identify(flow._receiver, given)
     except TypeError as misfit:
         raise Refusal(f"{misfit}.") from None
+    is_resumable = flow._options.get("resumable") and thread is None and not (new or enqueue)
     thread = new_uid()[:12] if thread is None else thread
     do = session.open(flow, thread, labels=labels, on_mismatch=on_mismatch)
     if enqueue:
@@ -89,6 +93,9 @@ def run(
             raise Refusal(f"No worker would find the run. {_IN_MEMORY}")
         session.report(blocking(do.enqueue, given))
         return Exit.DONE
+    if is_resumable:
+        do = session.do = blocking(resumable.address, do, given)
+        return session.see_through(partial(blocking, resumable.run, do, given))
     return session.see_through(partial(blocking, do.start if new else do.run, given))
 
 
@@ -164,8 +171,8 @@ class _Session:
             self._has_begun = True
             self._files.follow(attempt)
 
-        self._do = replace(flow.thread(thread, **settings)._do, on_attempt=note_attempt)
-        return self._do
+        self.do = replace(flow.thread(thread, **settings)._do, on_attempt=note_attempt)
+        return self.do
 
     def see_through(self, attempt: Callable[[], Outcome[Any]]) -> Exit:
         try:
@@ -211,23 +218,23 @@ class _Session:
         while (typed := _prompt(question)) is not None:
             try:
                 given = [Answer(read_value(typed, question.response_schema), question.id, self.by)]
-                blocking(self._do.answer, given)
+                blocking(self.do.answer, given)
             except (Refusal, InvalidAnswer) as refusal:
                 terminal.complain(str(refusal))
                 continue
             except InterruptClosed as closed:  # Someone else was first, or the deadline.
                 terminal.complain(str(closed))
-                is_free = snapshot_of(self._do).status in ("paused", "queued")
-                return partial(blocking, self._do.resume, []) if is_free else self._present
+                is_free = snapshot_of(self.do).status in ("paused", "queued")
+                return partial(blocking, self.do.resume, []) if is_free else self._present
             # With the answer again, it waits for the outcome if a worker has taken the run.
-            return partial(blocking, self._do.resume, given)
+            return partial(blocking, self.do.resume, given)
         return None
 
     def _present(self) -> Outcome[Any]:
-        return self._do.present(snapshot_of(self._do))
+        return self.do.present(snapshot_of(self.do))
 
     def report(self, outcome: Outcome[Any]) -> None:
-        snapshot = snapshot_of(self._do)
+        snapshot = snapshot_of(self.do)
         if snapshot.run.uid != outcome.run_id:  # The thread has other runs in line.
             snapshot = snapshot._replace(run=replace(snapshot.run, args=""), waits=[])
         if self._as_json:
@@ -243,12 +250,12 @@ class _Session:
             self._tell_how_to_continue(snapshot)
 
     def _tell_how_to_continue(self, snapshot: Snapshot | None = None, preface: str = "") -> None:
-        if _is_in_memory(self._do):
+        if _is_in_memory(self.do):
             terminal.tell(_IN_MEMORY)
             return
         asked = sum(wait.kind == "interrupt" for wait in snapshot.waits) if snapshot else 0
         tail = ("", "ANSWER", "ANSWER --to QUESTION")[min(asked, 2)]
-        thread = self._do.address.thread
+        thread = self.do.address.thread
         command = showing.command("resume", self.target.typed, thread, db=self._db, tail=tail)
         terminal.tell(f"{preface}To continue: ", command)
 

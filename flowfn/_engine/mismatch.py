@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
 from collections.abc import Iterable
@@ -76,10 +77,15 @@ def _cause(step: Step, rival: Entry) -> str:
             "A temporary path is another in each attempt, and what finished tasks put there is "
             "gone. Use flowfn.scratch_dir(), which stays until the run is done."
         )
+    parts = step.call.differing_parts(rival.hints) if step.call else []
+    is_file = any(isinstance(value, io.IOBase | os.PathLike) for value in values)
+    if is_file and parts and all(part.endswith(".content") for part in parts):
+        return "The file has been edited since. Put back what it held, or begin a new run."
     return (
         "If this is a loop over work that shrinks or grows between attempts, such as pending rows "
         f"or an inbox folder, use {step.spec.label}.map(items) or give the task "
-        'on_mismatch="run". If the value comes from the clock or from chance, take it from '
+        'on_mismatch="run"; if the flow needs the results of the items that are gone, list the '
+        "items in a task. If the value comes from the clock or from chance, take it from "
         "flowfn.now(), uuid() or random(); if it does not matter, ignore= it."
     )
 

@@ -158,7 +158,8 @@ def _encode(step: Step, ending: Ending) -> tuple[Ending, bytes, str]:
         if ending.error is None:
             return ending, value or codec.dump(ending.value, step.key), preview(ending.value)
         error = ending.error
-    except (FlowWarning, UsageError) as objection:  # The user may turn warnings into errors.
+    # The user may turn warnings into errors, and a file that the task wrote may fail to flush.
+    except (FlowWarning, UsageError, OSError) as objection:
         error = objection
     except SerializationError as problem:
         error = SerializationError(

@@ -63,13 +63,21 @@ def before_new_call(step: Step) -> None:
 
 
 def at_end(scope: Scope) -> None:
-    """Raise a doubt for each reply that the body has not read. It will make no more calls."""
+    """The body will make no more calls. Raise a doubt for each reply or change that it lacks."""
     code = _own_code(scope)
     site = code and (code.co_filename, code.co_firstlineno)
     for holder in scope.claims.unclaimed.values():
         if _is_watched(scope, holder):
             _doubt(scope, holder, "ends", site)
             keep_answers(scope.attempt, holder)
+        if holder.end is not None and holder.end.changes and not holder.excused:
+            scope.attempt.doubt(
+                f"lacks changes of {holder.first.name}",
+                f"{scope.attempt.about} recorded changes that {holder.describe()} made to its "
+                f"arguments, but {scope.step.spec.label} now ends without that call, and so "
+                "without them. If its work shrinks as it is done, list the work in a task.",
+                site,
+            )
 
 
 def skipped(scope: Scope, holder: Entry) -> list[Entry]:

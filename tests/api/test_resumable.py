@@ -256,3 +256,18 @@ def test_a_lone_flow_may_move_but_not_take_a_living_scripts_thread(tmp_path):
         run_script(new)
     old.write_text("from new import job")
     assert run_script(new) == ["done"]
+
+
+def test_flowfn_run_continues_a_resumable_call(tmp_path):
+    (tmp_path / "app.py").write_text(
+        "from flowfn import entrypoint, interrupt, task\n"
+        "work = task(lambda n: print('work', n), name='work', inline=True)\n"
+        "@entrypoint(resumable=True)\n"
+        "def main(n: int): return work(n), interrupt('Go on?')\n"
+    )
+
+    def printed(n):
+        command = [sys.executable, "-m", "flowfn", "run", tmp_path / "app.py", n]
+        return subprocess.run(command, capture_output=True, text=True).stdout
+
+    assert [printed("1"), printed("1"), printed("2")] == ["work 1\n", "", "work 2\n"]

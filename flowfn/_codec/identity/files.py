@@ -72,6 +72,19 @@ def entry(stream: Any) -> Entry | None:
     )
 
 
+def written_file(stream: Any) -> io.FileIO | None:
+    """The named file on disk beneath a stream that is open for writing."""
+    top, *_ = layers = _layers(stream)
+    bottom = layers[-1]
+    is_file = isinstance(bottom, io.FileIO) and not bottom.closed and _is_on_disk(bottom)
+    is_named = is_file and not isinstance(bottom.name, int) and not str(bottom.name).startswith("<")
+    return bottom if is_named and top.writable() else None
+
+
+def is_compressed(stream: Any) -> bool:
+    return any(type(layer).__module__ != "_io" for layer in _layers(stream))
+
+
 def _name(stream: Any) -> dict[str, object] | None:
     name = getattr(stream, "name", None)
     is_temporary = type(stream).__module__ == "tempfile"

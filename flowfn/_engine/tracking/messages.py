@@ -80,6 +80,15 @@ def unsaved(path: str, names: list[str]) -> str:
     )
 
 
+def erased(file: str, size: int, recorded: int) -> str:
+    return (
+        f"{file!r} had {recorded} bytes when the task ended, and has {size} now. Replay skips the "
+        'task, so what it wrote is lost. A flow that opens a file with "w" empties it at each '
+        "resume: have the tasks return their rows and write those in the flow, or empty the file "
+        'in a task and open it with "a". To write it all again, cancel this run and begin anew.'
+    )
+
+
 def attached(row: object) -> str:
     return (
         f"the task returned a {type(row).__name__} that belongs to a session. Replay returns a "

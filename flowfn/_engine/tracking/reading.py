@@ -18,7 +18,7 @@ from flowfn._codec.objects import Receiver
 from flowfn._engine import journal
 from flowfn._engine.host import Ending
 from flowfn._engine.spec import BUILT_IN
-from flowfn._engine.tracking import blame, messages, results
+from flowfn._engine.tracking import blame, messages, outputs, results
 from flowfn._engine.tracking.tracker import Known, Leniency, State, Tracker, token_of
 from flowfn._model.tracebacks import call_site
 
@@ -58,6 +58,7 @@ class Reading(ContentReader):
         self._inner = StrictWalk(tracker.pins)  # Shared, as many objects may lead to one graph.
         self._passed: dict[int, Passed] = {}
         self._rows: list[tuple[str, Any, Row, dict[str, Any]]] = []
+        self._outputs: list[Any] = []
         self._drift: dict[str, str] = {}
         self._doubts: list[tuple[str, str]] = []
         scope = step.scope
@@ -84,6 +85,8 @@ class Reading(ContentReader):
         known = self._tracker.find(obj)
         whole = argument.obj if type(argument) is Receiver else argument
         path = messages.path_to(parameter, obj, label, is_whole=obj is whole)
+        if watch and len(self._outputs) < MOST_WATCHED and len(self._passed) < MOST_WATCHED:
+            self._outputs += outputs.among(obj)
         if isinstance(entry, Handle) and entry.target is None:
             return None
         if isinstance(entry, Row) and known is None and entry.key(obj) is not None:
@@ -217,7 +220,7 @@ class Reading(ContentReader):
     def conclude(self) -> None:
         """All the arguments have been read."""
         step, self._inner = self._step, StrictWalk(self._pins)
-        if self._passed or self._rows or self._doubts:
+        if self._passed or self._rows or self._outputs or self._doubts:
             step.site = step.site or call_site()
         if self._drift:
             step.note("drift", self._drift)
@@ -232,6 +235,8 @@ class Reading(ContentReader):
 
     def compare(self, entry: journal.Entry) -> None:
         """The call has a record. Did the body bring its objects to the same state this time?"""
+        if self._outputs:
+            self._check_outputs(journal.detail_of(entry.end).get("sizes", {}))
         if not self._passed:
             return
         touched, recorded = self._tracker.touched, journal.detail_of(entry.first).get("drift", {})
@@ -246,6 +251,11 @@ class Reading(ContentReader):
             if not is_ignored and name not in passed.known.differed:
                 self._doubt(f"drifts {place}", messages.drifted(passed.path, passed.obj, name))
         self._touch(journal.detail_of(entry.end).get("touched", {}))
+
+    def _check_outputs(self, recorded: dict[str, int]) -> None:
+        for name, size in outputs.sizes(self._outputs).items():
+            if size < recorded.get(name, 0):
+                self._doubt(f"shrunk {name}", messages.erased(name, size, recorded[name]))
 
     def _is_declared(self, passed: Passed, place: str) -> bool:
         return self._tracker.touched[place] and passed.parameter in self._step.spec.changes
@@ -291,6 +301,8 @@ class Reading(ContentReader):
         for path, row, entry, columns in self._rows:
             if id(row) not in places and (names := results.unsaved(step, row, entry, columns)):
                 self._doubt(f"changes {step.spec.name}({path})", messages.unsaved(path, names))
+        if sizes := outputs.sizes(self._outputs):
+            step.note("sizes", sizes)
         if returned:
             step.note("returned", returned)
         if touched:
