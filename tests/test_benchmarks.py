@@ -114,3 +114,10 @@ def test_the_postgres_benchmark_prints_a_table(postgres, capsys):
 
     report(postgres.url(), 4, 1)  # A workload checks its own results.
     assert "| Fan-out of 4, PostgreSQL | " in capsys.readouterr().out
+
+
+def test_the_benchmark_of_objects_prints_a_line_for_each(capsys):
+    from benchmarks.objects import HOLDINGS, report
+
+    report(1, 2, 1)
+    assert capsys.readouterr().out.count("ms a call") == len(HOLDINGS)
