@@ -17,7 +17,9 @@ from flowfn._codec.changes.frames import Frame
 from flowfn._codec.changes.holders import ATTRIBUTES, CELLS, CONTAINERS, slots_in
 from flowfn._codec.changes.iterators import ADVANCE, FILE, Counted
 from flowfn._codec.changes.kind import Kind
+from flowfn._codec.changes.tensors import Gradient, Tensor
 from flowfn._codec.classes import lineage, per_class
+from flowfn._codec.identity import tensors
 from flowfn._codec.identity.table import is_handle
 
 _ATOMS = (
@@ -34,6 +36,7 @@ _HEAP_TYPE = 1 << 9
 _ARRAY, _SEALED, _COLUMNS = contents.Array(), contents.Sealed(), contents.Columns()
 _BUFFER, _MEMORY_FILE, _CHANCE = contents.Buffer(), contents.MemoryFile(), contents.Chance()
 _NUMPY_CHANCE, _FRAME = contents.NumpyChance(), Frame()
+_TENSOR = Tensor(), Gradient()
 _OF_LIBRARIES: dict[str, tuple[Kind, ...]] = {
     "flowfn.Future": (),
     "flowfn.Decorated": (),
@@ -47,13 +50,14 @@ _OF_LIBRARIES: dict[str, tuple[Kind, ...]] = {
     "polars.DataFrame": (_SEALED,),
     "polars.Series": (_SEALED,),
     "PIL.Image": (_SEALED,),
+    "torch.Tensor": _TENSOR,
 }
 
 BY_NAME: dict[str, Kind] = {
     kind.name: kind
     for kind in (
         *(*CONTAINERS.values(), ATTRIBUTES, CELLS, ADVANCE, FILE, _ARRAY, _SEALED, _COLUMNS),
-        *(_BUFFER, _MEMORY_FILE, _CHANCE, _NUMPY_CHANCE, _FRAME),
+        *(_BUFFER, _MEMORY_FILE, _CHANCE, _NUMPY_CHANCE, _FRAME, *_TENSOR),
     )
 }
 
@@ -79,12 +83,14 @@ def kinds_of(node: Any) -> tuple[Kind, ...]:
         return kinds
     if kinds == (_ARRAY,) and node.dtype.hasobject:
         return (CELLS,) if node.dtype == object else (_SEALED,)
+    if kinds == _TENSOR and not tensors.is_dense(node):
+        return (_SEALED,)
     return () if is_handle(node) else kinds
 
 
 def varies(cls: type) -> bool:
     """Whether objects of this one class may have different kinds."""
-    return _kinds_of_class(cls) == (_ARRAY,)
+    return _kinds_of_class(cls) in ((_ARRAY,), _TENSOR)
 
 
 def needs_counting(node: object) -> bool:

@@ -20,6 +20,7 @@ from flowfn._codec.identity import (
     queries,
     rows,
     targets,
+    tensors,
 )
 from flowfn._codec.identity.entries import Data, Entry, Handle, Ignoring
 from flowfn._codec.identity.targets import at, by_attributes, by_path, by_url
@@ -166,6 +167,7 @@ _PACKAGES: dict[str, dict[str, _Listed]] = {
     "PIL": {"Image": images.entry},
     "polars": {"LazyFrame": lazy_frames.entry},
     "scipy": {"_spbase spmatrix": Data(contents.sparse)},
+    "torch": {"Tensor": Data(tensors.view), "Generator": Data(tensors.generator)},
     "sklearn": {
         "BaseEstimator": _ESTIMATOR,
         # These hold timings. The parameters that were tried and the best estimator still count.

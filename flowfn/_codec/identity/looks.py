@@ -17,6 +17,7 @@ from typing import Any
 
 from flowfn._codec.classes import attributes_of, lineage, name_of, per_class
 from flowfn._codec.encoding import SCALARS, joined, sized, text
+from flowfn._codec.identity import tensors
 from flowfn._codec.identity.entries import Entry, Handle, Row
 from flowfn._codec.identity.parts import WHOLE, Parts, held_by, is_private, readable_parts
 from flowfn._codec.identity.pins import Pins
@@ -101,6 +102,8 @@ def differing(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
 @per_class
 def _shape_of(cls: type) -> str:
     bases = set(lineage(cls))
+    if "torch.Tensor" in bases:
+        return "tensor"
     return "array" if "numpy.ndarray" in bases else "table" if bases & _TABLES else ""
 
 
@@ -129,6 +132,8 @@ def _contents(value: Any) -> tuple[int, Iterable[Any]]:
         return 0, chain(*zip(*value.items(), strict=True)) if isinstance(value, dict) else value
     if (shape := _shape_of(type(value))) == "array":
         return value.size if value.dtype.hasobject else value.nbytes >> 10, ()
+    if shape == "tensor" and tensors.is_dense(value):
+        return value.nbytes >> 10, ()
     if shape == "table":
         rows, columns = (*value.shape, 1)[:2]
         return columns * (50 + rows // 10), ()
@@ -163,7 +168,9 @@ class _Surface:
         found = [text(name_of(cls))]
         if isinstance(value, (dict, set, frozenset, *_SEQUENCES)):
             found.append(b"%d;" % len(value))
-        elif shape := _shape_of(cls):
+        elif (shape := _shape_of(cls)) == "tensor":
+            return joined(b"S", [*found, sized(b"b", tensors.sample(value, _SURFACE_VALUES))])
+        elif shape:
             return joined(b"S", [*found, text(str(value.shape)), _sample(value, shape)])
         with suppress(RuntimeError):  # Another thread is changing it.
             for inner in self._inside(value):
@@ -179,6 +186,9 @@ class _Surface:
         entry = entry_for(value)
         if entry is not None or isinstance(value, type | types.ModuleType | types.FunctionType):
             return []
+        if "torch.Module" in lineage(type(value)):  # It keeps its weights in private attributes.
+            weights = list(value.parameters())
+            return [value.training, *weights[-_ENDS:], *weights[:_ENDS]]
         held = held_by(value)
         # Scalars come first, as they take the least room. Private attributes may be caches.
         names = sorted(held, key=lambda name: (type(held[name]) not in SCALARS, str(name)))
