@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
+import types
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from flowfn._codec.calls import Call, Reader
@@ -18,6 +21,7 @@ from flowfn._model.tracebacks import call_site
 if TYPE_CHECKING:
     from flowfn._engine.scope import Scope
     from flowfn._engine.step import Step
+    from flowfn._engine.tracking.module_state import Watch
     from flowfn._engine.tracking.tracker import Tracker
 
 
@@ -28,6 +32,7 @@ class Identity(StrictRules):
         super().__init__(Pins(scope.attempt.journal.pins.get(scope.key), self._doubt_move))
         self._scope = scope
         self._names: dict[tuple[str, str], str] = {}
+        self._global_watches: dict[str, Callable[[], Watch]] = {}  # By the task's name.
 
     @cached_property
     def tracker(self) -> Tracker:
@@ -42,6 +47,8 @@ class Identity(StrictRules):
         name = self._names.get((spec.name, spec.module)) or self._meet(step)
         if name != spec.name:
             step.spec = replace(spec, name=name)
+        if name in self._global_watches:
+            step.globals, step.site = self._global_watches[name](), step.site or call_site()
         return spec.binder.call(step.args, step.kwargs, self, step)
 
     def expect_item(self, item: object, *, is_repeat: bool) -> None:
@@ -58,6 +65,8 @@ class Identity(StrictRules):
         """A task has ended. Raise a doubt over what it did that replay would not repeat."""
         if step.reading is not None:
             step.reading.review(ending)
+        if step.globals is not None:
+            step.globals.review(step)
         if "sqlalchemy.orm" in sys.modules and ending.value is not None:
             from flowfn._engine.tracking.results import doubt_attached_rows
 
@@ -81,7 +90,20 @@ class Identity(StrictRules):
             step.spec = spec if name == spec.name else replace(spec, name=name)
             self.pin_defaults(step, spec.binder.defaults)
         self._names[spec.name, spec.module] = name
+        if spec.module and self._scope.attempt.stores:
+            self._watch_globals(name, spec.fn)
         return name
+
+    def _watch_globals(self, name: str, fn: Any) -> None:
+        if type(fn := inspect.unwrap(getattr(fn, "__func__", fn))) is not types.FunctionType:
+            return
+        named = (fn.__globals__[each] for each in fn.__code__.co_names if each in fn.__globals__)
+        if all(callable(held) or type(held) is types.ModuleType for held in named):
+            return
+        from flowfn._engine.tracking.module_state import Watch, shared
+
+        if names := shared(fn, self._scope.step.spec.fn):
+            self._global_watches[name] = partial(Watch, fn.__globals__, names)
 
     def _unpinned_module(self, spec: Spec) -> str | None:
         """The flow's own module, if the first task of this name is from there. It needs no pin."""

@@ -19,6 +19,7 @@ from flowfn._model.tracebacks import call_site
 if TYPE_CHECKING:
     from flowfn._engine.changes import Changes
     from flowfn._engine.scope import Scope
+    from flowfn._engine.tracking.module_state import Watch
     from flowfn._engine.tracking.reading import Reading
     from flowfn._engine.waits import Ask
 
@@ -54,6 +55,7 @@ class Step(Signal):
         "ending",
         "entry",
         "gated",
+        "globals",
         "inner",
         "kept",
         "key",
@@ -91,6 +93,7 @@ class Step(Signal):
         self.call: Call | None = None
         self.changes: Changes | None = None  # While it has a claim on arguments that it changes.
         self.reading: Reading | None = None  # Of its arguments, unless all are short scalars.
+        self.globals: Watch | None = None  # Those that its task may change.
         self.preview = ""
         self.entry: Entry | None = None
         self.detail: dict[str, Any] | None = None

@@ -12,7 +12,7 @@ _MOST_FUNCTIONS = 200
 
 def names_used(fn: Any, cls: type) -> frozenset[str]:
     """The names in its code, in the methods of `cls` that it names, and in its helpers."""
-    function = _function(fn)
+    function = function_of(fn)
     return frozenset() if function is None else _names_used(function, cls)
 
 
@@ -25,18 +25,18 @@ def _names_used(start: types.FunctionType, cls: type) -> frozenset[str]:
         names |= new
         for name in sorted(new):
             for held in inspect.getattr_static(cls, name, None), function.__globals__.get(name):
-                callee = _function(held)
+                callee = function_of(held)
                 if callee is not None and callee not in found and len(found) < _MOST_FUNCTIONS:
                     found.append(callee)
     return frozenset(names)
 
 
-def _function(thing: Any) -> types.FunctionType | None:
+def function_of(thing: Any) -> types.FunctionType | None:
     for wrapper in ("__wrapped__", "func", "__func__", "fget"):
         if callable(thing) or isinstance(thing, property | classmethod):
             inner = inspect.getattr_static(thing, wrapper, None)
             if inner is not None and not isinstance(thing, type):
-                return _function(getattr(thing, wrapper))
+                return function_of(getattr(thing, wrapper))
     return thing if isinstance(thing, types.FunctionType) else None
 
 

@@ -72,6 +72,14 @@ def changed(parameter: str, path: str, obj: object, names: list[str]) -> str:
     )
 
 
+def changed_global(name: str) -> str:
+    return (
+        f"the task changed the global `{name}`, which its caller reads. Replay skips the task, so "
+        "after a resume that change is lost. Return the value and keep it in the caller, or pass "
+        "an object that holds it and name that parameter in @task(changes=...)."
+    )
+
+
 def unsaved(path: str, names: list[str]) -> str:
     return (
         f"the task set {_parts(path, names)} and did not save it. Replay skips the task, so after "
