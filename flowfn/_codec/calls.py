@@ -172,12 +172,11 @@ class Call:
         stored, own = _unpacked(stored_hints), self._own_hints()
         paths = [path for path in list(own)[len(self.counted) :] if own[path] not in stored]
 
-        def innermost(outer: str) -> list[str]:
-            inner = [path for path in paths if path.startswith((outer + ".", outer + "["))]
-            return [found for path in inner for found in innermost(path)] or [outer]
+        def inside(outer: str) -> list[str]:
+            return [path for path in paths if path.startswith((outer + ".", outer + "["))]
 
         names = self.differing(stored_hints)
-        return list(dict.fromkeys(path for name in names for path in innermost(name)))
+        return [path for name in names for path in inside(name) or [name] if not inside(path)]
 
     def _own_hints(self) -> dict[str, tuple[int, int]]:
         names = [*sorted(self.counted), *(self.reader.parts if self.reader else ())]

@@ -58,7 +58,7 @@ class ContentReader(Reader):
                     return
                 if (found := _hint_for(part, walk)) is not None:
                     self.parts[path + step] = found
-                    if type(part) not in SCALARS:
+                    if type(part) not in SCALARS and all(part is not met for _, met in queue):
                         queue.append((path + step, part))
 
 

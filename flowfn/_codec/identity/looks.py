@@ -83,7 +83,7 @@ def large_parts(obj: object) -> frozenset[str]:
 def look_at(obj: object, large: frozenset[str]) -> Look:
     parts, walk, look = _watched_parts(obj, entry_for(obj)), _Walk(Pins()), {}
     walk.skip(obj, parts)
-    for name, part in parts.items():
+    for name, part in sorted(parts.items()):  # In a cycle the order counts.
         cls = type(part)
         if cls in SCALARS and (cls not in _BUFFERS or len(part) < SMALL):
             look[name] = SCALARS[cls](part), 0

@@ -11,8 +11,10 @@ from typing import Any
 
 from flowfn._codec import arrays, objects
 from flowfn._codec.classes import MISSING, fields_of, lineage, name_of, per_class
+from flowfn._codec.containers import mapping, unordered
 from flowfn._codec.encoding import SCALARS, Steps, digest, each, joined, quick_hash, sized, text
 from flowfn._codec.fingerprint import MAX_DEPTH, Walk
+from flowfn._codec.identity.cycles import OWNER, Cycles, in_lasting_order
 from flowfn._codec.identity.entries import Data, Entry, Ignoring, Row
 from flowfn._codec.identity.frames import lasting_values
 from flowfn._codec.identity.parts import WHOLE, Parts, readable_parts
@@ -34,6 +36,19 @@ _PANDAS = (arrays.pandas_frame, arrays.pandas_series, arrays.pandas_index, array
 _CHANGEABLE = (MUTABLE, OTHER)
 
 
+def _dict(value: dict[Any, Any]) -> bytes | Steps:
+    keys = in_lasting_order(value)
+    return mapping(b"d", value if keys is value else {key: value[key] for key in keys})
+
+
+_BUILTINS = {
+    **BUILTINS,
+    dict: Kind(MUTABLE, _dict),
+    set: Kind(MUTABLE, lambda value: unordered(b"e", in_lasting_order(value))),
+    frozenset: Kind(FROZEN, lambda value: unordered(b"z", in_lasting_order(value))),
+}
+
+
 def entry_for(value: object) -> Entry | None:
     """The table's entry. A namespace counts as data unless the user has said otherwise."""
     return entry_of(value) or (NAMESPACE if _is_namespace(type(value)) else None)
@@ -48,7 +63,7 @@ def _is_namespace(cls: type) -> bool:
 class StrictWalk(Walk):
     """With no `track`, every object counts by its content as it is now."""
 
-    __slots__ = ("_pins", "_track", "found_object")
+    __slots__ = ("_pins", "_track", "cycles", "enclosed", "found_object")
 
     hashes_quickly = True
 
@@ -56,6 +71,9 @@ class StrictWalk(Walk):
         super().__init__(None)
         self._pins, self._track = pins, track
         self.found_object = False  # Whether it has been inside a closure, or any other object.
+        self.cycles = Cycles()
+        self.enclosed: list[object] = []
+        """The data that functions hold, which counts by its content and which a task may change."""
 
     def again(self) -> StrictWalk:
         walk = StrictWalk(self._pins, lambda obj, label: b"")
@@ -90,7 +108,9 @@ class StrictWalk(Walk):
 
     def skip(self, owner: object, parts: Parts) -> None:
         if parts.get(WHOLE) is not owner:
-            self._seen[id(owner)] = owner, b"^;"
+            self._seen[id(owner)] = owner, OWNER
+            self.cycles.owner = owner
+            self.cycles.inside.pop(id(owner), None)
 
     def _enter(self, value: Any, stack: list[tuple[Steps, object, bool]]) -> bytes | None:
         label, track = "", self._track
@@ -104,7 +124,9 @@ class StrictWalk(Walk):
         if nature is MUTABLE and not sealed:
             self.found_mutable = True
         if seen := self._seen.get(id(value)):
-            return seen[1] if isinstance(seen[1], bytes) else b"^%d;" % (len(stack) - seen[1])
+            if isinstance(seen[1], bytes) and id(value) not in self.cycles.inside:
+                return seen[1]
+            return self.cycles.revisit(value, self._seen, stack)
         if track and nature is OTHER and (token := track(value, label)) is not None:
             return self._remember(value, sized(b"o", token), True)
         if len(stack) >= MAX_DEPTH:
@@ -125,7 +147,7 @@ class StrictWalk(Walk):
 
     def _kind_of(self, value: Any) -> Kind:
         """Format 1's kind, wherever that reads enough."""
-        if kind := BUILTINS.get(type(value)):
+        if kind := _BUILTINS.get(type(value)):
             return kind
         entry, kind = entry_for(value), kind_of(value)
         if isinstance(entry, Data) and isinstance(value, str) and entry.view is str.__str__:
@@ -139,6 +161,8 @@ class StrictWalk(Walk):
             return Kind(kind.nature, self._record)
         if encode is objects.function:
             return Kind(SEALED, self._function)
+        if encode is objects.partial:
+            return Kind(SEALED, self._partial)
         if encode is objects.builtin and isinstance(value.__self__, types.ModuleType | None):
             return Kind(FROZEN, self._named)
         if isinstance(value, type):
@@ -189,7 +213,19 @@ class StrictWalk(Walk):
                 bound[variable] = Receiver(cells[variable], label)
             elif self._kind_of(held).nature in _CHANGEABLE:
                 bound[variable] = Receiver(held, label)
+            else:
+                self._enclose(held)
         return each(b"y", [name, bound])
+
+    def _partial(self, value: functools.partial[Any]) -> Steps:
+        for held in (*value.args, *value.keywords.values()) if self._track else ():
+            self._enclose(held)
+        return objects.partial(value)
+
+    def _enclose(self, held: object) -> None:
+        is_container = isinstance(held, tuple) or fields_of(type(held)) is not None
+        if (nature := self._kind_of(held).nature) is MUTABLE or (is_container and nature is FROZEN):
+            self.enclosed.append(held)
 
     # Records and other objects
 
@@ -220,8 +256,8 @@ class StrictWalk(Walk):
         """A field is left out while it holds the default that the scope first saw."""
         defaults, factories = self._defaults(cls)
         found = {}
-        for name, part in parts.items():
-            encoded = yield part
+        for name in sorted(parts):  # In a cycle the order counts.
+            encoded = yield (part := parts[name])
             if encoded == defaults.get(name):
                 continue
             if type(part) is factories.get(name) and encoded == self._joined(part, {}):

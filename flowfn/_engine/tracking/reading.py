@@ -29,6 +29,7 @@ MOST_WATCHED = 200
 """How many of the objects in one call are looked at for changes."""
 
 _MOST_HINTS = 24
+_ENCLOSED = "<enclosed>"
 _CELL = Data(lambda cell: cell.cell_contents)
 
 
@@ -56,6 +57,9 @@ class Reading(ContentReader):
         super().__init__(tracker.pins)
         self._step, self._tracker = step, tracker
         self._inner = StrictWalk(tracker.pins)  # Shared, as many objects may lead to one graph.
+        # Data has a walk of its own, which the task's end can repeat.
+        self._data = StrictWalk(tracker.pins)
+        self._states: dict[int, tuple[object, State]] = {}
         self._passed: dict[int, Passed] = {}
         self._rows: list[tuple[str, Any, Row, dict[str, Any]]] = []
         self._outputs: list[Any] = []
@@ -74,7 +78,12 @@ class Reading(ContentReader):
         walk = StrictWalk(self._pins, partial(self._track, parameter, value, watch))
         encoded = walk.encode(value)
         if watch and walk.found_mutable and type(value) is not Receiver:
-            self.watched.append(Watched(name, value, walk, encoded))
+            # A second walk skips functions, and so may enter a cycle at another place.
+            before = walk.again().encode(value) if walk.cycles.found else encoded
+            self.watched.append(Watched(name, value, walk, before))
+        for held in walk.enclosed[: MOST_WATCHED - len(self._passed)] if watch else ():
+            path = messages.path_to(parameter, held, "", is_whole=False)
+            self._watch(Passed(parameter, path, held, None, Known(_ENCLOSED, b""), {}))
         self.hint_at_parts(name, value, walk, encoded)
         return encoded
 
@@ -107,9 +116,14 @@ class Reading(ContentReader):
             self._watch(Passed(parameter, path, obj, entry, known, state))
         return self._content(known, state) if isinstance(entry, Data) else known.token
 
-    def _state_of(self, obj: object, entry: Entry | None, walk: StrictWalk | None = None) -> State:
-        parts = (walk or self._inner).read(obj, entry)
-        return {name: short_digest(encoded) for name, encoded in parts.items()}
+    def _state_of(self, obj: object, entry: Entry | None) -> State:
+        if id(obj) not in self._states:
+            parts = (self._data if isinstance(entry, Data) else self._inner).read(obj, entry)
+            self._states[id(obj)] = obj, {name: short_digest(part) for name, part in parts.items()}
+        return self._states[id(obj)][1]
+
+    def _forget_states(self) -> None:
+        self._inner, self._data, self._states = StrictWalk(self._pins), StrictWalk(self._pins), {}
 
     def _hint_at(self, parameter: str, state: State) -> None:
         for name in [name for name in state if name != WHOLE][:_MOST_HINTS]:
@@ -219,7 +233,8 @@ class Reading(ContentReader):
 
     def conclude(self) -> None:
         """All the arguments have been read."""
-        step, self._inner = self._step, StrictWalk(self._pins)
+        step = self._step
+        self._forget_states()
         if self._passed or self._rows or self._outputs or self._doubts:
             step.site = step.site or call_site()
         if self._drift:
@@ -298,6 +313,7 @@ class Reading(ContentReader):
             if names and not is_replayed and not results.is_read_through(passed.obj, names):
                 message = messages.changed(passed.parameter, passed.path, passed.obj, names)
                 self._doubt(f"changes {step.spec.name}({passed.parameter})", message)
+        self._forget_states()
         for path, row, entry, columns in self._rows:
             if id(row) not in places and (names := results.unsaved(step, row, entry, columns)):
                 self._doubt(f"changes {step.spec.name}({path})", messages.unsaved(path, names))
@@ -314,7 +330,7 @@ class Reading(ContentReader):
         try:
             if not isinstance(entry, Data):
                 return differing(passed.before, look_at(obj, passed.known.large))
-            return differing(passed.before, self._state_of(obj, entry, StrictWalk(self._pins)))
+            return differing(passed.before, self._state_of(obj, entry))
         except Exception:  # It cannot be read any more, as a file that the task closed.
             return []
 
