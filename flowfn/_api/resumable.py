@@ -87,7 +87,7 @@ async def _unfinished_thread(tables: Tables, home: Home, stem: str) -> str | Non
 def _has_moved(home: Home, run: Run) -> bool:
     """A file in a folder that does not exist here may well be another machine's script."""
     file = json.loads(run.notes or "{}").get("file")
-    return bool(file) and os.path.isdir(os.path.dirname(file)) and not home.is_foreign(run, file)
+    return bool(file) and os.path.isdir(os.path.dirname(file)) and not home.has_rival(run, file)
 
 
 def _how_to_go_on(name: str, outcome: Outcome[Any]) -> str:

@@ -47,8 +47,14 @@ class Home:
     def _knows(self, module: str) -> bool:
         return any(is_same_module(module, other) for other in self.namesakes())
 
-    def is_foreign(self, run: Run, file: str | None = None) -> bool:
-        """Whether the run's own module still has such a flow, so that this one is not it, moved.
+    def is_foreign(self, run: Run) -> bool:
+        """Whether the run is surely another flow's. A copy of a script may be its next version."""
+        if self.began(run) or run.module is None:
+            return False
+        return self._knows(run.module) or (self.name == COMMON_NAME and self.has_rival(run))
+
+    def has_rival(self, run: Run, file: str | None = None) -> bool:
+        """Whether the run's own module is another, and still has such a flow.
 
         `file` is that module's, if the caller knows it.
         """
@@ -76,12 +82,12 @@ class Home:
 
     def doubt_about(self, run: Run) -> str | None:
         """What to tell a user who goes on with a run that may not be this flow's."""
-        if self.name != COMMON_NAME or self.began(run):
+        if self.began(run) or not (self.name == COMMON_NAME or self.has_rival(run)):
             return None
         return (
-            f"Thread {run.thread!r} was begun by {run.module}.{run.flow}(), which is not found, so "
-            f"{self.module}.{self.name}() is taken for it. If that is another script, and not the "
-            "same one moved, give each flow its own @entrypoint(name=...)."
+            f"Thread {run.thread!r} was begun by {run.module}.{run.flow}(), and "
+            f"{self.module}.{self.name}() is taken for it. If that is another flow, and not the "
+            "same one moved, give each its own @entrypoint(name=...)."
         )
 
 

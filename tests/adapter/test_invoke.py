@@ -178,7 +178,7 @@ def test_a_real_graph_asks_again_after_a_bad_answer(saver):
 
     @entrypoint(checkpointer=saver)
     def node(state):
-        task(ran.append)("once").result()
+        task(lambda: ran.append("once"))().result()
         return {"value": [interrupt("Count?", response_schema=int), interrupt("Name?")]}
 
     builder = StateGraph(State).add_node(node).add_edge(START, "node")

@@ -93,7 +93,8 @@ def test_a_context_that_fails_leaves_the_run_resumable(saver, when):
         if "closing" in broken:
             raise ConnectionError
 
-    flow = entrypoint(checkpointer=saver, context=connect)(lambda: task(ran.append)(1).result())
+    note = task(lambda n: ran.append(n))
+    flow = entrypoint(checkpointer=saver, context=connect)(lambda: note(1).result())
     with pytest.raises(ConnectionError):
         flow.thread("t").run()
     broken.clear()

@@ -246,16 +246,26 @@ def test_namesakes_keep_to_their_own_runs(name, saver):
     assert {each.value for each in export.threads()} == {"export"}
 
 
-def test_a_lone_flow_may_move_but_not_take_a_living_scripts_thread(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "is_still_there", "told"),
+    [
+        ("main", True, "ThreadConflict"),
+        ("main", False, "FlowWarning"),
+        ("job", True, "FlowWarning"),
+        ("job", False, None),
+    ],
+)
+def test_a_flow_in_another_script(tmp_path, name, is_still_there, told):
     old, new = tmp_path / "old.py", tmp_path / "new.py"
-    source = "import flowfn\n@flowfn.entrypoint\ndef job(): return __file__\n"
-    old.write_text(source + "job.thread('t').enqueue()")
-    new.write_text(source + "print(job.thread('t').run().status)")
+    source = f"import flowfn\n@flowfn.entrypoint\ndef {name}(): return __file__\n"
+    old.write_text(source + f"{name}.thread('t').enqueue()")
+    new.write_text(source + f"print({name}.thread('t').run().status)")
     run_script(old)
-    with pytest.raises(AssertionError, match="ThreadConflict"):
-        run_script(new)
-    old.write_text("from new import job")
-    assert run_script(new) == ["done"]
+    if not is_still_there:
+        old.write_text(f"from new import {name}")
+    ended = subprocess.run([sys.executable, new], capture_output=True, text=True)
+    assert ended.stdout == ("" if told == "ThreadConflict" else "done\n")
+    assert told in ended.stderr if told else not ended.stderr
 
 
 def test_flowfn_run_continues_a_resumable_call(tmp_path):

@@ -18,9 +18,9 @@ PAYING = """
 
 
 def test_a_skipped_answer(cli):
-    write("old.py", PAYING.replace("LIMIT", "100"))
-    write("app.py", PAYING.replace("LIMIT", "500"))
-    flowfn("run", "old.py", "-t", "t")
+    write("app.py", PAYING.replace("LIMIT", "100"))
+    flowfn("run", "app.py", "-t", "t")
+    write("app.py", PAYING.replace("LIMIT", "5_000"))
     cli("answer", "t", "no", "--by", "cfo")
     code, out, _ = flowfn("check", "app.py")
     assert (code, out.splitlines()[-1]) == (1, "1 unfinished run: 1 would skip an answer.")

@@ -200,3 +200,14 @@ def test_the_changes_of_an_item_that_is_gone_are_a_doubt(flow):
         main.thread("t").run()
     with pytest.warns(FlowWarning, match="list the work in a task"):
         assert main.thread("t").run().value == [2]
+
+
+def test_a_future_counts_as_its_call(resumed):
+    double = task(lambda n: 2 * n, name="double")
+    after = task(lambda future: future.result() + 1, inline=True, name="after")
+
+    def body(is_first):
+        futures = {n: double(n) for n in (1, 2)}
+        return {n: after(futures[n]) for n in sorted(futures, reverse=is_first)}
+
+    assert resumed(body) == ({1: 3, 2: 5}, [])

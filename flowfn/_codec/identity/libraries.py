@@ -117,7 +117,7 @@ _PACKAGES: dict[str, dict[str, _Listed]] = {
     "_thread": {"lock RLock _local": _HANDLE},
     "threading": {"Thread Event Condition Semaphore Barrier _RLock": _HANDLE},
     "queue _queue": {"Queue SimpleQueue": _HANDLE},
-    "concurrent": {"Executor": _HANDLE},
+    "concurrent _asyncio": {"Executor Future": _HANDLE},
     "subprocess": {"Popen": _HANDLE},
     "asyncio": {
         "Lock Event Condition Semaphore Barrier Queue TaskGroup": _HANDLE,
@@ -173,7 +173,11 @@ _PACKAGES: dict[str, dict[str, _Listed]] = {
         # These hold timings. The parameters that were tried and the best estimator still count.
         "BaseSearchCV": Ignoring(frozenset({"cv_results_", "refit_time_"})),
     },
-    "flowfn": {"Checkpointer BaseStore BaseCache": _HANDLE, "File": Data(files.file)},
+    "flowfn": {
+        "Checkpointer BaseStore BaseCache": _HANDLE,
+        "File": Data(files.file),
+        "Future": Data(lambda future: future._step.key, is_cacheable=False),  # It is its call.
+    },
 }
 
 TABLE: dict[str, _Listed] = {
