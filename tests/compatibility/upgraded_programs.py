@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import numpy
 
 import flowfn
-from flowfn import Worker, entrypoint, interrupt, task
+from flowfn import CachePolicy, SqliteCache, Worker, entrypoint, interrupt, task
 from flowfn._api.checkpointers import to_checkpointer
 from flowfn.testing import FakeClock
 
@@ -169,3 +169,25 @@ def command(name, operation, *args):
 
 def threads_that_ran():
     return sorted(name for name, _ in ran.elements())
+
+
+def cached_by(version, path):
+    """For each of several calls with plain arguments, the version that worked out its result."""
+
+    def scaled(factor, offset):
+        return lambda value, label, n=1: (factor, offset) and label
+
+    def look_up(value, label, n=1):
+        return label
+
+    cached = task(cache_policy=CachePolicy(), ignore=["label"])
+    values = [1, "a", "x" * 50_000, None, LONG_AGO, (1, "a"), [[1], [2]], {1, 2}, {"a": [0.5] * 50}]
+
+    @entrypoint(cache=SqliteCache(path))
+    def flow():
+        steps = cached(look_up), cached(scaled(2, 3))
+        return [
+            step(each, version, n).result() for step in steps for each in values for n in (1, 2)
+        ]
+
+    return flow()

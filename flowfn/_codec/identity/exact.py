@@ -5,22 +5,29 @@ from __future__ import annotations
 import enum
 import io
 import types
-from collections import UserList, deque
-from collections.abc import Iterator, KeysView, Mapping
+from collections import UserList, defaultdict, deque
+from collections.abc import Iterator, Mapping, MappingView
 from contextlib import suppress
 from typing import Any
 
 from flowfn._codec import arrays
 from flowfn._codec.classes import name_of
-from flowfn._codec.encoding import SCALARS, Steps, each
+from flowfn._codec.containers import mapping
+from flowfn._codec.encoding import SCALARS, Steps, each, joined, text
 from flowfn._codec.identity.entries import Data, Entry, Handle, Ignoring, Row, UnreadableError
 from flowfn._codec.identity.parts import Parts, held_by, hidden_in_model, parts_of
 from flowfn._codec.identity.pins import Pins
 from flowfn._codec.identity.table import entry_of
-from flowfn._codec.identity.walk import StrictWalk, fields_in
+from flowfn._codec.identity.walk import Encoded, StrictWalk, fields_in
 from flowfn._codec.kinds import BUILTINS, MUTABLE, Kind, kind_of
 from flowfn._codec.modules import module_of
 from flowfn._codec.objects import Receiver
+
+_CONTAINERS = (Mapping, MappingView, list, tuple, deque, UserList)
+
+
+class _Variables(dict[str, Any]):
+    """What a function closes over. Their order means nothing."""
 
 
 class ExactWalk(StrictWalk):
@@ -54,18 +61,32 @@ class ExactWalk(StrictWalk):
             return Kind(MUTABLE, lambda items: each(tag, items))
         if cls in BUILTINS:
             return BUILTINS[cls]
+        if cls is _Variables:
+            return Kind(MUTABLE, lambda variables: mapping(b"d", variables))
         kind = super()._kind_of(value)
         if getattr(kind.encode, "func", None) in (arrays.pandas_frame, arrays.pandas_series):
-            return kind_of(value)  # Its dtypes count.
+            return Kind(MUTABLE, self._frame)
         if kind.encode is kind_of(value).encode and not hasattr(cls, "__flowfn_key__"):
-            is_container = isinstance(value, Mapping | list | tuple | deque | UserList | KeysView)
-            return Kind(kind.nature, self._container) if is_container else kind
+            if isinstance(value, BaseException):
+                return Kind(kind.nature, self._error)
+            if isinstance(value, _CONTAINERS):
+                return Kind(kind.nature, self._container)
         return kind
 
     def _container(self, value: Any) -> Steps:
         items = list(value.items()) if isinstance(value, Mapping) else list(value)
         own = yield from self._as_steps(kind_of(value).encode(value))
-        return (yield from each(b"X", [self.name(type(value)), own, items]))
+        factory = value.default_factory if isinstance(value, defaultdict) else None
+        return (yield from each(b"X", [self.name(type(value)), own, items, factory]))
+
+    def _frame(self, value: Any) -> Steps:
+        own = yield from self._as_steps(kind_of(value).encode(value))  # With its dtypes.
+        return (yield from each(b"P", [own, value.attrs])) if value.attrs else own
+
+    def _error(self, value: BaseException) -> Steps:
+        own = yield from self._as_steps(kind_of(value).encode(value))
+        held = value.args, held_by(value), value.__cause__
+        return (yield from each(b"x", [self.name(type(value)), own, held]))
 
     @staticmethod
     def _as_steps(steps: bytes | Steps) -> Steps:
@@ -76,12 +97,16 @@ class ExactWalk(StrictWalk):
 
     def _function(self, value: types.FunctionType) -> Steps:
         """A journal knows a function by its name, to outlast edits. A cache must look inside it."""
-        enclosed = {}
+        enclosed = _Variables()
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             with suppress(ValueError):  # It is not assigned yet.
                 enclosed[name] = cell.cell_contents
         defaults = value.__defaults__, value.__kwdefaults__
-        return each(b"t", (self.name(value), _instructions(value.__code__), defaults, enclosed))
+        parts = [self.name(value), _instructions(value.__code__), defaults, enclosed]
+        # The cached function's own attributes are its decorators' bookkeeping.
+        if self._home is None and vars(value):
+            parts.append(vars(value))
+        return each(b"t", parts)
 
     def _record(self, value: Any) -> Steps:
         parts = fields_in(value) if isinstance(value, tuple) else self._parts_of(value, None)
@@ -95,6 +120,10 @@ class ExactWalk(StrictWalk):
         if getattr(vars(value).get("_sa_instance_state"), "expired_attributes", None):
             self._refuse(value, "has columns that are not loaded")
         return each(b"w", [key, sorted(columns.items())])
+
+    def _joined(self, value: object, parts: Encoded) -> bytes:
+        pieces = [text(name) + encoded for name, encoded in parts.items()]
+        return joined(b"r", [text(self.name(type(value))), *pieces])
 
     def _defaults(self, cls: type) -> tuple[dict[str, bytes], dict[str, Any]]:
         return {}, {}

@@ -64,7 +64,7 @@ def _own_parts(value: Any) -> Parts:
         return {}
     if fields_of(cls) is not None and not issubclass(cls, tuple):
         return {**held_by(value), **hidden_in_model(value)}
-    if isinstance(value, tuple) or kind_of(value).nature is MUTABLE:
+    if isinstance(value, tuple | frozenset) or kind_of(value).nature is MUTABLE:
         return {WHOLE: value}
     try:
         if cls.__module__ != "itertools":  # It warns when it is pickled.

@@ -223,7 +223,7 @@ class StrictWalk(Walk):
         return objects.partial(value)
 
     def _enclose(self, held: object) -> None:
-        is_container = isinstance(held, tuple) or fields_of(type(held)) is not None
+        is_container = isinstance(held, tuple | frozenset) or fields_of(type(held)) is not None
         if (nature := self._kind_of(held).nature) is MUTABLE or (is_container and nature is FROZEN):
             self.enclosed.append(held)
 
@@ -263,7 +263,7 @@ class StrictWalk(Walk):
             if type(part) is factories.get(name) and encoded == self._joined(part, {}):
                 continue  # A nested record, itself all defaults.
             found[name] = encoded
-        return found
+        return {name: found[name] for name in parts if name in found}
 
     def _defaults(self, cls: type) -> tuple[Encoded, dict[str, Any]]:
         if not (fields := fields_of(cls)):
