@@ -46,6 +46,8 @@ class Row:
     """Whether it belongs to a session, which a replayed copy would not."""
     is_dirty: Callable[[Any], bool] | None = None
     """Whether it holds changes that are not saved, where the library can tell."""
+    count_saves: Callable[[Any], int] = lambda row: 0
+    """Where it cannot: how often the row has been saved since this was first asked."""
 
 
 @dataclass(frozen=True)

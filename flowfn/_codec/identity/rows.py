@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from flowfn._codec.classes import lineage
 from flowfn._codec.identity.entries import Row
@@ -25,7 +27,22 @@ def _django_columns(row: Any) -> dict[str, object]:
     }
 
 
-DJANGO = Row(_django_key, _django_columns, is_attached=lambda row: False)
+# By a row's `_state`, as two rows with one primary key are equal.
+_saves: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+
+
+def _count_django_saves(row: Any) -> int:
+    if not _saves:  # To connect again changes nothing.
+        sys.modules["django.db.models.signals"].post_save.connect(_note_django_save)
+    return _saves.setdefault(row._state, 0)
+
+
+def _note_django_save(instance: Any = None, **_: object) -> None:
+    if (state := getattr(instance, "_state", None)) is not None and state in _saves:
+        _saves[state] += 1
+
+
+DJANGO = Row(_django_key, _django_columns, lambda row: False, count_saves=_count_django_saves)
 
 
 def _sqlalchemy_key(row: Any) -> object:

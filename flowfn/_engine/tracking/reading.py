@@ -61,7 +61,7 @@ class Reading(ContentReader):
         self._data = StrictWalk(tracker.pins)
         self._states: dict[int, tuple[object, State]] = {}
         self._passed: dict[int, Passed] = {}
-        self._rows: list[tuple[str, Any, Row, dict[str, Any]]] = []
+        self._rows: list[tuple[str, Any, Row, dict[str, Any], int]] = []
         self._outputs: list[Any] = []
         self._drift: dict[str, str] = {}
         self._doubts: list[tuple[str, str]] = []
@@ -100,7 +100,8 @@ class Reading(ContentReader):
             return None
         if isinstance(entry, Row) and known is None and entry.key(obj) is not None:
             if watch and len(self._rows) < MOST_WATCHED:
-                self._rows.append((path, obj, entry, dict(entry.columns(obj))))
+                columns = dict(entry.columns(obj))
+                self._rows.append((path, obj, entry, columns, entry.count_saves(obj)))
             return None
         if known is None and not isinstance(entry, Data):
             known = self._inherited(obj)
@@ -314,8 +315,9 @@ class Reading(ContentReader):
                 message = messages.changed(passed.parameter, passed.path, passed.obj, names)
                 self._doubt(f"changes {step.spec.name}({passed.parameter})", message)
         self._forget_states()
-        for path, row, entry, columns in self._rows:
-            if id(row) not in places and (names := results.unsaved(step, row, entry, columns)):
+        for path, row, entry, columns, saves in self._rows:
+            is_kept = id(row) in places or entry.count_saves(row) > saves
+            if not is_kept and (names := results.unsaved(step, row, entry, columns)):
                 self._doubt(f"changes {step.spec.name}({path})", messages.unsaved(path, names))
         if sizes := outputs.sizes(self._outputs):
             step.note("sizes", sizes)
