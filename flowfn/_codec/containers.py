@@ -23,7 +23,10 @@ def sequence(tag: bytes, items: Sequence[Any]) -> bytes | Steps:
 
 
 def mapping(tag: bytes, value: Mapping[Any, Any]) -> bytes | Steps:
-    pairs = list(value.items())
+    return paired(tag, list(value.items()))
+
+
+def paired(tag: bytes, pairs: list[tuple[Any, Any]]) -> bytes | Steps:
     if len(pairs) >= SHORTEST_COLUMN and can_sort(map(_first, pairs)):
         pairs.sort(key=_first)
         return columns(tag, *zip(*pairs, strict=True))

@@ -87,6 +87,19 @@ def test_a_task_that_changes_what_a_function_holds_raises_a_doubt(hold):
         flow.thread("t").run()
 
 
+def test_a_dict_is_read_though_the_hash_of_a_key_has_changed():
+    class Key(Plain):
+        def __hash__(self):
+            return self.number
+
+    def make():
+        counts = {with_attributes(Key, number=number): 0 for number in (1, 2)}
+        next(iter(counts)).number = 3
+        return [counts]
+
+    assert replay(make, make) == ""
+
+
 def test_a_mismatch_names_the_end_of_a_long_chain():
     def make(last):
         for _ in range(23):

@@ -64,11 +64,18 @@ class Cycles:
         return b"^%d;" % (len(stack) - depth)
 
 
-def in_lasting_order(members: Collection[Any]) -> Collection[Any]:
-    """A set's members or a dict's keys, in an order that owes nothing to hashes or addresses."""
-    if len(members) < 2 or _PLAIN_KEYS.issuperset(map(type, members)):
-        return members
-    return sorted(members, key=_sketch)
+def members_in_order(members: Collection[Any]) -> Collection[Any]:
+    """In an order that owes nothing to hashes or addresses."""
+    return members if _are_plain(members) else sorted(members, key=_sketch)
+
+
+def items_in_order(value: dict[Any, Any]) -> list[tuple[Any, Any]]:
+    items = list(value.items())
+    return items if _are_plain(value) else sorted(items, key=lambda item: _sketch(item[0]))
+
+
+def _are_plain(keys: Collection[Any]) -> bool:
+    return len(keys) < 2 or _PLAIN_KEYS.issuperset(map(type, keys))
 
 
 def _sketch(value: Any, depth: int = 2) -> bytes:
@@ -80,7 +87,8 @@ def _sketch(value: Any, depth: int = 2) -> bytes:
             if isinstance(encoded := encode(value), bytes):
                 return encoded
     inner = _inner(value) if depth else ()
-    parts = [_sketch(part, depth - 1) for part in inner] if len(inner) <= _MOST_SKETCHED else []
+    held = tuple(inner) if len(inner) <= _MOST_SKETCHED else ()  # Another thread may change it.
+    parts = [_sketch(part, depth - 1) for part in held]
     return joined(b"", [text(name_of(type(value))), *sorted(parts)])
 
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from flowfn._codec import arrays, objects
 from flowfn._codec.classes import MISSING, fields_of, lineage, name_of, per_class
-from flowfn._codec.containers import mapping, unordered
+from flowfn._codec.containers import paired, unordered
 from flowfn._codec.encoding import SCALARS, Steps, digest, each, joined, quick_hash, sized, text
 from flowfn._codec.fingerprint import MAX_DEPTH, Walk
-from flowfn._codec.identity.cycles import OWNER, Cycles, in_lasting_order
+from flowfn._codec.identity.cycles import OWNER, Cycles, items_in_order, members_in_order
 from flowfn._codec.identity.entries import Data, Entry, Ignoring, Row
 from flowfn._codec.identity.frames import lasting_values
 from flowfn._codec.identity.parts import WHOLE, Parts, readable_parts
@@ -36,16 +36,11 @@ _PANDAS = (arrays.pandas_frame, arrays.pandas_series, arrays.pandas_index, array
 _CHANGEABLE = (MUTABLE, OTHER)
 
 
-def _dict(value: dict[Any, Any]) -> bytes | Steps:
-    keys = in_lasting_order(value)
-    return mapping(b"d", value if keys is value else {key: value[key] for key in keys})
-
-
 _BUILTINS = {
     **BUILTINS,
-    dict: Kind(MUTABLE, _dict),
-    set: Kind(MUTABLE, lambda value: unordered(b"e", in_lasting_order(value))),
-    frozenset: Kind(FROZEN, lambda value: unordered(b"z", in_lasting_order(value))),
+    dict: Kind(MUTABLE, lambda value: paired(b"d", items_in_order(value))),
+    set: Kind(MUTABLE, lambda value: unordered(b"e", members_in_order(value))),
+    frozenset: Kind(FROZEN, lambda value: unordered(b"z", members_in_order(value))),
 }
 
 
