@@ -160,7 +160,7 @@ class StrictWalk(Walk):
             return Kind(SEALED, self._partial)
         if encode is objects.builtin and isinstance(value.__self__, types.ModuleType | None):
             return Kind(FROZEN, self._named)
-        if isinstance(value, type):
+        if issubclass(type(value), type):  # On Python 3.10, `list[int]` passes for a class.
             return Kind(FROZEN, self._named)
         if isinstance(value, enum.Enum) and encode is not objects.keyed:
             return Kind(FROZEN, self._member)
