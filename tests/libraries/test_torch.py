@@ -46,7 +46,7 @@ def test_content_counts_and_the_address_does_not(make):
 
 def network(width):
     torch.manual_seed(0)
-    layers = torch.nn.Linear(width, width), torch.nn.BatchNorm1d(width), torch.nn.Linear(width, 1)
+    layers = torch.nn.Linear(width, width), torch.nn.BatchNorm1d(width), torch.nn.Dropout()
     return torch.nn.Sequential(*layers), torch.randn(8, width)
 
 

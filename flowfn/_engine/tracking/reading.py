@@ -18,7 +18,7 @@ from flowfn._codec.objects import Receiver
 from flowfn._engine import journal
 from flowfn._engine.host import Ending
 from flowfn._engine.spec import BUILT_IN
-from flowfn._engine.tracking import blame, messages, outputs, results
+from flowfn._engine.tracking import blame, draws, messages, outputs, results
 from flowfn._engine.tracking.tracker import Known, Leniency, State, Tracker, token_of
 from flowfn._model.tracebacks import call_site
 
@@ -63,6 +63,7 @@ class Reading(ContentReader):
         self._passed: dict[int, Passed] = {}
         self._rows: list[tuple[str, Any, Row, dict[str, Any], int]] = []
         self._outputs: list[Any] = []
+        self._chance: dict[str, bytes] = {}
         self._drift: dict[str, str] = {}
         self._doubts: list[tuple[str, str]] = []
         scope = step.scope
@@ -238,6 +239,8 @@ class Reading(ContentReader):
         self._forget_states()
         if self._passed or self._rows or self._outputs or self._doubts:
             step.site = step.site or call_site()
+        if self._passed and draws.has_them_to_itself(step):
+            self._chance = draws.states()
         if self._drift:
             step.note("drift", self._drift)
         for place, message in self._doubts:
@@ -267,6 +270,8 @@ class Reading(ContentReader):
             if not is_ignored and name not in passed.known.differed:
                 self._doubt(f"drifts {place}", messages.drifted(passed.path, passed.obj, name))
         self._touch(journal.detail_of(entry.end).get("touched", {}))
+        if moved := journal.detail_of(entry.end).get("draws"):
+            draws.repeat(moved)
 
     def _check_outputs(self, recorded: dict[str, int]) -> None:
         for name, size in outputs.sizes(self._outputs).items():
@@ -321,6 +326,8 @@ class Reading(ContentReader):
                 self._doubt(f"changes {step.spec.name}({path})", messages.unsaved(path, names))
         if sizes := outputs.sizes(self._outputs):
             step.note("sizes", sizes)
+        if self._chance and ending.error is None and (moved := draws.since(self._chance)):
+            step.note("draws", moved)
         if returned:
             step.note("returned", returned)
         if touched:
