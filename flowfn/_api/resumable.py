@@ -51,9 +51,14 @@ async def address(host: Host, do: Operations, arguments: Arguments) -> Operation
     digest = do.program.resumable_call(do.receiver, arguments).digest
     label = home.name.rpartition("<locals>.")[2][:100]
     stem = f"{label}-{hashlib.sha256(home.name.encode() + digest).hexdigest()[:16]}"
-    thread = await host.read(saver, lambda tables: _unfinished_thread(tables, home, stem))
+    found = await host.read(saver, lambda tables: _unfinished_runs(tables, home, stem))
+    own = do.program.run_call(do.receiver, arguments)
+    thread = next((run.thread for run in found if own.may_be_of(run)), None)
     outline = _Outline(do.receiver, arguments)
     if thread is None:
+        if found:  # Other arguments gave the same name, as when one has moved with its default.
+            seen = own.call.digest + (own.defaults or "").encode()
+            stem += "-" + hashlib.sha256(seen).hexdigest()[:8]
         thread = f"{stem}@{home.module}" if home.module else stem
         if outline.parts and (alike := await host.read(saver, lambda t: outline.alike(t, home))):
             warn_caller(outline.explain(alike))
@@ -76,12 +81,11 @@ async def run(host: Host, do: Operations, arguments: Arguments) -> Outcome[Any]:
         raise
 
 
-async def _unfinished_thread(tables: Tables, home: Home, stem: str) -> str | None:
-    """The thread of this call, under whichever module the flow had when it began."""
+async def _unfinished_runs(tables: Tables, home: Home, stem: str) -> list[Run]:
+    """The runs that are named after this call, under whichever module the flow had then."""
     where = f"thread >= ? AND thread < ? AND {_UNFINISHED}"
     found = await tables.select_runs(where, [stem, stem + "A"])  # "A" follows "@".
-    own = [run for run in found if home.began(run)] or [r for r in found if _has_moved(home, r)]
-    return own[0].thread if own else None
+    return [run for run in found if home.began(run)] or [r for r in found if _has_moved(home, r)]
 
 
 def _has_moved(home: Home, run: Run) -> bool:

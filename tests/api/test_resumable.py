@@ -281,3 +281,52 @@ def test_flowfn_run_continues_a_resumable_call(tmp_path):
         return subprocess.run(command, capture_output=True, text=True).stdout
 
     assert [printed("1"), printed("1"), printed("2")] == ["work 1\n", "", "work 2\n"]
+
+
+def test_an_argument_that_moves_with_its_default_is_another_call():
+    ran, errors = [], [ConnectionError(), ConnectionError()]
+    step = task(lambda: ran.append(1), inline=True, name="step")
+
+    def version(default):
+        @entrypoint(resumable=True)
+        def job(size=default):
+            step()
+            if errors:
+                raise errors.pop()
+            return size
+
+        return job
+
+    for size in 5, 6:
+        with pytest.raises(ConnectionError):
+            version(size)(size)
+    assert [version(size)(size) for size in (5, 6)] == [5, 6]
+    assert ran == [1, 1]
+
+
+def test_the_options_of_a_click_group_tell_its_commands_calls_apart():
+    ran, errors = [], [ConnectionError()]
+
+    @click.group()
+    @click.option("--db")
+    def tool(db):
+        pass
+
+    @task(inline=True)
+    def read():
+        ran.append(click.get_current_context().parent.params["db"])
+        return ran[-1]
+
+    @tool.command()
+    @click.pass_context
+    @entrypoint(resumable=True)
+    def sync(context):
+        found = read()
+        if errors:
+            raise errors.pop()
+        return found
+
+    with pytest.raises(ConnectionError):
+        tool(["--db", "a", "sync"], standalone_mode=False)
+    assert [tool(["--db", db, "sync"], standalone_mode=False) for db in "ba"] == ["b", "a"]
+    assert ran == ["a", "b"]

@@ -146,7 +146,7 @@ _PACKAGES: dict[str, dict[str, _Listed]] = {
     "tqdm": {"tqdm": _DISPLAY},
     "rich": {"Console Progress Live Status": _DISPLAY},
     "click": {
-        "Context": by_attributes("command.name"),
+        "Context": targets.COMMAND_LINE,
         "ProgressBar": _DISPLAY,
         "LazyFile _LazyFile": by_path("name"),
     },

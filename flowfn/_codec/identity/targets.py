@@ -205,3 +205,17 @@ def with_settings(handle: Handle, subclasses: list[type]) -> Handle:
         return {"target": inherited(value), **own}
 
     return Handle(target, handle.is_cacheable)
+
+
+def _command_line(context: Any) -> dict[str, object]:
+    """A command's name, and its options with those of its groups, which may choose its database."""
+    found = {"command.name": at(context, "command.name")}
+    while context is not None:
+        for name, value in context.params.items():
+            if isinstance(value, str | int | float | tuple | os.PathLike) and not is_secret(name):
+                found.setdefault(f"params.{name}", value)
+        context = context.parent
+    return found
+
+
+COMMAND_LINE = Handle(_command_line)
