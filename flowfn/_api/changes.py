@@ -81,9 +81,17 @@ class _Claim:
             self.signature = inspect.Signature()
 
     def __call__(self, step: Step) -> Changes:
-        return Changes(self.find, step)
+        return Changes(self.find, self.others, step)
 
     def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        bound = self._bind(args, kwargs)
+        return {name: bound[name] for name in self._names if name in bound}
+
+    def others(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        bound = self._bind(args, kwargs)
+        return {name: value for name, value in bound.items() if name not in self._names}
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         bound = self.signature.bind_partial(*self._args, *args, **{**self._kwargs, **kwargs})
         bound.apply_defaults()
-        return {name: bound.arguments[name] for name in self._names if name in bound.arguments}
+        return bound.arguments

@@ -17,7 +17,7 @@ from flowfn._codec.changes.iterators import Counted
 from flowfn._codec.changes.kind import MisfitError
 from flowfn._codec.changes.patch import Patch
 from flowfn._codec.changes.snapshot import Snapshot, outline
-from flowfn._codec.changes.table import is_value, kinds_of, needs_counting
+from flowfn._codec.changes.table import is_queue, is_value, kinds_of, needs_counting
 from flowfn._codec.classes import MISSING
 from flowfn._codec.codec import Codec
 from flowfn._concurrency import forks
@@ -31,7 +31,7 @@ from flowfn._model.tracebacks import call_site
 
 Arguments = dict[str, Any]
 Find = Callable[[tuple[Any, ...], dict[str, Any]], Arguments]
-"""Picks the arguments that `changes=` names out of a call's, by their parameters."""
+"""Picks a call's arguments by their parameters: those that `changes=` names, or the rest."""
 
 _SPARE_SNAPSHOTS = 2
 _OBJECTS_REMEMBERED = 16_384
@@ -49,9 +49,10 @@ class _Register:
 class Changes:
     """What one step does to the arguments that its task declares."""
 
-    def __init__(self, find: Find, step: Step) -> None:
+    def __init__(self, find: Find, find_others: Find, step: Step) -> None:
         """Claim the arguments. This runs under the lock, and raises if another step has one."""
         self._find, self._step = find, step
+        self._others = find_others(step.args, step.kwargs)
         self._objects = dict(objects_in(find(step.args, step.kwargs)))
         self._snapshot: Snapshot | None = None
         self._has_inner = False
@@ -129,14 +130,14 @@ class Changes:
         """A try has failed, and the next will begin with what it left."""
         # Inner steps put back their own changes when the body runs again.
         if self._snapshot is not None and not self._has_inner:
-            self._data = make_delta(self._snapshot, None, self._dump).data
+            self._data = make_delta(self._snapshot, None, self._dump, self._others).data
 
     def record(self, ending: Ending) -> bytes | None:
         """Make the delta. If that holds the result, this gives what to store in its place."""
         snapshot = self._snapshot
         if snapshot is None:  # It was cancelled just now.
             return None
-        delta = make_delta(snapshot, ending.value, self._dump)
+        delta = make_delta(snapshot, ending.value, self._dump, self._others)
         self._data = delta.data
         self._check_alone(snapshot, delta)
         for place, reason in delta.lost.items():
@@ -262,7 +263,8 @@ class Changes:
         is_made = all(_made.holds(run, obj, record.seq) for obj in self._objects.values())
         is_made = is_made and bool(self._objects)
         try:
-            patch = Patch(self._load(record.changes or b""), self._find(step.args, step.kwargs))
+            arguments = self._find(step.args, step.kwargs)
+            patch = Patch(self._load(record.changes or b""), arguments, self._others)
         except MisfitError:
             if is_made:
                 return MISSING
@@ -320,7 +322,7 @@ def objects_in(arguments: Arguments) -> Iterator[tuple[str, Any]]:
     for name, value in arguments.items():
         if type(value) is tuple:
             yield from objects_in({f"{name}[{at}]": item for at, item in enumerate(value)})
-        elif not is_value(value) and kinds_of(value):
+        elif not is_value(value) and kinds_of(value) and not is_queue(value):
             yield name, value
 
 

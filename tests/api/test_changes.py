@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import queue
 import subprocess
 import sys
 import threading
@@ -13,6 +14,7 @@ import pytest
 from flowfn import (
     CachePolicy,
     FlowWarning,
+    InMemorySaver,
     JsonSerializer,
     ReplayMismatch,
     RetryPolicy,
@@ -478,3 +480,58 @@ def test_a_program_without_the_option_does_not_import_it():
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )
     assert "flowfn._engine.perform" in loaded.stdout and ".changes" not in loaded.stdout
+
+
+@pytest.mark.parametrize("serializer", [None, JsonSerializer()])
+def test_what_is_taken_from_another_argument_stays_the_callers_own(serializer, tmp_path):
+    @task(inline=True, changes="book")
+    def keep(book, row, batch):
+        book["rows"] += [row, {"first": batch[0]}]
+        book["last"] = row
+
+    @task(inline=True, changes="book")
+    def stamp(book, row):
+        row["stamped"] = True
+        book["rows"].append(row)
+        return row
+
+    def body():
+        book, row, batch = {"rows": []}, {"n": 1}, [[2], [3]]
+        keep(book, row, batch)
+        row["done"] = True
+        batch[0].append(4)
+        stamp(book, {"n": 5})
+        return book["rows"], book["last"] is row
+
+    with SqliteSaver(tmp_path / "runs.db", serializer=serializer) as saver:
+        rows, is_own = resumed(body, checkpointer=saver)
+    assert is_own
+    assert rows == [{"n": 1, "done": True}, {"first": [2, 4]}, {"n": 5, "stamped": True}]
+
+
+@pytest.mark.parametrize("kind", [queue.Queue, queue.SimpleQueue, asyncio.Queue])
+def test_a_change_to_a_queue_is_a_doubt(kind):
+    put = task(lambda todo: todo.put_nowait(1), inline=True, changes="todo", name="put")
+    with pytest.warns(FlowWarning, match="changed `todo` .* keep them in a deque"):
+        entrypoint(checkpointer=InMemorySaver())(lambda: put(kind())).thread("t").run()
+
+
+@pytest.mark.parametrize(("method", "place"), [("note", "self.seen"), ("count", "cls.total")])
+def test_a_change_to_a_class_is_a_doubt_unless_it_is_ignored(method, place):
+    class Crawler:
+        seen, total = set(), 0
+
+        @task(inline=True, changes="self")
+        def note(self):
+            self.seen.add(len(self.seen))
+
+        @classmethod
+        @task(inline=True)
+        def count(cls):
+            cls.total += 1
+
+    job = entrypoint(checkpointer=InMemorySaver())(lambda: getattr(Crawler(), method)())
+    with pytest.warns(FlowWarning, match=f"`{place}`, which belongs to the class"):
+        job.thread("first").run()
+    identify(Crawler, ignore=["seen", "total"])
+    assert job.thread("second").run().status == "done"

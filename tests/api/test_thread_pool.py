@@ -288,3 +288,29 @@ def test_a_killed_pool_repeats_only_what_was_in_flight(tmp_path):
     calls = (tmp_path / "log").read_text().split()
     assert len(set(calls)) == 80
     assert len(calls) <= 80 + 2 * 4
+
+
+def test_a_task_is_not_blamed_for_what_the_body_collects_meanwhile():
+    began, collected = threading.Event(), threading.Event()
+
+    class Job:
+        def __init__(self):
+            self.found = []
+
+        @task(inline=True)
+        def fetch(self):
+            began.set()
+            assert collected.wait(10)
+
+    def body():
+        job = Job()
+        with ThreadPoolExecutor() as pool:
+            future = pool.submit(job.fetch)
+            assert began.wait(10)
+            job.found.append(1)
+            collected.set()
+            future.result()
+
+    thread = durable(body)
+    assert thread.run().status == "done"
+    assert not thread.doubts()

@@ -273,3 +273,18 @@ def _print(node: Any) -> Any:
         return node.digest() if hasattr(node, "hexdigest") else crc32(pickling.dumps(node))
     except Exception:
         return None
+
+
+class Backlog(Content):
+    """A queue's items. Other threads may put and get too, so a change is noticed but not kept."""
+
+    name = "backlog"
+
+    def save(self, node: Any) -> Any:
+        puts = getattr(node, "unfinished_tasks", None) or getattr(node, "_unfinished_tasks", None)
+        return node.qsize(), puts
+
+    def edit(self, saved: Any, node: Any) -> Edit | None:
+        if self.save(node) != saved:
+            raise UnrecordableError("a queue's items are not put back; keep them in a deque")
+        return None

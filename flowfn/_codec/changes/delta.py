@@ -6,9 +6,10 @@ itself, for the serializer to store, and a number is a place among the nodes. A 
     ["old", parent, step, class name]   it was there before; the parent of an argument is -1
     ["new", class, maxlen]              it is made empty, and filled by edits
     ["fixed", class, members]           a tuple or a frozenset
+    ["given", path, copy]               it came from another argument; the copy serves if it changed
 
-A new object is a node only if the serializer could not keep its identity: it leads to an old
-object, or it is plain data that is held twice. An edit is `[node, kind, how, values]`.
+A new object is a node only if the serializer could not keep its identity: it leads to an old or a
+given object, or it is plain data that is held twice. An edit is `[node, kind, how, values]`.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ import gc
 import types
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from flowfn._codec.changes import paths
@@ -29,6 +31,10 @@ from flowfn._codec.classes import MISSING, name_of
 from flowfn._model.errors import SerializationError
 
 _NOTHING = Parts([0], [], [])
+_VALUES_SEARCHED = 2_000
+
+
+Others = dict[str, Any] | None
 
 
 class Delta(NamedTuple):
@@ -42,13 +48,15 @@ class Delta(NamedTuple):
     """The places whose changes are left out, each with the reason."""
 
 
-def make_delta(snapshot: Snapshot, result: Any, dump: Callable[[Any], bytes]) -> Delta:
+def make_delta(
+    snapshot: Snapshot, result: Any, dump: Callable[[Any], bytes], others: Others = None
+) -> Delta:
+    """`others` are the call's other arguments, whose objects the task may have put into these."""
     changes = list(snapshot.changes())
     changed = [change.node for change in changes]
-    try:
-        return Delta(*_dump(snapshot, changes, result, dump), changed, {})
-    except (SerializationError, UnrecordableError):
-        pass
+    for searched in (others, None) if others else (None,):
+        with suppress(SerializationError, UnrecordableError):
+            return Delta(*_dump(snapshot, changes, result, dump, searched), changed, {})
     kept, lost = [], {}
     for change in changes:
         if (reason := _objection(snapshot, [change], None, dump)) is None:
@@ -64,9 +72,13 @@ def make_delta(snapshot: Snapshot, result: Any, dump: Callable[[Any], bytes]) ->
 
 
 def _dump(
-    snapshot: Snapshot, changes: list[Change], result: Any, dump: Callable[[Any], bytes]
+    snapshot: Snapshot,
+    changes: list[Change],
+    result: Any,
+    dump: Callable[[Any], bytes],
+    others: Others = None,
 ) -> tuple[bytes | None, bool]:
-    delta = _Encoder(snapshot, changes, result).delta()
+    delta = _Encoder(snapshot, changes, result).delta(others)
     return dump(delta) if any(delta) else None, bool(delta[2])
 
 
@@ -100,11 +112,15 @@ class _Encoder:
         self._new: dict[int, Any] = {}
         self._holders: dict[int, list[int]] = defaultdict(list)  # Of each old or new object.
         self._tangled: set[int] = set()
+        self._given: dict[int, list[paths.Step]] = {}
 
-    def delta(self) -> list[Any]:
+    def delta(self, others: Others) -> list[Any]:
         self._survey(value for _, _, edit in self._changes for value in edit.values)
         has_result = self._survey([self._result])
-        self._find_tangled()
+        self._tangle([identity for identity in self._holders if identity not in self._new])
+        if others and self._new:
+            self._find_given(others)
+        self._tangle([*self._given, *self._held_twice()])
         result = [self._refer(self._result)] if has_result else []
         edits = []
         for node, kind, edit in self._changes:  # It grows, by the edits that fill new nodes.
@@ -137,15 +153,28 @@ class _Encoder:
         is_bound = is_function or isinstance(node, types.MethodType) or hasattr(node, "__next__")
         return [each for each in held if is_bound and each in self._snapshot]
 
-    def _find_tangled(self) -> None:
+    def _find_given(self, others: dict[str, Any]) -> None:
+        """The caller still holds these, and may go on to change them."""
+        found = paths.search(others, _VALUES_SEARCHED + 2 * len(self._new), self._snapshot)
+        self._given = {
+            identity: path
+            for identity, path in found.items()
+            if identity in self._new
+            and identity not in self._tangled
+            and not all(holder in found for holder in self._holders[identity])
+        }
+
+    def _held_twice(self) -> list[int]:
         # Pickle keeps shared objects shared. JSON does not, but stores only these containers.
         is_plain = all(type(node) in (*CONTAINERS, bytearray) for node in self._new.values())
-        stack = [
+        return [
             identity
-            for identity, holders in self._holders.items()
-            if identity not in self._new
-            or (is_plain and len(holders) > 1 and type(self._new[identity]) in CONTAINERS)
+            for identity, node in self._new.items()
+            if is_plain and len(self._holders[identity]) > 1 and type(node) in CONTAINERS
         ]
+
+    def _tangle(self, stack: list[int]) -> None:
+        """These objects need nodes, and so do all that hold them."""
         while stack:
             if (identity := stack.pop()) not in self._tangled:
                 self._tangled.add(identity)
@@ -185,6 +214,9 @@ class _Encoder:
             self._add(node, ["old", self._numbers[id(parent)], step, class_name(node)])
 
     def _add_new(self, node: Any) -> None:
+        if id(node) in self._given:
+            self._add(node, ["given", self._given[id(node)], node])
+            return
         cls: Any = type(node)
         base, kinds = plain_base(cls), kinds_of(node)
         holders = [kind for kind in kinds if isinstance(kind, Holder)]

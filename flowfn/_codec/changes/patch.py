@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections import deque
+from contextlib import suppress
+from functools import reduce
 from typing import Any
 
 from flowfn._codec.changes import paths
-from flowfn._codec.changes.delta import class_name
+from flowfn._codec.changes.delta import Others, class_name
 from flowfn._codec.changes.holders import ATTRIBUTES, CONTAINERS, Keyed
 from flowfn._codec.changes.iterators import ADVANCE
 from flowfn._codec.changes.kind import Edit, Kind, MisfitError
 from flowfn._codec.changes.table import BY_NAME, kinds_of, plain_base
 from flowfn._codec.classes import MISSING
+from flowfn._codec.fingerprint import fingerprint
 from flowfn._codec.preview import preview_error
 
 _CLASSES = {cls.__name__: cls for cls in CONTAINERS}
@@ -20,9 +23,9 @@ _CLASSES = {cls.__name__: cls for cls in CONTAINERS}
 class Patch:
     """A delta that has been found to fit these arguments. If it does not: `MisfitError`."""
 
-    def __init__(self, delta: list[Any], arguments: dict[str, Any]) -> None:
+    def __init__(self, delta: list[Any], arguments: dict[str, Any], others: Others = None) -> None:
         self._forms, edits, result = delta
-        self._arguments = arguments
+        self._arguments, self._others = arguments, others or {}
         self._nodes: dict[int, Any] = {-1: arguments}
         self._writes: list[tuple[int, Kind, Edit]] = []
         self.is_exact = True
@@ -51,6 +54,8 @@ class Patch:
                 self._nodes[number] = self._find(number, *form[1:])
             elif form[0] == "new":
                 self._nodes[number] = _empty(*form[1:])
+            elif form[0] == "given":
+                self._nodes[number] = self._given(*form[1:])
         fills = [edit for edit in edits if self._forms[edit[0]][0] != "old"]
         # A new object needs its attributes before it can be hashed.
         fills.sort(key=lambda edit: (edit[1] != ATTRIBUTES.name, edit[1] not in ("list", "deque")))
@@ -67,6 +72,14 @@ class Patch:
         if class_name(node) != name:
             raise MisfitError(f"is a {class_name(node)}, where it was a {name}")
         return node
+
+    def _given(self, path: list[paths.Step], copy: Any) -> Any:
+        """The caller's own object, if that is as the task left it."""
+        with suppress(MisfitError):
+            own = reduce(paths.follow, path, self._others)
+            if fingerprint(own) == fingerprint(copy):
+                return own
+        return copy
 
     def _check(self, number: int, kind: Kind, edit: Edit) -> None:
         self._at, node = number, self._nodes[number]

@@ -6,12 +6,13 @@ key, "value" for the value at a place, and "name" for the key at a place.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Container, Sequence
 from typing import Any
 
-from flowfn._codec.changes.holders import ATTRIBUTES, Items, Keyed
+from flowfn._codec.changes.holders import ATTRIBUTES, DICT, Items, Keyed
 from flowfn._codec.changes.kind import Holder, MisfitError
-from flowfn._codec.changes.table import BY_NAME, kinds_of
+from flowfn._codec.changes.table import BY_NAME, is_value, kinds_of
 from flowfn._codec.classes import MISSING, name_of
 from flowfn._codec.identity.entries import Ignoring
 from flowfn._codec.identity.table import entry_of
@@ -46,6 +47,22 @@ def follow(node: Any, step: Step) -> Any:
         found = MISSING
     if found is MISSING:
         raise MisfitError(f"lacks {preview(key)}" if way == "key" else f"has no item {key}")
+    return found
+
+
+def search(arguments: dict[str, Any], most: int, known: Container[Any]) -> dict[int, list[Step]]:
+    """The paths to the objects among the `most` nearest values, by id. It skips the known ones."""
+    found: dict[int, list[Step]] = {}
+    unread: deque[tuple[Any, Holder, list[Step]]] = deque([(arguments, DICT, [])])
+    while unread and most > 0:
+        node, kind, path = unread.popleft()
+        _, keys, values = kind.read([node])
+        for place, value in enumerate(values[:most]):
+            if not (is_value(value) or id(value) in found or value in known):
+                step = step_to(kind, keys[place] if keys else MISSING, place)
+                found[id(value)] = onward = [*path, step]
+                unread += [(value, k, onward) for k in kinds_of(value) if isinstance(k, Holder)]
+        most -= len(values)
     return found
 
 

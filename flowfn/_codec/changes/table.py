@@ -36,10 +36,11 @@ _HEAP_TYPE = 1 << 9
 _ARRAY, _SEALED, _COLUMNS = contents.Array(), contents.Sealed(), contents.Columns()
 _BUFFER, _MEMORY_FILE, _CHANCE = contents.Buffer(), contents.MemoryFile(), contents.Chance()
 _NUMPY_CHANCE, _FRAME = contents.NumpyChance(), Frame()
-_TENSOR = Tensor(), Gradient()
+_TENSOR, _QUEUE = (Tensor(), Gradient()), (contents.Backlog(),)
 _OF_LIBRARIES: dict[str, tuple[Kind, ...]] = {
     "flowfn.Future": (),
     "flowfn.Decorated": (),
+    **dict.fromkeys(("queue.Queue", "_queue.SimpleQueue", "asyncio.Queue"), _QUEUE),
     "numpy.memmap": (),  # Its content is in its file.
     "numpy.MaskedArray": (_ARRAY, ATTRIBUTES),
     "numpy.ndarray": (_ARRAY,),
@@ -79,7 +80,7 @@ def is_value(value: Any) -> bool:
 def kinds_of(node: Any) -> tuple[Kind, ...]:
     """An object with none is not entered."""
     kinds = _kinds_of_class(type(node))
-    if type(node) in CONTAINERS or kinds in ((FILE,), (_MEMORY_FILE,)):
+    if type(node) in CONTAINERS or kinds in ((FILE,), (_MEMORY_FILE,), _QUEUE):
         return kinds
     if kinds == (_ARRAY,) and node.dtype.hasobject:
         return (CELLS,) if node.dtype == object else (_SEALED,)
@@ -91,6 +92,11 @@ def kinds_of(node: Any) -> tuple[Kind, ...]:
 def varies(cls: type) -> bool:
     """Whether objects of this one class may have different kinds."""
     return _kinds_of_class(cls) in ((_ARRAY,), _TENSOR)
+
+
+def is_queue(node: object) -> bool:
+    """A queue is made to be shared, so no step has it alone."""
+    return kinds_of(node) == _QUEUE
 
 
 def needs_counting(node: object) -> bool:

@@ -31,6 +31,12 @@ def entry_of(value: object) -> Entry | None:
     return found(value) if callable(found) else found
 
 
+def ignored_in(cls: type) -> frozenset[str]:
+    """The attributes that the user has said do not matter."""
+    found = (_found.get(id(cls)) or _remember(cls))[0]
+    return found.names if isinstance(found, Ignoring) else frozenset()
+
+
 def is_handle(value: object) -> bool:
     return isinstance(entry_of(value), Handle)
 

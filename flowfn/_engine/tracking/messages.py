@@ -80,6 +80,15 @@ def changed_global(name: str) -> str:
     )
 
 
+def changed_class(parameter: str, name: str) -> str:
+    return (
+        f"the task changed `{parameter}.{name}`, which belongs to the class. Replay skips the "
+        "task, so after a resume that change is lost, even with changes=. Set the attribute in "
+        "__init__, and name the object in @task(changes=...). If nothing depends on it, say so "
+        f"with flowfn.identify(cls, ignore=[{name!r}])."
+    )
+
+
 def unsaved(path: str, names: list[str]) -> str:
     return (
         f"the task set {_parts(path, names)} and did not save it. Replay skips the task, so after "

@@ -18,7 +18,7 @@ from flowfn._codec.objects import Receiver
 from flowfn._engine import journal
 from flowfn._engine.host import Ending
 from flowfn._engine.spec import BUILT_IN
-from flowfn._engine.tracking import blame, draws, messages, outputs, results
+from flowfn._engine.tracking import blame, class_state, draws, messages, outputs, results
 from flowfn._engine.tracking.tracker import Known, Leniency, State, Tracker, token_of
 from flowfn._model.tracebacks import call_site
 
@@ -64,6 +64,7 @@ class Reading(ContentReader):
         self._rows: list[tuple[str, Any, Row, dict[str, Any], int]] = []
         self._outputs: list[Any] = []
         self._chance: dict[str, bytes] = {}
+        self._classes: list[tuple[str, object, dict[str, Any]]] = []
         self._drift: dict[str, str] = {}
         self._doubts: list[tuple[str, str]] = []
         scope = step.scope
@@ -74,6 +75,10 @@ class Reading(ContentReader):
     def encode(self, name: str, value: Any, *, watch: bool) -> bytes:
         step, parameter = self._step, name.lstrip("*")
         watch = watch and step.scope.attempt.stores
+        if watch and (parameter in ("self", "cls") or parameter in step.spec.changes):
+            owner = value.obj if type(value) is Receiver else value
+            if shared := class_state.look_at(owner):
+                self._classes.append((parameter, owner, shared))
         if parameter in step.spec.changes and type(value) is not Receiver:
             value = Receiver(value)
         walk = StrictWalk(self._pins, partial(self._track, parameter, value, watch))
@@ -237,7 +242,7 @@ class Reading(ContentReader):
         """All the arguments have been read."""
         step = self._step
         self._forget_states()
-        if self._passed or self._rows or self._outputs or self._doubts:
+        if self._passed or self._classes or self._rows or self._outputs or self._doubts:
             step.site = step.site or call_site()
         if self._passed and draws.has_them_to_itself(step):
             self._chance = draws.states()
@@ -314,12 +319,15 @@ class Reading(ContentReader):
                     put_back = sorted({*names, *passed.known.large})
                     returned.append([number, places[id(passed.obj)], put_back])
             if not is_replayed:
-                names = self._blamed(passed, names)
+                names = self._blamed(passed.obj, names)
             touched.update((f"{passed.known.kind}.{name}", is_replayed) for name in names)
             if names and not is_replayed and not results.is_read_through(passed.obj, names):
                 message = messages.changed(passed.parameter, passed.path, passed.obj, names)
                 self._doubt(f"changes {step.spec.name}({passed.parameter})", message)
         self._forget_states()
+        for parameter, owner, shared in self._classes:
+            for name in self._blamed(owner, differing(shared, class_state.look_at(owner))):
+                self._doubt(f"changes class {name}", messages.changed_class(parameter, name))
         for path, row, entry, columns, saves in self._rows:
             is_kept = id(row) in places or entry.count_saves(row) > saves
             if not is_kept and (names := results.unsaved(step, row, entry, columns)):
@@ -343,11 +351,14 @@ class Reading(ContentReader):
         except Exception:  # It cannot be read any more, as a file that the task closed.
             return []
 
-    def _blamed(self, passed: Passed, names: list[str]) -> list[str]:
+    def _blamed(self, obj: object, names: list[str]) -> list[str]:
         """While a task runs, its caller may go on and change the object itself."""
-        step = self._step
-        if not names or (self._was_alone and step.scope.calls <= self._calls_before + 1):
+        step, caller = self._step, self._step.scope.step
+        is_alone = self._was_alone and step.scope.calls <= self._calls_before + 1
+        while caller.spec.is_branch:  # It is a part of the body that began it, which goes on too.
+            caller, is_alone = caller.scope.step, False
+        if not names or is_alone:
             return names
-        in_task = blame.names_used(step.spec.fn, type(passed.obj))
-        in_caller = blame.names_used(step.scope.step.spec.fn, type(passed.obj))
+        cls = obj if isinstance(obj, type) else type(obj)
+        in_task, in_caller = (blame.names_used(each.spec.fn, cls) for each in (step, caller))
         return [name for name in names if name in in_task or name not in in_caller]
