@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -61,6 +61,21 @@ def shares_changed(spec: Spec, receiver: tuple[Any, ...], shared: dict[str, Any]
     return next((name for name, _ in objects_in(spec.claim.find((*receiver, None), shared))), None)
 
 
+def _with_bindings(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """An argument and, if it is a callback, what it is bound to, as a call changes that."""
+    if isinstance(value, partial):
+        yield from _with_bindings(f"{name}.func", value.func)
+        yield f"{name}.args", value.args
+        yield f"{name}.keywords", value.keywords
+        return
+    yield name, value
+    if inspect.isfunction(value):
+        for variable, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            yield f"{name}.{variable}", cell
+    elif inspect.isroutine(value) and hasattr(value, "__self__"):
+        yield f"{name}.__self__", value.__self__
+
+
 class _Claim:
     """Finds the named arguments of a call, those that a partial or a method binds included."""
 
@@ -85,7 +100,8 @@ class _Claim:
 
     def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         bound = self._bind(args, kwargs)
-        return {name: bound[name] for name in self._names if name in bound}
+        named = (name for name in self._names if name in bound)
+        return dict(part for name in named for part in _with_bindings(name, bound[name]))
 
     def others(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         bound = self._bind(args, kwargs)

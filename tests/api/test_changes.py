@@ -535,3 +535,23 @@ def test_a_change_to_a_class_is_a_doubt_unless_it_is_ignored(method, place):
         job.thread("first").run()
     identify(Crawler, ignore=["seen", "total"])
     assert job.thread("second").run().status == "done"
+
+
+@pytest.mark.parametrize("form", ["closure", "method", "built-in", "partial"])
+def test_what_a_named_callback_changes_is_put_back(form):
+    report = task(lambda tell, n: tell(n), inline=True, changes="tell", name="report")
+
+    def body():
+        ledger, numbers, count = Ledger(), [], 0
+
+        def note(n):
+            nonlocal count
+            count += 1
+            numbers.append(n)
+
+        forms = {"closure": note, "method": ledger.enter, "built-in": numbers.append}
+        for n in 1, 2:
+            report(forms.get(form, functools.partial(Ledger.enter, ledger)), n)
+        return numbers + ledger.numbers, count
+
+    assert resumed(body, checkpointer=InMemorySaver()) == ([1, 2], 2 if form == "closure" else 0)

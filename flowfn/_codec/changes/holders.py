@@ -256,6 +256,28 @@ class Attributes(Keyed):
         return super().check(node, edit)
 
 
+class Variable(Keyed):
+    """The cell in which a closure keeps a variable."""
+
+    name = "variable"
+
+    def read(self, nodes: Sequence[Any]) -> Parts:
+        held = [self.get(node, "value") for node in nodes]
+        return DICT.read([{} if value is MISSING else {"value": value} for value in held])
+
+    def get(self, node: Any, key: Any) -> Any:
+        try:
+            return node.cell_contents
+        except ValueError:  # It has no value yet.
+            return MISSING
+
+    def put(self, node: Any, key: Any, value: Any) -> None:
+        node.cell_contents = value
+
+    def drop(self, node: Any, key: Any) -> None:
+        del node.cell_contents
+
+
 @per_class
 def slots_in(cls: type) -> dict[str, Any]:
     """Unlike `slots_of`, this has those with special names, where pydantic keeps its own state."""
@@ -283,6 +305,7 @@ def _filled_slots(node: object) -> dict[str, Any]:
 
 
 LIST, DICT, ATTRIBUTES, CELLS = Items(list), Entries(dict), Attributes(), Cells()
+VARIABLE = Variable()
 CONTAINERS: dict[type, Holder] = {
     list: LIST,
     deque: Items(deque),

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Container, Sequence
 from typing import Any
 
-from flowfn._codec.changes.holders import ATTRIBUTES, DICT, Items, Keyed
+from flowfn._codec.changes.holders import ATTRIBUTES, DICT, VARIABLE, Items, Keyed
 from flowfn._codec.changes.kind import Holder, MisfitError
 from flowfn._codec.changes.table import BY_NAME, is_value, kinds_of
 from flowfn._codec.classes import MISSING, name_of
@@ -70,6 +70,8 @@ def show(path: Sequence[Step]) -> str:
     """As it would be written: `self.rows[3]`."""
     text = str(path[0][2])
     for name, way, key in path[1:]:
+        if name == VARIABLE.name:
+            continue
         if name == ATTRIBUTES.name:
             text += f".{key}"
         elif way == "key" or isinstance(BY_NAME[name], Items):

@@ -14,7 +14,7 @@ from typing import Any
 
 from flowfn._codec.changes import contents
 from flowfn._codec.changes.frames import Frame
-from flowfn._codec.changes.holders import ATTRIBUTES, CELLS, CONTAINERS, slots_in
+from flowfn._codec.changes.holders import ATTRIBUTES, CELLS, CONTAINERS, VARIABLE, slots_in
 from flowfn._codec.changes.iterators import ADVANCE, FILE, Counted
 from flowfn._codec.changes.kind import Kind
 from flowfn._codec.changes.tensors import Gradient, Tensor
@@ -58,7 +58,7 @@ BY_NAME: dict[str, Kind] = {
     kind.name: kind
     for kind in (
         *(*CONTAINERS.values(), ATTRIBUTES, CELLS, ADVANCE, FILE, _ARRAY, _SEALED, _COLUMNS),
-        *(_BUFFER, _MEMORY_FILE, _CHANCE, _NUMPY_CHANCE, _FRAME, *_TENSOR),
+        *(_BUFFER, _MEMORY_FILE, _CHANCE, _NUMPY_CHANCE, _FRAME, *_TENSOR, VARIABLE),
     )
 }
 
@@ -110,6 +110,8 @@ def _kinds_of_class(cls: type) -> tuple[Kind, ...]:
             return _OF_LIBRARIES[name]
     if issubclass(cls, _CODE):
         return ()
+    if cls is types.CellType:
+        return (VARIABLE,)
     if hasattr(cls, "_sa_class_manager"):
         return (_COLUMNS,)
     if issubclass(cls, io.StringIO | io.BytesIO):
