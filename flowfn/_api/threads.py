@@ -23,10 +23,13 @@ from flowfn._api import steps
 from flowfn._api.decorated import Decorated, names_of
 from flowfn._api.inside import built_in
 from flowfn._api.task import Task
+from flowfn._codec.classes import name_of
 from flowfn._codec.fingerprint import fingerprint
 from flowfn._engine.host import Ending, Host, Pause
+from flowfn._engine.identity import Identity
 from flowfn._engine.scope import Scope, current_scope, feeding
 from flowfn._engine.step import Step
+from flowfn._engine.tracking.tracker import Leniency
 from flowfn._hosts.future import Future
 from flowfn._hosts.loops import keep_pause_quiet, running_asyncio
 from flowfn._model.tracebacks import call_site
@@ -126,9 +129,25 @@ class _Submissions:
                 digest = self._as_the_task_says(fn, args, kwargs)
             else:
                 digest = fingerprint(self._stand_in((args, tuple(sorted(kwargs.items())))))
-            call = names_of(fn)[0], digest.hex()
+            call = names_of(fn)[0], digest.hex() + (self._owner(fn) if digest else "")
             self._repeats[call] += 1
             return *call, self._repeats[call]
+
+    def _owner(self, fn: Any) -> str:
+        """A method's `self`. The only one of its type stays the recorded one, as in a call."""
+        if isinstance(fn, Task):
+            bound = fn._receiver if fn._definition.spec.binder.counts_self else ()
+        else:
+            bound = (fn.__self__,) if inspect.ismethod(fn) else ()
+        identity = self.scope.identity
+        if not bound or not isinstance(identity, Identity):
+            return ""
+        kind = f"submitted {name_of(type(bound[0]))}"
+        state = {"self": fingerprint(self._stand_in(bound[0])).hex()}
+        # The tasks that it calls raise the doubt, as they can name the attribute.
+        return identity.tracker.match(
+            kind, state, Leniency(if_only=True), lambda *_: None, may_be_only=True
+        )["self"]
 
     def _as_the_task_says(self, task: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
         """Its `key=` and `ignore=` hold here too."""

@@ -247,6 +247,7 @@ class Binder:
         self._receiver = _receiver_of(fn)
         self._has_self = self._receiver is not MISSING or parameters.positional[:1] == ["self"]
         self._ignored = self._check_ignored([ignore] if isinstance(ignore, str) else list(ignore))
+        self.counts_self = not self.has_key and "self" not in self._ignored
         self.defaults = parameters.defaults
         self.names = [*parameters.names, "*" + parameters.rest]
         # The commonest call has one argument, which needs no binding: this is its name.

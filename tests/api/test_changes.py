@@ -13,6 +13,7 @@ import pytest
 
 from flowfn import (
     CachePolicy,
+    File,
     FlowWarning,
     InMemorySaver,
     JsonSerializer,
@@ -555,3 +556,10 @@ def test_what_a_named_callback_changes_is_put_back(form):
         return numbers + ledger.numbers, count
 
     assert resumed(body, checkpointer=InMemorySaver()) == ([1, 2], 2 if form == "closure" else 0)
+
+
+def test_a_task_that_writes_its_file_is_told_to_take_a_path(tmp_path):
+    (path := tmp_path / "notes").write_text("old")
+    write = task(lambda file: file.path.write_text("newer"), inline=True, name="write")
+    with pytest.warns(FlowWarning, match="Pass a plain path"):
+        entrypoint(checkpointer=InMemorySaver())(lambda: write(File(path))).thread("t").run()

@@ -314,3 +314,54 @@ def test_a_task_is_not_blamed_for_what_the_body_collects_meanwhile():
     thread = durable(body)
     assert thread.run().status == "done"
     assert not thread.doubts()
+
+
+class Page:
+    def __init__(self, n):
+        self.n = n
+
+    @task(inline=True)
+    def fetch(self):
+        ran.append(self.n)
+        return self.n
+
+    def visit(self):
+        return self.fetch()
+
+
+@pytest.mark.parametrize("method", ["fetch", "visit"])
+def test_the_methods_of_several_objects_keep_their_results_when_some_are_gone(method):
+    todo = [0, 1, 2]
+
+    def body():
+        with ThreadPoolExecutor() as pool:
+            futures = [pool.submit(getattr(Page(n), method)) for n in todo]
+        interrupt("go?")
+        return [future.result() for future in futures]
+
+    thread = durable(body)
+    thread.run()
+    del todo[0]
+    logging.disable(logging.WARNING)  # It says that a recorded step was not called again.
+    try:
+        assert thread.resume(True).value == [1, 2]
+    finally:
+        logging.disable(logging.NOTSET)
+    assert sorted(ran) == [0, 1, 2]
+    assert not thread.doubts()
+
+
+def test_an_only_object_in_another_state_keeps_its_submissions():
+    starts = [1, 2]
+
+    def body():
+        with ThreadPoolExecutor() as pool:
+            future = pool.submit(Page(starts.pop()).fetch)
+        interrupt("go?")
+        return future.result()
+
+    thread = durable(body)
+    thread.run()
+    with pytest.warns(FlowWarning, match="`self.n` is not what the run recorded"):
+        assert thread.resume(True).value == 2
+    assert ran == [2]

@@ -11,6 +11,7 @@ from flowfn._codec.identity.parts import WHOLE
 from flowfn._codec.identity.table import entry_of
 from flowfn._codec.kinds import BUILTINS
 from flowfn._model.errors import ReplayMismatch
+from flowfn._model.file import File
 
 if TYPE_CHECKING:
     from flowfn._engine.attempt import Attempt
@@ -64,6 +65,11 @@ def drifted(path: str, obj: object, name: str) -> str:
 
 
 def changed(parameter: str, path: str, obj: object, names: list[str]) -> str:
+    if isinstance(obj, File):
+        return (
+            f"the task changed the file of {path}, which counts by its content, so a resume will "
+            "not find this call. Pass a plain path for a file that a task writes."
+        )
     did = f"advanced {path}" if isinstance(obj, Iterator) else f"changed {_parts(path, names)}"
     return (
         f"the task {did}. Replay skips the task, so after a resume that change is lost. To have it "
