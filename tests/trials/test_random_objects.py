@@ -10,7 +10,7 @@ from flowfn import CachePolicy, FlowWarning, InMemoryCache, InMemorySaver, entry
 from flowfn._codec.identity import walk
 from tests.engine.replays import replay
 from tests.trials.random_objects.__main__ import attempts, main
-from tests.trials.random_objects.values import Plain, closure, with_attributes
+from tests.trials.random_objects.values import Other, Plain, closure, with_attributes
 
 plain = partial(with_attributes, Plain)
 
@@ -85,6 +85,13 @@ def test_a_task_that_changes_what_a_function_holds_raises_a_doubt(hold):
     flow = entrypoint(checkpointer=InMemorySaver())(lambda: add(hold(rows)).result())
     with pytest.warns(FlowWarning, match="the task changed the .* in `callback`"):
         flow.thread("t").run()
+
+
+def test_the_type_of_what_a_closure_holds_counts():
+    def make(cls):
+        return lambda: [closure(with_attributes(cls, amount=10))]
+
+    assert replay(make(Plain), make(Other)).startswith("mismatch")
 
 
 def test_a_dict_is_read_though_the_hash_of_a_key_has_changed():

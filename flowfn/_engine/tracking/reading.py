@@ -177,7 +177,9 @@ class Reading(ContentReader):
         path: str,
         leniency: Leniency,
     ) -> Known:
-        kind, attempt = label or self._inner.name(type(obj)), self._step.scope.attempt
+        kind, attempt = self._inner.name(type(obj)), self._step.scope.attempt
+        if label:
+            kind = label if type(obj) is types.CellType else f"{kind} in {label}"
         ignored = entry.names if isinstance(entry, Ignoring) else frozenset()
         has_outlived = self._has_outlived(obj)
         leniency = Leniency(if_only=True) if has_outlived else leniency
