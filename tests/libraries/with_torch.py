@@ -1,12 +1,14 @@
-"""PyTorch's tensors count by their content, and a training loop resumes to the same weights."""
+"""PyTorch's tensors count by their content, and a training loop resumes to the same weights.
+
+PyTorch is too large for the `test` extra. Install it, and name this file to pytest.
+"""
 
 import copy
 
 import pytest
+import torch
 
 from flowfn import FlowWarning, InMemorySaver, ReplayMismatch, entrypoint, interrupt, task
-
-torch = pytest.importorskip("torch", reason="PyTorch is too large for the test extra")
 
 TENSORS = [
     lambda n: torch.arange(6.0) * n,
