@@ -173,6 +173,16 @@ def test_the_advice_for_an_unreadable_part_works(hits, caplog):
     assert not caplog.messages
 
 
+def test_a_set_with_a_cycle_hits_whatever_the_order_of_its_members(hits):
+    class Member:
+        def __hash__(self):
+            return 0  # So a set keeps the order in which they were added.
+
+    one, other = (having(Member(), name=[name]) for name in "ab")
+    one.peer, other.peer = other, one
+    assert hits({one, other}, {other, one}) == [False, True]
+
+
 def test_a_logger_is_no_bar(hits):
     value = having(Plain(), log=logging.getLogger("job"))
     assert hits(value, value) == [False, True]

@@ -60,7 +60,7 @@ class ExactWalk(StrictWalk):
             tag = b"l" if cls is list else b"t"  # Packed columns would lose the order of dicts.
             return Kind(MUTABLE, lambda items: each(tag, items))
         if cls in BUILTINS:
-            return BUILTINS[cls]
+            return super()._kind_of(value)
         if cls is _Variables:
             return Kind(MUTABLE, lambda variables: mapping(b"d", variables))
         kind = super()._kind_of(value)
