@@ -15,6 +15,7 @@ from flowfn._codec.preview import preview_error
 from flowfn._concurrency.signal import Signal, run_now
 from flowfn._engine.batch import Batch
 from flowfn._engine.host import Ending, Host, Pause
+from flowfn._engine.retrying import awaits_retry
 from flowfn._engine.scope import Scope
 from flowfn._engine.spec import Spec
 from flowfn._engine.step import CANCELLED, SETTLED, Step
@@ -111,6 +112,7 @@ class Map:
         self._results: list[Any] = []
         self._failures: dict[int, BaseException] = {}
         self._is_stopped = False
+        self._retrying = 0  # Parked items that keep their places, to spare a service in trouble.
 
     def blocking(self) -> list[Any]:
         scope = steps.open_scope()
@@ -190,7 +192,7 @@ class Map:
             found = batch.next_ended()
             if isinstance(found, tuple):
                 self._collect(*found, progress)
-            elif batch.count_running() > running:
+            elif batch.count_running() > max(0, running - self._retrying):
                 await host.wait(found)
             else:
                 return
@@ -200,6 +202,8 @@ class Map:
             # It has paused. Other items may still go on, unless the whole attempt is stopping.
             self._is_stopped |= step.state is CANCELLED or step.scope.attempt.draining
             self._is_stopped |= self._is_serial  # It keeps the object that the next one needs.
+            self._retrying += awaits_retry(step)
+            self._is_stopped |= self._retrying >= self._concurrency
             return
         value, error = step.ending or Ending()
         self._results[index] = value if error is None else error

@@ -9,13 +9,12 @@ from functools import partial
 
 from flowfn._codec.preview import preview, preview_error
 from flowfn._concurrency import crew
-from flowfn._engine import closing, mismatch, once
+from flowfn._engine import closing, mismatch, once, retrying
 from flowfn._engine.host import Ending, Host, Pause
 from flowfn._engine.scope import MAX_DEPTH, Scope, current_scope
 from flowfn._engine.step import ENDED, RUNNING, Step
-from flowfn._model import clock, records
+from flowfn._model import records
 from flowfn._model.errors import FlowWarning, SerializationError, TaskTimeout, UsageError
-from flowfn._model.policies import retry_delay
 from flowfn._model.tracebacks import trim
 
 _PAUSED = Ending(error=Pause())
@@ -28,10 +27,8 @@ async def perform(step: Step, host: Host) -> None:
     try:
         if step.changes is not None:
             step.changes.begin()
-        ending = await _try(step, host)
-        while isinstance(ending.error, Exception) and await _retry(step, host, ending.error):
-            ending = await _try(step, host)
-        _finish(step, host, ending)
+        tries = retrying.keep_trying(step, host, _try) if step.spec.retries else _try(step, host)
+        _finish(step, host, await tries)
     except BaseException as error:
         step.scope.attempt.abort(error)
         step.set()  # A Ctrl-C may have come between its settling and its signal.
@@ -86,24 +83,6 @@ def _time_out(scope: Scope) -> None:
     with scope.attempt.lock:
         if not scope.closed and not scope.paused:
             scope.abandon()
-
-
-async def _retry(step: Step, host: Host, error: Exception) -> bool:
-    """Wait for the next try, if there is to be one."""
-    attempt = step.scope.attempt
-    delay = retry_delay(step.spec.retries, error, step.tries + 1)
-    if delay is not None and step.changes is not None:
-        step.changes.record_try()
-    with attempt.lock:
-        if delay is None or step.state is not RUNNING:
-            return False
-        step.emit("retrying", Ending(error=error))
-        step.tries += 1
-        attempt.writer.add(step, records.RETRIED, preview=preview_error(error))
-        once.keep_doubt(step)
-    await attempt.make_durable(host)
-    await attempt.naps.take(host, step, clock.current.real_wait(delay))
-    return True
 
 
 def _finish(step: Step, host: Host, ending: Ending) -> None:

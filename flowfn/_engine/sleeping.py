@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from flowfn._concurrency import crew
 from flowfn._concurrency.signal import Signal
 from flowfn._engine import waits
-from flowfn._engine.host import Ending, Host
+from flowfn._engine.host import Ending, Host, Pause
 from flowfn._engine.step import RUNNING, Step
 from flowfn._model import clock
 
@@ -20,21 +20,31 @@ _FIRST_LOOK, _LAST_LOOK = 0.01, 0.5
 
 
 async def sleep(scope: Scope, host: Host, *, blocks_loop: bool = False) -> Ending:
-    """The body of a sleep's step. If it blocks their loop, other steps gain nothing by a wait."""
+    """The body of a sleep's step."""
     step, attempt = scope.step, scope.attempt
     wake_at = waits.first_called(step) + step.args[0]
-    left = wake_at - clock.current.now()
-    is_long = left > LONGEST_IN_PLACE and attempt.stores
-    if left <= 0:
+    if await wait_until(step, host, wake_at, attempt.stores, blocks_loop):
         return Ending()
+    with attempt.lock:
+        scope.asks.append(waits.timer(step, wake_at))
+    return Ending(error=Pause())
+
+
+async def wait_until(
+    step: Step, host: Host, wake_at: float, may_park: bool, blocks_loop: bool
+) -> bool:
+    """False if the step is to park. If it blocks their loop, other steps gain nothing by a wait."""
+    attempt = step.scope.attempt
+    left = wake_at - clock.current.now()
+    is_long = left > LONGEST_IN_PLACE and may_park
+    if left <= 0:
+        return True
     if is_long and (blocks_loop or _is_alone(step)):
-        return waits.park_until(scope, wake_at)
+        return False
     await attempt.make_durable(host)
     left = max(0, wake_at - clock.current.now())
     seconds = left if is_long else clock.current.real_wait(left)
-    if await attempt.naps.take(host, step, seconds, is_long=is_long):
-        return Ending()
-    return waits.park_until(scope, wake_at)
+    return await attempt.naps.take(host, step, seconds, is_long=is_long)
 
 
 def _is_alone(step: Step) -> bool:
@@ -49,7 +59,7 @@ def _is_alone(step: Step) -> bool:
 class Naps:
     """The steps of an attempt that wait in place: to sleep, to be retried or to keep to a rate.
 
-    A long sleep is among them while other steps work, so that it can win a race with them.
+    A long wait is among them while other steps work, so that it can win a race with them.
     """
 
     def __init__(self, attempt: Attempt) -> None:

@@ -105,3 +105,5 @@ class Settings:
     listeners: tuple[Listener, ...] = ()
     resources: Any = None
     """What the layers above offer to the flow's code: its context, store and config."""
+    is_worker: bool = False
+    """No caller waits for the result."""

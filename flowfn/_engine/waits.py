@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from flowfn._codec.preview import preview
 from flowfn._codec.schema import conform, describe
 from flowfn._engine import mismatch, replay
-from flowfn._engine.host import Ending, Pause
+from flowfn._engine.host import Pause
 from flowfn._engine.journal import Entry, Journal, detail_of
 from flowfn._engine.scope import Scope
 from flowfn._engine.spec import Spec
@@ -132,12 +132,8 @@ def receive(scope: Scope, spec: Spec, topic: str, timeout: float | None) -> Any:
     return _reply(scope, spec, topic, take_reply, ask)[1]
 
 
-def park_until(scope: Scope, wake_at: float) -> Ending:
-    """Pause a sleep's own scope."""
-    with scope.attempt.lock:
-        wait = _wait(scope.step, "sleep", None, None, scope.step.describe())
-        scope.asks.append(Ask(scope.step, replace(wait, deadline=wake_at)))
-    return Ending(error=Pause())
+def timer(step: Step, wake_at: float) -> Ask:
+    return Ask(step, replace(_wait(step, "sleep", None, None, step.describe()), deadline=wake_at))
 
 
 def unreached(scope: Scope) -> Iterator[Ask]:

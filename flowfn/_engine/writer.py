@@ -72,20 +72,21 @@ class Writer:
         value: bytes | None = None,
         preview: str | None = None,
         at: float | None = None,
+        detail: dict[str, Any] | None = None,
     ) -> Record:
         seq, took = self.next_seq(), (at or clock.current.now()) - step.started
         ends = kind in (records.DONE, records.FAILED)
         if ends and self._unwritten_starts.pop(step.key, None) is not None:
             record = self._first(step, seq, kind, value, preview, took)
         else:
-            detail = json.dumps(step.detail) if step.detail and ends else None
+            detail = step.detail if ends else detail
             record = Record(
                 *(seq, kind, step.key, step.scope.key, step.started),
                 value=value,
                 preview=preview,
                 took=took,
                 tries=step.tries or None,
-                detail=detail,
+                detail=json.dumps(detail) if detail else None,
             )
         if step.changes is not None and (ends or kind == records.RETRIED):
             record = step.changes.add_to(record)

@@ -29,7 +29,8 @@ class Assignment:
         self.is_over = False
         self.met_fault = False
         self._stopper = Stopper()
-        self._do = replace(operations, on_attempt=self._stopper.attach)
+        settings = replace(operations.settings, is_worker=True)
+        self._do = replace(operations, settings=settings, on_attempt=self._stopper.attach)
 
     @property
     def is_aborted(self) -> bool:
