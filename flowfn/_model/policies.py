@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import random
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, TypeVar, get_args
 
-from flowfn._model import clock
 from flowfn._model.clock import Duration, to_seconds
-from flowfn._model.errors import FlowError, TaskTimeout, UsageError, WorkerDied
+from flowfn._model.errors import UsageError
+from flowfn._model.transient import is_transient, retry_after
 
 R = TypeVar("R")
 S = TypeVar("S")
@@ -18,23 +17,6 @@ S = TypeVar("S")
 Durability = Literal["sync", "async", "exit"]
 OnMismatch = Literal["error", "run", "reuse"]
 IfUnfinished = Literal["error", "cancel", "continue"]
-
-# Trying again does not cure these.
-_LASTING = (
-    ArithmeticError,
-    FlowError,
-    ImportError,
-    LookupError,
-    NameError,
-    OSError,
-    ReferenceError,
-    RuntimeError,
-    StopAsyncIteration,
-    StopIteration,
-    SyntaxError,
-    TypeError,
-    ValueError,
-)
 
 
 def check_choice(option: str, value: object, choices: Any) -> None:
@@ -44,20 +26,10 @@ def check_choice(option: str, value: object, choices: Any) -> None:
         raise UsageError(f"{option}={value!r} is not known. Choose one of {listed}.")
 
 
-def is_transient(error: Exception) -> bool:
-    """Whether `RetryPolicy` tries again by default."""
-    if isinstance(error, ConnectionError | TaskTimeout | WorkerDied):
-        return True
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if isinstance(status, int):
-        return status >= 500
-    return not isinstance(error, _LASTING)
-
-
 class RetryPolicy(NamedTuple):
     """When a failed task is tried again, and how long after.
 
-    By default it retries connection errors, timeouts of the task, HTTP 5xx responses and
+    By default it retries dropped connections, timeouts, HTTP 408, 429 and 5xx responses and
     exceptions of the user's own, but not the built-in errors that point to a bug.
     """
 
@@ -71,10 +43,10 @@ class RetryPolicy(NamedTuple):
     retry_on: type[Exception] | Sequence[type[Exception]] | Callable[[Exception], bool] = (
         is_transient
     )
-    retry_after: bool | Callable[[Exception], Duration | None] = False
+    retry_after: bool | Callable[[Exception], Duration | None] | None = None
     """Retry an error that has an HTTP Retry-After header, and wait at least that long.
 
-    A function of the error may give the wait instead.
+    A function of the error may give the wait instead. None: only if `retry_on` is the default.
     """
 
 
@@ -101,6 +73,8 @@ def _checked(given: Any) -> RetryPolicy:
     policy = RetryPolicy(**{name: getattr(given, name) for name in given._fields})
     if policy.max_attempts < 1:
         raise UsageError("max_attempts counts the first try, so it must be at least 1.")
+    if policy.retry_after is None:
+        policy = policy._replace(retry_after=policy.retry_on is is_transient)
     if not (isinstance(policy.retry_after, bool) or callable(policy.retry_after)):
         raise UsageError(f"retry_after= takes a bool or a function, not {policy.retry_after!r}.")
     rule = policy.retry_on
@@ -137,26 +111,8 @@ _jitter = random.SystemRandom()
 def _asked_to_wait(policy: RetryPolicy, error: Exception) -> float | None:
     if not policy.retry_after:
         return None
-    wait = (_retry_after if policy.retry_after is True else policy.retry_after)(error)
+    wait = (retry_after if policy.retry_after is True else policy.retry_after)(error)
     return None if wait is None else to_seconds(wait, "retry_after=")
-
-
-def _retry_after(error: Exception) -> float | None:
-    """The header of an error from httpx, requests, urllib, aiohttp or the like."""
-    headers: Any = getattr(getattr(error, "response", None), "headers", None)
-    headers = getattr(error, "headers", None) if headers is None else headers
-    if not hasattr(headers, "get"):
-        return None
-    text = str(headers.get("Retry-After") or headers.get("retry-after")).strip()
-    if re.fullmatch(r"\d{1,9}(\.\d*)?", text, re.ASCII):
-        return float(text)
-    from email.utils import mktime_tz, parsedate_tz
-
-    try:
-        date = parsedate_tz(text)
-        return None if date is None else max(0, mktime_tz(date) - clock.current.now())
-    except (ValueError, OverflowError):
-        return None
 
 
 def _covers(policy: RetryPolicy, error: Exception) -> bool:

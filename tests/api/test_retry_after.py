@@ -15,7 +15,7 @@ NOON = datetime(2030, 1, 1, 12, tzinfo=timezone.utc)
 
 def from_httpx(header):
     request = httpx.Request("GET", "http://localhost")
-    response = httpx.Response(429, headers={} if header is None else {"retry-after": header})
+    response = httpx.Response(403, headers={} if header is None else {"retry-after": header})
     return httpx.HTTPStatusError("slow down", request=request, response=response)
 
 
@@ -68,7 +68,9 @@ def test_a_missing_or_senseless_header_leaves_it_to_the_policy(header):
     assert seconds_waited(from_httpx(header), policy(retry_on=Exception)) == 1
 
 
-def test_a_policy_must_ask_for_it_and_a_number_of_tries_does():
+def test_a_rule_of_ones_own_must_ask_for_it_and_the_defaults_do():
+    assert seconds_waited(from_httpx("7"), RetryPolicy(1, jitter=False, retry_on=Exception)) == 1
+    assert seconds_waited(from_httpx("7"), RetryPolicy(jitter=False)) == 7
     assert seconds_waited(from_httpx("7"), policy(False, retry_on=Exception)) == 1
     assert 7 <= seconds_waited(from_httpx("7"), 2) <= 8
 
