@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import time
+from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 from flowfn._api.checkpointers import CheckpointerLike, to_checkpointer
 from flowfn._api.operations import as_stored, to_statuses
+from flowfn._concurrency.signal import Signal
 from flowfn._engine import scratch
 from flowfn._engine.host import Host
 from flowfn._engine.runs import status_of
@@ -15,10 +20,15 @@ from flowfn._model import clock
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
 from flowfn._model.records import Run, Status
-from flowfn._savers.pruning import has_message_since, threads_with_old_runs
+from flowfn._savers.pruning import has_message_since, is_previous, threads_with_old_runs
 from flowfn._savers.tables import Tables
 
 FINISHED: tuple[Status, ...] = ("done", "cancelled")
+
+_THREADS_PER_PLAN = 200
+# SQLite's writers poll for the lock, and less often the longer they have waited. So each batch is
+# followed by a rest of its own length, up to a little more than their longest interval.
+_BATCH_SECONDS, _LONGEST_REST = 0.025, 0.3
 
 
 @dataclass(frozen=True)
@@ -40,7 +50,7 @@ def prune(
     flow: str | None = None,
     dry_run: bool = False,
 ) -> Pruned:
-    """Delete, in one transaction, the runs of these statuses that have not changed for so long.
+    """Delete, in short transactions, the runs of these statuses that have not changed for so long.
 
     A thread goes when all of its runs do. Otherwise it keeps its current run, and each run that a
     remaining one has as its `previous`.
@@ -73,30 +83,29 @@ async def _prune(
         raise UsageError(f"flow= takes a flow's name, such as order.name, not {flow!r}.")
     before = clock.current.now() - to_seconds(older_than, "older_than=")
 
-    async def transaction(tables: Tables) -> Pruned:
-        count, gone, shortened = 0, list[str](), list[str]()
-        if not dry_run:
-            await tables.lock_all()
-        for thread in await threads_with_old_runs(tables, before, as_stored(wanted), flow):
-            runs = await tables.runs(thread)
-            doomed = await _doomed(tables, runs, before, wanted)
-            is_whole = len(doomed) == len(runs)
-            for run in doomed:
-                scratch.release(run)
-            if doomed:
-                count += len(doomed)
-                (gone if is_whole else shortened).append(thread)
-            if is_whole and not dry_run:
-                await tables.delete_thread(thread)
-            elif not dry_run:
-                for run in doomed:
-                    await tables.delete_run(run.id)
-        return Pruned(count, tuple(gone), tuple(shortened))
-
-    saver = to_checkpointer(checkpointer)._saver
-    return await (
-        host.read(saver, transaction) if dry_run else scratch.commit(host, saver, transaction)
+    saver, rule = to_checkpointer(checkpointer)._saver, _Rule(before, wanted)
+    threads = await host.read(
+        saver, lambda tables: threads_with_old_runs(tables, before, as_stored(wanted), flow)
     )
+    counts, gone, rest = Counter[str](), list[str](), 0.0
+    for start in range(0, len(threads), _THREADS_PER_PLAN):
+        page = threads[start : start + _THREADS_PER_PLAN]
+        left = deque(await host.read(saver, partial(rule.plan, threads=page)))
+        while left:
+            if dry_run:
+                results = [(each, len(each.runs)) for each in left]
+            else:
+                await host.wait(Signal(), rest)
+                began = time.monotonic()
+                results = await scratch.commit(host, saver, partial(rule.delete, planned=left))
+                rest = min(max(time.monotonic() - began, _BATCH_SECONDS), _LONGEST_REST)
+            for deletion, count in results:
+                left.popleft()
+                if count:
+                    counts[deletion.thread] += count
+                    gone += [deletion.thread] * deletion.ends_thread
+    whole = set(gone)
+    return Pruned(counts.total(), tuple(gone), tuple(each for each in counts if each not in whole))
 
 
 def _prunable(given: Status | Iterable[Status]) -> set[Status]:
@@ -108,14 +117,71 @@ def _prunable(given: Status | Iterable[Status]) -> set[Status]:
     return wanted
 
 
-async def _doomed(tables: Tables, runs: list[Run], before: float, wanted: set[Status]) -> list[Run]:
-    """Those of one thread's runs that go, oldest first."""
-    now = await tables.now()
-    old = {run.id for run in runs if run.updated <= before and status_of(run, now) in wanted}
-    if len(old) == len(runs) and runs:
-        is_expected = await has_message_since(tables, runs[0].thread, before)
-        if not is_expected:
-            return runs
-    staying = [run for run in runs if run.current or run.id not in old]
-    needed = {run.id for run in staying} | {run.parent for run in staying}
-    return [run for run in runs if run.id not in needed]
+class _Deletion(NamedTuple):
+    """One earlier run, or else the last runs of a thread, which need each other."""
+
+    thread: str
+    runs: list[Run]
+    ends_thread: bool
+    newest: int
+    """The id of the thread's newest run, when this was planned."""
+
+
+@dataclass(frozen=True)
+class _Rule:
+    before: float
+    statuses: set[Status]
+
+    async def plan(self, tables: Tables, threads: list[str]) -> list[_Deletion]:
+        """Oldest first. A thread is sound after each deletion, so pruning may stop at any."""
+        planned = []
+        for thread in threads:
+            runs = await tables.runs(thread)
+            old = await self._old(tables, runs)
+            staying = [run for run in runs if run.current or run.id not in old]
+            needed = {run.id for run in staying} | {run.parent for run in staying}
+            spare = (run for run in runs if run.id not in needed)
+            planned += [_Deletion(thread, [run], False, runs[-1].id) for run in spare]
+            if await self._is_over(tables, runs):
+                last = [run for run in runs if run.id in needed]
+                planned.append(_Deletion(thread, last, True, runs[-1].id))
+        return planned
+
+    async def delete(
+        self, tables: Tables, planned: Iterable[_Deletion]
+    ) -> list[tuple[_Deletion, int]]:
+        """Make as many as fit in a batch, and say how many runs each took."""
+        await tables.lock_all()
+        end, results = time.monotonic() + _BATCH_SECONDS, []
+        for deletion in planned:
+            results.append((deletion, await self._delete(tables, deletion)))
+            if time.monotonic() >= end:
+                break
+        return results
+
+    async def _delete(self, tables: Tables, deletion: _Deletion) -> int:
+        """The thread may have gone on since the plan was made."""
+        if deletion.ends_thread:
+            runs = await tables.runs(deletion.thread)
+            if not await self._is_over(tables, runs):
+                return 0
+            await tables.delete_thread(deletion.thread)
+        else:
+            [run] = runs = deletion.runs
+            if await tables.run(run.id) != run or await is_previous(tables, run, deletion.newest):
+                return 0
+            await tables.delete_run(run.id)
+        for run in runs:
+            scratch.release(run)
+        return len(runs)
+
+    async def _old(self, tables: Tables, runs: list[Run]) -> set[int]:
+        now = await tables.now()
+        aged = (run for run in runs if run.updated <= self.before)
+        return {run.id for run in aged if status_of(run, now) in self.statuses}
+
+    async def _is_over(self, tables: Tables, runs: list[Run]) -> bool:
+        """Whether the thread that has these runs goes altogether."""
+        if not runs or len(await self._old(tables, runs)) < len(runs):
+            return False
+        return not await has_message_since(tables, runs[0].thread, self.before)

@@ -26,6 +26,12 @@ async def has_message_since(tables: Tables, thread: str, since: float) -> bool:
     return bool(await tables.rows(sql, [thread, since]))
 
 
+async def is_previous(tables: Tables, run: Run, after: int) -> bool:
+    """Whether a run with an id past `after` goes on from this one."""
+    where = "thread = ? AND is_current IN (0, 1) AND id > ? AND parent = ? LIMIT 1"
+    return bool(await tables.select_runs(where, [run.thread, after, run.id]))
+
+
 async def unfinished_runs(tables: Tables, after: int, limit: int) -> list[Run]:
     where = "id > ? AND status NOT IN ('done', 'cancelled') ORDER BY id LIMIT ?"
     return await tables.select_runs(where, [after, limit])

@@ -3,12 +3,15 @@
 import random
 import sqlite3
 from contextlib import closing, suppress
+from types import SimpleNamespace
 
 import pytest
 
 import flowfn
 from flowfn import SqliteSaver, StorageError, UsageError, entrypoint, interrupt, task
+from flowfn._api import pruning
 from flowfn._api.pruning import Pruned, aprune, prune
+from flowfn._engine import scratch
 from flowfn.testing import FakeClock
 
 DAY = 86400
@@ -88,21 +91,66 @@ def test_a_run_that_is_executing_stays(saver):
     assert flow.thread("t").run().value == 0
 
 
-async def test_it_is_all_or_nothing(tmp_path):
+@pytest.fixture
+def between_batches(monkeypatch):
+    """Each batch makes one deletion, and the next of these functions is called before it."""
+    hooks, commit = [], scratch.commit
+
+    async def hooked(*arguments):
+        if hooks:
+            hooks.pop(0)()
+        return await commit(*arguments)
+
+    monkeypatch.setattr(pruning, "scratch", SimpleNamespace(**{**vars(scratch), "commit": hooked}))
+    monkeypatch.setattr(pruning, "_BATCH_SECONDS", 0)
+    monkeypatch.setattr(pruning, "_THREADS_PER_PLAN", 2)
+    return hooks
+
+
+@pytest.mark.parametrize("batches", range(4))
+def test_a_thread_that_goes_on_between_batches_keeps_what_it_needs(
+    saver, clock, between_batches, batches
+):
+    flow = entrypoint(chat, checkpointer=saver)
+    for text in ("a", "b", "c", "ask"):
+        flow.thread("t").start(text)
+    for name in "suv":
+        flow.thread(name).run(name)
+    clock.advance(2 * DAY)
+    between_batches += [*[lambda: None] * batches, lambda: flow.thread("t").answer(True)]
+    pruned = prune(saver, older_than=DAY, status=["done", "paused"])
+    assert pruned == Pruned(5, ("s", "u", "v"), ("t",))
+    assert flow.thread("t").resume().value == ["a", "b", "c", "ask"]
+
+
+def test_a_branch_that_begins_after_the_plan_keeps_its_previous(saver, clock, between_batches):
+    flow, config = entrypoint(chat, checkpointer=saver), {"configurable": {"thread_id": "t"}}
+    flow.invoke("a", config)
+    first = flow.get_state(config).config
+    for word in "bcd":
+        flow.invoke(word, config)
+    clock.advance(2 * DAY)
+    between_batches.append(lambda: flow.invoke("ask", first))
+    assert prune(saver, older_than=DAY) == Pruned(1, (), ("t",))
+    assert flow.thread("t").resume(True).value == ["a", "ask"]
+
+
+async def test_each_run_goes_whole_or_not_at_all(tmp_path, between_batches):
     with SqliteSaver(tmp_path / "runs.db") as saver:
         flow = entrypoint(chat, checkpointer=saver)
         for name in "abc":
             await flow.thread(name).arun(name)
         with closing(sqlite3.connect(saver.path, isolation_level=None)) as other:
             other.execute(
-                "CREATE TRIGGER fault BEFORE DELETE ON flowfn_runs WHEN old.thread = 'c' "
+                "CREATE TRIGGER fault BEFORE DELETE ON flowfn_results WHEN old.run = 3 "
                 "BEGIN SELECT raise(FAIL, 'disk trouble'); END"
             )
             with pytest.raises(StorageError, match="disk trouble"):
                 await aprune(saver, older_than=0)
-            assert [each.value for each in flow.threads()] == [["a"], ["b"], ["c"]]
+            assert [each.value for each in flow.threads()] == [["c"]]
+            assert len(await flow.thread("c").asteps()) == 1
             other.execute("DROP TRIGGER fault")
-            assert (await aprune(saver, older_than=0)).runs == 3
+            assert (await aprune(saver, older_than=0)).runs == 1
             for table in ("runs", "journal", "results", "waits"):
                 assert other.execute(f"SELECT * FROM flowfn_{table}").fetchall() == []
 
