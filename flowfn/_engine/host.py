@@ -42,6 +42,9 @@ class Loop(Protocol):
     def after_turns(self, callback: Callable[[bool], object], /) -> None:
         """Call back after a round of a few turns, or with True once more would change nothing."""
 
+    def stop_when_stuck(self, scope: Scope) -> None:
+        """Stop a paused scope as soon as its body is seen to wait in vain, if that can be seen."""
+
 
 class Host(Protocol):
     @property

@@ -5,8 +5,10 @@ A scope owns its steps' states. All of it runs under the attempt's lock, and non
 
 from __future__ import annotations
 
+import logging
 import threading
 from contextvars import ContextVar
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from flowfn._concurrency import crew, forks
@@ -38,7 +40,10 @@ if TYPE_CHECKING:
     from flowfn._engine.attempt import Attempt
     from flowfn._engine.waits import Ask
 
+_log = logging.getLogger("flowfn")
+
 MAX_DEPTH = 200
+_HELD_UP, _HOLDUPS_SHOWN = "held up", 5
 
 current_scope: ContextVar[Scope | None] = ContextVar("flowfn_scope", default=None)
 feeding: ContextVar[Step | None] = ContextVar("flowfn_feeding", default=None)
@@ -381,6 +386,8 @@ class Scope:
             self._quiet.cancel()
             self._quiet = None
         if self.active:
+            if (self.parked or self.paused or self.closed) and _HELD_UP not in self.memo:
+                self._quiet = crew.after(self.attempt.settings.quiet_seconds, self._name_holdups)
             return
         if self._may_yet_claim():
             self._quiet = crew.after(self.attempt.settings.quiet_seconds, self._end_quiet)
@@ -403,6 +410,24 @@ class Scope:
         elif self.paused and self.gate is not None and not (self.closed or self.stop.is_set):
             # The body may be cleaning up, or be waiting in vain for a branch that has paused.
             self._quiet = crew.after(self.attempt.settings.quiet_seconds, self.stop.set)
+            self.gate.loop.stop_when_stuck(self)
+
+    def _name_holdups(self) -> None:
+        """A slow step cannot be told from one that waits for the code that has stopped."""
+        with self.attempt.lock:
+            if not self.active or _HELD_UP in self.memo:
+                return
+            self.memo[_HELD_UP], names = True, []
+            for step in islice(self.active, _HOLDUPS_SHOWN):
+                while step.inner is not None and step.inner.active:
+                    step = next(iter(step.inner.active))
+                names.append(step.describe())
+            names += ["..."] * (len(self.active) > _HOLDUPS_SHOWN)
+        _log.warning(
+            "%s cannot %s until these tasks have ended: %s. One that waits for the code that has "
+            "stopped, as on a queue, never will: pass a task its work as arguments.",
+            *(self.attempt.about, "fail" if self.closed else "pause", ", ".join(names)),
+        )
 
     def _may_yet_claim(self) -> bool:
         """Whether to wait for a branch that is slow outside its steps."""

@@ -35,6 +35,9 @@ class LoopHost(ABC):
     def unordered_task(self) -> object:
         return None
 
+    def stop_when_stuck(self, scope: Scope) -> None:
+        return None
+
     @abstractmethod
     def is_quiet(self) -> bool:
         """True only if nothing else is ready to run."""

@@ -20,6 +20,7 @@ from flowfn._savers.saver import Saver, Transaction
 T = TypeVar("T")
 
 _LONGEST_CLOSE = 5.0
+_RECHECK_SECONDS = 0.02
 
 _tasks: dict[int, object] = {}
 """By the id of their work. A loop holds its tasks only weakly."""
@@ -101,7 +102,7 @@ class AsyncioHost(LoopHost):
                 timer.cancel()
 
     async def call(self, scope: Scope, body: Callable[[], Any]) -> Ending:
-        stopper = _Stopper(self)
+        stopper = scope.memo[_Stopper] = _Stopper(self)
         scope.stop.on_set(stopper)
         try:
             return Ending(await body())
@@ -111,6 +112,10 @@ class AsyncioHost(LoopHost):
             return Ending(error=error)
         finally:
             stopper.leave_body()
+
+    def stop_when_stuck(self, scope: Scope) -> None:
+        if (stopper := scope.memo.pop(_Stopper, None)) is not None:
+            self.soon(lambda: stopper.watch(scope))
 
     async def read(self, saver: Saver, transaction: Transaction[T]) -> T:
         reading = saver.read_on_asyncio(transaction)
@@ -144,6 +149,16 @@ class _Stopper:
 
     def _cancel(self) -> None:
         self._cancelled = self._task is not None and self._task.cancel()
+
+    def watch(self, scope: Scope) -> None:
+        from flowfn._hosts.stuck import is_stuck
+
+        if self._task is None or scope.stop.is_set:
+            return
+        if not scope.active and is_stuck(self._task):
+            scope.stop.set()
+        else:
+            self._host.token.call_later(_RECHECK_SECONDS, self.watch, scope)
 
     def leave_body(self) -> None:
         if self._cancelled and sys.version_info >= (3, 11):
