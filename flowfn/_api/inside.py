@@ -21,6 +21,7 @@ from flowfn._model import clock
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import InterruptTimeout, UsageError
 from flowfn._model.outcome import CurrentStep, to_datetime
+from flowfn._model.thread_ids import is_storable
 
 if TYPE_CHECKING:
     from uuid import UUID
@@ -50,8 +51,10 @@ def await_reply(wait: Callable[[float | None], T], timeout: Duration | None, def
 
 
 def check_text(what: str, text: object) -> None:
-    if not (isinstance(text, str) and text and text.isprintable()):
-        raise UsageError(f"{what} takes printable text that is not empty, not {text!r}.")
+    if not (isinstance(text, str) and text and is_storable(text)):
+        raise UsageError(
+            f"{what} takes text that is not empty and has no NUL or lone surrogate, not {text!r}."
+        )
 
 
 _INTERRUPT = built_in("interrupt", lambda value: None)

@@ -7,6 +7,11 @@ from flowfn._model.errors import LimitExceeded, UsageError
 MAX_THREAD_ID_BYTES = 1024
 
 
+def is_storable(text: str) -> bool:
+    """No database takes a lone surrogate, and PostgreSQL takes no NUL."""
+    return "\0" not in text and text.encode(errors="replace").decode() == text
+
+
 def to_thread_id(given: object) -> str:
     is_number = isinstance(given, int) and not isinstance(given, bool)
     text = str(given) if is_number or type(given).__name__ == "UUID" else given
@@ -19,6 +24,6 @@ def to_thread_id(given: object) -> str:
             f"The thread id {text[:30]!r}... has {size:,} bytes, over the limit of "
             f"{MAX_THREAD_ID_BYTES:,}. Use a hash of it."
         )
-    if "\0" in text or text.encode(errors="replace").decode() != text:
+    if not is_storable(text):
         raise UsageError(f"The thread id {text!r} has a NUL or a lone surrogate. Leave that out.")
     return str.__str__(text)

@@ -284,3 +284,24 @@ def test_labels_add_up_and_select_threads(inbox):
     assert found({"team": "%"}) == found({"team": "X"}) == found({"team": "xy", "night": "1"}) == []
     with pytest.raises(UsageError, match="labels="):
         inbox.thread("c", labels={"night": 1})
+
+
+@pytest.mark.parametrize(
+    "text", ["a\xa0b", "👩\u200d💻", "two\nlines", " ", "\x1b[2J", "x" * 10_000], ids=len
+)
+def test_a_key_and_a_topic_are_any_text(saver, text):
+    flow = entrypoint(lambda: (interrupt("?", key=text), receive(text)), checkpointer=saver)
+    thread = flow.thread("t")
+    assert thread.run().interrupts[0].key == text
+    assert thread.resume(1, to=text).status == "paused"
+    thread.send(text, 2)
+    assert thread.resume().value == (1, 2)
+
+
+@pytest.mark.parametrize("text", ["", "a\0b", "\ud800"], ids=ascii)
+def test_text_that_no_database_holds_is_refused(text):
+    for body in (lambda: interrupt("?", key=text), lambda: receive(text)):
+        with pytest.raises(UsageError, match="no NUL or lone surrogate"):
+            entrypoint(body)()
+    with pytest.raises(UsageError, match="no NUL or lone surrogate"):
+        entrypoint(print).thread("t").send(text, 1)
