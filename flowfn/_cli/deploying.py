@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from dataclasses import asdict
+from typing import Any, get_args
 
 import click
 
@@ -12,6 +13,7 @@ from flowfn._api.checking import Finding, check_runs
 from flowfn._cli import options, showing, targets, terminal
 from flowfn._cli.database import require_runs
 from flowfn._cli.options import Exit, Refusal
+from flowfn._model.policies import Durability
 
 _SHOWN_OF_EACH_VERDICT = 20
 _VERDICTS = {
@@ -41,16 +43,18 @@ _VERDICTS = {
     metavar="SECONDS",
     help="How long steps in flight get to finish after SIGTERM. Default: 25.",
 )
+@click.option(
+    "--durability",
+    type=click.Choice(get_args(Durability)),
+    default="sync",
+    help="When a step's result is committed. Default: sync.",
+)
+@options.on_mismatch
 @click.option("--until-idle", is_flag=True, help="Stop when no run is due.")
 @click.option("--quiet", "-q", is_flag=True, help="Log only warnings and errors.")
 @options.db
 def worker(
-    names: tuple[str, ...],
-    concurrency: int,
-    grace: float,
-    until_idle: bool,
-    quiet: bool,
-    db: str | None,
+    names: tuple[str, ...], until_idle: bool, quiet: bool, db: str | None, **settings: Any
 ) -> None:
     """Execute the runs that are queued, answered, due or crashed.
 
@@ -68,7 +72,7 @@ def worker(
         if (target.is_whole_module and db is None)
         or any(schedule.flow._program is flow._program for flow in target.flows)
     }
-    working = Worker(*flows, concurrency=concurrency, schedules=schedules.values(), grace=grace)
+    working = Worker(*flows, schedules=schedules.values(), **settings)
     terminal.show_log(logging.WARNING if quiet else logging.INFO, "%(asctime)s %(message)s")
     if not quiet:
         for flow in flows:

@@ -9,6 +9,7 @@ from typing import Any, get_args
 
 import click
 
+from flowfn._model.policies import OnMismatch
 from flowfn._model.records import Status
 
 
@@ -95,3 +96,8 @@ statuses = click.option(
 )
 to = click.option("--to", metavar="KEY_OR_ID", help="The question, if several wait.")
 by = click.option("--by", metavar="NAME", help="Who answers, for `show` to tell.")
+on_mismatch = click.option(
+    "--on-mismatch",
+    type=click.Choice(get_args(OnMismatch)),
+    help="What to do with a call that differs from its record.",
+)

@@ -11,6 +11,7 @@ from flowfn._api.flow import list_threads
 from flowfn._cli import options, showing, terminal
 from flowfn._cli.database import open_database, open_thread, snapshot_of
 from flowfn._cli.options import Exit
+from flowfn._engine.failures import traceback_of
 from flowfn._hosts.calling import blocking
 from flowfn._model.records import Status
 
@@ -68,17 +69,18 @@ def ls(
 def show(
     thread: str, unfolded: bool, mermaid: bool, exit_status: bool, db: str | None, as_json: bool
 ) -> Exit:
-    """Show a thread's run: its steps, its doubts, and what it waits for."""
+    """Show a thread's run: its steps, its doubts, and what it waits for or failed with."""
     if mermaid and as_json:
         raise click.UsageError("Choose one of --mermaid and --json.")
     records = open_thread(db, thread)
     snapshot = snapshot_of(records)
     outcome = records.present(snapshot)
+    traceback: str | None = blocking(records.read, traceback_of)
     if as_json:
         steps = list(map(showing.step_json, blocking(records.steps)))
         doubts = list(map(asdict, blocking(records.doubts)))
         run = showing.run_json(outcome, snapshot)
-        terminal.write_json({**run, "steps": steps, "doubts": doubts})
+        terminal.write_json({**run, "steps": steps, "doubts": doubts, "traceback": traceback})
     elif mermaid:
         sys.stdout.write(blocking(records.graph, not unfolded).draw_mermaid())
     else:
@@ -89,5 +91,7 @@ def show(
             terminal.say("Labels: ", ", ".join(map("=".join, outcome.labels.items())))
         terminal.write(showing.tree_lines(blocking(records.graph, not unfolded)))
         terminal.write(map(showing.doubt_line, blocking(records.doubts)))
-        terminal.write(line for wait in snapshot.waits for line in showing.wait_lines(wait))
+        terminal.write(showing.wait_lines(snapshot.waits))
+        if traceback is not None:
+            terminal.write([line] for line in terminal.in_our_words(traceback).split("\n"))
     return Exit.of(outcome.status) if exit_status else Exit.DONE

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 
 import click
 
@@ -17,12 +17,16 @@ from flowfn._api.erasures import Erasure, Watch
 from flowfn._api.flow import AnyFlow
 from flowfn._api.operations import Operations
 from flowfn._cli import options, showing, targets, terminal
-from flowfn._cli.database import read_answer, require_runs, snapshot_of
+from flowfn._cli.database import read_answer, require_runs, snapshot_in, snapshot_of
 from flowfn._cli.options import Exit, Refusal, TakesValues
 from flowfn._cli.values import read_arguments, read_value
 from flowfn._codec.preview import preview
+from flowfn._engine import runs
 from flowfn._engine.answers import Answer
 from flowfn._engine.attempt import Attempt
+from flowfn._engine.execution import Arguments
+from flowfn._engine.host import Host
+from flowfn._engine.journal import describe_call
 from flowfn._engine.runs import Snapshot, new_uid
 from flowfn._hosts.calling import blocking
 from flowfn._model.errors import (
@@ -34,18 +38,15 @@ from flowfn._model.errors import (
 )
 from flowfn._model.outcome import Interrupt, Outcome
 from flowfn._model.policies import OnMismatch
+from flowfn._model.records import Wait
 from flowfn._savers.memory import SqliteMemory
+from flowfn._savers.tables import Tables
 
 _IN_MEMORY = (
     "The flow's checkpointer is in memory, so its runs end with this command. To keep them, give "
     "it a file, as in @entrypoint(checkpointer='runs.db')."
 )
 
-_on_mismatch = click.option(
-    "--on-mismatch",
-    type=click.Choice(get_args(OnMismatch)),
-    help="What to do with a call that differs from its record.",
-)
 _no_input = click.option("--no-input", is_flag=True, help="Ask nothing, even at a terminal.")
 
 
@@ -56,10 +57,10 @@ _no_input = click.option("--no-input", is_flag=True, help="Ask nothing, even at 
     "--thread", "-t", metavar="ID", help="Default: a new thread, or that of a resumable call."
 )
 @click.option("--new", is_flag=True, help="Begin another run on a thread that has one.")
-@click.option("--enqueue", is_flag=True, help="Store the run for a worker, and run nothing.")
+@click.option("--enqueue", is_flag=True, help="Leave the run to a worker, and run nothing.")
 @options.labels
 @options.by
-@_on_mismatch
+@options.on_mismatch
 @_no_input
 @options.db
 @options.as_json
@@ -85,13 +86,21 @@ def run(
         flow._program.identify(flow._receiver, given)
     except TypeError as misfit:
         raise Refusal(f"{misfit}.") from None
-    is_resumable = flow._options.get("resumable") and thread is None and not (new or enqueue)
+    is_resumable = flow._options.get("resumable") and thread is None and not new
     thread = new_uid()[:12] if thread is None else thread
     do = session.open(flow, thread, labels=labels, on_mismatch=on_mismatch)
     if enqueue:
         if _is_in_memory(do):
             raise Refusal(f"No worker would find the run. {_IN_MEMORY}")
-        session.report(blocking(do.enqueue, given))
+        if on_mismatch is not None:
+            raise Refusal("--on-mismatch is not stored with a run. Give it to `flowfn worker`.")
+        own = blocking(resumable.address, do, given) if is_resumable else do
+        if not new and (unfinished := blocking(_hand_over, own, given)):
+            session.do = own
+            terminal.tell("This run was begun already. To queue another as well, add --new.")
+            session.report(unfinished)
+        else:
+            session.report(blocking(do.enqueue, given))
         return Exit.DONE
     if is_resumable:
         do = session.do = blocking(resumable.address, do, given)
@@ -105,7 +114,7 @@ def run(
 @click.argument("value", required=False)
 @options.to
 @options.by
-@_on_mismatch
+@options.on_mismatch
 @_no_input
 @options.db
 @options.as_json
@@ -126,6 +135,24 @@ def resume(
     if not answers and snapshot_of(do).run.finished:  # A worker may have been first.
         return session.see_through(partial(blocking, do.outcome))
     return session.see_through(partial(blocking, do.resume, answers))
+
+
+async def _hand_over(host: Host, do: Operations, given: Arguments) -> Outcome[Any] | None:
+    """Leave the thread's unfinished run to the workers, if it has one with these arguments."""
+    call = do.program.run_call(do.receiver, given)
+
+    async def transaction(tables: Tables) -> Snapshot | None:
+        run = runs.check_flow(do.address, await tables.lock(do.address.thread))
+        if run is None or run.finished or not call.is_of(run):
+            return None
+        run.labels = {**run.labels, **do.labels}
+        if run.status == "failed":
+            runs.set_status(run, "queued")
+        await tables.update_run(run)
+        return await snapshot_in(tables, run)
+
+    found = await do.write(host, transaction)
+    return found and do.present(found)
 
 
 def _is_in_memory(do: Operations) -> bool:
@@ -171,6 +198,7 @@ class _Session:
             self._has_begun = True
             self._files.follow(attempt)
 
+        self._flow = flow
         self.do = replace(flow.thread(thread, **settings)._do, on_attempt=note_attempt)
         return self.do
 
@@ -235,9 +263,10 @@ class _Session:
 
     def report(self, outcome: Outcome[Any]) -> None:
         snapshot = snapshot_of(self.do)
-        if snapshot.run.uid != outcome.run_id:  # The thread has other runs in line.
-            snapshot = snapshot._replace(run=replace(snapshot.run, args=""), waits=[])
+        is_current = snapshot.run.uid == outcome.run_id  # The thread may have other runs in line.
         if self._as_json:
+            if not is_current:
+                snapshot = snapshot._replace(run=replace(snapshot.run, args=""), waits=[])
             value = {"value": showing.value_json(outcome.value)} if outcome.status == "done" else {}
             terminal.write_json({**showing.run_json(outcome, snapshot), **value})
             return
@@ -245,18 +274,33 @@ class _Session:
             terminal.write([line] for line in _lines_of(outcome.value))
         sys.stdout.flush()
         terminal.tell(f"Thread {outcome.thread_id} is ", terminal.status(outcome.status), ".")
-        terminal.write((x for wait in snapshot.waits for x in showing.wait_lines(wait)), sys.stderr)
-        if outcome.status not in ("done", "cancelled"):
-            self._tell_how_to_continue(snapshot)
+        if outcome.status in ("done", "cancelled"):
+            return
+        if not is_current:
+            ahead = describe_call(snapshot.run.flow, snapshot.run.args)
+            terminal.tell(
+                f"It waits behind {ahead}, which is ", terminal.status(snapshot.status), "."
+            )
+        terminal.write(showing.wait_lines(snapshot.waits), sys.stderr)
+        if snapshot.status != "running":
+            self._tell_how_to_continue(snapshot.waits)
 
-    def _tell_how_to_continue(self, snapshot: Snapshot | None = None, preface: str = "") -> None:
+    def _tell_how_to_continue(self, waits: Sequence[Wait] = (), preface: str = "") -> None:
         if _is_in_memory(self.do):
             terminal.tell(_IN_MEMORY)
             return
-        asked = sum(wait.kind == "interrupt" for wait in snapshot.waits) if snapshot else 0
-        tail = ("", "ANSWER", "ANSWER --to QUESTION")[min(asked, 2)]
-        thread = self.do.address.thread
-        command = showing.command("resume", self.target.typed, thread, db=self._db, tail=tail)
+        asked = sum(wait.kind == "interrupt" for wait in waits)
+        topics = [wait.key for wait in waits if wait.kind == "receive" and wait.key]
+        thread, to = self.do.address.thread, ["--to", "QUESTION"] * (asked > 1)
+        words = self.target.typed, thread, *["ANSWER"] * bool(asked)
+        command = showing.command("resume", *words, options=to, db=self._db)
+        if topics and not asked:
+            # It imports no code, so it must be told of a checkpointer that the flow names.
+            db = self._db or getattr(self._flow.checkpointer, "path", None)
+            if db is not None or self._flow.checkpointer is None:
+                command = (
+                    f"{showing.command('send', thread, topics[0], 'VALUE', db=db)} && {command}"
+                )
         terminal.tell(f"{preface}To continue: ", command)
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -16,6 +17,7 @@ from flowfn._cli.database import SHORT_ID, schema_of
 from flowfn._cli.terminal import STYLES, Line, Piece, status
 from flowfn._codec.json_schema import plain
 from flowfn._codec.preview import clip, preview
+from flowfn._engine.answers import names_of
 from flowfn._engine.runs import Snapshot
 from flowfn._model.outcome import Doubt, Outcome, StepInfo, to_datetime
 from flowfn._model.records import Wait
@@ -43,11 +45,25 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def command(name: str, *words: str, db: str | None = None, tail: str = "") -> str:
-    """One to paste into a shell. `tail` is not quoted."""
-    options = [] if db is None else ["--db", _without_password(db)]
-    guard = ["--"] if any(word.startswith("-") for word in words) else []
-    return f"{shlex.join(['flowfn', name, *options, *guard, *words])} {tail}".rstrip()
+def command(name: str, *words: str, options: Sequence[str] = (), db: str | None = None) -> str:
+    """One to paste into a shell."""
+    where = [] if db is None else ["--db", _without_password(db)]
+    is_guarded = any(word.startswith("-") for word in words)
+    rest = [*options, "--", *words] if is_guarded else [*words, *options]
+    return " ".join(map(_quoted, ["flowfn", name, *where, *rest]))
+
+
+def _quoted(word: str) -> str:
+    """What a terminal must not be sent is spelled as bytes, which $'...' turns back into it."""
+    if word.isprintable():
+        return shlex.quote(word)
+    spelled = (
+        char
+        if char.isprintable() and char not in "\\'!"
+        else "".join(f"\\{byte:03o}" for byte in os.fsencode(char))
+        for char in word
+    )
+    return f"$'{''.join(spelled)}'"
 
 
 def _without_password(location: str) -> str:
@@ -88,7 +104,14 @@ def doubt_line(doubt: Doubt) -> Line:
     return [("Doubt", STYLES["doubts"]), f": {doubt}"]
 
 
-def wait_lines(wait: Wait) -> Iterator[Line]:
+def wait_lines(waits: Sequence[Wait]) -> Iterator[Line]:
+    names = names_of(waits)
+    for wait in waits:
+        by_id = wait.id[:SHORT_ID] + (f" ({wait.key})" if wait.key else "")
+        yield from _lines_of_wait(wait, names.get(wait.id, by_id))
+
+
+def _lines_of_wait(wait: Wait, name: str) -> Iterator[Line]:
     until = None if wait.deadline is None else local_time(to_datetime(wait.deadline))
     if wait.kind == "sleep":
         yield [("Sleeps", STYLES["sleeping"]), f" until {until}"]
@@ -96,10 +119,7 @@ def wait_lines(wait: Wait) -> Iterator[Line]:
     if wait.kind == "receive":
         yield [("Waits", STYLES["waiting"]), f" for {wait.preview}"]
     else:
-        yield [
-            ("Question", STYLES["waiting"]),
-            f" {wait.key or wait.id[:SHORT_ID]}: {wait.preview}",
-        ]
+        yield [("Question", STYLES["waiting"]), f" {name}: {wait.preview}"]
     if wait.schema is not None:
         yield [f"  takes {expected(schema_of(wait))}"]
     if until is not None:

@@ -39,6 +39,8 @@ _OUR_WORDS = {
     r"resume\(\) or cancel\(\) it first, or open .*": "Resume or cancel it first.",
     r"wait\(\) for its outcome, or cancel\(\) it": "Wait for it, or use `flowfn cancel`",
     r"one of the thread's steps\(\), or its id": "an id that `flowfn show --all` lists",
+    r"call redo\('(\w+)'\) on the thread": r"use `flowfn redo THREAD \1`",
+    r"and resume\(\) it": "and use `flowfn resume`",
     r"no secret= is set": "$FLOWFN_SECRET is not set",
 }
 
@@ -128,6 +130,7 @@ def prints_aside(as_json: bool) -> AbstractContextManager[object]:
 
 def show_traceback(error: BaseException) -> None:
     text = "".join(traceback.format_exception(error)).rstrip("\n")
+    text = re.sub(r"(?m)^flowfn: .*", lambda note: in_our_words(note[0]), text)
     write(([line] for line in text.split("\n")), sys.stderr)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -136,6 +137,14 @@ async def _find(tables: Tables, run: Run, waits: Mapping[str, Wait], given: Answ
     )
 
 
+def names_of(waits: Sequence[Wait]) -> dict[str, str]:
+    """By id, the keys that pick out one of these questions, and can be typed as they are shown."""
+    asked = [wait for wait in waits if wait.kind == "interrupt"]
+    uses = Counter(wait.key for wait in asked)
+    return {w.id: w.key for w in asked if w.key and uses[w.key] == 1 and w.key.isprintable()}
+
+
 def _listed(waits: Sequence[Wait]) -> str:
-    shown = [f"{wait.key or wait.id!r} ({wait.preview})" for wait in waits[:_SHOWN]]
+    names = names_of(waits)
+    shown = [f"{names.get(wait.id, wait.id)!r} ({wait.preview})" for wait in waits[:_SHOWN]]
     return ", ".join(shown + ["..."] * (len(waits) > _SHOWN))

@@ -46,7 +46,10 @@ def recorded(journal: Journal) -> dict[str, Doubt]:
     }
 
 
-async def read(tables: Tables, run: Run) -> list[Doubt]:
+async def notes_of(tables: Tables, run: Run) -> Journal:
     stored = await tables.records(run.id, values=False)
-    notes = Journal(run.uid, (record for record in stored if record.kind == NOTED))
-    return list(recorded(notes).values())
+    return Journal(run.uid, (record for record in stored if record.kind == NOTED))
+
+
+async def read(tables: Tables, run: Run) -> list[Doubt]:
+    return list(recorded(await notes_of(tables, run)).values())

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from flowfn._codec.preview import preview, preview_error
-from flowfn._engine import runs, scratch
+from flowfn._engine import failures, runs, scratch
 from flowfn._engine.attempt import Attempt, Values
 from flowfn._engine.host import Ending, Host, Pause, Runner, commit
 from flowfn._engine.journal import Journal
@@ -194,6 +194,7 @@ def _judge(attempt: Attempt, job: Job, ending: Ending, asks: list[Ask]) -> _Verd
     if attempt.error is None and attempt.root.tries:
         with attempt.lock:
             attempt.writer.add(attempt.root, records.REOPENED)
+    failures.note(attempt, error)
     return _failed(codec, error, keeps_waits=attempt.error is not None)
 
 

@@ -136,7 +136,7 @@ async def steps(tables: Tables, run: Run) -> list[StepInfo]:
 
 
 async def redo(tables: Tables, address: Address, step: str | None) -> Snapshot:
-    """Void a step, or with None every failed one."""
+    """Void a step, or with None every failed one, and queue the run."""
     run = await runs.lock_existing(tables, address)
     await runs.check_free(tables, run)
     history = await load(tables, run)
@@ -150,6 +150,8 @@ async def redo(tables: Tables, address: Address, step: str | None) -> Snapshot:
         voided = [key for key, kind in kinds.items() if kind == records.VOIDED]
         await tables.withdraw(run.id, list(map(history.journal.step_id, voided)))
         await queue_with(tables, run, voids)
+    elif run.status == "failed":  # The failure that ended it runs again without being voided.
+        await runs.wake(tables, run)
     return await runs.snapshot(tables, run)
 
 

@@ -379,3 +379,37 @@ async def test_a_worker_is_entered_once_at_a_time(saver):
 def test_a_checkpointer_that_cannot_be_opened_is_raised_at_the_start(tmp_path):
     with pytest.raises(StorageError, match="is a folder"):
         work(doubling(tmp_path))
+
+
+@pytest.mark.parametrize(("choice", "value"), [("reuse", 2), ("run", 4)])
+def test_on_mismatch_settles_the_runs_that_it_takes(saver, choice, value):
+    def version(number):
+        def body():
+            found = double(number).result()
+            interrupt("Go on?")
+            return found
+
+        return entrypoint(body, checkpointer=saver, name="edited")
+
+    version(1).thread("t").run()
+    version(1).thread("t").answer(True)
+    work(version(2), on_mismatch=choice)
+    assert version(2).thread("t").outcome().value == value
+
+
+@pytest.mark.parametrize(("durability", "stored"), [("sync", 1), ("exit", 0)])
+def test_durability_says_when_results_are_committed(saver, durability, stored):
+    @entrypoint(checkpointer=saver)
+    def job():
+        double(1).result()
+        return len(job.thread("t").steps())
+
+    job.thread("t").enqueue()
+    work(job, durability=durability)
+    assert (job.thread("t").outcome().value, len(job.thread("t").steps())) == (stored, 1)
+
+
+@pytest.mark.parametrize("option", ["durability", "on_mismatch"])
+def test_an_unknown_choice_is_refused(option):
+    with pytest.raises(UsageError, match=option):
+        Worker(doubling(None), **{option: "never"})

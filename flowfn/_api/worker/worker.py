@@ -7,6 +7,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from flowfn._api.checkpointers import Checkpointer, CheckpointerLike, to_checkpointer
 from flowfn._api.flow import AnyFlow, BaseFlow
@@ -18,10 +19,12 @@ from flowfn._concurrency import crew
 from flowfn._engine.host import Host
 from flowfn._engine.namesakes import Home
 from flowfn._engine.runs import Address
+from flowfn._engine.spec import Settings
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._hosts.loops import LoopHost, running_host
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
+from flowfn._model.policies import Durability, OnMismatch, check_choice
 
 _SIGNAL_DELAY = 0.25
 
@@ -39,6 +42,8 @@ class Worker:
         grace: How long steps in flight get to finish when it stops.
         max_crashes: A run fails once it has crashed so often without finishing a step.
         poll_interval: How often it looks for work that other processes or the clock have brought.
+        durability: When its runs' results are committed, as for `flow.thread()`.
+        on_mismatch: Overrides the flows' setting, but not a task's, in every run that it takes.
     """
 
     def __init__(
@@ -50,7 +55,13 @@ class Worker:
         grace: Duration = 25.0,
         max_crashes: int = 5,
         poll_interval: Duration = 0.25,
+        durability: Durability = "sync",
+        on_mismatch: OnMismatch | None = None,
     ) -> None:
+        check_choice("durability", durability, Durability)
+        if on_mismatch is not None:
+            check_choice("on_mismatch", on_mismatch, OnMismatch)
+        operations_of = partial(Operations, settings=Settings(durability, on_mismatch))
         for name, number in (("concurrency", concurrency), ("max_crashes", max_crashes)):
             if type(number) is not int or number < 1:
                 raise UsageError(f"{name}= takes a whole number from 1 up, not {number!r}.")
@@ -61,7 +72,7 @@ class Worker:
         grouped = self._by_checkpointer([*flows, *(each.flow for each in self._schedules)])
         operations = {
             Source(storage, list(served), max_crashes): {
-                home: Operations(storage, Address(""), program=f._program, receiver=f._receiver)
+                home: operations_of(storage, Address(""), program=f._program, receiver=f._receiver)
                 for home, f in served.items()
             }
             for storage, served in grouped.items()
