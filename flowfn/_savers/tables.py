@@ -39,6 +39,7 @@ T = TypeVar("T")
 # key, and a commit touches no second index.
 _SEQ_BITS = 28
 _ROWS_PER_INSERT = 32
+_BYTES_PER_INSERT = 64 * 2**20  # PostgreSQL takes no statement of 1 GiB.
 _IDS_PER_QUERY = 500
 
 _RUN_FIELDS = [field.name for field in fields(Run) if field.name != "id"]
@@ -119,7 +120,15 @@ def _append_sql(dialect: Dialect, count: int, has_rare: bool) -> str:
 
 
 def fits_one_statement(records: Sequence[Record]) -> bool:
-    return len(records) <= _ROWS_PER_INSERT
+    return len(records) <= 1 or (
+        len(records) <= _ROWS_PER_INSERT
+        and sum(len(r.value or b"") + len(r.changes or b"") for r in records) <= _BYTES_PER_INSERT
+    )
+
+
+def _inserts(records: Sequence[Record]) -> Iterator[Sequence[Record]]:
+    for chunk in _chunks(records, _ROWS_PER_INSERT):
+        yield from [chunk] if fits_one_statement(chunk) else _chunks(chunk, 1)
 
 
 class Tables(ResultsTable):
@@ -273,8 +282,7 @@ class Tables(ResultsTable):
 
     async def append(self, run: int, token: str, records: Sequence[Record]) -> bool:
         """Add records if `token` still holds the run, and say so. Doing it twice is harmless."""
-        for start in range(0, len(records), _ROWS_PER_INSERT):
-            chunk = records[start : start + _ROWS_PER_INSERT]
+        for chunk in (records,) if len(records) == 1 else _inserts(records):
             has_rare = countOf(map(_rare_values, chunk), _NONE_RARE) < len(chunk)
             values = _to_bind(run, chunk, has_rare)
             values += run, token

@@ -27,6 +27,10 @@ class Proxy:
         port = self._listener.getsockname()[1]
         self.url = f"postgresql://tester:{PASSWORD}@127.0.0.1:{port}/postgres?sslmode=disable"
 
+    def lead_to(self, postgres):
+        """New connections go there, and the open ones stay, as when a name is moved."""
+        self._postgres = postgres
+
     def break_at(self, point):
         self.point, self.commits = point, 0
 

@@ -110,6 +110,14 @@ class Postgres(Server):
         place = ["-D", "data", "-k", self.folder, "-p", 5432, "-h", ""]
         self._serve("postgres", *place, "-c", f"fsync={self._fsync}")
 
+    def standby(self):
+        """A streaming replica, which is yet to be started."""
+        standby = Postgres()
+        options = "-D data --write-recovery-conf --checkpoint fast --no-sync"
+        failed = standby._spawn("pg_basebackup", "-d", self.url(), *options.split()).wait()
+        assert not failed, (standby.folder / "log").read_text()
+        return standby
+
     def crash_and_recover(self):
         self.stop()
         self.start()

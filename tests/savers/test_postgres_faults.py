@@ -223,3 +223,21 @@ def test_a_key_too_long_for_an_index_fails_no_other_writer(two):
     assert all(write.block(PATIENCE) for write in queued)
     assert [type(write.error) for write in queued] == [type(None), LimitExceeded, type(None)]
     assert [run.thread for run in db.current_runs()] == ["a", "b"]
+
+
+def test_an_append_too_large_for_one_message_is_split_and_stays_whole(two, monkeypatch):
+    monkeypatch.setattr("flowfn._savers.tables._BYTES_PER_INSERT", 2000)
+    monkeypatch.setattr("flowfn._savers.postgres.statements._MOST_BYTES", 3000)
+    db, run = two[0], two[0].new()
+
+    def append(sizes):
+        halves = [(seq, bytes(size // 2)) for seq, size in sizes.items()]
+        records = [record(seq)._replace(value=half, changes=half) for seq, half in halves]
+        written = []
+        db.saver.append(run.id, "mine", records, written.append, may_block=True)
+        return written[0].result() and records
+
+    stored = append(dict.fromkeys(range(1, 41), 900))
+    with pytest.raises(LimitExceeded, match="4,000 bytes in one row"):
+        append({41: 900, 42: 4000})
+    assert db.records(run.id) == stored

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import socket
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -22,6 +23,7 @@ _DEFAULTS = {
     "tcp_user_timeout": "25000",
     "fallback_application_name": "flowfn",
 }
+_TARGET, _STANDBY_TARGETS = "target_session_attrs", ("read-only", "standby", "prefer-standby")
 _URL = re.compile(
     r"(?P<base>\w+://(?P<user>[^@/]*@)?(?P<place>[^?]*))(?:\?(?P<query>.*))?", re.DOTALL
 )
@@ -38,6 +40,19 @@ def _read(text: str) -> dict[str, Any] | None:
         if not has_url and re.fullmatch(r"[\d,]*", str(options.get("port", ""))):
             return options
     return None
+
+
+def is_read_only(raw: psycopg.Connection[Any]) -> bool:
+    """It costs no round trip. A server before version 14 does not tell."""
+    told = raw.pgconn.parameter_status
+    return b"on" in (told(b"in_hot_standby"), told(b"default_transaction_read_only"))
+
+
+def _resolves_to(host: str, address: str) -> bool:
+    try:
+        return any(found[4][0] == address for found in socket.getaddrinfo(host, None))
+    except (OSError, ValueError):
+        return False
 
 
 class Address:
@@ -75,13 +90,30 @@ class Address:
 
     @classmethod
     def of(cls, connection: psycopg.BaseConnection[Any]) -> Address:
-        info = connection.info
-        return cls({**info.get_parameters(), "password": info.password or None})
+        options = connection.info.get_parameters()
+        # psycopg adds the address that it looked up, and a failover may move the name. An address
+        # that the name does not lead to is the user's own choice.
+        if "hostaddr" in options and _resolves_to(options.get("host", ""), options["hostaddr"]):
+            del options["hostaddr"]
+        return cls({**options, "password": connection.info.password or None})
+
+    def is_stray(self, raw: psycopg.Connection[Any]) -> bool:
+        """Whether it has landed on a standby that the user did not ask for."""
+        return is_read_only(raw) and self._options.get(_TARGET) not in _STANDBY_TARGETS
 
     def connect(self) -> psycopg.Connection[Any]:
+        """To the primary, if any of the hosts or of their addresses is that."""
+        raw = self._connect()
+        if self.is_stray(raw):
+            with suppress(ConnectFailed):
+                standby, raw = raw, self._connect(target_session_attrs="read-write")
+                standby.close()
+        return raw
+
+    def _connect(self, **more: str) -> psycopg.Connection[Any]:
         try:
             return psycopg.connect(
-                autocommit=True, **{**_DEFAULTS, **self._options, "client_encoding": "UTF8"}
+                autocommit=True, **{**_DEFAULTS, **self._options, **more, "client_encoding": "UTF8"}
             )
         except psycopg.OperationalError as error:
             reason = " ".join(str(error).split())

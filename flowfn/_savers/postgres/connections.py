@@ -104,10 +104,12 @@ class OwnConnections(Connections):
         try:
             return work(session)
         finally:
-            if session.raw.pgconn.transaction_status == _IDLE:
+            # A standby is not kept even for reads: it may follow a primary that is gone.
+            raw = session.raw
+            if raw.pgconn.transaction_status == _IDLE and not self._address.is_stray(raw):
                 self._idle.append(session)
             else:
-                self.discard(session.raw)
+                self.discard(raw)
 
     def _take_idle(self) -> Session | None:
         try:

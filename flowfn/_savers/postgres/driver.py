@@ -20,7 +20,7 @@ import psycopg
 from flowfn._concurrency.signal import run_now
 from flowfn._model.errors import StorageError
 from flowfn._savers.migration import LATEST, migrate, version_of
-from flowfn._savers.postgres.address import ConnectFailed
+from flowfn._savers.postgres.address import ConnectFailed, is_read_only
 from flowfn._savers.postgres.connections import Connections, Session
 from flowfn._savers.postgres.dialect import identifier
 from flowfn._savers.postgres.listener import is_direct, listening
@@ -85,10 +85,17 @@ class Postgres(Saver):
 
     def use(self, work: Transaction[T], *, writing: bool) -> T:
         def run(session: Session) -> T:
-            tables = session.tables or run_now(self._set_up(session))
-            if writing and not self._is_migrated:
-                run_now(self._migrate(Tables(self._unprepared(session))))
-            return run_now(work(tables))
+            try:
+                # The check of a lease changes nothing, but must not see the past.
+                if writing and is_read_only(session.raw):
+                    raise psycopg.errors.ReadOnlySqlTransaction("the server is read-only")
+                tables = session.tables or run_now(self._set_up(session))
+                if writing and not self._is_migrated:
+                    run_now(self._migrate(Tables(self._unprepared(session))))
+                return run_now(work(tables))
+            except psycopg.errors.ReadOnlySqlTransaction:
+                session.raw.close()  # So that the next try can reach the new primary.
+                raise
 
         return self._connections.lend(run, writing=writing)
 

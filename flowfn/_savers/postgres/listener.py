@@ -13,6 +13,7 @@ from typing import Any
 import psycopg
 
 from flowfn._model.errors import StorageError
+from flowfn._savers.postgres.address import is_read_only
 from flowfn._savers.postgres.connections import Connections
 from flowfn._savers.postgres.dialect import channel
 
@@ -62,6 +63,8 @@ def _listen(connections: Connections, wake: Callable[[], object], stopped: socke
     try:
         if not is_direct(raw):  # LISTEN would stay behind on a connection that others share.
             return
+        if is_read_only(raw):
+            raise StorageError("The server is read-only.")
         raw.execute(f"LISTEN {channel(connections.schema)}")
         wake()  # For what came while nobody listened.
         while not _wait(stopped, raw.fileno()):

@@ -17,6 +17,8 @@ from flowfn._model.errors import LimitExceeded
 from flowfn._savers.postgres.dialect import dialect_of, translate
 
 _MOST_PREPARED = 200
+# The server hangs up on a message of 1 GiB, which would pass for a fault worth retrying.
+_MOST_BYTES = 2**30 - 2**20
 _FAILED = ExecStatus.FATAL_ERROR
 _NUL_SIGN = "\u2400"  # PostgreSQL's text cannot hold a NUL. Ids have none, and values are bytes.
 
@@ -42,6 +44,15 @@ def _too_large(error: psycopg.Error) -> LimitExceeded:
     )
 
 
+def _check_size(parameters: Any) -> None:
+    size = sum([len(each) for each in parameters if type(each) is bytes])
+    if size > _MOST_BYTES:
+        raise LimitExceeded(
+            f"PostgreSQL cannot hold {size:,} bytes in one row, whatever max_value_bytes= allows. "
+            "Store the data elsewhere, and pass its path or key."
+        )
+
+
 class Statements:
     """A `Connection` of the saver's. It suits any pool, and any pooler if it may not prepare."""
 
@@ -60,6 +71,7 @@ class Statements:
         return self._cursor.rowcount
 
     def _execute(self, sql: str, parameters: Any, *, binary: bool) -> None:
+        _check_size(parameters)
         values = [x.replace("\0", _NUL_SIGN) if isinstance(x, str) else x for x in parameters]
         prepare = None if values and self._may_prepare else False
         try:
@@ -83,6 +95,7 @@ class OwnStatements(Statements):
 
     async def change(self, sql: str, parameters: Any = ()) -> int:
         if parameters:
+            _check_size(parameters)
             name, encoders, formats = self._prepared.get(sql) or self._prepare(sql)
             values = [
                 value if value is None or encode is None else encode(value)
