@@ -47,7 +47,7 @@ class _Pace:
 
     def __call__(self) -> float:
         with self._lock:
-            now = clock.current.now()
+            now = clock.current.monotonic()
             start = max(now, self._next)
             self._next = start + self._gap
             return clock.current.real_wait(start - now)

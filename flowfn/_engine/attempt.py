@@ -14,7 +14,7 @@ from flowfn._concurrency.signal import Pending, Signal
 from flowfn._engine import doubts, once
 from flowfn._engine.host import Ending, Host, Pause, Runner, only_replaying
 from flowfn._engine.journal import Entry, Journal
-from flowfn._engine.lease import Lease
+from flowfn._engine.lease import Lease, Moment
 from flowfn._engine.scope import Scope
 from flowfn._engine.sleeping import Naps
 from flowfn._engine.spec import Settings, Spec
@@ -246,7 +246,7 @@ class Attempt:
         tended, lease = Signal(), self.lease
         assert lease is not None
 
-        def note(written: Pending[tuple[bool, float]]) -> None:
+        def note(written: Pending[tuple[bool, Moment]]) -> None:
             if written.error is None and written.value[0]:
                 lease.note_renewal(written.value[1])
             elif not self._over:

@@ -73,7 +73,7 @@ class Gate:
         record = step.entry.end if step.entry else None
         if earlier is None or record is None or earlier.seq > step.seq:
             return False
-        left = step.started + 0.95 * (record.took or 0) - clock.current.now()
+        left = step.timed_from + 0.95 * (record.took or 0) - clock.current.monotonic()
         if (left := clock.current.real_wait(max(left, 0))) > 0:
             step.on_set(crew.after(left, self._nudge_later).cancel)
         return left > 0

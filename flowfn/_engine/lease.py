@@ -6,12 +6,31 @@ import os
 import sys
 import time
 from functools import cache
+from typing import NamedTuple
 
 from flowfn._model.records import Run
 from flowfn._savers.saver import Saver
 from flowfn._savers.tables import Tables
 
+# A lease that ends this much later than it can was written before the clock was set back. After a
+# smaller step it is waited out, as its holder may be alive and about to renew it.
+_LONGEST_OVERHANG = 3600.0
+
 _held_here: set[str] = set()
+
+
+class Moment(NamedTuple):
+    """By two clocks: the monotonic one stops while the machine sleeps, and the other can be set."""
+
+    monotonic: float
+    wall: float
+
+    @classmethod
+    def now(cls) -> Moment:
+        return cls(time.monotonic(), time.time())
+
+    def age(self) -> float:
+        return max(time.monotonic() - self.monotonic, abs(time.time() - self.wall))
 
 
 class Lease:
@@ -22,8 +41,8 @@ class Lease:
     def __init__(self, saver: Saver, seconds: float) -> None:
         self.saver = saver
         self.seconds = seconds
-        self.token = os.urandom(12).hex()
-        self._renewed = 0.0
+        self.token = f"{os.urandom(12).hex()}/{seconds}"  # Others may have another length.
+        self._renewed = Moment.now()
 
     def __enter__(self) -> Lease:
         _held_here.add(self.token)
@@ -35,24 +54,24 @@ class Lease:
 
     async def take(self, tables: Tables, run: Run) -> None:
         """The caller stores the run."""
-        self._renewed = time.time()
+        self._renewed = Moment.now()
         self.run = run
         run.status, run.token, run.holder = "running", self.token, _this_process(os.getpid())
         run.due, run.wake_at, run.summary = await tables.now() + self.seconds, None, None
 
-    async def tend(self, tables: Tables) -> tuple[bool, float]:
+    async def tend(self, tables: Tables) -> tuple[bool, Moment]:
         """Whether it still holds, and since when. It writes only if a renewal is due."""
-        now = time.time()
-        if now - self._renewed < self.seconds / 3:
+        if self._renewed.age() < self.seconds / 3:
             return await tables.holds(self.run.id, self.token), self._renewed
+        now = Moment.now()
         return await tables.renew(self.run.id, self.token, await tables.now() + self.seconds), now
 
-    def note_renewal(self, at: float) -> None:
+    def note_renewal(self, at: Moment) -> None:
         self._renewed = max(self._renewed, at)
 
     def is_stale(self) -> bool:
         """Whether it may have run out, as when the process was frozen."""
-        return time.time() - self._renewed > 0.9 * self.seconds
+        return self._renewed.age() > 0.9 * self.seconds
 
 
 def is_any_held_here() -> bool:
@@ -60,12 +79,15 @@ def is_any_held_here() -> bool:
 
 
 def is_executing(run: Run, now: float) -> bool:
-    if run.token is None or run.holder is None or (run.due or 0) <= now:
+    left = (run.due or 0) - now
+    if run.token is None or run.holder is None or left <= 0:
         return False
     if run.holder == _this_process(os.getpid()):
         return run.token in _held_here
     host, pid, born = run.holder.rsplit(" ", 2)
-    return host != _host() or _is_alive(int(pid), born)
+    if host == _host():
+        return _is_alive(int(pid), born)
+    return left < float(run.token.partition("/")[2] or "inf") + _LONGEST_OVERHANG
 
 
 @cache
@@ -82,7 +104,20 @@ def _host() -> str:
     except OSError:
         import socket
 
-        return socket.gethostname()
+        # Machines can share a name. With no id of the boot, no other process counts as a neighbour.
+        return f"{socket.gethostname()}/{_macos_boot() or os.urandom(8).hex()}"
+
+
+def _macos_boot() -> str | None:
+    if sys.platform == "darwin":
+        import ctypes
+
+        uuid = ctypes.create_string_buffer(64)
+        size = ctypes.pointer(ctypes.c_size_t(len(uuid)))
+        read = ctypes.CDLL(None).sysctlbyname
+        if read(b"kern.bootsessionuuid", uuid, size, None, ctypes.c_size_t(0)) == 0:
+            return uuid.value.decode()
+    return None
 
 
 def _birth(pid: int) -> str | None:

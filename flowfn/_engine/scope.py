@@ -295,7 +295,7 @@ class Scope:
                 return True
             if step.state is not HELD:
                 if step.state is not AWAITING_CANCEL:
-                    self.unrecorded_cancels.append((step, clock.current.now()))
+                    self.unrecorded_cancels.append((step, clock.current.monotonic()))
                 else:
                     self.setbacks.append(step)
                 step.seen_at = self.calls

@@ -71,6 +71,7 @@ class Step(Signal):
         "spec",
         "started",
         "state",
+        "timed_from",
         "tries",
     )
 
@@ -86,6 +87,7 @@ class Step(Signal):
         self.context = contextvars.copy_context()
         self.state = HELD
         self.started = clock.current.now()
+        self.timed_from = clock.current.monotonic()
         self.gated = not spec.inline or spec.is_async
         # A scope that can be retried replays its records within the attempt, so they are kept.
         self.kept: bool = scope.keeps_records or bool(spec.retries)

@@ -74,7 +74,7 @@ class Writer:
         at: float | None = None,
         detail: dict[str, Any] | None = None,
     ) -> Record:
-        seq, took = self.next_seq(), (at or clock.current.now()) - step.started
+        seq, took = self.next_seq(), (at or clock.current.monotonic()) - step.timed_from
         ends = kind in (records.DONE, records.FAILED)
         if ends and self._unwritten_starts.pop(step.key, None) is not None:
             record = self._first(step, seq, kind, value, preview, took)

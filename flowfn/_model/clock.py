@@ -10,10 +10,17 @@ from flowfn._model.errors import UsageError
 
 Duration = float | timedelta
 
+_ORIGIN = time.time() - time.monotonic()  # Near `now`, as a fake clock may take over at any time.
+
 
 class Clock:
     def now(self) -> float:
+        """For a moment that is stored or shown. It jumps when the system's clock is set."""
         return time.time()
+
+    def monotonic(self) -> float:
+        """For an interval within this process."""
+        return _ORIGIN + time.monotonic()
 
     def real_wait(self, seconds: float) -> float:
         """How long to wait in earnest for `seconds` to pass on this clock."""

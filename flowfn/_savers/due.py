@@ -69,6 +69,17 @@ async def claim_tick(tables: Tables, schedule: str, tick: float) -> bool:
     return bool(await tables.change(sql, [tick, schedule, tick]))
 
 
+async def rewind_ticks(tables: Tables, schedule: str, last: float, to: float) -> None:
+    """Go back from a tick in the future, unless another has done so. That tick stays handled."""
+    sql = "UPDATE flowfn_ticks SET tick = ? WHERE schedule = ? AND tick = ?"
+    await tables.change(sql, [to, schedule, last])
+    await last_tick(tables, f"{schedule} {last}", last)
+
+
+async def was_rewound_from(tables: Tables, schedule: str, tick: float) -> bool:
+    return await has_ticks(tables, f"{schedule} {tick}")
+
+
 _listeners: dict[Saver, tuple[Callable[[], object], ...]] = {}
 _changing = threading.Lock()
 

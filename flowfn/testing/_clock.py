@@ -20,6 +20,8 @@ class _Stopped(clock.Clock):
     def now(self) -> float:
         return self.time
 
+    monotonic = now
+
     def real_wait(self, seconds: float) -> float:
         with self._lock:
             self.time += seconds

@@ -13,6 +13,7 @@ from flowfn import (
     entrypoint,
     interrupt,
 )
+from flowfn._api.worker.schedules import Ticker
 from flowfn.testing import FakeClock
 
 HOUR = timedelta(hours=1)
@@ -174,3 +175,54 @@ def test_a_thread_of_another_flow_is_reported_and_left_alone(saver, clock, caplo
 def test_misuse_is_refused(make, error, advice):
     with pytest.raises(error, match=advice):
         make(entrypoint(checkpointer=InMemorySaver())(lambda value: None))
+
+
+def ticks_at(saver, moments, **options):
+    """A worker starts at each moment. Returns those at which an hourly schedule had a run."""
+    seen = []
+    flow = entrypoint(checkpointer=saver)(lambda: seen.append(moment))
+    for moment in moments:
+        with at(moment):
+            work(Schedule(flow, HOURLY, **options))
+    return seen
+
+
+@pytest.mark.parametrize("thread_id", [None, "job"])
+def test_a_start_with_the_clock_ahead_does_not_silence_a_schedule(saver, caplog, thread_id):
+    moments = ["2030-01-01T00:30", "2031-01-01T00:30", "2030-01-01T00:40", "2030-01-01T01:10"]
+    assert ticks_at(saver, moments, thread_id=thread_id) == moments[1::2]
+    assert ["as far as 2031-01-01T00:00" in message for message in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize("thread_id", [None, "job"])
+@pytest.mark.parametrize("wrong", ["1970-01-02T00:30", "2030-01-01T00:35"])
+def test_a_start_with_the_clock_behind_repeats_no_tick(saver, thread_id, wrong):
+    moments = [
+        "2030-01-01T00:30",
+        "2030-01-01T01:10",
+        wrong,
+        "2030-01-01T01:20",
+        "2030-01-01T02:00",
+    ]
+    assert ticks_at(saver, moments, thread_id=thread_id) == moments[1::3]
+
+
+def test_hours_that_come_again_have_no_second_run(saver):
+    moments = [f"2030-01-01T0{hour}:10" for hour in (0, 1, 2, 6, 0, 1, 2, 6, 7)]
+    assert ticks_at(saver, moments) == [*moments[1:4], moments[-1]]
+
+
+@pytest.mark.parametrize("is_its_own", [True, False])
+def test_a_running_worker_outlasts_a_clock_that_was_ahead(saver, clock, is_its_own):
+    schedule = Schedule(flow := entrypoint(checkpointer=saver)(lambda: None), HOURLY)
+    ticker = Ticker(schedule, saver)
+    ticker.advance()
+    with at("2031-01-01T00:30"):
+        (ticker if is_its_own else Ticker(schedule, saver)).advance()
+    for _ in range(2):
+        ticker.advance()
+        clock.advance(HOUR)
+    assert sorted(run.labels["tick"][:13] for run in flow.threads()) == [
+        "2030-01-01T01",
+        "2031-01-01T00",
+    ]

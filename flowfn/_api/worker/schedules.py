@@ -6,6 +6,7 @@ import hashlib
 import json
 import logging
 import math
+import sys
 from collections.abc import Iterator
 from datetime import datetime, tzinfo
 from datetime import timezone as fixed_zone
@@ -23,6 +24,9 @@ from flowfn._savers import due
 from flowfn._savers.tables import Tables
 
 _log = logging.getLogger("flowfn")
+
+# A last tick up to this far ahead is waited out, as workers' clocks differ. A later one is a fault.
+_LONGEST_LEAD = 3 * 3600.0
 
 
 class Schedule:
@@ -78,6 +82,9 @@ class Schedule:
             'and weekday, as in "30 2 * * mon-fri".'
         )
 
+    def _show(self, moment: float) -> str:
+        return datetime.fromtimestamp(moment, self.timezone).isoformat()
+
     def _ticks(self, start: float, *, reverse: bool = False) -> Iterator[float]:
         from cronsim import CronSim
 
@@ -100,12 +107,16 @@ class Schedule:
 
 
 def _to_zone(given: str | tzinfo) -> tzinfo:
-    if isinstance(given, tzinfo):
-        return given
     if given == "UTC":
         return fixed_zone.utc
     from zoneinfo import ZoneInfo
 
+    # Such a zone stands for one of its offsets, and keeps it when cronsim moves to another day.
+    if (pytz := sys.modules.get("pytz")) and isinstance(given, pytz.tzinfo.DstTzInfo):
+        with pytz.open_resource(str(given)) as rules:
+            return ZoneInfo.from_file(rules, key=str(given))
+    if isinstance(given, tzinfo):
+        return given
     try:
         return ZoneInfo(given)
     except (KeyError, ValueError, TypeError, OSError):
@@ -122,7 +133,7 @@ class Ticker:
         self.schedule = schedule
         self.checkpointer = checkpointer
         self.next_tick = -math.inf
-        self._began = clock.current.now()
+        self._looked = clock.current.now()
         self._new_run()  # Arguments that cannot be stored are refused now, not at the first tick.
 
     def _new_run(self) -> NewRun:
@@ -132,22 +143,30 @@ class Ticker:
 
     def advance(self) -> None:
         now, schedule = clock.current.now(), self.schedule
+        if now < self._looked:  # The clock was set back.
+            self._looked, self.next_tick = now, -math.inf
         if now < self.next_tick:
             return
         new = self._new_run()
 
-        async def transaction(tables: Tables) -> tuple[int, str] | None:
-            key = await self._key(tables)
-            tick = schedule._latest(await due.last_tick(tables, key, self._began), now)
-            if tick is None or not await due.claim_tick(tables, key, tick):
-                return None
-            return await self._fire(tables, new, key, tick)
+        async def transaction(tables: Tables) -> list[tuple[int, str]]:
+            key, news = await self._key(tables), []
+            last = await due.last_tick(tables, key, self._looked)
+            if last > clock.current.now() + _LONGEST_LEAD:
+                await due.rewind_ticks(tables, key, last, self._looked)
+                ahead = f"had got as far as {schedule._show(last)}, so a clock was or is wrong."
+                news.append((logging.WARNING, f"{ahead} It goes on by this worker's."))
+                last = self._looked
+            tick = schedule._latest(last, now)
+            if tick is not None and await due.claim_tick(tables, key, tick):
+                news.append(await self._fire(tables, new, key, tick))
+            return news
 
         written = self.checkpointer._saver.write(transaction, may_block=True)
         written.block()
-        if news := written.result():
-            _log.log(news[0], "%r %s", schedule, news[1])
-        self.next_tick = schedule._after(now)
+        for level, text in written.result():
+            _log.log(level, "%r %s", schedule, text)
+        self._looked, self.next_tick = now, schedule._after(now)
 
     async def _key(self, tables: Tables) -> str:
         """What its ticks are stored under. Where a flow's name is not enough, its module counts."""
@@ -160,13 +179,15 @@ class Ticker:
     async def _fire(self, tables: Tables, new: NewRun, key: str, tick: float) -> tuple[int, str]:
         """Returns what to log, and at which level."""
         schedule, flow = self.schedule, self.schedule.flow.name
-        when = datetime.fromtimestamp(tick, schedule.timezone).isoformat()
+        when = schedule._show(tick)
         thread = schedule.thread_id or f"{flow}-{when}-{key[:8]}"
         address = Address(thread, flow, schedule.flow._program.home)
         try:
             last = runs.check_flow(address, await tables.lock(address.thread))
         except ThreadConflict as error:
             return logging.ERROR, f"skipped its tick of {when}. {error}"
+        if (last and not schedule.thread_id) or await due.was_rewound_from(tables, key, tick):
+            return logging.WARNING, f"skipped its tick of {when}: a clock has shown that before."
         if last is None or last.finished:
             await runs.enqueue(tables, address, new, {"schedule": schedule.cron, "tick": when})
             return logging.INFO, f"enqueued thread {address.thread!r}."

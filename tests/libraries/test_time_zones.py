@@ -1,0 +1,29 @@
+from datetime import datetime, timedelta
+
+import pytest
+import pytz
+from dateutil import tz
+
+from flowfn import InMemorySaver, Schedule, Worker, entrypoint
+from flowfn.testing import FakeClock
+
+
+@pytest.mark.parametrize("make_zone", [pytz.timezone, tz.gettz])
+@pytest.mark.parametrize(
+    ("eve", "cron", "expected"),
+    [
+        ("2030-10-26", "0 9 * * *", ["09:00:00+01:00"]),
+        ("2030-10-26", "30 2 * * *", ["02:30:00+02:00"]),
+        ("2030-10-26", "*/60 2 * * sun", ["02:00:00+01:00", "02:00:00+02:00"]),
+        ("2030-03-30", "0 9 * * *", ["09:00:00+02:00"]),
+        ("2030-03-30", "30 2 * * *", ["03:00:00+02:00"]),
+    ],
+)
+def test_a_librarys_zone_ticks_right_when_the_clocks_change(make_zone, eve, cron, expected):
+    flow = entrypoint(checkpointer=InMemorySaver())(lambda: None)
+    worker = Worker(schedules=[Schedule(flow, cron, timezone=make_zone("Europe/Oslo"))])
+    with FakeClock(datetime.fromisoformat(f"{eve}T20:10+00:00")) as clock:
+        for _ in range(15):
+            worker.run(until_idle=True)
+            clock.advance(timedelta(hours=1))
+    assert sorted(run.labels["tick"][11:] for run in flow.threads()) == expected
