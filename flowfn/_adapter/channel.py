@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import pickle
-import threading
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import IO, Any
 
+from flowfn._concurrency import locks
 from flowfn._concurrency.signal import Signal
 from flowfn._engine.host import Host
 from flowfn._hosts.loops import LoopHost, running_token
@@ -26,7 +26,7 @@ class Channel:
     def __init__(self, reader: Host) -> None:
         self._loop = reader if isinstance(reader, LoopHost) else None
         self._loop_is_stuck = False
-        self._lock = threading.RLock()  # The collector may close a stream on any thread.
+        self._lock = locks.RLock()  # The collector may close a stream on any thread.
         self._items: deque[Any] = deque()
         self._overflow: _Overflow | None = None
         self._ended = False

@@ -10,7 +10,6 @@ from __future__ import annotations
 import itertools
 import json
 import sys
-import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -27,6 +26,7 @@ from flowfn._api.operations import Operations
 from flowfn._api.program import INJECTED
 from flowfn._api.resources import Resources
 from flowfn._codec.fingerprint import fingerprint
+from flowfn._concurrency import locks
 from flowfn._engine import runs
 from flowfn._engine.answers import Answer
 from flowfn._engine.execution import Arguments
@@ -61,7 +61,7 @@ class _Execution:
 
 
 _executions: WeakKeyDictionary[object, dict[int, _Execution]] = WeakKeyDictionary()
-_lock = threading.Lock()
+_lock = locks.Lock()
 
 
 def enclosing_node(flow: Flow[..., Any, Any], given: Config) -> Node | None:

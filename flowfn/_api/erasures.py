@@ -16,12 +16,12 @@ import os
 import re
 import sys
 import sysconfig
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
+from flowfn._concurrency import locks
 from flowfn._engine.attempt import Attempt
 from flowfn._engine.scope import Scope, current_scope
 from flowfn._engine.spec import BUILT_IN
@@ -90,7 +90,7 @@ class Watch:
         self._erased: dict[_Address, dict[str, Erasure]] = {}
         self._written: dict[str, set[str]] = {}  # By the id of a step, inner steps included.
         self._opened: dict[str, weakref.ref[io.FileIO]] = {}
-        self._lock = threading.Lock()
+        self._lock = locks.Lock()
 
     @contextmanager
     def active(self) -> Iterator[None]:

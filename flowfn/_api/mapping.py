@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -12,6 +11,7 @@ from flowfn._api import steps
 from flowfn._api.inside import built_in
 from flowfn._api.progress import Progress
 from flowfn._codec.preview import preview_error
+from flowfn._concurrency import locks
 from flowfn._concurrency.signal import Signal, run_now
 from flowfn._engine.batch import Batch
 from flowfn._engine.host import Ending, Host, Pause
@@ -43,7 +43,7 @@ class _Pace:
     def __init__(self, rate: float) -> None:
         self._gap = 1 / rate
         self._next = 0.0
-        self._lock = threading.Lock()
+        self._lock = locks.Lock()
 
     def __call__(self) -> float:
         with self._lock:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import heapq
-import threading
 from collections.abc import Generator, Iterable
 from concurrent.futures import CancelledError
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+from flowfn._concurrency import locks
 from flowfn._concurrency.signal import Signal
 from flowfn._engine.step import HELD, PAUSED, SETTLED, Step
 from flowfn._hosts.future import Future
@@ -22,7 +22,7 @@ class Completed(Generic[T]):
     """Futures in the order in which their tasks ended. Use `for` or `async for`."""
 
     def __init__(self, futures: Iterable[Future[T]] = ()) -> None:
-        self._lock = threading.Lock()
+        self._lock = locks.Lock()
         self._left: dict[Future[T], None] = {}
         self._ended: list[tuple[float, int, Future[T]]] = []
         self._news = Signal()

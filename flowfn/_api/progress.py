@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from typing import Any
 
 from flowfn._codec.preview import preview
+from flowfn._concurrency import locks
 
-_lock = threading.Lock()
+_lock = locks.Lock()
 _display: Any = None
 """A terminal has room for one live display, which the maps that run at once share."""
 

@@ -8,7 +8,7 @@ from collections import deque
 from contextvars import ContextVar
 from typing import Any
 
-from flowfn._concurrency import crew, forks
+from flowfn._concurrency import crew, forks, locks
 from flowfn._concurrency.signal import run_now
 from flowfn._engine.attempt import Attempt
 from flowfn._engine.host import Host, Pause
@@ -133,7 +133,7 @@ class _Finishers:
     """A bounded set of threads that see through the tasks which were called outside any flow."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = locks.Lock()
         self._queue: deque[Attempt] = deque()
         self._threads = 0
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 import concurrent.futures
 import inspect
 import sys
-import threading
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,6 +24,7 @@ from flowfn._api.inside import built_in
 from flowfn._api.task import Task
 from flowfn._codec.classes import name_of
 from flowfn._codec.fingerprint import fingerprint
+from flowfn._concurrency import locks
 from flowfn._engine.host import Ending, Host, Pause
 from flowfn._engine.identity import Identity
 from flowfn._engine.scope import Scope, current_scope, feeding
@@ -114,7 +114,7 @@ class _Submissions:
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
         self.has_paused = self.has_new = False
-        self._lock = threading.RLock()
+        self._lock = locks.RLock()
         self._repeats: Counter[tuple[str, str]] = Counter()
         self._first_seen: dict[int, tuple[object, bytes]] = {}
         self._kept = 0

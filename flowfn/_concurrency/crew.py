@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
-from flowfn._concurrency import forks
+from flowfn._concurrency import forks, locks
 
 Job = Callable[[], object]
 
@@ -37,7 +37,7 @@ class _Shift:
     """The threads of one unbroken stretch of use."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = locks.Lock()
         self.over = False
         self.threads: list[threading.Thread] = []
         self.jobs: SimpleQueue[Job | None] = SimpleQueue()
@@ -155,12 +155,12 @@ def _run(job: Job) -> object:
 
 def _reset() -> None:
     global _lock, _shift, _users
-    _lock, _users, _shift = threading.Lock(), 0, _Shift()
+    _lock, _users, _shift = locks.Lock(), 0, _Shift()
     _shift.over = True
 
 
 _order = itertools.count()
-_lock: threading.Lock
+_lock: locks.Lock
 _users: int
 _shift: _Shift
 _reset()

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-import threading
 import weakref
 from collections.abc import Callable
 
+from flowfn._concurrency import locks
+
 _objects: weakref.WeakSet[ForkAware] = weakref.WeakSet()
 _forking: list[ForkAware] = []
-_one_fork = threading.RLock()
+_one_fork = locks.RLock()
 
 
 class ForkAware:

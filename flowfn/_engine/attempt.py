@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import itertools
 import logging
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-from flowfn._concurrency import crew
+from flowfn._concurrency import crew, locks
 from flowfn._concurrency.signal import Pending, Signal
 from flowfn._engine import doubts, once
 from flowfn._engine.host import Ending, Host, Pause, Runner, only_replaying
@@ -68,7 +67,7 @@ class Attempt:
         run: records.Run | None = None,
     ) -> None:
         """With a codec and no lease it only replays: it writes nothing and runs no task."""
-        self.lock = threading.RLock()
+        self.lock = locks.RLock()
         self.settings = settings
         self.listeners = settings.listeners
         self.journal = journal

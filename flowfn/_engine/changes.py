@@ -6,7 +6,6 @@ the order of the calls, and replay makes each as the scope gets that step's resu
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -20,7 +19,7 @@ from flowfn._codec.changes.snapshot import Snapshot, outline
 from flowfn._codec.changes.table import is_queue, is_value, kinds_of, needs_counting
 from flowfn._codec.classes import MISSING
 from flowfn._codec.codec import Codec
-from flowfn._concurrency import forks
+from flowfn._concurrency import forks, locks
 from flowfn._engine import replay
 from flowfn._engine.host import Ending
 from flowfn._engine.journal import detail_of
@@ -347,7 +346,7 @@ class _Made:
     """For the objects that were changed last in this process: the latest record that each holds."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = locks.Lock()
         self._latest: OrderedDict[tuple[str, int], tuple[object, int]] = OrderedDict()
 
     def note(self, run: str, obj: object, seq: int) -> None:

@@ -19,7 +19,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
-from flowfn._concurrency import crew
+from flowfn._concurrency import crew, locks
 from flowfn._concurrency.forks import ForkAware
 from flowfn._concurrency.signal import Pending, Signal
 from flowfn._engine.host import Ending, Host, Pause
@@ -81,7 +81,7 @@ class Pool(ForkAware):
         self._forget()
 
     def _forget(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = locks.RLock()
         self._source: Any = None
         self._executor: Executor | None = None
 

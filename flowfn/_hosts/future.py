@@ -6,12 +6,11 @@ import concurrent.futures
 import contextvars
 import logging
 import sys
-import threading
 from collections.abc import Callable, Generator
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from flowfn._concurrency import crew
+from flowfn._concurrency import crew, locks
 from flowfn._concurrency.signal import Signal
 from flowfn._engine.host import Ending, Pause
 from flowfn._engine.patience import wait_at_most
@@ -40,7 +39,7 @@ class Future(_Base[T]):
     """
 
     # It is a view of a step. What the two libraries need besides is made only if they ask.
-    _condition: Any = threading.RLock()
+    _condition: Any = locks.RLock()
     _asyncio_future_blocking = False
     _cancel_message: Any = None
     _signal: Signal | None = None

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+
+from flowfn._concurrency import locks
 
 Waiter = Callable[[bool], object]
 
@@ -21,7 +22,7 @@ class Turns:
         self, soon: Callable[[Callable[[], None]], None], is_quiet: Callable[[], bool]
     ) -> None:
         self._soon, self._is_quiet = soon, is_quiet
-        self._lock = threading.Lock()
+        self._lock = locks.Lock()
         self._waiting: deque[tuple[int, Waiter]] = deque()
         self._turn = 0
         self._counter: object = None

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
+from flowfn._concurrency import locks
 from flowfn._model.records import DONE, FORMAT, Run
 from flowfn._savers.saver import Saver
 from flowfn._savers.schema import stored_flow
@@ -81,7 +81,7 @@ async def was_rewound_from(tables: Tables, schedule: str, tick: float) -> bool:
 
 
 _listeners: dict[Saver, tuple[Callable[[], object], ...]] = {}
-_changing = threading.Lock()
+_changing = locks.Lock()
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
@@ -11,7 +10,7 @@ from functools import partial
 from operator import methodcaller
 from typing import Any, ClassVar, TypeVar
 
-from flowfn._concurrency import crew
+from flowfn._concurrency import crew, locks
 from flowfn._concurrency.forks import ForkAware
 from flowfn._concurrency.signal import Pending
 from flowfn._model.errors import StorageError
@@ -55,14 +54,14 @@ class Saver(ABC, ForkAware):
         self.description = description
         self._patience = patience
         self._is_migrated = False  # Until that is known, each transaction looks at the format.
-        self._lock = threading.Lock()
+        self._lock = locks.Lock()
         self._queue: list[_Write[Any]] = []
         self._leader: _Write[Any] | None = None  # Its caller sees to it that the queue commits.
         super().__init__()
 
     def after_fork(self, *, in_child: bool) -> None:
         if in_child:  # The queue is the parent's to commit.
-            self._lock, self._queue, self._leader = threading.Lock(), [], None
+            self._lock, self._queue, self._leader = locks.Lock(), [], None
 
     @abstractmethod
     def use(self, work: Transaction[T], *, writing: bool) -> T:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sqlite3
-import threading
 import weakref
 from collections.abc import Callable, Coroutine
 from contextlib import closing, suppress
@@ -12,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from flowfn._concurrency import locks
 from flowfn._concurrency.forks import ForkAware
 from flowfn._concurrency.signal import run_now
 from flowfn._model.errors import StorageError
@@ -58,7 +58,7 @@ class Slot(ForkAware):
 
     def __init__(self, open_raw: Callable[[], sqlite3.Connection], *, is_file: bool = True) -> None:
         self._open_raw = open_raw
-        self.lock = threading.RLock()
+        self.lock = locks.RLock()
         self._is_file = is_file
         self._open: tuple[sqlite3.Connection, Tables] | None = None
         super().__init__()
@@ -219,7 +219,7 @@ def _no_database(description: str) -> StorageError:
     )
 
 
-_creating = threading.Lock()
+_creating = locks.Lock()
 
 
 def open_database(path: str, description: str, *, fsync: bool) -> sqlite3.Connection:

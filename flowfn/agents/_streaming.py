@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
 from flowfn._adapter.chunks import INTERRUPT, Namespace, Path, Translator
 from flowfn._adapter.request import Request
 from flowfn._api.resources import FLOW
+from flowfn._concurrency import locks
 from flowfn._model.events import Event
 from flowfn._model.outcome import Interrupt
 from flowfn.agents._state import State
@@ -20,7 +20,7 @@ class AgentTranslator(Translator):
 
     def __init__(self, name: str, request: Request, put: Callable[[Any], None]) -> None:
         super().__init__(name, request, put)
-        self._lock = threading.Lock()
+        self._lock = locks.Lock()
         self._states: dict[Namespace, tuple[State, int]] = {}
         self._has_resumed = False
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from datetime import datetime
 
+from flowfn._concurrency import locks
 from flowfn._model import clock
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
@@ -15,7 +15,7 @@ from flowfn._model.outcome import to_datetime
 class _Stopped(clock.Clock):
     def __init__(self, time: float) -> None:
         self.time = time
-        self._lock = threading.Lock()
+        self._lock = locks.Lock()
 
     def now(self) -> float:
         return self.time

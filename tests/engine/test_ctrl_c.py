@@ -3,13 +3,15 @@
 import asyncio
 import gc
 import itertools
+import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
 
 from flowfn import InMemorySaver, entrypoint, task
-from flowfn._concurrency import crew
+from flowfn._concurrency import crew, locks
 from flowfn._hosts.turns import Turns
 from tests.trials.processes import wait_until
 
@@ -117,3 +119,21 @@ def test_a_ctrl_c_that_costs_the_loop_a_turn_strands_no_run(monkeypatch, keeps_l
         with pytest.raises(KeyboardInterrupt):
             asyncio.run(flow.thread("t").arun())
         assert flow.thread("t").run().value == 1
+
+
+@pytest.mark.parametrize("make", [locks.Lock, locks.RLock])
+def test_a_real_signal_leaves_no_lock_held(make):
+    before = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        with ThreadPoolExecutor(1) as other:
+            for _ in range(30):
+                lock = make()
+                try:
+                    signal.setitimer(signal.ITIMER_VIRTUAL, 0.001)
+                    while True:
+                        with lock:
+                            pass
+                except KeyboardInterrupt:
+                    assert other.submit(lock.acquire, blocking=False).result()
+    finally:
+        signal.signal(signal.SIGVTALRM, before)

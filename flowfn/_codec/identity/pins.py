@@ -7,11 +7,11 @@ says only how a call departs from the pins.
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from flowfn._codec.modules import Fate, fate_of, is_same_module
+from flowfn._concurrency import locks
 
 
 class Pins:
@@ -26,7 +26,7 @@ class Pins:
         self.values: dict[str, Any] = dict(recorded or ())
         self.known: dict[Any, Any] = {}  # What was worked out from them, in this attempt.
         self._news: dict[str, Any] = {}
-        self._lock = threading.Lock()
+        self._lock = locks.Lock()
         self._on_unsure = on_unsure
 
     def pin(self, place: str, value: Any) -> Any:

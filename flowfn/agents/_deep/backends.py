@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import shutil
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
 from flowfn import UsageError, task
+from flowfn._concurrency import locks
 from flowfn.agents._deep.merging import digest, replacing
 from flowfn.agents._deep.paths import FileProblem, below
 
@@ -77,7 +77,7 @@ class StateBackend:
 
 
 # One for all backends, since two of them may share a folder.
-_WRITING = threading.RLock()
+_WRITING = locks.RLock()
 
 
 class FilesystemBackend:
