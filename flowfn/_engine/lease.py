@@ -51,11 +51,13 @@ class Lease:
     def __exit__(self, *_: object) -> None:
         # Even if the release could not be written, this process knows that the run is free.
         _held_here.discard(self.token)
+        self.saver.leases.discard(self)
 
     async def take(self, tables: Tables, run: Run) -> None:
         """The caller stores the run."""
         self._renewed = Moment.now()
         self.run = run
+        self.saver.leases.add(self)
         run.status, run.token, run.holder = "running", self.token, _this_process(os.getpid())
         run.due, run.wake_at, run.summary = await tables.now() + self.seconds, None, None
 

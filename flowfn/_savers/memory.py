@@ -23,7 +23,7 @@ class SqliteMemory(Sqlite):
 
     def __init__(self) -> None:
         description = "The in-memory checkpointer"
-        slot = Slot(lambda: open_database(":memory:", description, fsync=False), is_file=False)
+        slot = Slot(lambda: open_database(":memory:", description, fsync=False))
         super().__init__(description, 0, slot, slot)
         self._is_migrated = True
         self._backlogs: dict[tuple[int, str], list[Record]] = {}

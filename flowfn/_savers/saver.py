@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -54,6 +55,7 @@ class Saver(ABC, ForkAware):
         self.description = description
         self._patience = patience
         self._is_migrated = False  # Until that is known, each transaction looks at the format.
+        self.leases: weakref.WeakSet[Any] = weakref.WeakSet()  # Of the runs now executing here.
         self._lock = locks.Lock()
         self._queue: list[_Write[Any]] = []
         self._leader: _Write[Any] | None = None  # Its caller sees to it that the queue commits.
@@ -62,6 +64,7 @@ class Saver(ABC, ForkAware):
     def after_fork(self, *, in_child: bool) -> None:
         if in_child:  # The queue is the parent's to commit.
             self._lock, self._queue, self._leader = locks.Lock(), [], None
+            self.leases.clear()
 
     @abstractmethod
     def use(self, work: Transaction[T], *, writing: bool) -> T:

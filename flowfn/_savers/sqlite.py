@@ -18,6 +18,7 @@ from flowfn._model.errors import StorageError
 from flowfn._savers.migration import LATEST, migrate, version_of
 from flowfn._savers.saver import Saver, Transaction
 from flowfn._savers.schema import REFUSAL, Dialect
+from flowfn._savers.sqlite_files import Files, Identity, identify
 from flowfn._savers.tables import Tables
 
 T = TypeVar("T")
@@ -56,17 +57,21 @@ class _Connection:
 class Slot(ForkAware):
     """A connection that opens on demand, and that one thread uses at a time."""
 
-    def __init__(self, open_raw: Callable[[], sqlite3.Connection], *, is_file: bool = True) -> None:
-        self._open_raw = open_raw
+    def __init__(self, open_raw: Callable[[], sqlite3.Connection], path: str | None = None) -> None:
+        self._open_raw, self._path = open_raw, path
         self.lock = locks.RLock()
-        self._is_file = is_file
         self._open: tuple[sqlite3.Connection, Tables] | None = None
+        self.files: Files | None = None
         super().__init__()
 
     def ready(self) -> Tables:
         """The caller holds `lock`."""
         if self._open is None:
-            raw = self._open_raw()
+            if self._path is None:
+                raw = self._open_raw()
+            else:
+                self.files = Files(self._path, self._open_raw, BUSY_SECONDS)
+                raw = self.files.connection
             self._open = raw, Tables(_Connection(raw))
         if self._open[0].in_transaction:  # A Ctrl-C cut a rollback short.
             self._open[0].rollback()
@@ -74,14 +79,16 @@ class Slot(ForkAware):
 
     def close(self) -> None:
         with self.lock:
-            if self._open is not None:
-                self._open[0].close()
-            self._open = None
+            opened, files, self._open, self.files = self._open, self.files, None, None
+            if files is not None:
+                files.close()
+            elif opened is not None:
+                opened[0].close()
 
     def before_fork(self) -> None:
         # A child would inherit SQLite's belief that it holds the file's locks, but not the locks.
         self.lock.acquire()
-        if self._is_file:
+        if self._path is not None:
             self.close()
 
     def after_fork(self, *, in_child: bool) -> None:
@@ -97,24 +104,6 @@ class Sqlite(Saver):
         weakref.finalize(self, reader.close)
         weakref.finalize(self, writer.close)
 
-    def use(self, work: Transaction[T], *, writing: bool) -> T:
-        if not writing:
-            with self._reader.lock:
-                return self._use_reader(work)
-        with self._writer.lock:
-            tables = self._writer.ready()
-            if not self._is_migrated:
-                run_now(self._migrate(tables))
-            return run_now(work(tables))
-
-    def _use_reader(self, work: Transaction[T]) -> T:
-        return run_now(work(self._reader.ready()))
-
-    async def _migrate(self, tables: Tables) -> None:
-        if await version_of(tables, self.description) != LATEST:
-            await self._within(self.begin_write(), partial(migrate, where=self.description), tables)
-        self._is_migrated = True
-
     def begin_write(self) -> str:
         return "BEGIN IMMEDIATE"
 
@@ -126,31 +115,56 @@ class SqliteFile(Sqlite):
     def __init__(self, path: str, *, fsync: bool, patience: float) -> None:
         self.path = path
         description = f"The checkpointer {path!r}"
+        connect = partial(open_database, path, description, fsync=fsync)
+        super().__init__(description, patience, Slot(connect, path), Slot(connect, path))
+        self._identity: Identity = None  # It outlasts the connections, which a fork closes.
+        self._is_lost = False
 
-        def open_file() -> sqlite3.Connection:
-            self._is_migrated = False  # The file may have been replaced while it was closed.
-            _check_path(path, description)
-            return open_database(path, description, fsync=fsync)
+    def use(self, work: Transaction[T], *, writing: bool) -> T:
+        if self._has_lost_file():
+            if self.leases:  # They must not go on in a file that lacks their earlier steps.
+                raise _lost(self.description)
+            self.close()
+            self._identity, self._is_lost = None, False
+        slot = self._writer if writing else self._reader
+        with slot.lock:
+            if slot.files is None:
+                self._is_migrated = False  # The file may have been replaced while it was closed.
+                if not writing and is_read_only(self.path):
+                    return _read_untouched(self.path, self.description, work)
+                _check_path(self.path, self.description)
+            tables = slot.ready()
+            assert slot.files is not None
+            self._identity = self._identity or slot.files.identity
+            return slot.files.during(partial(self._run, work, tables, writing), writing=writing)
 
-        super().__init__(description, patience, Slot(open_file), Slot(open_file))
-        self.path = path
+    def _run(self, work: Transaction[T], tables: Tables, writing: bool) -> T:
+        if writing and not self._is_migrated:
+            run_now(self._migrate(tables))
+        return run_now(work(tables))
 
-    def _use_reader(self, work: Transaction[T]) -> T:
-        if self._reader._open is not None or not is_read_only(self.path):
-            return super()._use_reader(work)
-        self._is_migrated = False
-        return _read_untouched(self.path, self.description, work)
+    async def _migrate(self, tables: Tables) -> None:
+        if await version_of(tables, self.description) != LATEST:
+            await self._within(self.begin_write(), partial(migrate, where=self.description), tables)
+        self._is_migrated = True
+
+    def _has_lost_file(self) -> bool:
+        files = self._writer.files or self._reader.files
+        if files.have_changed() if files else self._identity not in (None, identify(self.path)):
+            self._is_lost = True
+        return self._is_lost
 
     def close(self) -> None:
         self._reader.close()
         self._writer.close()
 
     def read_on_asyncio(self, transaction: Transaction[T]) -> Coroutine[Any, Any, T] | None:
-        if not self._is_migrated or (self._writer._open is None and self._reader._open is None):
+        files = self._writer.files or self._reader.files
+        if not self._is_migrated or files is None or self._has_lost_file():
             return None  # The blocking driver checks the file and its format, and makes its tables.
         from flowfn._savers.sqlite_asyncio import read
 
-        return read(self, transaction)
+        return read(self, files, transaction)
 
 
 def _check_path(path: str, description: str) -> None:
@@ -213,6 +227,14 @@ def _read_only(description: str) -> StorageError:
     )
 
 
+def _lost(description: str) -> StorageError:
+    return StorageError(
+        f"{description}, or its -wal or -shm file, was deleted, moved or replaced while a run was "
+        "using it, so the run is not saved. Keep these files where nothing removes or restores "
+        "them, and run the thread again."
+    )
+
+
 def _no_database(description: str) -> StorageError:
     return StorageError(
         f"{description} is not a SQLite database, and was left as it is. Choose another path."
@@ -246,3 +268,5 @@ async def _prepare(connection: _Connection, description: str, fsync: bool) -> No
         await connection.change("BEGIN IMMEDIATE")
         await migrate(connection, description)
         await connection.change("COMMIT")
+    else:
+        await connection.rows(SQLITE.has_meta)  # A new log's files appear at the first read.

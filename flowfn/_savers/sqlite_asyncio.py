@@ -15,6 +15,7 @@ import aiosqlite
 
 from flowfn._savers.saver import Transaction
 from flowfn._savers.sqlite import SQLITE, SqliteFile
+from flowfn._savers.sqlite_files import Files
 from flowfn._savers.tables import Tables
 
 T = TypeVar("T")
@@ -43,15 +44,14 @@ class _Reader:
         raise AssertionError("A read must not write.")
 
     async def run(self, transaction: Transaction[T]) -> T:
-        async with self.turn:
-            if not self.is_open:
-                await self.raw
-                self.is_open = True
-            await self.rows("BEGIN")
-            try:
-                return await transaction(Tables(self))
-            finally:
-                await self.raw.rollback()
+        if not self.is_open:
+            await self.raw
+            self.is_open = True
+        await self.rows("BEGIN")
+        try:
+            return await transaction(Tables(self))
+        finally:
+            await self.raw.rollback()
 
     async def close(self) -> None:
         if self.is_open:
@@ -59,16 +59,20 @@ class _Reader:
             self.thread.join()
 
 
-_readers: dict[tuple[asyncio.AbstractEventLoop, str], _Reader] = {}
+_readers: dict[tuple[asyncio.AbstractEventLoop, Files], _Reader] = {}
 
 
-async def read(saver: SqliteFile, transaction: Transaction[T]) -> T:
+async def read(saver: SqliteFile, files: Files, transaction: Transaction[T]) -> T:
     """The caller shields this from cancellation, so that the connection is always closed."""
-    key = asyncio.get_running_loop(), saver.path
+    key = asyncio.get_running_loop(), files
     reader = _readers.get(key) or _readers.setdefault(key, _Reader(saver.path))
     reader.users += 1
     try:
-        return await reader.run(transaction)
+        async with reader.turn:
+            with files.reading_aside() as is_safe:
+                if is_safe:
+                    return await reader.run(transaction)
+        return await asyncio.to_thread(lambda: saver.read(transaction, may_block=True).result())
     except sqlite3.Error as fault:
         raise saver.explain(fault, "read") from fault
     finally:

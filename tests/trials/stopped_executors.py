@@ -13,7 +13,6 @@ from tests.trials.processes import (
     new_id,
     open_saver,
     wait_until,
-    write_lock,
 )
 
 SHORT_LEASE = 0.15
@@ -68,10 +67,14 @@ def executor(parent, checkpointer, options, place, *thread_args):
 
 
 def frozen(checkpointer, place, thread, log, start):
+    async def freeze(tables):
+        child.freeze()
+
     with start(place, lease=SHORT_LEASE) as child:
         child.receive()
-        with write_lock(checkpointer):  # Frozen inside a commit, it would keep the file locked.
-            child.freeze()
+        with open_saver(checkpointer) as other:
+            # Frozen inside a commit, it would keep the file locked. So it is frozen during ours.
+            other._saver.write(freeze, may_block=True).result()
         wait_until(lambda: thread.outcome().status == "crashed", "the lease has run out")
         value, steps = thread.run().value, thread.steps()
         child.send()

@@ -1,7 +1,10 @@
 """Each large trial at a small size. `python -m tests.trials.<name>` runs one at its full size."""
 
+import sys
+
 import pytest
 
+from tests.trials.copied_files import copied_files
 from tests.trials.kills import kills
 from tests.trials.resume_race import resume_race
 from tests.trials.shared_file import shared_file
@@ -34,3 +37,8 @@ def test_a_failed_write_loses_nothing(place, fault):
 
 def test_eight_processes_share_a_new_file(place):
     shared_file(*place, runs=5).check()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has the locks for it.")
+def test_tasks_that_copy_the_files_lose_nothing(place):
+    copied_files(*place, rounds=4).check()

@@ -1,0 +1,131 @@
+"""A connection's hold on the database, its log and the log's index: locked, and still in place."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TypeVar
+
+HAS_LOCKS = sys.platform == "linux"
+if HAS_LOCKS:
+    from flowfn._savers.sqlite_locks import Locks, is_in_use
+
+T = TypeVar("T")
+
+Identity = tuple[int, int] | None
+
+
+def identify(path: str) -> Identity:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+class Files:
+    def __init__(
+        self, path: str, connect: Callable[[], sqlite3.Connection], patience: float
+    ) -> None:
+        self._path, self._real = path, os.path.realpath(path)  # The log is beside a link's target.
+        self._logs = f"{self._real}-wal", f"{self._real}-shm"
+        self._locks: Locks | None = None
+        self._is_open = True
+        with ExitStack() as undo:
+
+            def open_connection() -> None:
+                self.connection = connect()
+                undo.callback(self.connection.close)
+
+            try:
+                if HAS_LOCKS:
+                    self._locks = Locks(self._real, patience)
+                    undo.callback(self._locks.close, lambda: None)
+                    self._locks.open(open_connection)
+                else:
+                    open_connection()
+                self.identity = identify(path)
+                self._found = self._find_logs()
+                self._note_checkpoint()
+            except OSError as error:
+                raise sqlite3.OperationalError(error) from error
+            undo.pop_all()
+
+    def during(self, work: Callable[[], T], *, writing: bool) -> T:
+        if self._locks is None:
+            return work()
+        value = self._locks.during(work, writing=writing)
+        if writing and self._locks.checkpoints() != self._checkpoint[0]:
+            with suppress(OSError):
+                self._note_checkpoint()
+        return value
+
+    @contextmanager
+    def reading_aside(self) -> Iterator[bool]:
+        """Lock for a read by another connection, without waiting. Gives whether that worked."""
+        with ExitStack() as stack:
+            try:
+                if HAS_LOCKS:
+                    locks = Locks(self._real, 0)
+                    stack.callback(locks.release)
+                    locks.join()
+                    locks.begin_read()
+                is_safe = self._is_open
+            except (OSError, sqlite3.OperationalError):
+                is_safe = False
+            yield is_safe
+
+    def have_changed(self) -> bool:
+        """Whether one was deleted, moved, replaced or overwritten. Any thread may ask."""
+        try:
+            checkpoint, status = self._checkpoint, os.stat(self._path)
+            has_changed = (
+                (status.st_dev, status.st_ino) != self.identity
+                or self._find_logs() != self._found
+                or (status.st_mtime_ns != checkpoint[1] and self._has_none_since(checkpoint[0]))
+            )
+        except OSError:
+            has_changed = True
+        return has_changed and self._is_open  # Closing them changes them too.
+
+    def _find_logs(self) -> object:
+        # On Linux, a stat of the log makes the next commit sync a new time too, at twice the cost.
+        log = identify(self._logs[0]) if self._locks is None else self._locks.locate_log()
+        return log, identify(self._logs[1])
+
+    def _note_checkpoint(self) -> None:
+        progress = b"" if self._locks is None else self._locks.checkpoints()
+        self._checkpoint = progress, os.stat(self._path).st_mtime_ns
+
+    def _has_none_since(self, checkpoint: bytes) -> bool:
+        """SQLite writes to the database only in a checkpoint. Any other change is not its own."""
+        if checkpoint and self._locks is not None and self._locks.checkpoints() == checkpoint:
+            return True
+        self._note_checkpoint()
+        return False
+
+    def close(self) -> None:
+        self._is_open = False
+        if self._locks is None:
+            self.connection.close()
+            return
+        try:
+            with suppress(OSError, sqlite3.Error):
+                self._remove_orphaned_log()
+        finally:
+            self._locks.close(self.connection.close)
+
+    def _remove_orphaned_log(self) -> None:
+        """SQLite would leave a moved database's log, and apply it to the next file of that name."""
+        successor = identify(self._path)
+        if successor == self.identity or self._find_logs() != self._found:
+            return
+        if successor is not None and is_in_use(self._path):  # The log may hold its commits by now.
+            return
+        is_busy, *_ = self.connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0]
+        if not is_busy:
+            for log in self._logs:
+                os.unlink(log)
