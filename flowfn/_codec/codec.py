@@ -159,7 +159,7 @@ class Codec:
             return error
         from flowfn._codec import tagged_json
 
-        form = tagged_json.error_to_data(error)
+        form = tagged_json.error_to_data(pickling.credentials_in(error).copy_without())
         # A custom serializer may be there to encrypt, so errors go through it too, as a string.
         return form if self._format == _JSON else tagged_json.dumps(form).decode()
 

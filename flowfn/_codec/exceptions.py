@@ -175,15 +175,18 @@ def fill(error: BaseException, parts: dict[str, Any]) -> None:
     if parts.get("written") is not None:
         vars(OSError)["characters_written"].__set__(error, parts["written"])
     set_attributes(error, parts.get("attributes", {}))
+    if "urllib.HTTPError" in lineage(type(error)):
+        # Without its file, even hasattr() raises a KeyError.
+        vars(error).setdefault("file", StandIn("<lost file>", "<lost file>"))
     text = parts.get("text")
     if text is not None and error_text(error) != text:
         # Its `__str__` needs something that was lost.
         set_attributes(error, {name: StandIn(*it) for name, it in parts.get("lost", {}).items()})
         if error_text(error) != text:
-            _pin_text(error, text)
+            pin_text(error, text)
 
 
-def _pin_text(error: BaseException, text: str) -> None:
+def pin_text(error: BaseException, text: str) -> None:
     """Move the error to a subclass of the same name, as `__str__` cannot be set on an instance."""
     cls = type(error)
     namespace = {

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import io
+import operator
 import os
 import pickle
 import sys
@@ -15,6 +16,7 @@ import weakref
 from typing import Any
 
 from flowfn._codec.classes import name_of, per_class
+from flowfn._codec.credentials import Credentials
 from flowfn._codec.exceptions import Storable, reduce_error
 from flowfn._codec.pages import Page, Pages, reducer_of
 from flowfn._codec.preview import preview_error
@@ -75,11 +77,16 @@ class Shapes:
         return None if reducer is None else reducer(obj, self._pages)
 
 
+def credentials_in(error: BaseException) -> Credentials:
+    return Credentials(error, lambda: functools.partial(Shapes().reduce_shape, storable=_survives))
+
+
 class _Rules(Shapes):
     """What both picklers do differently from pickle. It never asks them about plain data."""
 
     is_class_body = False
     latest: object = None
+    _clean: BaseException | None = None
     suspects: dict[type, object] | None = None
     """An instance of each class that might not load."""
 
@@ -95,11 +102,20 @@ class _Rules(Shapes):
             if self.suspects is None:
                 self.suspects = {}
             self.suspects[cls] = obj
-            if reduced := self.reduce_shape(obj, _survives):
+            if reduced := self._reduce_to_clean(obj) or self.reduce_shape(obj, _survives):
                 return reduced
         if cls is io.TextIOWrapper:
             raise TypeError("it is an open file")  # cloudpickle would give back a StringIO
         return reduce_record(obj) if is_restorable(cls) else NotImplemented
+
+    def _reduce_to_clean(self, obj: Any) -> Any:
+        """Store an error as a copy of it that has no credentials."""
+        is_new = issubclass(type(obj), BaseException) and id(obj) not in self._linked
+        if is_new and not self.is_trial and obj is not self._clean:
+            self._clean = credentials_in(obj).copy_without()
+            if self._clean is not obj:
+                return operator.getitem, ((self._clean,), 0)
+        return None
 
     def reduce_code(self, obj: Any) -> Any:
         return NotImplemented

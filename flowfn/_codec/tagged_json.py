@@ -15,7 +15,7 @@ from typing import Any
 from uuid import UUID
 
 from flowfn._codec import exceptions
-from flowfn._codec.classes import name_of
+from flowfn._codec.classes import attributes_of, name_of
 from flowfn._codec.preview import preview_error
 from flowfn._codec.references import (
     SCRIPT_MODULES,
@@ -171,6 +171,25 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _decode = json.JSONDecoder(object_hook=_revive).decode
 
 
+class StoredResponse:
+    """What JSON keeps of the HTTP response in an error."""
+
+    def __init__(self, status_code: int, text: str) -> None:
+        self.status_code, self.text = status_code, text
+
+    def json(self) -> Any:
+        return json.loads(self.text)
+
+    @staticmethod
+    def parts_of(response: Any) -> list[Any] | None:
+        if type(status := getattr(response, "status_code", None)) is not int:
+            return None
+        try:
+            return [status, str(response.text)]
+        except Exception:  # It is a stream that was not read.
+            return [status, ""]
+
+
 def error_to_data(error: BaseException, *, whole: bool = True) -> dict[str, Any]:
     """An error as data that `dumps` accepts. It names classes and holds no code.
 
@@ -190,6 +209,8 @@ def _one_to_data(error: BaseException, places: dict[int, int], whole: bool) -> d
     cls = exceptions.class_of(error)
     parts = exceptions.take_apart(error, is_storable) if whole else exceptions.outline(error)
     parts["held"] = []
+    if "response" in parts.get("lost", ()):
+        parts["response"] = StoredResponse.parts_of(attributes_of(error)["response"])
     for part, keys in ("args", range(len(parts["args"]))), ("attributes", parts["attributes"]):
         for key in keys:
             if (place := places.get(id(parts[part][key]))) is not None:
@@ -231,6 +252,9 @@ def error_from_data(data: dict[str, Any]) -> BaseException:
     for place, form in reversed(list(enumerate(forms))):
         for part, key, other in form.get("held", ()):
             form[part][key] = errors[other]
+        if form.get("response"):
+            form["attributes"]["response"] = StoredResponse(*form["response"])
+            del form["lost"]["response"]
         exceptions.fill(errors[place], form)
         cause, context, suppresses = form["links"]
         exceptions.link(errors[place], errors.get(cause), errors.get(context), suppresses)

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextvars import Context
 from functools import partial
 
+from flowfn._codec.pickling import credentials_in
 from flowfn._codec.preview import preview, preview_error
 from flowfn._concurrency import crew
 from flowfn._engine import closing, mismatch, once, retrying
@@ -68,6 +69,8 @@ async def _run(scope: Scope) -> Ending:
             timer.cancel()
         if ending.error is not None:
             trim(ending.error)
+            if attempt.stores and isinstance(ending.error, Exception):
+                credentials_in(ending.error).hide_in_text()
     ending = await closing.close(scope, ending)
     if scope.abandoned and step.state is RUNNING:
         error = TaskTimeout(f"{step.about()} took longer than its timeout of {spec.timeout} s.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 
+from flowfn._codec.pickling import credentials_in
 from flowfn._codec.preview import preview_error
 from flowfn._engine import once, sleeping, waits
 from flowfn._engine.host import Ending, Host, Pause
@@ -29,6 +30,8 @@ async def keep_trying(
         except Exception as fault:  # The policy has functions of the user's.
             if fault is not error:
                 fault.__context__ = error
+            if attempt.stores:
+                credentials_in(fault).hide_in_text()
             return Ending(error=trim(fault))
         if delay is None:
             return ending

@@ -18,12 +18,12 @@ import httpx
 import openai
 import requests
 
-KEY, COOKIE, PASSWORD = "sk-bearer-7f3a9c", "crumb-51d0e2", "pw7"
+KEY, SHORT_KEY, COOKIE, PASSWORD = "sk-bearer-7f3a9c", "zq9-k3y", "crumb-51d0e2", "pw7"
 OTHER_KEY, TOKEN, SIGNATURE = "key-88b1c4d6", "token-e94f27aa", "signed-3c6b90"
-SECRETS = [KEY, COOKIE, f":{PASSWORD}@", f"ada:{PASSWORD}", OTHER_KEY, TOKEN, SIGNATURE]
+SECRETS = [KEY, SHORT_KEY, COOKIE, f":{PASSWORD}@", f"ada:{PASSWORD}", OTHER_KEY, TOKEN, SIGNATURE]
 SECRETS += [b64encode(f"ada:{PASSWORD}".encode()).decode().rstrip("="), "AWS4-HMAC-SHA256 Cred"]
 HEADERS = {"Authorization": f"Bearer {KEY}", "X-Api-Key": OTHER_KEY, "Cookie": f"id={COOKIE}"}
-QUERY = f"?page=2&X-Amz-Signature={SIGNATURE}&X-Amz-Security-Token={TOKEN}"
+QUERY = f"?key={SHORT_KEY}&X-Amz-Signature={SIGNATURE}&X-Amz-Security-Token={TOKEN}"
 COMPLAINT = "the shelf is empty"
 
 
