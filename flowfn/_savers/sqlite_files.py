@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TypeVar
 
-HAS_LOCKS = sys.platform == "linux"
-if HAS_LOCKS:
-    from flowfn._savers.sqlite_locks import Locks, is_in_use
+_IS_LINUX = sys.platform == "linux"
+if _IS_LINUX:
+    from flowfn._savers.sqlite_locks import Locks, can_lock, is_in_use
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ class Files:
                 undo.callback(self.connection.close)
 
             try:
-                if HAS_LOCKS:
+                if _IS_LINUX and can_lock(self._real):
                     self._locks = Locks(self._real, patience)
                     undo.callback(self._locks.close, lambda: None)
                     self._locks.open(open_connection)
@@ -68,7 +68,7 @@ class Files:
         """Lock for a read by another connection, without waiting. Gives whether that worked."""
         with ExitStack() as stack:
             try:
-                if HAS_LOCKS:
+                if self._locks is not None:
                     locks = Locks(self._real, 0)
                     stack.callback(locks.release)
                     locks.join()
@@ -120,10 +120,10 @@ class Files:
 
     def _remove_orphaned_log(self) -> None:
         """SQLite would leave a moved database's log, and apply it to the next file of that name."""
-        successor = identify(self._path)
+        successor = identify(self._real)
         if successor == self.identity or self._find_logs() != self._found:
             return
-        if successor is not None and is_in_use(self._path):  # The log may hold its commits by now.
+        if successor is not None and is_in_use(self._real):  # The log may hold its commits by now.
             return
         is_busy, *_ = self.connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0]
         if not is_busy:

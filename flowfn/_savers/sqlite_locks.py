@@ -6,6 +6,7 @@ file. These belong to an open file description. Each stands in for some of SQLit
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 import sqlite3
@@ -18,6 +19,9 @@ from typing import TypeVar
 from flowfn._concurrency.forks import in_child
 
 T = TypeVar("T")
+
+# F_OFD_GETLK and F_OFD_SETLK. A Python that was built against an old C library lacks the names.
+_GET, _SET = 36, 37
 
 
 def _request(kind: int, start: int = 0, length: int = 0) -> bytes:
@@ -79,7 +83,7 @@ class Locks:
         try:
             with suppress(sqlite3.OperationalError):  # Then we are not the last to close.
                 self._take(self._database, _OPENING_OR_CLOSING[0])
-                fcntl.fcntl(self._database, fcntl.F_OFD_SETLK, _DISCONNECTED)
+                fcntl.fcntl(self._database, _SET, _DISCONNECTED)
             disconnect()
         finally:
             self.release()
@@ -89,7 +93,7 @@ class Locks:
         descriptors = {self._database, self._index, self._log}
         self._database = self._index = self._log = -1
         for descriptor in descriptors & _files.keys():
-            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _NONE)
+            fcntl.fcntl(descriptor, _SET, _NONE)
             _idle[descriptor] = True
 
     def locate_log(self) -> object:
@@ -109,7 +113,7 @@ class Locks:
             self._take(descriptor, lock[0])
             return work()
         finally:
-            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, lock[1])
+            fcntl.fcntl(descriptor, _SET, lock[1])
 
     def _take(self, descriptor: int, request: bytes) -> None:
         waited = 0.0
@@ -120,11 +124,22 @@ class Locks:
             waited += _POLL_SECONDS
 
 
+def can_lock(path: str) -> bool:
+    """Some sandboxes that stand in for Linux do not know these locks."""
+    try:
+        is_in_use(path)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        return False
+    return True
+
+
 def is_in_use(path: str) -> bool:
     """Whether any connection has a lock on this file."""
     descriptor = _borrow(path)
     try:
-        found = fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, _ALL)
+        found = fcntl.fcntl(descriptor, _GET, _ALL)
         return bool(struct.unpack_from("h", found)[0] != fcntl.F_UNLCK)
     finally:
         _idle[descriptor] = True
@@ -132,7 +147,7 @@ def is_in_use(path: str) -> bool:
 
 def _try(descriptor: int, request: bytes) -> bool:
     try:
-        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, request)
+        fcntl.fcntl(descriptor, _SET, request)
     except (BlockingIOError, PermissionError):
         return False
     return True

@@ -11,6 +11,7 @@ import pytest
 
 from flowfn import SqliteSaver, StorageError, entrypoint, interrupt, task
 from tests.hosts.support import call
+from tests.savers.neighbours import absolute, keep_open, sql, stored, try_to_run
 from tests.trials.copied_files import touch_files
 from tests.trials.processes import Child, call_in_child
 from tests.trials.test_fork import fork
@@ -28,31 +29,6 @@ def saver(path):
     with SqliteSaver(path) as saver:
         absolute(saver).thread("before").run(-1)
         yield saver
-
-
-def absolute(checkpointer):
-    return entrypoint(abs, checkpointer=checkpointer)
-
-
-def stored(parent, path):
-    with SqliteSaver(path) as saver:
-        return {outcome.thread_id for outcome in absolute(saver).threads()}
-
-
-def sql(parent, path, statement):
-    with closing(sqlite3.connect(path, isolation_level=None, timeout=0)) as connection:
-        try:
-            return connection.execute(statement).fetchall()
-        except sqlite3.OperationalError as error:
-            return str(error)
-
-
-def try_to_run(parent, path):
-    try:
-        with SqliteSaver(path, timeout=0) as saver:
-            return absolute(saver).thread("other").run(-1).status
-    except StorageError as error:
-        return str(error)
 
 
 def descriptors(folder):
@@ -111,13 +87,6 @@ class TestReadingThem:
             other.receive()
             with fork(lambda parent: descriptors(path.parent)) as child:
                 assert child.receive() == []
-
-
-def keep_open(parent, path):
-    with SqliteSaver(path) as saver:
-        absolute(saver).threads()
-        parent.send("open")
-        parent.recv()
 
 
 def back_up(path):
@@ -189,3 +158,21 @@ class TestLosingThem:
             return [len(checkpoint(mode).result()) for mode in ["PASSIVE", "RESTART", "TRUNCATE"]]
 
         assert job.thread("t").run().value == [600_000] * 3
+
+    def test_losing_a_link_leaves_the_log_to_those_who_use_its_target(self, saver, path):
+        (link := path.with_name("link.db")).symlink_to(path)
+        with SqliteSaver(link) as linked:
+            absolute(linked).thread("linked").run(-1)
+            link.unlink()
+        assert os.path.exists(f"{path}-wal")
+        assert call_in_child(stored, path) == {"before", "linked"}
+
+    def test_a_kernel_without_these_locks_still_notices(self, path, monkeypatch):
+        monkeypatch.setattr("flowfn._savers.sqlite_locks._GET", 9999)
+        monkeypatch.setattr("flowfn._savers.sqlite_locks._SET", 9999)
+        monkeypatch.setattr("flowfn._savers.sqlite_locks._idle", {})
+        with SqliteSaver(path) as saver:
+            assert call("asyncio", absolute(saver).thread("t"), "run", -1).value == 1
+            assert call("asyncio", absolute(saver).thread("t"), "outcome").value == 1
+            with pytest.raises(StorageError, match="deleted, moved or replaced"):
+                entrypoint(os.unlink, checkpointer=saver).thread("u").run(f"{path}-wal")
