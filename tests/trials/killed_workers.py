@@ -41,7 +41,8 @@ def open_flows(checkpointer):
 
 def serve(parent, checkpointer):
     logging.getLogger("flowfn").setLevel(logging.ERROR)  # Each recovery is a warning.
-    Worker(*open_flows(checkpointer), concurrency=CONCURRENCY).run()
+    # The kills come by the clock, so on a slow machine they may hit one step many times in a row.
+    Worker(*open_flows(checkpointer), concurrency=CONCURRENCY, max_crashes=1000).run()
 
 
 def kill_until_done(tally, checkpointer, log, is_done, workers, seconds):
