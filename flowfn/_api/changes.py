@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from flowfn._codec.annotations import signature
 from flowfn._engine.changes import Arguments, Changes, objects_in
 from flowfn._engine.spec import Spec
 from flowfn._engine.step import Step
@@ -91,7 +92,7 @@ class _Claim:
         if inspect.ismethod(fn):
             self._args, fn = (fn.__self__, *self._args), fn.__func__
         try:
-            self.signature = inspect.signature(fn)
+            self.signature = signature(fn)
         except ValueError:  # Some built-in functions have none.
             self.signature = inspect.Signature()
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, TypeVar
 
+from flowfn._codec.annotations import annotations_of
 from flowfn._model.errors import UsageError
 
 D = TypeVar("D", bound="Decorated")
@@ -73,6 +74,8 @@ class Decorated:
         self._given, fn = fn, unwrap_method(fn)
         self.__qualname__, self.__name__ = names_of(fn)
         functools.update_wrapper(self, fn, updated=())  # type: ignore[arg-type]
+        if inspect.isroutine(fn):  # Python 3.14 does not copy these.
+            self.__annotations__ = annotations_of(fn)
         if inspect.isfunction(fn):  # Other decorators' marks stay visible.
             vars(self).update({**vars(fn), **vars(self)})
         self._remake = remake
@@ -135,5 +138,6 @@ def _mark_as_coroutine_function(decorated: Decorated) -> None:
     """`inspect.iscoroutinefunction` accepts what has a coroutine function's attributes."""
     like = decorated.__wrapped__
     like = like if inspect.isfunction(like) else _coroutine_function
-    for name in ("__code__", "__defaults__", "__kwdefaults__", "__annotations__"):
+    for name in ("__code__", "__defaults__", "__kwdefaults__"):
         setattr(decorated, name, getattr(like, name))
+    decorated.__annotations__ = annotations_of(like)

@@ -14,6 +14,7 @@ from flowfn._api.inside import writer_of
 from flowfn._api.observing import observed
 from flowfn._api.run_call import RunCall
 from flowfn._api.runtime import config_of, previous_of, runtime_of, store_of
+from flowfn._codec.annotations import signature
 from flowfn._codec.calls import Binder, Call
 from flowfn._codec.modules import module_of
 from flowfn._engine.attempt import Values
@@ -59,7 +60,7 @@ class Program:
     def __post_init__(self) -> None:
         self.home = _home_of(self.spec)
         try:
-            parameters = list(inspect.signature(self.spec.fn).parameters.values())
+            parameters = list(signature(self.spec.fn).parameters.values())
         except (TypeError, ValueError):
             parameters = []
         self._first = parameters[0].name if parameters else ""

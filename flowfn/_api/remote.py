@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from flowfn._api import steps
 from flowfn._api.inside import current_step
-from flowfn._codec.classes import name_of
+from flowfn._codec.classes import is_a, name_of
 from flowfn._codec.exceptions import link, links_of, reduced_to_outline
 from flowfn._codec.preview import preview_error
 from flowfn._engine import once
@@ -202,7 +202,9 @@ def _collect(scope: Scope, future: Future[Ending | _Reply]) -> Ending:
         reply = future.result()
         return reply if isinstance(reply, Ending) else _unpack(scope.step, reply)
     once.lose_sight(scope)
-    if isinstance(error, BrokenExecutor | CancelledError) or type(error).__name__ == "KilledWorker":
+    if isinstance(error, BrokenExecutor | CancelledError) or is_a(
+        error, "distributed.KilledWorker"
+    ):
         error = WorkerDied(
             f"{scope.step.about()} was lost with its worker ({preview_error(error)}). A "
             "retry_policy or a resume runs it again."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import inspect
 import json
 import os
 import signal
@@ -15,6 +14,7 @@ from pathlib import PurePath
 from typing import Any
 
 from flowfn._api.operations import Operations
+from flowfn._codec.annotations import signature
 from flowfn._codec.classes import attributes_of
 from flowfn._codec.fingerprint import fingerprint
 from flowfn._codec.identity.entries import Handle, Ignoring
@@ -176,5 +176,5 @@ class _Outline:
 
 def _required_parameters(cls: type) -> set[str]:
     with suppress(TypeError, ValueError):
-        return {p.name for p in inspect.signature(cls).parameters.values() if p.default is p.empty}
+        return {p.name for p in signature(cls).parameters.values() if p.default is p.empty}
     return set()

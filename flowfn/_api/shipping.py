@@ -22,7 +22,8 @@ import cloudpickle  # type: ignore[import-untyped]
 
 from flowfn._api import steps
 from flowfn._api.decorated import Decorated
-from flowfn._codec.pickling import Shapes, without_bystanders
+from flowfn._codec.by_value import reduce_by_value
+from flowfn._codec.pickling import Shapes
 from flowfn._codec.references import SCRIPT_MODULES, from_script, look_up, script_name
 from flowfn._concurrency import forks
 
@@ -56,7 +57,7 @@ class _Pickler(Shapes, cloudpickle.Pickler):  # type: ignore[misc]
             return cached_property, (obj.func,), {"attrname": obj.attrname}
         if issubclass(kind, Decorated) and not obj._receiver:
             return _Uncallable, (obj._given,)
-        return super().reducer_override(obj)
+        return reduce_by_value(obj, super().reducer_override)
 
     def _reduce_class(self, cls: type) -> Any:
         in_script = cls.__module__ in SCRIPT_MODULES
@@ -66,7 +67,7 @@ class _Pickler(Shapes, cloudpickle.Pickler):  # type: ignore[misc]
             and look_up(sys.modules["__main__"], cls.__qualname__) is cls
         ):
             return from_script, (script_name(), cls.__qualname__)
-        reduced = without_bystanders(cls, super().reducer_override(cls))
+        reduced = reduce_by_value(cls, super().reducer_override)
         if reduced is NotImplemented or len(reduced) < 6:
             return reduced
         if cls not in _received:

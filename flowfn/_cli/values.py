@@ -19,6 +19,7 @@ from typing import Any
 
 from flowfn._api.program import INJECTED
 from flowfn._cli.options import DURATIONS, Refusal, seconds_in
+from flowfn._codec.annotations import resolved, signature
 from flowfn._codec.preview import preview
 from flowfn._codec.schema import conform, describe
 from flowfn._model.errors import InvalidAnswer, UsageError
@@ -122,7 +123,7 @@ def read_arguments(
     fn: Callable[..., Any], skipped: int, typed: Sequence[str]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """`VALUE` and `NAME=VALUE`, each read by its parameter's annotation. `skipped` is `self`."""
-    parameters = list(inspect.signature(fn).parameters.values())[skipped:]
+    parameters = list(signature(fn).parameters.values())[skipped:]
     named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     in_order = [p for p in parameters if p.kind <= p.VAR_POSITIONAL]
     # A stray word must not stand in for `previous`, or for another argument that is injected.
@@ -172,13 +173,10 @@ def _read_argument(text: str, hint: Any, parameter: str) -> Any:
 def _hint_of(fn: Callable[..., Any], parameter: inspect.Parameter) -> Any:
     if parameter.annotation is parameter.empty:
         return Any
-    # One at a time, as another may name what is imported only for type checkers.
-    holder = types.SimpleNamespace(__annotations__={"it": parameter.annotation})
-    names = getattr(inspect.unwrap(fn), "__globals__", {})
+    hint = resolved(parameter.annotation, fn, Any, include_extras=True)
     try:
-        hint = typing.get_type_hints(holder, names, include_extras=True)["it"]
-        return hint | None if parameter.default is None else hint
-    except (NameError, AttributeError, SyntaxError, TypeError):
+        return hint | None if parameter.default is None and hint is not Any else hint
+    except TypeError:
         return Any
 
 

@@ -45,6 +45,11 @@ def lineage(cls: type) -> Iterator[str]:
         yield f"{str(base.__module__).partition('.')[0]}.{base.__name__}"
 
 
+def is_a(value: object, *names: str) -> bool:
+    """`isinstance` by `lineage`. A bare name would also fit a user's class of that name."""
+    return any(name in names for name in lineage(type(value)))
+
+
 def is_pydantic(cls: type) -> bool:
     return "pydantic.BaseModel" in lineage(cls)
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from flowfn._codec.classes import lineage, name_of
-from flowfn._codec.json_schema import FORMATS, Checker, inside, plain, refusal, same
+from flowfn._codec.json_schema import FORMATS, inside, plain, refusal, same
 from flowfn._codec.preview import preview_error
 from flowfn._codec.type_schema import Shape, members_of, schema_of, shape_of
+from flowfn._codec.validation import problem
 from flowfn._model.errors import InvalidAnswer
 
 
@@ -50,8 +51,7 @@ def _convert_key(key: Any, hint: Any, path: str) -> Any:
 def _convert_union(value: Any, options: tuple[Any, ...], path: str) -> Any:
     refused = refusal(path, "one of its types", value)
     for option in sorted(options, key=lambda option: _closeness(value, option), reverse=True):
-        described = schema_of(option)
-        if not Checker(described).problem(value, described):
+        if not problem(value, schema_of(option)):
             try:
                 return convert(value, option, path)
             except InvalidAnswer as error:

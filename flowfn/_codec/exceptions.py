@@ -12,7 +12,7 @@ import types
 from collections.abc import Callable, Container
 from typing import Any, TypeVar
 
-from flowfn._codec.classes import attributes_of, lineage, set_attributes, slots_of
+from flowfn._codec.classes import attributes_of, is_a, lineage, set_attributes, slots_of
 from flowfn._codec.preview import error_text
 
 _LONGEST_STAND_IN = 10_000
@@ -51,11 +51,14 @@ def class_of(error: BaseException) -> type[BaseException]:
     return vars(type(error)).get(_ORIGINAL_CLASS, type(error))  # type: ignore[no-any-return]
 
 
+def is_group(error: BaseException) -> bool:
+    # Python 3.10 has exception groups only through a package that may not be installed.
+    return is_a(error, "builtins.BaseExceptionGroup", "exceptiongroup.BaseExceptionGroup")
+
+
 def group_arguments(error: Any) -> tuple[Any, ...]:
     """What `blank` needs beside the class: a group takes its members only when made."""
-    if any(base.__name__ == "BaseExceptionGroup" for base in type(error).__mro__):
-        return error.message, list(error.exceptions)
-    return ()
+    return (error.message, list(error.exceptions)) if is_group(error) else ()
 
 
 def members_of(error: BaseException) -> list[BaseException]:

@@ -13,7 +13,7 @@ import pickle
 import sys
 import types
 import weakref
-from typing import Any
+from typing import Any, ForwardRef
 
 from flowfn._codec.classes import name_of, per_class
 from flowfn._codec.credentials import Credentials
@@ -34,6 +34,10 @@ from flowfn._model.errors import SerializationError
 _PROTOCOL = 5
 # This one has no frames, which would double the size of a small value.
 _SCALAR_PROTOCOL = 3
+# Another Python would crash on this one's bytecode. So a pickle that holds code is followed by a
+# line with this name. Pickle ignores what follows its final ".", and the name never ends in one.
+_IMPLEMENTATION = "Python" if sys.implementation.name == "cpython" else sys.implementation.name
+_PYTHON = f"{_IMPLEMENTATION} {sys.version_info.major}.{sys.version_info.minor}".encode()
 _SCALARS = frozenset({type(None), bool, int, float})
 # What these packages define is data, and is known to load.
 _DATA_PACKAGES = frozenset({
@@ -56,7 +60,7 @@ def _surely_loads(cls: type) -> bool:
 
 
 class Shapes:
-    """How errors and parsed pages are pickled, for the journal and for an executor alike."""
+    """How errors, pages and forward references are pickled, for the journal and for executors."""
 
     is_trial = False  # only finding out whether a part of an error can be stored
 
@@ -73,6 +77,8 @@ class Shapes:
         if issubclass(cls, BaseException):
             # Any error can be stored, so a trial need not follow one, perhaps in a circle.
             return (Exception, ()) if self.is_trial else reduce_error(obj, storable, self._linked)
+        if cls is ForwardRef:  # Python 3.14's holds all the globals of its module.
+            return ForwardRef, (obj.__forward_arg__,)
         reducer = reducer_of(cls)
         return None if reducer is None else reducer(obj, self._pages)
 
@@ -85,6 +91,7 @@ class _Rules(Shapes):
     """What both picklers do differently from pickle. It never asks them about plain data."""
 
     is_class_body = False
+    holds_code = False
     latest: object = None
     _clean: BaseException | None = None
     suspects: dict[type, object] | None = None
@@ -98,6 +105,8 @@ class _Rules(Shapes):
                 return from_script, (script_name(), qualname)
             return self.reduce_code(obj)
         self.latest = obj
+        if cls is types.CodeType:
+            self.holds_code = True
         if not _surely_loads(cls):
             if self.suspects is None:
                 self.suspects = {}
@@ -120,6 +129,11 @@ class _Rules(Shapes):
     def reduce_code(self, obj: Any) -> Any:
         return NotImplemented
 
+    def finish(self, file: io.BytesIO) -> bytes:
+        if self.holds_code or self.is_class_body:
+            file.write(b"\n" + _PYTHON)
+        return file.getvalue()
+
 
 class _Pickler(_Rules, pickle.Pickler):
     pass
@@ -129,26 +143,19 @@ class _Pickler(_Rules, pickle.Pickler):
 def _cloud_pickler() -> Any:
     import cloudpickle  # type: ignore[import-untyped]
 
+    from flowfn._codec.by_value import reduce_by_value
+
     class CloudPickler(_Rules, cloudpickle.Pickler):  # type: ignore[misc]
         def reduce_code(self, obj: Any) -> Any:
-            reduced = cloudpickle.Pickler.reducer_override(self, obj)
+            reduced = reduce_by_value(obj, super(_Rules, self).reducer_override)
             has_body = reduced is not NotImplemented and len(reduced) > 2
             if has_body and isinstance(obj, type) and not self.is_class_body:
                 token = _token_of_class.setdefault(obj, os.urandom(16))
                 _class_of_token[token] = obj
                 return local_class, (token, obj.__qualname__, _dump_class(obj))
-            return without_bystanders(obj, reduced)
+            return reduced
 
     return CloudPickler
-
-
-def without_bystanders(obj: object, reduced: Any) -> Any:
-    """A pydantic class keeps all locals of the function that defined it, secrets among them."""
-    if reduced is not NotImplemented and len(reduced) > 2 and isinstance(obj, type):
-        attributes = reduced[2][0]
-        if "__pydantic_parent_namespace__" in attributes:
-            attributes["__pydantic_parent_namespace__"] = None
-    return reduced
 
 
 def _dump_class(cls: type) -> bytes:
@@ -156,7 +163,8 @@ def _dump_class(cls: type) -> bytes:
     pickler = _cloud_pickler()(file, _PROTOCOL)
     pickler.is_class_body = True
     pickler.dump(cls)
-    return file.getvalue()
+    definition: bytes = pickler.finish(file)
+    return definition
 
 
 def local_class(token: bytes, qualname: str, definition: bytes) -> type:
@@ -164,7 +172,7 @@ def local_class(token: bytes, qualname: str, definition: bytes) -> type:
     cls = _class_of_token.get(token)
     cls = redefined_class(qualname, anywhere=cls is None) or cls
     if cls is None:
-        cls = _class_of_token[token] = _Unpickler(io.BytesIO(definition)).load()
+        cls = _class_of_token[token] = _load(definition)
         cls.__qualname__ = qualname  # cloudpickle loses it, and fingerprints need it
         _token_of_class[cls] = token
     return cls
@@ -183,6 +191,15 @@ class _Unpickler(pickle.Unpickler):
                 f"the stored value needs {module}.{name}, which cannot be found "
                 f"({preview_error(error)}); if it was renamed, keep the old name as an alias"
             ) from error
+
+
+def _load(data: bytes) -> Any:
+    if bytes(data[-1:]).isdigit() and (written := data[data.rfind(b"\n") + 1 :]) != _PYTHON:
+        raise SerializationError(
+            f"the stored value holds code, such as a lambda or a local class, that only "
+            f"{written[:40].decode()} can load, and this is {_PYTHON.decode()}"
+        )
+    return _Unpickler(io.BytesIO(data)).load()
 
 
 def dumps(value: object, *, is_trial: bool = False) -> bytes:
@@ -230,7 +247,7 @@ def _dump(value: object, is_trial: bool) -> tuple[bytes, dict[type, object] | No
     except Exception:
         pass
     else:
-        return file.getvalue(), pickler.suspects
+        return pickler.finish(file), pickler.suspects
     return _dump_with_code(value, is_trial)
 
 
@@ -246,7 +263,7 @@ def _dump_with_code(value: object, is_trial: bool) -> tuple[bytes, dict[type, ob
         if isinstance(error, RecursionError) or isinstance(error.__cause__, RecursionError):
             raise SerializationError(_refusal(value, None, "it is nested too deeply")) from error
         raise SerializationError(_refusal(value, pickler.latest, preview_error(error))) from error
-    return file.getvalue(), pickler.suspects
+    return pickler.finish(file), pickler.suspects
 
 
 def _refusal(value: object, culprit: object, reason: str) -> str:
@@ -261,7 +278,7 @@ def loads(data: bytes) -> Any:
     try:
         if data[:2] == b"\x80\x03":
             return pickle.loads(data)
-        return _Unpickler(io.BytesIO(data)).load()
+        return _load(data)
     except (SerializationError, MemoryError):
         raise
     except Exception as error:

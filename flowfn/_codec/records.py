@@ -14,6 +14,7 @@ from flowfn._codec.classes import (
     Field,
     attributes_of,
     fields_of,
+    is_a,
     is_pydantic,
     name_of,
     per_class,
@@ -139,7 +140,7 @@ def _restore_model(model: Any, state: dict[str, Any], values: dict[str, Any]) ->
             attribute = declared[name]
             if attribute.default_factory:
                 private[name] = attribute.default_factory()
-            elif type(attribute.default).__name__ != "PydanticUndefinedType":
+            elif not is_a(attribute.default, "pydantic_core.PydanticUndefinedType"):
                 private[name] = copy.deepcopy(attribute.default)
         object.__setattr__(model, "__pydantic_private__", private)
 

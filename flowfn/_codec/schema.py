@@ -36,13 +36,12 @@ def conform(value: Any, schema: Any) -> Any:
     A type is checked through its JSON Schema, so that a process that has only that agrees.
     """
     from flowfn._codec.conversion import convert
-    from flowfn._codec.json_schema import Checker
+    from flowfn._codec.validation import problem
 
     described = describe(schema)
     try:
-        Checker(described).check(value, described, _ROOT)
+        if refused := problem(value, described, _ROOT):
+            raise refused
         return value if described is schema else convert(value, schema, _ROOT)
     except RecursionError:
         raise InvalidAnswer(f"{_ROOT} contains itself or is nested too deeply") from None
-    except InvalidAnswer as error:
-        raise InvalidAnswer(str(error)) from error.__cause__

@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from inspect import Parameter
 from typing import Any
 
+from flowfn._codec.annotations import signature
+
 _ANYTHING = [
     Parameter("args", Parameter.VAR_POSITIONAL),
     Parameter("kwargs", Parameter.VAR_KEYWORD),
@@ -19,7 +21,7 @@ class Parameters:
 
     def __init__(self, fn: Callable[..., Any], *, follow_wrapped: bool = True) -> None:
         try:
-            found = list(inspect.signature(fn, follow_wrapped=follow_wrapped).parameters.values())
+            found = list(signature(fn, follow_wrapped=follow_wrapped).parameters.values())
         except (TypeError, ValueError):
             found = _ANYTHING
 

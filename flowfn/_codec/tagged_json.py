@@ -10,6 +10,7 @@ import math
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 from uuid import UUID
@@ -168,7 +169,29 @@ def _revive(found: dict[str, Any]) -> Any:
 
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-_decode = json.JSONDecoder(object_hook=_revive).decode
+_decoder = json.JSONDecoder(object_hook=_revive)
+
+
+def _decode(text: str) -> Any:
+    with suppress(RecursionError):
+        return _decoder.decode(text)
+    # The caller has less of its stack left than the writer had, so this does not recurse.
+    unclosed: list[list[Any]] = [[]]
+    place = 0
+    while place < len(text):
+        mark, end = text[place], place + 1
+        if mark in "[{":
+            unclosed.append([])
+        elif mark in "]}":
+            items = unclosed.pop()
+            pairs = zip(items[::2], items[1::2], strict=True)
+            unclosed[-1].append(items if mark == "]" else _revive(dict(pairs)))
+        elif mark not in ",:":
+            scalar, end = _decoder.raw_decode(text, place)
+            unclosed[-1].append(scalar)
+        place = end
+    [[value]] = unclosed
+    return value
 
 
 class StoredResponse:
@@ -234,20 +257,26 @@ def class_to_data(cls: type) -> dict[str, Any]:
 def error_from_data(data: dict[str, Any]) -> BaseException:
     forms = _flat_forms(data)
     errors: dict[int, BaseException] = {}
-
-    def make(place: int, *, is_raised: bool) -> BaseException:
-        if place not in errors:
-            form, group = forms[place], []
-            if "members" in form:
-                message, members = form["members"]
-                group = [message, [make(member, is_raised=is_raised) for member in members]]
-                if len(form["args"]) == len(group):
-                    form.update(args=group, lost_args=[])
-            errors[place] = _blank(form, group, is_raised)
-        return errors[place]
-
-    for place in range(len(forms)):
-        make(place, is_raised=place == 0)
+    entered: set[int] = set()
+    raised = {0}
+    pending = list(reversed(range(len(forms))))
+    while pending:  # A group is made after its members. Groups may lie deep inside each other.
+        if (place := pending.pop()) in errors:
+            continue
+        form, group = forms[place], []
+        if "members" in form:
+            message, members = form["members"]
+            raised.update(members if place in raised else ())
+            if unmade := [member for member in members if member not in errors]:
+                if place in entered:
+                    raise SerializationError("the stored group of errors contains itself")
+                entered.add(place)
+                pending += [place, *unmade]
+                continue
+            group = [message, [errors[member] for member in members]]
+            if len(form["args"]) == len(group):
+                form.update(args=group, lost_args=[])
+        errors[place] = _blank(form, group, place in raised)
     # From the far end, since an error's text may be made from that of one which it holds.
     for place, form in reversed(list(enumerate(forms))):
         for part, key, other in form.get("held", ()):

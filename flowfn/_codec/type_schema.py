@@ -10,7 +10,7 @@ import types
 import typing
 from typing import Any, NamedTuple
 
-from flowfn._codec.classes import MISSING, fields_of, is_pydantic, name_of
+from flowfn._codec.classes import MISSING, fields_of, is_a, is_pydantic, name_of
 from flowfn._codec.json_schema import FORMATS, plain
 from flowfn._model.errors import UsageError
 
@@ -18,7 +18,7 @@ _SCALARS = {type(None): "null", bool: "boolean", int: "integer", float: "number"
 _LISTS = (list, abc.Sequence, abc.MutableSequence, abc.Collection, abc.Iterable)
 _SETS = (set, frozenset, abc.Set, abc.MutableSet)
 _DICTS = (dict, abc.Mapping, abc.MutableMapping)
-_QUALIFIERS = ("Annotated", "Required", "NotRequired", "ReadOnly", "Final")
+_QUALIFIERS = ("Required", "NotRequired", "ReadOnly", "Final")
 # As annotated-types and pydantic's Field() call them.
 _CONSTRAINTS = {
     "ge": "minimum",
@@ -51,7 +51,7 @@ def shape_of(hint: Any) -> Shape:
         return Shape("any")
     if hint is None:
         return Shape("scalar", type(None))
-    if origin and getattr(origin, "_name", name_of(origin)) in _QUALIFIERS:
+    if origin is typing.Annotated or getattr(origin, "_name", "") in _QUALIFIERS:
         return Shape("alias", args[0], args[1:])
     if isinstance(hint, dataclasses.InitVar):
         return Shape("alias", hint.type)
@@ -246,7 +246,7 @@ class _Describer:
 
 
 def _is_type_statement(hint: Any) -> bool:
-    return type(hint).__name__ == "TypeAliasType"
+    return is_a(hint, "typing.TypeAliasType", "typing_extensions.TypeAliasType")
 
 
 def _choices(options: tuple[Any, ...]) -> dict[str, Any]:

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from operator import itemgetter
 
+from flowfn._codec.classes import is_a
+from flowfn._codec.exceptions import is_group
 from flowfn._concurrency.signal import Signal
 from flowfn._engine import mismatch, skips, waits
 from flowfn._engine.host import Ending, Pause
@@ -47,7 +49,7 @@ def _failure(scope: Scope, error: BaseException | None) -> Exception | None:
         return None
     leaves = list(_leaves(error))
     if any(isinstance(leaf, Pause) for leaf in leaves):
-        scope.paused, scope.cut_short = True, _is_group(error)
+        scope.paused, scope.cut_short = True, is_group(error)
     for leaf in leaves:
         is_ours = isinstance(leaf, Pause) or (scope.paused and _is_cancellation(leaf))
         if not is_ours and not isinstance(leaf, Exception):
@@ -65,25 +67,20 @@ def _failure(scope: Scope, error: BaseException | None) -> Exception | None:
 
 
 def _leaves(error: BaseException) -> Iterator[BaseException]:
-    # Python 3.10 has exception groups only through a package that may not be installed.
-    if _is_group(error):
+    if is_group(error):
         for inner in error.exceptions:  # type: ignore[attr-defined]
             yield from _leaves(inner)
     else:
         yield error
 
 
-def _is_group(error: BaseException) -> bool:
-    return any(cls.__name__ == "BaseExceptionGroup" for cls in type(error).__mro__)
-
-
 def _is_cancellation(error: BaseException) -> bool:
-    return type(error).__name__ in ("CancelledError", "Cancelled")
+    return is_a(error, "asyncio.CancelledError", "trio.Cancelled")
 
 
 def _is_real_error(error: BaseException) -> bool:
     is_ordinary = isinstance(error, Exception) and not isinstance(error, CancelledError)
-    return is_ordinary and not _is_group(error)
+    return is_ordinary and not is_group(error)
 
 
 def _stop_expecting(scope: Scope) -> None:

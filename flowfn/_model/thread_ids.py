@@ -14,7 +14,9 @@ def is_storable(text: str) -> bool:
 
 def to_thread_id(given: object) -> str:
     is_number = isinstance(given, int) and not isinstance(given, bool)
-    text = str(given) if is_number or type(given).__name__ == "UUID" else given
+    # Several libraries have a UUID class of their own.
+    is_uuid = hasattr(given, "urn") and given.urn == f"urn:uuid:{given}"
+    text = str(given) if is_number or is_uuid else given
     if not isinstance(text, str) or not text:
         raise UsageError(
             f"A thread id is text that is not empty, a number or a UUID, not {given!r}."

@@ -13,6 +13,7 @@ from langchain_core.tools.base import _DirectlyInjectedToolArg, get_all_basemode
 from typing_extensions import get_type_hints
 
 from flowfn._api.runtime import Runtime, get_config, get_runtime
+from flowfn._codec.classes import lineage
 from flowfn._model.errors import UsageError
 from flowfn.agents.middleware._base import StateT
 from flowfn.agents.middleware._requests import ContextT, ToolCallRequest
@@ -73,11 +74,12 @@ class Hidden:
         for name, hint in hints.items():
             for mark in _marks(hint):
                 kind = mark if isinstance(mark, type) else type(mark)
-                if kind.__name__ == "ToolRuntime":
+                known = {*lineage(kind)}
+                if known & {"flowfn.ToolRuntime", "langgraph.ToolRuntime"}:
                     self._sources[name] = partial(_runtime_as, kind)
-                elif kind.__name__ == "InjectedState":
+                elif known & {"flowfn.InjectedState", "langgraph.InjectedState"}:
                     self._sources[name] = partial(_part_of_state, getattr(mark, "field", None))
-                elif kind.__name__ == "InjectedStore":
+                elif known & {"flowfn.InjectedStore", "langgraph.InjectedStore"}:
                     self._sources[name] = _store
                 if name in self._sources or issubclass(kind, InjectedToolArg):
                     self.names.add(name)

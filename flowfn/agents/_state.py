@@ -30,6 +30,7 @@ from typing_extensions import (
     is_typeddict,
 )
 
+from flowfn._codec.classes import is_a
 from flowfn._model.errors import UsageError
 from flowfn.graph import add_messages
 
@@ -37,6 +38,7 @@ ResponseT = TypeVar("ResponseT", default=Any)
 Update = dict[str, Any]
 JumpTo = Literal["tools", "model", "end"]
 
+_OVERWRITES = ("flowfn.Overwrite", "langgraph.Overwrite")
 JUMP = "jump_to"
 STRUCTURED = "structured_response"
 
@@ -82,7 +84,7 @@ class Schema:
             hint, *more = get_args(hint)
             marks += more
         for mark in marks:
-            if type(mark).__name__ == OmitFromSchema.__name__:  # LangChain's counts too.
+            if is_a(mark, "flowfn.OmitFromSchema", "langchain.OmitFromSchema"):
                 self.not_input.update([key] if mark.input else [])
                 self.not_output.update([key] if mark.output else [])
             elif callable(mark) and not isinstance(mark, type):
@@ -150,7 +152,7 @@ class State:
             self.messages += value  # A round must not cost more as the conversation grows.
             self._ids.update(message.id for message in value)
             return
-        if type(value).__name__ == "Overwrite":
+        if is_a(value, *_OVERWRITES):
             value = value.value
         elif reducer is not None and key in self._values:
             value = reducer(self._values[key], value)
@@ -174,7 +176,7 @@ def with_ids(update: Mapping[str, Any]) -> Update:
     given = update.get("messages")
     if given is None:
         return {key: value for key, value in update.items() if key != "messages"}
-    if type(given).__name__ == "Overwrite":
+    if is_a(given, *_OVERWRITES):
         return {**update, "messages": type(given)(list(_identified(given.value)))}
     return {**update, "messages": list(_identified(given))}
 

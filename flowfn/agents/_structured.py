@@ -11,8 +11,8 @@ from typing import Any, Generic, Union, get_args, get_origin
 from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.tools import StructuredTool
 from pydantic import TypeAdapter
-from typing_extensions import get_type_hints
 
+from flowfn._codec.annotations import annotations_of, resolved, signature
 from flowfn._codec.schema import conform
 from flowfn._model.errors import FlowError, InvalidAnswer, UsageError
 from flowfn.agents.middleware._requests import ModelResponse, ResponseT
@@ -50,9 +50,10 @@ def error_text(handling: ErrorHandling, error: Exception) -> str | None:
 
 
 def _errors_taken_by(handler: Callable[..., Any]) -> Any:
-    first = next(iter(inspect.signature(handler).parameters), "")
-    hint = get_type_hints(handler).get(first) if inspect.isroutine(handler) else None
-    return Exception if hint in (None, Any) else get_args(hint) or hint
+    first = next(iter(signature(handler).parameters), "")
+    hint = annotations_of(handler).get(first, Any) if inspect.isroutine(handler) else Any
+    hint = resolved(hint, handler, Any)
+    return Exception if hint is Any else get_args(hint) or hint
 
 
 class _Shape:

@@ -18,6 +18,7 @@ from flowfn._api.flow import BaseFlow
 from flowfn._api.program import INJECTED
 from flowfn._api.runtime import config_of
 from flowfn._api.task import Task
+from flowfn._codec.annotations import annotations_of, resolved, signature
 from flowfn._codec.calls import Binder
 from flowfn._engine.scope import Scope
 from flowfn.graph._errors import InvalidGraphError
@@ -94,15 +95,9 @@ class Action:
         return list(_gotos(self._hint("return")))
 
     def _hint(self, name: str) -> Any:
-        """One at a time, as another annotation may name what only a type checker imports."""
         function = function_of(self.fn)
-        hint = None if self.flow else getattr(function, "__annotations__", {}).get(name)
-        if isinstance(hint, str):
-            holder = partial(print)
-            holder.__annotations__ = {name: hint}
-            with suppress(Exception):
-                return typing.get_type_hints(holder, function.__globals__)[name]
-        return hint
+        hint = None if self.flow else annotations_of(function).get(name)
+        return None if hint is None else resolved(hint, function, hint)
 
 
 def _gotos(hint: Any) -> Iterator[Any]:
@@ -115,7 +110,7 @@ def _gotos(hint: Any) -> Iterator[Any]:
 
 def _parameters(fn: Any) -> list[inspect.Parameter]:
     try:
-        parameters = list(inspect.signature(fn).parameters.values())
+        parameters = list(signature(fn).parameters.values())
     except (TypeError, ValueError):
         return []
     bound = fn.keywords if isinstance(fn, partial) else ()

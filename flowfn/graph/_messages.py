@@ -71,7 +71,7 @@ def _merged(old: list[Any], new: list[Any]) -> list[Any]:
 def _to_messages(library: Any, given: Any) -> list[Any]:
     messages = library.convert_to_messages(given if isinstance(given, list) else [given])
     for place, message in enumerate(messages):
-        if type(message).__name__.endswith("Chunk"):
+        if isinstance(message, library.BaseMessageChunk):
             message = messages[place] = library.message_chunk_to_message(message)
         if message.id is None:
             message.id = _new_id()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 import typing
 from collections import abc
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
+from flowfn._codec.annotations import signature
 from flowfn._model.tracebacks import add_note
 from flowfn.graph._copies import isolated
 from flowfn.graph._errors import InvalidGraphError, InvalidUpdateError
@@ -141,7 +141,7 @@ def _key(name: str, base: Any, marks: tuple[Any, ...]) -> Key:
         return Key()
     try:
         with suppress(ValueError):  # Some built-in functions have no signature.
-            inspect.signature(reducer).bind(None, None)
+            signature(reducer).bind(None, None)
     except TypeError:
         raise InvalidGraphError(
             f"The reducer of the key {name!r} must take two arguments: the value and the update."

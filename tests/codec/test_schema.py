@@ -177,3 +177,112 @@ def test_a_dict_is_a_schema_already():
 def test_what_cannot_be_a_schema(schema):
     with pytest.raises(UsageError, match="response_schema"):
         describe(schema)
+
+
+DRAFT_7 = "http://json-schema.org/draft-07/schema#"
+INTEGER = {"type": "integer"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad", "message"),
+    [
+        (
+            {"allOf": [{"properties": {"a": {}}}], "unevaluatedProperties": False},
+            {"a": 1},
+            {"a": 1, "b": 2},
+            "answer is not valid: .*'b'",
+        ),
+        ({"prefixItems": [{}], "unevaluatedItems": False}, (1,), (1, 2), "answer is not valid"),
+        ({"dependencies": {"a": ["b"]}}, {"a": 1, "b": 2}, {"a": 1}, "answer is not valid: 'b'"),
+        ({"dependentRequired": {"a": ["b"]}}, {}, {"a": 1}, "answer.b is required"),
+        ({"$ref": "#n", "$defs": {"n": {"$anchor": "n", **INTEGER}}}, 1, "", "answer must be an"),
+        ({"$ref": "urn:n", "$defs": {"n": {"$id": "urn:n", **INTEGER}}}, 1, "", "answer must be"),
+        (
+            {"items": {"$id": "#/items", "$ref": "#/definitions/n"}, "definitions": {"n": INTEGER}},
+            [1],
+            [""],
+            r"answer\[0\] must be an integer",
+        ),
+        (
+            {"items": [INTEGER, {"$ref": "#/items/0"}], "additionalItems": False},
+            [1, 2],
+            [1, 2, 3],
+            r"answer\[2\] is not allowed",
+        ),
+        (
+            {"$schema": DRAFT_7, "type": "array", "items": {"$ref": "#"}},
+            ((), [()]),
+            [[1]],
+            r"answer\[0\]\[0\] must be a list",
+        ),
+        ({"minimum": 5, "exclusiveMinimum": True}, 6, 5, "answer must be more than 5"),
+        ({"multipleOf": 0.1}, 0.3, float("inf"), "answer must be a multiple"),
+        ({"patternProperties": {"^1": INTEGER}}, {1: 1, 2: ""}, {1: ""}, r"answer\[1\] must be an"),
+        ({"properties": {"a": False}}, {}, {"a": 1}, "answer.a is not allowed"),
+        (
+            {"title": "Review", "required": ["verdict"]},
+            {"verdict": 1},
+            Review(score=1),
+            "answer.verdict is required",
+        ),
+    ],
+)
+def test_schemas_of_each_draft(schema, good, bad, message):
+    assert conform(good, schema) is good
+    with pytest.raises(InvalidAnswer, match="^" + message):
+        conform(bad, schema)
+
+
+@pytest.mark.parametrize("schema", [{"type": "text"}, {"$ref": "#/none"}, {"minLength": "1"}])
+def test_a_broken_schema_is_not_blamed_on_the_answer(schema):
+    with pytest.raises(UsageError, match=r"^response_schema"):
+        conform("a", schema)
+
+
+@pytest.mark.parametrize("form", ["$ref", "$dynamicRef", "$id", "unevaluatedProperties"])
+def test_a_remote_reference_is_never_fetched(form):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        url = f"http://127.0.0.1:{server.getsockname()[1]}/schema.json"
+        schema = {
+            "$id": {"$id": url, "$schema": url, "$ref": "other.json"},
+            "unevaluatedProperties": {"unevaluatedProperties": False, "allOf": [{"$ref": url}]},
+        }.get(form, {form: url})
+        with pytest.raises(UsageError, match=r"\.json', which is not inside it"):
+            conform({"a": 1}, schema)
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+
+
+def test_a_recursive_union_does_not_double_its_work_at_each_level():
+    def option(name):
+        return {"properties": {"op": {"const": name}, "of": {"$ref": "#"}}}
+
+    answer = {"op": "b"}
+    for _ in range(40):
+        answer = {"op": "b", "of": answer}
+    assert conform(answer, {"oneOf": [option("a"), option("b")]}) is answer
+
+
+def test_an_endless_answer_is_refused_wherever_the_stack_runs_out():
+    tree = {}
+    tree["children"] = [tree]
+
+    def from_depth(depth):
+        return from_depth(depth - 1) if depth else conform(tree, Tree)
+
+    for depth in range(20):
+        with pytest.raises(InvalidAnswer, match="contains itself"):
+            from_depth(depth)
+
+
+def test_only_an_answer_imports_the_validator(python):
+    program = """
+import sys
+from flowfn import InMemorySaver, entrypoint, interrupt
+flow = entrypoint(checkpointer=InMemorySaver())(lambda: interrupt(1, response_schema=bool))
+thread = flow.thread(1)
+thread.run()
+print("jsonschema" in sys.modules, thread.resume(True).value, "jsonschema" in sys.modules)
+"""
+    assert python("-c", program) == "False True True"

@@ -9,6 +9,7 @@ import io
 import random
 import re
 import types
+from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
@@ -136,7 +137,7 @@ def plain_base(cls: type) -> Any:
     for base in cls.__mro__:
         if base in CONTAINERS:
             return base
-        is_known = base is types.SimpleNamespace or base.__name__ == "defaultdict"
+        is_known = base in (types.SimpleNamespace, defaultdict)
         if not (is_known or base.__basicsize__ == object.__basicsize__ or _is_python(base)):
             return None
     return types.SimpleNamespace if issubclass(cls, types.SimpleNamespace) else object

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from html import escape
 from typing import Any
 
+from flowfn._codec.classes import is_a
 from flowfn._codec.identity.entries import Data, Entry, View
 
 
@@ -37,7 +38,7 @@ def _soup(root: Any) -> object:
             written.append(f"{prefix}{escape(node, quote=False)}>")
         else:  # Storing a page adds a line break after its doctype.
             written.append(escape(node.lstrip() if follows_doctype else node, quote=False))
-        follows_doctype = type(node).__name__ == "Doctype"
+        follows_doctype = is_a(node, "bs4.Doctype")
     return {"markup": "".join(written)}
 
 

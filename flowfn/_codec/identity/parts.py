@@ -7,6 +7,7 @@ import gc
 import operator
 import types
 from collections.abc import Iterator
+from itertools import count
 from typing import Any
 
 from flowfn._codec.classes import attributes_of, fields_of, name_of
@@ -130,6 +131,6 @@ def _is_bystander(value: object) -> bool:
 
 def _iterator(value: Iterator[Any]) -> Parts:
     """One that is written in C shows at most what it reads from, and how far it has come."""
-    counted = repr(value) if name_of(type(value)) == "count" else getattr(value, "line_num", None)
+    counted = repr(value) if type(value) is count else getattr(value, "line_num", None)
     sources = [held for held in gc.get_referents(value) if isinstance(held, Iterator)]
     return {"_position": (counted, operator.length_hint(value)), "_sources": sources}

@@ -13,6 +13,7 @@ from langchain_core.runnables import Runnable, RunnableLambda
 
 from flowfn import FlowError, RetryPolicy, UsageError
 from flowfn._api.decorated import is_async
+from flowfn._codec.classes import is_a
 from flowfn.agents import _steps
 from flowfn.agents._model import to_model
 from flowfn.agents._state import last_turn
@@ -135,7 +136,7 @@ class SummarizationMiddleware(PortableMiddleware):
             return await self._ask(old)
         except Exception as error:
             # By name, as langchain-core 1.0 has no such class.
-            if all(kind.__name__ != "ContextOverflowError" for kind in type(error).__mro__):
+            if not is_a(error, "langchain_core.ContextOverflowError"):
                 raise
         half = self.token_counter(old) // 2
         return await self._ask(history.shortened(old, half, self.token_counter))
