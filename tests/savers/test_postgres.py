@@ -174,6 +174,18 @@ def test_prepared_changes_outlast_a_rollback_and_are_bounded(postgres_url, monke
         check_works(saver, "afterwards")
 
 
+def test_a_large_value_leaves_a_pools_connection_as_it_came(postgres, schema):
+    from psycopg_pool import ConnectionPool
+
+    data = bytes(5_000_000)
+    with ConnectionPool(postgres.url(), min_size=1, max_size=1) as pool:
+        thread = entrypoint(checkpointer=PostgresSaver(pool, schema=schema))(lambda: data).thread(1)
+        thread.run()
+        assert thread.outcome().value == data
+        with pool.connection() as connection:
+            assert connection.pgconn.nonblocking
+
+
 def test_a_result_larger_than_the_sockets_buffer(postgres_url):
     data = random.Random(0).randbytes(8_000_000)
     flow = entrypoint(checkpointer=postgres_url)(

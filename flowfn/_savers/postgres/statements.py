@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 import struct
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import psycopg
@@ -19,6 +21,8 @@ from flowfn._savers.postgres.dialect import dialect_of, translate
 _MOST_PREPARED = 200
 # The server hangs up on a message of 1 GiB, which would pass for a fault worth retrying.
 _MOST_BYTES = 2**30 - 2**20
+# Unless it may block, libpq moves all that is left after each piece it sends: quadratic time.
+_MOST_WITHOUT_BLOCKING = 4 * 2**20
 _FAILED = ExecStatus.FATAL_ERROR
 _NUL_SIGN = "\u2400"  # PostgreSQL's text cannot hold a NUL. Ids have none, and values are bytes.
 
@@ -44,13 +48,22 @@ def _too_large(error: psycopg.Error) -> LimitExceeded:
     )
 
 
-def _check_size(parameters: Any) -> None:
+def _send(raw: psycopg.Connection[Any], parameters: Any, send: Callable[[], object]) -> None:
     size = sum([len(each) for each in parameters if type(each) is bytes])
     if size > _MOST_BYTES:
         raise LimitExceeded(
             f"PostgreSQL cannot hold {size:,} bytes in one row, whatever max_value_bytes= allows. "
             "Store the data elsewhere, and pass its path or key."
         )
+    if size <= _MOST_WITHOUT_BLOCKING:
+        send()
+        return
+    try:
+        raw.pgconn.nonblocking = 0
+        send()
+    finally:
+        with suppress(psycopg.OperationalError):  # The connection is lost.
+            raw.pgconn.nonblocking = 1
 
 
 class Statements:
@@ -71,12 +84,12 @@ class Statements:
         return self._cursor.rowcount
 
     def _execute(self, sql: str, parameters: Any, *, binary: bool) -> None:
-        _check_size(parameters)
         values = [x.replace("\0", _NUL_SIGN) if isinstance(x, str) else x for x in parameters]
         prepare = None if values and self._may_prepare else False
+        query = translate(sql, self._schema)
+        send = partial(self._cursor.execute, query, values or None, prepare=prepare, binary=binary)
         try:
-            query = translate(sql, self._schema)
-            self._cursor.execute(query, values or None, prepare=prepare, binary=binary)
+            _send(self._raw, parameters, send)
         except errors.ProgramLimitExceeded as error:
             raise _too_large(error) from error
 
@@ -95,13 +108,13 @@ class OwnStatements(Statements):
 
     async def change(self, sql: str, parameters: Any = ()) -> int:
         if parameters:
-            _check_size(parameters)
             name, encoders, formats = self._prepared.get(sql) or self._prepare(sql)
             values = [
                 value if value is None or encode is None else encode(value)
                 for encode, value in zip(encoders, parameters, strict=True)
             ]
-            self._raw.pgconn.send_query_prepared(name, values, formats)
+            send = partial(self._raw.pgconn.send_query_prepared, name, values, formats)
+            _send(self._raw, parameters, send)
         else:
             self._raw.pgconn.send_query(translate(sql, self._schema))
         return self._reply().command_tuples or 0
