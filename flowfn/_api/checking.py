@@ -15,12 +15,12 @@ from flowfn._engine.attempt import Attempt
 from flowfn._engine.execution import Job, load_attempt, stored_arguments
 from flowfn._engine.host import Ending, Host, Pause
 from flowfn._engine.journal import Entry
+from flowfn._engine.mail import Mail
 from flowfn._engine.namesakes import Home, taker_of
 from flowfn._engine.runs import Taken
 from flowfn._engine.scope import Scope
 from flowfn._engine.spec import BUILT_IN, Settings, task_names
 from flowfn._engine.step import Step
-from flowfn._engine.waits import Mail
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._hosts.runner import Runner
 from flowfn._model.errors import ReplayMismatch, SerializationError, UsageError

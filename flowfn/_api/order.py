@@ -138,6 +138,9 @@ class Race(Generic[T]):
     def _declare(self, winner: Future[T]) -> T:
         self._winner = winner
         for future in self._futures:
+            # One that the body has waited for in another way must end in replay too.
+            if future is not winner and future._signal is None:
+                future._step.scope.cancel(future._step, has_lost=True)
             future.cancel()
         if winner.cancelled():
             raise CancelledError("Every task in the race was cancelled.")

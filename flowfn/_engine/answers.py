@@ -14,6 +14,7 @@ from flowfn._codec.schema import conform
 from flowfn._engine import runs
 from flowfn._engine.lease import Lease, is_executing
 from flowfn._engine.runs import Address, Snapshot, Taken
+from flowfn._model import clock
 from flowfn._model.errors import (
     InterruptClosed,
     InvalidAnswer,
@@ -88,6 +89,7 @@ async def _commit(tables: Tables, run: Run, codec: Codec, answers: Sequence[Answ
         except (InvalidAnswer, SerializationError) as error:
             raise type(error)(f"{about}: {error}. The interrupt still waits.") from None
         wait.state, wait.answer_print, wait.answered_by = "answered", answer_print, given.by
+        wait.answered_at = clock.current.now()
         await tables.put_wait(run.id, wait)
         any_new = True
     return any_new

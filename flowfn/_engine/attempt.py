@@ -11,14 +11,16 @@ from typing import Any, Protocol
 from flowfn._concurrency import crew, locks
 from flowfn._concurrency.signal import Pending, Signal
 from flowfn._engine import doubts, once
+from flowfn._engine.catching_up import Backlog
 from flowfn._engine.host import Ending, Host, Pause, Runner, only_replaying
 from flowfn._engine.journal import Entry, Journal
 from flowfn._engine.lease import Lease, Moment
+from flowfn._engine.mail import Mail
 from flowfn._engine.scope import Scope
 from flowfn._engine.sleeping import Naps
 from flowfn._engine.spec import Settings, Spec
 from flowfn._engine.step import ENDED, SETTLED, Step
-from flowfn._engine.waits import Ask, Mail
+from flowfn._engine.waits import Ask
 from flowfn._engine.writer import Writer
 from flowfn._model import records
 from flowfn._model.errors import LeaseLost
@@ -96,6 +98,7 @@ class Attempt:
         self.top = Scope(self, None, host)
         self.runner = make_runner(self)
         self.naps = Naps(self)
+        self.backlog = Backlog(self)
         self._keeper: crew.Timer | None = None
         self._over = False
 
@@ -210,12 +213,17 @@ class Attempt:
             step.scope.release(step)
 
     def record_cancel(self, step: Step, at: float) -> None:
+        self.mail.give_back(step)
         self.writer.add(step, records.CANCELLED, at=at)
         waits = self.mail.waits
         if self.lease is not None and waits:
             keys = [step.key, *(entry.first.step for entry in self.journal.under(step.key))]
             run, ids = self.lease.run.id, [waits[key].id for key in keys if key in waits]
             self.writer.also(lambda tables: tables.withdraw(run, ids))
+            for wait in (waits[key] for key in keys if self.mail.has_reply(key)):
+                _log.warning(
+                    "%s was cancelled, though %s was answered.", step.about(), wait.preview
+                )
         if self.settings.durability == "sync":
             crew.submit(self.writer.flush)
 

@@ -14,9 +14,10 @@ from flowfn._engine.attempt import Attempt, Values
 from flowfn._engine.host import Ending, Host, Pause, Runner, commit
 from flowfn._engine.journal import Journal
 from flowfn._engine.lease import Lease
+from flowfn._engine.mail import Mail
 from flowfn._engine.runs import Address, NewRun, Snapshot, Taken
 from flowfn._engine.spec import Settings, Spec
-from flowfn._engine.waits import Ask, Mail
+from flowfn._engine.waits import Ask
 from flowfn._engine.writer import Batch
 from flowfn._model import clock, records
 from flowfn._model.errors import LeaseLost, SerializationError, StorageError

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from flowfn._engine import runs, scratch
 from flowfn._engine.journal import Entry, Journal, detail_of
+from flowfn._engine.mail import Receipt, receipt_of
 from flowfn._engine.runs import Address, NewRun, Snapshot
 from flowfn._engine.spec import BUILT_IN
 from flowfn._model import clock, records
 from flowfn._model.errors import ThreadConflict, UsageError
 from flowfn._model.outcome import StepInfo, StepStatus, to_datetime
-from flowfn._model.records import Record, Run, Wait
+from flowfn._model.records import Message, Record, Run, Wait
 from flowfn._savers.tables import Tables
 
 _STATUSES: dict[int, StepStatus] = {
@@ -149,10 +150,20 @@ async def redo(tables: Tables, address: Address, step: str | None) -> Snapshot:
         ]
         voided = [key for key, kind in kinds.items() if kind == records.VOIDED]
         await tables.withdraw(run.id, list(map(history.journal.step_id, voided)))
+        for message, receipt in await _received(tables, run):
+            if kinds.get(receipt.path[-1]) == records.VOIDED:
+                await tables.update_message(
+                    message._replace(received=records.WAITING, receipt=None)
+                )
         await queue_with(tables, run, voids)
     elif run.status == "failed":  # The failure that ended it runs again without being voided.
         await runs.wake(tables, run)
     return await runs.snapshot(tables, run)
+
+
+async def _received(tables: Tables, run: Run) -> list[tuple[Message, Receipt]]:
+    held = await tables.messages(run.thread, (records.HELD,))
+    return [(message, receipt) for message in held if (receipt := receipt_of(message, run.uid))]
 
 
 async def replay_again(tables: Tables, address: Address) -> None:
@@ -191,6 +202,12 @@ async def fork(
         await runs.store_done(tables, run, await tables.result(source.id), source.summary)
     else:
         await branch(tables, source, run, cut)
+        for message, receipt in await _received(tables, source):
+            if receipt.seq < cut:  # The fork may have to give it back, as the source may.
+                held_at = receipt._replace(run=run.uid).dump()
+                await tables.add_message(
+                    new_id, message.topic, None, message.value, message.at, held_at
+                )
 
 
 async def branch(tables: Tables, source: Run, run: Run, cut: float) -> Journal:

@@ -93,7 +93,7 @@ def describe_call(name: str, args: str) -> str:
 
 class Journal:
     def __init__(self, uid: str, stored: Iterable[Record] = ()) -> None:
-        self._uid = uid.encode()
+        self.uid = uid
         self.scopes: dict[bytes, dict[bytes, Entry]] = {}
         # For each scope, what its fingerprints rest on. That outlasts a void.
         self.pins: dict[bytes, dict[str, Any]] = {}
@@ -133,7 +133,7 @@ class Journal:
 
     def step_id(self, key: bytes) -> str:
         """A step that is redone gets a new id: its effect, or its answer, is wanted anew."""
-        text = b"%b\0%b\0%d" % (self._uid, key, self._times_voided.get(key, 0))
+        text = b"%b\0%b\0%d" % (self.uid.encode(), key, self._times_voided.get(key, 0))
         return blake2b(text, digest_size=DIGEST_SIZE).hexdigest()
 
     def under(self, key: bytes) -> Iterator[Entry]:

@@ -10,7 +10,7 @@ from functools import partial
 from flowfn._codec.pickling import credentials_in
 from flowfn._codec.preview import preview, preview_error
 from flowfn._concurrency import crew
-from flowfn._engine import closing, mismatch, once, retrying
+from flowfn._engine import catching_up, closing, mismatch, once, retrying
 from flowfn._engine.host import Ending, Host, Pause
 from flowfn._engine.scope import MAX_DEPTH, Scope, current_scope
 from flowfn._engine.step import ENDED, RUNNING, Step
@@ -39,6 +39,8 @@ async def _try(step: Step, host: Host) -> Ending:
     attempt, spec = step.scope.attempt, step.spec
     if spec.pace is not None and (delay := spec.pace()):
         await attempt.naps.take(host, step, delay)
+    if not step.is_root and (lateness := step.scope.step.moment - attempt.backlog.first_timer) > 0:
+        await attempt.backlog.give_way(step, host, lateness)
     if attempt.lease is not None and attempt.lease.is_stale():
         await host.wait(attempt.tend_lease(), shield=True)
     scope = Scope(attempt, step, host)
@@ -101,26 +103,41 @@ def _finish(step: Step, host: Host, ending: Ending) -> None:
         step.changes.note_unrecorded()
     with attempt.lock:
         # Its context holds its scope, which holds it: only the garbage collector could free that.
-        step.inner, step.context = None, _SPENT
+        inner, step.inner, step.context = step.inner, None, _SPENT
         if step.state is not RUNNING:
             return
+        is_continued = step.is_root and attempt.next_arguments is not None and not step.asks
+        is_over = is_continued or (ending.error is None if step.is_root else not paused)
+        if is_over and inner is not None and attempt.mail.held:
+            attempt.mail.give_back_unread(inner)
         if paused:
             scope.park(step)
             return
-        step.ending, step.state = ending, ENDED
-        if recorded:
-            if scope.unrecorded_cancels and not scope.closed:  # The journal has them first too.
-                scope.record_cancels()
-            kind = records.DONE if ending.error is None else records.FAILED
-            step.seq = attempt.writer.add(step, kind, value, shown).seq
-            if ending.error is not None:
-                once.keep_doubt(step)
-        else:
-            step.seq = attempt.writer.next_seq()
-        if not recorded or not attempt.writer.defer(step):
-            attempt.release(step)
+        end = step, ending, recorded, value, shown
+        if (step.moment and catching_up.end_in_turn(step, partial(_end, *end))) or not _end(*end):
             return
     attempt.writer.flush(may_block=host.loop is None)
+
+
+def _end(
+    step: Step, ending: Ending, recorded: bool, value: bytes | None, shown: str | None
+) -> bool:
+    """Give the ending its place in the journal. True if it waits for a flush."""
+    scope, attempt = step.scope, step.scope.attempt
+    step.ending, step.state = ending, ENDED
+    if recorded:
+        if scope.unrecorded_cancels and not scope.closed:  # The journal has them first too.
+            scope.record_cancels()
+        kind = records.DONE if ending.error is None else records.FAILED
+        step.seq = attempt.writer.add(step, kind, value, shown).seq
+        if ending.error is not None:
+            once.keep_doubt(step)
+        if attempt.writer.defer(step):
+            return True
+    else:
+        step.seq = attempt.writer.next_seq()
+    attempt.release(step)
+    return False
 
 
 def _encode(step: Step, ending: Ending) -> tuple[Ending, bytes, str]:

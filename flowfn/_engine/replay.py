@@ -28,7 +28,11 @@ def resume(step: Step, entry: Entry) -> None:
     if last.kind == records.CANCELLED:
         _await_cancel(step)
         return
-    changed = detail_of(last).get("changed") if last.detail and entry.alias is None else None
+    changed = None
+    if last.detail:
+        detail = detail_of(last)
+        changed = detail.get("changed") if entry.alias is None else None
+        step.moment = detail.get("moment", 0)
     if changed and step.on_mismatch == "reuse":
         scope.claims.excuse(entry, alias=step.key)
     if changed and step.on_mismatch == "run":

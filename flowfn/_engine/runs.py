@@ -282,7 +282,8 @@ async def take(
         if wait.state in ("open", "withdrawn") and is_overdue(wait):
             wait.state = "expired"
             await tables.put_wait(run.id, wait)
-    return Taken(run, stored, False, tuple(waits), tuple(await tables.messages(run.thread)))
+    messages = await tables.messages(run.thread, (records.WAITING, records.HELD))
+    return Taken(run, stored, False, tuple(waits), tuple(messages))
 
 
 def is_overdue(wait: Wait) -> bool:

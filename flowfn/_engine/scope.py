@@ -277,6 +277,8 @@ class Scope:
         self.move(step, SETTLED)
         if step.ending is not None and step.ending.error is not None:
             self.setbacks.append(step)
+        if self.attempt.mail.held:
+            self.attempt.mail.note_end(step)
         step.set()
 
     def park(self, step: Step) -> None:
@@ -286,9 +288,11 @@ class Scope:
             step.set()
         self.nudge()
 
-    def cancel(self, step: Step) -> bool:
+    def cancel(self, step: Step, *, has_lost: bool = False) -> bool:
+        """The loser of a race may have ended too, and must not keep a message for that."""
         with self.attempt.lock:
-            if step.state >= SETTLED:
+            owes = has_lost and step.seen_at is None and step.key in self.attempt.mail.held
+            if step.state >= SETTLED and not owes:
                 return step.state is CANCELLED
             if (self.paused or self.closed) and step.state is not AWAITING_CANCEL:
                 # A step in flight is shielded from the cancellations that a pause causes.
@@ -314,6 +318,7 @@ class Scope:
     def drop(self, step: Step) -> None:
         """Stop caring about a step, and record nothing of it."""
         self.move(step, CANCELLED)
+        self.attempt.mail.note_end(step)
         if step.inner is not None:
             step.inner.abandon()
         step.set()

@@ -23,6 +23,8 @@ async def sleep(scope: Scope, host: Host, *, blocks_loop: bool = False) -> Endin
     """The body of a sleep's step."""
     step, attempt = scope.step, scope.attempt
     wake_at = waits.first_called(step) + step.args[0]
+    if step.entry is not None:
+        step.moment = wake_at
     if await wait_until(step, host, wake_at, attempt.stores, blocks_loop):
         return Ending()
     with attempt.lock:
@@ -35,6 +37,9 @@ async def wait_until(
 ) -> bool:
     """False if the step is to park. If it blocks their loop, other steps gain nothing by a wait."""
     attempt = step.scope.attempt
+    if step.entry is not None and wake_at <= step.started:
+        step.moment = wake_at
+        await attempt.backlog.give_way(step, host, wake_at - attempt.backlog.first)
     left = wake_at - clock.current.now()
     is_long = left > LONGEST_IN_PLACE and may_park
     if left <= 0:
@@ -109,4 +114,16 @@ class Naps:
         if step.state is not RUNNING or step in self._wakes:
             return False
         inner = step.inner  # None: it waits for a thread, which a sleeper may be holding.
-        return inner is None or (bool(inner.active) and all(map(self._does_no_work, inner.active)))
+        if inner is None:
+            return True
+        able = list(filter(_blocks_loop, inner.active)) or inner.active
+        return bool(able) and all(map(self._does_no_work, able))
+
+
+def _blocks_loop(step: Step) -> bool:
+    """Whether its scope's loop stands still until this step ends or pauses."""
+    if step.scope.gate is None:
+        return False
+    if step.spec.is_async:
+        return step.inner is not None and any(map(_blocks_loop, step.inner.active))
+    return not step.gated and step.batch is None

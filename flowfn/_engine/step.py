@@ -60,6 +60,7 @@ class Step(Signal):
         "kept",
         "key",
         "kwargs",
+        "moment",
         "number",
         "place",
         "preview",
@@ -102,9 +103,10 @@ class Step(Signal):
         self.batch: int | None = None
         self.site: tuple[str, int] | None = None
         self.number = self.began = self.seq = self.tries = 0
+        self.moment = 0.0  # When the latest answer, message or timer that it has had came.
         self.armed: int | None = None  # Its ARMED record, while the fate of its body is unknown.
         self.ending: Ending | None = None
-        self.seen_at: int | None = None  # How many calls its scope had made on seeing it fail.
+        self.seen_at: int | None = None  # How many calls its scope had made on seeing it end.
         self.inner: Scope | None = None
         self.asks: list[Ask] | None = None
         self.place: Any = None  # The runner's note of where it runs.
@@ -163,8 +165,10 @@ class Step(Signal):
         """Show the scope how the step ended, once the signal is set. None: it was cancelled."""
         scope, ending = self.scope, self.ending
         if self.state is SETTLED and ending is not None:
-            if ending.error is not None and self.seen_at is None:
+            if self.seen_at is None:
                 self.seen_at = scope.calls
+            if self.moment and not self.is_root:
+                scope.step.moment = max(scope.step.moment, self.moment)
             return ending
         if self.state is PAUSED:
             scope.pause()

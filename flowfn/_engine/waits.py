@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -13,14 +12,14 @@ from flowfn._codec.preview import preview
 from flowfn._codec.schema import conform, describe
 from flowfn._engine import mismatch, replay
 from flowfn._engine.host import Pause
-from flowfn._engine.journal import Entry, Journal, detail_of
+from flowfn._engine.journal import Entry, detail_of
 from flowfn._engine.scope import Scope
 from flowfn._engine.spec import Spec
 from flowfn._engine.step import Step
 from flowfn._model import records
 from flowfn._model.errors import InterruptTimeout, InvalidAnswer, SerializationError
 from flowfn._model.outcome import Interrupt, to_datetime
-from flowfn._model.records import Message, Wait, WaitKind
+from flowfn._model.records import Wait, WaitKind
 from flowfn._model.tracebacks import call_site
 
 if TYPE_CHECKING:
@@ -28,26 +27,6 @@ if TYPE_CHECKING:
 
 MESSAGE = b"message"
 """What the signature of a message's value is bound to."""
-
-
-class Mail:
-    """What had come for a run when its attempt began."""
-
-    def __init__(
-        self, journal: Journal, waits: Iterable[Wait] = (), messages: Iterable[Message] = ()
-    ) -> None:
-        # A step that was redone has a new id, and its old answer is not used twice.
-        self.waits = {wait.step: wait for wait in waits if wait.id == journal.step_id(wait.step)}
-        self.messages: dict[str | None, deque[Message]] = defaultdict(deque)
-        for message in messages:
-            self.messages[message.topic].append(message)
-
-    def state(self, key: bytes) -> str | None:
-        wait = self.waits.get(key)
-        return wait.state if wait else None
-
-    def has_reply(self, key: bytes) -> bool:
-        return self.state(key) == "answered"
 
 
 @dataclass(frozen=True)
@@ -99,6 +78,7 @@ def interrupt(
             return None
         if wait.answered_by is not None:
             step.note("by", wait.answered_by)
+        step.moment = wait.answered_at or 0
         return wait.answer
 
     def ask(step: Step) -> Ask:
@@ -114,16 +94,16 @@ def interrupt(
 
 
 def receive(scope: Scope, spec: Spec, topic: str, timeout: float | None) -> Any:
-    attempt = scope.attempt
+    mail = scope.attempt.mail
 
     def take_reply(step: Step) -> bytes | None:
-        queue, deadline = attempt.mail.messages[topic], _deadline(step, timeout)
-        if not queue or (deadline is not None and queue[0].at > deadline):
+        mail.keep_handled(scope)
+        message, deadline = mail.next_for(step, topic), _deadline(step, timeout)
+        if message is None or (deadline is not None and message.at > deadline):
             return None
-        message = queue[0]
-        data = attempt.codec.dump(_load(step, message.value, MESSAGE), step.key)
-        queue.popleft()
-        attempt.writer.also(lambda tables: tables.mark_received(message.id))
+        data = scope.attempt.codec.dump(_load(step, message.value, MESSAGE), step.key)
+        mail.take(step, message)
+        step.moment = message.at
         return data
 
     def ask(step: Step) -> Ask:
@@ -183,11 +163,14 @@ def _reply(
                 raise Pause
             if data is None:
                 step.note("expired", True)
+                step.moment = attempt.mail.waits[step.key].deadline or 0
             shown = "timed out" if data is None else preview(_load(step, data, step.key))
             # The reply is committed already, so the flow need not wait for this copy.
             record = attempt.writer.add(step, records.DONE, data, shown)
+        detail = detail_of(record)
+        scope.step.moment = max(scope.step.moment, detail.get("moment", 0))
         scope.nudge()
-    if detail_of(record).get("expired"):
+    if detail.get("expired"):
         raise InterruptTimeout(f"{step.about()} timed out. Give it a default=, or catch this.")
     return step, _load(step, record.value or b"", step.key)
 

@@ -76,6 +76,8 @@ class Writer:
     ) -> Record:
         seq, took = self.next_seq(), (at or clock.current.monotonic()) - step.timed_from
         ends = kind in (records.DONE, records.FAILED)
+        if step.moment:
+            step.note("moment", step.moment)
         if ends and self._unwritten_starts.pop(step.key, None) is not None:
             record = self._first(step, seq, kind, value, preview, took)
         else:

@@ -127,6 +127,13 @@ class Wait:
     answer: bytes | None = None
     answer_print: bytes | None = None
     answered_by: str | None = None
+    answered_at: float | None = None
+
+
+# The states of a message. A spent one has only its name left, which so stays taken.
+WAITING: Final = 0
+SPENT: Final = 1
+HELD: Final = 2  # The thread's current run has received it.
 
 
 class Message(NamedTuple):
@@ -134,3 +141,5 @@ class Message(NamedTuple):
     topic: str
     value: bytes
     at: float
+    received: int = WAITING
+    receipt: str | None = None  # JSON: which step has it, or has given it back.

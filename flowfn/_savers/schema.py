@@ -152,6 +152,8 @@ MIGRATION = [
         "AND NOT (OLD.status = 'queued' AND NEW.status = 'queued' AND NEW.token IS NULL)",
     ),
     _fence("deletions", "DELETE", f"OLD.format > 1 AND OLD.revision <> {DELETING}"),
+    "ALTER TABLE flowfn_waits ADD COLUMN answered_at {real}",
+    "ALTER TABLE flowfn_messages ADD COLUMN receipt {text}",
 ]
 
 

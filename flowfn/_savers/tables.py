@@ -14,8 +14,11 @@ from flowfn._model.errors import LimitExceeded
 from flowfn._model.records import (
     CANCELLED,
     DONE,
+    HELD,
+    SPENT,
     UNFINISHED,
     VOIDED,
+    WAITING,
     Message,
     Record,
     Run,
@@ -249,6 +252,12 @@ class Tables(ResultsTable):
         run.current = current
         sql = "UPDATE flowfn_runs SET is_current = ? WHERE id = ?"
         await self.change(sql, [int(current), run.id])
+        if not current:  # Nothing can make it give its messages back now.
+            sql = (
+                f"UPDATE flowfn_messages SET received = {SPENT}, value = NULL, receipt = NULL "
+                f"WHERE thread = ? AND received = {HELD}"
+            )
+            await self.change(sql, [run.thread])
 
     async def set_scratch(self, run: Run, path: str | None) -> None:
         """Store the path of the run's scratch folder. `update_run` leaves it as it is."""
@@ -373,24 +382,30 @@ class Tables(ResultsTable):
     # Messages
 
     async def add_message(
-        self, thread: str, topic: str, name: str | None, value: bytes, at: float
+        self,
+        thread: str,
+        topic: str,
+        name: str | None,
+        value: bytes,
+        at: float,
+        receipt: str | None = None,
     ) -> bool:
         """False if the thread has had a message of that name."""
         sql = (
-            "INSERT INTO flowfn_messages (thread, topic, name, at, received, value) "
-            "VALUES (?, ?, ?, ?, 0, ?) ON CONFLICT DO NOTHING"
+            "INSERT INTO flowfn_messages (thread, topic, name, at, received, receipt, value) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
         )
-        return bool(await self.change(sql, [thread, topic, name, at, value]))
+        state = WAITING if receipt is None else HELD
+        return bool(await self.change(sql, [thread, topic, name, at, state, receipt, value]))
 
-    async def messages(self, thread: str) -> list[Message]:
-        """Those not yet received, oldest first."""
+    async def messages(self, thread: str, states: Sequence[int] = (WAITING,)) -> list[Message]:
+        """Oldest first."""
         sql = (
-            "SELECT id, topic, value, at FROM flowfn_messages "
-            "WHERE thread = ? AND received = 0 ORDER BY id"
+            f"SELECT {', '.join(Message._fields)} FROM flowfn_messages "
+            f"WHERE thread = ? AND received IN ({_marks(len(states))})"
         )
-        return list(map(Message._make, await self.rows(sql, [thread])))
+        return sorted(map(Message._make, await self.rows(sql, [thread, *states])))
 
-    async def mark_received(self, message: int) -> None:
-        # The journal has the value now. The row stays, so that its name stays taken.
-        sql = "UPDATE flowfn_messages SET received = 1, value = NULL WHERE id = ?"
-        await self.change(sql, [message])
+    async def update_message(self, message: Message) -> None:
+        sql = "UPDATE flowfn_messages SET received = ?, receipt = ? WHERE id = ?"
+        await self.change(sql, [message.received, message.receipt, message.id])

@@ -8,7 +8,7 @@ import pytest
 
 from flowfn import LimitExceeded, StorageError
 from flowfn._hosts.calling import awaiting
-from flowfn._model.records import DONE, STARTED, TOP, VOIDED, Record, Result, Run, Wait
+from flowfn._model.records import DONE, HELD, STARTED, TOP, VOIDED, Record, Result, Run, Wait
 from flowfn._savers.tables import Tables
 from tests.hosts.support import LOOPS, PATIENCE, on_loop
 
@@ -163,7 +163,7 @@ def test_a_messages_name_stays_taken_after_it_is_received(db):
     names = ["once", None, None, "once"]
     added = [db.add_message("t", "topic", name, b"%d" % n, 1.5) for n, name in enumerate(names)]
     assert added == [True, True, True, False]
-    db.mark_received(db.messages("t")[0].id)
+    db.update_message(db.messages("t")[0]._replace(received=HELD))
     assert not db.add_message("t", "topic", "once", b"", 1.5)
     assert db.add_message("other", "topic", "once", b"", 1.5)
     assert [message.value for message in db.messages("t")] == [b"1", b"2"]

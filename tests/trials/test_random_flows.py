@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 from flowfn import InMemorySaver, entrypoint, interrupt, race, task
-from flowfn._engine import claims, journal, writer
+from flowfn._engine import catching_up, claims, history, journal, mail, writer
 from flowfn._model import records
 from tests.trials.random_flows.trial import random_flows
 
@@ -41,9 +41,32 @@ def forget_recorded_failures(monkeypatch):
     return "though the journal held its failure"
 
 
+def let_losers_keep_messages(monkeypatch):
+    monkeypatch.setattr(mail.Mail, "give_back", lambda *_: None)
+    return "these messages were lost"
+
+
+def let_redo_keep_messages(monkeypatch):
+    monkeypatch.setattr(history, "receipt_of", lambda *_: None)
+    return "these messages were lost"
+
+
+def ignore_what_came_first(monkeypatch):
+    monkeypatch.setattr(catching_up, "end_in_turn", lambda *_: False)
+    monkeypatch.setattr(catching_up, "_is_timed", lambda step: True)
+    return "not won by what came first"
+
+
 @pytest.mark.parametrize(
     "damage",
-    [identify_steps_by_position, release_results_before_their_commit, forget_recorded_failures],
+    [
+        identify_steps_by_position,
+        release_results_before_their_commit,
+        forget_recorded_failures,
+        let_losers_keep_messages,
+        let_redo_keep_messages,
+        ignore_what_came_first,
+    ],
 )
 def test_the_trial_notices_a_broken_engine(monkeypatch, damage):
     symptom = damage(monkeypatch)

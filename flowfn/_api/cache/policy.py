@@ -78,9 +78,9 @@ class _Caching:
         if not is_redone and (hit := await _look_up(scope, cache, key)) is not None:
             scope.step.note("cached", True)
             return hit
-        unread = _unread_messages(scope)
+        taken = scope.attempt.mail.count_taken
         ending = await proceed()
-        may_have_received = unread != _unread_messages(scope)
+        may_have_received = taken != scope.attempt.mail.count_taken
         if ending.error is None and not (may_have_received or _changed_arguments(scope, ending)):
             await self._keep(scope, cache, key, ending)
         return ending
@@ -106,11 +106,6 @@ async def _look_up(scope: Scope, cache: BaseCache, key: FullKey) -> Ending | Non
         _log.warning("%s runs without the cache: %s", scope.step.about(), error)
         return None
     return Ending(found[key]) if key in found else None
-
-
-def _unread_messages(scope: Scope) -> int:
-    with scope.attempt.lock:
-        return sum(map(len, scope.attempt.mail.messages.values()))
 
 
 def _changed_arguments(scope: Scope, ending: Ending) -> bool:

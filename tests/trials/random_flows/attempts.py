@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from flowfn import InMemorySaver
 from flowfn._engine.journal import Journal
+from flowfn._engine.waits import MESSAGE
 from flowfn._model import records
 
 
@@ -40,10 +41,22 @@ class StoppingSaver(InMemorySaver):
             return (run.uid, await tables.records(run.id, values=False)) if run else ("", [])
 
         uid, rows = self._saver.read(look, may_block=True).value
-        held, step_id = Holdings(), Journal(uid).step_id
+        held, journal = Holdings(), Journal(uid)
         for row in rows:
-            held.add(row, step_id(row.step), step_id(row.scope))
+            held.add(row, journal.step_id(row.step), journal.step_id(row.scope))
+            journal.apply(row)
         return held
+
+    def open_waits(self, thread):
+        async def look(tables):
+            return await tables.waits((await tables.current_run(thread)).id)
+
+        waits = self._saver.read(look, may_block=True).value
+        return [wait for wait in waits if wait.state == "open"]
+
+    def waiting_messages(self, thread, topic=None):
+        found = self._saver.read(lambda tables: tables.messages(thread), may_block=True).value
+        return [self._codec.load(m.value, MESSAGE) for m in found if topic in (None, m.topic)]
 
 
 @dataclass
@@ -53,6 +66,7 @@ class Holdings:
     ended: set = field(default_factory=set)
     done: set = field(default_factory=set)
     failed: set = field(default_factory=set)
+    voided: set = field(default_factory=set)
     tries: dict = field(default_factory=dict)
     parents: dict = field(default_factory=dict)
 
@@ -66,6 +80,12 @@ class Holdings:
         elif row.kind == records.REOPENED:
             self.failed.discard(step)
             self.tries.pop(step, None)
+        elif row.kind in (records.VOIDED, records.UNFINISHED):
+            self.done.discard(step)
+            self.failed.discard(step)
+            self.tries.pop(step, None)
+            if row.kind == records.VOIDED:
+                self.voided.add(step)
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import asyncio
 import copy
 import time
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 
 import anyio
 
@@ -31,20 +31,25 @@ def flow_of(program, saver):
     return flowfn.entrypoint(checkpointer=saver, name="generated")(body)
 
 
+def _policy(tries, wait):
+    return flowfn.RetryPolicy(
+        wait, 1, max_interval=wait, max_attempts=tries, jitter=False, retry_on=Boom
+    )
+
+
 @cache
-def _task(name, is_async, style, tries):
+def _task(name, is_async, style, tries, wait):
     async def async_body(label, x):
         return await Scope(True).run(lambda scope: scope.perform(label, x))
 
     def sync_body(label, x):
         return _finish(Scope(False).run(lambda scope: scope.perform(label, x)))
 
-    policy = flowfn.RetryPolicy(0, max_attempts=tries, jitter=False, retry_on=Boom)
     decorate = (
         flowfn.entrypoint if style == "flow" else partial(flowfn.task, inline=style == "inline")
     )
     body = async_body if is_async else sync_body
-    return decorate(name=name, retry_policy=policy if tries > 1 else None)(body)
+    return decorate(name=name, retry_policy=_policy(tries, wait) if tries > 1 else None)(body)
 
 
 @cache
@@ -56,6 +61,44 @@ def _witness(label):
         return x, step.id
 
     return witness
+
+
+@cache
+def _keeper(label):
+    @flowfn.task(name=f"keeper{label}")
+    def keeper(reply):
+        step = flowfn.current_step()
+        watch.get().run.post.witnessed[step.id] = reply
+        return reply, step.id
+
+    return keeper
+
+
+@flowfn.task
+def _work(reply):
+    return reply, flowfn.current_step().id
+
+
+@lru_cache(maxsize=1000)
+def _waiter(label, place, waiter):
+    async def wait(x):
+        scope, reply = Scope(waiter.is_async), None
+        await scope.delay()
+        if waiter.kind == "message":
+            reply = flowfn.receive(f"{label} {place} {x}")
+        elif waiter.kind == "answer":
+            reply = flowfn.interrupt((None, x, True))
+        elif waiter.kind == "timer":
+            await scope.value(p.Sleep(waiter.seconds), x)
+        elif scope.step.attempt == 1:
+            raise Boom(x)
+        await scope.delay()
+        if waiter.works:
+            await scope.result(_work(reply))
+        return reply, scope.step.id
+
+    body = wait if waiter.is_async else lambda x: _finish(wait(x))
+    return flowfn.task(name=f"waiter{label}.{place}", retry_policy=_policy(2, waiter.seconds))(body)
 
 
 def _finish(coroutine):
@@ -125,7 +168,8 @@ class Scope:
     # Steps
 
     def start(self, call, x):
-        started = _task(call.name, call.is_async, call.style, call.tries)(call.label, x)
+        task = _task(call.name, call.is_async, call.style, call.tries, call.retry_wait)
+        started = task(call.label, x)
         if call.style == "future":
             self.watch.final |= self.failures_seen
         return started
@@ -154,6 +198,16 @@ class Scope:
                 return await self.take(lambda: self.start(node, x), awaits=node.is_async)
             case p.Ask(label, is_answered):
                 return flowfn.interrupt((label, x, is_answered))
+            case p.Sleep(seconds) if self.is_async:
+                await flowfn.asleep(seconds)
+            case p.Sleep(seconds):
+                flowfn.sleep(seconds)
+            case p.Receive(label, timeout):
+                reply = flowfn.receive(f"{label} {x}", timeout=timeout, default=None)
+                await self.result(_keeper(label)(reply))
+            case p.Contest(rounds=rounds):
+                for _ in range(rounds):
+                    await self.contest(node, x)
             case p.Delay():
                 await self.delay()
             case p.Series(parts):
@@ -181,6 +235,19 @@ class Scope:
             case p.Branches(style, parts):
                 return await self.branches(style, parts, x)
         return x
+
+    async def contest(self, node, x):
+        futures = [_waiter(node.label, *each)(x) for each in enumerate(node.waiters)]
+        if self.is_async and node.uses_asyncio and _on_asyncio():
+            [first, *_], pending = await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
+            for future in pending:
+                future.cancel()
+            reply, winner = await first
+        else:
+            race = flowfn.race(*futures)
+            reply, winner = await race if self.is_async else race.result()
+        self.watch.run.post.races[tuple(future._step.id for future in futures)] = winner
+        await self.result(_keeper(node.label)(reply))
 
     async def completed(self, node, x):
         futures, order = [self.start(call, x) for call in node.calls], []

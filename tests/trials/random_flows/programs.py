@@ -3,6 +3,9 @@
 import zlib
 from dataclasses import dataclass, field, replace
 
+TICK = 100
+"""All times are multiples of this, so no wait is short enough to move the fake clock itself."""
+
 
 def mix(*parts):
     return zlib.crc32(repr(parts).encode())
@@ -25,12 +28,46 @@ class Call:
     flaky: int = 0
     fails_late: bool = False
     has_outage: bool = False  # It fails until that has failed the run, which is then resumed.
+    retry_wait: int = 0
 
 
 @dataclass(frozen=True)
 class Ask:
     label: int
     is_answered: bool = True
+
+
+@dataclass(frozen=True)
+class Sleep:
+    seconds: int
+
+
+@dataclass(frozen=True)
+class Receive:
+    """A witness step gets the message, if one comes in time."""
+
+    label: int
+    timeout: int | None
+
+
+@dataclass(frozen=True)
+class Waiter:
+    """A task that waits once. With `works`, it then calls a task before it returns."""
+
+    kind: str  # "message", "answer", "timer" or "retry"
+    seconds: int
+    is_async: bool
+    works: bool
+
+
+@dataclass(frozen=True)
+class Contest:
+    """Waiters race, several times over. A witness step gets what the winner had waited for."""
+
+    label: int
+    waiters: tuple
+    rounds: int
+    uses_asyncio: bool
 
 
 @dataclass(frozen=True)
@@ -115,6 +152,7 @@ class _Place:
     may_fail: bool = True
     may_delay: bool = True
     is_branch: bool = False
+    may_be_cut: bool = False  # Then a witness here would not prove that its message stays used.
     reaches_top: bool = True  # A failure here fails the run, and no step starts on its way.
 
     def deeper(self, **changes):
@@ -144,7 +182,9 @@ class _Maker:
         return tuple(make() for _ in range(self.rng.randint(2, 3)))
 
     def node(self, place):
-        weights = {self.call: 5, self.ask: 1}
+        weights = {self.call: 5, self.ask: 1, self.sleep: 0.3}
+        if not place.may_be_cut:
+            weights |= {self.receive: 0.4, self.contest: 0.7}
         if self.labels < self.size and place.depth < 5:
             weights |= {self.series: 2, self.loop: 1, self.choice: 0.5, self.attempt: 2}
             weights |= {self.futures: 1, self.completed: 1, self.race: 1}
@@ -160,6 +200,22 @@ class _Maker:
 
     def ask(self, place):
         return Ask(self.label())
+
+    def seconds(self):
+        return TICK * self.rng.randint(1, 6)
+
+    def sleep(self, place):
+        return Sleep(self.seconds())
+
+    def receive(self, place):
+        return Receive(self.label(), self.seconds() if self.chance(0.4) else None)
+
+    def contest(self, place):
+        def waiter():
+            kind = self.rng.choice(["message", "message", "answer", "timer", "retry"])
+            return Waiter(kind, self.seconds(), self.chance(0.5), self.chance(0.4))
+
+        return Contest(self.label(), self.some(waiter), self.rng.randint(1, 2), self.chance(0.3))
 
     def loop(self, place):
         return Loop(self.rng.randint(2, 3), self.node(place.deeper()), self.chance(0.5))
@@ -189,8 +245,9 @@ class _Maker:
         fails = place.may_fail and self.chance(0.04 if place.reaches_top else 0.3)
         flaky = tries if fails else self.rng.randrange(tries)
         has_outage = place.reaches_top and self.chance(0.05)
+        wait = self.seconds() if self.chance(0.2) else 0
         self.calls[label] = Call(
-            label, name, is_async, style, body, tries, flaky, self.chance(0.5), has_outage
+            label, name, is_async, style, body, tries, flaky, self.chance(0.5), has_outage, wait
         )
         return self.calls[label]
 
@@ -199,14 +256,16 @@ class _Maker:
         return calls + calls[:1] if self.chance(0.25) else calls
 
     def futures(self, place):
-        return Futures(self.started_together(replace(place, may_fail=self.seldom_fails(place))))
+        fails = self.seldom_fails(place)
+        place = replace(place, may_fail=fails, may_be_cut=place.may_be_cut or fails)
+        return Futures(self.started_together(place))
 
     def completed(self, place):
         calls = self.started_together(replace(place, may_fail=True))
         return Completed(self.label(), calls, self.chance(0.3))
 
     def race(self, place):
-        place = replace(place, may_fail=False, reaches_top=False)
+        place = replace(place, may_fail=False, reaches_top=False, may_be_cut=True)
         if self.chance(0.6):
             return Race(self.label(), self.started_together(place), False)
         loser = self.call(place, "future", Ask(self.label(), is_answered=False))
@@ -220,6 +279,7 @@ class _Maker:
         fails = style != "gather" and self.seldom_fails(place)
         # How far a cancelled branch gets must depend on its steps alone.
         may_delay = place.may_delay and not (fails and style == "group")
+        place = replace(place, may_be_cut=place.may_be_cut or (fails and style == "group"))
         last = place.deeper(may_fail=fails, may_delay=may_delay, is_branch=True, reaches_top=False)
         other = replace(last, may_fail=fails and style == "settle")
         makers = [self.series, self.node]

@@ -1,0 +1,310 @@
+"""No message is lost to a step whose result is not used, and what came first wins a race."""
+
+import asyncio
+import concurrent.futures
+import itertools
+import threading
+from contextlib import suppress
+from typing import TypedDict
+
+import anyio
+import pytest
+
+from flowfn import (
+    InMemorySaver,
+    TaskTimeout,
+    asleep,
+    continue_as_new,
+    entrypoint,
+    interrupt,
+    race,
+    receive,
+    sleep,
+    task,
+)
+from flowfn._engine import perform
+from flowfn._engine.scope import current_scope
+from flowfn.graph import START, StateGraph
+from flowfn.testing import FakeClock
+
+
+@task
+def listen(topic):
+    return receive(topic)
+
+
+@task
+def echo(value):
+    return value
+
+
+def drain(topic):
+    return list(iter(lambda: receive(topic, timeout=0, default=None), None))
+
+
+def thread_with(body, saver=None, **messages):
+    thread = entrypoint(checkpointer=saver or InMemorySaver())(body).thread("t")
+    for topic, values in messages.items():
+        for value in values:
+            thread.send(topic, value)
+    return thread
+
+
+def test_a_loser_that_has_ended_gives_its_message_back(saver):
+    is_first = iter([True])
+
+    def flow():
+        futures = listen("a"), listen("b")
+        for future in futures if next(is_first, False) else ():
+            future._step.block()
+        first = race(*futures).result()
+        interrupt("go on?")
+        return first, drain("a") + drain("b")
+
+    thread = thread_with(flow, saver, a=["a1", "a2"], b=["b1", "b2"])
+    thread.run()
+    assert thread.resume(True).value in [("a1", ["a2", "b1", "b2"]), ("b1", ["a1", "a2", "b2"])]
+
+
+def test_a_loser_that_was_waited_for_replays_and_gives_back_at_the_end():
+    def flow(is_first=True):
+        if not is_first:
+            return len(drain("a"))
+        futures = listen("a"), listen("a")
+        concurrent.futures.wait(futures)
+        race(*futures).result()
+        interrupt("go on?")
+        return continue_as_new(False)
+
+    thread = thread_with(flow, a=[1, 2])
+    thread.run()
+    assert thread.resume(True).value == 1
+
+
+async def by_race(future, has_received):
+    await has_received.wait()
+    await race(future, echo(0))
+
+
+async def by_wait(future, has_received):
+    await has_received.wait()
+    await asyncio.wait([future, echo(0)], return_when=asyncio.FIRST_COMPLETED)
+    future.cancel()
+
+
+async def by_wait_for(future, has_received):
+    await has_received.wait()
+    with suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(future, 0.001)
+
+
+async def by_group(future, has_received):
+    async def wait():
+        await future
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(wait)
+        await has_received.wait()
+        group.cancel_scope.cancel()
+
+
+@pytest.mark.parametrize("cancel", [by_race, by_wait, by_wait_for, by_group])
+def test_a_cancelled_task_gives_back_all_that_it_has_collected(cancel):
+    has_received = asyncio.Event()
+
+    @task
+    async def collect():
+        await echo([await listen("a"), receive("a")])
+        has_received.set()
+        await asyncio.Event().wait()
+
+    async def flow():
+        await cancel(collect(), has_received)
+        return drain("a")
+
+    assert thread_with(flow, a=[1, 2, 3]).run().value == [1, 2, 3]
+
+
+def test_a_loop_that_loses_keeps_the_messages_that_it_is_done_with(saver):
+    @task
+    def consume():
+        while True:
+            if echo(receive("job")).result() == 3:
+                sleep(3600)
+
+    def flow():
+        race(consume(), listen("stop")).result()
+        return drain("job")
+
+    thread = thread_with(flow, saver, job=[1, 2, 3, 4])
+    thread.run()
+    thread.send("stop", True)
+    assert thread.resume().value == [3, 4]
+
+
+def test_a_task_that_times_out_gives_back_its_message_and_repeats_no_step():
+    charged, is_slow = [], [True]
+
+    @task
+    async def charge(order):
+        charged.append(order)
+
+    @task(timeout=60)
+    async def handle():
+        await charge(order := receive("order"))
+        if is_slow:
+            perform._time_out(current_scope.get())
+            await asyncio.Event().wait()
+        return order
+
+    async def catching():
+        with suppress(TaskTimeout):
+            await handle()
+        return drain("order")
+
+    async def failing():
+        return await handle(), drain("order")
+
+    assert thread_with(catching, order=[1, 2]).run().value == [1, 2]
+    charged.clear()
+    thread = thread_with(failing, order=[1, 2])
+    with pytest.raises(TaskTimeout):
+        thread.run()
+    is_slow.clear()
+    assert (thread.resume().value, charged) == ((1, [2]), [1])
+
+
+def test_a_task_that_fails_keeps_its_own_message_but_not_its_losers():
+    @task
+    async def choose():
+        futures = listen("a"), listen("b")
+        raise ValueError(await race(*futures))
+
+    async def flow():
+        return (await asyncio.gather(choose(), return_exceptions=True))[0].args[0], drain(
+            "a"
+        ) + drain("b")
+
+    first, rest = thread_with(flow, a=["a"], b=["b"]).run().value
+    assert sorted([first, *rest]) == ["a", "b"]
+
+
+def test_a_result_that_nothing_reads_leaves_its_message_to_the_next_run():
+    @task
+    def log():
+        receive("log")
+
+    def flow(is_first=True):
+        if is_first:
+            listen("a"), log()
+            continue_as_new(False)
+        return drain("a"), drain("log")
+
+    assert thread_with(flow, a=[1, 2], log=[1, 2]).run().value == ([1, 2], [2])
+
+
+def test_a_node_keeps_its_message():
+    class State(TypedDict):
+        got: int
+
+    builder = StateGraph(State).add_node("read", lambda state: {"got": receive("a")})
+    graph = builder.add_edge(START, "read").compile()
+
+    def flow():
+        return graph.invoke({"got": 0})["got"], drain("a")
+
+    assert thread_with(flow, a=[1, 2]).run().value == (1, [2])
+
+
+def test_redo_gives_messages_back_in_order_to_a_thread_and_to_its_fork(saver):
+    def flow():
+        return receive("a"), echo(0).result(), listen("a").result(), receive("a")
+
+    thread = thread_with(flow, saver, a=[1, 2, 3, 4])
+    thread.run()
+    fork = thread.fork("fork")
+    for each in (thread, fork, thread):
+        each.redo("echo")
+        assert each.resume().value == (1, 0, 2, 3)
+
+
+def test_redo_gives_back_nothing_of_an_earlier_run():
+    def flow(turn=0):
+        echo(0).result()
+        message = receive("a")
+        return message if turn else continue_as_new(1)
+
+    thread = thread_with(flow, a=[1, 2, 3])
+    assert thread.run().value == 2
+    thread.redo("echo")
+    assert thread.resume().value == 2
+
+
+WAITS = {
+    "answer": lambda seconds: interrupt("ok?"),
+    "message": lambda seconds: receive("topic"),
+    "sleep": sleep,
+    "deadline": lambda seconds: receive("nothing", timeout=seconds, default=None),
+}
+
+
+@pytest.mark.parametrize("threads", [32, 1])
+@pytest.mark.parametrize(("first", "second"), list(itertools.permutations(WAITS, 2)))
+def test_what_came_first_wins_however_late_the_run_goes_on(first, second, threads, monkeypatch):
+    monkeypatch.setattr("flowfn._hosts.runner.THREADS", threads)
+    has_ended = threading.Event()
+
+    @task
+    def wait(kind, seconds):
+        WAITS[kind](seconds)
+        if kind == second:
+            has_ended.set()
+        else:
+            has_ended.wait(0.02)
+        return kind
+
+    @entrypoint(checkpointer=InMemorySaver())
+    def flow():
+        return race(wait(second, 200), wait(first, 100)).result()
+
+    with FakeClock() as clock:
+        (thread := flow.thread("t")).run()
+        for kind in (first, second):
+            clock.advance(100)
+            if kind == "answer":
+                thread.answer(True)
+            elif kind == "message":
+                thread.send("topic", 1)
+        clock.advance(1000)
+        assert thread.resume().value == first
+
+
+@pytest.mark.parametrize(("answered_after", "effect"), [(60, "pay"), (4000, "escalate")])
+def test_the_late_side_of_a_timer_starts_no_task(answered_after, effect):
+    effects = []
+
+    @task
+    async def act(name):
+        effects.append(name)
+        await asyncio.sleep(0.03)
+
+    @task
+    async def approve():
+        interrupt("ok?")
+        await act("pay")
+
+    @task
+    async def escalate():
+        await asleep(3600)
+        await act("escalate")
+
+    async def flow():
+        _, pending = await asyncio.wait([escalate(), approve()], return_when="FIRST_COMPLETED")
+        pending.pop().cancel()
+
+    with FakeClock() as clock:
+        (thread := thread_with(flow)).run()
+        clock.advance(answered_after)
+        thread.answer(True)
+        clock.advance(7200)
+        assert (thread.resume().status, effects) == ("done", [effect])
