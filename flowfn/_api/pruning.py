@@ -176,7 +176,7 @@ class _Rule:
         return len(runs)
 
     async def _old(self, tables: Tables, runs: list[Run]) -> set[int]:
-        now = await tables.now()
+        now = await tables.now() if any(run.status == "running" for run in runs) else 0
         aged = (run for run in runs if run.updated <= self.before)
         return {run.id for run in aged if status_of(run, now) in self.statuses}
 
