@@ -9,12 +9,12 @@ from __future__ import annotations
 import linecache
 import os
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import islice
 from traceback import walk_tb
 from typing import TYPE_CHECKING, Any
 from zlib import crc32
 
-from flowfn._codec.exceptions import group_arguments
+from flowfn._codec.exceptions import members_of
 from flowfn._codec.preview import clip, preview_error
 from flowfn._engine import doubts
 from flowfn._model.records import Run
@@ -43,7 +43,7 @@ def _related(error: BaseException, link: str, seen: set[int]) -> Iterator[tuple[
         yield from _related(error.__cause__, "That was the cause of:", seen)
     elif error.__context__ is not None and not error.__suppress_context__:
         yield from _related(error.__context__, "While that was handled:", seen)
-    for member in chain(*group_arguments(error)[1:]):
+    for member in members_of(error):
         yield from _related(member, "That is one of a group of errors:", seen)
 
 

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from urllib.error import URLError
 
 import pytest
 
@@ -132,3 +133,17 @@ def test_show_gives_the_traceback_and_the_database_holds_no_source(cli, folder):
     assert "line 6, in fetch\nKeyError" in edited and "raise ValueError" in edited
     cli("redo", "t", "--failed")
     assert cli("show", "t", "--json").json["traceback"] is None
+
+
+def test_a_traceback_is_stored_without_a_clients_credentials(cli, folder):
+    @entrypoint
+    def job():
+        try:
+            raise URLError("https://shop.example/?api_key=hunter2hunter2")
+        except URLError as error:
+            raise RuntimeError(f"no stock: {error}") from error
+
+    with pytest.raises(RuntimeError):
+        job.thread("t").run()
+    assert not any(b"hunter2" in path.read_bytes() for path in folder.glob("default.db*"))
+    assert cli("show", "t", "--json").json["traceback"].count("api_key=***") == 2
