@@ -93,7 +93,7 @@ def run(
         if _is_in_memory(do):
             raise Refusal(f"No worker would find the run. {_IN_MEMORY}")
         if on_mismatch is not None:
-            raise Refusal("--on-mismatch is not stored with a run. Give it to `flowfn worker`.")
+            terminal.tell("--on-mismatch is not stored with a run. Give it to `flowfn worker`.")
         own = blocking(resumable.address, do, given) if is_resumable else do
         if not new and (unfinished := blocking(_hand_over, own, given)):
             session.do = own
