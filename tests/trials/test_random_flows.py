@@ -12,10 +12,11 @@ from tests.trials.random_flows.trial import random_flows
 
 
 def test_a_stopped_flow_ends_as_an_undisturbed_one_does():
-    report = random_flows(300)
+    report = random_flows(150)
     assert report.failures == {}
     assert report.counts["stops"] >= 300
     assert report.counts["answers"] >= 100
+    assert min(report.counts[name] for name in ("messages", "races", "redos")) >= 50
 
 
 def identify_steps_by_position(monkeypatch):
