@@ -289,6 +289,7 @@ def test_work_does_not_grow_with_the_store():
                 store.put(namespace, str(n), {})
 
     fill(range(5))
+    instructions()  # Newer versions of SQLite also tick while they prepare a statement.
     small = instructions()
     fill(range(5, 300))
     assert instructions() == small > 0

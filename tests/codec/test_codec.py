@@ -157,7 +157,7 @@ def test_a_refusal_names_the_inner_type():
 
 def test_too_deep_a_value_is_refused():
     value = []
-    for _ in range(20_000):
+    for _ in range(200_000):  # Python 3.14 pickles as deep as the thread's stack allows.
         value = [value]
     for codec in (PICKLE, JSON):
         with pytest.raises(SerializationError, match="nested too deeply"):
