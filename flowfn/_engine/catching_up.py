@@ -114,8 +114,8 @@ class _Line:
     def _look(self) -> None:
         scope = self._scope
         with scope.attempt.lock:
-            first = self._first_to_come()
             waited = time.monotonic() - self._since
+            first = self._first_to_come(waited)
             due = [
                 step
                 for step in sorted(self._ended, key=lambda step: (step.moment, step.number))
@@ -129,10 +129,12 @@ class _Line:
         if any(needs_flush):
             scope.attempt.writer.flush()
 
-    def _first_to_come(self) -> float:
+    def _first_to_come(self, waited: float) -> float:
         """The earliest moment at which a step that has not yet ended or paused still may end."""
         scope = self._scope
-        may_call = not (scope.paused or scope.returned or scope.closed)
+        is_over = scope.returned or scope.closed or scope.cut_short
+        # The other branches of a scope that has paused still make their recorded calls.
+        may_call = not is_over and (not scope.paused or waited < _head_start(0))
         if may_call and not self._waiters.isdisjoint(scope.claims.unclaimed):
             return 0
         going = (step for step in (*scope.active, *scope.held) if step.state in (HELD, RUNNING))

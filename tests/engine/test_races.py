@@ -308,3 +308,37 @@ def test_the_late_side_of_a_timer_starts_no_task(answered_after, effect):
         thread.answer(True)
         clock.advance(7200)
         assert (thread.resume().status, effects) == ("done", [effect])
+
+
+def test_a_racer_that_is_called_late_wins_beside_a_branch_that_has_paused():
+    @task
+    def timer(seconds):
+        sleep(seconds)
+        return seconds
+
+    @task
+    def ask():
+        return interrupt("late")
+
+    async def racing():
+        late = ask()
+        late._step.block(0.1)
+        return await race(late, timer(100))
+
+    async def asking():
+        return interrupt("first", key="first"), interrupt("second")
+
+    is_first = iter([True])
+
+    async def flow():
+        if next(is_first, False):
+            return await asyncio.gather(racing(), asking())
+        return (await asyncio.gather(asking(), racing()))[1]
+
+    with FakeClock() as clock:
+        questions = (thread := thread_with(flow)).run().interrupts
+        clock.advance(200)
+        for question in questions:
+            thread.answer("yes", to=question)
+        thread.resume()
+        assert thread.resume("yes").value == 100
