@@ -6,7 +6,6 @@ import hashlib
 import json
 import logging
 import math
-import sys
 from collections.abc import Iterator
 from datetime import datetime, tzinfo
 from datetime import timezone as fixed_zone
@@ -14,6 +13,7 @@ from typing import Any
 
 from flowfn._api.checkpointers import Checkpointer
 from flowfn._api.flow import BaseFlow
+from flowfn._api.worker.zones import RegularZone, to_zone
 from flowfn._engine import runs
 from flowfn._engine.namesakes import COMMON_NAME
 from flowfn._engine.runs import Address, NewRun
@@ -56,7 +56,9 @@ class Schedule:
             raise UsageError(f"Schedule takes a function under @entrypoint first, not {flow!r}.")
         self.flow = flow
         self.cron = cron
-        self.timezone = _to_zone(timezone)
+        self.timezone = zone = to_zone(timezone)
+        is_regular = type(zone).__module__ in ("datetime", "zoneinfo")
+        self._zone = zone if is_regular else RegularZone(zone)
         self.thread_id = None if thread_id is None else to_thread_id(thread_id)
         self._check_cron()
         self._arguments = args, kwargs
@@ -88,7 +90,7 @@ class Schedule:
     def _ticks(self, start: float, *, reverse: bool = False) -> Iterator[float]:
         from cronsim import CronSim
 
-        found = CronSim(self.cron, datetime.fromtimestamp(start, self.timezone), reverse=reverse)
+        found = CronSim(self.cron, datetime.fromtimestamp(start, self._zone), reverse=reverse)
         return (tick.timestamp() for tick in found)
 
     def _after(self, moment: float) -> float:
@@ -104,26 +106,6 @@ class Schedule:
         while (following := self._after(tick)) <= now:
             tick = following
         return tick
-
-
-def _to_zone(given: str | tzinfo) -> tzinfo:
-    if given == "UTC":
-        return fixed_zone.utc
-    from zoneinfo import ZoneInfo
-
-    # Such a zone stands for one of its offsets, and keeps it when cronsim moves to another day.
-    if (pytz := sys.modules.get("pytz")) and isinstance(given, pytz.tzinfo.DstTzInfo):
-        with pytz.open_resource(str(given)) as rules:
-            return ZoneInfo.from_file(rules, key=str(given))
-    if isinstance(given, tzinfo):
-        return given
-    try:
-        return ZoneInfo(given)
-    except (KeyError, ValueError, TypeError, OSError):
-        raise UsageError(
-            f'timezone= takes a tzinfo or a name such as "Europe/Paris", and {given!r} is not '
-            "known. If this system has no time zone data, install tzdata."
-        ) from None
 
 
 class Ticker:
