@@ -30,15 +30,19 @@ class Receipt(NamedTuple):
     seq: int
     path: tuple[bytes, ...]
     """A scope, and then the steps in it that hold the message. The last is the `receive`."""
+    is_handled: bool = False
+    """Whether a task that holds it has ended, and ran another task after it came."""
 
     def dump(self) -> str:
-        return json.dumps([self.run, self.seq, [key.hex() for key in self.path]])
+        return json.dumps([self.run, self.seq, [key.hex() for key in self.path], self.is_handled])
 
 
 def receipt_of(message: Message, run: str) -> Receipt | None:
     """Where in this run a message is, or was before it was given back."""
-    its_run, seq, path = json.loads(message.receipt) if message.receipt else (None, 0, ())
-    return Receipt(run, seq, tuple(map(bytes.fromhex, path))) if its_run == run else None
+    if not message.receipt:
+        return None
+    its_run, seq, path, *rest = json.loads(message.receipt)
+    return Receipt(run, seq, tuple(map(bytes.fromhex, path)), *rest) if its_run == run else None
 
 
 class Mail:
@@ -112,14 +116,21 @@ class Mail:
             self._store(step.scope, message, receipt, records.WAITING)
 
     def give_back_unread(self, scope: Scope) -> None:
-        """A body is over for good. A task that returns nothing was called for its effects."""
+        """A body is over for good. A task that returns nothing, or has put its message to work in
+        another task, was called for its effects.
+        """
         if scope.abandoned:
             self.give_back(scope.step)
         for step in scope.memo.get(_HOLDERS, ()):
             has_value = step.ending is not None and step.ending.value is not None
             is_unread = has_value and step.seen_at is None and step.batch is None
-            if is_unread or step.state is CANCELLED:
+            is_handled = any(each.is_handled for each in self.held.get(step.key, {}).values())
+            if (is_unread and not is_handled) or step.state is CANCELLED:
                 self.give_back(step)
+        for message, receipt in list(self.held.get(scope.key, {}).items()):
+            if receipt.seq < scope.memo.get(_WORKED, 0) and not receipt.is_handled:
+                self._let_go(message, receipt)
+                self._store(scope, message, receipt._replace(is_handled=True))
 
     def _store(
         self, scope: Scope, message: Message, receipt: Receipt, state: int = records.HELD

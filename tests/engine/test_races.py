@@ -203,6 +203,28 @@ def test_a_result_that_nothing_reads_leaves_its_message_to_the_next_run():
     assert thread_with(flow, a=[1, 2], log=[1, 2]).run().value == ([1, 2], [2])
 
 
+@pytest.mark.parametrize("is_replayed", [False, True])
+def test_a_message_that_was_worked_on_stays_used_though_nothing_reads_the_result(is_replayed):
+    paid = []
+    pay = task(lambda order: paid.append(order))
+
+    @task
+    def handle():
+        pay(receive("orders")).result()
+        return "ok"
+
+    def flow():
+        concurrent.futures.wait([handle()])
+        if is_replayed:
+            interrupt("go on?")
+
+    thread = thread_with(flow, orders=[1, 2])
+    for _ in range(2):
+        if thread.start().status == "paused":
+            thread.resume(True)
+    assert paid == [1, 2]
+
+
 def test_a_node_keeps_its_message():
     class State(TypedDict):
         got: int
