@@ -163,7 +163,9 @@ def _borrow(path: str) -> int:
     wanted = os.stat(path)
     for descriptor, status in _files.copy().items():
         if os.path.samestat(status, wanted) and _idle.pop(descriptor, False):
-            return descriptor
+            if _files[descriptor] is status:
+                return descriptor
+            _idle[descriptor] = True  # Another thread has closed it, and its number was reused.
     descriptor = os.open(path, os.O_RDWR)
     _files[descriptor] = os.fstat(descriptor)
     return descriptor

@@ -176,3 +176,28 @@ class TestLosingThem:
             assert call("asyncio", absolute(saver).thread("t"), "outcome").value == 1
             with pytest.raises(StorageError, match="deleted, moved or replaced"):
                 entrypoint(os.unlink, checkpointer=saver).thread("u").run(f"{path}-wal")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has these locks.")
+def test_a_descriptor_whose_number_was_reused_is_not_taken_for_its_old_file(tmp_path, monkeypatch):
+    from flowfn._savers import sqlite_locks
+
+    ours, other = tmp_path / "ours", tmp_path / "other"
+    ours.touch()
+    other.touch()
+    sqlite_locks._close_unused()
+    sqlite_locks.is_in_use(str(ours))
+
+    def let_another_thread_come_between(first, second):
+        if first.st_ino != second.st_ino:
+            return False
+        monkeypatch.undo()
+        sqlite_locks._close_unused()
+        sqlite_locks.is_in_use(str(other))
+        return True
+
+    monkeypatch.setattr(os.path, "samestat", let_another_thread_come_between)
+    locks = sqlite_locks.Locks(str(ours), 0)
+    found = os.fstat(locks._database)
+    locks.close(lambda: None)
+    assert os.path.samestat(found, ours.stat())
