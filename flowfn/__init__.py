@@ -19,8 +19,6 @@ from flowfn._adapter.command import Command, EmptyInputError, Send
 from flowfn._adapter.entrypoint import entrypoint
 from flowfn._adapter.flow import Flow, GraphOutput
 from flowfn._adapter.state.shapes import PregelTask, StateSnapshot
-from flowfn._api.cache.kinds import BaseCache, DatabaseCache, InMemoryCache, SqliteCache
-from flowfn._api.cache.policy import CachePolicy
 from flowfn._api.checkpointers import Checkpointer, InMemorySaver, SqliteSaver
 from flowfn._api.inside import (
     current_step,
@@ -38,6 +36,8 @@ from flowfn._api.task import Task, task
 from flowfn._api.thread import Thread
 from flowfn._api.timeouts import TimeoutPolicy
 from flowfn._api.timers import asleep, continue_as_new, receive, sleep
+from flowfn._cache.kinds import BaseCache, DatabaseCache, InMemoryCache, SqliteCache
+from flowfn._cache.policy import CachePolicy
 from flowfn._codec.serializers import JsonSerializer, PickleSerializer, Serializer
 from flowfn._hosts.future import Future
 from flowfn._model.errors import (
@@ -73,8 +73,6 @@ from flowfn._model.outcome import (
 from flowfn._model.policies import RetryPolicy
 
 if _typing.TYPE_CHECKING:
-    from flowfn._api.checking import Finding, acheck_runs, check_runs
-    from flowfn._api.drawing.runs import RunGraph
     from flowfn._api.postgres import (
         AsyncPostgresSaver,
         AsyncPostgresStore,
@@ -84,13 +82,15 @@ if _typing.TYPE_CHECKING:
     )
     from flowfn._api.pruning import Pruned, aprune, prune
     from flowfn._api.scratch import scratch_dir
-    from flowfn._api.store.base import BaseStore, InvalidNamespaceError, Item, SearchItem
-    from flowfn._api.store.kinds import DatabaseStore, InMemoryStore, SqliteStore
     from flowfn._api.threads import ThreadPoolExecutor
-    from flowfn._api.worker.schedules import Schedule
-    from flowfn._api.worker.worker import Worker
+    from flowfn._checking.runs import Finding, acheck_runs, check_runs
     from flowfn._codec.identity.table import identify
+    from flowfn._drawing.runs import RunGraph
     from flowfn._model.file import File
+    from flowfn._store.base import BaseStore, InvalidNamespaceError, Item, SearchItem
+    from flowfn._store.kinds import DatabaseStore, InMemoryStore, SqliteStore
+    from flowfn._worker.schedules import Schedule
+    from flowfn._worker.worker import Worker
 
 # LangGraph's names for the same things.
 AsyncSqliteSaver = SqliteSaver
@@ -200,18 +200,18 @@ __all__ = [
 
 # Most programs use few of these, so each module is imported when one of its names is asked for.
 _ON_DEMAND = {
-    "_api.checking": "Finding acheck_runs check_runs",
-    "_api.drawing.runs": "RunGraph",
+    "_checking.runs": "Finding acheck_runs check_runs",
+    "_drawing.runs": "RunGraph",
     "_api.postgres": (
         "AsyncPostgresSaver AsyncPostgresStore PostgresCache PostgresSaver PostgresStore"
     ),
     "_api.pruning": "Pruned aprune prune",
     "_api.scratch": "scratch_dir",
-    "_api.store.base": "BaseStore InvalidNamespaceError Item SearchItem",
-    "_api.store.kinds": "DatabaseStore InMemoryStore SqliteStore",
+    "_store.base": "BaseStore InvalidNamespaceError Item SearchItem",
+    "_store.kinds": "DatabaseStore InMemoryStore SqliteStore",
     "_api.threads": "ThreadPoolExecutor",
-    "_api.worker.schedules": "Schedule",
-    "_api.worker.worker": "Worker",
+    "_worker.schedules": "Schedule",
+    "_worker.worker": "Worker",
     "_codec.identity.table": "identify",
     "_model.file": "File",
 }

@@ -27,9 +27,6 @@ from flowfn._api.program import INJECTED
 from flowfn._api.resources import Resources
 from flowfn._codec.fingerprint import fingerprint
 from flowfn._concurrency import locks
-from flowfn._engine import runs
-from flowfn._engine.answers import Answer
-from flowfn._engine.execution import Arguments
 from flowfn._engine.host import Host
 from flowfn._engine.scope import current_scope
 from flowfn._engine.spec import Settings
@@ -37,6 +34,9 @@ from flowfn._model.errors import InterruptClosed, InvalidAnswer, RunPaused, Usag
 from flowfn._model.events import Event
 from flowfn._model.outcome import Interrupt, Outcome
 from flowfn._model.records import Run
+from flowfn._runs import runs
+from flowfn._runs.answers import Answer
+from flowfn._runs.execution import Arguments
 from flowfn._savers.tables import Tables
 
 if TYPE_CHECKING:

@@ -17,17 +17,17 @@ from flowfn._adapter.request import Config, Request, RunOptions, StreamMode, mer
 from flowfn._adapter.state.methods import StateMethods
 from flowfn._adapter.streams import AsyncStream, sync_stream
 from flowfn._api.operations import Operations
-from flowfn._engine.execution import Arguments
 from flowfn._engine.host import Host
 from flowfn._engine.spec import Settings
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._model.errors import UsageError
 from flowfn._model.outcome import Interrupt, Outcome
+from flowfn._runs.execution import Arguments
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
-    from flowfn._api.drawing.diagram import Graph
+    from flowfn._drawing.diagram import Graph
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -131,7 +131,7 @@ class Flow(StateMethods[P, T, R]):
 
     def get_graph(self, config: Config | None = None, *, xray: int | bool = False) -> Graph:
         """The flow as one node. `thread.graph()` draws what a run really did."""
-        from flowfn._api.drawing.diagram import flow_graph
+        from flowfn._drawing.diagram import flow_graph
 
         return flow_graph(self._program.spec.label)
 

@@ -16,10 +16,7 @@ from flowfn._adapter.state.branches import travel
 from flowfn._adapter.state.checkpoints import notes_of, step_of, task_id
 from flowfn._api.operations import Operations
 from flowfn._concurrency.signal import Signal
-from flowfn._engine.execution import Arguments
 from flowfn._engine.host import Host
-from flowfn._engine.lease import Lease
-from flowfn._engine.runs import Taken, new_uid
 from flowfn._engine.spec import Settings
 from flowfn._hosts.calling import Raised
 from flowfn._hosts.loops import running_token
@@ -27,6 +24,9 @@ from flowfn._model.errors import UnknownThread, UsageError
 from flowfn._model.events import Event
 from flowfn._model.outcome import Outcome
 from flowfn._model.records import Run
+from flowfn._runs.execution import Arguments
+from flowfn._runs.runs import Taken, new_uid
+from flowfn._savers.lease import Lease
 
 if TYPE_CHECKING:
     from flowfn._adapter.flow import Flow

@@ -11,12 +11,12 @@ from flowfn._adapter import langchain
 from flowfn._adapter.chunks import Translator
 from flowfn._adapter.command import is_command
 from flowfn._adapter.request import Request, merged, thread_of
-from flowfn._api import steps
 from flowfn._api.resources import resources_of
 from flowfn._engine.host import Ending, Host
 from flowfn._engine.scope import Scope, current_scope
 from flowfn._hosts.calling import Raised
 from flowfn._hosts.future import Future
+from flowfn._lowlevel import steps
 from flowfn._model.errors import UsageError
 from flowfn._model.events import Event
 

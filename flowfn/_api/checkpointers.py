@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from flowfn._codec.codec import Codec
 from flowfn._codec.serializers import Serializer
-from flowfn._engine import runs, scratch
 from flowfn._engine.host import Host
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
 from flowfn._model.thread_ids import to_thread_id
+from flowfn._runs import runs, scratch
 from flowfn._savers.memory import SqliteMemory
 from flowfn._savers.saver import Saver
 from flowfn._savers.sqlite import SqliteFile

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from flowfn._api.checkpointers import CheckpointerLike, to_checkpointer
-from flowfn._engine.lease import is_executing
 from flowfn._model import clock
 from flowfn._model.errors import StorageError, ThreadBusy, ThreadConflict, UsageError
 from flowfn._savers import copying
+from flowfn._savers.lease import is_executing
 from flowfn._savers.tables import Tables
 
 _SHOWN = 5

@@ -9,7 +9,6 @@ from functools import partial
 from random import SystemRandom
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from flowfn._api import steps
 from flowfn._api.timeouts import note_progress
 from flowfn._codec.calls import Binder
 from flowfn._engine import waits
@@ -17,6 +16,7 @@ from flowfn._engine.host import Ending, Pause
 from flowfn._engine.scope import Scope, current_scope
 from flowfn._engine.spec import BUILT_IN, Spec
 from flowfn._hosts.loops import keep_pause_quiet
+from flowfn._lowlevel import steps
 from flowfn._model import clock
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import InterruptTimeout, UsageError

@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, TypedDict, cast
 
-from flowfn._api import steps
 from flowfn._api.inside import built_in
 from flowfn._api.progress import Progress
 from flowfn._codec.preview import preview_error
@@ -23,6 +22,7 @@ from flowfn._hosts.blocking import BLOCKING
 from flowfn._hosts.future import Future
 from flowfn._hosts.loops import is_on_loop_of, keep_pause_quiet, running_host
 from flowfn._hosts.runner import THREADS
+from flowfn._lowlevel import steps
 from flowfn._model import clock
 from flowfn._model.errors import TooManyFailures, UsageError
 

@@ -30,7 +30,7 @@ async def observed(scope: Scope, proceed: Callable[[], Awaitable[Ending]]) -> En
     if attempt.stores and attempt.lease is None:  # It only checks that the run replays.
         return await proceed()
     if "opentelemetry.trace" in sys.modules:
-        from flowfn._api.tracing import traced
+        from flowfn._tracing.spans import traced
 
         proceed = partial(traced, scope, proceed)
     if not _log.isEnabledFor(logging.INFO):

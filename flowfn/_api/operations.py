@@ -15,14 +15,10 @@ from flowfn._api.program import Program
 from flowfn._api.run_call import RunCall
 from flowfn._api.watching import UNDER_WAY, Watcher, poll_delays
 from flowfn._concurrency.signal import Signal
-from flowfn._engine import answers, doubts, history, runs, scratch
-from flowfn._engine.answers import Answer
+from flowfn._engine import doubts
 from flowfn._engine.attempt import Attempt
-from flowfn._engine.execution import Arguments, execute
 from flowfn._engine.host import Host
 from flowfn._engine.journal import describe_call
-from flowfn._engine.lease import Lease
-from flowfn._engine.runs import Address, Snapshot, Taken
 from flowfn._engine.spec import Settings
 from flowfn._engine.waits import MESSAGE
 from flowfn._hosts.calling import Raised
@@ -32,12 +28,17 @@ from flowfn._model.outcome import Doubt, Outcome, StepInfo
 from flowfn._model.policies import IfUnfinished, check_choice
 from flowfn._model.records import Run, Status, Wait
 from flowfn._model.tracebacks import call_site, warn_caller
+from flowfn._runs import answers, history, runs, scratch
+from flowfn._runs.answers import Answer
+from flowfn._runs.execution import Arguments, execute
+from flowfn._runs.runs import Address, Snapshot, Taken
 from flowfn._savers import due
+from flowfn._savers.lease import Lease
 from flowfn._savers.saver import Transaction
 from flowfn._savers.tables import Tables
 
 if TYPE_CHECKING:
-    from flowfn._api.drawing.runs import RunGraph
+    from flowfn._drawing.runs import RunGraph
 
 T = TypeVar("T")
 
@@ -101,7 +102,7 @@ class Records:
         return found
 
     async def graph(self, host: Host, fold: bool = True) -> RunGraph:
-        from flowfn._api.drawing.runs import run_graph
+        from flowfn._drawing.runs import run_graph
 
         async def look(tables: Tables, run: Run) -> tuple[history.History, Status, list[Wait]]:
             waits = (await tables.open_waits([run.id]))[run.id]

@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from flowfn._api.checkpointers import Checkpointer
-from flowfn._engine import runs
-from flowfn._engine.execution import RESULT, Report
-from flowfn._engine.runs import Snapshot
 from flowfn._engine.waits import stored_interrupt
 from flowfn._hosts.calling import Raised
 from flowfn._model.errors import SerializationError, ThreadConflict, UnknownThread
 from flowfn._model.outcome import Interrupt, Outcome
 from flowfn._model.records import Run, Wait
+from flowfn._runs import runs
+from flowfn._runs.execution import RESULT, Report
+from flowfn._runs.runs import Snapshot
 from flowfn._savers.tables import Tables
 
 

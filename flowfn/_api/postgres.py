@@ -6,14 +6,14 @@ import sys
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from flowfn._api.cache.kinds import BaseCache
 from flowfn._api.checkpointers import LEASE_SECONDS, MAX_VALUE_BYTES, Checkpointer
 from flowfn._api.extras import how_to_install
-from flowfn._api.store.kinds import DatabaseStore, Options
+from flowfn._cache.kinds import BaseCache
 from flowfn._codec.codec import Codec
 from flowfn._codec.serializers import Serializer
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
+from flowfn._store.kinds import DatabaseStore, Options
 
 if TYPE_CHECKING:
     from psycopg import BaseConnection

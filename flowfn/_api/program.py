@@ -18,15 +18,15 @@ from flowfn._codec.annotations import signature
 from flowfn._codec.calls import Binder, Call
 from flowfn._codec.modules import module_of
 from flowfn._engine.attempt import Values
-from flowfn._engine.execution import INPUT, Arguments, Job, stored_arguments
 from flowfn._engine.host import Ending, Host
-from flowfn._engine.namesakes import Home
-from flowfn._engine.runs import NewRun
 from flowfn._engine.scope import Scope
 from flowfn._engine.spec import Settings, Spec
 from flowfn._hosts.runner import Runner
 from flowfn._model.errors import SerializationError
 from flowfn._model.policies import Final, OnMismatch
+from flowfn._runs.execution import INPUT, Arguments, Job, stored_arguments
+from flowfn._runs.namesakes import Home
+from flowfn._runs.runs import NewRun
 
 INJECTED: dict[str, Callable[[Scope, Any], Any]] = {
     "config": lambda scope, default: config_of(scope),

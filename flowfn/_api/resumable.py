@@ -19,16 +19,16 @@ from flowfn._codec.classes import attributes_of
 from flowfn._codec.fingerprint import fingerprint
 from flowfn._codec.identity.entries import Handle, Ignoring
 from flowfn._codec.identity.table import entry_of
-from flowfn._engine import runs
-from flowfn._engine.execution import RESULT, Arguments
 from flowfn._engine.host import Host
-from flowfn._engine.lease import is_executing
-from flowfn._engine.namesakes import Home
 from flowfn._hosts.calling import Raised
 from flowfn._model.errors import ReplayMismatch, RunPaused
 from flowfn._model.outcome import Outcome
 from flowfn._model.records import Result, Run
 from flowfn._model.tracebacks import add_note, warn_caller
+from flowfn._runs import runs
+from flowfn._runs.execution import RESULT, Arguments
+from flowfn._runs.namesakes import Home
+from flowfn._savers.lease import is_executing
 from flowfn._savers.tables import Tables
 
 _UNFINISHED = "is_current = 1 AND status NOT IN ('done', 'cancelled')"

@@ -7,9 +7,9 @@ import tempfile
 import weakref
 from pathlib import Path
 
-from flowfn._api import steps
-from flowfn._engine import scratch
 from flowfn._engine.attempt import Attempt
+from flowfn._lowlevel import steps
+from flowfn._runs import scratch
 from flowfn._savers.memory import SqliteMemory
 from flowfn._savers.sqlite import SqliteFile
 

@@ -18,8 +18,6 @@ from typing import (
     overload,
 )
 
-from flowfn._api import steps
-from flowfn._api.cache.policy import CachePolicy, clear_cache, with_cache
 from flowfn._api.decorated import (
     Decorated,
     check_function,
@@ -31,11 +29,13 @@ from flowfn._api.decorated import (
 from flowfn._api.mapping import Map, MapOptions
 from flowfn._api.options import check_options, respelled
 from flowfn._api.timeouts import Timeout, with_timeout
+from flowfn._cache.policy import CachePolicy, clear_cache, with_cache
 from flowfn._codec.calls import Binder
 from flowfn._codec.modules import module_of
 from flowfn._engine.spec import Spec
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._hosts.future import Future
+from flowfn._lowlevel import steps
 from flowfn._model.errors import UsageError
 from flowfn._model.policies import OnMismatch, Retries, check_choice, retry_policies
 
@@ -208,7 +208,7 @@ def _spec(fn: Callable[..., Any], inline: bool, options: TaskOptions) -> Spec:
         check_companions(spec, options.get("cache_policy"), executor)
     spec = with_timeout(spec, timeout)
     if executor is not None:
-        from flowfn._api.remote import with_executor
+        from flowfn._remote.tasks import with_executor
 
         spec = with_executor(spec, executor)
     return with_cache(spec, options.get("cache_policy"))

@@ -14,11 +14,8 @@ from dataclasses import replace
 from typing import NamedTuple, cast, get_args
 
 from flowfn._concurrency.signal import Signal
-from flowfn._engine import runs
-from flowfn._engine.history import History
 from flowfn._engine.host import Host
 from flowfn._engine.journal import Entry
-from flowfn._engine.runs import Address
 from flowfn._engine.spec import BUILT_IN
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._model import records
@@ -26,6 +23,9 @@ from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UnknownThread, UsageError
 from flowfn._model.outcome import RunEvent, StepEvent, StepEventKind
 from flowfn._model.records import Record, Run, Status
+from flowfn._runs import runs
+from flowfn._runs.history import History
+from flowfn._runs.runs import Address
 from flowfn._savers.journal_reader import JournalReader
 from flowfn._savers.saver import Saver
 from flowfn._savers.tables import Tables

@@ -19,13 +19,13 @@ from flowfn._cli.database import (
 from flowfn._cli.options import Refusal, TakesValues
 from flowfn._cli.values import read_value
 from flowfn._codec.preview import preview
-from flowfn._engine.execution import INPUT
-from flowfn._engine.runs import Address
 from flowfn._engine.waits import MESSAGE
 from flowfn._hosts.calling import blocking
 from flowfn._model.errors import SerializationError
 from flowfn._model.records import Status
 from flowfn._model.thread_ids import to_thread_id
+from flowfn._runs.execution import INPUT
+from flowfn._runs.runs import Address
 
 _THREADS_SHOWN = 20
 

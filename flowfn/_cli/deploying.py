@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 import click
 
-from flowfn._api.checking import Finding, check_runs
+from flowfn._checking.runs import Finding, check_runs
 from flowfn._cli import options, showing, targets, terminal
 from flowfn._cli.database import require_runs
 from flowfn._cli.options import Exit, Refusal
@@ -60,8 +60,8 @@ def worker(
 
     It serves each flow and each Schedule in TARGET, or just the flow of app.py:flow.
     """
-    from flowfn._api.worker.schedules import Schedule
-    from flowfn._api.worker.worker import Worker
+    from flowfn._worker.schedules import Schedule
+    from flowfn._worker.worker import Worker
 
     loaded = [targets.load(name, db) for name in names]
     flows = list({id(flow): flow for target in loaded for flow in target.flows}.values())

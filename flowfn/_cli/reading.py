@@ -11,9 +11,9 @@ from flowfn._api.flow import list_threads
 from flowfn._cli import options, showing, terminal
 from flowfn._cli.database import open_database, open_thread, snapshot_of
 from flowfn._cli.options import Exit
-from flowfn._engine.failures import traceback_of
 from flowfn._hosts.calling import blocking
 from flowfn._model.records import Status
+from flowfn._runs.failures import traceback_of
 
 
 @click.command()

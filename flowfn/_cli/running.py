@@ -13,21 +13,17 @@ from typing import Any
 import click
 
 from flowfn._api import resumable
-from flowfn._api.erasures import Erasure, Watch
 from flowfn._api.flow import AnyFlow
 from flowfn._api.operations import Operations
+from flowfn._checking.erasures import Erasure, Watch
 from flowfn._cli import options, showing, targets, terminal
 from flowfn._cli.database import read_answer, require_runs, snapshot_in, snapshot_of
 from flowfn._cli.options import Exit, Refusal, TakesValues
 from flowfn._cli.values import read_arguments, read_value
 from flowfn._codec.preview import preview
-from flowfn._engine import runs
-from flowfn._engine.answers import Answer
 from flowfn._engine.attempt import Attempt
-from flowfn._engine.execution import Arguments
 from flowfn._engine.host import Host
 from flowfn._engine.journal import describe_call
-from flowfn._engine.runs import Snapshot, new_uid
 from flowfn._hosts.calling import blocking
 from flowfn._model.errors import (
     FlowError,
@@ -39,6 +35,10 @@ from flowfn._model.errors import (
 from flowfn._model.outcome import Interrupt, Outcome
 from flowfn._model.policies import OnMismatch
 from flowfn._model.records import Wait
+from flowfn._runs import runs
+from flowfn._runs.answers import Answer
+from flowfn._runs.execution import Arguments
+from flowfn._runs.runs import Snapshot, new_uid
 from flowfn._savers.memory import SqliteMemory
 from flowfn._savers.tables import Tables
 

@@ -11,16 +11,16 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
-from flowfn._api.drawing.folds import Part
-from flowfn._api.drawing.runs import RunGraph
 from flowfn._cli.database import SHORT_ID, schema_of
 from flowfn._cli.terminal import STYLES, Line, Piece, status
 from flowfn._codec.json_schema import plain
 from flowfn._codec.preview import clip, preview
-from flowfn._engine.answers import names_of
-from flowfn._engine.runs import Snapshot
+from flowfn._drawing.folds import Part
+from flowfn._drawing.runs import RunGraph
 from flowfn._model.outcome import Doubt, Outcome, StepInfo, to_datetime
 from flowfn._model.records import Wait
+from flowfn._runs.answers import names_of
+from flowfn._runs.runs import Snapshot
 
 _LONGEST_RESULT = 60
 _LONGEST_SCHEMA = 200

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from typing import TextIO
 
-from flowfn._api.drawing.diagram import printable
+from flowfn._drawing.diagram import printable
 
 Piece = str | tuple[str, str]
 """Text, or text and a rich style."""

@@ -18,6 +18,7 @@ from typing import Any, ForwardRef
 from flowfn._codec.classes import name_of, per_class
 from flowfn._codec.credentials import Credentials
 from flowfn._codec.exceptions import Storable, reduce_error
+from flowfn._codec.moved import present_name
 from flowfn._codec.pages import Page, Pages, reducer_of
 from flowfn._codec.preview import preview_error
 from flowfn._codec.records import is_restorable, reduce_record
@@ -185,7 +186,7 @@ class _Unpickler(pickle.Unpickler):
             if found is not None:
                 return found
         try:
-            return super().find_class(module, name)
+            return super().find_class(present_name(module), name)
         except (ImportError, AttributeError) as error:
             raise SerializationError(
                 f"the stored value needs {module}.{name}, which cannot be found "

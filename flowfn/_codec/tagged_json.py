@@ -17,6 +17,7 @@ from uuid import UUID
 
 from flowfn._codec import exceptions
 from flowfn._codec.classes import attributes_of, name_of
+from flowfn._codec.moved import present_name
 from flowfn._codec.preview import preview_error
 from flowfn._codec.references import (
     SCRIPT_MODULES,
@@ -332,7 +333,7 @@ def _error_class(form: dict[str, Any], base: type[BaseException]) -> type[BaseEx
     elif module not in sys.modules and is_running_script(module):
         cls = look_up(sys.modules["__main__"], qualname)
     else:
-        cls = look_up(sys.modules.get(module), qualname)
+        cls = look_up(sys.modules.get(present_name(module)), qualname)
     if isinstance(cls, type) and issubclass(cls, base):
         return cls
     raise SerializationError(

@@ -14,7 +14,6 @@ from flowfn._engine import doubts, once
 from flowfn._engine.catching_up import Backlog
 from flowfn._engine.host import Ending, Host, Pause, Runner, only_replaying
 from flowfn._engine.journal import Entry, Journal
-from flowfn._engine.lease import Lease, Moment
 from flowfn._engine.mail import Mail
 from flowfn._engine.scope import Scope
 from flowfn._engine.sleeping import Naps
@@ -25,6 +24,7 @@ from flowfn._engine.writer import Writer
 from flowfn._model import records
 from flowfn._model.errors import LeaseLost
 from flowfn._model.events import Listener
+from flowfn._savers.lease import Lease, Moment
 
 _log = logging.getLogger("flowfn")
 

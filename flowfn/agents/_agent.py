@@ -16,10 +16,10 @@ from flowfn._adapter.state.checkpoints import Checkpoint
 from flowfn._adapter.streams import AsyncStream
 from flowfn._api.flow import FlowOptions
 from flowfn._api.operations import Operations
-from flowfn._api.steps import flow_scope
 from flowfn._concurrency.signal import run_now
 from flowfn._engine.host import Host
 from flowfn._hosts.loops import running_asyncio
+from flowfn._lowlevel.steps import flow_scope
 from flowfn._model.errors import UsageError
 from flowfn._model.outcome import Interrupt
 from flowfn._model.policies import Final

@@ -9,10 +9,10 @@ from typing import Any
 from flowfn._adapter.request import Config
 from flowfn._adapter.state.checkpoints import find, of_flow, origin_of, wanted_checkpoint
 from flowfn._api.operations import Operations
-from flowfn._engine.execution import INPUT, RESULT
 from flowfn._engine.journal import Journal
 from flowfn._model import records
 from flowfn._model.records import Result, Run
+from flowfn._runs.execution import INPUT, RESULT
 from flowfn._savers.tables import Tables
 from flowfn.agents._loop import updates_in
 from flowfn.agents._state import (

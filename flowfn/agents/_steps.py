@@ -10,12 +10,12 @@ from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from flowfn._api import steps
 from flowfn._codec.calls import Binder
 from flowfn._concurrency.signal import run_now
 from flowfn._engine.scope import current_scope
 from flowfn._engine.spec import BUILT_IN, Spec
 from flowfn._hosts.future import Future
+from flowfn._lowlevel import steps
 
 T = TypeVar("T")
 Work = Callable[[], Coroutine[Any, Any, T]]

@@ -10,9 +10,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 
-from flowfn._api.steps import flow_scope
 from flowfn._engine.journal import Entry
 from flowfn._engine.spec import BUILT_IN
+from flowfn._lowlevel.steps import flow_scope
 from flowfn._model import records
 from flowfn._model.errors import UsageError
 from flowfn.agents._model import MODEL

@@ -20,14 +20,14 @@ from flowfn._adapter.state.checkpoints import (
 )
 from flowfn._api.operations import Operations
 from flowfn._codec.preview import preview
-from flowfn._engine import answers, history, runs
-from flowfn._engine.answers import Answer
-from flowfn._engine.execution import RESULT, Arguments
 from flowfn._engine.host import Host
-from flowfn._engine.runs import NewRun
 from flowfn._model import clock, records
 from flowfn._model.errors import SerializationError, ThreadConflict
 from flowfn._model.records import Record, Result, Run
+from flowfn._runs import answers, history, runs
+from flowfn._runs.answers import Answer
+from flowfn._runs.execution import RESULT, Arguments
+from flowfn._runs.runs import NewRun
 from flowfn._savers.tables import Tables
 from flowfn.graph._checkpoints import GraphCheckpoint
 from flowfn.graph._frontier import Frontier, NodeRecord, to_saved

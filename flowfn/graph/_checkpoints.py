@@ -12,14 +12,14 @@ from flowfn._adapter.state.checkpoints import Checkpoint, Origin, interrupts, or
 from flowfn._adapter.state.shapes import PregelTask, StateSnapshot
 from flowfn._adapter.state.snapshots import config_of
 from flowfn._api.operations import Operations
-from flowfn._engine.execution import INPUT, RESULT, Arguments
-from flowfn._engine.history import History, Question
 from flowfn._engine.journal import Entry, detail_of
-from flowfn._engine.runs import NO_CALL
 from flowfn._model import records
 from flowfn._model.errors import SerializationError
 from flowfn._model.outcome import Interrupt, to_datetime
 from flowfn._model.records import Record, Result, Run, Wait
+from flowfn._runs.execution import INPUT, RESULT, Arguments
+from flowfn._runs.history import History, Question
+from flowfn._runs.runs import NO_CALL
 from flowfn._savers.tables import Tables
 from flowfn.graph._frontier import NO_SEND, START, Frontier, Task, from_saved
 from flowfn.graph._nodes import path_of

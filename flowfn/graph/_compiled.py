@@ -15,13 +15,13 @@ from flowfn._adapter.request import Config, Request, RunOptions, StreamMode
 from flowfn._adapter.state.checkpoints import Checkpoint
 from flowfn._adapter.state.shapes import StateSnapshot
 from flowfn._adapter.state.snapshots import Linked, config_of, linked, present
-from flowfn._api import steps
-from flowfn._api.cache.policy import clear_cache
 from flowfn._api.flow import FlowOptions
 from flowfn._api.operations import Operations
+from flowfn._cache.policy import clear_cache
 from flowfn._concurrency.signal import run_now
 from flowfn._engine.host import Host
 from flowfn._hosts.calling import awaiting, blocking
+from flowfn._lowlevel import steps
 from flowfn._model.errors import UsageError
 from flowfn._model.outcome import Interrupt
 from flowfn._model.records import Run
@@ -38,7 +38,7 @@ from flowfn.graph._plan import Node, Plan
 from flowfn.graph._updating import update
 
 if TYPE_CHECKING:
-    from flowfn._api.drawing.diagram import Graph
+    from flowfn._drawing.diagram import Graph
     from flowfn.graph._builder import StateGraph
 
 Names = str | Sequence[str] | None

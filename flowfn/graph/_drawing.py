@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 
-from flowfn._api.drawing.diagram import Edge, Graph
+from flowfn._drawing.diagram import Edge, Graph
 from flowfn.graph._frontier import END, START
 from flowfn.graph._plan import Plan
 

@@ -11,13 +11,13 @@ from flowfn._adapter.invocation import Invocation
 from flowfn._adapter.request import Request
 from flowfn._adapter.state.checkpoints import configurable, task_id, wanted_checkpoint
 from flowfn._api.operations import Operations
-from flowfn._engine.answers import Answer
 from flowfn._engine.host import Host
-from flowfn._engine.runs import Taken
 from flowfn._engine.spec import Settings
 from flowfn._model.errors import UsageError
 from flowfn._model.outcome import Outcome
 from flowfn._model.records import Run
+from flowfn._runs.answers import Answer
+from flowfn._runs.runs import Taken
 from flowfn._savers.tables import Tables
 from flowfn.graph._branches import Base
 from flowfn.graph._checkpoints import questions_among

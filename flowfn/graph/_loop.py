@@ -12,7 +12,6 @@ from flowfn._api.inside import NOTHING, await_reply
 from flowfn._api.resources import Resources, resources_of
 from flowfn._api.runtime import previous_of
 from flowfn._engine import waits
-from flowfn._engine.execution import stored_arguments
 from flowfn._engine.journal import Entry
 from flowfn._engine.scope import Scope
 from flowfn._engine.spec import Spec
@@ -21,6 +20,7 @@ from flowfn._hosts.future import Future
 from flowfn._model.errors import ReplayMismatch, UsageError
 from flowfn._model.policies import Final
 from flowfn._model.records import DONE
+from flowfn._runs.execution import stored_arguments
 from flowfn.graph._checkpoints import LAST_STEP, STUCK, first_step, input_among
 from flowfn.graph._errors import GraphRecursionError, ParentCommand
 from flowfn.graph._frontier import NO_SEND, START, Task, from_saved, to_saved, with_routes

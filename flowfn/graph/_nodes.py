@@ -11,8 +11,8 @@ from typing import Any
 
 from flowfn._adapter.chunks import NODE
 from flowfn._adapter.command import Command, Send, is_send
-from flowfn._api.cache.policy import CachePolicy, with_cache
 from flowfn._api.timeouts import with_timeout
+from flowfn._cache.policy import CachePolicy, with_cache
 from flowfn._concurrency.signal import run_now
 from flowfn._engine.host import Ending, Host
 from flowfn._engine.scope import Scope

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 
-from flowfn._engine.history import History
 from flowfn._engine.journal import Entry
 from flowfn._model.records import DONE, Record
+from flowfn._runs.history import History
 from flowfn.graph._copies import isolated
 from flowfn.graph._frontier import Frontier, NodeRecord, Task, with_routes
 from flowfn.graph._plan import Plan

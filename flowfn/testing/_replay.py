@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
-from flowfn._api.erasures import Erasure, Watch, is_branch
 from flowfn._api.flow import BaseFlow
+from flowfn._checking.erasures import Erasure, Watch, is_branch
 from flowfn._codec.fingerprint import fingerprint
 from flowfn._codec.preview import preview
 from flowfn._engine.attempt import Attempt
-from flowfn._engine.execution import Arguments
 from flowfn._engine.host import Host
 from flowfn._engine.spec import Settings
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._model.errors import ReplayMismatch, RunPaused
 from flowfn._model.events import Event
 from flowfn._model.tracebacks import show_site
+from flowfn._runs.execution import Arguments
 from flowfn.testing._script import Answers, Script, in_memory, play
 
 T = TypeVar("T")

@@ -10,13 +10,13 @@ from flowfn._api.checkpointers import InMemorySaver
 from flowfn._api.flow import BaseFlow
 from flowfn._api.inside import NOTHING
 from flowfn._api.operations import Operations
-from flowfn._engine.answers import Answer
-from flowfn._engine.execution import Arguments
 from flowfn._engine.host import Host
-from flowfn._engine.runs import Address
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._model.errors import UsageError
 from flowfn._model.outcome import Interrupt, Outcome
+from flowfn._runs.answers import Answer
+from flowfn._runs.execution import Arguments
+from flowfn._runs.runs import Address
 from flowfn.testing._clock import skip_to
 
 T = TypeVar("T")

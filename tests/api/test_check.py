@@ -8,7 +8,7 @@ import pytest
 
 import flowfn
 from flowfn import ReplayMismatch, SqliteSaver, UsageError, entrypoint, interrupt, task
-from flowfn._api.checking import acheck_runs, check_runs
+from flowfn._checking.runs import acheck_runs, check_runs
 from flowfn._engine.spec import task_names
 
 ran = []

@@ -5,7 +5,7 @@ import pytest
 from langgraph.func import entrypoint as their_entrypoint
 from langgraph.graph import StateGraph
 
-from flowfn._api.drawing.diagram import END, START, Graph, flow_graph, mermaid_label, printable
+from flowfn._drawing.diagram import END, START, Graph, flow_graph, mermaid_label, printable
 
 AWKWARD = [
     *('a"b', "a]b)c}", "`a`", "```", "end", "%% note", "%%{init: {}}%%", "#quot;", "a;b", "a|b"),

@@ -7,10 +7,10 @@ from datetime import datetime
 import pytest
 
 from flowfn import InMemorySaver, StepInfo, entrypoint, interrupt, task
-from flowfn._api.drawing.folds import build_tree
 from flowfn._api.operations import Records
-from flowfn._engine.runs import Address
+from flowfn._drawing.folds import build_tree
 from flowfn._hosts.calling import blocking
+from flowfn._runs.runs import Address
 from flowfn.testing import FakeClock
 
 

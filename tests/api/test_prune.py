@@ -11,7 +11,7 @@ import flowfn
 from flowfn import SqliteSaver, StorageError, UsageError, entrypoint, interrupt, task
 from flowfn._api import pruning
 from flowfn._api.pruning import Pruned, aprune, prune
-from flowfn._engine import scratch
+from flowfn._runs import scratch
 from flowfn.testing import FakeClock
 
 DAY = 86400

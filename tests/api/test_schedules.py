@@ -13,7 +13,7 @@ from flowfn import (
     entrypoint,
     interrupt,
 )
-from flowfn._api.worker.schedules import Ticker
+from flowfn._worker.schedules import Ticker
 from flowfn.testing import FakeClock
 
 HOUR = timedelta(hours=1)

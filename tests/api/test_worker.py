@@ -22,9 +22,9 @@ from flowfn import (
     sleep,
     task,
 )
-from flowfn._api.worker import dispatcher
 from flowfn._engine.scope import current_scope
 from flowfn._savers import due
+from flowfn._worker import dispatcher
 from flowfn.testing import FakeClock
 from tests.trials.processes import PATIENCE, wait_until
 

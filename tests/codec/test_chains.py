@@ -11,8 +11,8 @@ from multiprocessing import get_context
 import pytest
 
 from flowfn import JsonSerializer, SqliteSaver, entrypoint, interrupt, task
-from flowfn._api.remote import RemoteTraceback
 from flowfn._codec.codec import Codec
+from flowfn._remote.tasks import RemoteTraceback
 from tests.codec.test_errors import JSON, FrozenError, KeywordOnly, every_codec, replayed
 
 # On Python 3.10, pytest depends on the backport.

@@ -125,7 +125,7 @@ def write_flows(saver):
 
 def named_in_pickles():
     """A stored value or error names its class by the private module that defines it."""
-    from flowfn._api.remote import RemoteTraceback
+    from flowfn._remote.tasks import RemoteTraceback
 
     modules = map(import_module, MODULES)
     public = [getattr(module, name) for module in modules for name in module.__all__]

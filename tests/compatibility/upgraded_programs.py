@@ -159,9 +159,9 @@ def stop_working():
 def command(name, operation, *args):
     """Change a thread as the commands do, which know no flow."""
     from flowfn._api.operations import Records
-    from flowfn._engine.answers import Answer
-    from flowfn._engine.runs import Address
     from flowfn._hosts.calling import blocking
+    from flowfn._runs.answers import Answer
+    from flowfn._runs.runs import Address
 
     args = ([Answer(*args)],) if operation == "answer" else args
     return blocking(getattr(Records(here.saver, Address(name)), operation), *args)

@@ -12,8 +12,8 @@ import pytest
 
 from flowfn import InMemorySaver, entrypoint, task
 from flowfn._api.mapping import _Pace
-from flowfn._engine import lease
-from flowfn._engine.lease import Lease, is_executing
+from flowfn._savers import lease
+from flowfn._savers.lease import Lease, is_executing
 from tests.savers.test_contract import Database, new_run
 
 YEAR = 365 * 86400.0

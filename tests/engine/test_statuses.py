@@ -1,7 +1,7 @@
 import threading
 
 from flowfn import SqliteSaver, entrypoint
-from flowfn._engine import runs
+from flowfn._runs import runs
 
 
 def test_a_run_that_ends_in_the_middle_of_a_read_is_not_taken_for_crashed(tmp_path, monkeypatch):

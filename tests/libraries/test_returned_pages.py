@@ -8,8 +8,8 @@ from bs4 import BeautifulSoup, Comment, NavigableString
 from lxml import etree
 
 from flowfn import InMemorySaver, entrypoint, interrupt, task
-from flowfn._api.shipping import pack
 from flowfn._codec.pickling import dumps, loads
+from flowfn._remote.shipping import pack
 
 ROWS = "".join(f'<li class="a b" @click="go">é {n}<br>tail</li>' for n in range(600))
 PAGE = (

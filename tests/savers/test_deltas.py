@@ -5,7 +5,7 @@ import zlib
 import pytest
 
 from flowfn import InMemorySaver, StorageError, entrypoint, task
-from flowfn._engine import runs
+from flowfn._runs import runs
 from flowfn._savers import deltas
 from tests.trials import chat_size
 from tests.trials.chat_size import make_chat, text

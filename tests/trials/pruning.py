@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from flowfn import entrypoint, prune, task
-from flowfn._engine import history, runs
+from flowfn._runs import history, runs
 from tests.savers import servers
 from tests.trials.processes import Child, Tally, main, open_saver
 

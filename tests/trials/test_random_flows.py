@@ -6,8 +6,9 @@ import anyio
 import pytest
 
 from flowfn import InMemorySaver, entrypoint, interrupt, race, task
-from flowfn._engine import catching_up, claims, history, journal, mail, writer
+from flowfn._engine import catching_up, claims, journal, mail, writer
 from flowfn._model import records
+from flowfn._runs import history
 from tests.trials.random_flows.trial import random_flows
 
 

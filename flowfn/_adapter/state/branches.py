@@ -21,14 +21,14 @@ from flowfn._adapter.state.checkpoints import (
 )
 from flowfn._api.operations import Operations
 from flowfn._codec.preview import preview
-from flowfn._engine import answers, history, runs
-from flowfn._engine.answers import Answer
-from flowfn._engine.execution import RESULT, Arguments
 from flowfn._engine.host import Host
-from flowfn._engine.runs import NewRun
 from flowfn._model.errors import InterruptClosed, SerializationError, UsageError
 from flowfn._model.policies import Final
 from flowfn._model.records import Result, Run
+from flowfn._runs import answers, history, runs
+from flowfn._runs.answers import Answer
+from flowfn._runs.execution import RESULT, Arguments
+from flowfn._runs.runs import NewRun
 from flowfn._savers.tables import Tables
 
 

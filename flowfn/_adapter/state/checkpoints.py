@@ -12,12 +12,12 @@ from flowfn._adapter.request import Config
 from flowfn._adapter.state.shapes import PregelTask
 from flowfn._api import outcomes
 from flowfn._api.operations import Operations
-from flowfn._engine import history
-from flowfn._engine.history import Question
-from flowfn._engine.runs import NO_CALL, Snapshot
 from flowfn._model.errors import UsageError
 from flowfn._model.outcome import Interrupt
 from flowfn._model.records import Result, Run, Status
+from flowfn._runs import history
+from flowfn._runs.history import Question
+from flowfn._runs.runs import NO_CALL, Snapshot
 from flowfn._savers.tables import Tables
 
 START, END = 0, 1

@@ -19,11 +19,11 @@ from flowfn._adapter.state.checkpoints import (
 )
 from flowfn._adapter.state.shapes import PregelTask, StateSnapshot
 from flowfn._api.operations import Operations
-from flowfn._engine import runs
-from flowfn._engine.history import Question
 from flowfn._engine.host import Host
 from flowfn._model.outcome import to_datetime
 from flowfn._model.records import Record, Run
+from flowfn._runs import runs
+from flowfn._runs.history import Question
 from flowfn._savers.tables import Tables
 
 _RUNS_PER_PAGE = 8

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 
 from flowfn._api.checkpointers import Checkpointer
 from flowfn._codec.preview import preview_error
-from flowfn._engine import runs
-from flowfn._engine.execution import RESULT
-from flowfn._engine.lease import Lease, is_executing
-from flowfn._engine.namesakes import Home, taker_of
-from flowfn._engine.runs import Taken
 from flowfn._model import clock
 from flowfn._model.errors import FlowError, ThreadConflict
 from flowfn._model.records import Result, Run
+from flowfn._runs import runs
+from flowfn._runs.execution import RESULT
+from flowfn._runs.namesakes import Home, taker_of
+from flowfn._runs.runs import Taken
 from flowfn._savers import due
+from flowfn._savers.lease import Lease, is_executing
 from flowfn._savers.tables import Tables
 
 _log = logging.getLogger("flowfn")

@@ -15,23 +15,23 @@ from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, TypeVar
 
 from flowfn._api.operations import Operations
-from flowfn._api.worker import claiming
-from flowfn._api.worker.assignment import Assignment
-from flowfn._api.worker.claiming import Source
-from flowfn._api.worker.schedules import Ticker
 from flowfn._concurrency import crew
 from flowfn._concurrency.signal import Pending, run_now
 from flowfn._engine.host import Host, commit
-from flowfn._engine.lease import Lease
-from flowfn._engine.namesakes import Home
-from flowfn._engine.runs import Address, Taken
 from flowfn._hosts.blocking import BLOCKING
 from flowfn._hosts.loops import LoopHost
 from flowfn._model import clock
 from flowfn._model.errors import StorageError
 from flowfn._model.records import Run
+from flowfn._runs.namesakes import Home
+from flowfn._runs.runs import Address, Taken
 from flowfn._savers import due
+from flowfn._savers.lease import Lease
 from flowfn._savers.saver import Saver, Transaction
+from flowfn._worker import claiming
+from flowfn._worker.assignment import Assignment
+from flowfn._worker.claiming import Source
+from flowfn._worker.schedules import Ticker
 
 if TYPE_CHECKING:
     from flowfn._hosts.on_asyncio import SideLoop

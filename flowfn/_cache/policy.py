@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from flowfn._api.cache.keys import Uncacheable, key_of, namespace_of, version_of
-from flowfn._api.cache.kinds import BaseCache, check_cache
 from flowfn._api.resources import resources_of
+from flowfn._cache.keys import Uncacheable, key_of, namespace_of, version_of
+from flowfn._cache.kinds import BaseCache, check_cache
 from flowfn._engine.host import Ending, Host
 from flowfn._engine.scope import Scope
 from flowfn._engine.spec import Spec

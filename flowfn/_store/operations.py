@@ -10,9 +10,6 @@ from typing import Any
 
 from flowfn._api.checkpointers import Checkpointer
 from flowfn._api.inside import NOTHING
-from flowfn._api.store.base import Fields, InvalidNamespaceError, Item, Minutes, SearchItem
-from flowfn._api.store.filters import starts_with, to_test
-from flowfn._api.store.ranking import Index, Vector, score
 from flowfn._engine.host import Host, commit
 from flowfn._model import clock
 from flowfn._model.errors import SerializationError, UsageError
@@ -20,6 +17,9 @@ from flowfn._model.outcome import to_datetime
 from flowfn._savers import store_items
 from flowfn._savers.namespaces import Namespace, seal
 from flowfn._savers.store_items import Cursor, Row
+from flowfn._store.base import Fields, InvalidNamespaceError, Item, Minutes, SearchItem
+from flowfn._store.filters import starts_with, to_test
+from flowfn._store.ranking import Index, Vector, score
 
 _ROWS_PER_READ = 200
 # LangGraph's. Only the first two have an effect, as expired items are never returned.

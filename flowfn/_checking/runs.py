@@ -12,12 +12,9 @@ from flowfn._api.resources import FLOW
 from flowfn._codec.preview import preview_error
 from flowfn._engine import doubts, skips
 from flowfn._engine.attempt import Attempt
-from flowfn._engine.execution import Job, load_attempt, stored_arguments
 from flowfn._engine.host import Ending, Host, Pause
 from flowfn._engine.journal import Entry
 from flowfn._engine.mail import Mail
-from flowfn._engine.namesakes import Home, taker_of
-from flowfn._engine.runs import Taken
 from flowfn._engine.scope import Scope
 from flowfn._engine.spec import BUILT_IN, Settings, task_names
 from flowfn._engine.step import Step
@@ -25,6 +22,9 @@ from flowfn._hosts.calling import awaiting, blocking
 from flowfn._hosts.runner import Runner
 from flowfn._model.errors import ReplayMismatch, SerializationError, UsageError
 from flowfn._model.records import ROOT, Run
+from flowfn._runs.execution import Job, load_attempt, stored_arguments
+from flowfn._runs.namesakes import Home, taker_of
+from flowfn._runs.runs import Taken
 from flowfn._savers.pruning import unfinished_runs
 from flowfn._savers.tables import Tables
 

@@ -8,15 +8,15 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
-from flowfn._engine import scratch
 from flowfn._engine.host import Host
 from flowfn._engine.journal import describe_call
-from flowfn._engine.lease import Lease, is_executing
-from flowfn._engine.namesakes import Home
 from flowfn._model import clock, records
 from flowfn._model.errors import ThreadBusy, ThreadConflict, UnknownThread
 from flowfn._model.policies import IfUnfinished
 from flowfn._model.records import Message, Record, Result, Run, Status, Wait
+from flowfn._runs import scratch
+from flowfn._runs.namesakes import Home
+from flowfn._savers.lease import Lease, is_executing
 from flowfn._savers.saver import Saver, Transaction
 from flowfn._savers.tables import Tables
 

@@ -13,8 +13,6 @@ from flowfn._concurrency.signal import run_now
 from flowfn._engine.attempt import Attempt
 from flowfn._engine.host import Host, Pause
 from flowfn._engine.journal import Journal
-from flowfn._engine.lease import is_any_held_here
-from flowfn._engine.runs import new_uid
 from flowfn._engine.scope import Scope, current_scope
 from flowfn._engine.spec import Settings, Spec
 from flowfn._engine.step import Step
@@ -25,6 +23,8 @@ from flowfn._hosts.loops import keep_pause_quiet
 from flowfn._hosts.runner import THREADS, Runner
 from flowfn._model.errors import UsageError
 from flowfn._model.outcome import CurrentStep
+from flowfn._runs.runs import new_uid
+from flowfn._savers.lease import is_any_held_here
 
 _SETTINGS = Settings()
 _reported: set[str] = set()

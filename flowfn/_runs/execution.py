@@ -9,13 +9,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from flowfn._codec.preview import preview, preview_error
-from flowfn._engine import failures, runs, scratch
 from flowfn._engine.attempt import Attempt, Values
 from flowfn._engine.host import Ending, Host, Pause, Runner, commit
 from flowfn._engine.journal import Journal
-from flowfn._engine.lease import Lease
 from flowfn._engine.mail import Mail
-from flowfn._engine.runs import Address, NewRun, Snapshot, Taken
 from flowfn._engine.spec import Settings, Spec
 from flowfn._engine.waits import Ask
 from flowfn._engine.writer import Batch
@@ -23,6 +20,9 @@ from flowfn._model import clock, records
 from flowfn._model.errors import LeaseLost, SerializationError, StorageError
 from flowfn._model.policies import Final
 from flowfn._model.records import Message, Record, Result, Run, Status, Wait
+from flowfn._runs import failures, runs, scratch
+from flowfn._runs.runs import Address, NewRun, Snapshot, Taken
+from flowfn._savers.lease import Lease
 from flowfn._savers.saver import Saver
 from flowfn._savers.tables import Tables
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from flowfn._api.drawing.diagram import mermaid_label, notebook_bundle, printable
-from flowfn._api.drawing.folds import Part, build_tree
 from flowfn._codec.preview import clip
-from flowfn._engine.history import History
+from flowfn._drawing.diagram import mermaid_label, notebook_bundle, printable
+from flowfn._drawing.folds import Part, build_tree
 from flowfn._model.outcome import StepInfo
 from flowfn._model.records import Status, Wait
+from flowfn._runs.history import History
 
 _LONGEST_PREVIEW = 60
 _STYLES = {  # The first of these that a box has gives it its color.

@@ -6,15 +6,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from flowfn._engine import runs, scratch
 from flowfn._engine.journal import Entry, Journal, detail_of
 from flowfn._engine.mail import Receipt, receipt_of
-from flowfn._engine.runs import Address, NewRun, Snapshot
 from flowfn._engine.spec import BUILT_IN
 from flowfn._model import clock, records
 from flowfn._model.errors import ThreadConflict, UsageError
 from flowfn._model.outcome import StepInfo, StepStatus, to_datetime
 from flowfn._model.records import Message, Record, Run, Wait
+from flowfn._runs import runs, scratch
+from flowfn._runs.runs import Address, NewRun, Snapshot
 from flowfn._savers.tables import Tables
 
 _STATUSES: dict[int, StepStatus] = {

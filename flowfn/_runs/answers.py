@@ -11,9 +11,6 @@ from typing import Any, NamedTuple
 from flowfn._codec.codec import Codec
 from flowfn._codec.fingerprint import fingerprint
 from flowfn._codec.schema import conform
-from flowfn._engine import runs
-from flowfn._engine.lease import Lease, is_executing
-from flowfn._engine.runs import Address, Snapshot, Taken
 from flowfn._model import clock
 from flowfn._model.errors import (
     InterruptClosed,
@@ -22,6 +19,9 @@ from flowfn._model.errors import (
     ThreadConflict,
 )
 from flowfn._model.records import Run, Wait
+from flowfn._runs import runs
+from flowfn._runs.runs import Address, Snapshot, Taken
+from flowfn._savers.lease import Lease, is_executing
 from flowfn._savers.tables import Tables
 
 _SHOWN = 5

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from flowfn._api.checkpointers import CheckpointerLike, InMemorySaver, to_checkpointer
-from flowfn._api.store.base import BaseStore
-from flowfn._api.store.operations import StoreOperations
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._model.errors import UsageError
+from flowfn._store.base import BaseStore
+from flowfn._store.operations import StoreOperations
 
 S = TypeVar("S", bound="DatabaseStore")
 Options = Mapping[str, Any] | None

@@ -16,7 +16,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from flowfn._api import steps
 from flowfn._api.inside import current_step
 from flowfn._codec.classes import is_a, name_of
 from flowfn._codec.exceptions import link, links_of, reduced_to_outline
@@ -40,6 +39,7 @@ from flowfn._hosts.executors import (
 )
 from flowfn._hosts.loops import running_host
 from flowfn._hosts.runner import THREADS
+from flowfn._lowlevel import steps
 from flowfn._model.errors import SerializationError, UsageError, WorkerDied
 from flowfn._model.outcome import CurrentStep
 from flowfn._model.tracebacks import add_note, trim
@@ -123,7 +123,7 @@ def _run_on_thread(pool: Executor, scope: Scope, use_trio: bool) -> Ending:
 
 
 def _pack_call(step: Step) -> bytes:
-    from flowfn._api.shipping import can_travel, pack, stuck_variable
+    from flowfn._remote.shipping import can_travel, pack, stuck_variable
 
     try:
         return pack((step.spec.fn, step.args, step.kwargs))
@@ -155,7 +155,7 @@ class _Request(NamedTuple):
     veto: str | None
 
     def run(self) -> _Reply:
-        from flowfn._api.shipping import pack
+        from flowfn._remote.shipping import pack
 
         if self.veto is not None and os.path.exists(self.veto):
             return _Reply(b"")  # Nobody waits for it.
@@ -185,7 +185,7 @@ class _Request(NamedTuple):
         return on_new_loop(call, self.use_trio) if self.is_async else fn(*args, **kwargs)
 
     def _pack_value(self, value: object) -> bytes:
-        from flowfn._api.shipping import pack
+        from flowfn._remote.shipping import pack
 
         try:
             return pack(Ending(value), is_reply=True)

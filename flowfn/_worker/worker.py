@@ -12,19 +12,19 @@ from functools import partial
 from flowfn._api.checkpointers import Checkpointer, CheckpointerLike, to_checkpointer
 from flowfn._api.flow import AnyFlow, BaseFlow
 from flowfn._api.operations import Operations
-from flowfn._api.worker.claiming import Source
-from flowfn._api.worker.dispatcher import Dispatcher, Plan
-from flowfn._api.worker.schedules import Schedule, Ticker
 from flowfn._concurrency import crew
 from flowfn._engine.host import Host
-from flowfn._engine.namesakes import Home
-from flowfn._engine.runs import Address
 from flowfn._engine.spec import Settings
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._hosts.loops import LoopHost, running_host
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
 from flowfn._model.policies import Durability, OnMismatch, check_choice
+from flowfn._runs.namesakes import Home
+from flowfn._runs.runs import Address
+from flowfn._worker.claiming import Source
+from flowfn._worker.dispatcher import Dispatcher, Plan
+from flowfn._worker.schedules import Schedule, Ticker
 
 _SIGNAL_DELAY = 0.25
 

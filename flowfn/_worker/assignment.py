@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from flowfn._api.operations import Operations
 from flowfn._api.stopping import Stopper
-from flowfn._api.worker import claiming
 from flowfn._engine.host import Host
-from flowfn._engine.lease import Lease
-from flowfn._engine.runs import Taken
 from flowfn._hosts.calling import Raised
 from flowfn._model.errors import LeaseLost, StorageError
 from flowfn._model.tracebacks import trim
+from flowfn._runs.runs import Taken
+from flowfn._savers.lease import Lease
+from flowfn._worker import claiming
 
 _log = logging.getLogger("flowfn")
 

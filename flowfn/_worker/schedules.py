@@ -13,15 +13,15 @@ from typing import Any
 
 from flowfn._api.checkpointers import Checkpointer
 from flowfn._api.flow import BaseFlow
-from flowfn._api.worker.zones import RegularZone, to_zone
-from flowfn._engine import runs
-from flowfn._engine.namesakes import COMMON_NAME
-from flowfn._engine.runs import Address, NewRun
 from flowfn._model import clock
 from flowfn._model.errors import ThreadConflict, UsageError
 from flowfn._model.thread_ids import to_thread_id
+from flowfn._runs import runs
+from flowfn._runs.namesakes import COMMON_NAME
+from flowfn._runs.runs import Address, NewRun
 from flowfn._savers import due
 from flowfn._savers.tables import Tables
+from flowfn._worker.zones import RegularZone, to_zone
 
 _log = logging.getLogger("flowfn")
 

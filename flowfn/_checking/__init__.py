@@ -1,0 +1,1 @@
+"""Checks that runs would replay under the present code."""

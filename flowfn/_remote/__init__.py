@@ -1,0 +1,1 @@
+"""Tasks whose bodies run on an executor."""

@@ -1,0 +1,1 @@
+"""OpenTelemetry spans for runs and steps."""
