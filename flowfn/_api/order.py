@@ -141,6 +141,8 @@ class Race(Generic[T]):
             # One that the body has waited for in another way must end in replay too.
             if future is not winner and future._signal is None:
                 future._step.scope.cancel(future._step, has_lost=True)
+            elif future is not winner:
+                future._step.scope.attempt.mail.note_loser(future._step)
             future.cancel()
         if winner.cancelled():
             raise CancelledError("Every task in the race was cancelled.")

@@ -30,19 +30,17 @@ class Receipt(NamedTuple):
     seq: int
     path: tuple[bytes, ...]
     """A scope, and then the steps in it that hold the message. The last is the `receive`."""
-    is_handled: bool = False
-    """Whether a task that holds it has ended, and ran another task after it came."""
 
     def dump(self) -> str:
-        return json.dumps([self.run, self.seq, [key.hex() for key in self.path], self.is_handled])
+        return json.dumps([self.run, self.seq, [key.hex() for key in self.path]])
 
 
 def receipt_of(message: Message, run: str) -> Receipt | None:
     """Where in this run a message is, or was before it was given back."""
     if not message.receipt:
         return None
-    its_run, seq, path, *rest = json.loads(message.receipt)
-    return Receipt(run, seq, tuple(map(bytes.fromhex, path)), *rest) if its_run == run else None
+    its_run, seq, path = json.loads(message.receipt)
+    return Receipt(run, seq, tuple(map(bytes.fromhex, path))) if its_run == run else None
 
 
 class Mail:
@@ -102,9 +100,14 @@ class Mail:
     def note_end(self, step: Step) -> None:
         memo = step.scope.memo
         if step.key in self.held:
-            memo.setdefault(_HOLDERS, {})[step] = None
+            memo.setdefault(_HOLDERS, {}).setdefault(step, False)
         elif step.state is not CANCELLED and step.spec.tag != BUILT_IN:
             memo[_WORKED] = max(memo.get(_WORKED, 0), step.began)
+
+    def note_loser(self, step: Step) -> None:
+        """It has lost a race, but the body has waited for it too and may yet read its result."""
+        if step.key in self.held:
+            step.scope.memo.setdefault(_HOLDERS, {})[step] = True
 
     def give_back(self, step: Step) -> None:
         """Nothing will have this step's result. If it is ever reopened, it receives anew."""
@@ -116,21 +119,12 @@ class Mail:
             self._store(step.scope, message, receipt, records.WAITING)
 
     def give_back_unread(self, scope: Scope) -> None:
-        """A body is over for good. A task that returns nothing, or has put its message to work in
-        another task, was called for its effects.
-        """
+        """A body is over for good. A task that ran to its end and lost no race keeps its messages."""
         if scope.abandoned:
             self.give_back(scope.step)
-        for step in scope.memo.get(_HOLDERS, ()):
-            has_value = step.ending is not None and step.ending.value is not None
-            is_unread = has_value and step.seen_at is None and step.batch is None
-            is_handled = any(each.is_handled for each in self.held.get(step.key, {}).values())
-            if (is_unread and not is_handled) or step.state is CANCELLED:
+        for step, has_lost in scope.memo.get(_HOLDERS, {}).items():
+            if step.state is CANCELLED or (has_lost and step.seen_at is None):
                 self.give_back(step)
-        for message, receipt in list(self.held.get(scope.key, {}).items()):
-            if receipt.seq < scope.memo.get(_WORKED, 0) and not receipt.is_handled:
-                self._let_go(message, receipt)
-                self._store(scope, message, receipt._replace(is_handled=True))
 
     def _store(
         self, scope: Scope, message: Message, receipt: Receipt, state: int = records.HELD

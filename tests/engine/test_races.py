@@ -189,7 +189,7 @@ def test_a_task_that_fails_keeps_its_own_message_but_not_its_losers():
     assert sorted([first, *rest]) == ["a", "b"]
 
 
-def test_a_result_that_nothing_reads_leaves_its_message_to_the_next_run():
+def test_a_task_that_runs_to_its_end_has_used_its_message_though_nothing_reads_the_result():
     @task
     def log():
         receive("log")
@@ -200,7 +200,7 @@ def test_a_result_that_nothing_reads_leaves_its_message_to_the_next_run():
             continue_as_new(False)
         return drain("a"), drain("log")
 
-    assert thread_with(flow, a=[1, 2], log=[1, 2]).run().value == ([1, 2], [2])
+    assert thread_with(flow, a=[1, 2], log=[1, 2]).run().value == ([2], [2])
 
 
 @pytest.mark.parametrize("is_replayed", [False, True])
