@@ -25,7 +25,7 @@ from flowfn._adapter.request import Config, thread_of
 from flowfn._api.operations import Operations
 from flowfn._api.program import INJECTED
 from flowfn._api.resources import Resources
-from flowfn._codec.fingerprint import fingerprint
+from flowfn._codec.format1.fingerprint import fingerprint
 from flowfn._concurrency import locks
 from flowfn._engine.host import Host
 from flowfn._engine.scope import current_scope

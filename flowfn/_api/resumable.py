@@ -16,7 +16,7 @@ from typing import Any
 from flowfn._api.operations import Operations
 from flowfn._codec.annotations import signature
 from flowfn._codec.classes import attributes_of
-from flowfn._codec.fingerprint import fingerprint
+from flowfn._codec.format1.fingerprint import fingerprint
 from flowfn._codec.identity.entries import Handle, Ignoring
 from flowfn._codec.identity.table import entry_of
 from flowfn._engine.host import Host

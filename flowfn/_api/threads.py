@@ -22,7 +22,7 @@ from flowfn._api.decorated import Decorated, names_of
 from flowfn._api.inside import built_in
 from flowfn._api.task import Task
 from flowfn._codec.classes import name_of
-from flowfn._codec.fingerprint import fingerprint
+from flowfn._codec.format1.fingerprint import fingerprint
 from flowfn._concurrency import locks
 from flowfn._engine.host import Ending, Host, Pause
 from flowfn._engine.identity import Identity

@@ -10,7 +10,7 @@ from typing import Any
 
 from flowfn._codec.calls import Reader, Rules, is_default
 from flowfn._codec.encoding import SCALARS, digest, joined, text
-from flowfn._codec.fingerprint import Walk, fingerprint
+from flowfn._codec.format1.fingerprint import Walk, fingerprint
 from flowfn._codec.modules import module_of
 from flowfn._engine.scope import Scope
 from flowfn._engine.spec import Spec

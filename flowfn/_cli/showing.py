@@ -13,7 +13,7 @@ from typing import Any
 
 from flowfn._cli.database import SHORT_ID, schema_of
 from flowfn._cli.terminal import STYLES, Line, Piece, status
-from flowfn._codec.json_schema import plain
+from flowfn._codec.answers.json_values import plain
 from flowfn._codec.preview import clip, preview
 from flowfn._drawing.folds import Part
 from flowfn._drawing.runs import RunGraph

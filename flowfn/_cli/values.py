@@ -20,8 +20,8 @@ from typing import Any
 from flowfn._api.program import INJECTED
 from flowfn._cli.options import DURATIONS, Refusal, seconds_in
 from flowfn._codec.annotations import resolved, signature
+from flowfn._codec.answers.schema import conform, describe
 from flowfn._codec.preview import preview
-from flowfn._codec.schema import conform, describe
 from flowfn._model.errors import InvalidAnswer, UsageError
 
 _WORDS = {

@@ -13,9 +13,9 @@ from zlib import crc32
 from flowfn._codec.checksum import checksum
 from flowfn._codec.classes import MISSING, attributes_of, fields_of, name_of
 from flowfn._codec.encoding import LARGE, SCALARS, text
-from flowfn._codec.fingerprint import Resolver, Walk, fingerprint
-from flowfn._codec.kinds import is_wrapper
-from flowfn._codec.objects import Receiver
+from flowfn._codec.format1.fingerprint import Resolver, Walk, fingerprint
+from flowfn._codec.format1.kinds import is_wrapper
+from flowfn._codec.format1.objects import Receiver
 from flowfn._codec.preview import clip, preview
 from flowfn._codec.signatures import Parameters
 from flowfn._model.errors import UsageError

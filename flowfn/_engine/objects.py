@@ -13,7 +13,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from flowfn._codec.calls import Call, FirstReader, FirstRules, Reader
-from flowfn._codec.fingerprint import fingerprint
+from flowfn._codec.format1.fingerprint import fingerprint
 from flowfn._engine.host import Ending
 from flowfn._model.errors import ReplayMismatch
 

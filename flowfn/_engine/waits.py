@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from flowfn._codec.answers.schema import conform, describe
 from flowfn._codec.preview import preview
-from flowfn._codec.schema import conform, describe
 from flowfn._engine import mismatch, replay
 from flowfn._engine.host import Pause
 from flowfn._engine.journal import Entry, detail_of

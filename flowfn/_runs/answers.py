@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from flowfn._codec.answers.schema import conform
 from flowfn._codec.codec import Codec
-from flowfn._codec.fingerprint import fingerprint
-from flowfn._codec.schema import conform
+from flowfn._codec.format1.fingerprint import fingerprint
 from flowfn._model import clock
 from flowfn._model.errors import (
     InterruptClosed,

@@ -13,7 +13,7 @@ from langchain_core.tools import StructuredTool
 from pydantic import TypeAdapter
 
 from flowfn._codec.annotations import annotations_of, resolved, signature
-from flowfn._codec.schema import conform
+from flowfn._codec.answers.schema import conform
 from flowfn._model.errors import FlowError, InvalidAnswer, UsageError
 from flowfn.agents.middleware._requests import ModelResponse, ResponseT
 

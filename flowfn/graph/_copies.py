@@ -7,7 +7,7 @@ from collections.abc import Container, Mapping
 from contextlib import suppress
 from typing import Any
 
-from flowfn._codec.fingerprint import fingerprint
+from flowfn._codec.format1.fingerprint import fingerprint
 from flowfn._engine.claims import warn
 
 _ATOMS = frozenset({str, int, float, bool, bytes, type(None)})

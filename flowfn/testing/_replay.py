@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from flowfn._api.flow import BaseFlow
 from flowfn._checking.erasures import Erasure, Watch, is_branch
-from flowfn._codec.fingerprint import fingerprint
+from flowfn._codec.format1.fingerprint import fingerprint
 from flowfn._codec.preview import preview
 from flowfn._engine.attempt import Attempt
 from flowfn._engine.host import Host

@@ -19,7 +19,7 @@ from pathlib import PurePosixPath
 from uuid import UUID
 
 from flowfn._codec.calls import Binder
-from flowfn._codec.fingerprint import fingerprint
+from flowfn._codec.format1.fingerprint import fingerprint
 
 
 class Colour(enum.Enum):

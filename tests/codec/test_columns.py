@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flowfn._codec.calls import Binder
-from flowfn._codec.fingerprint import fingerprint
+from flowfn._codec.format1.fingerprint import fingerprint
 from tests.codec.test_fingerprint import Box, Level, Thing, all_differ, spelled, values
 
 

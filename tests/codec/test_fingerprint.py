@@ -20,7 +20,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flowfn._codec.codec import Codec
-from flowfn._codec.fingerprint import fingerprint
+from flowfn._codec.format1.fingerprint import fingerprint
 
 HERE = Path(__file__).parent
 quick = settings(derandomize=True, max_examples=100, deadline=None, database=None)

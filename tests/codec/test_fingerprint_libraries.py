@@ -7,7 +7,7 @@ from langchain_core.messages import AIMessage, HumanMessage
 from sqlalchemy import orm
 
 from flowfn._codec.codec import Codec
-from flowfn._codec.fingerprint import fingerprint
+from flowfn._codec.format1.fingerprint import fingerprint
 
 PADDED = np.dtype([("a", "i1"), ("b", "f8")], align=True)
 DAYS = pd.date_range("2026-01-01", periods=2)

@@ -12,7 +12,7 @@ from flowfn._model.errors import SerializationError
 SCRIPT = """
     import dataclasses, pathlib, sys
     from flowfn._codec.codec import Codec
-    from flowfn._codec.fingerprint import fingerprint
+    from flowfn._codec.format1.fingerprint import fingerprint
 
     @dataclasses.dataclass
     class Order:
@@ -64,7 +64,7 @@ def test_a_script_finds_its_classes_however_it_is_run(python, store, load):
 def test_importing_the_codec_imports_nothing_optional(python):
     source = """
         import sys
-        import flowfn._codec.calls, flowfn._codec.codec, flowfn._codec.schema
+        import flowfn._codec.calls, flowfn._codec.codec, flowfn._codec.answers.schema
         optional = {"attr", "cloudpickle", "numpy", "pandas", "pydantic", "sqlalchemy"}
         print(sorted(optional & set(sys.modules)))
     """

@@ -12,7 +12,7 @@ import attrs
 import pydantic
 import pytest
 
-from flowfn._codec.schema import conform, describe
+from flowfn._codec.answers.schema import conform, describe
 from flowfn._model.errors import InvalidAnswer, UsageError
 
 

@@ -18,8 +18,8 @@ from starlette.datastructures import UploadFile
 from werkzeug.datastructures import FileStorage
 
 from flowfn import File, JsonSerializer, PickleSerializer, UsageError
-from flowfn._codec.identity import digests
 from flowfn._codec.identity.entries import UnreadableError
+from flowfn._codec.identity.views import digests
 from tests.libraries.table_views import is_cacheable, target, view
 
 

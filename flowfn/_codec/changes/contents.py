@@ -9,7 +9,7 @@ from zlib import crc32
 from flowfn._codec import pickling
 from flowfn._codec.changes.kind import Content, Edit, MisfitError, UnrecordableError
 from flowfn._codec.classes import name_of
-from flowfn._codec.fingerprint import fingerprint
+from flowfn._codec.format1.fingerprint import fingerprint
 from flowfn._codec.identity.entries import Data
 from flowfn._codec.identity.table import entry_of
 

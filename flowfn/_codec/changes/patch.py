@@ -14,7 +14,7 @@ from flowfn._codec.changes.iterators import ADVANCE
 from flowfn._codec.changes.kind import Edit, Kind, MisfitError
 from flowfn._codec.changes.table import BY_NAME, kinds_of, plain_base
 from flowfn._codec.classes import MISSING
-from flowfn._codec.fingerprint import fingerprint
+from flowfn._codec.format1.fingerprint import fingerprint
 from flowfn._codec.preview import preview_error
 
 _CLASSES = {cls.__name__: cls for cls in CONTAINERS}

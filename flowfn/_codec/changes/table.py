@@ -20,8 +20,8 @@ from flowfn._codec.changes.iterators import ADVANCE, FILE, Counted
 from flowfn._codec.changes.kind import Kind
 from flowfn._codec.changes.tensors import Gradient, Tensor
 from flowfn._codec.classes import lineage, per_class
-from flowfn._codec.identity import tensors
 from flowfn._codec.identity.table import is_handle
+from flowfn._codec.identity.views import tensors
 
 _ATOMS = (
     *(type(None), int, float, complex, str, bytes, range, enum.Enum, re.Pattern),

@@ -9,7 +9,7 @@ from typing import Any
 from flowfn._codec.changes.contents import Bytes
 from flowfn._codec.changes.holders import Keyed
 from flowfn._codec.changes.kind import Parts
-from flowfn._codec.identity import tensors
+from flowfn._codec.identity.views import tensors
 
 
 class Tensor(Bytes):

@@ -14,7 +14,7 @@ from typing import Any
 
 from flowfn._codec.classes import attributes_of, name_of
 from flowfn._codec.encoding import SCALARS, Steps, digest, joined, text
-from flowfn._codec.kinds import FROZEN, kind_of
+from flowfn._codec.format1.kinds import FROZEN, kind_of
 
 OWNER = -1
 """The depth of an object whose parts are being encoded one by one."""

@@ -10,18 +10,18 @@ from collections.abc import Iterator, Mapping, MappingView
 from contextlib import suppress
 from typing import Any
 
-from flowfn._codec import arrays
 from flowfn._codec.classes import name_of
-from flowfn._codec.containers import mapping
 from flowfn._codec.encoding import SCALARS, Steps, each, joined, text
+from flowfn._codec.format1 import arrays
+from flowfn._codec.format1.containers import mapping
+from flowfn._codec.format1.kinds import BUILTINS, MUTABLE, Kind, kind_of
+from flowfn._codec.format1.objects import Receiver
 from flowfn._codec.identity.entries import Data, Entry, Handle, Ignoring, Row, UnreadableError
 from flowfn._codec.identity.parts import Parts, held_by, hidden_in_model, parts_of
 from flowfn._codec.identity.pins import Pins
 from flowfn._codec.identity.table import entry_of
 from flowfn._codec.identity.walk import Encoded, StrictWalk, fields_in
-from flowfn._codec.kinds import BUILTINS, MUTABLE, Kind, kind_of
 from flowfn._codec.modules import module_of
-from flowfn._codec.objects import Receiver
 
 _CONTAINERS = (Mapping, MappingView, list, tuple, deque, UserList)
 

@@ -11,8 +11,9 @@ from collections.abc import Callable
 from typing import Any
 
 from flowfn._codec.classes import lineage
-from flowfn._codec.identity import (
-    contents,
+from flowfn._codec.identity.entries import Data, Entry, Handle, Ignoring
+from flowfn._codec.identity.views import (
+    data,
     files,
     images,
     lazy_frames,
@@ -22,14 +23,13 @@ from flowfn._codec.identity import (
     targets,
     tensors,
 )
-from flowfn._codec.identity.entries import Data, Entry, Handle, Ignoring
-from flowfn._codec.identity.targets import at, by_attributes, by_path, by_url
+from flowfn._codec.identity.views.targets import at, by_attributes, by_path, by_url
 
 _Listed = Entry | Callable[[Any], Entry | None]
 
 _HANDLE = Handle()
 _DISPLAY = Handle(is_cacheable=True)
-_RESPONSE = contents.response(status="status_code", body="_content")
+_RESPONSE = data.response(status="status_code", body="_content")
 # An address in memory, the machine's number of cores, and an index that counts its uses.
 _ESTIMATOR = Ignoring(frozenset({"_stop_words_id", "_n_threads", "n_threads", "_tree"}))
 _API = by_url("base_url", "_client.base_url")
@@ -91,17 +91,17 @@ _PACKAGES: dict[str, dict[str, _Listed]] = {
     "aiohttp": {
         "ClientSession": by_url("_base_url"),
         "BaseConnector": _HANDLE,
-        "ClientResponse": contents.response(status="status", body="_body"),
+        "ClientResponse": data.response(status="status", body="_body"),
     },
-    "urllib": {"OpenerDirector": _HANDLE, "addinfourl": contents.response(status="status")},
+    "urllib": {"OpenerDirector": _HANDLE, "addinfourl": data.response(status="status")},
     "urllib3": {
         "PoolManager": _HANDLE,
         "ConnectionPool": Handle(targets.server),
-        "BaseHTTPResponse": contents.response(status="status", body="_body"),
+        "BaseHTTPResponse": data.response(status="status", body="_body"),
     },
     "http": {
         "HTTPConnection": Handle(targets.server),
-        "HTTPResponse": contents.response(status="status"),
+        "HTTPResponse": data.response(status="status"),
     },
     "botocore": {"BaseClient": by_url("meta.endpoint_url"), "Session": _HANDLE},
     "boto3": {"ServiceResource": Handle(targets.boto_resource), "Session": _HANDLE},
@@ -158,15 +158,15 @@ _PACKAGES: dict[str, dict[str, _Listed]] = {
         "_ElementUnicodeResult": markup.TEXT,
     },
     "xml": {"Element": markup.standard_element, "ElementTree": markup.STANDARD_TREE},
-    "re": {"Match": contents.match},
+    "re": {"Match": data.match},
     "openpyxl": {
-        "Workbook": Data(contents.workbook),
-        "Worksheet ReadOnlyWorksheet WriteOnlyWorksheet": Data(contents.sheet),
-        "Cell MergedCell ReadOnlyCell": Data(contents.cell),
+        "Workbook": Data(data.workbook),
+        "Worksheet ReadOnlyWorksheet WriteOnlyWorksheet": Data(data.sheet),
+        "Cell MergedCell ReadOnlyCell": Data(data.cell),
     },
     "PIL": {"Image": images.entry},
     "polars": {"LazyFrame": lazy_frames.entry},
-    "scipy": {"_spbase spmatrix": Data(contents.sparse)},
+    "scipy": {"_spbase spmatrix": Data(data.sparse)},
     "torch": {"Tensor": Data(tensors.view), "Generator": Data(tensors.generator)},
     "sklearn": {
         "BaseEstimator": _ESTIMATOR,

@@ -17,13 +17,13 @@ from typing import Any
 
 from flowfn._codec.classes import attributes_of, lineage, name_of, per_class
 from flowfn._codec.encoding import SCALARS, joined, sized, text
-from flowfn._codec.identity import tensors
+from flowfn._codec.format1.kinds import OTHER, kind_of
 from flowfn._codec.identity.entries import Entry, Handle, Row
 from flowfn._codec.identity.parts import WHOLE, Parts, held_by, is_private, readable_parts
 from flowfn._codec.identity.pins import Pins
 from flowfn._codec.identity.table import is_handle
+from flowfn._codec.identity.views import tensors
 from flowfn._codec.identity.walk import StrictWalk, entry_for
-from flowfn._codec.kinds import OTHER, kind_of
 
 SMALL = 1_000
 """The most values in a part that is read whole. A kilobyte of text or of an array counts as one."""

@@ -11,10 +11,10 @@ from itertools import count
 from typing import Any
 
 from flowfn._codec.classes import attributes_of, fields_of, name_of
+from flowfn._codec.format1.kinds import MUTABLE, OTHER, kind_of
+from flowfn._codec.format1.objects import lasting
 from flowfn._codec.identity.entries import Data, Entry, Handle, Ignoring, Row, UnreadableError
 from flowfn._codec.identity.table import entry_of
-from flowfn._codec.kinds import MUTABLE, OTHER, kind_of
-from flowfn._codec.objects import lasting
 
 WHOLE = ""
 """The name of the part that is all of an object, or all that its attributes do not hold."""

@@ -9,20 +9,20 @@ from collections.abc import Callable, Generator
 from contextlib import suppress
 from typing import Any
 
-from flowfn._codec import arrays, objects
 from flowfn._codec.classes import MISSING, fields_of, lineage, name_of, per_class
-from flowfn._codec.containers import paired, unordered
 from flowfn._codec.encoding import SCALARS, Steps, digest, each, joined, quick_hash, sized, text
-from flowfn._codec.fingerprint import MAX_DEPTH, Walk
+from flowfn._codec.format1 import arrays, objects
+from flowfn._codec.format1.containers import paired, unordered
+from flowfn._codec.format1.fingerprint import MAX_DEPTH, Walk
+from flowfn._codec.format1.kinds import BUILTINS, FROZEN, MUTABLE, OTHER, SEALED, Kind, kind_of
+from flowfn._codec.format1.objects import Receiver
 from flowfn._codec.identity.cycles import OWNER, Cycles, items_in_order, members_in_order
 from flowfn._codec.identity.entries import Data, Entry, Ignoring, Row
-from flowfn._codec.identity.frames import lasting_values
 from flowfn._codec.identity.parts import WHOLE, Parts, readable_parts
 from flowfn._codec.identity.pins import Pins
 from flowfn._codec.identity.table import entry_of
-from flowfn._codec.kinds import BUILTINS, FROZEN, MUTABLE, OTHER, SEALED, Kind, kind_of
+from flowfn._codec.identity.views.frames import lasting_values
 from flowfn._codec.modules import module_of
-from flowfn._codec.objects import Receiver
 
 Track = Callable[[Any, str], bytes | None]
 """`track(obj, label)` gives what stands for an object, or None if its content is to."""

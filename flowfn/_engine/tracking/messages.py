@@ -6,10 +6,10 @@ import types
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from flowfn._codec.format1.kinds import BUILTINS
 from flowfn._codec.identity.entries import Data
 from flowfn._codec.identity.parts import WHOLE
 from flowfn._codec.identity.table import entry_of
-from flowfn._codec.kinds import BUILTINS
 from flowfn._model.errors import ReplayMismatch
 from flowfn._model.file import File
 

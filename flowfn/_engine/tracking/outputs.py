@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any
 
 from flowfn._codec.classes import attributes_of
-from flowfn._codec.identity import files
+from flowfn._codec.identity.views import files
 
 _MOST_ATTRIBUTES = 64
 _CSV = ("_csv", "csv")

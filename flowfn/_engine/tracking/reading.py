@@ -8,13 +8,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flowfn._codec.calls import Reader, Watched
+from flowfn._codec.format1.kinds import MUTABLE, kind_of
+from flowfn._codec.format1.objects import Receiver
 from flowfn._codec.identity.content import ContentReader, QuestionWalk
 from flowfn._codec.identity.entries import Data, Entry, Handle, Ignoring, Row
 from flowfn._codec.identity.looks import Look, differing, large_parts, look_at
 from flowfn._codec.identity.parts import WHOLE
 from flowfn._codec.identity.walk import NAMESPACE, StrictWalk, entry_for, short_digest
-from flowfn._codec.kinds import MUTABLE, kind_of
-from flowfn._codec.objects import Receiver
 from flowfn._engine import journal
 from flowfn._engine.host import Ending
 from flowfn._engine.spec import BUILT_IN

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from flowfn._codec.classes import attributes_of, fields_of, set_attributes
 from flowfn._codec.encoding import SCALARS
-from flowfn._codec.identity import files
 from flowfn._codec.identity.entries import Row
 from flowfn._codec.identity.parts import WHOLE
 from flowfn._codec.identity.table import entry_of
+from flowfn._codec.identity.views import files
 from flowfn._engine.tracking import blame, messages
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ import types
 import typing
 from typing import Any, NamedTuple
 
+from flowfn._codec.answers.json_values import FORMATS, plain
 from flowfn._codec.classes import MISSING, fields_of, is_a, is_pydantic, name_of
-from flowfn._codec.json_schema import FORMATS, plain
 from flowfn._model.errors import UsageError
 
 _SCALARS = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string"}

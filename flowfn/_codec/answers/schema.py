@@ -16,7 +16,7 @@ def describe(schema: Any) -> dict[str, Any]:
     """The JSON Schema of a type. A dict is taken to be one already."""
     import json
 
-    from flowfn._codec.type_schema import schema_of
+    from flowfn._codec.answers.type_schema import schema_of
 
     if not isinstance(schema, dict):
         return schema_of(schema)
@@ -35,8 +35,8 @@ def conform(value: Any, schema: Any) -> Any:
 
     A type is checked through its JSON Schema, so that a process that has only that agrees.
     """
-    from flowfn._codec.conversion import convert
-    from flowfn._codec.validation import problem
+    from flowfn._codec.answers.conversion import convert
+    from flowfn._codec.answers.validation import problem
 
     described = describe(schema)
     try:

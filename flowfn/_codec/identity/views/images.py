@@ -7,8 +7,8 @@ import io
 import sys
 from typing import Any
 
-from flowfn._codec.identity import files, targets
 from flowfn._codec.identity.entries import Data, Entry, UnreadableError
+from flowfn._codec.identity.views import files, targets
 
 _MOST_REMEMBERED = 256
 

@@ -7,8 +7,8 @@ from operator import itemgetter
 from typing import Any
 
 from flowfn._codec.classes import attributes_of, name_of
-from flowfn._codec.columns import SHORTEST_COLUMN, can_sort, columns
 from flowfn._codec.encoding import SCALARS, Steps, each, joined, text
+from flowfn._codec.format1.columns import SHORTEST_COLUMN, can_sort, columns
 
 _first = itemgetter(0)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from flowfn._codec.arrays import pandas_values
+from flowfn._codec.format1.arrays import pandas_values
 
 
 def lasting_values(column: Any) -> Any:

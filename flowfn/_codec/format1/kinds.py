@@ -9,10 +9,10 @@ import typing
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from flowfn._codec import arrays, objects
 from flowfn._codec.classes import attributes_of, is_frozen, lineage, name_of, per_class
-from flowfn._codec.containers import mapping, sequence, unordered
 from flowfn._codec.encoding import SCALARS, Steps, each, sized, text
+from flowfn._codec.format1 import arrays, objects
+from flowfn._codec.format1.containers import mapping, sequence, unordered
 
 Encoder = Callable[[Any], bytes | Steps]
 

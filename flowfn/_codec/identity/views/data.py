@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from flowfn._codec.identity import targets
 from flowfn._codec.identity.entries import Data, Entry, UnreadableError
-from flowfn._codec.identity.targets import at
+from flowfn._codec.identity.views import targets
+from flowfn._codec.identity.views.targets import at
 
 _LONGEST_SEARCHED_TEXT = 4096
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from flowfn._codec.classes import name_of
 from flowfn._codec.encoding import SCALARS, Steps, digest, sized, text
-from flowfn._codec.kinds import MUTABLE, OTHER, SEALED, kind_of
-from flowfn._codec.objects import Receiver
+from flowfn._codec.format1.kinds import MUTABLE, OTHER, SEALED, kind_of
+from flowfn._codec.format1.objects import Receiver
 
 Resolver = Callable[[object, str, Callable[[], bytes]], bytes]
 """`resolver(obj, type_name, state)` gives the bytes that stand for an object that is not data."""

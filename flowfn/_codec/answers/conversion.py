@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from flowfn._codec.answers.json_values import FORMATS, inside, plain, refusal, same
+from flowfn._codec.answers.type_schema import Shape, members_of, schema_of, shape_of
+from flowfn._codec.answers.validation import problem
 from flowfn._codec.classes import lineage, name_of
-from flowfn._codec.json_schema import FORMATS, inside, plain, refusal, same
 from flowfn._codec.preview import preview_error
-from flowfn._codec.type_schema import Shape, members_of, schema_of, shape_of
-from flowfn._codec.validation import problem
 from flowfn._model.errors import InvalidAnswer
 
 

@@ -14,8 +14,8 @@ from itertools import pairwise
 from typing import Any
 
 from flowfn._codec.classes import lineage, per_class
-from flowfn._codec.identity import digests, targets
 from flowfn._codec.identity.entries import Data, Entry, Handle, UnreadableError
+from flowfn._codec.identity.views import digests, targets
 from flowfn._model.errors import UsageError
 
 # These only hand on to the stream in this attribute.

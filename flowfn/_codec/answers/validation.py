@@ -16,10 +16,10 @@ from jsonschema import exceptions, validators  # type: ignore[import-untyped]
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
+from flowfn._codec.answers.json_values import FORMATS, plain, same
+from flowfn._codec.answers.refusals import KEY, TYPES, explain, format_of, repeated
 from flowfn._codec.classes import is_pydantic, per_class
-from flowfn._codec.json_schema import FORMATS, plain, same
 from flowfn._codec.preview import preview_error
-from flowfn._codec.refusals import KEY, TYPES, explain, format_of, repeated
 from flowfn._model.errors import InvalidAnswer, UsageError
 
 ValidationError = exceptions.ValidationError

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from flowfn._codec.json_schema import inside, plain, refusal, same
+from flowfn._codec.answers.json_values import inside, plain, refusal, same
 from flowfn._codec.preview import preview
 
 KEY = object()
