@@ -21,6 +21,7 @@ from flowfn._hosts.calling import Raised, awaiting, blocking
 from flowfn._hosts.future import Future
 from flowfn._hosts.loops import keep_pause_quiet
 from flowfn._hosts.runner import THREADS, Runner
+from flowfn._lowlevel.handles import RunningStep
 from flowfn._model.errors import UsageError
 from flowfn._model.outcome import CurrentStep
 from flowfn._runs.runs import new_uid
@@ -53,6 +54,17 @@ def flow_scope(caller: str) -> Scope:
             "contextvars.copy_context().run."
         )
     return scope
+
+
+def running_step() -> RunningStep | None:
+    """The step that this code runs in, if there is one."""
+    scope = current_scope.get()
+    return None if scope is None else RunningStep(scope)
+
+
+def step_in_flow(caller: str) -> RunningStep:
+    """The running step, for the calls that mean nothing outside a flow."""
+    return RunningStep(flow_scope(caller))
 
 
 def open_scope() -> Scope | None:
