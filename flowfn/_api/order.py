@@ -144,7 +144,9 @@ class Race(Generic[T]):
             elif future is not winner:
                 future._step.scope.attempt.mail.note_loser(future._step)
             future.cancel()
-        if winner.cancelled():
+        scope = winner._step.scope
+        # A branch that has outlived its scope unwinds as it does at any other future.
+        if winner.cancelled() and not (scope.paused or scope.closed):
             raise CancelledError("Every task in the race was cancelled.")
         return winner.result()
 

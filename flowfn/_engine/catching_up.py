@@ -134,7 +134,8 @@ class _Line:
         scope = self._scope
         is_over = scope.returned or scope.closed or scope.cut_short
         # The other branches of a scope that has paused still make their recorded calls.
-        may_call = not is_over and (not scope.paused or waited < _head_start(0))
+        time_to_call = _head_start(0) if scope.paused else scope.attempt.settings.quiet_seconds
+        may_call = not is_over and waited < time_to_call
         if may_call and not self._waiters.isdisjoint(scope.claims.unclaimed):
             return 0
         going = (step for step in (*scope.active, *scope.held) if step.state in (HELD, RUNNING))

@@ -49,7 +49,8 @@ def _failure(scope: Scope, error: BaseException | None) -> Exception | None:
         return None
     leaves = list(_leaves(error))
     if any(isinstance(leaf, Pause) for leaf in leaves):
-        scope.paused, scope.cut_short = True, is_group(error)
+        scope.paused = True
+        scope.cut_short |= is_group(error)
     for leaf in leaves:
         is_ours = isinstance(leaf, Pause) or (scope.paused and _is_cancellation(leaf))
         if not is_ours and not isinstance(leaf, Exception):

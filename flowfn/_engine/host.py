@@ -42,6 +42,12 @@ class Loop(Protocol):
     def after_turns(self, callback: Callable[[bool], object], /) -> None:
         """Call back after a round of a few turns, or with True once more would change nothing."""
 
+    def if_in_task_group(self, callback: Callable[[], object]) -> None:
+        """Call back if what the running task now raises makes a task group cancel its branches.
+
+        The body itself may never see that group's error: `gather` passes on only the first.
+        """
+
     def stop_when_stuck(self, scope: Scope) -> None:
         """Stop a paused scope as soon as its body is seen to wait in vain, if that can be seen."""
 

@@ -160,7 +160,7 @@ class Scope:
             if step.entry is not None:
                 replay.resume(step, step.entry)
             elif self.paused:
-                raise Pause
+                self.unwind()
             elif claims.unclaimed and self._must_hold(step):
                 step.site = call_site()
                 self.held[step] = None
@@ -354,6 +354,17 @@ class Scope:
             if not self.paused:
                 self.paused = True
                 self.nudge()
+
+    def unwind(self) -> NoReturn:
+        """Raise the pause in the calling branch."""
+        if self.gate is not None and not self.cut_short:
+            self.gate.loop.if_in_task_group(self._note_cut_short)
+        raise Pause
+
+    def _note_cut_short(self) -> None:
+        with self.attempt.lock:
+            self.cut_short = True
+            self.nudge()
 
     def halt(self, error: Exception) -> NoReturn:
         """Stop the attempt with an error that the flow cannot catch."""

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 from flowfn._codec.answers.schema import conform, describe
 from flowfn._codec.preview import preview
 from flowfn._engine import mismatch, replay
-from flowfn._engine.host import Pause
 from flowfn._engine.journal import Entry, detail_of
 from flowfn._engine.scope import Scope
 from flowfn._engine.spec import Spec
@@ -160,7 +159,7 @@ def _reply(
             if data is None and attempt.mail.state(step.key) != "expired":
                 scope.asks.append(ask(step))
                 scope.pause()
-                raise Pause
+                scope.unwind()
             if data is None:
                 step.note("expired", True)
                 step.moment = attempt.mail.waits[step.key].deadline or 0

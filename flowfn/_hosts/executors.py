@@ -24,7 +24,7 @@ from flowfn._concurrency.forks import ForkAware
 from flowfn._concurrency.signal import Pending, Signal
 from flowfn._engine.host import Ending, Host, Pause
 from flowfn._engine.scope import Scope
-from flowfn._hosts.loops import running_asyncio
+from flowfn._hosts.asyncio_internals import running_asyncio
 from flowfn._model.errors import UsageError
 
 T = TypeVar("T")

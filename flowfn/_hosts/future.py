@@ -5,7 +5,6 @@ from __future__ import annotations
 import concurrent.futures
 import contextvars
 import logging
-import sys
 from collections.abc import Callable, Generator
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -15,7 +14,8 @@ from flowfn._concurrency.signal import Signal
 from flowfn._engine.host import Ending, Pause
 from flowfn._engine.patience import wait_at_most
 from flowfn._engine.step import CANCELLED, PAUSED, RUNNING, SETTLED, Step
-from flowfn._hosts.loops import is_on_loop_of, keep_pause_quiet, running_asyncio, running_host
+from flowfn._hosts.asyncio_internals import FutureProtocol, running_asyncio
+from flowfn._hosts.loops import is_on_loop_of, keep_pause_quiet, running_host
 from flowfn._model.errors import UsageError
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ else:
     _Base = concurrent.futures.Future
 
 
-class Future(_Base[T]):
+class Future(FutureProtocol, _Base[T]):
     """What a task's call returns. Await it, or call `result()`.
 
     It works in `concurrent.futures.wait` and `as_completed`, and in asyncio's `gather`, `wait`,
@@ -40,8 +40,6 @@ class Future(_Base[T]):
 
     # It is a view of a step. What the two libraries need besides is made only if they ask.
     _condition: Any = locks.RLock()
-    _asyncio_future_blocking = False
-    _cancel_message: Any = None
     _signal: Signal | None = None
     _published = PENDING
 
@@ -78,7 +76,7 @@ class Future(_Base[T]):
             return step.take() or Ending()
         in_sync_pause = step.scope.paused and step.scope.gate is None
         if self.cancelled() and not in_sync_pause and running_asyncio() is not None:
-            return Ending(error=self._make_cancelled_error())
+            return Ending(error=self._as_cancelled())
         ending = Ending(error=Pause()) if step.scope.paused and self._gave_up else step.take()
         keep_pause_quiet()
         return ending or Ending(error=concurrent.futures.CancelledError())
@@ -99,7 +97,7 @@ class Future(_Base[T]):
         """Cancel the task, unless it has ended. A sync body that has begun runs on, unrecorded."""
         if self._gave_up or not self._step.scope.cancel(self._step):
             return self._gave_up
-        self._cancel_message, self._gave_up = msg, True
+        self._message, self._gave_up = msg, True
         if self._signal is not None:
             self._signal.set()
         return True
@@ -168,19 +166,10 @@ class Future(_Base[T]):
 
     # What asyncio uses
 
-    def get_loop(self) -> Any:
-        return sys.modules["asyncio"].get_running_loop()
-
-    def _make_cancelled_error(self) -> BaseException:
-        message = () if self._cancel_message is None else (self._cancel_message,)
-        error: BaseException = sys.modules["asyncio"].CancelledError(*message)
-        return error
-
     def __await__(self) -> Generator[Any, None, T]:
         if not self.done():
             if running_asyncio() is not None:
-                self._asyncio_future_blocking = True
-                yield self
+                yield self._as_awaited()
             else:
                 try:
                     yield from running_host().wait(self._when_done()).__await__()

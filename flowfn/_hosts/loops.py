@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 from flowfn._concurrency.signal import Signal
 from flowfn._engine.host import Ending
 from flowfn._engine.scope import Scope, current_scope
+from flowfn._hosts.asyncio_internals import running_asyncio as running_asyncio
 from flowfn._hosts.turns import Turns
 from flowfn._model.errors import UsageError
 from flowfn._savers.saver import Saver, Transaction
@@ -33,6 +34,9 @@ class LoopHost(ABC):
     def soon(self, callback: Callable[[], object]) -> None: ...
 
     def unordered_task(self) -> object:
+        return None
+
+    def if_in_task_group(self, callback: Callable[[], object]) -> None:
         return None
 
     def stop_when_stuck(self, scope: Scope) -> None:
@@ -63,11 +67,6 @@ class LoopHost(ABC):
         pending = saver.read(transaction, may_block=False)
         await self.wait(pending, shield=True)
         return pending.result()
-
-
-def running_asyncio() -> Any:
-    events = sys.modules.get("asyncio.events")
-    return None if events is None else events._get_running_loop()
 
 
 def running_token() -> Any:

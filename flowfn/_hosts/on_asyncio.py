@@ -14,6 +14,12 @@ from flowfn._concurrency import crew
 from flowfn._concurrency.signal import Pending, Signal
 from flowfn._engine.host import Ending
 from flowfn._engine.scope import Scope
+from flowfn._hosts.asyncio_internals import (
+    has_nothing_ready,
+    if_in_task_group,
+    is_stuck,
+    running_asyncio,
+)
 from flowfn._hosts.loops import LoopHost, running_host
 from flowfn._savers.saver import Saver, Transaction
 
@@ -31,19 +37,19 @@ class AsyncioHost(LoopHost):
     cancels_once = True
 
     def soon(self, callback: Callable[[], object], context: Context | None = None) -> None:
-        if asyncio._get_running_loop() is self.token:
+        if running_asyncio() is self.token:
             self.token.call_soon(callback, context=context)
         else:
             with suppress(RuntimeError):  # The loop has closed, and its waiters with it.
                 self.token.call_soon_threadsafe(callback, context=context)
 
     def is_quiet(self) -> bool:
-        return not getattr(self.token, "_ready", True)
+        return has_nothing_ready(self.token)
 
     def spawn(
         self, work: Callable[[], Awaitable[None]], context: Context, too_late: Callable[[], object]
     ) -> None:
-        if asyncio._get_running_loop() is self.token:
+        if running_asyncio() is self.token:
             context.run(self._start, work)
         elif self.token.is_closed():
             too_late()
@@ -86,7 +92,7 @@ class AsyncioHost(LoopHost):
                 woken.set_result(None)
 
         def wake() -> None:
-            if asyncio._get_running_loop() is self.token:
+            if running_asyncio() is self.token:
                 resolve()
             else:
                 self.soon(resolve)
@@ -112,6 +118,10 @@ class AsyncioHost(LoopHost):
             return Ending(error=error)
         finally:
             stopper.leave_body()
+
+    def if_in_task_group(self, callback: Callable[[], object]) -> None:
+        if running_asyncio() is self.token:
+            if_in_task_group(asyncio.current_task(), callback)
 
     def stop_when_stuck(self, scope: Scope) -> None:
         if (stopper := scope.memo.pop(_Stopper, None)) is not None:
@@ -151,8 +161,6 @@ class _Stopper:
         self._cancelled = self._task is not None and self._task.cancel()
 
     def watch(self, scope: Scope) -> None:
-        from flowfn._hosts.stuck import is_stuck
-
         if self._task is None or scope.stop.is_set:
             return
         if not scope.active and is_stuck(self._task):

@@ -98,10 +98,12 @@ class History:
         # For each scope: when a target ended, by the step or map through which it is reached.
         ends: dict[bytes, dict[bytes | int, float]] = {}
         for target in targets:
-            last = self.ending(target)
+            ended_at = _NEVER
             for entry in (target, *self.ancestors(target)):
+                if last := self.ending(entry):  # A step that never ended did so with its caller.
+                    ended_at = min(ended_at, last.seq)
                 by_branch, branch = ends.setdefault(entry.first.scope, {}), _branch(entry)
-                by_branch[branch] = min(by_branch.get(branch, _NEVER), last.seq if last else _NEVER)
+                by_branch[branch] = min(by_branch.get(branch, _NEVER), ended_at)
         earliest = {
             scope: sorted(by_branch.items(), key=lambda item: item[1])[:2]
             for scope, by_branch in ends.items()

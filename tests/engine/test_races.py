@@ -364,3 +364,94 @@ def test_a_racer_that_is_called_late_wins_beside_a_branch_that_has_paused():
             thread.answer("yes", to=question)
         thread.resume()
         assert thread.resume("yes").value == 100
+
+
+def test_redoing_a_step_that_never_ended_voids_what_followed_its_caller():
+    @task
+    def pick():
+        return race(listen("never"), listen("go")).result()
+
+    def flow():
+        return pick().result(), echo("after").result()
+
+    thread = thread_with(flow)
+    thread.run()
+    thread.send("go", 1)
+    assert thread.run().value == (1, "after")
+    [unanswered] = [s for s in thread.steps() if s.name == "receive" and "never" in s.args]
+    thread.redo(unanswered)
+    assert "echo" not in [step.name for step in thread.steps()]
+    assert thread.run().value == (1, "after")
+
+
+def test_a_racer_that_is_no_longer_called_holds_up_the_other_only_briefly():
+    topics = ["a", "b"]
+
+    def flow():
+        return race(*map(listen, topics)).result()
+
+    thread = entrypoint(checkpointer=InMemorySaver(), quiet_seconds=0.05)(flow).thread("t")
+    thread.run()
+    thread.send("a", 1)
+    topics.remove("b")
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        assert pool.submit(thread.run).result(timeout=20).value == 1
+
+
+def test_a_race_that_outlives_its_paused_scope_unwinds_like_any_future():
+    seen = []
+
+    async def flow():
+        racing = race(listen("a"), listen("b"))
+
+        async def branch():
+            try:
+                await is_over.wait()
+                await racing
+            except BaseException as error:
+                seen.append(type(error))
+
+        branches.append(asyncio.ensure_future(branch()))
+        interrupt("go on?")
+
+    async def main():
+        await thread_with(flow).arun()
+        is_over.set()
+        await branches[0]
+
+    branches, is_over = [], asyncio.Event()
+    asyncio.run(main())
+    assert seen == [asyncio.CancelledError]
+
+
+@pytest.mark.parametrize("in_block", [False, True])
+def test_an_answer_in_a_group_that_a_pause_cut_short_is_no_mismatch(in_block):
+    is_slow = False
+
+    async def asks_twice():
+        return interrupt("first"), interrupt("second")
+
+    async def asks():
+        if is_slow:
+            await asyncio.sleep(60)
+        answers.append(interrupt("in the group"))
+
+    async def calls():
+        await asyncio.sleep(0)
+        await echo(1)
+
+    async def in_group():
+        async with anyio.create_task_group() as group:
+            group.start_soon(asks)
+            await calls() if in_block else group.start_soon(calls)
+
+    async def flow():
+        return (await asyncio.gather(asks_twice(), in_group()))[0]
+
+    thread, answers = thread_with(flow), []
+    for question in thread.run().interrupts:
+        thread.answer(question.value, to=question)
+    is_slow = True
+    assert [question.value for question in thread.run().interrupts] == ["second"]
+    is_slow = False
+    assert (thread.resume(2).value, answers) == (("first", 2), ["in the group"])
