@@ -19,7 +19,6 @@ from flowfn._adapter.command import Command, EmptyInputError, Send
 from flowfn._adapter.entrypoint import entrypoint
 from flowfn._adapter.flow import Flow, GraphOutput
 from flowfn._adapter.state.shapes import PregelTask, StateSnapshot
-from flowfn._api.checkpointers import Checkpointer, InMemorySaver, SqliteSaver
 from flowfn._api.inside import (
     current_step,
     get_stream_writer,
@@ -36,8 +35,8 @@ from flowfn._api.task import Task, task
 from flowfn._api.thread import Thread
 from flowfn._api.timeouts import TimeoutPolicy
 from flowfn._api.timers import asleep, continue_as_new, receive, sleep
-from flowfn._cache.kinds import BaseCache, DatabaseCache, InMemoryCache, SqliteCache
 from flowfn._cache.policy import CachePolicy
+from flowfn._checkpointers.base import Checkpointer, InMemorySaver, SqliteSaver
 from flowfn._codec.serializers import JsonSerializer, PickleSerializer, Serializer
 from flowfn._hosts.future import Future
 from flowfn._model.errors import (
@@ -73,22 +72,29 @@ from flowfn._model.outcome import (
 from flowfn._model.policies import RetryPolicy
 
 if _typing.TYPE_CHECKING:
-    from flowfn._api.postgres import (
-        AsyncPostgresSaver,
-        AsyncPostgresStore,
-        PostgresCache,
-        PostgresSaver,
-        PostgresStore,
-    )
-    from flowfn._api.pruning import Pruned, aprune, prune
     from flowfn._api.scratch import scratch_dir
-    from flowfn._api.threads import ThreadPoolExecutor
+    from flowfn._cache.kinds import (
+        BaseCache,
+        DatabaseCache,
+        InMemoryCache,
+        PostgresCache,
+        SqliteCache,
+    )
     from flowfn._checking.runs import Finding, acheck_runs, check_runs
+    from flowfn._checkpointers.postgres import AsyncPostgresSaver, PostgresSaver
+    from flowfn._checkpointers.pruning import Pruned, aprune, prune
     from flowfn._codec.identity.table import identify
     from flowfn._drawing.runs import RunGraph
     from flowfn._model.file import File
     from flowfn._store.base import BaseStore, InvalidNamespaceError, Item, SearchItem
-    from flowfn._store.kinds import DatabaseStore, InMemoryStore, SqliteStore
+    from flowfn._store.kinds import (
+        AsyncPostgresStore,
+        DatabaseStore,
+        InMemoryStore,
+        PostgresStore,
+        SqliteStore,
+    )
+    from flowfn._thread_pool import ThreadPoolExecutor
     from flowfn._worker.schedules import Schedule
     from flowfn._worker.worker import Worker
 
@@ -202,14 +208,13 @@ __all__ = [
 _ON_DEMAND = {
     "_checking.runs": "Finding acheck_runs check_runs",
     "_drawing.runs": "RunGraph",
-    "_api.postgres": (
-        "AsyncPostgresSaver AsyncPostgresStore PostgresCache PostgresSaver PostgresStore"
-    ),
-    "_api.pruning": "Pruned aprune prune",
+    "_cache.kinds": "BaseCache DatabaseCache InMemoryCache PostgresCache SqliteCache",
+    "_checkpointers.postgres": "AsyncPostgresSaver PostgresSaver",
+    "_checkpointers.pruning": "Pruned aprune prune",
     "_api.scratch": "scratch_dir",
     "_store.base": "BaseStore InvalidNamespaceError Item SearchItem",
-    "_store.kinds": "DatabaseStore InMemoryStore SqliteStore",
-    "_api.threads": "ThreadPoolExecutor",
+    "_store.kinds": "AsyncPostgresStore DatabaseStore InMemoryStore PostgresStore SqliteStore",
+    "_thread_pool": "ThreadPoolExecutor",
     "_worker.schedules": "Schedule",
     "_worker.worker": "Worker",
     "_codec.identity.table": "identify",

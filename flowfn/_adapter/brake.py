@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from flowfn._api.stopping import Stopper
 from flowfn._concurrency import crew
 from flowfn._engine.attempt import Attempt
 from flowfn._engine.host import Pause
 from flowfn._engine.scope import Scope, current_scope
+from flowfn._lowlevel.stopping import Stopper
 
 GRACE_SECONDS = 1.0
 

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from flowfn._adapter import langchain
 from flowfn._adapter.request import Request, StreamMode
 from flowfn._adapter.state.shapes import StateSnapshot
-from flowfn._api.resources import FLOW
 from flowfn._engine.spec import BUILT_IN
 from flowfn._model.events import Event, Frame
 from flowfn._model.outcome import Interrupt
+from flowfn._model.resources import FLOW
 
 INTERRUPT = "__interrupt__"
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
-from flowfn._api.inside import NOTHING
 from flowfn._model.errors import UnknownThread, UsageError
+from flowfn._model.options import NOTHING
 from flowfn._runs.answers import Answer
 
 _INTERRUPT_ID = re.compile("[0-9a-f]{32}")

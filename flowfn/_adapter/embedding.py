@@ -24,7 +24,6 @@ from flowfn._adapter.langchain import Token
 from flowfn._adapter.request import Config, thread_of
 from flowfn._api.operations import Operations
 from flowfn._api.program import INJECTED
-from flowfn._api.resources import Resources
 from flowfn._codec.format1.fingerprint import fingerprint
 from flowfn._concurrency import locks
 from flowfn._engine.host import Host
@@ -34,6 +33,7 @@ from flowfn._model.errors import InterruptClosed, InvalidAnswer, RunPaused, Usag
 from flowfn._model.events import Event
 from flowfn._model.outcome import Interrupt, Outcome
 from flowfn._model.records import Run
+from flowfn._model.resources import Resources
 from flowfn._runs import runs
 from flowfn._runs.answers import Answer
 from flowfn._runs.execution import Arguments

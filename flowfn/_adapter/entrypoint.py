@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
 
 from flowfn._adapter.flow import Flow
 from flowfn._api.flow import FlowOptions
-from flowfn._api.options import check_options, respelled
+from flowfn._model.options import check_options, respelled
 from flowfn._model.policies import Final
 
 if TYPE_CHECKING:

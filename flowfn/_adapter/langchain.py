@@ -53,7 +53,7 @@ def _handler_class() -> type:
         from langchain_core.callbacks import BaseCallbackHandler
         from langchain_core.tracers.context import register_configure_hook
     except ImportError:
-        from flowfn._api.extras import how_to_install
+        from flowfn._model.extras import how_to_install
 
         raise UsageError(
             'stream_mode="messages" is for LangChain\'s chat models; other clients can use '

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
-from flowfn._api.options import check_options
-from flowfn._api.resources import Resources
 from flowfn._engine.spec import Settings
 from flowfn._model.errors import UsageError
+from flowfn._model.options import check_options
 from flowfn._model.policies import Durability, check_choice
+from flowfn._model.resources import Resources
 
 Config = Mapping[str, Any]
 StreamMode = Literal["values", "updates", "custom", "messages", "tasks", "checkpoints", "debug"]

@@ -7,27 +7,15 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar, cast
 
 from flowfn._api import outcomes
-from flowfn._api.checkpointers import (
-    Checkpointer,
-    CheckpointerLike,
-    default_checkpointer,
-    to_checkpointer,
-)
-from flowfn._api.decorated import (
-    Decorated,
-    check_function,
-    check_name,
-    is_async,
-    names_of,
-    unwrap_method,
-)
-from flowfn._api.operations import Operations, as_stored, to_labels, to_statuses
+from flowfn._api.operations import Operations, to_labels
 from flowfn._api.program import Program
-from flowfn._api.resources import FLOW, Provider, Resources
+from flowfn._api.resources import Provider
 from flowfn._api.thread import Thread
 from flowfn._api.timeouts import Timeout, with_timeout
 from flowfn._cache.kinds import check_cache
 from flowfn._cache.policy import CachePolicy, clear_cache, with_cache
+from flowfn._checkpointers.base import Checkpointer
+from flowfn._checkpointers.opening import CheckpointerLike, default_checkpointer, to_checkpointer
 from flowfn._codec.calls import Binder
 from flowfn._codec.modules import module_of
 from flowfn._engine.attempt import Attempt
@@ -36,6 +24,14 @@ from flowfn._engine.scope import current_scope
 from flowfn._engine.spec import Settings, Spec
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._lowlevel import steps
+from flowfn._lowlevel.decorated import (
+    Decorated,
+    check_function,
+    check_name,
+    is_async,
+    names_of,
+    unwrap_method,
+)
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import RunPaused, UsageError
 from flowfn._model.outcome import Outcome
@@ -48,10 +44,11 @@ from flowfn._model.policies import (
     retry_policies,
 )
 from flowfn._model.records import Run, Status
+from flowfn._model.resources import FLOW, Resources
 from flowfn._model.thread_ids import to_thread_id
 from flowfn._runs.execution import Arguments, execute_unstored
 from flowfn._runs.namesakes import Home
-from flowfn._runs.runs import Address, Snapshot, new_uid, read_statuses
+from flowfn._runs.runs import Address, Snapshot, as_stored, new_uid, read_statuses, to_statuses
 from flowfn._savers.tables import Tables
 from flowfn._store.recorded import recorded
 

@@ -10,32 +10,21 @@ from random import SystemRandom
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from flowfn._api.timeouts import note_progress
-from flowfn._codec.calls import Binder
 from flowfn._engine import waits
 from flowfn._engine.host import Ending, Pause
 from flowfn._engine.scope import Scope, current_scope
-from flowfn._engine.spec import BUILT_IN, Spec
 from flowfn._hosts.loops import keep_pause_quiet
-from flowfn._lowlevel import steps
+from flowfn._lowlevel import built_in, steps
 from flowfn._model import clock
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import InterruptTimeout, UsageError
+from flowfn._model.options import NOTHING, check_text
 from flowfn._model.outcome import CurrentStep, to_datetime
-from flowfn._model.thread_ids import is_storable
 
 if TYPE_CHECKING:
     from uuid import UUID
 
 T = TypeVar("T")
-
-NOTHING: Any = type("Nothing", (), {"__repr__": lambda self: "..."})()
-"""The default of parameters for which None is a value."""
-
-
-def built_in(name: str, fn: Callable[..., Any], **options: Any) -> Spec:
-    """One of our own steps. They are inline, and streams leave them out by their tag."""
-    binder = Binder(fn, ignore=options.pop("ignore", ()))
-    return Spec(fn, BUILT_IN + name, name, binder, inline=True, tag=BUILT_IN, **options)
 
 
 def await_reply(wait: Callable[[float | None], T], timeout: Duration | None, default: T) -> T:
@@ -48,13 +37,6 @@ def await_reply(wait: Callable[[float | None], T], timeout: Duration | None, def
     except Pause:
         keep_pause_quiet()
         raise
-
-
-def check_text(what: str, text: object) -> None:
-    if not (isinstance(text, str) and text and is_storable(text)):
-        raise UsageError(
-            f"{what} takes text that is not empty and has no NUL or lone surrogate, not {text!r}."
-        )
 
 
 _INTERRUPT = built_in("interrupt", lambda value: None)

@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, TypedDict, cast
 
-from flowfn._api.inside import built_in
 from flowfn._api.progress import Progress
 from flowfn._codec.preview import preview_error
 from flowfn._concurrency import locks
@@ -22,7 +21,7 @@ from flowfn._hosts.blocking import BLOCKING
 from flowfn._hosts.future import Future
 from flowfn._hosts.loops import is_on_loop_of, keep_pause_quiet, running_host
 from flowfn._hosts.runner import THREADS
-from flowfn._lowlevel import steps
+from flowfn._lowlevel import built_in, steps
 from flowfn._model import clock
 from flowfn._model.errors import TooManyFailures, UsageError
 
@@ -68,7 +67,7 @@ def _check(items: object, options: MapOptions) -> None:
 
 
 def _must_take_turns(spec: Spec, receiver: tuple[Any, ...], options: MapOptions) -> bool:
-    from flowfn._api.changes import shares_changed
+    from flowfn._lowlevel.changes import shares_changed
 
     name = shares_changed(spec, receiver, dict(options.get("shared") or {}))
     if name is not None and (options.get("concurrency") or 1) > 1:

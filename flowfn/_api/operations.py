@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from flowfn._api import outcomes
-from flowfn._api.checkpointers import Checkpointer
-from flowfn._api.inside import check_text
 from flowfn._api.program import Program
-from flowfn._api.run_call import RunCall
-from flowfn._api.watching import UNDER_WAY, Watcher, poll_delays
+from flowfn._checkpointers.base import Checkpointer
 from flowfn._concurrency.signal import Signal
 from flowfn._engine import doubts
 from flowfn._engine.attempt import Attempt
@@ -24,14 +21,17 @@ from flowfn._engine.waits import MESSAGE
 from flowfn._hosts.calling import Raised
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import SerializationError, ThreadConflict, UsageError
+from flowfn._model.options import check_text
 from flowfn._model.outcome import Doubt, Outcome, StepInfo
-from flowfn._model.policies import IfUnfinished, check_choice
+from flowfn._model.policies import IfUnfinished
 from flowfn._model.records import Run, Status, Wait
 from flowfn._model.tracebacks import call_site, warn_caller
 from flowfn._runs import answers, history, runs, scratch
 from flowfn._runs.answers import Answer
 from flowfn._runs.execution import Arguments, execute
+from flowfn._runs.run_call import RunCall
 from flowfn._runs.runs import Address, Snapshot, Taken
+from flowfn._runs.watching import UNDER_WAY, Watcher, poll_delays
 from flowfn._savers import due
 from flowfn._savers.lease import Lease
 from flowfn._savers.saver import Transaction
@@ -51,18 +51,6 @@ def to_labels(given: Mapping[str, str] | None) -> dict[str, str]:
     ):
         raise UsageError(f"labels= takes a dict of text to text, not {given!r}.")
     return dict(given)
-
-
-def to_statuses(given: Status | Iterable[Status] | None) -> set[Status]:
-    wanted = {given} if isinstance(given, str) else set(given or ())
-    for each in wanted:
-        check_choice("status", each, Status)
-    return wanted
-
-
-def as_stored(statuses: Iterable[Status]) -> set[Status]:
-    """That a run has crashed is not stored, so the caller must sort out the running ones."""
-    return {"running" if each == "crashed" else each for each in statuses}
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from flowfn._api.checkpointers import Checkpointer
+from flowfn._checkpointers.base import Checkpointer
 from flowfn._engine.waits import stored_interrupt
 from flowfn._hosts.calling import Raised
 from flowfn._model.errors import SerializationError, ThreadConflict, UnknownThread

@@ -8,12 +8,9 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from flowfn._api.checkpointers import Checkpointer
-from flowfn._api.decorated import names_of
 from flowfn._api.inside import writer_of
-from flowfn._api.observing import observed
-from flowfn._api.run_call import RunCall
 from flowfn._api.runtime import config_of, previous_of, runtime_of, store_of
+from flowfn._checkpointers.base import Checkpointer
 from flowfn._codec.annotations import signature
 from flowfn._codec.calls import Binder, Call
 from flowfn._codec.modules import module_of
@@ -22,11 +19,14 @@ from flowfn._engine.host import Ending, Host
 from flowfn._engine.scope import Scope
 from flowfn._engine.spec import Settings, Spec
 from flowfn._hosts.runner import Runner
+from flowfn._lowlevel.decorated import names_of
 from flowfn._model.errors import SerializationError
 from flowfn._model.policies import Final, OnMismatch
 from flowfn._runs.execution import INPUT, Arguments, Job, stored_arguments
 from flowfn._runs.namesakes import Home
+from flowfn._runs.run_call import RunCall
 from flowfn._runs.runs import NewRun
+from flowfn._tracing.logs import observed
 
 INJECTED: dict[str, Callable[[Scope, Any], Any]] = {
     "config": lambda scope, default: config_of(scope),

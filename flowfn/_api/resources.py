@@ -3,27 +3,15 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from flowfn._engine.host import Ending
 from flowfn._engine.scope import Scope
 from flowfn._model.errors import UsageError
-
-FLOW = "flow"
-"""The tag of a flow's step."""
-
-
-@dataclass(frozen=True)
-class Resources:
-    """Each scope has its nearest flow's, as `scope.resources`."""
-
-    context: Any = None
-    store: Any = None
-    cache: Any = None
-    config: Mapping[str, Any] = field(default_factory=dict)
+from flowfn._model.resources import Resources
 
 
 def resources_of(scope: Scope) -> Resources:

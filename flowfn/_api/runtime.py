@@ -9,11 +9,12 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from flowfn._api.inside import writer_of
-from flowfn._api.resources import FLOW, resources_of
+from flowfn._api.resources import resources_of
 from flowfn._api.timeouts import note_progress
 from flowfn._engine.scope import Scope
 from flowfn._lowlevel.steps import flow_scope
 from flowfn._model.errors import SerializationError
+from flowfn._model.resources import FLOW
 from flowfn._runs.execution import RESULT
 from flowfn._store.recorded import recorded
 

@@ -18,16 +18,7 @@ from typing import (
     overload,
 )
 
-from flowfn._api.decorated import (
-    Decorated,
-    check_function,
-    check_name,
-    is_async,
-    names_of,
-    unwrap_method,
-)
 from flowfn._api.mapping import Map, MapOptions
-from flowfn._api.options import check_options, respelled
 from flowfn._api.timeouts import Timeout, with_timeout
 from flowfn._cache.policy import CachePolicy, clear_cache, with_cache
 from flowfn._codec.calls import Binder
@@ -36,7 +27,16 @@ from flowfn._engine.spec import Spec
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._hosts.future import Future
 from flowfn._lowlevel import steps
+from flowfn._lowlevel.decorated import (
+    Decorated,
+    check_function,
+    check_name,
+    is_async,
+    names_of,
+    unwrap_method,
+)
 from flowfn._model.errors import UsageError
+from flowfn._model.options import check_options, respelled
 from flowfn._model.policies import OnMismatch, Retries, check_choice, retry_policies
 
 if TYPE_CHECKING:
@@ -202,7 +202,7 @@ def _spec(fn: Callable[..., Any], inline: bool, options: TaskOptions) -> Spec:
         at_most_once=options.get("at_most_once", False),
     )
     if (changes := options.get("changes")) is not None:
-        from flowfn._api.changes import check_companions, with_changes
+        from flowfn._lowlevel.changes import check_companions, with_changes
 
         spec = with_changes(spec, changes)
         check_companions(spec, options.get("cache_policy"), executor)

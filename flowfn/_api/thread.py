@@ -6,12 +6,12 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
-from flowfn._api.inside import NOTHING, check_text
 from flowfn._api.operations import Operations
 from flowfn._engine.host import Host
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._model.clock import Duration
 from flowfn._model.errors import UsageError
+from flowfn._model.options import NOTHING, check_text
 from flowfn._model.outcome import Doubt, Interrupt, Outcome, RunEvent, StepEvent, StepInfo
 from flowfn._model.thread_ids import to_thread_id
 from flowfn._runs.answers import Answer

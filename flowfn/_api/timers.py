@@ -6,13 +6,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
-from flowfn._api.inside import NOTHING, await_reply, built_in, check_text
+from flowfn._api.inside import await_reply
 from flowfn._engine import sleeping, waits
 from flowfn._engine.host import Pause
 from flowfn._hosts.loops import is_on_loop_of, keep_pause_quiet
-from flowfn._lowlevel import steps
+from flowfn._lowlevel import built_in, steps
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
+from flowfn._model.options import NOTHING, check_text
 
 _SLEEP = built_in("sleep", lambda seconds: None, body=sleeping.sleep)
 _SLEEP_ON_LOOP = replace(_SLEEP, body=partial(sleeping.sleep, blocks_loop=True))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import os
 from collections.abc import Callable
@@ -14,21 +13,12 @@ from flowfn._codec.format1.fingerprint import Walk, fingerprint
 from flowfn._codec.modules import module_of
 from flowfn._engine.scope import Scope
 from flowfn._engine.spec import Spec
+from flowfn._lowlevel.decorated import function_of
 from flowfn._savers.namespaces import Namespace
 
 
 class Uncacheable(Exception):
     """Nothing tells this call from another that may have a different result."""
-
-
-def function_of(fn: Any) -> Any:
-    """The function that holds a callable's code, under its decorators and partials."""
-    fn = inspect.unwrap(fn)
-    if isinstance(fn, functools.partial):
-        return function_of(fn.func)
-    if inspect.isroutine(fn) or inspect.isclass(fn):
-        return getattr(fn, "__func__", fn)
-    return inspect.unwrap(type(fn).__call__)
 
 
 def namespace_of(spec: Spec) -> Namespace:

@@ -7,7 +7,9 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from flowfn._api.checkpointers import CheckpointerLike, InMemorySaver, to_checkpointer
+from flowfn._checkpointers.base import InMemorySaver
+from flowfn._checkpointers.opening import CheckpointerLike, to_checkpointer
+from flowfn._checkpointers.postgres import Database, PostgresSaver
 from flowfn._engine.host import Host, commit
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._model import clock
@@ -115,3 +117,13 @@ def check_cache(cache: object) -> BaseCache:
             f"SqliteCache('runs.db'), not {cache!r}."
         )
     return cache
+
+
+class PostgresCache(BaseCache):
+    """A cache in PostgreSQL. See `PostgresSaver` for the options.
+
+    For a serializer or a secret, write `DatabaseCache(PostgresSaver(url, secret=...))`.
+    """
+
+    def __init__(self, database: Database, *, schema: str | None = None) -> None:
+        super().__init__(PostgresSaver(database, schema=schema))

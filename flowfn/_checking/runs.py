@@ -6,9 +6,8 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
-from flowfn._api.checkpointers import Checkpointer
 from flowfn._api.flow import AnyFlow, BaseFlow
-from flowfn._api.resources import FLOW
+from flowfn._checkpointers.base import Checkpointer
 from flowfn._codec.preview import preview_error
 from flowfn._engine import doubts, skips
 from flowfn._engine.attempt import Attempt
@@ -22,6 +21,7 @@ from flowfn._hosts.calling import awaiting, blocking
 from flowfn._hosts.runner import Runner
 from flowfn._model.errors import ReplayMismatch, SerializationError, UsageError
 from flowfn._model.records import ROOT, Run
+from flowfn._model.resources import FLOW
 from flowfn._runs.execution import Job, load_attempt, stored_arguments
 from flowfn._runs.namesakes import Home, taker_of
 from flowfn._runs.runs import Taken

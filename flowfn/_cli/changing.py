@@ -6,8 +6,8 @@ from dataclasses import asdict, replace
 
 import click
 
-from flowfn._api import pruning
 from flowfn._api.operations import Records
+from flowfn._checkpointers import pruning
 from flowfn._cli import options, showing, terminal
 from flowfn._cli.database import (
     open_database,

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import click
 
-from flowfn._api import copying
-from flowfn._api.checkpointers import to_checkpointer
+from flowfn._checkpointers import copying
+from flowfn._checkpointers.opening import to_checkpointer
 from flowfn._cli import options, terminal
 from flowfn._cli.database import open_database
 from flowfn._cli.showing import counted

@@ -9,21 +9,16 @@ from collections.abc import Iterable
 from contextlib import closing
 from typing import Any
 
-from flowfn._api.checkpointers import (
-    LEASE_SECONDS,
-    Checkpointer,
-    SqliteSaver,
-    default_checkpointer,
-    to_checkpointer,
-)
-from flowfn._api.inside import check_text
 from flowfn._api.operations import Records
-from flowfn._api.postgres import PostgresSaver
+from flowfn._checkpointers.base import LEASE_SECONDS, Checkpointer, SqliteSaver
+from flowfn._checkpointers.opening import default_checkpointer, to_checkpointer
+from flowfn._checkpointers.postgres import PostgresSaver
 from flowfn._cli.options import Refusal
 from flowfn._cli.values import read_value
 from flowfn._codec.codec import Codec
 from flowfn._codec.serializers import JsonSerializer
 from flowfn._hosts.calling import blocking
+from flowfn._model.options import check_text
 from flowfn._model.records import Run, Wait
 from flowfn._model.thread_ids import to_thread_id
 from flowfn._runs.answers import Answer

@@ -14,8 +14,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
-from flowfn._api.checkpointers import to_checkpointer
 from flowfn._api.flow import AnyFlow, BaseFlow
+from flowfn._checkpointers.opening import to_checkpointer
 from flowfn._cli import terminal
 from flowfn._cli.options import Refusal
 

@@ -1,16 +1,24 @@
 """Where our own classes live now, for stored values that name the modules of an earlier release."""
 
-# A package's entry holds for the modules in it too.
+# A package's entry holds for the modules in it too. A class's goes before its module's.
 _MOVED = {
     "flowfn._api.cache": "flowfn._cache",
     "flowfn._api.checking": "flowfn._checking.runs",
+    "flowfn._api.checkpointers": "flowfn._checkpointers.base",
     "flowfn._api.drawing": "flowfn._drawing",
+    "flowfn._api.postgres": "flowfn._checkpointers.postgres",
+    "flowfn._api.postgres.PostgresCache": "flowfn._cache.kinds",
+    "flowfn._api.postgres.PostgresStore": "flowfn._store.kinds",
+    "flowfn._api.pruning": "flowfn._checkpointers.pruning",
     "flowfn._api.remote": "flowfn._remote.tasks",
     "flowfn._api.store": "flowfn._store",
+    "flowfn._api.threads": "flowfn._thread_pool",
     "flowfn._api.worker": "flowfn._worker",
 }
 
 
-def present_name(module: str) -> str:
+def present_name(module: str, name: str) -> str:
+    """The module that has this class now."""
     package, _, inner = module.rpartition(".")
-    return _MOVED.get(module) or (f"{_MOVED[package]}.{inner}" if package in _MOVED else module)
+    found = _MOVED.get(f"{module}.{name}") or _MOVED.get(module)
+    return found or (f"{_MOVED[package]}.{inner}" if package in _MOVED else module)

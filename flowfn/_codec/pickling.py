@@ -186,7 +186,7 @@ class _Unpickler(pickle.Unpickler):
             if found is not None:
                 return found
         try:
-            return super().find_class(present_name(module), name)
+            return super().find_class(present_name(module, name), name)
         except (ImportError, AttributeError) as error:
             raise SerializationError(
                 f"the stored value needs {module}.{name}, which cannot be found "

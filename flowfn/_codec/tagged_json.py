@@ -333,7 +333,7 @@ def _error_class(form: dict[str, Any], base: type[BaseException]) -> type[BaseEx
     elif module not in sys.modules and is_running_script(module):
         cls = look_up(sys.modules["__main__"], qualname)
     else:
-        cls = look_up(sys.modules.get(present_name(module)), qualname)
+        cls = look_up(sys.modules.get(present_name(module, qualname)), qualname)
     if isinstance(cls, type) and issubclass(cls, base):
         return cls
     raise SerializationError(

@@ -22,7 +22,7 @@ from flowfn._lowlevel.handles import (
     as_body,
     as_wrapper,
 )
-from flowfn._lowlevel.steps import call, running_step, start, step_in_flow
+from flowfn._lowlevel.steps import built_in, call, running_step, start, step_in_flow
 from flowfn._runs.history import History
 
 __all__ = [
@@ -41,6 +41,7 @@ __all__ = [
     "Spec",
     "as_body",
     "as_wrapper",
+    "built_in",
     "call",
     "commit",
     "describe_call",

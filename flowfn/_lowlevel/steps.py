@@ -5,16 +5,18 @@ from __future__ import annotations
 import logging
 import threading
 from collections import deque
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+from flowfn._codec.calls import Binder
 from flowfn._concurrency import crew, forks, locks
 from flowfn._concurrency.signal import run_now
 from flowfn._engine.attempt import Attempt
 from flowfn._engine.host import Host, Pause
 from flowfn._engine.journal import Journal
 from flowfn._engine.scope import Scope, current_scope
-from flowfn._engine.spec import Settings, Spec
+from flowfn._engine.spec import BUILT_IN, Settings, Spec
 from flowfn._engine.step import Step
 from flowfn._hosts.blocking import BLOCKING
 from flowfn._hosts.calling import Raised, awaiting, blocking
@@ -32,6 +34,12 @@ _reported: set[str] = set()
 
 remote_step: ContextVar[CurrentStep | None] = ContextVar("flowfn_remote_step", default=None)
 """The step whose body this is, in a worker of its `executor`. No scope is there."""
+
+
+def built_in(name: str, fn: Callable[..., Any], **options: Any) -> Spec:
+    """One of our own steps. They are inline, and streams leave them out by their tag."""
+    binder = Binder(fn, ignore=options.pop("ignore", ()))
+    return Spec(fn, BUILT_IN + name, name, binder, inline=True, tag=BUILT_IN, **options)
 
 
 def refuse_if_remote(caller: str) -> None:

@@ -20,12 +20,12 @@ from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 
-from flowfn._api.decorated import Decorated
 from flowfn._codec.by_value import reduce_by_value
 from flowfn._codec.pickling import Shapes
 from flowfn._codec.references import SCRIPT_MODULES, from_script, look_up, script_name
 from flowfn._concurrency import forks
 from flowfn._lowlevel import steps
+from flowfn._lowlevel.decorated import Decorated
 
 _MOST_DECORATORS = 20
 _Cached = type(cache(abs))

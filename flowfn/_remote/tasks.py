@@ -87,7 +87,7 @@ def _prepare(
     step = scope.step
     job: Callable[[], Ending | _Reply]
     if step.spec.changes:
-        from flowfn._api.changes import check_executor
+        from flowfn._lowlevel.changes import check_executor
 
         check_executor(step.spec, executor)
     if isinstance(executor, ThreadPoolExecutor):

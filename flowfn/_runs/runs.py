@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
@@ -12,7 +12,7 @@ from flowfn._engine.host import Host
 from flowfn._engine.journal import describe_call
 from flowfn._model import clock, records
 from flowfn._model.errors import ThreadBusy, ThreadConflict, UnknownThread
-from flowfn._model.policies import IfUnfinished
+from flowfn._model.policies import IfUnfinished, check_choice
 from flowfn._model.records import Message, Record, Result, Run, Status, Wait
 from flowfn._runs import scratch
 from flowfn._runs.namesakes import Home
@@ -391,3 +391,15 @@ async def send(
         waits = (await tables.open_waits([run.id]))[run.id]
         if any(wait.kind == "receive" and wait.key == topic for wait in waits):
             await wake(tables, run)
+
+
+def to_statuses(given: Status | Iterable[Status] | None) -> set[Status]:
+    wanted = {given} if isinstance(given, str) else set(given or ())
+    for each in wanted:
+        check_choice("status", each, Status)
+    return wanted
+
+
+def as_stored(statuses: Iterable[Status]) -> set[Status]:
+    """That a run has crashed is not stored, so the caller must sort out the running ones."""
+    return {"running" if each == "crashed" else each for each in statuses}

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, Literal
 
-from flowfn._api.inside import NOTHING
 from flowfn._model.errors import UsageError
+from flowfn._model.options import NOTHING
 from flowfn._savers.namespaces import Namespace
 
 Fields = Literal[False] | Sequence[str] | None

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from typing import Any, TypeVar
 
-from flowfn._api.checkpointers import CheckpointerLike, InMemorySaver, to_checkpointer
+from flowfn._checkpointers.base import InMemorySaver
+from flowfn._checkpointers.opening import CheckpointerLike, to_checkpointer
+from flowfn._checkpointers.postgres import Database, PostgresSaver
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._model.errors import UsageError
 from flowfn._store.base import BaseStore
@@ -89,3 +91,34 @@ class SqliteStore(DatabaseStore):
 
     def setup(self) -> None:
         """LangGraph's programs call this. The tables are made at first use, so it does nothing."""
+
+
+class PostgresStore(DatabaseStore):
+    """A store in PostgreSQL. See `PostgresSaver` and `DatabaseStore` for the options.
+
+    For a serializer or a secret, write `DatabaseStore(PostgresSaver(url, secret=...))`.
+    """
+
+    def __init__(
+        self,
+        database: Database,
+        *,
+        schema: str | None = None,
+        index: Options = None,
+        ttl: Options = None,
+    ) -> None:
+        super().__init__(PostgresSaver(database, schema=schema), index=index, ttl=ttl)
+
+    @classmethod
+    def from_conn_string(
+        cls, conn_string: str, *, index: Options = None, ttl: Options = None
+    ) -> PostgresStore:
+        """LangGraph's way to make one."""
+        return cls(conn_string, index=index, ttl=ttl)
+
+    def setup(self) -> Awaitable[None]:
+        """Make or migrate the tables now, awaited or not. Otherwise the first write does."""
+        return self._checkpointer.setup()
+
+
+AsyncPostgresStore = PostgresStore  # LangGraph's name for it.

@@ -8,11 +8,11 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from flowfn._api.checkpointers import Checkpointer
-from flowfn._api.inside import NOTHING
+from flowfn._checkpointers.base import Checkpointer
 from flowfn._engine.host import Host, commit
 from flowfn._model import clock
 from flowfn._model.errors import SerializationError, UsageError
+from flowfn._model.options import NOTHING
 from flowfn._model.outcome import to_datetime
 from flowfn._savers import store_items
 from flowfn._savers.namespaces import Namespace, seal

@@ -12,10 +12,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from operator import mul
 from typing import Any
 
-from flowfn._api.decorated import is_async
 from flowfn._concurrency import crew
 from flowfn._concurrency.signal import Pending
 from flowfn._engine.host import Host
+from flowfn._lowlevel.decorated import is_async
 from flowfn._model.errors import UsageError
 from flowfn._store.base import Fields
 

@@ -11,14 +11,13 @@ from dataclasses import fields
 from types import FrameType
 from typing import Any, NamedTuple
 
-from flowfn._api.inside import built_in
-from flowfn._api.resources import FLOW
-from flowfn._cache.keys import function_of
 from flowfn._engine.scope import Scope, current_scope
 from flowfn._engine.spec import Spec
-from flowfn._lowlevel import steps
+from flowfn._lowlevel import built_in, steps
+from flowfn._lowlevel.decorated import function_of
 from flowfn._model.errors import ReplayMismatch, UsageError
 from flowfn._model.policies import OnMismatch
+from flowfn._model.resources import FLOW
 from flowfn._store.base import BaseStore, Item, SearchItem
 
 _METHODS = ("put", "get", "search", "delete", "list_namespaces")

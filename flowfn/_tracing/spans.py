@@ -8,12 +8,12 @@ from contextlib import suppress
 from opentelemetry import context, trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from flowfn._api.observing import failure_of, status_of
 from flowfn._codec.preview import preview_error
 from flowfn._engine.host import Ending
 from flowfn._engine.scope import Scope
 from flowfn._engine.spec import BUILT_IN
 from flowfn._model.events import Event
+from flowfn._tracing.logs import failure_of, status_of
 
 _propagator = TraceContextTextMapPropagator()
 

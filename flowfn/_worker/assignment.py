@@ -6,9 +6,9 @@ import logging
 from dataclasses import replace
 
 from flowfn._api.operations import Operations
-from flowfn._api.stopping import Stopper
 from flowfn._engine.host import Host
 from flowfn._hosts.calling import Raised
+from flowfn._lowlevel.stopping import Stopper
 from flowfn._model.errors import LeaseLost, StorageError
 from flowfn._model.tracebacks import trim
 from flowfn._runs.runs import Taken

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from flowfn._api.checkpointers import Checkpointer
+from flowfn._checkpointers.base import Checkpointer
 from flowfn._codec.preview import preview_error
 from flowfn._model import clock
 from flowfn._model.errors import FlowError, ThreadConflict

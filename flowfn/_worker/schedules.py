@@ -11,8 +11,8 @@ from datetime import datetime, tzinfo
 from datetime import timezone as fixed_zone
 from typing import Any
 
-from flowfn._api.checkpointers import Checkpointer
 from flowfn._api.flow import BaseFlow
+from flowfn._checkpointers.base import Checkpointer
 from flowfn._model import clock
 from flowfn._model.errors import ThreadConflict, UsageError
 from flowfn._model.thread_ids import to_thread_id

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-from flowfn._api.checkpointers import Checkpointer, CheckpointerLike, to_checkpointer
 from flowfn._api.flow import AnyFlow, BaseFlow
 from flowfn._api.operations import Operations
+from flowfn._checkpointers.base import Checkpointer
+from flowfn._checkpointers.opening import CheckpointerLike, to_checkpointer
 from flowfn._concurrency import crew
 from flowfn._engine.host import Host
 from flowfn._engine.spec import Settings

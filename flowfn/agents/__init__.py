@@ -3,7 +3,7 @@
 try:
     import langchain_core as _langchain_core  # noqa: F401
 except ImportError as _missing:
-    from flowfn._api.extras import how_to_install
+    from flowfn._model.extras import how_to_install
 
     raise ImportError(f"flowfn.agents needs LangChain. {how_to_install('agents')}") from _missing
 

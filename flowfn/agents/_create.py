@@ -11,8 +11,8 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import SystemMessage
 from langchain_core.tools import BaseTool
 
-from flowfn._api.checkpointers import CheckpointerLike
 from flowfn._api.flow import FlowOptions
+from flowfn._checkpointers.opening import CheckpointerLike
 from flowfn._engine.claims import warn
 from flowfn._model.errors import UsageError
 from flowfn.agents._agent import Agent, refuse_breakpoints

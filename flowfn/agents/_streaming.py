@@ -7,10 +7,10 @@ from typing import Any
 
 from flowfn._adapter.chunks import INTERRUPT, Namespace, Path, Translator
 from flowfn._adapter.request import Request
-from flowfn._api.resources import FLOW
 from flowfn._concurrency import locks
 from flowfn._model.events import Event
 from flowfn._model.outcome import Interrupt
+from flowfn._model.resources import FLOW
 from flowfn.agents._state import State
 from flowfn.agents._steps import NODE
 

@@ -12,9 +12,9 @@ from langchain_core.tools import tool as make_tool
 from pydantic import ValidationError
 
 from flowfn._adapter.command import Command
-from flowfn._api.decorated import is_async
 from flowfn._api.task import Task
 from flowfn._hosts.future import Future
+from flowfn._lowlevel.decorated import is_async
 from flowfn._model.errors import UsageError
 from flowfn.agents import _steps
 from flowfn.agents._injection import Hidden, tool_runtime

@@ -11,16 +11,15 @@ from functools import partial
 from typing import Any, Literal, TypeVar
 
 from flowfn._adapter.command import Command
-from flowfn._api.decorated import is_async, names_of, refuse_generator
 from flowfn._api.flow import BaseFlow
 from flowfn._api.program import INJECTED
 from flowfn._api.runtime import config_of
 from flowfn._api.task import Task
-from flowfn._cache.keys import function_of
 from flowfn._codec.annotations import annotations_of, resolved, signature
 from flowfn._codec.calls import Binder
 from flowfn._engine.scope import Scope
 from flowfn._lowlevel import steps
+from flowfn._lowlevel.decorated import function_of, is_async, names_of, refuse_generator
 from flowfn.graph._errors import InvalidGraphError
 from flowfn.graph._schema import fields_of
 

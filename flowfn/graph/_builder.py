@@ -9,10 +9,10 @@ from itertools import pairwise
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any
 
-from flowfn._api.checkpointers import CheckpointerLike
 from flowfn._api.flow import FlowOptions
 from flowfn._api.timeouts import Timeout
 from flowfn._cache.policy import CachePolicy
+from flowfn._checkpointers.opening import CheckpointerLike
 from flowfn._model.policies import OnMismatch, Retries
 from flowfn.graph._actions import Action
 from flowfn.graph._compiled import CompiledStateGraph, Names

@@ -8,8 +8,8 @@ from typing import Any
 
 from flowfn._adapter.command import EmptyInputError
 from flowfn._adapter.nested import result_of
-from flowfn._api.inside import NOTHING, await_reply
-from flowfn._api.resources import Resources, resources_of
+from flowfn._api.inside import await_reply
+from flowfn._api.resources import resources_of
 from flowfn._api.runtime import previous_of
 from flowfn._engine import waits
 from flowfn._engine.journal import Entry
@@ -18,8 +18,10 @@ from flowfn._engine.spec import Spec
 from flowfn._engine.step import SETTLED, Step
 from flowfn._hosts.future import Future
 from flowfn._model.errors import ReplayMismatch, UsageError
+from flowfn._model.options import NOTHING
 from flowfn._model.policies import Final
 from flowfn._model.records import DONE
+from flowfn._model.resources import Resources
 from flowfn._runs.execution import stored_arguments
 from flowfn.graph._checkpoints import LAST_STEP, STUCK, first_step, input_among
 from flowfn.graph._errors import GraphRecursionError, ParentCommand

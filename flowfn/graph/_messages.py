@@ -12,7 +12,7 @@ from hashlib import blake2b
 from typing import Annotated, Any, Literal, TypedDict
 from uuid import UUID, uuid4
 
-from flowfn._api.extras import how_to_install
+from flowfn._model.extras import how_to_install
 from flowfn._model.policies import check_choice
 
 REMOVE_ALL_MESSAGES = "__remove_all__"

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from flowfn._adapter.command import Command, is_command, is_langgraphs, is_send
-from flowfn._api.inside import NOTHING
 from flowfn._api.timeouts import Timeout
 from flowfn._cache.policy import CachePolicy
 from flowfn._codec.preview import preview
 from flowfn._model.errors import UsageError
+from flowfn._model.options import NOTHING
 from flowfn._model.policies import Retries
 from flowfn.graph._actions import Action
 from flowfn.graph._errors import InvalidGraphError, InvalidUpdateError

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from flowfn._api.decorated import is_async
 from flowfn._api.task import Task
 from flowfn._engine.spec import call_function
+from flowfn._lowlevel.decorated import is_async
 from flowfn._model.errors import UsageError
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -6,13 +6,13 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from flowfn._api.checkpointers import InMemorySaver
 from flowfn._api.flow import BaseFlow
-from flowfn._api.inside import NOTHING
 from flowfn._api.operations import Operations
+from flowfn._checkpointers.base import InMemorySaver
 from flowfn._engine.host import Host
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._model.errors import UsageError
+from flowfn._model.options import NOTHING
 from flowfn._model.outcome import Interrupt, Outcome
 from flowfn._runs.answers import Answer
 from flowfn._runs.execution import Arguments

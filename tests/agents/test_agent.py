@@ -14,7 +14,7 @@ from langchain_core.tools import InjectedToolArg, tool
 from pydantic import BaseModel, ValidationError
 
 from flowfn import Command, InMemorySaver, SqliteSaver, UsageError, interrupt, task
-from flowfn._api.extras import how_to_install
+from flowfn._model.extras import how_to_install
 from flowfn.agents import (
     AgentState,
     InjectedStore,

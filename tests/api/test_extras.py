@@ -5,7 +5,7 @@ from importlib import metadata
 
 import pytest
 
-from flowfn._api.extras import how_to_install
+from flowfn._model.extras import how_to_install
 from tests.hosts.support import output_of
 
 GIT = {"vcs": "git", "commit_id": "abc"}

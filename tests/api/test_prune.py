@@ -9,8 +9,8 @@ import pytest
 
 import flowfn
 from flowfn import SqliteSaver, StorageError, UsageError, entrypoint, interrupt, task
-from flowfn._api import pruning
-from flowfn._api.pruning import Pruned, aprune, prune
+from flowfn._checkpointers import pruning
+from flowfn._checkpointers.pruning import Pruned, aprune, prune
 from flowfn._runs import scratch
 from flowfn.testing import FakeClock
 

@@ -16,8 +16,8 @@ from flowfn import (
     receive,
     task,
 )
-from flowfn._api.checkpointers import to_checkpointer
-from flowfn._api.copying import copy
+from flowfn._checkpointers.copying import copy
+from flowfn._checkpointers.opening import to_checkpointer
 from flowfn._savers import copying, due
 from tests.savers.servers import quoted
 from tests.savers.test_contract import Database

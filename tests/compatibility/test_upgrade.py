@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from flowfn import PostgresSaver, SqliteSaver, StorageError, Worker, prune
-from flowfn._api.copying import copy
+from flowfn._checkpointers.copying import copy
 from flowfn._savers import migration
 from flowfn._savers.schema import MIGRATION
 from tests.cli.support import flowfn

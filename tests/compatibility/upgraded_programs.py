@@ -13,7 +13,7 @@ import numpy
 
 import flowfn
 from flowfn import CachePolicy, SqliteCache, Worker, entrypoint, interrupt, task
-from flowfn._api.checkpointers import to_checkpointer
+from flowfn._checkpointers.opening import to_checkpointer
 from flowfn.testing import FakeClock
 
 LONG_AGO = datetime(2026, 1, 1, tzinfo=timezone.utc)

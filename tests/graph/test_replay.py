@@ -18,7 +18,7 @@ from flowfn import (
     interrupt,
     task,
 )
-from flowfn._api.extras import how_to_install
+from flowfn._model.extras import how_to_install
 from flowfn.graph import MessagesState, Send, add_messages
 from flowfn.testing import check_replay
 from tests.graph.support import THREAD, wired

@@ -23,7 +23,7 @@ from flowfn import (
     prune,
     task,
 )
-from flowfn._api.extras import how_to_install
+from flowfn._model.extras import how_to_install
 from tests.hosts.support import output_of
 from tests.savers import servers
 from tests.savers.servers import PASSWORD, PATIENCE, quoted

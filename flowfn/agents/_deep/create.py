@@ -10,7 +10,7 @@ from langchain_core.messages import SystemMessage
 from typing_extensions import NotRequired, TypedDict
 
 from flowfn import UsageError
-from flowfn._api.options import check_options
+from flowfn._model.options import check_options
 from flowfn.agents._agent import Agent
 from flowfn.agents._create import create_agent
 from flowfn.agents._deep.backends import Backend, FilesystemBackend

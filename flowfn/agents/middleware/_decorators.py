@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol, TypeVar, overload
 
-from flowfn._api.decorated import is_async, names_of
+from flowfn._lowlevel.decorated import is_async, names_of
 from flowfn._model.policies import check_choice
 from flowfn.agents._state import AgentState, JumpTo
 from flowfn.agents.middleware._base import AgentMiddleware

@@ -10,8 +10,8 @@ from langchain_core.messages import ToolMessage
 from typing_extensions import NotRequired, TypedDict
 
 from flowfn._api.inside import interrupt
-from flowfn._api.options import check_options
 from flowfn._model.errors import UsageError
+from flowfn._model.options import check_options
 from flowfn._model.policies import check_choice
 from flowfn.agents import _steps
 from flowfn.agents._injection import tool_runtime

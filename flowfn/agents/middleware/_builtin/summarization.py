@@ -12,8 +12,8 @@ from langchain_core.messages.utils import count_tokens_approximately
 from langchain_core.runnables import Runnable, RunnableLambda
 
 from flowfn import FlowError, RetryPolicy, UsageError
-from flowfn._api.decorated import is_async
 from flowfn._codec.classes import is_a
+from flowfn._lowlevel.decorated import is_async
 from flowfn.agents import _steps
 from flowfn.agents._model import to_model
 from flowfn.agents._state import last_turn

@@ -24,6 +24,16 @@ def _called(fn: Any) -> Any:
     return type(fn).__call__ if is_instance and not inspect.iscoroutinefunction(fn) else fn
 
 
+def function_of(fn: Any) -> Any:
+    """The function that holds a callable's code, under its decorators and partials."""
+    fn = inspect.unwrap(fn)
+    if isinstance(fn, functools.partial):
+        return function_of(fn.func)
+    if inspect.isroutine(fn) or inspect.isclass(fn):
+        return getattr(fn, "__func__", fn)
+    return inspect.unwrap(type(fn).__call__)
+
+
 def unwrap_method(fn: Any) -> Any:
     """Only under our decorator does `@classmethod` bind `.fn` and `.thread` on every Python."""
     return fn.__func__ if isinstance(fn, classmethod | staticmethod) else fn

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from flowfn._api.checkpointers import CheckpointerLike, to_checkpointer
+from flowfn._checkpointers.opening import CheckpointerLike, to_checkpointer
 from flowfn._model import clock
 from flowfn._model.errors import StorageError, ThreadBusy, ThreadConflict, UsageError
 from flowfn._savers import copying

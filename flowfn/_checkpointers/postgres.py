@@ -1,4 +1,4 @@
-"""The checkpointer, the store and the cache on PostgreSQL."""
+"""The checkpointer on PostgreSQL. It imports psycopg only when one is made."""
 
 from __future__ import annotations
 
@@ -6,14 +6,12 @@ import sys
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from flowfn._api.checkpointers import LEASE_SECONDS, MAX_VALUE_BYTES, Checkpointer
-from flowfn._api.extras import how_to_install
-from flowfn._cache.kinds import BaseCache
+from flowfn._checkpointers.base import LEASE_SECONDS, MAX_VALUE_BYTES, Checkpointer
 from flowfn._codec.codec import Codec
 from flowfn._codec.serializers import Serializer
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
-from flowfn._store.kinds import DatabaseStore, Options
+from flowfn._model.extras import how_to_install
 
 if TYPE_CHECKING:
     from psycopg import BaseConnection
@@ -121,44 +119,4 @@ def _is_fixed(pool: AsyncConnectionPool[Any]) -> bool:
     return not callable(pool.conninfo) and not callable(pool.kwargs)
 
 
-class PostgresStore(DatabaseStore):
-    """A store in PostgreSQL. See `PostgresSaver` and `DatabaseStore` for the options.
-
-    For a serializer or a secret, write `DatabaseStore(PostgresSaver(url, secret=...))`.
-    """
-
-    def __init__(
-        self,
-        database: Database,
-        *,
-        schema: str | None = None,
-        index: Options = None,
-        ttl: Options = None,
-    ) -> None:
-        super().__init__(PostgresSaver(database, schema=schema), index=index, ttl=ttl)
-
-    @classmethod
-    def from_conn_string(
-        cls, conn_string: str, *, index: Options = None, ttl: Options = None
-    ) -> PostgresStore:
-        """LangGraph's way to make one."""
-        return cls(conn_string, index=index, ttl=ttl)
-
-    def setup(self) -> Awaitable[None]:
-        """Make or migrate the tables now, awaited or not. Otherwise the first write does."""
-        return self._checkpointer.setup()
-
-
-class PostgresCache(BaseCache):
-    """A cache in PostgreSQL. See `PostgresSaver` for the options.
-
-    For a serializer or a secret, write `DatabaseCache(PostgresSaver(url, secret=...))`.
-    """
-
-    def __init__(self, database: Database, *, schema: str | None = None) -> None:
-        super().__init__(PostgresSaver(database, schema=schema))
-
-
-# LangGraph's names for the same things.
-AsyncPostgresSaver = PostgresSaver
-AsyncPostgresStore = PostgresStore
+AsyncPostgresSaver = PostgresSaver  # LangGraph's name for it.

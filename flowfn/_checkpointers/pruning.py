@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from flowfn._api.checkpointers import CheckpointerLike, to_checkpointer
-from flowfn._api.operations import as_stored, to_statuses
+from flowfn._checkpointers.opening import CheckpointerLike, to_checkpointer
 from flowfn._concurrency.signal import Signal
 from flowfn._engine.host import Host
 from flowfn._hosts.calling import awaiting, blocking
@@ -19,7 +18,7 @@ from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
 from flowfn._model.records import Run, Status
 from flowfn._runs import scratch
-from flowfn._runs.runs import status_of
+from flowfn._runs.runs import as_stored, status_of, to_statuses
 from flowfn._savers.pruning import has_message_since, is_previous, threads_with_old_runs
 from flowfn._savers.tables import Tables
 

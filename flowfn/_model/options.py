@@ -1,4 +1,4 @@
-"""Check the keyword options that a decorator or a method was given."""
+"""Check the options that a decorator or a method was given."""
 
 from __future__ import annotations
 
@@ -6,7 +6,13 @@ import warnings
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+from flowfn._model.errors import UsageError
+from flowfn._model.thread_ids import is_storable
+
 Options = TypeVar("Options")
+
+NOTHING: Any = type("Nothing", (), {"__repr__": lambda self: "..."})()
+"""The default of parameters for which None is a value."""
 
 
 def respelled(options: Options) -> Options:
@@ -24,3 +30,10 @@ def check_options(taker: str, given: Iterable[str], known: type, *others: str) -
     if unknown := sorted(set(given) - known.__annotations__.keys()):
         names = ", ".join([*others, *known.__annotations__])
         raise TypeError(f"{taker} has no option {unknown[0]}=. It has {names}.")
+
+
+def check_text(what: str, text: object) -> None:
+    if not (isinstance(text, str) and text and is_storable(text)):
+        raise UsageError(
+            f"{what} takes text that is not empty and has no NUL or lone surrogate, not {text!r}."
+        )

@@ -6,7 +6,6 @@ import inspect
 import os
 import re
 import sqlite3
-import weakref
 from collections.abc import Awaitable, Generator
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -29,7 +28,6 @@ C = TypeVar("C", bound="Checkpointer")
 
 MAX_VALUE_BYTES = 256 * 2**20
 LEASE_SECONDS = 30.0
-DEFAULT_PATH = os.path.join(".flowfn", "runs.db")
 
 # These would pass for the name of a file, and put a password in it.
 _MISTYPED_ADDRESS = re.compile(
@@ -168,41 +166,3 @@ def _file_of(given: Any) -> Any:
         # An aiosqlite connection answers only through its loop, but knows what it was to open.
         return inspect.getclosurevars(connector).nonlocals.get("database", given)
     return given
-
-
-CheckpointerLike = Checkpointer | str | os.PathLike[str]
-
-# Flows that name one file or URL share its connections, and so its commits.
-_by_location: weakref.WeakValueDictionary[str, Checkpointer] = weakref.WeakValueDictionary()
-
-
-def to_checkpointer(given: CheckpointerLike) -> Checkpointer:
-    """This opens nothing yet."""
-    if isinstance(given, Checkpointer):
-        return given
-    if not isinstance(given, str | os.PathLike):
-        kind = given if isinstance(given, type) else type(given)
-        raise UsageError(
-            "checkpointer= takes a path, a URL or one of flowfn's savers, such as 'runs.db' or "
-            f"InMemorySaver(), not {'the class' if kind is given else 'a'} "
-            f"{kind.__module__}.{kind.__qualname__}."
-        )
-    location = os.fspath(given)
-    scheme, is_url, _ = location.partition("://")
-    if is_url and scheme in ("postgresql", "postgres"):
-        from flowfn._api.postgres import PostgresSaver  # It imports this module.
-
-        return _by_location.setdefault(location, PostgresSaver(location))
-    if is_url and not location.startswith("sqlite:///"):
-        raise UsageError(
-            f"flowfn cannot open a {scheme}:// URL of this form. Use a path, sqlite:///runs.db or "
-            "postgresql://user@host/database."
-        )
-    made = SqliteSaver(location.removeprefix("sqlite:///"))
-    if made.path == ":memory:":
-        return made
-    return _by_location.setdefault(made.path, made)
-
-
-def default_checkpointer() -> Checkpointer:
-    return to_checkpointer(os.environ.get("FLOWFN_CHECKPOINTER") or DEFAULT_PATH)

@@ -18,8 +18,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ParamSpec, TypeVar, overload
 
-from flowfn._api.decorated import Decorated, names_of
-from flowfn._api.inside import built_in
 from flowfn._api.task import Task
 from flowfn._codec.classes import name_of
 from flowfn._codec.format1.fingerprint import fingerprint
@@ -31,7 +29,8 @@ from flowfn._engine.step import Step
 from flowfn._engine.tracking.tracker import Leniency
 from flowfn._hosts.future import Future
 from flowfn._hosts.loops import keep_pause_quiet, running_asyncio
-from flowfn._lowlevel import steps
+from flowfn._lowlevel import built_in, steps
+from flowfn._lowlevel.decorated import Decorated, names_of
 from flowfn._model.tracebacks import call_site
 
 P = ParamSpec("P")

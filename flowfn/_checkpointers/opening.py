@@ -1,0 +1,48 @@
+"""From a path or a URL to its checkpointer."""
+
+from __future__ import annotations
+
+import os
+import weakref
+
+from flowfn._checkpointers.base import Checkpointer, SqliteSaver
+from flowfn._model.errors import UsageError
+
+DEFAULT_PATH = os.path.join(".flowfn", "runs.db")
+CheckpointerLike = Checkpointer | str | os.PathLike[str]
+
+
+# Flows that name one file or URL share its connections, and so its commits.
+_by_location: weakref.WeakValueDictionary[str, Checkpointer] = weakref.WeakValueDictionary()
+
+
+def to_checkpointer(given: CheckpointerLike) -> Checkpointer:
+    """This opens nothing yet."""
+    if isinstance(given, Checkpointer):
+        return given
+    if not isinstance(given, str | os.PathLike):
+        kind = given if isinstance(given, type) else type(given)
+        raise UsageError(
+            "checkpointer= takes a path, a URL or one of flowfn's savers, such as 'runs.db' or "
+            f"InMemorySaver(), not {'the class' if kind is given else 'a'} "
+            f"{kind.__module__}.{kind.__qualname__}."
+        )
+    location = os.fspath(given)
+    scheme, is_url, _ = location.partition("://")
+    if is_url and scheme in ("postgresql", "postgres"):
+        from flowfn._checkpointers.postgres import PostgresSaver
+
+        return _by_location.setdefault(location, PostgresSaver(location))
+    if is_url and not location.startswith("sqlite:///"):
+        raise UsageError(
+            f"flowfn cannot open a {scheme}:// URL of this form. Use a path, sqlite:///runs.db or "
+            "postgresql://user@host/database."
+        )
+    made = SqliteSaver(location.removeprefix("sqlite:///"))
+    if made.path == ":memory:":
+        return made
+    return _by_location.setdefault(made.path, made)
+
+
+def default_checkpointer() -> Checkpointer:
+    return to_checkpointer(os.environ.get("FLOWFN_CHECKPOINTER") or DEFAULT_PATH)

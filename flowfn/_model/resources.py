@@ -1,0 +1,20 @@
+"""What a run has at hand and never stores: its context, store, cache and config."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+FLOW = "flow"
+"""The tag of a flow's step."""
+
+
+@dataclass(frozen=True)
+class Resources:
+    """Each step has those of the nearest flow around it."""
+
+    context: Any = None
+    store: Any = None
+    cache: Any = None
+    config: Mapping[str, Any] = field(default_factory=dict)
