@@ -145,6 +145,16 @@ def run(program, lib, **fixtures):
         loop.close()
 
 
+def allows_late_task_result(program):
+    """Give LangGraph a second try, for a race of its own. flowfn never gets one.
+
+    If a sync task ends before the call to it has returned, LangGraph may let the caller go on
+    before it has streamed and saved the task's result. This goes under `same` or `differs`.
+    """
+    program.gets_a_second_try = True
+    return program
+
+
 def _as_test(program, check):
     @functools.wraps(program)
     def test(**fixtures):
@@ -152,8 +162,8 @@ def _as_test(program, check):
         try:
             check(ours, theirs)
         except AssertionError:
-            # Now and then LangGraph streams a task's update after those of the code that waited
-            # for it. So it gets a second try, and flowfn does not.
+            if not getattr(program, "gets_a_second_try", False):
+                raise
             if "tmp_path" in fixtures:
                 fixtures["tmp_path"] /= "again"
                 fixtures["tmp_path"].mkdir()

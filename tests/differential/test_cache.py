@@ -1,4 +1,4 @@
-from tests.differential.harness import differs, on, same
+from tests.differential.harness import allows_late_task_result, differs, on, same
 
 
 def doubler(lib, cache, calls, policy=None, **options):
@@ -36,6 +36,7 @@ def test_key_func(lib):
 
 
 @same
+@allows_late_task_result
 def test_a_hit_is_marked_in_the_stream(lib):
     _, flow = doubler(lib, lib.InMemoryCache(), [])
     return list(flow.stream([1])), list(flow.stream([1]))

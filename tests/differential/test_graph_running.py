@@ -17,7 +17,7 @@ from tests.differential.graphs import (
     questions,
     saved,
 )
-from tests.differential.harness import differs, on, raised, same
+from tests.differential.harness import allows_late_task_result, differs, on, raised, same
 
 
 def fails(times, ran, name):
@@ -197,6 +197,7 @@ def test_new_input_after_a_failure_keeps_the_state(lib):
 
 
 @same
+@allows_late_task_result
 def test_tasks_in_a_node_do_not_run_again(lib):
     ran = []
 

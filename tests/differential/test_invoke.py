@@ -12,7 +12,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
 from pydantic import BaseModel
 
-from tests.differential.harness import differs, on, raised, same
+from tests.differential.harness import allows_late_task_result, differs, on, raised, same
 
 
 @dataclass
@@ -126,6 +126,7 @@ def test_none_repeats_a_question_and_then_the_result(lib):
 
 
 @same
+@allows_late_task_result
 def test_none_continues_after_a_failure(lib):
     ran = []
 

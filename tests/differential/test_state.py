@@ -1,6 +1,6 @@
 """State, history, edits and time travel, on both libraries."""
 
-from tests.differential.harness import differs, on, raised, same
+from tests.differential.harness import allows_late_task_result, differs, on, raised, same
 
 THREAD = on("t")
 
@@ -207,6 +207,7 @@ def test_answering_a_superseded_question(lib):
 
 
 @same
+@allows_late_task_result
 def test_streaming_from_a_checkpoint(lib):
     flow = after(lib, 1, 2)
     return list(flow.stream(5, history(flow)[1].config))

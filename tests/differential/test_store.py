@@ -1,6 +1,6 @@
 import uuid
 
-from tests.differential.harness import differs, on, raised, same
+from tests.differential.harness import allows_late_task_result, differs, on, raised, same
 
 NS = ("users", "1")
 
@@ -99,6 +99,7 @@ async def test_ranking(lib):
 
 
 @same
+@allows_late_task_result
 def test_memory_across_threads(lib):
     @lib.task
     def recall():

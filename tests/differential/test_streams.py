@@ -6,7 +6,7 @@ import pytest
 from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, HumanMessage
 
-from tests.differential.harness import differs, on, raised, same
+from tests.differential.harness import allows_late_task_result, differs, on, raised, same
 
 
 def pipeline(lib, *, asks=False):
@@ -64,6 +64,7 @@ def tokens(chunks):
 
 @pytest.mark.parametrize("mode", [None, "values", "custom", "tasks", ["values"]])
 @same
+@allows_late_task_result
 def test_one_mode(lib, mode):
     return list(pipeline(lib).stream(" hi ", on("a"), stream_mode=mode))
 
@@ -74,6 +75,7 @@ def test_one_mode(lib, mode):
     [("v1", ["updates", "values", "custom"]), ("v2", ["values", "custom"]), ("v2", "updates")],
 )
 @same
+@allows_late_task_result
 def test_several_modes_over_a_pause(lib, subgraphs, version, modes):
     flow = pipeline(lib, asks=True)
     return [
@@ -83,6 +85,7 @@ def test_several_modes_over_a_pause(lib, subgraphs, version, modes):
 
 
 @same
+@allows_late_task_result
 def test_tasks_over_a_pause(lib):
     flow, config = pipeline(lib, asks=True), {**on("a"), "tags": ["t"], "metadata": {"m": 1}}
     inputs = " hi ", lib.Command(resume=1)
@@ -91,6 +94,7 @@ def test_tasks_over_a_pause(lib):
 
 @pytest.mark.parametrize("mode", ["checkpoints", "debug"])
 @same
+@allows_late_task_result
 def test_checkpoints_over_two_turns(lib, mode):
     flow = pipeline(lib)
     return [list(flow.stream(each, on("a"), stream_mode=mode)) for each in ("one", "two")]
@@ -113,6 +117,7 @@ def test_an_answered_interrupt_in_a_checkpoint(lib):
 
 
 @differs("Every interrupt is reported", flowfn=["__interrupt__"], langgraph=[])
+@allows_late_task_result
 def test_a_pause_in_updates_beside_values_in_version_2(lib):
     flow, modes = pipeline(lib, asks=True), ["updates", "values"]
     *_, update, _ = flow.stream("one", on("a"), stream_mode=modes, version="v2")
@@ -142,17 +147,20 @@ async def test_astream(lib, mode):
 
 
 @same
+@allows_late_task_result
 def test_invoke_with_a_mode_gives_a_list(lib):
     return pipeline(lib, asks=True).invoke("hi", on("a"), stream_mode="updates")
 
 
 @same
+@allows_late_task_result
 def test_print_mode(lib, capsys):
     result = pipeline(lib).invoke("hi", on("a"), print_mode="updates")
     return result, re.sub(r"\x1b\[\dm", "", capsys.readouterr().out)
 
 
 @same
+@allows_late_task_result
 def test_a_failure_comes_after_the_chunks_before_it(lib):
     fine, chunks = lib.task(name="fine")(lambda: 1), []
 
@@ -168,6 +176,7 @@ def test_a_failure_comes_after_the_chunks_before_it(lib):
 
 
 @same
+@allows_late_task_result
 def test_a_retried_task_starts_once(lib):
     errors = [ConnectionError()]
 
@@ -182,6 +191,7 @@ def test_a_retried_task_starts_once(lib):
 
 
 @same
+@allows_late_task_result
 def test_a_cached_result_is_marked(lib):
     step = lib.task(name="step", cache_policy=lib.CachePolicy())(lambda n: n)
     flow = lib.entrypoint(cache=lib.InMemoryCache())(lambda n: step(n).result())
@@ -191,11 +201,13 @@ def test_a_cached_result_is_marked(lib):
 @pytest.mark.parametrize("subgraphs", [False, True])
 @pytest.mark.parametrize("mode", ["updates", "custom", "values", "tasks"])
 @same
+@allows_late_task_result
 def test_inner_flows(lib, mode, subgraphs):
     return list(with_inner_flows(lib).stream(1, on("a"), stream_mode=mode, subgraphs=subgraphs))
 
 
 @same
+@allows_late_task_result
 def test_a_stream_inside_a_flow(lib):
     inner = pipeline(lib)
     outer = lib.entrypoint()(lambda x: list(inner.stream(x, stream_mode=["custom", "updates"])))
