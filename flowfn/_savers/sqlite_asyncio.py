@@ -1,4 +1,7 @@
-"""Reads under asyncio, through aiosqlite.
+"""Reads under asyncio, through an aiosqlite connection that is kept between them.
+
+Opening one costs several times what a read does. It is kept with the `Files` whose locks cover it,
+and is closed with those, or when a loop that has used it shuts down.
 
 Writes do not come this way. A transaction here takes several turns of the loop, and an inline task
 that blocked the loop between two would keep the database locked.
@@ -9,33 +12,36 @@ from __future__ import annotations
 import asyncio
 import sqlite3
 import threading
+from collections.abc import AsyncIterator
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import aiosqlite
 
-from flowfn._savers.saver import Transaction
-from flowfn._savers.sqlite import SQLITE, SqliteFile
+from flowfn._savers.saver import Saver, Transaction
+from flowfn._savers.sqlite import SQLITE
 from flowfn._savers.sqlite_files import Files
 from flowfn._savers.tables import Tables
 
 T = TypeVar("T")
 
 _BUSY_SECONDS = 30.0
+_LONGEST_JOIN = 2.0
+
+_Turns = WeakKeyDictionary[Files, asyncio.Lock]
+_loops: dict[asyncio.AbstractEventLoop, tuple[_Turns, AsyncIterator[None]]] = {}
 
 
 class _Reader:
-    """One connection for the reads that overlap on a loop. The last of them closes it."""
+    """A connection that only reads. It belongs to no loop, and serves one read at a time."""
 
     dialect = SQLITE
 
     def __init__(self, path: str) -> None:
-        self.users = 0
-        self.turn = asyncio.Lock()
-        self.is_open = False
         self.raw = aiosqlite.connect(path, timeout=_BUSY_SECONDS, isolation_level=None)
         # Older versions of aiosqlite are the thread themselves.
-        self.thread: threading.Thread = getattr(self.raw, "_thread", self.raw)  # type: ignore[arg-type]
-        self.thread.daemon = True
+        self._thread: threading.Thread = getattr(self.raw, "_thread", self.raw)  # type: ignore[arg-type]
+        self._thread.daemon = True
 
     async def rows(self, sql: str, parameters: Any = ()) -> list[Any]:
         return list(await self.raw.execute_fetchall(sql, parameters))
@@ -43,40 +49,66 @@ class _Reader:
     async def change(self, sql: str, parameters: Any = ()) -> int:
         raise AssertionError("A read must not write.")
 
-    async def run(self, transaction: Transaction[T]) -> T:
-        if not self.is_open:
-            await self.raw
-            self.is_open = True
-        await self.rows("BEGIN")
+    async def aclose(self) -> None:
+        await self.raw.close()
+        self._thread.join()
+
+    def close(self) -> None:
+        """aiosqlite closes only on a loop, and the caller's may be closed, or blocked by this."""
+        closer = threading.Thread(target=lambda: asyncio.run(self.aclose()), daemon=True)
         try:
-            return await transaction(Tables(self))
-        finally:
-            await self.raw.rollback()
-
-    async def close(self) -> None:
-        if self.is_open:
-            await self.raw.close()
-            self.thread.join()
+            closer.start()
+        except RuntimeError:  # Python is exiting, so no loop runs here.
+            closer.run()
+        else:
+            closer.join(_LONGEST_JOIN)  # A finalizer may call this on the connection's own thread.
 
 
-_readers: dict[tuple[asyncio.AbstractEventLoop, Files], _Reader] = {}
-
-
-async def read(saver: SqliteFile, files: Files, transaction: Transaction[T]) -> T:
-    """The caller shields this from cancellation, so that the connection is always closed."""
-    key = asyncio.get_running_loop(), files
-    reader = _readers.get(key) or _readers.setdefault(key, _Reader(saver.path))
-    reader.users += 1
+async def read(saver: Saver, files: Files, transaction: Transaction[T]) -> T:
+    """Run a reading transaction. The reads of one loop take turns on one connection."""
     try:
-        async with reader.turn:
+        async with await _turn_at(files):
             with files.reading_aside() as is_safe:
                 if is_safe:
-                    return await reader.run(transaction)
-        return await asyncio.to_thread(lambda: saver.read(transaction, may_block=True).result())
+                    return await _read(files, transaction)
     except sqlite3.Error as fault:
         raise saver.explain(fault, "read") from fault
+    return await asyncio.to_thread(lambda: saver.read(transaction, may_block=True).result())
+
+
+async def _read(files: Files, transaction: Transaction[T]) -> T:
+    if (reader := files.take_reader()) is None:
+        reader = _Reader(files.path)
+        await reader.raw
+    try:
+        await reader.rows("BEGIN")
+        return await transaction(Tables(reader))
     finally:
-        reader.users -= 1
-        if not reader.users:
-            del _readers[key]
-            await reader.close()
+        try:
+            await reader.raw.rollback()
+        except BaseException:  # In a transaction, it would go on reading the past.
+            reader.close()
+            raise
+        files.keep_reader(reader)
+
+
+async def _turn_at(files: Files) -> asyncio.Lock:
+    loop = asyncio.get_running_loop()
+    if loop not in _loops:
+        for other in list(_loops):
+            if other.is_closed():
+                _loops.pop(other, None)
+        turns = _Turns()
+        _loops[loop] = turns, (hook := _close_at_shutdown(turns))
+        await anext(hook)
+    return _loops[loop][0].setdefault(files, asyncio.Lock())
+
+
+async def _close_at_shutdown(turns: _Turns) -> AsyncIterator[None]:
+    """A loop's only hook at its shutdown is that it closes the generators that have begun on it."""
+    try:
+        yield
+    finally:
+        for files in list(turns):
+            while reader := files.take_reader():
+                await reader.aclose()

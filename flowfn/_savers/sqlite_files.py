@@ -7,7 +7,7 @@ import sqlite3
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 _IS_LINUX = sys.platform == "linux"
 if _IS_LINUX:
@@ -30,10 +30,11 @@ class Files:
     def __init__(
         self, path: str, connect: Callable[[], sqlite3.Connection], patience: float
     ) -> None:
-        self._path, self._real = path, os.path.realpath(path)  # The log is beside a link's target.
+        self.path, self._real = path, os.path.realpath(path)  # The log is beside a link's target.
         self._logs = f"{self._real}-wal", f"{self._real}-shm"
         self._locks: Locks | None = None
         self._is_open = True
+        self._readers: list[Any] = []  # Other connections, which are idle.
         with ExitStack() as undo:
 
             def open_connection() -> None:
@@ -78,10 +79,27 @@ class Files:
                 is_safe = False
             yield is_safe
 
+    def take_reader(self) -> Any:
+        """An idle connection that was kept for `reading_aside`, or None. Any thread may ask."""
+        try:
+            return self._readers.pop()
+        except IndexError:
+            return None
+
+    def keep_reader(self, reader: Any) -> None:
+        """Keep a connection for as long as these locks cover it, and its file is known."""
+        self._readers.append(reader)
+        if not self._is_open:
+            self._close_readers()
+
+    def _close_readers(self) -> None:
+        while reader := self.take_reader():
+            reader.close()
+
     def have_changed(self) -> bool:
         """Whether one was deleted, moved, replaced or overwritten. Any thread may ask."""
         try:
-            checkpoint, status = self._checkpoint, os.stat(self._path)
+            checkpoint, status = self._checkpoint, os.stat(self.path)
             has_changed = (
                 (status.st_dev, status.st_ino) != self.identity
                 or self._find_logs() != self._found
@@ -98,7 +116,7 @@ class Files:
 
     def _note_checkpoint(self) -> None:
         progress = b"" if self._locks is None else self._locks.checkpoints()
-        self._checkpoint = progress, os.stat(self._path).st_mtime_ns
+        self._checkpoint = progress, os.stat(self.path).st_mtime_ns
 
     def _has_none_since(self, checkpoint: bytes) -> bool:
         """SQLite writes to the database only in a checkpoint. Any other change is not its own."""
@@ -109,6 +127,7 @@ class Files:
 
     def close(self) -> None:
         self._is_open = False
+        self._close_readers()
         if self._locks is None:
             self.connection.close()
             return

@@ -163,6 +163,8 @@ async def test_many_runs_share_a_loop_and_leave_nothing_on_it(saver):
     outcomes = await asyncio.gather(*(flow.thread(x).aoutcome() for x in range(40)))
     assert [outcome.value for outcome in outcomes] == [4 * x for x in range(40)]
     assert asyncio.all_tasks() == tasks
+    assert len(set(threading.enumerate()) - threads) <= 1  # A file's connection for reads.
+    saver.close()
     assert set(threading.enumerate()) <= threads
 
 

@@ -5,12 +5,14 @@ import os
 import shutil
 import sqlite3
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 
 from flowfn import SqliteSaver, StorageError, entrypoint, interrupt, task
-from tests.hosts.support import call
+from tests.hosts.support import call, output_of
 from tests.savers.neighbours import absolute, keep_open, sql, stored, try_to_run
 from tests.trials.copied_files import touch_files
 from tests.trials.processes import Child, call_in_child
@@ -87,6 +89,79 @@ class TestReadingThem:
             other.receive()
             with fork(lambda parent: descriptors(path.parent)) as child:
                 assert child.receive() == []
+
+
+class TestTheKeptReader:
+    @staticmethod
+    async def reader(saver):
+        async def find(tables):
+            await tables.rows("SELECT * FROM flowfn_meta")
+            return tables.rows.__self__
+
+        return await saver._saver.read_on_asyncio(find)
+
+    async def test_it_serves_each_read_and_sees_what_others_write(self, saver, path):
+        first = await self.reader(saver)
+        with pytest.raises(StorageError, match="no such table"):
+            await saver._saver.read_on_asyncio(lambda tables: tables.rows("SELECT * FROM absent"))
+        touch_files(path, "read")
+        assert call_in_child(try_to_run, path) == "done"
+        assert call_in_child(sql, path, "PRAGMA wal_checkpoint(TRUNCATE)") == [(0, 0, 0)]
+        assert len(await absolute(saver).athreads()) == 2
+        assert await self.reader(saver) is first
+
+    @pytest.mark.parametrize("amid_a_read", [False, True])
+    async def test_it_closes_with_the_saver(self, saver, path, amid_a_read):
+        async def close(tables):
+            await tables.rows("SELECT * FROM flowfn_meta")
+            saver.close()
+            assert await tables.rows("SELECT count(*) FROM flowfn_runs") == [(1,)]
+
+        threads = set(threading.enumerate())
+        await self.reader(saver)
+        if amid_a_read:
+            await saver._saver.read_on_asyncio(close)
+        else:
+            saver.close()
+            assert (descriptors(path.parent), os.listdir(path.parent)) == ([], ["runs.db"])
+        assert set(threading.enumerate()) <= threads
+
+    async def test_it_does_not_cross_a_fork(self, saver, path):
+        await self.reader(saver)
+        with fork(lambda parent: descriptors(path.parent)) as child:
+            assert child.receive() == []
+        assert len(await absolute(saver).athreads()) == 1
+
+    async def test_it_does_not_go_on_reading_a_replaced_file(self, saver, path):
+        old = back_up(path)
+        await absolute(saver).thread("since").arun(-1)
+        assert len(await absolute(saver).athreads()) == 2
+        old.replace(path)
+        assert [len(await absolute(saver).athreads()) for _ in range(3)] == [1, 1, 1]
+
+    def test_loops_on_several_threads_read_at_once(self, saver):
+        async def read_often():
+            thread = absolute(saver).thread("before")
+            return {(await thread.aoutcome()).value for _ in range(20)}
+
+        threads = set(threading.enumerate())
+        with ThreadPoolExecutor(4) as pool:
+            assert list(pool.map(lambda _: asyncio.run(read_often()), range(8))) == [{1}] * 8
+        assert set(threading.enumerate()) <= threads
+
+    def test_a_script_whose_loop_never_shuts_down_exits_cleanly(self, tmp_path):
+        source = """
+            import asyncio, sys
+            from flowfn import entrypoint
+
+            thread = entrypoint(abs, checkpointer="data/runs.db").thread("t")
+            asyncio.set_event_loop(loop := asyncio.new_event_loop())
+            loop.run_until_complete(thread.arun(-1))
+            print(loop.run_until_complete(thread.aoutcome()).value, "aiosqlite" in sys.modules)
+            loop.close()
+        """
+        assert output_of(tmp_path, source) == "1 True\n"
+        assert os.listdir(tmp_path / "data") == ["runs.db"]
 
 
 def back_up(path):
