@@ -44,9 +44,7 @@ def test_asyncio_takes_a_tasks_future_for_its_own():
             await asyncio.gather(future)
         return listed.args, raised.value.args
 
-    assert asyncio.run(flow()) == (("why",), ("why",)), (
-        "gather reads a cancellation otherwise"
-    )
+    assert asyncio.run(flow()) == (("why",), ("why",)), "gather reads a cancellation otherwise"
 
 
 def test_what_a_task_waits_for_is_seen():
