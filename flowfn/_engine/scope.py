@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import logging
 import threading
+from collections.abc import Callable
 from contextvars import ContextVar
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar
 
 from flowfn._concurrency import crew, forks
 from flowfn._concurrency.signal import Signal
@@ -41,6 +42,9 @@ if TYPE_CHECKING:
     from flowfn._engine.waits import Ask
 
 _log = logging.getLogger("flowfn")
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 MAX_DEPTH = 200
 _HELD_UP, _HOLDUPS_SHOWN = "held up", 5
@@ -118,7 +122,7 @@ class Scope:
         self.parked: dict[Step, None] = {}  # The steps that have paused.
         self.setbacks: list[Step] = []  # The steps that failed or were cancelled.
         self.asks: list[Ask] = []
-        self.memo: dict[Any, Any] = {}  # For what the layers above must remember.
+        self.memo: dict[Any, Any] = {}  # Use `local`.
         self.stop = Signal()  # Set to cancel the body.
         self.idle: Signal | None = None
         self.gate: Gate | None = None
@@ -143,6 +147,14 @@ class Scope:
                 rules = Objects if self.attempt.format == 1 else Identity
                 self._identity = self._identity or rules(self)
         return self._identity
+
+    def local(self, kind: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """A feature's state for this scope: its one `kind(*args)`, made when first asked for."""
+        found: T | None = self.memo.get(kind)
+        return self.memo.setdefault(kind, kind(*args, **kwargs)) if found is None else found
+
+    def local_if_made(self, kind: Callable[..., T]) -> T | None:
+        return self.memo.get(kind)
 
     # Calls
 

@@ -263,9 +263,7 @@ class RunningStep(_StepView):
 
     def local(self, kind: Callable[[RunningStep], T]) -> T:
         """This try's own `kind(step)`, which is made when it is first asked for."""
-        memo = self._scope.memo
-        found: T = memo[kind] if kind in memo else memo.setdefault(kind, kind(self))
-        return found
+        return self._scope.local(kind, self)
 
     # What is recorded
 
