@@ -8,9 +8,9 @@ from contextvars import copy_context
 from typing import Any, TypeVar
 
 from flowfn._concurrency.signal import Pending, Signal
-from flowfn._engine.host import Host
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._hosts.loops import LoopHost
+from flowfn._lowlevel import Host
 from flowfn._model.errors import UsageError
 
 T = TypeVar("T")

@@ -4,37 +4,37 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from flowfn._adapter.background import in_background, wait_after_abort
 from flowfn._adapter.invocation import Invocation
-from flowfn._adapter.nested import InnerCall, is_nested, result_of
-from flowfn._adapter.request import Request
+from flowfn._adapter.nested import InnerCall
 from flowfn._concurrency.signal import Signal
-from flowfn._engine.host import Ending, Host
 from flowfn._hosts.calling import Raised
 from flowfn._hosts.runner import THREADS
-
-if TYPE_CHECKING:
-    from flowfn._adapter.flow import Flow
+from flowfn._lowlevel import Ending, Host
+from flowfn._lowlevel.positions import result_of
 
 
 async def batch(
-    host: Host, flow: Flow[..., Any, Any], requests: Sequence[Request], return_exceptions: bool
+    host: Host,
+    calls: Sequence[Invocation | InnerCall],
+    output: Callable[..., Any],
+    return_exceptions: bool,
 ) -> list[Any]:
-    """Every input is seen through, even if another fails."""
-    futures = {n: InnerCall(flow, r).start() for n, r in enumerate(requests) if is_nested(flow, r)}
-    own = {n: Invocation(flow, r) for n, r in enumerate(requests) if n not in futures}
-    limit = requests[0].config.get("max_concurrency") if requests else None
-    needs_threads = host.loop is None or not flow._awaits
-    endings = await _run_all(host, own, limit or (THREADS if needs_threads else len(own)))
+    """What `output` makes of each call's reply. Every call is seen through, even if one fails."""
+    futures = {n: each.start() for n, each in enumerate(calls) if isinstance(each, InnerCall)}
+    own = {n: each for n, each in enumerate(calls) if isinstance(each, Invocation)}
+    limit = calls[0].request.config.get("max_concurrency") if calls else None
+    needs_threads = host.loop is None or not all(each.flow._awaits for each in own.values())
+    endings = await _run_all(host, own, output, limit or (THREADS if needs_threads else len(own)))
     for number, future in futures.items():
         try:
-            endings[number] = Ending(flow._output(requests[number], await result_of(host, future)))
+            endings[number] = Ending(output(calls[number].request, await result_of(host, future)))
         except Exception as error:
             endings[number] = _failure(error)
-    ordered = [endings[number] for number in range(len(requests))]
+    ordered = [endings[number] for number in range(len(calls))]
     for _, failure in ordered:
         if failure is not None and not return_exceptions:
             raise Raised(failure)
@@ -52,7 +52,9 @@ def _failure(error: Exception) -> Ending:
     return Ending(error=error.error if isinstance(error, Raised) else error)
 
 
-async def _run_all(host: Host, invocations: dict[int, Invocation], limit: int) -> dict[int, Ending]:
+async def _run_all(
+    host: Host, invocations: dict[int, Invocation], output: Callable[..., Any], limit: int
+) -> dict[int, Ending]:
     endings: dict[int, Ending] = {}
     queue = deque(invocations.items())
 
@@ -63,7 +65,7 @@ async def _run_all(host: Host, invocations: dict[int, Invocation], limit: int) -
             except IndexError:
                 return
             try:
-                endings[number] = Ending(each.flow._result(each.request, await each.run(host)))
+                endings[number] = Ending(output(each.request, *await each.result(host)))
             except Exception as error:
                 endings[number] = _failure(error)
 

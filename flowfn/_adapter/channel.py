@@ -9,8 +9,8 @@ from typing import IO, Any
 
 from flowfn._concurrency import locks
 from flowfn._concurrency.signal import Signal
-from flowfn._engine.host import Host
 from flowfn._hosts.loops import LoopHost, running_token
+from flowfn._lowlevel import Host
 
 CAPACITY = 256
 """Writers that can wait do so while this many items are unread."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from flowfn._adapter import langchain
 from flowfn._adapter.request import Request, StreamMode
 from flowfn._adapter.state.shapes import StateSnapshot
-from flowfn._engine.spec import BUILT_IN
+from flowfn._lowlevel import BUILT_IN, Spec
 from flowfn._model.events import Event, Frame
 from flowfn._model.outcome import Interrupt
 from flowfn._model.resources import FLOW
@@ -40,19 +40,17 @@ class Narration(NamedTuple):
 
 
 class Translator:
-    """Feeds one stream. For other chunks, a subclass overrides the `on_` methods.
+    """Turns events into the chunks of one stream. For other chunks, override the `on_` methods.
 
     The streamed flow's own end comes through `close`, as it counts only once it is committed.
     """
 
-    root_tag: str = FLOW
-
-    def __init__(self, name: str, request: Request, put: Callable[[Any], None]) -> None:
+    def __init__(self, flow: Spec, request: Request, put: Callable[[Any], None]) -> None:
         self.request = request
         self.wanted = {*request.modes, *request.printed}
         self.wants_checkpoints = not self.wanted.isdisjoint(("checkpoints", "debug"))
         self.wants_tasks = not self.wanted.isdisjoint(("tasks", "debug"))
-        self.root = Frame(name, "", self.root_tag)
+        self.root = Frame(flow.label, "", flow.tag)
         self.step = 0
         """The number of the run's first checkpoint, plus one."""
         self.parent_checkpoint: str | None = None
@@ -69,7 +67,7 @@ class Translator:
     # What whoever runs the flow calls
 
     def open(self, task_id: str, step: int = 0) -> None:
-        self.root, self.step = Frame(self.root.name, task_id, self.root_tag), step
+        self.root, self.step = Frame(self.root.name, task_id, self.root.tag), step
 
     def __call__(self, event: Event) -> None:
         path = (self.root, *event.path)
@@ -168,10 +166,7 @@ class Translator:
         if error is not None:
             self.send_result(path, error=error)
             return
-        if self.messages is not None:
-            self.messages.settle(path, value)
-        self.send(namespace, "updates", {frame.name: value})
-        self.send_result(path, result={"__end__" if frame.tag == FLOW else "__return__": value})
+        self.send_update(path, value, {"__end__" if frame.tag == FLOW else "__return__": value})
         if frame.tag == FLOW:
             self.send(namespace, "values", value)
 
@@ -186,9 +181,7 @@ class Translator:
             if tell := self.on_graph_pause.get(path[-1].id):
                 tell(self, path)
             return
-        namespace = self.flow_namespace(path)
-        self.send(namespace, "updates", {INTERRUPT: interrupts})
-        self.send(namespace, "values", {}, interrupts)
+        self.send_pause(path, {}, interrupts)
         self.send_result(path, interrupts=list(plain_interrupts(interrupts)))
 
     # Where a chunk comes from
@@ -225,6 +218,18 @@ class Translator:
         if metadata := {**config.get("metadata", {}), **tags}:
             payload["metadata"] = metadata
         self.send_task(path, "task", payload)
+
+    def send_update(self, path: Path, value: Any, result: Any) -> None:
+        """Tell each mode of a step that has returned."""
+        if self.messages is not None:
+            self.messages.settle(path, value)
+        self.send(self.flow_namespace(path), "updates", {path[-1].name: value})
+        self.send_result(path, result=result)
+
+    def send_pause(self, path: Path, values: Any, interrupts: tuple[Interrupt, ...]) -> None:
+        namespace = self.flow_namespace(path)
+        self.send(namespace, "updates", {INTERRUPT: interrupts})
+        self.send(namespace, "values", values, interrupts)
 
     def send_result(self, path: Path, **fields: Any) -> None:
         payload = {"id": path[-1].id, "name": path[-1].name, "error": None}

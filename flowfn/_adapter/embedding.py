@@ -15,20 +15,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from flowfn._adapter.brake import Brake
 from flowfn._adapter.chunks import Narration
 from flowfn._adapter.langchain import Token
 from flowfn._adapter.request import Config, thread_of
+from flowfn._api.flow import AnyFlow
 from flowfn._api.operations import Operations
 from flowfn._api.program import INJECTED
 from flowfn._codec.format1.fingerprint import fingerprint
 from flowfn._concurrency import locks
-from flowfn._engine.host import Host
-from flowfn._engine.scope import current_scope
-from flowfn._engine.spec import Settings
+from flowfn._lowlevel import Host, Settings, running_step
 from flowfn._model.errors import InterruptClosed, InvalidAnswer, RunPaused, UsageError
 from flowfn._model.events import Event
 from flowfn._model.outcome import Interrupt, Outcome
@@ -38,9 +37,6 @@ from flowfn._runs import runs
 from flowfn._runs.answers import Answer
 from flowfn._runs.execution import Arguments
 from flowfn._savers.tables import Tables
-
-if TYPE_CHECKING:
-    from flowfn._adapter.flow import Flow
 
 _ANSWERER = "LangGraph"
 
@@ -64,10 +60,10 @@ _executions: WeakKeyDictionary[object, dict[int, _Execution]] = WeakKeyDictionar
 _lock = locks.Lock()
 
 
-def enclosing_node(flow: Flow[..., Any, Any], given: Config) -> Node | None:
-    """None too if the flow has a checkpointer, and is given a thread of its own."""
+def enclosing_node(flow: AnyFlow, given: Config) -> EnclosingNode | None:
+    """The calling node, unless the flow has a checkpointer and is given a thread of its own."""
     module = sys.modules.get("langgraph.config")
-    if module is None or current_scope.get() is not None:
+    if module is None or running_step() is not None:
         return None
     try:
         config = module.get_config()
@@ -75,10 +71,12 @@ def enclosing_node(flow: Flow[..., Any, Any], given: Config) -> Node | None:
         return None
     is_own = flow.checkpointer is not None and thread_of(given) not in (None, thread_of(config))
     in_node = "__pregel_task_id" in config.get("configurable", {})
-    return Node(config) if in_node and not is_own else None
+    return EnclosingNode(config) if in_node and not is_own else None
 
 
-class Node:
+class EnclosingNode:
+    """The node of a LangGraph graph that is calling a flow."""
+
     def __init__(self, config: Config) -> None:
         from langgraph.runtime import get_runtime
 
@@ -88,7 +86,7 @@ class Node:
     async def run(
         self,
         host: Host,
-        flow: Flow[..., Any, Any],
+        flow: AnyFlow,
         arguments: Arguments,
         settings: Settings,
         brake: Brake,

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 from flowfn._adapter import batches
 from flowfn._adapter.brake import Brake
+from flowfn._adapter.channel import Channel
 from flowfn._adapter.chunks import INTERRUPT, Translator
 from flowfn._adapter.command import edits_state
 from flowfn._adapter.embedding import enclosing_node
-from flowfn._adapter.invocation import WAITING, Invocation
+from flowfn._adapter.invocation import Invocation
 from flowfn._adapter.nested import InnerCall, is_nested
 from flowfn._adapter.request import Config, Request, RunOptions, StreamMode, merged, to_request
 from flowfn._adapter.state.methods import StateMethods
 from flowfn._adapter.streams import AsyncStream, sync_stream
 from flowfn._api.operations import Operations
-from flowfn._engine.host import Host
-from flowfn._engine.spec import Settings
 from flowfn._hosts.calling import awaiting, blocking
+from flowfn._lowlevel import Host, Settings
 from flowfn._model.errors import UsageError
-from flowfn._model.outcome import Interrupt, Outcome
+from flowfn._model.outcome import Interrupt
 from flowfn._runs.execution import Arguments
 
 if TYPE_CHECKING:
@@ -72,7 +73,7 @@ class Flow(StateMethods[P, T, R]):
         """
         request = self._request("invoke()", input, config, options, "values")
         if _is_streamed(request):
-            return list(sync_stream(self, request))
+            return list(sync_stream(partial(self._connect, request)))
         return blocking(self._invoke, request)
 
     async def ainvoke(
@@ -80,7 +81,7 @@ class Flow(StateMethods[P, T, R]):
     ) -> Any:
         request = self._request("ainvoke()", input, config, options, "values")
         if _is_streamed(request):
-            return [chunk async for chunk in AsyncStream(self, request)]
+            return [chunk async for chunk in AsyncStream(partial(self._connect, request))]
         return await awaiting(self._invoke, request)
 
     def stream(
@@ -93,12 +94,14 @@ class Flow(StateMethods[P, T, R]):
                 "checkpoints" or "debug". With a list of them, each chunk is `(mode, data)`.
             subgraphs: Also yield the chunks of inner flows. Each begins with its namespace.
         """
-        return sync_stream(self, self._request("stream()", input, config, options, "updates"))
+        request = self._request("stream()", input, config, options, "updates")
+        return sync_stream(partial(self._connect, request))
 
     def astream(
         self, input: Any, config: Config | None = None, **options: Unpack[RunOptions]
     ) -> AsyncStream:
-        return AsyncStream(self, self._request("astream()", input, config, options, "updates"))
+        request = self._request("astream()", input, config, options, "updates")
+        return AsyncStream(partial(self._connect, request))
 
     def batch(
         self,
@@ -109,8 +112,8 @@ class Flow(StateMethods[P, T, R]):
         **options: Unpack[RunOptions],
     ) -> list[Any]:
         """`invoke` for each input, concurrently. Give one config, or one for each input."""
-        requests = self._requests(inputs, config, options)
-        return blocking(batches.batch, self, requests, return_exceptions)
+        calls = self._calls(inputs, config, options)
+        return blocking(batches.batch, calls, self._output, return_exceptions)
 
     async def abatch(
         self,
@@ -120,8 +123,8 @@ class Flow(StateMethods[P, T, R]):
         return_exceptions: bool = False,
         **options: Unpack[RunOptions],
     ) -> list[Any]:
-        requests = self._requests(inputs, config, options)
-        return await awaiting(batches.batch, self, requests, return_exceptions)
+        calls = self._calls(inputs, config, options)
+        return await awaiting(batches.batch, calls, self._output, return_exceptions)
 
     def with_config(self, config: Config | None = None, **more: Any) -> Self:
         """The same flow, with defaults for the config of `invoke`, `stream` and `batch`."""
@@ -138,24 +141,24 @@ class Flow(StateMethods[P, T, R]):
     async def aget_graph(self, config: Config | None = None, *, xray: int | bool = False) -> Graph:
         return self.get_graph(config, xray=xray)
 
-    # What a subclass with other inputs, outputs or chunks overrides
+    # What a subclass with other outputs or chunks overrides
 
     _translator: type[Translator] = Translator
     _invocation: type[Invocation] = Invocation
-
-    def _arguments(self, input: Any) -> Arguments:
-        return (input,), {}
 
     def _output(
         self, request: Request, value: Any, interrupts: Sequence[Interrupt] | None = None
     ) -> Any:
         """What `invoke` returns. `interrupts` is None unless the run waits."""
         if request.is_v2:
-            return GraphOutput(value if interrupts is None else {}, tuple(interrupts or ()))
-        return value if interrupts is None else {INTERRUPT: list(interrupts)}
+            return GraphOutput(value, tuple(interrupts or ()))
+        if interrupts is None:
+            return value
+        return {**(value if isinstance(value, dict) else {}), INTERRUPT: list(interrupts)}
 
     def _check(self, request: Request) -> None:
-        if request.options.get("interrupt_before") or request.options.get("interrupt_after"):
+        """Refuse a bad request, before it can supersede a run that waits."""
+        if any(request.breakpoints):
             raise UsageError(
                 f"{self.__name__} is a function, with no nodes to stop before or after. Call "
                 "interrupt() in it, where it is to wait."
@@ -175,9 +178,9 @@ class Flow(StateMethods[P, T, R]):
         self._check(request)
         return request
 
-    def _requests(
+    def _calls(
         self, inputs: Iterable[Any], config: Configs, options: RunOptions
-    ) -> list[Request]:
+    ) -> list[Invocation | InnerCall]:
         inputs = list(inputs)
         configs = config if isinstance(config, Sequence) else [config] * len(inputs)
         if len(configs) != len(inputs):
@@ -186,26 +189,27 @@ class Flow(StateMethods[P, T, R]):
         requests = [self._request("batch()", *pair, options, "values") for pair in pairs]
         if any(map(_is_streamed, requests)):
             raise UsageError("batch() does not stream. Call stream() for each input.")
-        return requests
+        return list(map(self._call_for, requests))
 
     def _on_thread(self, config: Config) -> Operations:
         return super()._on_thread(merged(self.config, config))
 
+    def _call_for(self, request: Request) -> Invocation | InnerCall:
+        return (InnerCall if is_nested(self, request) else self._invocation)(self, request)
+
+    def _connect(self, request: Request, channel: Channel) -> Invocation | InnerCall:
+        call = self._call_for(request)
+        call.listen(self._translator_for(request, channel.put), channel.wait_for_room)
+        return call
+
     async def _invoke(self, host: Host, request: Request) -> Any:
-        if is_nested(self, request):
-            return self._output(request, await InnerCall(self, request).run(host))
-        invocation = self._invocation(self, request)
-        if request.printed:
-            invocation.listen(self._translator_for(request, lambda chunk: None), lambda: None)
-        return self._result(request, await invocation.run(host))
+        call = self._call_for(request)
+        if request.printed and isinstance(call, Invocation):
+            call.listen(self._translator_for(request, lambda chunk: None), lambda: None)
+        return self._output(request, *await call.result(host))
 
     def _translator_for(self, request: Request, put: Callable[[Any], None]) -> Translator:
-        return self._translator(self._program.spec.label, request, put)
-
-    def _result(self, request: Request, outcome: Outcome[Any]) -> Any:
-        if outcome.status in WAITING:
-            return self._output(request, None, outcome.interrupts)
-        return self._output(request, outcome.value)
+        return self._translator(self._program.spec, request, put)
 
     async def _run_directly(self, host: Host, arguments: Arguments) -> Any:
         if (node := enclosing_node(self, {})) is None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flowfn._adapter import langchain
 from flowfn._adapter.brake import Brake
@@ -14,31 +14,33 @@ from flowfn._adapter.embedding import enclosing_node
 from flowfn._adapter.request import Request
 from flowfn._adapter.state.branches import travel
 from flowfn._adapter.state.checkpoints import notes_of, step_of, task_id
+from flowfn._adapter.state.methods import AnyFlow
 from flowfn._api.operations import Operations
 from flowfn._concurrency.signal import Signal
-from flowfn._engine.host import Host
-from flowfn._engine.spec import Settings
 from flowfn._hosts.calling import Raised
 from flowfn._hosts.loops import running_token
+from flowfn._lowlevel import Host, Settings
 from flowfn._model.errors import UnknownThread, UsageError
 from flowfn._model.events import Event
-from flowfn._model.outcome import Outcome
+from flowfn._model.outcome import Interrupt, Outcome
 from flowfn._model.records import Run
 from flowfn._runs.execution import Arguments
 from flowfn._runs.runs import Taken, new_uid
 from flowfn._savers.lease import Lease
 
-if TYPE_CHECKING:
-    from flowfn._adapter.flow import Flow
+Reply = tuple[Any, Sequence[Interrupt] | None]
+"""A run's value, and if it waits instead, its interrupts."""
 
-WAITING = ("paused", "sleeping")
+_WAITING = ("paused", "sleeping")
 
 _leaving: dict[tuple[int, str], tuple[Signal, Any]] = {}
 """The threads whose readers have left: when each will be free, and the loop that it runs on."""
 
 
 class Invocation:
-    def __init__(self, flow: Flow[..., Any, Any], request: Request) -> None:
+    """A request that is served by a run of its own."""
+
+    def __init__(self, flow: AnyFlow, request: Request) -> None:
         self.flow = flow
         self.request = request
         self.brake = Brake()
@@ -64,6 +66,10 @@ class Invocation:
         ended.on_set(lambda: _leaving.pop(self._place, None))
         self.brake.drain()
 
+    async def result(self, host: Host) -> Reply:
+        outcome = await self.run(host)
+        return ({}, outcome.interrupts) if outcome.status in _WAITING else (outcome.value, None)
+
     async def run(self, host: Host) -> Outcome[Any]:
         translator = self._translator
         streams_tokens = translator is not None and "messages" in translator.wanted
@@ -74,7 +80,7 @@ class Invocation:
                 if translator is not None:
                     translator.close(error=raised.error)
                 raise
-        if translator is not None and outcome.status in WAITING:
+        if translator is not None and outcome.status in _WAITING:
             translator.close(interrupts=outcome.interrupts)
         return outcome
 
@@ -104,7 +110,7 @@ class Invocation:
 
     async def _run_unstored(self, host: Host, settings: Settings) -> Outcome[Any]:
         flow, request = self.flow, self.request
-        if request.input is None or is_command(request.input):
+        if not request.has_new_input:
             raise (EmptyInputError if request.input is None else UsageError)(
                 f"{flow.__name__} has no checkpointer, so there is no run to resume. Pass an "
                 "input, or give it one, as in @entrypoint(checkpointer='runs.db')."

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from flowfn._adapter.request import Config
-from flowfn._api.inside import writer_of
-from flowfn._engine.scope import Scope, current_scope
+from flowfn._api.inside import get_stream_writer
+from flowfn._lowlevel import running_step
 from flowfn._model.errors import UsageError
 
 _handler: ContextVar[Any] = ContextVar("flowfn_token_handler", default=None)
@@ -69,15 +69,15 @@ class _TokenHandler:
     run_inline = True
 
     def __init__(self) -> None:
-        self._calls: dict[Any, tuple[Scope, dict[str, Any]]] = {}
+        self._calls: dict[Any, tuple[Callable[[Token], None], dict[str, Any]]] = {}
 
     def on_chat_model_start(self, *_: Any, run_id: Any, **call: Any) -> None:
-        scope, tags = current_scope.get(), call.get("tags") or ()
-        if scope is not None and "nostream" not in tags:
+        tags = call.get("tags") or ()
+        if running_step() is not None and "nostream" not in tags:
             metadata = dict(call.get("metadata") or {})
             if own_tags := [tag for tag in tags if not tag.startswith("seq:step")]:
                 metadata["tags"] = own_tags
-            self._calls[run_id] = scope, metadata
+            self._calls[run_id] = get_stream_writer(), metadata
 
     def on_llm_new_token(self, *_: Any, run_id: Any, chunk: Any = None, **__: Any) -> None:
         self._send(run_id, chunk, is_whole=False)
@@ -92,8 +92,8 @@ class _TokenHandler:
 
     def _send(self, run_id: Any, generation: Any, *, is_whole: bool) -> None:
         if run_id in self._calls and hasattr(generation, "message"):
-            scope, metadata = self._calls[run_id]
-            writer_of(scope)(Token(generation.message, metadata, is_whole))
+            write, metadata = self._calls[run_id]
+            write(Token(generation.message, metadata, is_whole))
 
     # A model streams under `invoke` only if some handler has these two.
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, Protocol, TypedDict
 
-from flowfn._engine.spec import Settings
+from flowfn._adapter.command import is_command
+from flowfn._lowlevel import RunningStep, Settings
 from flowfn._model.errors import UsageError
 from flowfn._model.options import check_options
 from flowfn._model.policies import Durability, check_choice
@@ -32,8 +33,17 @@ class RunOptions(TypedDict, total=False):
     interrupt_after: str | Sequence[str] | None
 
 
-@dataclass(frozen=True)
+class Progress(Protocol):
+    """The state of a graph or an agent while it runs."""
+
+    def so_far(self) -> Any:
+        """Its output as it stands, with the steps that have finished but are not merged yet."""
+
+
+@dataclass
 class Request:
+    """One call of `invoke` or `stream`."""
+
     input: Any
     config: Config
     options: RunOptions
@@ -42,6 +52,8 @@ class Request:
     printed: tuple[StreamMode, ...]
     names_modes: bool
     """Whether each chunk says which mode it is of."""
+    progress: Progress | None = None
+    """The body leaves its state here, as `invoke` returns that even if the run pauses."""
 
     @property
     def thread_id(self) -> Any:
@@ -55,12 +67,34 @@ class Request:
     def is_v2(self) -> bool:
         return self.options.get("version") == "v2"
 
+    @property
+    def has_new_input(self) -> bool:
+        """Whether it begins a run. Otherwise it continues one."""
+        return self.input is not None and not is_command(self.input)
+
+    @property
+    def breakpoints(self) -> tuple[Any, Any]:
+        return self.options.get("interrupt_before"), self.options.get("interrupt_after")
+
     def settings(self) -> Settings:
         return Settings(
             self.durability,
             max_concurrency=self.config.get("max_concurrency"),
-            resources=Resources(self.context, config=self.config),
+            resources=RequestResources(self.context, config=self.config, request=self),
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestResources(Resources):
+    """How a request reaches the body of its flow."""
+
+    request: Request
+
+
+def request_of(step: RunningStep) -> Request | None:
+    """The request that a flow's body serves, if it is the run's own flow."""
+    given = step.resources
+    return given.request if step.is_root and isinstance(given, RequestResources) else None
 
 
 def to_request(

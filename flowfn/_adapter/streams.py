@@ -5,32 +5,32 @@ from __future__ import annotations
 import sys
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Generator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Generator
+from typing import Any
 
 from flowfn._adapter.background import in_background, wait_after_abort
 from flowfn._adapter.channel import END, Channel
-from flowfn._adapter.nested import InnerCall, is_nested, result_of
-from flowfn._adapter.request import Request
+from flowfn._adapter.invocation import Invocation
+from flowfn._adapter.nested import InnerCall
 from flowfn._concurrency.signal import Signal, run_now
-from flowfn._engine.host import Host
 from flowfn._hosts.blocking import BLOCKING
 from flowfn._hosts.loops import running_host
+from flowfn._lowlevel import CalledStep, Host
+from flowfn._lowlevel.positions import result_of
 from flowfn._model.tracebacks import trim
 
-if TYPE_CHECKING:
-    from flowfn._adapter.flow import Flow
-
 _RECHECK_SECONDS = 0.05
+
+Connect = Callable[[Channel], Invocation | InnerCall]
+"""Makes the call that is to write its chunks to a channel."""
 
 
 class _Feed(ABC):
     """A run that has begun, and the channel that it writes to."""
 
-    def __init__(self, flow: Flow[..., Any, Any], request: Request, host: Host) -> None:
+    def __init__(self, host: Host, channel: Channel) -> None:
         self.host = host
-        self.channel = Channel(host)
-        self.translator = flow._translator_for(request, self.channel.put)
+        self.channel = channel
 
     async def next(self) -> Any:
         """The next chunk, or `END`. A failure is raised after the chunks that came before it."""
@@ -59,11 +59,12 @@ class _Feed(ABC):
 
 
 class _RunFeed(_Feed):
-    def __init__(self, flow: Flow[..., Any, Any], request: Request, host: Host) -> None:
-        super().__init__(flow, request, host)
+    """A run of its own, which stops if the reader leaves."""
+
+    def __init__(self, host: Host, channel: Channel, invocation: Invocation) -> None:
+        super().__init__(host, channel)
         self._is_aborted = False
-        self._invocation = flow._invocation(flow, request)
-        self._invocation.listen(self.translator, self.channel.wait_for_room)
+        self._invocation = invocation
         self._ended = in_background(host, self._invocation.run)
         self._ended.on_set(self.channel.end)
 
@@ -87,26 +88,24 @@ class _RunFeed(_Feed):
 
 
 class _StepFeed(_Feed):
-    """The step belongs to the outer flow, which sees it through even if the reader leaves."""
+    """A step of the outer flow, which sees it through even if the reader leaves."""
 
-    def __init__(self, flow: Flow[..., Any, Any], request: Request, host: Host) -> None:
-        super().__init__(flow, request, host)
-        call = InnerCall(flow, request)
-        call.listen(self.translator, self.channel.wait_for_room)
+    def __init__(self, host: Host, channel: Channel, call: InnerCall) -> None:
+        super().__init__(host, channel)
+        self._call = call
         self._future = call.start()
-        self._future._step.on_set(self._end)
+        self._step = CalledStep.of(self._future)
+        self._step.on_end(self._end)
 
     async def _wait(self, news: Signal) -> None:
-        step = self._future._step
         while self.host.loop is None and not news.is_set:
-            # The runner must know who is blocked: to settle a held step, or to report a deadlock.
-            step.scope.attempt.runner.block(step, 0)
+            self._step.poll()
             news.block(_RECHECK_SECONDS)
         await super()._wait(news)
 
     def _end(self) -> None:
-        if (ending := self._future._step.ending) is not None:
-            self.translator.close(*ending)
+        if (ending := self._step.ending) is not None:
+            self._call.close(ending)
         self.channel.end()
 
     async def settle(self) -> None:
@@ -116,12 +115,14 @@ class _StepFeed(_Feed):
         await result_of(self.host, self._future)
 
 
-def _begin(flow: Flow[..., Any, Any], request: Request, host: Host) -> _Feed:
-    return (_StepFeed if is_nested(flow, request) else _RunFeed)(flow, request, host)
+def _begin(connect: Connect, host: Host) -> _Feed:
+    if isinstance(call := connect(channel := Channel(host)), InnerCall):
+        return _StepFeed(host, channel, call)
+    return _RunFeed(host, channel, call)
 
 
-def sync_stream(flow: Flow[..., Any, Any], request: Request) -> Generator[Any, None, None]:
-    feed, reader = _begin(flow, request, BLOCKING), threading.current_thread()
+def sync_stream(connect: Connect) -> Generator[Any, None, None]:
+    feed, reader = _begin(connect, BLOCKING), threading.current_thread()
     try:
         while (chunk := run_now(feed.next())) is not END:
             yield chunk
@@ -136,11 +137,10 @@ def sync_stream(flow: Flow[..., Any, Any], request: Request) -> Generator[Any, N
 
 
 class AsyncStream:
-    """Unlike an async generator, it learns at once of a reader that leaves by `break`."""
+    """What `astream` returns. Unlike a generator, it learns at once of a reader's `break`."""
 
-    def __init__(self, flow: Flow[..., Any, Any], request: Request) -> None:
-        self._flow = flow
-        self._request = request
+    def __init__(self, connect: Connect) -> None:
+        self._connect = connect
         self._feed: _Feed | None = None
         self._is_over = False
 
@@ -150,7 +150,7 @@ class AsyncStream:
     async def __anext__(self) -> Any:
         if self._is_over:
             raise StopAsyncIteration
-        self._feed = self._feed or _begin(self._flow, self._request, running_host())
+        self._feed = self._feed or _begin(self._connect, running_host())
         try:
             chunk = await self._feed.next()
         except BaseException as error:

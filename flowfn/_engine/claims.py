@@ -63,6 +63,12 @@ class Claims:
             for group in self._groups(step.entry):
                 self._rivals[group].pop(step.key, None)
 
+    def next_key(self, name: str, digest: bytes, ahead: int = 0) -> bytes:
+        """The key that such a call will get, after `ahead` more of them."""
+        first = step_key(self._scope, name, digest)
+        count = ahead + self._repeats.get(first, 0) + (first in self._first_callers)
+        return repeat_key(first, count) if count else first
+
     def rivals(self, step: Step) -> dict[bytes, Entry]:
         """The unclaimed records that may be of this very call, made in another way before."""
         if self._rivals is None:

@@ -48,6 +48,11 @@ class Entry:
         return self.cancel or self.end
 
     @property
+    def done(self) -> Record | None:
+        """The record with its value, if it has returned one."""
+        return self.end if self.end is not None and self.end.kind == records.DONE else None
+
+    @property
     def began(self) -> int:
         return self.first.began or 0
 

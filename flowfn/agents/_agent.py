@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from flowfn._adapter.chunks import INTERRUPT
-from flowfn._adapter.command import edits_state, is_command
-from flowfn._adapter.flow import Flow, GraphOutput
-from flowfn._adapter.request import Config, Request, RunOptions
+from flowfn._adapter.command import edits_state
+from flowfn._adapter.flow import Flow
+from flowfn._adapter.request import Config, Request, RunOptions, request_of
 from flowfn._adapter.state.checkpoints import Checkpoint
 from flowfn._adapter.streams import AsyncStream
 from flowfn._api.flow import FlowOptions
 from flowfn._api.operations import Operations
 from flowfn._concurrency.signal import run_now
-from flowfn._engine.host import Host
 from flowfn._hosts.loops import running_asyncio
-from flowfn._lowlevel.steps import flow_scope
+from flowfn._lowlevel import Host, step_in_flow
 from flowfn._model.errors import UsageError
 from flowfn._model.outcome import Interrupt
 from flowfn._model.policies import Final
@@ -32,9 +29,6 @@ from flowfn.agents._streaming import AgentTranslator
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
-
-_watched: ContextVar[list[State] | None] = ContextVar("flowfn_agent_state", default=None)
-"""Where a run leaves its state for `invoke`, which returns it even if the run pauses."""
 
 
 class Agent(Flow[..., dict[str, Any], dict[str, Any]]):
@@ -57,34 +51,32 @@ class Agent(Flow[..., dict[str, Any], dict[str, Any]]):
 
     async def _converse(self, input: Any, previous: Any) -> Any:
         state = State(self._plan.schema, previous)
-        if (watcher := _watched.get()) is not None:
-            watcher[:] = [state]
-            _watched.set(None)  # Agents that its tools call have their own.
+        if (request := request_of(step_in_flow("An agent"))) is not None:
+            request.progress = state
         work = partial(self._open, state, input)
-        state.apply(*await _steps.run(_history.OPENING, None, work, is_async=_steps.on_loop()))
+        state.apply(*await _steps.run(_history.OPENING, None, work))
         await Loop(self._plan, state).run()
         values = state.read()
         output = state.schema.to_output(values)
         return output if len(output) == len(values) else Final(value=output, save=values)
 
     async def _open(self, state: State, input: Any) -> list[Update]:
-        scope = flow_scope("An agent")
+        step = step_in_flow("An agent")
         left_over: list[Update] = []
-        if scope.step.scope.step.is_root and scope.attempt.stores:
-            do = self._operations(scope.attempt.thread_id)
-            load = await do.read(scope.host, lambda t, run: _history.left_over_for(t, do, run))
+        if step.is_called_by_root and step.attempt.stores:
+            do = self._operations(step.attempt.thread_id)
+            load = await do.read(step.host, lambda t, run: _history.left_over_for(t, do, run))
             left_over = load(state)
         return _history.opening(state, left_over, input)
 
     def _check(self, request: Request) -> None:
-        """Bad input is refused before it can supersede a run that waits."""
-        refuse_breakpoints(*map(request.options.get, ("interrupt_before", "interrupt_after")))
+        refuse_breakpoints(*request.breakpoints)
         if edits_state(request.input):
             raise UsageError(
                 "An agent takes Command(resume=...) alone. To change a call, answer with an "
                 '"edit" decision. To change the state, use update_state, which ends the run.'
             )
-        if request.input is not None and not is_command(request.input):
+        if request.has_new_input:
             self._plan.schema.to_input(request.input)
 
     # Async callers
@@ -103,31 +95,21 @@ class Agent(Flow[..., dict[str, Any], dict[str, Any]]):
         return Flow.astream(self._for_caller(), input, config, **options)
 
     async def _invoke(self, host: Host, request: Request) -> Any:
-        token = _watched.set([])
-        try:
-            return await Flow._invoke(self._for_caller() if host.loop else self, host, request)
-        finally:
-            _watched.reset(token)
+        return await Flow._invoke(self._for_caller() if host.loop else self, host, request)
 
     # Its state, as LangGraph's methods show it
 
     def _output(
         self, request: Request, value: Any, interrupts: Sequence[Interrupt] | None = None
     ) -> Any:
-        if interrupts is None:
-            return super()._output(request, value)
-        states = _watched.get()
-        values = self._plan.schema.to_output(states[0].so_far()) if states else {}
-        if request.is_v2:
-            return GraphOutput(values, tuple(interrupts))
-        return {**values, INTERRUPT: list(interrupts)}
+        if interrupts is not None and request.progress is not None:
+            value = request.progress.so_far()
+        return super()._output(request, value, interrupts)
 
     async def _checkpoints(self, tables: Tables, do: Operations, run: Run) -> list[Checkpoint]:
         *earlier, last = await super()._checkpoints(tables, do, run)
-        values, schema = (
-            await _history.values_of(tables, do, run, self._plan.schema),
-            self._plan.schema,
-        )
+        schema = self._plan.schema
+        values = await _history.values_of(tables, do, run, schema)
         return [*earlier, replace(last, load=lambda: (schema.to_output(values()), last.load()[1]))]
 
     async def _update_state(

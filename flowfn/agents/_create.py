@@ -13,7 +13,7 @@ from langchain_core.tools import BaseTool
 
 from flowfn._api.flow import FlowOptions
 from flowfn._checkpointers.opening import CheckpointerLike
-from flowfn._engine.claims import warn
+from flowfn._lowlevel import warn
 from flowfn._model.errors import UsageError
 from flowfn.agents._agent import Agent, refuse_breakpoints
 from flowfn.agents._loop import Plan

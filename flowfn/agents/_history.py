@@ -7,12 +7,19 @@ from itertools import dropwhile
 from typing import Any
 
 from flowfn._adapter.request import Config
-from flowfn._adapter.state.checkpoints import find, of_flow, origin_of, wanted_checkpoint
+from flowfn._adapter.state.checkpoints import (
+    find,
+    of_flow,
+    origin_of,
+    result_before,
+    saved_in,
+    wanted_checkpoint,
+)
 from flowfn._api.operations import Operations
-from flowfn._engine.journal import Journal
+from flowfn._lowlevel import Journal
 from flowfn._model import records
-from flowfn._model.records import Result, Run
-from flowfn._runs.execution import INPUT, RESULT
+from flowfn._model.records import Run
+from flowfn._runs.execution import INPUT
 from flowfn._savers.tables import Tables
 from flowfn.agents._loop import updates_in
 from flowfn.agents._state import (
@@ -68,10 +75,8 @@ async def left_over_for(tables: Tables, do: Operations, run: Run) -> Loader:
 
 
 async def _updates_of(tables: Tables, do: Operations, run: Run) -> Loader:
-    codec, journal = (
-        do.checkpointer._codec,
-        Journal(run.uid, await tables.records_to_replay(run.id)),
-    )
+    codec = do.checkpointer._codec
+    journal = Journal(run.uid, await tables.records_to_replay(run.id))
     entries = finished_in_order(journal.scopes.get(records.ROOT, {}).values())
     done = [each.end for each in entries if each.end]
     if done:
@@ -90,10 +95,6 @@ async def _updates_of(tables: Tables, do: Operations, run: Run) -> Loader:
     return unopened
 
 
-def saved_in(do: Operations, result: Result | None) -> Any:
-    return result and do.checkpointer._codec.load(result.saved or result.value, RESULT)
-
-
 async def values_of(
     tables: Tables, do: Operations, run: Run, schema: Schema
 ) -> Callable[[], Update]:
@@ -101,7 +102,7 @@ async def values_of(
     if run.status == "done":
         result = await tables.result(run.id)
         return lambda: State(schema, saved_in(do, result)).read()
-    before = None if run.parent is None else await tables.result(run.parent)
+    before = await result_before(tables, run)
     updates = await _updates_of(tables, do, run)
 
     def load() -> Update:
@@ -121,5 +122,5 @@ async def values_at(
         return dict
     if found.cut is None or found.run.status != "done":
         return await values_of(tables, do, found.run, schema)
-    before = None if found.run.parent is None else await tables.result(found.run.parent)
+    before = await result_before(tables, found.run)
     return lambda: saved_in(do, before) or {}

@@ -9,7 +9,7 @@ from typing import Any
 
 from langchain_core.messages import ToolMessage
 
-from flowfn._adapter.command import Command, is_command, is_send
+from flowfn._adapter.command import Command, is_command
 from flowfn._api.runtime import get_config, get_runtime
 from flowfn._model.errors import UsageError
 from flowfn._model.policies import check_choice
@@ -33,7 +33,7 @@ from flowfn.agents.middleware._base import Chain, Hook
 from flowfn.agents.middleware._requests import ModelRequest
 from flowfn.graph import END, GraphRecursionError
 from flowfn.graph._errors import ParentCommand
-from flowfn.graph._plan import listed
+from flowfn.graph._plan import for_parent
 
 _RECURSION_LIMIT = 9999
 
@@ -126,8 +126,8 @@ class Loop:
 
     async def _step(self, name: str, work: _steps.Work[Result], is_async: bool) -> Result:
         self._count_stage()
-        options: dict[str, Any] = {"is_async": is_async, "state": self._state, "tag": NODE}
-        return await _steps.run(name, self._round, work, **options)
+        at, state = self._round, self._state
+        return await _steps.run(name, at, work, is_async=is_async, state=state, tag=NODE)
 
     def _merge(self, result: Result) -> str | None:
         """Fold a result into the state, and return where it jumps."""
@@ -155,8 +155,7 @@ def _to_update(result: Any) -> Update:
         result = {"messages": [result]}
     elif is_command(result):
         if result.graph is not None:
-            gotos = [[to.node, to.arg] if is_send(to) else to for to in listed(result.goto)]
-            return {Command.PARENT: [result.update, gotos]}
+            return {Command.PARENT: for_parent(result)}
         jump = {JUMP: "end" if result.goto == END else result.goto} if result.goto else {}
         result = {**(result.update or {}), **jump}
     if result.get(JUMP) is not None:

@@ -80,10 +80,9 @@ class ModelCaller:
             return ModelResponse([await self._ask(model, messages)])
         retries = strategy.max_retries if isinstance(strategy, ProviderStrategy) else 0
         while True:
-            # With no effects, so that a resume tries again each model that has failed.
-            options: dict[str, Any] = {"label": MODEL, "has_effects": False}
             work = partial(self._ask_for, strategy, model, messages, may_retry=retries > 0)
-            reply = await _steps.run(_CALL, None, work, is_async=_steps.on_loop(), **options)
+            # With no effects, so that a resume tries again each model that has failed.
+            reply = await _steps.run(_CALL, None, work, label=MODEL, has_effects=False)
             if isinstance(reply, ModelResponse):
                 return reply
             messages, retries = [*messages, *reply], retries - 1

@@ -127,8 +127,8 @@ class State:
         return {**self._values, "messages": list(self.messages)}
 
     def so_far(self) -> Update:
-        """The values, with what has not been merged yet."""
-        return self.trying(self.unmerged())[0].read()
+        """The output, with what has not been merged yet."""
+        return self.schema.to_output(self.trying(self.unmerged())[0].read())
 
     def trying(self, updates: Iterable[Update | None]) -> tuple[State, list[Update]]:
         """A copy with these updates, and those of them that no reducer has refused."""

@@ -1,21 +1,14 @@
-"""Steps that are known by their position, for logic that is written once as a coroutine.
-
-Such a coroutine suspends only under an event loop. In a sync step it just runs to its end.
-"""
+"""An agent's steps. Each is known by its name and a position, and never by the state."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Coroutine
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from flowfn._codec.calls import Binder
-from flowfn._concurrency.signal import run_now
-from flowfn._engine.scope import current_scope
-from flowfn._engine.spec import BUILT_IN, Spec
 from flowfn._hosts.future import Future
-from flowfn._lowlevel import steps
+from flowfn._lowlevel import CalledStep, Spec, positions, running_step, step_in_flow, steps
 
 T = TypeVar("T")
 Work = Callable[[], Coroutine[Any, Any, T]]
@@ -26,8 +19,7 @@ NODE = "agent node"
 
 def on_loop() -> bool:
     """Whether the running step is async."""
-    scope = current_scope.get()
-    return scope is not None and scope.host.loop is not None
+    return (step := running_step()) is not None and step.on_loop
 
 
 def start(
@@ -48,45 +40,39 @@ def start(
         options: Fields of its `Spec`.
     """
     inline = alone and is_async == on_loop()
-    return steps.start(_spec(name, is_async, inline, **options), (at, work, state), {})
+    spec = _spec(name, is_async=is_async, inline=inline, **options)
+    return steps.start(spec, (at, work, state), {})
 
 
 async def result_of(future: Future[T]) -> T:
     return await future if on_loop() else future.result()
 
 
-async def run(name: str, at: Any, work: Work[T], *, is_async: bool, **options: Any) -> T:
-    return await result_of(start(name, at, work, is_async=is_async, **options))
+async def run(name: str, at: Any, work: Work[T], **options: Any) -> T:
+    """Run a step and wait for it. By default it is async if its caller is."""
+    return await result_of(start(name, at, work, **{"is_async": on_loop(), **options}))
 
 
-def _do(at: Any, work: Work[T], state: object) -> T:
-    return run_now(work())
+def _arguments(at: Any, work: Work[Any], state: object) -> None:
+    """The arguments of each step."""
 
 
-async def _ado(at: Any, work: Work[T], state: object) -> T:
-    return await work()
-
-
-_BINDER = Binder(_do, ignore=["work", "state"])
+_BINDER = Binder(_arguments, ignore=["work", "state"])
 
 
 @functools.lru_cache(maxsize=1024)
-def _spec(name: str, is_async: bool, inline: bool, **options: Any) -> Spec:
-    # Positions never change their meaning, so a step with no record is simply new.
-    spec = Spec(_ado if is_async else _do, name, name, _BINDER, is_async, inline, on_mismatch="run")
-    return replace(spec, **{"tag": BUILT_IN, **options})
+def _spec(name: str, **options: Any) -> Spec:
+    return positions.positional(
+        name, _BINDER, lambda step: step.args[1](), fn=_arguments, **options
+    )
 
 
 def unclaimed_names() -> set[str]:
     """The names of the running step's recorded inner steps that have yet to replay."""
-    scope = steps.flow_scope("An agent")
-    if not scope.claims.unclaimed:
-        return set()
-    with scope.attempt.lock:
-        return {entry.first.name or "" for entry in scope.claims.unclaimed.values()}
+    return {entry.first.name or "" for entry in step_in_flow("An agent").yet_to_replay()}
 
 
 def finished(futures: list[Future[T]]) -> list[T]:
     """The results that there are, with no wait and no pause."""
-    endings = (future._step.ending for future in futures)
+    endings = (CalledStep.of(future).ending for future in futures)
     return [ending.value for ending in endings if ending is not None and ending.error is None]

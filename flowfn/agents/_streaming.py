@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from flowfn._adapter.chunks import INTERRUPT, Namespace, Path, Translator
+from flowfn._adapter.chunks import Namespace, Path, Translator
 from flowfn._adapter.request import Request
 from flowfn._concurrency import locks
+from flowfn._lowlevel import Spec
 from flowfn._model.events import Event
 from flowfn._model.outcome import Interrupt
 from flowfn._model.resources import FLOW
@@ -16,10 +17,10 @@ from flowfn.agents._steps import NODE
 
 
 class AgentTranslator(Translator):
-    """The state is sent when a step finds it changed, so a replayed step sends nothing."""
+    """An agent's chunks. A step sends the state if it finds it changed, so replay sends none."""
 
-    def __init__(self, name: str, request: Request, put: Callable[[Any], None]) -> None:
-        super().__init__(name, request, put)
+    def __init__(self, flow: Spec, request: Request, put: Callable[[Any], None]) -> None:
+        super().__init__(flow, request, put)
         self._lock = locks.Lock()
         self._states: dict[Namespace, tuple[State, int]] = {}
         self._has_resumed = False
@@ -53,19 +54,13 @@ class AgentTranslator(Translator):
         if tag == FLOW and namespace in self._states:
             self._show(namespace, self._states.pop(namespace)[0])
         elif tag == NODE and error is None:
-            if self.messages is not None:
-                self.messages.settle(path, value)
-            self.send(namespace, "updates", {path[-1].name: value})
-            self.send_result(path, result=value or {})
+            self.send_update(path, value, value or {})
         elif len(path) > 1:
             super().on_end(path, value, error)
 
     def on_pause(self, path: Path, interrupts: tuple[Interrupt, ...]) -> None:
-        namespace = self.flow_namespace(path)
-        state, _ = self._states.pop(namespace, (None, 0))
-        self.send(namespace, "updates", {INTERRUPT: interrupts})
-        values = {} if state is None else state.schema.to_output(state.so_far())
-        self.send(namespace, "values", values, interrupts)
+        state, _ = self._states.pop(self.flow_namespace(path), (None, 0))
+        self.send_pause(path, {} if state is None else state.so_far(), interrupts)
 
     def namespace(self, path: Path) -> Namespace:
         """An agent is no level of its own: a subagent's namespace is the tool call's."""

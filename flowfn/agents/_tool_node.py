@@ -11,7 +11,7 @@ from langchain_core.messages import ToolMessage, convert_to_messages
 from flowfn._adapter.entrypoint import entrypoint
 from flowfn._adapter.request import Config
 from flowfn._concurrency.signal import run_now
-from flowfn._engine.scope import current_scope
+from flowfn._lowlevel import running_step
 from flowfn._model.errors import UsageError
 from flowfn.agents import _steps
 from flowfn.agents._state import last_turn
@@ -92,8 +92,8 @@ def tools_condition(state: Any, messages_key: str = "messages") -> Literal["tool
 
 
 def _is_in_step(*, on_loop: bool) -> bool:
-    scope = current_scope.get()
-    return scope is not None and scope.attempt.in_flow and _steps.on_loop() == on_loop
+    step = running_step()
+    return step is not None and step.attempt.in_flow and step.on_loop == on_loop
 
 
 def _is_call(item: Any) -> bool:

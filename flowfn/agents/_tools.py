@@ -91,7 +91,9 @@ class Toolbox:
 
         return [
             _steps.start(
-                *(TOOLS, (*at, index, call["name"], call["id"]), partial(work, call)),
+                TOOLS,
+                (*at, index, call["name"], call["id"]),
+                partial(work, call),
                 is_async=self._is_async(call),
                 alone=len(calls) == 1,
                 **options,
@@ -150,8 +152,8 @@ class Toolbox:
         is_step = name in begun if begun else bool(self._wrappers.hooks)
         if not (once or is_step) and (_steps.on_loop() or not _is_async(tool)):
             return await work()
-        options: dict[str, Any] = {"is_async": _is_async(tool), "at_most_once": once}
-        return await _steps.run(name, call["id"], work, label=TOOLS, **options)
+        options = {"label": TOOLS, "is_async": _is_async(tool), "at_most_once": once}
+        return await _steps.run(name, call["id"], work, **options)
 
     async def _invoke(self, tool: BaseTool, request: ToolCallRequest) -> Any:
         call, hidden = request.tool_call, self._hidden_of(tool)

@@ -10,10 +10,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 
-from flowfn._engine.journal import Entry
-from flowfn._engine.spec import BUILT_IN
-from flowfn._lowlevel.steps import flow_scope
-from flowfn._model import records
+from flowfn._lowlevel import BUILT_IN, Entry, step_in_flow
 from flowfn._model.errors import UsageError
 from flowfn.agents._model import MODEL
 from flowfn.agents._tools import TOOLS
@@ -22,26 +19,23 @@ from flowfn.agents.middleware._base import Hook
 
 def finished_in_order(entries: Iterable[Entry]) -> list[Entry]:
     """As the loop merges them: one after another, but a turn's tool calls as they were asked."""
-    done = sorted(filter(_is_done, entries), key=lambda each: each.end.seq if each.end else 0)
+    done = sorted(
+        (each for each in entries if each.done), key=lambda e: e.done.seq if e.done else 0
+    )
     stages = (stage for _, stage in groupby(done, key=_name))
     return [each for stage in stages for each in sorted(stage, key=lambda each: each.began)]
 
 
 class Trail:
-    """Make it in the agent's own scope, before the loop's first step."""
+    """The steps that the loop has yet to replay, in order. Make it before the loop's first step."""
 
     def __init__(self) -> None:
-        scope = flow_scope("An agent")
-        self._unclaimed = scope.claims.unclaimed
-        with scope.attempt.lock:
-            entries = list(self._unclaimed.values())
-            done = finished_in_order(entries)
-            newest = max((each.began for each in done), default=0)
-            inner = {
-                each: list(scope.attempt.journal.under(each.first.step))
-                for each in entries
-                if each.began > newest
-            }
+        step = step_in_flow("An agent")
+        self._unclaimed, entries = step.unclaimed(), step.yet_to_replay()
+        done = finished_in_order(entries)
+        newest = max((each.began for each in done), default=0)
+        later = (each for each in entries if each.began > newest)
+        inner = {each: step.attempt.recorded_under(each.first.step) for each in later}
         self._asking = [each for each in inner if any(map(_is_question, inner[each]))]
         under_way = [each for each in inner if any(map(_counts, inner[each]))]
         self._ahead = deque([*done, *sorted(under_way, key=lambda each: each.began)])
@@ -71,7 +65,7 @@ class Trail:
                     "the answer would be ignored. Put it back and continue the run with "
                     "invoke(None, config), or send a new message."
                 )
-            if hook is not None or _is_done(entry):
+            if hook is not None or entry.done:
                 yield name, hook
             if self._ahead and self._ahead[0] is entry:
                 self._ahead.popleft()
@@ -88,14 +82,10 @@ def _name(entry: Entry) -> str:
     return entry.first.name or ""
 
 
-def _is_done(entry: Entry) -> bool:
-    return entry.end is not None and entry.end.kind == records.DONE
-
-
 def _is_question(entry: Entry) -> bool:
     return _name(entry) == BUILT_IN + "interrupt"
 
 
 def _counts(entry: Entry) -> bool:
-    """A step with only failures inside has not begun, so a new hook may still mend its input."""
-    return _is_done(entry) or _is_question(entry) or entry.armed is not None
+    """Whether it shows that its caller has begun. A failure does not: a new hook may mend that."""
+    return entry.done is not None or _is_question(entry) or entry.armed is not None

@@ -17,8 +17,7 @@ from flowfn._api.runtime import config_of
 from flowfn._api.task import Task
 from flowfn._codec.annotations import annotations_of, resolved, signature
 from flowfn._codec.calls import Binder
-from flowfn._engine.scope import Scope
-from flowfn._lowlevel import steps
+from flowfn._lowlevel import RunningStep, steps
 from flowfn._lowlevel.decorated import function_of, is_async, names_of, refuse_generator
 from flowfn.graph._errors import InvalidGraphError
 from flowfn.graph._schema import fields_of
@@ -52,21 +51,21 @@ class Action:
             name = self.given.get_name()
         return name if isinstance(name, str) and not self.flow else names_of(self.given)[1]
 
-    def call(self, scope: Scope, state: Any, metadata: Callable[[], Mapping[str, Any]]) -> Any:
+    def call(self, step: RunningStep, state: Any, metadata: Callable[[], Mapping[str, Any]]) -> Any:
         """The value, or what gives it: a coroutine or a future."""
         if self.flow is not None:
             # The node's position identifies this call, so the state need not be fingerprinted.
             spec, kwargs = self.flow._program.as_step(args := (*self.flow._receiver, state), {})
             return steps.call(replace(spec, binder=_UNHASHED), args, kwargs)
-        fn = self.given.ainvoke if self.has_twin and scope.step.spec.is_async else self.fn
+        fn = self.given.ainvoke if self.has_twin and step.spec.is_async else self.fn
         kwargs = {}
         for parameter in self._injected:
             default = None if parameter.default is parameter.empty else parameter.default
             if parameter.name == "config":
-                config = kwargs["config"] = config_of(scope)
+                config = kwargs["config"] = config_of(step._scope)
                 config["metadata"].update(metadata())
             else:
-                kwargs[parameter.name] = INJECTED[parameter.name](scope, default)
+                kwargs[parameter.name] = INJECTED[parameter.name](step._scope, default)
         return fn(state, **kwargs)
 
     def find(self, kind: type[T]) -> T | None:

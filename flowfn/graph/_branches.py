@@ -7,20 +7,20 @@ run next. The second gets that as `previous`. So a branch's state is stored as a
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from flowfn._adapter.request import Config
 from flowfn._adapter.state.branches import Branch
 from flowfn._adapter.state.checkpoints import (
     Origin,
-    Supplier,
     checkpoint_id,
     notes_of,
     wanted_checkpoint,
 )
 from flowfn._api.operations import Operations
 from flowfn._codec.preview import preview
-from flowfn._engine.host import Host
+from flowfn._lowlevel import Host
 from flowfn._model import clock, records
 from flowfn._model.errors import SerializationError, ThreadConflict
 from flowfn._model.records import Record, Result, Run
@@ -29,7 +29,7 @@ from flowfn._runs.answers import Answer
 from flowfn._runs.execution import RESULT, Arguments
 from flowfn._runs.runs import NewRun
 from flowfn._savers.tables import Tables
-from flowfn.graph._checkpoints import GraphCheckpoint
+from flowfn.graph._checkpoints import GraphCheckpoint, of_graph
 from flowfn.graph._frontier import Frontier, NodeRecord, to_saved
 from flowfn.graph._plan import Plan
 from flowfn.graph._positions import EDIT, Position, key_at
@@ -43,7 +43,6 @@ class Base:
     plan: Plan
     do: Operations
     config: Config
-    supply: Supplier
     checkpoint: GraphCheckpoint | None = None
     is_newest: bool = True
 
@@ -51,7 +50,8 @@ class Base:
         async def look(tables: Tables) -> None:
             address = self.do.address
             current = runs.check_flow(address, await tables.current_run(address.thread))
-            found = (await Branch.at(tables, self.do, self.config, self.supply, current)).base
+            supply = partial(of_graph, self.plan)
+            found = (await Branch.at(tables, self.do, self.config, supply, current)).base
             assert isinstance(found, GraphCheckpoint | None)
             self.checkpoint = found
             self.is_newest = found is None or (

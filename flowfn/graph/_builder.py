@@ -15,10 +15,10 @@ from flowfn._cache.policy import CachePolicy
 from flowfn._checkpointers.opening import CheckpointerLike
 from flowfn._model.policies import OnMismatch, Retries
 from flowfn.graph._actions import Action
-from flowfn.graph._compiled import CompiledStateGraph, Names
+from flowfn.graph._compiled import CompiledStateGraph
 from flowfn.graph._errors import InvalidGraphError
 from flowfn.graph._frontier import END, START
-from flowfn.graph._plan import Node, Plan, Router
+from flowfn.graph._plan import Names, Node, Plan, Router
 from flowfn.graph._schema import Keys, Schema
 
 if TYPE_CHECKING:
@@ -91,9 +91,18 @@ class StateGraph:
         reads = self._schema(input_schema or called.schema()) or self._plan.state
         ends = called.gotos() if destinations is None else destinations
         labels = dict(ends) if isinstance(ends, Mapping) else dict.fromkeys(ends)
+        inner = called.find(CompiledStateGraph)
         self._plan.nodes[name] = Node(
-            *(name, called, reads, defer, metadata, retry_policy, cache_policy, timeout, labels),
-            subgraph=called.find(CompiledStateGraph),
+            name,
+            called,
+            reads,
+            is_deferred=defer,
+            metadata=metadata,
+            retry_policy=retry_policy,
+            cache_policy=cache_policy,
+            timeout=timeout,
+            destinations=labels,
+            subgraph=None if inner is None else inner._plan,
         )
         return self
 

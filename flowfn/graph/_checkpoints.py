@@ -8,16 +8,24 @@ from functools import partial
 from typing import Any
 from uuid import UUID
 
-from flowfn._adapter.state.checkpoints import Checkpoint, Origin, interrupts, origin_of, step_of
+from flowfn._adapter.state.checkpoints import (
+    Checkpoint,
+    Origin,
+    interrupts,
+    origin_of,
+    result_before,
+    saved_in,
+    step_of,
+)
 from flowfn._adapter.state.shapes import PregelTask, StateSnapshot
 from flowfn._adapter.state.snapshots import config_of
 from flowfn._api.operations import Operations
-from flowfn._engine.journal import Entry, detail_of
+from flowfn._lowlevel import Entry, detail_of
 from flowfn._model import records
 from flowfn._model.errors import SerializationError
 from flowfn._model.outcome import Interrupt, to_datetime
 from flowfn._model.records import Record, Result, Run, Wait
-from flowfn._runs.execution import INPUT, RESULT, Arguments
+from flowfn._runs.execution import INPUT, Arguments
 from flowfn._runs.history import History, Question
 from flowfn._runs.runs import NO_CALL
 from flowfn._savers.tables import Tables
@@ -107,8 +115,8 @@ class View:
                 raise SerializationError(f"Thread {run.thread!r}, an update: {error}.") from error
             return plan.with_input(loaded, input) if "input" in loaded else loaded
 
-        before = None if run.parent is None else await tables.result(run.parent)
-        values, frontier = from_saved(before and codec.load(before.saved or before.value, RESULT))
+        before = await result_before(tables, run)
+        values, frontier = from_saved(saved_in(do, before))
         stored = await tables.input(run.id)
         input = {} if stored is None else input_among(codec.load(stored, INPUT))
         first = Stage(0, frontier if input is None else frontier.restarted(), run.created)
@@ -128,7 +136,7 @@ class View:
     def state(self, stage: Stage) -> tuple[Values, Frontier]:
         if self.result is None or stage is not self.trace.stages[-1]:
             return self.trace.values_at(stage.position), stage.frontier
-        saved = self.do.checkpointer._codec.load(self.result.saved or self.result.value, RESULT)
+        saved = saved_in(self.do, self.result)
         return {**self.trace.plan.keys.initial(), **from_saved(saved)[0]}, stage.frontier
 
     def load(self, stage: Stage) -> tuple[Any, tuple[PregelTask, ...]]:
@@ -203,7 +211,7 @@ class View:
         if not calls:
             return None
         first = Stage(0, Frontier().restarted(), calls[-1].at)
-        trace = Trace(graph._plan, history, calls[-1].step, self.trace.load, {}, first)
+        trace = Trace(graph, history, calls[-1].step, self.trace.load, {}, first)
         view = View(self.do, trace, self.waits, namespace=self._namespace(task.node, shown.id))
         return view._newest(outer)
 

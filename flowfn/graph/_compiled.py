@@ -7,21 +7,19 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from flowfn._adapter.chunks import GRAPH, INTERRUPT
-from flowfn._adapter.command import is_command
-from flowfn._adapter.flow import Flow, GraphOutput
+from flowfn._adapter.chunks import GRAPH
+from flowfn._adapter.flow import Flow
 from flowfn._adapter.nested import is_nested
-from flowfn._adapter.request import Config, Request, RunOptions, StreamMode
+from flowfn._adapter.request import Config, Request
 from flowfn._adapter.state.checkpoints import Checkpoint
 from flowfn._adapter.state.shapes import StateSnapshot
-from flowfn._adapter.state.snapshots import Linked, config_of, linked, present
+from flowfn._adapter.state.snapshots import Linked, config_of, present
 from flowfn._api.flow import FlowOptions
 from flowfn._api.operations import Operations
 from flowfn._cache.policy import clear_cache
 from flowfn._concurrency.signal import run_now
-from flowfn._engine.host import Host
 from flowfn._hosts.calling import awaiting, blocking
-from flowfn._lowlevel import steps
+from flowfn._lowlevel import Host, step_in_flow
 from flowfn._model.errors import UsageError
 from flowfn._model.outcome import Interrupt
 from flowfn._model.records import Run
@@ -29,19 +27,16 @@ from flowfn._savers.tables import Tables
 from flowfn.graph._branches import Base
 from flowfn.graph._checkpoints import GraphCheckpoint, of_graph, questions_among
 from flowfn.graph._drawing import draw
-from flowfn.graph._errors import InvalidGraphError
 from flowfn.graph._frontier import START
-from flowfn.graph._invocation import GraphInvocation, GraphRequest, GraphTranslator
-from flowfn.graph._loop import Breakpoints, Loop, Visit
+from flowfn.graph._invocation import GraphInvocation
+from flowfn.graph._loop import Loop
 from flowfn.graph._nodes import NodeSteps
-from flowfn.graph._plan import Node, Plan
+from flowfn.graph._plan import Names, Node, Plan
 from flowfn.graph._updating import update
 
 if TYPE_CHECKING:
     from flowfn._drawing.diagram import Graph
     from flowfn.graph._builder import StateGraph
-
-Names = str | Sequence[str] | None
 
 
 class CompiledStateGraph(Flow[[Any], Any, Any]):
@@ -51,17 +46,17 @@ class CompiledStateGraph(Flow[[Any], Any, Any]):
     interrupt, which `invoke(None, config)` or any answer passes.
     """
 
-    _translator = GraphTranslator
     _invocation = GraphInvocation
 
     def __init__(
         self, builder: StateGraph, plan: Plan, before: Names, after: Names, options: FlowOptions
     ) -> None:
+        breakpoints = plan.named(before), plan.named(after)
+        plan = replace(plan, name=options["name"] or "", breakpoints=breakpoints)
         self.builder, self._plan = builder, plan
-        self._stops = [_checked(plan, before), _checked(plan, after)]
         self._steps = {name: NodeSteps(plan, node) for name, node in plan.nodes.items()}
-        body = _body(plan, self._steps, self._stops)
-        body.__name__ = body.__qualname__ = options["name"] or ""
+        body = _body(plan, self._steps)
+        body.__name__ = body.__qualname__ = plan.name
         super().__init__(body, partial(_recompiled, builder, plan, before, after, options), options)
         self._program.spec = replace(self._program.spec, tag=GRAPH)
 
@@ -71,7 +66,7 @@ class CompiledStateGraph(Flow[[Any], Any, Any]):
 
     def get_graph(self, config: Config | None = None, *, xray: int | bool = False) -> Graph:
         """Its nodes and edges. `xray` opens subgraphs: all of them, or so many levels."""
-        return draw(self._plan, self._stops, xray)
+        return draw(self._plan, xray)
 
     def clear_cache(self, nodes: Sequence[str] | None = None) -> None:
         """Forget the cached results of these nodes, or of all."""
@@ -81,7 +76,7 @@ class CompiledStateGraph(Flow[[Any], Any, Any]):
         await awaiting(self._clear_cache, nodes)
 
     async def _clear_cache(self, host: Host, nodes: Sequence[str] | None) -> None:
-        for name in _checked(self._plan, "*" if nodes is None else nodes):
+        for name in self._plan.named("*" if nodes is None else nodes):
             spec = self._steps[name].spec(routes=False, is_alone=False, has_async_caller=False)
             await clear_cache(host, self.cache, spec)
 
@@ -95,42 +90,25 @@ class CompiledStateGraph(Flow[[Any], Any, Any]):
     # Inputs and outputs
 
     def _check(self, request: Request) -> None:
-        """Bad input is refused before it can supersede a run that waits."""
-        if request.input is not None and not is_command(request.input):
+        if request.has_new_input:
             self._plan.record(START, request.input)
-
-    def _request(
-        self, taker: str, input: Any, config: Config | None, options: RunOptions, mode: StreamMode
-    ) -> Request:
-        request, visit = super()._request(taker, input, config, options, mode), Visit()
-        given = options.get("interrupt_before"), options.get("interrupt_after")
-        if any(given):
-            if is_nested(self, request):
-                raise UsageError("Give a subgraph its breakpoints in compile(), not in the call.")
-            pairs = zip(given, self._stops, strict=True)
-            visit.breakpoints = [_checked(self._plan, names) or own for names, own in pairs]
-        return GraphRequest(**vars(request), visit=visit)
+        if any(request.breakpoints) and is_nested(self, request):
+            raise UsageError("Give a subgraph its breakpoints in compile(), not in the call.")
+        self._plan.breakpoints_with(request.breakpoints)
 
     def _output(
         self, request: Request, value: Any, interrupts: Sequence[Interrupt] | None = None
     ) -> Any:
-        assert isinstance(request, GraphRequest)
-        asked, loop = questions_among(interrupts or ()), request.visit.loop
+        output = self._plan.output
         if interrupts is not None:
-            value = self._plan.output.plain(loop.with_finished() if loop else {})
-        if request.is_v2:
-            return GraphOutput(self._plan.output.typed(value), asked)
-        if not asked:
-            return value
-        return {**(value if isinstance(value, dict) else {}), INTERRUPT: list(asked)}
+            value = request.progress.so_far() if request.progress else output.plain({})
+        value = output.typed(value) if request.is_v2 else value
+        return super()._output(request, value, questions_among(interrupts or ()) or None)
 
     # State
 
     async def _checkpoints(self, tables: Tables, do: Operations, run: Run) -> list[Checkpoint]:
         return await of_graph(self._plan, tables, do, run)
-
-    async def _parent_of(self, tables: Tables, do: Operations, run: Run) -> str | None:
-        return (await linked(tables, do, self._checkpoints, run))[0].parent
 
     def _present(
         self, do: Operations, found: Linked, *, subgraphs: bool, is_newest: bool
@@ -142,21 +120,18 @@ class CompiledStateGraph(Flow[[Any], Any, Any]):
             snapshot = view.as_it_stands(stage, snapshot)
         return view.with_subgraphs(stage, snapshot) if subgraphs else snapshot
 
-    def _base(self, do: Operations, config: Config) -> Base:
-        return Base(self._plan, do, config, self._checkpoints)
-
     async def _update_state(
         self, host: Host, config: Config, values: Any, as_node: str | None
     ) -> dict[str, Any]:
         do = self._on_thread(config)
-        base = await self._base(do, config).read(host)
+        base = await Base(self._plan, do, config).read(host)
         id = await update(host, base, self._steps, self.store, values, as_node)
         return config_of(do.address.thread, id)
 
 
-def _body(plan: Plan, nodes: dict[str, NodeSteps], stops: Breakpoints) -> Callable[[Any], Any]:
+def _body(plan: Plan, nodes: dict[str, NodeSteps]) -> Callable[[Any], Any]:
     async def on_loop(input: Any) -> Any:
-        return await Loop(plan, nodes, stops, steps.flow_scope("A graph")).run(input)
+        return await Loop(plan, nodes, step_in_flow("A graph")).run(input)
 
     def on_thread(input: Any) -> Any:
         return run_now(on_loop(input))
@@ -167,13 +142,3 @@ def _body(plan: Plan, nodes: dict[str, NodeSteps], stops: Breakpoints) -> Callab
 def _recompiled(*arguments: Any) -> CompiledStateGraph:
     """Unpickles one. The last argument is the old body."""
     return CompiledStateGraph(*arguments[:-1])
-
-
-def _checked(plan: Plan, names: Names) -> list[str]:
-    if names == "*":
-        return [name for name in plan.nodes if name != START]
-    listed = [names] if isinstance(names, str) else list(names or ())
-    for name in listed:
-        if name not in plan.nodes:
-            raise InvalidGraphError(f"There is no node {name!r}. {plan.hint()}")
-    return listed

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from flowfn._codec.format1.fingerprint import fingerprint
-from flowfn._engine.claims import warn
+from flowfn._lowlevel import warn
 
 _ATOMS = frozenset({str, int, float, bool, bytes, type(None)})
 

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator
 
 from flowfn._drawing.diagram import Edge, Graph
 from flowfn.graph._frontier import END, START
 from flowfn.graph._plan import Plan
 
 
-def draw(plan: Plan, stops: Sequence[Collection[str]], xray: int | bool) -> Graph:
-    graph = Graph()
+def draw(plan: Plan, xray: int | bool) -> Graph:
+    graph, stops = Graph(), dict(zip(("before", "after"), plan.breakpoints, strict=True))
     for name, node in plan.nodes.items():
-        sides = [side for side, at in zip(("before", "after"), stops, strict=True) if name in at]
+        sides = [side for side, at in stops.items() if name in at]
         metadata = {
             **(node.metadata or {}),
             **({"defer": True} if node.is_deferred else {}),
@@ -24,7 +24,7 @@ def draw(plan: Plan, stops: Sequence[Collection[str]], xray: int | bool) -> Grap
     graph.edges = [edges[ends] for ends in sorted(edges)]
     for name, node in plan.nodes.items():
         if xray and node.subgraph is not None:
-            _open(graph, name, node.subgraph.get_graph(xray=xray is True or xray - 1))
+            _open(graph, name, draw(node.subgraph, xray=xray is True or xray - 1))
     return graph
 
 

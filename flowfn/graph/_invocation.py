@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from flowfn._adapter.chunks import GRAPH, Translator
-from flowfn._adapter.command import Command, EmptyInputError, answers_in, edits_state, is_command
+from flowfn._adapter.chunks import Translator
+from flowfn._adapter.command import Command, EmptyInputError, answers_in, edits_state
 from flowfn._adapter.invocation import Invocation
-from flowfn._adapter.request import Request
 from flowfn._adapter.state.checkpoints import configurable, task_id, wanted_checkpoint
+from flowfn._adapter.state.snapshots import linked
 from flowfn._api.operations import Operations
-from flowfn._engine.host import Host
-from flowfn._engine.spec import Settings
+from flowfn._lowlevel import Host
 from flowfn._model.errors import UsageError
 from flowfn._model.outcome import Outcome
 from flowfn._model.records import Run
@@ -23,39 +22,25 @@ from flowfn.graph._branches import Base
 from flowfn.graph._checkpoints import questions_among
 from flowfn.graph._copies import isolated
 from flowfn.graph._frontier import START, NodeRecord
-from flowfn.graph._loop import Visit, VisitResources
 from flowfn.graph._positions import BREAKPOINT, EDIT
+from flowfn.graph._progress import GraphProgress
 
 if TYPE_CHECKING:
     from flowfn.graph._compiled import CompiledStateGraph
 
 
-class GraphTranslator(Translator):
-    root_tag = GRAPH
-
-
-@dataclass(frozen=True)
-class GraphRequest(Request):
-    visit: Visit = field(default_factory=Visit)
-
-    def settings(self) -> Settings:
-        resources = VisitResources(self.context, config=self.config, visit=self.visit)
-        return replace(super().settings(), resources=resources)
-
-
 class GraphInvocation(Invocation):
     flow: CompiledStateGraph
-    request: GraphRequest
 
     async def _run_stored(self, host: Host, do: Operations) -> Outcome[Any]:
         given, config = self.request.input, self.request.config
-        is_input = given is not None and not is_command(given)
+        is_input = self.request.has_new_input
         is_plain = not (wanted_checkpoint(config) or configurable(config).get("checkpoint_ns"))
         if is_plain and is_input and await self._has_ended(host, do):
             return await do.start(host, self.flow._arguments(given))
         if is_plain and not is_input and not edits_state(given):
             return await self._go_on(host, do)
-        base = await self.flow._base(do, config).read(host)
+        base = await Base(self.flow._plan, do, config).read(host)
         if is_input:
             await base.branch(host, "input", *base.state(), given)
         elif edits_state(given):
@@ -87,8 +72,9 @@ class GraphInvocation(Invocation):
         if not (passes and _is_bare(given)) or questions_among(outcome.interrupts):
             return await do.resume(host, passes + given)
         # An edit or a breakpoint came before the question, which the node has yet to ask.
-        outcome, loop = await do.resume(host, passes), self.request.visit.loop
-        if questions_among(outcome.interrupts) and loop and loop.position == loop.resumed_at:
+        outcome, at = await do.resume(host, passes), self.request.progress
+        is_same_superstep = isinstance(at, GraphProgress) and at.position == at.resumed_at
+        if questions_among(outcome.interrupts) and is_same_superstep:
             return await do.resume(host, given)
         return outcome
 
@@ -124,7 +110,7 @@ class GraphInvocation(Invocation):
         if self._translator.wants_checkpoints:
 
             async def parent(tables: Tables, current: Run) -> str | None:
-                return await self.flow._parent_of(tables, do, taken.run)
+                return (await linked(tables, do, self.flow._checkpoints, taken.run))[0].parent
 
             self._translator.parent_checkpoint = await do.read(host, parent)
 

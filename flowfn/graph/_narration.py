@@ -3,54 +3,51 @@
 from __future__ import annotations
 
 import copy
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flowfn._adapter.chunks import INTERRUPT, Narration, Path, Translator, plain_interrupts
 from flowfn._adapter.state.checkpoints import checkpoint_id, origin_of, run_metadata
 from flowfn._adapter.state.shapes import PregelTask, StateSnapshot
 from flowfn._adapter.state.snapshots import config_of
-from flowfn._engine.host import Ending
-from flowfn._engine.journal import repeat_key, step_key
-from flowfn._engine.step import Step
+from flowfn._lowlevel import CalledStep, RunningStep
+from flowfn._lowlevel.positions import next_ids
 from flowfn._model.events import Frame
 from flowfn.graph._checkpoints import questions_among, source_of
 from flowfn.graph._copies import isolated
 from flowfn.graph._frontier import NO_SEND, START, Task, updates_in
 from flowfn.graph._nodes import Job, input_of, path_of
-from flowfn.graph._positions import key_at
+from flowfn.graph._positions import Position
+from flowfn.graph._progress import GraphProgress
 from flowfn.graph._schema import Values
-
-if TYPE_CHECKING:
-    from flowfn.graph._loop import Loop
 
 
 class Narrator:
-    def __init__(self, loop: Loop) -> None:
-        self._loop, self._plan, self._scope = loop, loop.plan, loop.scope
-        self._calls: Counter[str] = Counter()
-        self._paused: list[Step] = []
+    """Sends a graph's events. Each is a function that makes the chunks for one stream."""
+
+    def __init__(self, step: RunningStep, progress: GraphProgress) -> None:
+        self._step, self._at, self._plan = step, progress, progress.plan
+        self._paused: list[CalledStep] = []
 
     def _tell(self, tell: Callable[[Translator, Path], None]) -> None:
-        self._scope.step.emit("custom", Ending(Narration(tell)))
+        self._step.emit(Narration(tell))
 
     def state(self) -> None:
-        self._tell(lambda to, path: self._send_values(to, path, self._loop.values))
+        self._tell(lambda to, path: self._send_values(to, path, self._at.values))
 
     def checkpoint(self, tasks: list[Task]) -> None:
         self._tell(partial(self._send_checkpoint, tasks))
 
     def starting(self, jobs: list[Job]) -> None:
         ordered = sorted(jobs, key=lambda job: job.task.send == NO_SEND)
-        ids = {job.task: self._id(job.task) for job in jobs}
+        ids = self._ids([job.task for job in jobs])
         for job in ordered:
             if job.task.node in self._plan.nodes and job.task.node != START:
                 self._tell(partial(self._send_start, job, ids[job.task]))
 
-    def ended(self, job: Job, step: Step) -> None:
+    def ended(self, job: Job, step: CalledStep) -> None:
         if job.task.node == START:
             return
         if step.ending is None:
@@ -61,19 +58,13 @@ class Narrator:
     def stopped(self) -> None:
         self._tell(lambda to, path: to.send(to.namespace(path), "updates", {INTERRUPT: ()}))
 
-    def _id(self, task: Task) -> str:
-        """The id that a task's step is about to get."""
-        scope = self._scope
-        key = key_at(scope.key, task.node, self._loop.position, task.send)
-        if not (scope.attempt.stores or scope.keeps_records):  # Then no call is fingerprinted.
-            key, count = step_key(scope.key, task.node, b""), self._calls[task.node]
-            key = repeat_key(key, count) if count else key
-            self._calls[task.node] += 1
-        return scope.attempt.journal.step_id(key)
+    def _ids(self, tasks: list[Task]) -> dict[Task, str]:
+        calls = [(task.node, Position(self._at.position, task.send).digest) for task in tasks]
+        return dict(zip(tasks, next_ids(self._step, calls), strict=True))
 
     def _snapshot(self, values: Values) -> Any:
-        """The reader may look later, when a reducer has worked in place."""
-        if self._scope.attempt.stores:
+        """A copy of the state. The reader may look later, when a reducer has worked in place."""
+        if self._step.attempt.stores:
             return self._plan.shown(isolated(values))
         keys = self._plan.keys
         return self._plan.shown(
@@ -88,23 +79,23 @@ class Narrator:
             to.send(to.namespace(path), "values", shown)
 
     def _send_checkpoint(self, tasks: list[Task], to: Translator, path: Path) -> None:
-        loop, lease = self._loop, self._scope.attempt.lease
-        to.graph_steps[path[-1].id] = loop.first_step + loop.position + 1
+        at, run = self._at, self._step.attempt.held_run
+        to.graph_steps[path[-1].id] = at.first_step + at.position + 1
         to.on_graph_pause[path[-1].id] = self._send_pause
-        if lease is None or not self._scope.step.is_root or not to.wants_checkpoints:
+        if run is None or not self._step.is_root or not to.wants_checkpoints:
             return
-        run, position = lease.run, loop.position
+        position, ids = at.position, self._ids(tasks)
         parent = checkpoint_id(run, position - 1) if position else to.parent_checkpoint
-        source = source_of(origin_of(run), position, START in loop.frontier.nodes)
+        source = source_of(origin_of(run), position, START in at.frontier.nodes)
         ordered = sorted(tasks, key=lambda task: task.send == NO_SEND)
         snapshot = StateSnapshot(
-            self._snapshot(loop.values),
+            self._snapshot(at.values),
             tuple(task.node for task in ordered),
             config_of(run.thread, checkpoint_id(run, position)),
-            run_metadata(run, source, loop.first_step + position),
+            run_metadata(run, source, at.first_step + position),
             None,
             None if parent is None else config_of(run.thread, parent),
-            tuple(PregelTask(self._id(task), task.node, path_of(task)) for task in ordered),
+            tuple(PregelTask(ids[task], task.node, path_of(task)) for task in ordered),
             (),
         )
         to.on_checkpoint(snapshot)
@@ -125,15 +116,14 @@ class Narrator:
                 given = input_of(node, job, job.lend(job.values))
                 to.send_start((*path, Frame(node.name, id)), given, triggers)
 
-    def _send_end(self, job: Job, step: Step, to: Translator, path: Path) -> None:
+    def _send_end(self, job: Job, step: CalledStep, to: Translator, path: Path) -> None:
         path, namespace = (*path, Frame(job.task.node, step.id, step.spec.tag)), to.namespace(path)
         if job.record is None:
             to.send_result(path, error=step.ending and step.ending.error)
             return
         record = job.lend(job.record)
         update = {job.task.node: self._plan.shown_update(record)}
-        was_recorded = step.entry is not None and step.entry.end is not None
-        if was_recorded or "cached" in (step.detail or ()):
+        if step.was_replayed or step.was_cached:
             to.send(namespace, "updates", {**update, "__metadata__": {"cached": True}})
             return
         if to.messages is not None:
@@ -144,16 +134,16 @@ class Narrator:
         to.send_result(path, result=self._plan.result(record))
 
     def _send_pause(self, to: Translator, path: Path) -> None:
-        namespace, values = to.namespace(path), self._loop.values
+        namespace, values = to.namespace(path), self._at.values
         if not self._paused:
             to.send(namespace, "updates", {INTERRUPT: ()})
         for step in self._paused:
-            own = questions_among(ask.interrupt for ask in step.asks or () if ask.interrupt)
+            own = questions_among(step.interrupts)
             to.send(namespace, "updates", {INTERRUPT: own})
             if own and "values" in to.wanted:
                 shown = self._snapshot(values)
                 to.send(namespace, "values", shown if isinstance(shown, dict) else {}, own)
             frame = Frame(step.spec.label, step.id)
             to.send_result((*path, frame), interrupts=list(plain_interrupts(own)))
-        if "values" in to.wanted and any("update" in (job.record or ()) for job in self._loop.jobs):
-            self._send_values(to, path, self._loop.with_finished())
+        if "values" in to.wanted and any("update" in (job.record or ()) for job in self._at.jobs):
+            self._send_values(to, path, self._at.with_finished())

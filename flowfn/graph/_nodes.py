@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,18 +13,15 @@ from flowfn._adapter.chunks import NODE
 from flowfn._adapter.command import Command, Send, is_send
 from flowfn._api.timeouts import with_timeout
 from flowfn._cache.policy import CachePolicy, with_cache
-from flowfn._concurrency.signal import run_now
-from flowfn._engine.host import Ending, Host
-from flowfn._engine.scope import Scope
-from flowfn._engine.spec import Spec
 from flowfn._hosts.future import Future
+from flowfn._lowlevel import RunningStep, Spec
 from flowfn._model.errors import UsageError
 from flowfn._model.policies import retry_policies
 from flowfn.graph._copies import isolated, warn_of_lost_changes
 from flowfn.graph._errors import InvalidGraphError, ParentCommand
 from flowfn.graph._frontier import START, NodeRecord, Task, updates_in, with_routes
 from flowfn.graph._plan import Node, Plan, Router, listed
-from flowfn.graph._positions import positional, routing_name
+from flowfn.graph._positions import graph_step, routing_name
 from flowfn.graph._schema import Values
 
 
@@ -60,9 +57,9 @@ class NodeSteps:
         is_async = routes_async if node.action is None else node.action.is_async
         twins = (is_async, is_async or bool(node.action and node.action.has_twin))
         self._specs = [self._variants(self._node_spec(each)) for each in twins]
-        name, body = routing_name(node.name), partial(_body, self._route_alone)
+        options = {"is_async": routes_async, "retries": self._retries}
         self._routing = self._variants(
-            positional(name, name, is_async=routes_async, body=body, retries=self._retries)
+            graph_step(routing_name(node.name), self._route_alone, **options)
         )
 
     def spec(self, *, routes: bool, is_alone: bool, has_async_caller: bool) -> Spec:
@@ -75,10 +72,7 @@ class NodeSteps:
     def _node_spec(self, is_async: bool) -> Spec:
         node = self._node
         options = {} if node.action is None else {"fn": node.action.fn, "tag": NODE}
-        body = partial(_body, self._run)
-        spec = positional(
-            node.name, node.name, is_async=is_async, body=body, retries=self._retries, **options
-        )
+        spec = graph_step(node.name, self._run, is_async=is_async, retries=self._retries, **options)
         return with_cache(with_timeout(spec, node.timeout), self._cache_policy())
 
     def _cache_policy(self) -> CachePolicy | None:
@@ -92,35 +86,35 @@ class NodeSteps:
 
         return CachePolicy(key_func=key, ttl=policy.ttl)
 
-    async def _run(self, scope: Scope, job: Job) -> NodeRecord:
-        node = self._node
+    async def _run(self, step: RunningStep) -> NodeRecord:
+        node, job = self._node, step.kwargs["job"]
         lent = {} if job.given else job.lend(node.reads.pick(job.values))
         returned = input_of(node, job, lent)
         if self._action is not None:
             try:
-                returned = self._action.call(scope, returned, partial(self._metadata, job))
+                returned = self._action.call(step, returned, partial(self._metadata, job))
                 if type(returned) is not dict:
-                    returned = await _resolved(scope, returned)
+                    returned = await _resolved(step, returned)
             except ParentCommand as raised:
                 returned = _commands(raised)
         record: NodeRecord = job.lend(self._plan.record(node.name, returned))
         if lent and job.is_stored:
             warn_of_lost_changes(self._who, job.values, lent, _keys_in(record))
-        if "parent" in record and scope.step.scope.step.is_root:
+        if "parent" in record and step.is_called_by_root:
             raise InvalidGraphError(
                 f"{self._who} returned a Command for the parent graph, but this graph has no "
                 "parent. Leave out graph=."
             )
-        record = await self._routed(scope, job, record)
-        is_input = node.name == START and scope.step.scope.step.is_root
-        if is_input and scope.attempt.input is not None and record.pop("update", None):
+        record = await self._routed(step, job, record)
+        is_input = node.name == START and step.is_called_by_root
+        if is_input and step.attempt.has_stored_input and record.pop("update", None):
             record["input"] = True
         return record
 
-    async def _routed(self, scope: Scope, job: Job, record: NodeRecord) -> NodeRecord:
-        if self._follows_edges(scope.step.spec):
+    async def _routed(self, step: RunningStep, job: Job, record: NodeRecord) -> NodeRecord:
+        if self._follows_edges(step.spec):
             try:
-                return with_routes(record, await self.route(scope, job, record))
+                return with_routes(record, await self.route(step, job, record))
             except Exception as error:  # The node has finished all the same.
                 job.routing_error = error
         return {**record, "unrouted": True}
@@ -131,10 +125,11 @@ class NodeSteps:
             return False
         return not self._routers or (self._router_kinds == {spec.is_async} and not self._retries)
 
-    async def _route_alone(self, scope: Scope, job: Job) -> NodeRecord:
-        return await self.route(scope, job, job.record or {})
+    async def _route_alone(self, step: RunningStep) -> NodeRecord:
+        job = step.kwargs["job"]
+        return await self.route(step, job, job.record or {})
 
-    async def route(self, scope: Scope, job: Job, record: NodeRecord) -> NodeRecord:
+    async def route(self, step: RunningStep, job: Job, record: NodeRecord) -> NodeRecord:
         plan, name = self._plan, self._node.name
         routes = plan.fixed_routes(name, record)
         if not self._routers or "parent" in record:
@@ -149,9 +144,9 @@ class NodeSteps:
         values, who = plan.keys.merged(lent, [(name, own)]), f"The router after {name!r}"
         for router in self._routers:
             state = (router.reads or self._node.reads).instance(values, job.remaining)
-            chosen = router.action.call(scope, state, partial(self._metadata, job))
+            chosen = router.action.call(step, state, partial(self._metadata, job))
             if type(chosen) is not str:
-                chosen = await _resolved(scope, chosen)
+                chosen = await _resolved(step, chosen)
             plan.lead_to(who, [_target(who, router, each) for each in listed(chosen)], routes)
         if job.is_stored:
             warn_of_lost_changes(who, job.values, lent, written)
@@ -172,22 +167,13 @@ def path_of(task: Task) -> tuple[Any, ...]:
     return ("__pregel_pull", task.node) if task.send < 0 else ("__pregel_push", task.send, False)
 
 
-def _body(
-    work: Callable[[Scope, Job], Coroutine[Any, Any, NodeRecord]], scope: Scope, host: Host
-) -> Awaitable[Ending]:
-    job = scope.step.kwargs["job"]
-    if scope.step.spec.is_async:
-        return host.call(scope, lambda: work(scope, job))
-    return host.call(scope, lambda: run_now(work(scope, job)))
-
-
-async def _resolved(scope: Scope, value: Any) -> Any:
-    if scope.step.spec.is_async:
+async def _resolved(step: RunningStep, value: Any) -> Any:
+    if step.spec.is_async:
         return await value if inspect.isawaitable(value) else value
     if inspect.iscoroutine(value):
         value.close()
         raise UsageError(
-            f"{scope.step.spec.label!r} returned a coroutine, but is not async itself. Write it "
+            f"{step.spec.label!r} returned a coroutine, but is not async itself. Write it "
             "with `async def`, and await that there."
         )
     return value.result() if isinstance(value, Future) else value

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flowfn._adapter.command import Command, is_command, is_langgraphs, is_send
 from flowfn._api.timeouts import Timeout
@@ -21,8 +21,9 @@ from flowfn.graph._frontier import END, START, NodeRecord, updates_in
 from flowfn.graph._messages import give_ids
 from flowfn.graph._schema import OVERWRITE, WHOLE, Keys, Overwrite, Schema, items_of
 
-if TYPE_CHECKING:
-    from flowfn.graph._compiled import CompiledStateGraph
+Names = str | Sequence[str] | None
+Breakpoints = Sequence[Sequence[str]]
+"""The nodes to stop before, and those to stop after."""
 
 _MAKE_NO_IDS = (None, operator.add, operator.or_)
 
@@ -40,11 +41,13 @@ class Node:
     timeout: Timeout = None
     destinations: Mapping[str, str | None] = field(default_factory=dict)
     """Where its commands may lead, each with a label for drawings."""
-    subgraph: CompiledStateGraph | None = None
+    subgraph: Plan | None = None
 
 
 @dataclass(frozen=True)
 class Router:
+    """A conditional edge."""
+
     action: Action
     reads: Schema | None
     paths: Mapping[Any, str] | None
@@ -52,6 +55,8 @@ class Router:
 
 @dataclass(frozen=True)
 class Plan:
+    """What a builder has been told: the state's schemas, the nodes and the edges."""
+
     keys: Keys
     state: Schema
     input: Schema
@@ -60,6 +65,8 @@ class Plan:
     edges: dict[str, list[str]] = field(default_factory=dict)
     joins: list[tuple[tuple[str, ...], str]] = field(default_factory=list)
     routers: dict[str, list[Router]] = field(default_factory=dict)
+    name: str = ""
+    breakpoints: Breakpoints = ((), ())
 
     @property
     def is_async(self) -> bool:
@@ -121,8 +128,7 @@ class Plan:
             return updates
         if part.graph != Command.PARENT:
             raise InvalidUpdateError(f"The Command of {node!r} has a graph= that is not PARENT.")
-        gotos = [[each.node, each.arg] if is_send(each) else each for each in listed(part.goto)]
-        record.setdefault("parent", []).append([update, gotos])
+        record.setdefault("parent", []).append(for_parent(part))
         return []
 
     def _update(self, node: str, given: Any) -> dict[str, Any]:
@@ -175,6 +181,21 @@ class Plan:
             else:
                 routes.setdefault("later" if node.is_deferred else "next", []).append(node.name)
 
+    def named(self, names: Names) -> list[str]:
+        """The nodes that an option names, checked."""
+        if names == "*":
+            return [name for name in self.nodes if name != START]
+        found = [names] if isinstance(names, str) else list(names or ())
+        for name in found:
+            if name not in self.nodes:
+                raise InvalidGraphError(f"There is no node {name!r}. {self.hint()}")
+        return found
+
+    def breakpoints_with(self, given: Sequence[Names]) -> Breakpoints | None:
+        """The breakpoints of a call, if it gives any of its own."""
+        pairs = zip(given, self.breakpoints, strict=True)
+        return [self.named(names) or own for names, own in pairs] if any(given) else None
+
     def hint(self) -> str:
         names = ", ".join(repr(name) for name in self.nodes if name != START)
         return f"The graph has {names or 'no nodes'}."
@@ -182,6 +203,12 @@ class Plan:
 
 def listed(targets: Any) -> list[Any]:
     return list(targets) if isinstance(targets, list | tuple) else [targets]
+
+
+def for_parent(command: Command[Any]) -> list[Any]:
+    """A command for the parent graph, as the plain data that is recorded."""
+    gotos = [[each.node, each.arg] if is_send(each) else each for each in listed(command.goto)]
+    return [command.update, gotos]
 
 
 def _steers(part: Any) -> bool:

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from flowfn._codec.calls import Binder, Call
-from flowfn._engine.journal import step_key
-from flowfn._engine.spec import BUILT_IN, Spec
+from flowfn._lowlevel import BUILT_IN, Spec
+from flowfn._lowlevel.positions import Work, positional, step_key
 from flowfn.graph._frontier import NO_SEND
 
 BREAKPOINT = "__breakpoint__"
@@ -52,18 +52,16 @@ BINDER = _PositionBinder(_position)
 BINDER.defaults = {}  # They are no part of a position, so no record needs to pin them.
 
 
-def positional(name: str, label: str, **options: Any) -> Spec:
-    """No other call can have meant its record, so it is never held."""
-    options = {"fn": _position, "tag": BUILT_IN, **options}
-    return Spec(name=name, label=label, binder=BINDER, on_mismatch="run", **options)
+def graph_step(name: str, work: Work | None = None, **options: Any) -> Spec:
+    return positional(name, BINDER, work, **{"fn": _position, **options})
 
 
 def routing_name(node: str) -> str:
     return f"{node}:edges"
 
 
-STOP = positional(BUILT_IN + "breakpoint", "breakpoint", inline=True)
-EDIT = positional(BUILT_IN + "command", "command", inline=True)
+STOP = graph_step(BUILT_IN + "breakpoint", label="breakpoint", inline=True)
+EDIT = graph_step(BUILT_IN + "command", label="command", inline=True)
 """A `Command` from outside. Its record is written with the answers that came with it."""
 
 

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 
-from flowfn._engine.journal import Entry
-from flowfn._model.records import DONE, Record
-from flowfn._runs.history import History
+from flowfn._lowlevel import Entry, History
+from flowfn._model.records import Record
 from flowfn.graph._copies import isolated
 from flowfn.graph._frontier import Frontier, NodeRecord, Task, with_routes
 from flowfn.graph._plan import Plan
@@ -67,8 +66,7 @@ class Trace:
         return self._entries.get(key_at(self._scope, name, stage.position, *send))
 
     def _value(self, entry: Entry | None) -> NodeRecord | None:
-        is_done = entry is not None and entry.end is not None and entry.end.kind == DONE
-        return self.load(entry.end) if is_done and entry and entry.end else None
+        return self.load(entry.done) if entry and entry.done else None
 
     def _filled(self, stage: Stage) -> Stage:
         for number in count():

@@ -7,9 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from flowfn._adapter.entrypoint import entrypoint
-from flowfn._engine.host import Host
-from flowfn._engine.spec import Settings
-from flowfn._lowlevel import steps
+from flowfn._lowlevel import Host, Settings, steps
 from flowfn._model.resources import Resources
 from flowfn.graph._branches import Base
 from flowfn.graph._copies import isolated

@@ -21,7 +21,7 @@ from flowfn._adapter.state.checkpoints import (
 )
 from flowfn._api.operations import Operations
 from flowfn._codec.preview import preview
-from flowfn._engine.host import Host
+from flowfn._lowlevel import Host
 from flowfn._model.errors import InterruptClosed, SerializationError, UsageError
 from flowfn._model.policies import Final
 from flowfn._model.records import Result, Run

@@ -16,6 +16,7 @@ from flowfn._model.errors import UsageError
 from flowfn._model.outcome import Interrupt
 from flowfn._model.records import Result, Run, Status
 from flowfn._runs import history
+from flowfn._runs.execution import RESULT
 from flowfn._runs.history import Question
 from flowfn._runs.runs import NO_CALL, Snapshot
 from flowfn._savers.tables import Tables
@@ -173,10 +174,20 @@ async def of_flow(tables: Tables, operations: Operations, run: Run) -> list[Chec
     )
     if is_edit:
         return [end]
-    before = None if run.parent is None else await tables.result(run.parent)
+    before = await result_before(tables, run)
     asked = tuple(await history.last_questions(tables, run))
     start = Checkpoint(run, START, step_of(run, START), source, run.created, 0, load_start, asked)
     return [start, end] if has_value else [start]
+
+
+async def result_before(tables: Tables, run: Run) -> Result | None:
+    """The result that a run gets as `previous`."""
+    return None if run.parent is None else await tables.result(run.parent)
+
+
+def saved_in(operations: Operations, result: Result | None) -> Any:
+    """What a run has handed on to the next: for a graph or an agent, its whole state."""
+    return result and operations.checkpointer._codec.load(result.saved or result.value, RESULT)
 
 
 def interrupts(

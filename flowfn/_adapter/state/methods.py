@@ -28,10 +28,11 @@ from flowfn._adapter.state.snapshots import (
 )
 from flowfn._api.flow import BaseFlow, FlowOptions
 from flowfn._api.operations import Operations
-from flowfn._engine.host import Host
 from flowfn._hosts.calling import awaiting, blocking
+from flowfn._lowlevel import Host
 from flowfn._model.errors import UsageError
 from flowfn._model.records import Run
+from flowfn._runs.execution import Arguments
 from flowfn._savers.tables import Tables
 
 P = ParamSpec("P")
@@ -104,6 +105,10 @@ class StateMethods(BaseFlow[P, T, R]):
     ) -> dict[str, Any]:
         return await awaiting(self._update_state, config, values, as_node)
 
+    def _arguments(self, input: Any) -> Arguments:
+        """The arguments of a run that begins with this input."""
+        return (input,), {}
+
     async def _checkpoints(self, tables: Tables, do: Operations, run: Run) -> list[Checkpoint]:
         """A subclass with checkpoints inside its runs overrides this and `_update_state`."""
         return await of_flow(tables, do, run)
@@ -174,3 +179,7 @@ class StateMethods(BaseFlow[P, T, R]):
                 "State belongs to a thread: pass {'configurable': {'thread_id': ...}}."
             )
         return self._operations(thread_id)
+
+
+AnyFlow = StateMethods[..., Any, Any]
+"""All that an invocation needs of a flow."""

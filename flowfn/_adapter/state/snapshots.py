@@ -19,7 +19,7 @@ from flowfn._adapter.state.checkpoints import (
 )
 from flowfn._adapter.state.shapes import PregelTask, StateSnapshot
 from flowfn._api.operations import Operations
-from flowfn._engine.host import Host
+from flowfn._lowlevel import Host
 from flowfn._model.outcome import to_datetime
 from flowfn._model.records import Record, Run
 from flowfn._runs import runs

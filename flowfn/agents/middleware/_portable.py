@@ -44,9 +44,7 @@ async def invoke(runnable: Any, input: Any, config: Any = None) -> Any:
 
 async def invoke_once(name: str, runnable: Any, input: Any, config: Any = None) -> Any:
     """`invoke` as a step, known by its name and by how many of that name came before it."""
-    return await _steps.run(
-        name, None, lambda: invoke(runnable, input, config), is_async=_steps.on_loop()
-    )
+    return await _steps.run(name, None, lambda: invoke(runnable, input, config))
 
 
 async def wait(seconds: float) -> None:

@@ -89,7 +89,7 @@ class HumanInTheLoopMiddleware(PortableMiddleware):
             return [self._review_of(call, state, runtime) for call in calls]
 
         # It is recorded, so that an answer is to what was asked, whatever is edited meanwhile.
-        reviews = await _steps.run("review", None, choose, is_async=_steps.on_loop())
+        reviews = await _steps.run("review", None, choose)
         asked = [(call, *review) for call, review in zip(calls, reviews, strict=True) if review]
         if not asked:
             return {"approved_tool_calls": {}} if state.get("approved_tool_calls") else None
