@@ -15,16 +15,16 @@ from flowfn._model.errors import UsageError
 
 T = TypeVar("T")
 
-_ABORT_PATIENCE = 0.5
+_ABORT_TIMEOUT = 0.5
 
 
 async def wait_after_abort(host: Host, ended: Signal) -> None:
-    """Its thread may be in a sync body, which nothing can stop, and Ctrl-C must not wait for."""
-    await host.wait(ended, None if host.loop else _ABORT_PATIENCE, shield=True)
+    """Wait for it to end, but only briefly on a thread: Ctrl-C must not wait for a sync body."""
+    await host.wait(ended, None if host.loop else _ABORT_TIMEOUT, shield=True)
 
 
 def in_background(host: Host, operation: Callable[[Host], Coroutine[Any, Any, T]]) -> Pending[T]:
-    """No cancellation of the caller reaches it."""
+    """Start an operation that no cancellation of the caller reaches."""
     ended: Pending[T] = Pending()
 
     def on_thread() -> None:

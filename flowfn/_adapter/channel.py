@@ -19,7 +19,7 @@ IN_MEMORY = 1024
 
 END: Any = object()
 
-_LOOP_PATIENCE = 0.5
+_STUCK_SECONDS = 0.5
 
 
 class Channel:
@@ -34,7 +34,7 @@ class Channel:
         self._room: Signal | None = None
 
     def put(self, item: Any) -> None:
-        """This never waits for the reader, so it may be called under the engine's lock."""
+        """Add an item. This never waits for the reader, so the engine may be holding its lock."""
         with self._lock:
             if self._ended:
                 return
@@ -63,7 +63,7 @@ class Channel:
                 self._wait_beside(loop, room)
 
     def _wait_beside(self, loop: LoopHost, room: Signal) -> None:
-        """The reader's loop may itself be blocked, waiting for this very writer."""
+        """Wait a while for room. The reader's loop may itself be blocked on this very writer."""
         turned = Signal()
 
         def note_turn() -> None:
@@ -71,7 +71,7 @@ class Channel:
             self._loop_is_stuck = False
 
         loop.soon(note_turn)
-        if not room.block(_LOOP_PATIENCE) and not turned.is_set:
+        if not room.block(_STUCK_SECONDS) and not turned.is_set:
             self._loop_is_stuck = True
             self._loop_is_stuck = not turned.is_set  # It may have turned just now.
 

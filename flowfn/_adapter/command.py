@@ -46,7 +46,7 @@ class EmptyInputError(UsageError, UnknownThread):
 
 
 def is_command(given: object) -> bool:
-    """LangGraph's own counts, or an import that was left behind would begin a new run."""
+    """Whether it is ours or LangGraph's: an import left behind must not begin a new run."""
     return isinstance(given, Command) or is_langgraphs(given, "Command")
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from flowfn._adapter import langchain
@@ -12,21 +12,19 @@ from flowfn._adapter.chunks import Translator
 from flowfn._adapter.command import EmptyInputError, answers_in, is_command
 from flowfn._adapter.embedding import enclosing_node
 from flowfn._adapter.request import Request
-from flowfn._adapter.state.branches import travel
+from flowfn._adapter.state.branches import branch_if_asked
 from flowfn._adapter.state.checkpoints import notes_of, step_of, task_id
 from flowfn._adapter.state.methods import AnyFlow
 from flowfn._api.operations import Operations
 from flowfn._concurrency.signal import Signal
 from flowfn._hosts.calling import Raised
 from flowfn._hosts.loops import running_token
-from flowfn._lowlevel import Host, Settings
+from flowfn._lowlevel import Host
 from flowfn._model.errors import UnknownThread, UsageError
 from flowfn._model.events import Event
 from flowfn._model.outcome import Interrupt, Outcome
 from flowfn._model.records import Run
-from flowfn._runs.execution import Arguments
 from flowfn._runs.runs import Taken, new_uid
-from flowfn._savers.lease import Lease
 
 Reply = tuple[Any, Sequence[Interrupt] | None]
 """A run's value, and if it waits instead, its interrupts."""
@@ -92,7 +90,7 @@ class Invocation:
             arguments = flow._arguments(request.input)
             return self._closed(await node.run(host, flow, arguments, self._settings, self.brake))
         if flow.checkpointer is None:
-            return self._closed(await self._run_unstored(host, self._settings))
+            return self._closed(await self._run_unstored(host))
         if request.thread_id is None:
             raise UsageError(
                 f"{flow.__name__} has a checkpointer, so it needs a thread: pass "
@@ -101,14 +99,22 @@ class Invocation:
         ended, loop = _leaving.get(self._place, (None, None))
         if ended is not None and (host.loop or loop is None or loop is not running_token()):
             await host.wait(ended)
-        return await self._run_stored(host, self._operations())
+        do = flow._operations(
+            request.thread_id,
+            settings=self._settings,
+            if_unfinished="cancel",
+            on_attempt=self.brake.attach,
+            announce=None if self._translator is None else self._announce,
+            notes=notes_of(request.config),
+        )
+        return await self._run_stored(host, do)
 
     def _closed(self, outcome: Outcome[Any]) -> Outcome[Any]:
         if self._translator is not None and outcome.status == "done":
             self._translator.close(outcome.value)
         return outcome
 
-    async def _run_unstored(self, host: Host, settings: Settings) -> Outcome[Any]:
+    async def _run_unstored(self, host: Host) -> Outcome[Any]:
         flow, request = self.flow, self.request
         if not request.has_new_input:
             raise (EmptyInputError if request.input is None else UsageError)(
@@ -117,26 +123,13 @@ class Invocation:
             )
         thread_id = None if request.thread_id is None else str(request.thread_id)
         arguments = flow._arguments(request.input)
-        return await flow._run_unstored(host, arguments, settings, thread_id, self.brake.attach)
-
-    def _operations(self) -> Operations:
-        plain = self.flow._operations(
-            self.request.thread_id,
-            settings=self._settings,
-            if_unfinished="cancel",
-            on_attempt=self.brake.attach,
-            notes=notes_of(self.request.config),
+        return await flow._run_unstored(
+            host, arguments, self._settings, thread_id, self.brake.attach
         )
-        if self._translator is None:
-            return plain
-        same = {field.name: getattr(plain, field.name) for field in fields(plain) if field.init}
-        return _Announced(**same, announce=self._announce)
 
     async def _run_stored(self, host: Host, do: Operations) -> Outcome[Any]:
         flow, request = self.flow, self.request
-        given = await travel(
-            host, do, request.config, request.input, flow._checkpoints, flow._arguments
-        )
+        given = await branch_if_asked(host, do, request, flow._checkpoints, flow._arguments)
         if is_command(given):
             outcome = await do.resume(host, answers_in(given))
         elif given is not None:
@@ -162,7 +155,7 @@ class Invocation:
         translator.open(task_id(taken.run), step_of(taken.run, 0) + 1)
         resumes = not taken.is_new and "values" in translator.wanted
         if resumes or translator.wants_checkpoints:
-            snapshot = (await self.flow._snapshots_of(host, do, taken.run.id))[-1]
+            snapshot = await self.flow._last_snapshot(host, do, taken.run.id)
             if resumes:
                 translator.on_resume(snapshot.values)
             translator.on_checkpoint(snapshot)
@@ -180,17 +173,4 @@ class Invocation:
                 return self._run if self._run and self._run.uid == outcome.run_id else current
 
             run = await do.read(host, find)
-            translator.on_checkpoint((await self.flow._snapshots_of(host, do, run.id))[-1])
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Announced(Operations):
-    """Tells of the run that it has taken, before that executes."""
-
-    announce: Callable[[Host, Operations, Taken], Awaitable[None]]
-
-    async def execute(
-        self, host: Host, lease: Lease, taken: Taken, arguments: Arguments | None = None
-    ) -> Outcome[Any]:
-        await self.announce(host, self, taken)
-        return await super().execute(host, lease, taken, arguments)
+            translator.on_checkpoint(await self.flow._last_snapshot(host, do, run.id))

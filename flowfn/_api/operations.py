@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -180,6 +180,8 @@ class Operations(Records):
     if_unfinished: IfUnfinished = "error"
     notes: str | None = None
     on_attempt: Callable[[Attempt], object] | None = None
+    announce: Callable[[Host, Operations, Taken], Awaitable[None]] | None = None
+    """Is told of the run that has been taken, before that executes."""
     keeps_scratch: bool = False
 
     def lease(self) -> Lease:
@@ -188,6 +190,8 @@ class Operations(Records):
     async def execute(
         self, host: Host, lease: Lease, taken: Taken, arguments: Arguments | None = None
     ) -> Outcome[Any]:
+        if self.announce is not None:
+            await self.announce(host, self, taken)
         job = self.program.job(self.receiver, arguments, self.settings)
         doubt = self.program.home.doubt_about(taken.run)
 

@@ -82,7 +82,7 @@ class Agent(Flow[..., dict[str, Any], dict[str, Any]]):
     # Async callers
 
     def _for_caller(self) -> Self:
-        """Under asyncio the loop runs on the caller's. LangChain's async side needs asyncio."""
+        """The agent with an async body, if the caller has the asyncio that LangChain needs."""
         if running_asyncio() is None:
             return self
         twin = self.with_config()

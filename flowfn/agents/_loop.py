@@ -55,6 +55,8 @@ class Plan:
 
 
 class Loop:
+    """One attempt of an agent's run."""
+
     def __init__(self, plan: Plan, state: State) -> None:
         self._plan, self._state = plan, state
         self._caller = ModelCaller(plan.model_wrappers, plan.name, state.has_message)

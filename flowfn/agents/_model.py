@@ -39,7 +39,7 @@ def to_model(given: Any) -> BaseChatModel:
 
 
 class ModelCaller:
-    """Serves one attempt of one run."""
+    """Calls the model, for one attempt of one run."""
 
     def __init__(
         self, wrappers: Chain, speaker: str | None, is_known: Callable[[Any], bool]

@@ -7,19 +7,10 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, is_dataclass
-from typing import Annotated, Any, Generic, Literal, get_args, get_origin
+from typing import Annotated, Any, Generic, Literal
 from uuid import UUID
 
-from langchain_core.messages import (
-    AIMessage,
-    AnyMessage,
-    BaseMessage,
-    BaseMessageChunk,
-    RemoveMessage,
-    ToolMessage,
-    convert_to_messages,
-    message_chunk_to_message,
-)
+from langchain_core.messages import AIMessage, AnyMessage, BaseMessage, RemoveMessage, ToolMessage
 from pydantic import BaseModel
 from typing_extensions import (
     NotRequired,
@@ -33,6 +24,8 @@ from typing_extensions import (
 from flowfn._codec.classes import is_a
 from flowfn._model.errors import UsageError
 from flowfn.graph import add_messages
+from flowfn.graph._messages import to_messages
+from flowfn.graph._schema import empty_maker, split_hint
 
 ResponseT = TypeVar("ResponseT", default=Any)
 Update = dict[str, Any]
@@ -64,10 +57,12 @@ class AgentState(TypedDict, Generic[ResponseT]):
 
 
 class Schema:
+    """The keys of an agent's state, from its own schema and those of its middleware."""
+
     def __init__(self, schemas: Iterable[type]) -> None:
         self.keys: set[str] = set()
         self.reducers: dict[str, Callable[[Any, Any], Any]] = {}
-        self.blanks: dict[str, type] = {}
+        self.blanks: dict[str, Callable[[], Any]] = {}
         self.not_input: set[str] = set()
         self.not_output: set[str] = set()
         for schema in dict.fromkeys([AgentState, *schemas]):
@@ -79,18 +74,15 @@ class Schema:
 
     def _add(self, key: str, hint: Any) -> None:
         self.keys.add(key)
-        marks: list[Any] = []
-        while get_origin(hint) in (Annotated, Required, NotRequired):
-            hint, *more = get_args(hint)
-            marks += more
+        base, marks = split_hint(hint)
         for mark in marks:
             if is_a(mark, "flowfn.OmitFromSchema", "langchain.OmitFromSchema"):
                 self.not_input.update([key] if mark.input else [])
                 self.not_output.update([key] if mark.output else [])
             elif callable(mark) and not isinstance(mark, type):
                 self.reducers[key] = mark
-                with suppress(Exception):  # A type with no empty value begins with its first.
-                    self.blanks[key] = type((get_origin(hint) or hint)())
+                if (blank := empty_maker(base)) is not None:
+                    self.blanks[key] = blank
 
     def to_input(self, given: Any) -> Update:
         if isinstance(given, BaseModel) or is_dataclass(given):  # The state of a graph.
@@ -108,6 +100,8 @@ class Schema:
 
 
 class State:
+    """The values of those keys, which each update changes in place."""
+
     def __init__(self, schema: Schema, saved: Mapping[str, Any] | None) -> None:
         self.schema = schema
         self.version = 0
@@ -182,9 +176,7 @@ def with_ids(update: Mapping[str, Any]) -> Update:
 
 
 def _identified(given: Any) -> Iterator[BaseMessage]:
-    for message in convert_to_messages(given if isinstance(given, list) else [given]):
-        if isinstance(message, BaseMessageChunk):
-            message = message_chunk_to_message(message)
+    for message in to_messages(given):
         yield message if message.id else message.model_copy(update={"id": new_id()})
 
 

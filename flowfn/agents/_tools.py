@@ -61,7 +61,7 @@ def _waiting_for(task: Any) -> dict[str, Any]:
 
 
 class Toolbox:
-    """`on_error` gives the text that the model gets for a tool's exception, or None to raise it."""
+    """Tools by name. `on_error` gives the text for the model of an error, or None to raise it."""
 
     def __init__(
         self,
@@ -134,7 +134,7 @@ class Toolbox:
         return self._hidden.get(id(tool)) or Hidden(tool)
 
     def _shown(self, call: Any, tool: BaseTool | None, asked: Any) -> Any:
-        """Without what the model gave for a hidden parameter, such as the user to act for."""
+        """The call without what the model gave for a hidden parameter, such as a user's id."""
         hidden = self._hidden_of(tool).names if tool else ()
         made_up = [(name, asked["args"][name]) for name in hidden if name in asked["args"]]
         return {**call, "args": dict(item for item in call["args"].items() if item not in made_up)}

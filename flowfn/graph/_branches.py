@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from flowfn._adapter.request import Config
-from flowfn._adapter.state.branches import Branch
+from flowfn._adapter.state.branches import Branch, leave_to_caller, run_with
 from flowfn._adapter.state.checkpoints import (
     Origin,
     checkpoint_id,
@@ -26,7 +26,7 @@ from flowfn._model.errors import SerializationError, ThreadConflict
 from flowfn._model.records import Record, Result, Run
 from flowfn._runs import answers, history, runs
 from flowfn._runs.answers import Answer
-from flowfn._runs.execution import RESULT, Arguments
+from flowfn._runs.execution import RESULT
 from flowfn._runs.runs import NewRun
 from flowfn._savers.tables import Tables
 from flowfn.graph._checkpoints import GraphCheckpoint, of_graph
@@ -71,9 +71,7 @@ class Base:
     ) -> str:
         """Queue the branch for the caller to run. Returns the id of its first checkpoint."""
         do, base = self.do, self.checkpoint
-        arguments: Arguments = (input,), {}
-        call = do.program.run_call(do.receiver, arguments)
-        new = do.program.new_run(do.checkpointer._codec, call, arguments, must_store=True)
+        new = run_with(do, ((input,), {}))
         new = replace(
             new, notes=notes_of(self.config, Origin(new.uid, source, base.id if base else None))
         )
@@ -87,7 +85,7 @@ class Base:
             before = await runs.add_branch(tables, do.address, carrier, None, 0)
             await runs.store_done(tables, before, result, preview(self.plan.shown(values)))
             run = await runs.add_branch(tables, do.address, new, before.id, depth)
-            await Branch(tables, do, self.config, base).leave_to_caller(run)
+            await leave_to_caller(tables, do, run)
             return run
 
         return checkpoint_id(await do.write(host, transaction), 0)
@@ -117,7 +115,7 @@ class Base:
             first = EDIT.name, call.digest, call.preview(), seq
             row = Record(seq, records.DONE, key, records.ROOT, now, *first, None, value)
             await history.queue_with(tables, run, [row._replace(preview=preview(record))])
-            await Branch(tables, do, self.config, base).leave_to_caller(run)
+            await leave_to_caller(tables, do, run)
 
         await do.write(host, transaction)
 
@@ -128,7 +126,7 @@ class Base:
             raise SerializationError(f"The state was not changed: {error}.") from error
 
     async def _check_unchanged(self, tables: Tables) -> None:
-        """Reducers and routers ran outside this transaction, on what was read before."""
+        """Refuse if the thread has moved on: reducers and routers ran on what was read before."""
         base, thread = self.checkpoint, self.do.address.thread
         run = await tables.lock(thread)
         if run is not None:

@@ -91,7 +91,6 @@ class StateGraph:
         reads = self._schema(input_schema or called.schema()) or self._plan.state
         ends = called.gotos() if destinations is None else destinations
         labels = dict(ends) if isinstance(ends, Mapping) else dict.fromkeys(ends)
-        inner = called.find(CompiledStateGraph)
         self._plan.nodes[name] = Node(
             name,
             called,
@@ -102,7 +101,7 @@ class StateGraph:
             cache_policy=cache_policy,
             timeout=timeout,
             destinations=labels,
-            subgraph=None if inner is None else inner._plan,
+            subgraph=called.find(CompiledStateGraph),
         )
         return self
 

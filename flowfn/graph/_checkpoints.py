@@ -18,12 +18,12 @@ from flowfn._adapter.state.checkpoints import (
     step_of,
 )
 from flowfn._adapter.state.shapes import PregelTask, StateSnapshot
-from flowfn._adapter.state.snapshots import config_of
+from flowfn._adapter.state.snapshots import config_of, inner_config, to_snapshot
 from flowfn._api.operations import Operations
 from flowfn._lowlevel import Entry, detail_of
 from flowfn._model import records
 from flowfn._model.errors import SerializationError
-from flowfn._model.outcome import Interrupt, to_datetime
+from flowfn._model.outcome import Interrupt
 from flowfn._model.records import Record, Result, Run, Wait
 from flowfn._runs.execution import INPUT, Arguments
 from flowfn._runs.history import History, Question
@@ -42,7 +42,7 @@ STUCK = "stuck"  # The position of a superstep whose updates could not be merged
 
 
 def questions_among(asked: Iterable[Interrupt]) -> tuple[Interrupt, ...]:
-    """In LangGraph's dialect, a breakpoint is not listed as an interrupt."""
+    """The interrupts without the breakpoints, which LangGraph does not list."""
     return tuple(each for each in asked if each.key != BREAKPOINT)
 
 
@@ -73,7 +73,7 @@ class GraphCheckpoint(Checkpoint):
 
 
 async def of_graph(plan: Plan, tables: Tables, do: Operations, run: Run) -> list[Checkpoint]:
-    """A run that only hands a state on to a branch has none."""
+    """A run's checkpoints. One that only hands a state on to a branch has none."""
     if run.call == NO_CALL:
         return []
     view = await View.of(plan, tables, do, run)
@@ -84,10 +84,19 @@ async def of_graph(plan: Plan, tables: Tables, do: Operations, run: Run) -> list
     for stage in stages[-1 if view.has_only_end else origin.position if origin else 0 :]:
         source = source_of(origin, stage.position, START in stage.frontier.nodes)
         asked = _latest([each for task in stage.entries for each in view.asked(stage, task)])
-        place = run, stage.position, first + stage.position, source, stage.at, 0
-        found.append(
-            GraphCheckpoint(*place, partial(view.load, stage), asked, view=view, stage=stage)
+        checkpoint = GraphCheckpoint(
+            run=run,
+            position=stage.position,
+            step=first + stage.position,
+            source=source,
+            at=stage.at,
+            cut=0,
+            load=partial(view.load, stage),
+            questions=asked,
+            view=view,
+            stage=stage,
         )
+        found.append(checkpoint)
     return found
 
 
@@ -185,7 +194,7 @@ class View:
             return last.preview
 
     def as_it_stands(self, stage: Stage, snapshot: StateSnapshot) -> StateSnapshot:
-        """With the updates of the tasks that have finished, which are then no longer next."""
+        """The snapshot with the updates of the finished tasks, which are then no longer next."""
         left = tuple(task.node for task in self._listed(stage) if task not in stage.records)
         if not (stage.records and left):
             return snapshot
@@ -204,8 +213,9 @@ class View:
         self, stage: Stage, task: Task, shown: PregelTask, outer: StateSnapshot
     ) -> StateSnapshot | None:
         node, history = self.trace.plan.nodes.get(task.node), self.trace.history
-        if node is None or (graph := node.subgraph) is None:
+        if node is None or node.subgraph is None:
             return None
+        graph = node.subgraph._plan
         called = history.journal.scopes.get(stage.keys[task], {}).values()
         calls = [entry.first for entry in called if entry.first.name == graph.name]
         if not calls:
@@ -216,18 +226,14 @@ class View:
         return view._newest(outer)
 
     def _newest(self, outer: StateSnapshot) -> StateSnapshot:
-        """A subgraph has no runs of its own, so its ids are made from its caller's."""
+        """A subgraph's snapshot. It has no runs of its own, so its id is made from its caller's."""
         stage, above = self.trace.stages[-1], outer.config["configurable"]
         parents = above.get("checkpoint_map") or {"": above["checkpoint_id"]}
         id = str(UUID(int=UUID(above["checkpoint_id"]).int ^ (stage.position + 1)))
-        config = config_of(above["thread_id"], id, self.namespace)
-        config["configurable"]["checkpoint_map"] = {**parents, self.namespace: id}
+        config = inner_config(above["thread_id"], id, self.namespace, parents)
         source = source_of(None, stage.position, START in stage.frontier.nodes)
         metadata = {"source": source, "step": stage.position - 1, "parents": parents}
-        values, tasks = self.load(stage)
-        names, asked = tuple(t.name for t in tasks), tuple(i for t in tasks for i in t.interrupts)
-        at = to_datetime(stage.at).isoformat()
-        snapshot = StateSnapshot(values, names, config, metadata, at, None, tasks, asked)
+        snapshot = to_snapshot(*self.load(stage), config, metadata, at=stage.at)
         return self.with_subgraphs(stage, self.as_it_stands(stage, snapshot))
 
 

@@ -24,7 +24,7 @@ def draw(plan: Plan, xray: int | bool) -> Graph:
     graph.edges = [edges[ends] for ends in sorted(edges)]
     for name, node in plan.nodes.items():
         if xray and node.subgraph is not None:
-            _open(graph, name, draw(node.subgraph, xray=xray is True or xray - 1))
+            _open(graph, name, draw(node.subgraph._plan, xray=xray is True or xray - 1))
     return graph
 
 

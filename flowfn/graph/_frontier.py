@@ -55,6 +55,8 @@ class Join(NamedTuple):
 
 @dataclass(slots=True)
 class Frontier:
+    """What is to run in the next superstep, and what still waits for a later one."""
+
     nodes: set[str] = field(default_factory=set)
     sends: list[Sequence[Any]] = field(default_factory=list)
     later: set[str] = field(default_factory=set)
@@ -66,7 +68,7 @@ class Frontier:
     """The state was edited here, so the run waits as at a breakpoint."""
 
     def tasks(self) -> list[Task]:
-        """In the order in which their updates merge."""
+        """The next tasks, in the order in which their updates merge."""
         tasks = [Task(node) for node in sorted(self.nodes)]
         if self.sends:
             tasks += [Task(send[0], place) for place, send in enumerate(self.sends)]
@@ -88,7 +90,7 @@ class Frontier:
         return waiting._follow([(node, record)])
 
     def besides(self, record: NodeRecord) -> Frontier:
-        """With the `goto` of a command from outside."""
+        """The frontier with the `goto` of a command from outside."""
         nodes, later = self.nodes.union(record.get("next", ())), set(self.later)
         sends = [*self.sends, *record.get("sends", ())]
         later.update(record.get("later", ()))
@@ -97,7 +99,7 @@ class Frontier:
         )
 
     def restarted(self) -> Frontier:
-        """For new input, which drops what was to run next."""
+        """The frontier for new input, which drops what was to run next."""
         return replace(self.after(()), nodes={START}, last=self.last)
 
     def _follow(self, written: Iterable[tuple[str, NodeRecord]]) -> Frontier:

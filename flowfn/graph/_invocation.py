@@ -56,7 +56,7 @@ class GraphInvocation(Invocation):
         return await do.resume(host, [])
 
     async def _has_ended(self, host: Host, do: Operations) -> bool:
-        """Otherwise the state is that of an unfinished run, which no result holds."""
+        """Whether a result holds the thread's state. None holds that of an unfinished run."""
         saver, thread = do.checkpointer._saver, do.address.thread
         run = await host.read(saver, lambda tables: tables.current_run(thread))
         return run is None or run.status == "done"
@@ -104,7 +104,7 @@ class GraphInvocation(Invocation):
             await base.branch(host, "fork", values, frontier)
 
     async def _announce(self, host: Host, do: Operations, taken: Taken) -> None:
-        """The loop tells the rest itself."""
+        """Open the stream. The loop sends the rest itself."""
         assert self._translator is not None
         self._translator.open(task_id(taken.run))
         if self._translator.wants_checkpoints:

@@ -45,10 +45,10 @@ def add_messages(left: Any = None, right: Any = None, *, format: Format | None =
         return partial(add_messages, format=format)
     if left is None or right is None:
         raise ValueError("add_messages() takes two lists of messages, not None. Pass [] for none.")
-    library = langchain_messages()
-    merged = _merged(_to_messages(library, left), _to_messages(library, right))
+    merged = _merged(_named(left), _named(right))
     if format is None:
         return merged
+    library = langchain_messages()
     plain = library.convert_to_openai_messages(merged, include_id=True)
     return library.convert_to_messages(plain)
 
@@ -68,14 +68,19 @@ def _merged(old: list[Any], new: list[Any]) -> list[Any]:
     return [message for id, message in by_id.items() if id not in removed]
 
 
-def _to_messages(library: Any, given: Any) -> list[Any]:
+def to_messages(given: Any) -> list[Any]:
+    """A list of whole messages, from one or a list of anything that stands for a message."""
+    library = langchain_messages()
     messages = library.convert_to_messages(given if isinstance(given, list) else [given])
-    for place, message in enumerate(messages):
-        if isinstance(message, library.BaseMessageChunk):
-            message = messages[place] = library.message_chunk_to_message(message)
+    chunk, join = library.BaseMessageChunk, library.message_chunk_to_message
+    return [join(each) if isinstance(each, chunk) else each for each in messages]
+
+
+def _named(given: Any) -> list[Any]:
+    for message in (messages := to_messages(given)):
         if message.id is None:
             message.id = _new_id()
-    return list(messages)
+    return messages
 
 
 def _new_id() -> str:

@@ -10,8 +10,8 @@ from typing import Any
 
 from flowfn._adapter.chunks import INTERRUPT, Narration, Path, Translator, plain_interrupts
 from flowfn._adapter.state.checkpoints import checkpoint_id, origin_of, run_metadata
-from flowfn._adapter.state.shapes import PregelTask, StateSnapshot
-from flowfn._adapter.state.snapshots import config_of
+from flowfn._adapter.state.shapes import PregelTask
+from flowfn._adapter.state.snapshots import config_of, to_snapshot
 from flowfn._lowlevel import CalledStep, RunningStep
 from flowfn._lowlevel.positions import next_ids
 from flowfn._model.events import Frame
@@ -41,9 +41,8 @@ class Narrator:
         self._tell(partial(self._send_checkpoint, tasks))
 
     def starting(self, jobs: list[Job]) -> None:
-        ordered = sorted(jobs, key=lambda job: job.task.send == NO_SEND)
         ids = self._ids([job.task for job in jobs])
-        for job in ordered:
+        for job in sorted(jobs, key=lambda job: job.task.send == NO_SEND):
             if job.task.node in self._plan.nodes and job.task.node != START:
                 self._tell(partial(self._send_start, job, ids[job.task]))
 
@@ -88,17 +87,11 @@ class Narrator:
         parent = checkpoint_id(run, position - 1) if position else to.parent_checkpoint
         source = source_of(origin_of(run), position, START in at.frontier.nodes)
         ordered = sorted(tasks, key=lambda task: task.send == NO_SEND)
-        snapshot = StateSnapshot(
-            self._snapshot(at.values),
-            tuple(task.node for task in ordered),
-            config_of(run.thread, checkpoint_id(run, position)),
-            run_metadata(run, source, at.first_step + position),
-            None,
-            None if parent is None else config_of(run.thread, parent),
-            tuple(PregelTask(ids[task], task.node, path_of(task)) for task in ordered),
-            (),
-        )
-        to.on_checkpoint(snapshot)
+        listed = tuple(PregelTask(ids[task], task.node, path_of(task)) for task in ordered)
+        config = config_of(run.thread, checkpoint_id(run, position))
+        metadata = run_metadata(run, source, at.first_step + position)
+        values = self._snapshot(at.values)
+        to.on_checkpoint(to_snapshot(values, listed, config, metadata, parent=parent))
 
     def _triggers(self, task: Task) -> tuple[str, ...]:
         if task.send != NO_SEND:

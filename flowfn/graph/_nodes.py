@@ -40,6 +40,7 @@ class Job:
     routing_error: Exception | None = None
 
     def lend(self, value: Any) -> Any:
+        """A copy for the user's code, if replay will need the original."""
         return isolated(value) if self.is_stored else value
 
 
@@ -66,7 +67,7 @@ class NodeSteps:
         return (self._routing if routes else self._specs[has_async_caller])[is_alone]
 
     def _variants(self, spec: Spec) -> tuple[Spec, Spec]:
-        """Among others, and alone: then it needs no thread, unless it would block a loop."""
+        """The spec among others, and alone. Alone it needs no thread, unless it blocks a loop."""
         return spec, replace(spec, inline=spec.is_async or not self._on_loop)
 
     def _node_spec(self, is_async: bool) -> Spec:
@@ -120,7 +121,7 @@ class NodeSteps:
         return {**record, "unrouted": True}
 
     def _follows_edges(self, spec: Spec) -> bool:
-        """Or else a step of their own does: routes are not cached, and are retried alone."""
+        """Whether the node's own step routes. Routes are never cached, and are retried alone."""
         if self._node.cache_policy is not None:
             return False
         return not self._routers or (self._router_kinds == {spec.is_async} and not self._retries)

@@ -6,7 +6,7 @@ import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from flowfn._adapter.command import Command, is_command, is_langgraphs, is_send
 from flowfn._api.timeouts import Timeout
@@ -28,6 +28,12 @@ Breakpoints = Sequence[Sequence[str]]
 _MAKE_NO_IDS = (None, operator.add, operator.or_)
 
 
+class Subgraph(Protocol):
+    """A compiled graph that a node calls."""
+
+    _plan: Plan
+
+
 @dataclass(frozen=True)
 class Node:
     name: str
@@ -41,7 +47,7 @@ class Node:
     timeout: Timeout = None
     destinations: Mapping[str, str | None] = field(default_factory=dict)
     """Where its commands may lead, each with a label for drawings."""
-    subgraph: Plan | None = None
+    subgraph: Subgraph | None = None
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ _pack = struct.Struct("<qq").pack
 
 
 class Position(Call):
-    """Its digest is part of the storage format."""
+    """A superstep and a send, in place of a fingerprint. The digest is in the storage format."""
 
     __slots__ = ("_send", "_superstep")
 

@@ -64,7 +64,7 @@ class Schema:
         self.keys: dict[str, Key] = {}
         self._countdowns: dict[str, _Countdown] = {}
         for name, hint in hints.items():
-            base, marks = _split(hint)
+            base, marks = split_hint(hint)
             if marks and isinstance(marks[-1], _Countdown):
                 self._countdowns[name] = marks[-1]
             else:
@@ -74,17 +74,17 @@ class Schema:
         return {name: values[name] for name in self.keys if name in values}
 
     def plain(self, values: Mapping[str, Any]) -> Any:
-        """As a caller gets it."""
+        """The state as a caller gets it."""
         return values.get(WHOLE) if self.is_whole else self.pick(values)
 
     def typed(self, plain: Any) -> Any:
-        """As a caller gets it under `version="v2"`. A state that is not yet whole stays a dict."""
+        """The state as `version="v2"` gives it. One that is not yet whole stays a dict."""
         with suppress(Exception):
             return plain if self._is_dict else self.instance(plain)
         return plain
 
     def instance(self, values: Mapping[str, Any], remaining: int = 0) -> Any:
-        """As a node gets it."""
+        """The state as a node gets it."""
         fields = self.plain(values)
         for name, countdown in self._countdowns.items():
             fields[name] = countdown.read(remaining)
@@ -122,7 +122,8 @@ def items_of(value: Any) -> Mapping[str, Any] | None:
     return None
 
 
-def _split(hint: Any) -> tuple[Any, tuple[Any, ...]]:
+def split_hint(hint: Any) -> tuple[Any, tuple[Any, ...]]:
+    """A key's class, and what it is `Annotated` with."""
     marks: tuple[Any, ...] = ()
     while True:
         origin = typing.get_origin(hint)
@@ -146,12 +147,16 @@ def _key(name: str, base: Any, marks: tuple[Any, ...]) -> Key:
         raise InvalidGraphError(
             f"The reducer of the key {name!r} must take two arguments: the value and the update."
         ) from None
-    empty = _CONCRETE.get(base, base)
+    return Key(reducer, empty_maker(_CONCRETE.get(base, base)))
+
+
+def empty_maker(kind: Any) -> Callable[[], Any] | None:
+    """The class itself, if it can make the empty value that a reducer starts from."""
     try:
-        empty()
+        kind()
     except Exception:
-        return Key(reducer)
-    return Key(reducer, empty)
+        return None
+    return typing.cast(type, kind)
 
 
 class Keys(dict[str, Key]):

@@ -41,6 +41,8 @@ class Stage:
 
 
 class Trace:
+    """The supersteps that a journal has of one graph, from which its states are folded."""
+
     def __init__(
         self,
         plan: Plan,
@@ -90,7 +92,7 @@ class Trace:
         return stage
 
     def values_at(self, position: int) -> Values:
-        """This runs reducers. Most callers want one state, so the rest are kept only if asked."""
+        """The state before a superstep. All are kept only once a second is asked for."""
         if self._was_asked and self._states is None:
             self._states = self._fold(len(self.stages) - 1, keeps_all=True)
         self._was_asked = True

@@ -23,7 +23,7 @@ COPY = "__copy__"
 async def update(
     host: Host, base: Base, nodes: Mapping[str, NodeSteps], store: Any, given: Any, node: str | None
 ) -> str:
-    """Returns the new checkpoint's id. The branch waits there, as at a breakpoint."""
+    """Add the branch, which waits as at a breakpoint, and return its checkpoint's id."""
     plan, (values, frontier) = base.plan, base.state()
     if node in (END, COPY) and given is not None:
         raise InvalidUpdateError(f"as_node={node!r} takes no values. Pass None.")
@@ -57,7 +57,7 @@ def _writer(plan: Plan, frontier: Frontier, named: str | None) -> str:
 
 
 async def _routes(host: Host, base: Base, node: NodeSteps, store: Any, job: Job) -> NodeRecord:
-    """Routers run in a flow of their own, so that a failure leaves the thread as it was."""
+    """Run the node's routers, in a flow of their own so that a failure changes no thread."""
     spec = node.spec(routes=True, is_alone=False, has_async_caller=False)
 
     @entrypoint(store=store)

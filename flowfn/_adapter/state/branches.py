@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from flowfn._adapter.command import answers_in, is_command
-from flowfn._adapter.request import Config
+from flowfn._adapter.request import Config, Request
 from flowfn._adapter.state.checkpoints import (
     END,
     Checkpoint,
@@ -16,7 +16,6 @@ from flowfn._adapter.state.checkpoints import (
     configurable,
     find,
     notes_of,
-    of_flow,
     wanted_checkpoint,
 )
 from flowfn._api.operations import Operations
@@ -32,26 +31,22 @@ from flowfn._runs.runs import NewRun
 from flowfn._savers.tables import Tables
 
 
-async def travel(
+async def branch_if_asked(
     host: Host,
     operations: Operations,
-    config: Config,
-    input: Any,
-    supply: Supplier = of_flow,
-    to_arguments: Callable[[Any], Arguments] = lambda input: ((input,), {}),
+    request: Request,
+    supply: Supplier,
+    to_arguments: Callable[[Any], Arguments],
 ) -> Any:
     """Make the thread's current run the branch from the config's checkpoint, if it names one.
 
     Returns the input that is still to be given: None once the branch has taken it.
     """
+    config, input = request.config, request.input
     if wanted_checkpoint(config) is None:
         return input
     given = answers_in(input) if is_command(input) else []
-    new = None
-    if input is not None and not is_command(input):
-        program, arguments = operations.program, to_arguments(input)
-        call = program.run_call(operations.receiver, arguments)
-        new = program.new_run(operations.checkpointer._codec, call, arguments, must_store=True)
+    new = run_with(operations, to_arguments(input)) if request.has_new_input else None
 
     async def transaction(tables: Tables) -> Any:
         current = await runs.lock_existing(tables, operations.address)
@@ -62,7 +57,7 @@ async def travel(
         if is_newest and (new or is_command(input) or is_edit):
             return input
         if new is not None:
-            await branch.leave_to_caller(await branch.add(new, "input"))
+            await leave_to_caller(tables, operations, await branch.add(new, "input"))
         elif given:
             await branch.answer(branch.base, given)
         else:
@@ -94,6 +89,8 @@ async def update(
 
 
 class Branch:
+    """Adds the runs that follow one checkpoint, its `base`, within a transaction."""
+
     def __init__(
         self, tables: Tables, operations: Operations, config: Config, base: Checkpoint | None
     ) -> None:
@@ -144,10 +141,10 @@ class Branch:
             return
         run = await self.add(await history.again(tables, base.run), "fork")
         await history.branch(tables, base.run, run, base.cut)
-        await self.leave_to_caller(run)
+        await leave_to_caller(tables, self._operations, run)
 
     async def answer(self, base: Checkpoint, given: list[Answer]) -> None:
-        """The steps that led to the questions are kept: the answers are to what they gave."""
+        """Answer a checkpoint's questions anew. The steps that led to them are kept."""
         tables, do = self._tables, self._operations
         if not base.questions:
             raise InterruptClosed(
@@ -158,9 +155,16 @@ class Branch:
         ids = await history.branch_to_ask(tables, base.run, run, base.questions)
         moved = [each._replace(to=ids.get(each.to or "", each.to)) for each in given]
         await answers.answer(tables, do.address, do.checkpointer._codec, moved)
-        await self.leave_to_caller(run)
+        await leave_to_caller(tables, do, run)
 
-    async def leave_to_caller(self, run: Run) -> None:
-        """The caller is about to run it. A worker takes it only if that does not happen."""
-        run.due = run.updated + self._operations.checkpointer._lease_seconds
-        await self._tables.update_run(run)
+
+def run_with(operations: Operations, arguments: Arguments) -> NewRun:
+    call = operations.program.run_call(operations.receiver, arguments)
+    codec = operations.checkpointer._codec
+    return operations.program.new_run(codec, call, arguments, must_store=True)
+
+
+async def leave_to_caller(tables: Tables, operations: Operations, run: Run) -> None:
+    """Keep workers off a run that the caller is about to execute, unless that does not happen."""
+    run.due = run.updated + operations.checkpointer._lease_seconds
+    await tables.update_run(run)

@@ -31,6 +31,8 @@ _NOT_METADATA = {"thread_id", "checkpoint_id", "checkpoint_ns", "checkpoint_map"
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A place in a run that can be shown as a snapshot, or gone on from."""
+
     run: Run
     position: int
     step: int
@@ -145,7 +147,7 @@ async def locate(tables: Tables, thread: str, wanted: str) -> tuple[Run | None, 
 
 
 async def of_flow(tables: Tables, operations: Operations, run: Run) -> list[Checkpoint]:
-    """One before the flow is called, and one once it has returned."""
+    """A flow's checkpoints: one before it is called, and one once it has returned."""
     origin, result = origin_of(run), await tables.result(run.id)
     has_value = run.status == "done" and result is not None  # Not after `continue_as_new`.
     is_edit = has_value and run.call == NO_CALL
@@ -198,7 +200,7 @@ def interrupts(
 
 
 def as_uuid(digits: str) -> str:
-    """Importing `uuid` for this would slow every start."""
+    """32 hex digits in the form of a UUID. Importing `uuid` for this would slow every start."""
     return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
 
 

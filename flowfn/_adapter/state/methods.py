@@ -110,7 +110,7 @@ class StateMethods(BaseFlow[P, T, R]):
         return (input,), {}
 
     async def _checkpoints(self, tables: Tables, do: Operations, run: Run) -> list[Checkpoint]:
-        """A subclass with checkpoints inside its runs overrides this and `_update_state`."""
+        """A run's checkpoints. A subclass that has others overrides this and `_update_state`."""
         return await of_flow(tables, do, run)
 
     def _present(
@@ -131,14 +131,12 @@ class StateMethods(BaseFlow[P, T, R]):
         asked = {**config, "configurable": {**settings, "thread_id": do.address.thread}}
         return StateSnapshot({}, (), asked, None, None, None, (), ())
 
-    async def _snapshots_of(self, host: Host, do: Operations, run_id: int) -> list[StateSnapshot]:
-        """One run's, oldest first."""
-
+    async def _last_snapshot(self, host: Host, do: Operations, run_id: int) -> StateSnapshot:
         async def look(tables: Tables) -> list[Linked]:
             run = await tables.run(run_id)
             return [] if run is None else await linked(tables, do, self._checkpoints, run)
 
-        return [present(do, each) for each in await host.read(do.checkpointer._saver, look)]
+        return present(do, (await host.read(do.checkpointer._saver, look))[-1])
 
     async def _update_state(
         self, host: Host, config: Config, values: Any, as_node: str | None

@@ -33,6 +33,8 @@ flow_labels: dict[str | None, str] = {}
 
 
 class Linked(NamedTuple):
+    """A checkpoint, with the id of the one before it."""
+
     checkpoint: Checkpoint
     parent: str | None
 
@@ -40,6 +42,34 @@ class Linked(NamedTuple):
 def config_of(thread: str, checkpoint_id: str | None, namespace: str = "") -> dict[str, Any]:
     place = {} if checkpoint_id is None else {"checkpoint_id": checkpoint_id}
     return {"configurable": {"thread_id": thread, "checkpoint_ns": namespace, **place}}
+
+
+def inner_config(thread: str, id: str, namespace: str, parents: dict[str, str]) -> dict[str, Any]:
+    """The config of a checkpoint in an inner flow or a subgraph, below those of `parents`."""
+    config = config_of(thread, id, namespace)
+    config["configurable"]["checkpoint_map"] = {**parents, namespace: id}
+    return config
+
+
+def to_snapshot(
+    values: Any,
+    tasks: tuple[PregelTask, ...],
+    config: dict[str, Any],
+    metadata: dict[str, Any],
+    *,
+    at: float | None = None,
+    parent: str | None = None,
+) -> StateSnapshot:
+    return StateSnapshot(
+        values=values,
+        next=tuple(task.name for task in tasks),
+        config=config,
+        metadata=metadata,
+        created_at=None if at is None else to_datetime(at).isoformat(),
+        parent_config=config_of(config["configurable"]["thread_id"], parent) if parent else None,
+        tasks=tasks,
+        interrupts=tuple(each for task in tasks for each in task.interrupts),
+    )
 
 
 async def linked(
@@ -57,7 +87,7 @@ async def linked(
 
 @dataclass
 class Pages:
-    """Holds no transaction between two pages, so a reader may take its time or leave."""
+    """A reader of a thread's history. It holds no transaction between two pages."""
 
     operations: Operations
     supply: Supplier
@@ -68,7 +98,7 @@ class Pages:
     _last: Run | None = None
 
     async def next(self, host: Host) -> list[Linked]:
-        """Empty at the end."""
+        """The next page, which is empty at the end."""
         while self.limit != 0:
             self._last, page = await host.read(self.operations.checkpointer._saver, self._read)
             page = [each for each in page if self._wants(each.checkpoint)][: self.limit]
@@ -116,21 +146,14 @@ def present(operations: Operations, found: Linked, *, subgraphs: bool = False) -
     checkpoint, thread = found.checkpoint, found.checkpoint.run.thread
     values, tasks = checkpoint.load()
     inner = _InnerFlows(operations, checkpoint, subgraphs)
-    return StateSnapshot(
-        values,
-        tuple(task.name for task in tasks),
-        config_of(thread, checkpoint.id),
-        metadata_of(checkpoint),
-        to_datetime(checkpoint.at).isoformat(),
-        None if found.parent is None else config_of(thread, found.parent),
-        tuple(inner.add_to(task, {"": checkpoint.id}) for task in tasks),
-        tuple(each for task in tasks for each in task.interrupts),
-    )
+    tasks = tuple(inner.add_to(task, {"": checkpoint.id}) for task in tasks)
+    config, metadata = config_of(thread, checkpoint.id), metadata_of(checkpoint)
+    return to_snapshot(values, tasks, config, metadata, at=checkpoint.at, parent=found.parent)
 
 
 @dataclass
 class _InnerFlows:
-    """An inner flow has no runs of its own, so it shows only while a question lies in it."""
+    """The inner flows of a snapshot. One has no runs, so it shows only while it has a question."""
 
     operations: Operations
     checkpoint: Checkpoint
@@ -150,13 +173,11 @@ class _InnerFlows:
         within = tuple(each for each in asked if call in each.within)
         waiting = interrupts(self.operations, self.checkpoint.run, within)
         own_id = as_uuid(f"{as_number(self.checkpoint.id) ^ int(call.step.hex()[:14], 16):032x}")
-        config, path = config_of(thread, own_id, namespace), {**parents, namespace: own_id}
-        config["configurable"]["checkpoint_map"] = path
+        config = inner_config(thread, own_id, namespace, parents)
         own = PregelTask(as_uuid(call.step.hex()), name, (PULL, name), None, waiting)
         metadata = {"source": "input", "step": -1, "parents": parents}
-        at, tasks = to_datetime(call.at).isoformat(), (self.add_to(own, path),)
-        state = StateSnapshot(None, (name,), config, metadata, at, None, tasks, waiting)
-        return task._replace(state=state)
+        tasks = (self.add_to(own, config["configurable"]["checkpoint_map"]),)
+        return task._replace(state=to_snapshot(None, tasks, config, metadata, at=call.at))
 
 
 def _flow_calls(question: Question) -> list[Record]:
