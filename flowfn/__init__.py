@@ -27,6 +27,7 @@ from flowfn._api.inside import (
     now,
     patched,
     random,
+    scratch_dir,
     uuid,
 )
 from flowfn._api.order import as_completed, race
@@ -72,7 +73,6 @@ from flowfn._model.outcome import (
 from flowfn._model.policies import RetryPolicy
 
 if _typing.TYPE_CHECKING:
-    from flowfn._api.scratch import scratch_dir
     from flowfn._cache.kinds import (
         BaseCache,
         DatabaseCache,
@@ -211,7 +211,6 @@ _ON_DEMAND = {
     "_cache.kinds": "BaseCache DatabaseCache InMemoryCache PostgresCache SqliteCache",
     "_checkpointers.postgres": "AsyncPostgresSaver PostgresSaver",
     "_checkpointers.pruning": "Pruned aprune prune",
-    "_api.scratch": "scratch_dir",
     "_store.base": "BaseStore InvalidNamespaceError Item SearchItem",
     "_store.kinds": "AsyncPostgresStore DatabaseStore InMemoryStore PostgresStore SqliteStore",
     "_thread_pool": "ThreadPoolExecutor",

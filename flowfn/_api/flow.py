@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar, cast
 
 from flowfn._api import outcomes
 from flowfn._api.operations import Operations, to_labels
-from flowfn._api.program import Program
+from flowfn._api.program import OnAttempt, Program
 from flowfn._api.resources import Provider
 from flowfn._api.thread import Thread
 from flowfn._api.timeouts import Timeout, with_timeout
@@ -18,12 +17,15 @@ from flowfn._checkpointers.base import Checkpointer
 from flowfn._checkpointers.opening import CheckpointerLike, default_checkpointer, to_checkpointer
 from flowfn._codec.calls import Binder
 from flowfn._codec.modules import module_of
-from flowfn._engine.attempt import Attempt
-from flowfn._engine.host import Host
-from flowfn._engine.scope import current_scope
-from flowfn._engine.spec import Settings, Spec
 from flowfn._hosts.calling import awaiting, blocking
-from flowfn._lowlevel import steps
+from flowfn._lowlevel import (
+    Host,
+    Settings,
+    Spec,
+    as_wrapper,
+    running_step,
+    steps,
+)
 from flowfn._lowlevel.decorated import (
     Decorated,
     check_function,
@@ -151,11 +153,9 @@ class BaseFlow(Decorated, Generic[P, T, R]):
         arguments: Arguments,
         settings: Settings,
         thread_id: str | None = None,
-        on_attempt: Callable[[Attempt], object] | None = None,
+        on_attempt: OnAttempt | None = None,
     ) -> Outcome[T]:
-        job = self._program.job(self._receiver, arguments, settings)
-        if on_attempt is not None:
-            job = replace(job, on_attempt=on_attempt)
+        job = self._program.job(self._receiver, arguments, settings, on_attempt)
         return outcomes.from_report(await execute_unstored(host, job, self.name, thread_id))
 
     def _operations(self, thread_id: object, **options: Any) -> Operations:
@@ -285,8 +285,8 @@ async def list_threads(
 
 def _in_flow() -> bool:
     steps.refuse_if_remote("A flow")
-    scope = current_scope.get()
-    return scope is not None and scope.attempt.in_flow
+    step = running_step()
+    return step is not None and step.attempt.in_flow
 
 
 def _program(fn: Callable[..., Any], options: FlowOptions) -> Program:
@@ -307,13 +307,17 @@ def _program(fn: Callable[..., Any], options: FlowOptions) -> Program:
     recorded(store)  # It refuses what is no store.
     if cache is not None:
         check_cache(cache)
+    provider = Provider(store, cache, options.get("context_schema"), options.get("context"))
     spec = Spec(
-        *(fn, name or qualified, name or plain, Binder(fn)),
+        fn,
+        name=name or qualified,
+        label=name or plain,
+        binder=Binder(fn),
         module=module_of(fn),
         is_async=is_async(fn),
         inline=True,
         retries=retry_policies(options.get("retry_policy")),
-        around=(Provider(store, cache, options.get("context_schema"), options.get("context")),),
+        around=(as_wrapper(provider),),
         tag=FLOW,
     )
     spec = with_cache(with_timeout(spec, timeout), options.get("cache_policy"))

@@ -6,15 +6,20 @@ import os
 from collections.abc import Callable
 from datetime import datetime
 from functools import partial
+from pathlib import Path
 from random import SystemRandom
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from flowfn._api.timeouts import note_progress
-from flowfn._engine import waits
-from flowfn._engine.host import Ending, Pause
-from flowfn._engine.scope import Scope, current_scope
 from flowfn._hosts.loops import keep_pause_quiet
-from flowfn._lowlevel import built_in, steps
+from flowfn._lowlevel import (
+    Pause,
+    RunningStep,
+    built_in,
+    running_step,
+    step_in_flow,
+    steps,
+)
 from flowfn._model import clock
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import InterruptTimeout, UsageError
@@ -77,14 +82,14 @@ def interrupt(
         timeout: How long to wait, from the first asking. Then `InterruptTimeout` is raised.
         default: What to return past the timeout, instead of raising.
     """
-    scope = steps.flow_scope("interrupt()")
+    step = step_in_flow("interrupt()")
     if key is not None:
         check_text("key=", key)
     spec, identity = (_INTERRUPT, value) if key is None else (_KEYED_INTERRUPT, key)
 
     def wait(seconds: float | None) -> Any:
-        return waits.interrupt(
-            scope, spec, identity, value, schema=response_schema, key=key, timeout=seconds
+        return step.interrupt(
+            spec, identity, value, schema=response_schema, key=key, timeout=seconds
         )
 
     return await_reply(wait, timeout, default)
@@ -92,32 +97,31 @@ def interrupt(
 
 def is_pausing() -> bool:
     """Whether the stack is unwinding for a pause. `finally` blocks run then too, and can ask."""
-    scope = current_scope.get()
-    return scope is not None and scope.paused and not scope.abandoned
+    step = running_step()
+    return step is not None and step.is_pausing
 
 
 def current_step() -> CurrentStep:
     """The task that is running, or the flow if this is called in its own body."""
-    scope = current_scope.get()
-    if scope is None:
+    step = running_step()
+    if step is None:
         if (remote := steps.remote_step.get()) is not None:
             return remote
         raise UsageError("current_step() was called outside any task or flow. Call it inside one.")
-    step, attempt = scope.step, scope.attempt
-    return CurrentStep(step.id, step.spec.label, step.tries + 1, attempt.thread_id, attempt.run_id)
+    return step.info()
 
 
 def get_stream_writer() -> Callable[[Any], None]:
     """A function that sends a value to whoever streams this run. With no reader it does nothing."""
     steps.refuse_if_remote("get_stream_writer()")
-    return writer_of(current_scope.get())
+    return writer_of(running_step())
 
 
-def writer_of(scope: Scope | None) -> Callable[[Any], None]:
+def writer_of(step: RunningStep | None) -> Callable[[Any], None]:
     def write(chunk: Any) -> None:
-        if scope is not None:
-            note_progress(scope)
-            scope.step.emit("custom", Ending(chunk))
+        if step is not None:
+            note_progress(step)
+            step.emit(chunk)
 
     return write
 
@@ -159,13 +163,24 @@ def patched(name: str) -> bool:
     Put an edit that waiting runs must not see under `if patched("its-name"):`.
     """
     check_text("patched()", name)
-    scope = current_scope.get()
-    if scope is None:
+    step = running_step()
+    if step is None:
         steps.refuse_if_remote("patched()")
         return True
-    memo = (_PATCHED.name, name)
-    if memo not in scope.memo:
-        with scope.attempt.lock:
-            is_new = not scope.claims.unclaimed
-        scope.memo[memo] = steps.call(_PATCHED, (name, is_new), {})
-    return bool(scope.memo[memo])
+    seen = step.local(_patches_seen)
+    if name not in seen:
+        seen[name] = bool(steps.call(_PATCHED, (name, not step.unclaimed()), {}))
+    return seen[name]
+
+
+def _patches_seen(step: RunningStep) -> dict[str, bool]:
+    return {}
+
+
+def scratch_dir() -> Path:
+    """A folder for this run's files, which only this user can open.
+
+    It has the same path in each attempt, in the flow's body and in its tasks. It is kept while the
+    run is paused or has failed, and removed when the run is done, cancelled or deleted.
+    """
+    return Path(step_in_flow("scratch_dir()").attempt.scratch_folder())

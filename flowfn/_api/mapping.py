@@ -12,16 +12,14 @@ from flowfn._codec.preview import preview_error
 from flowfn._concurrency import locks
 from flowfn._concurrency.signal import Signal, run_now
 from flowfn._engine.batch import Batch
-from flowfn._engine.host import Ending, Host, Pause
 from flowfn._engine.retrying import awaits_retry
 from flowfn._engine.scope import Scope
-from flowfn._engine.spec import Spec
 from flowfn._engine.step import CANCELLED, SETTLED, Step
 from flowfn._hosts.blocking import BLOCKING
 from flowfn._hosts.future import Future
 from flowfn._hosts.loops import is_on_loop_of, keep_pause_quiet, running_host
 from flowfn._hosts.runner import THREADS
-from flowfn._lowlevel import built_in, steps
+from flowfn._lowlevel import Ending, Host, Pause, Spec, built_in, steps
 from flowfn._model import clock
 from flowfn._model.errors import TooManyFailures, UsageError
 

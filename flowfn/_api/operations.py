@@ -9,16 +9,18 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from flowfn._api import outcomes
-from flowfn._api.program import Program
+from flowfn._api.program import OnAttempt, Program
 from flowfn._checkpointers.base import Checkpointer
 from flowfn._concurrency.signal import Signal
-from flowfn._engine import doubts
-from flowfn._engine.attempt import Attempt
-from flowfn._engine.host import Host
-from flowfn._engine.journal import describe_call
-from flowfn._engine.spec import Settings
-from flowfn._engine.waits import MESSAGE
 from flowfn._hosts.calling import Raised
+from flowfn._lowlevel import (
+    MESSAGE,
+    AttemptHandle,
+    Host,
+    Settings,
+    describe_call,
+    read_doubts,
+)
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import SerializationError, ThreadConflict, UsageError
 from flowfn._model.options import check_text
@@ -86,7 +88,7 @@ class Records:
         return found
 
     async def doubts(self, host: Host) -> list[Doubt]:
-        found: list[Doubt] = await self.read(host, doubts.read)
+        found: list[Doubt] = await self.read(host, read_doubts)
         return found
 
     async def graph(self, host: Host, fold: bool = True) -> RunGraph:
@@ -179,9 +181,9 @@ class Operations(Records):
     settings: Settings = field(default_factory=Settings)
     if_unfinished: IfUnfinished = "error"
     notes: str | None = None
-    on_attempt: Callable[[Attempt], object] | None = None
     announce: Callable[[Host, Operations, Taken], Awaitable[None]] | None = None
     """Is told of the run that has been taken, before that executes."""
+    on_attempt: OnAttempt | None = None
     keeps_scratch: bool = False
 
     def lease(self) -> Lease:
@@ -192,16 +194,16 @@ class Operations(Records):
     ) -> Outcome[Any]:
         if self.announce is not None:
             await self.announce(host, self, taken)
-        job = self.program.job(self.receiver, arguments, self.settings)
         doubt = self.program.home.doubt_about(taken.run)
 
-        def on_attempt(attempt: Attempt) -> None:
+        def on_attempt(attempt: AttemptHandle) -> None:
             if doubt is not None:
                 attempt.doubt("module", doubt, call_site())
             if self.on_attempt is not None:
                 self.on_attempt(attempt)
 
-        job = replace(job, on_attempt=on_attempt, keeps_scratch=self.keeps_scratch)
+        job = self.program.job(self.receiver, arguments, self.settings, on_attempt)
+        job = replace(job, keeps_scratch=self.keeps_scratch)
         report = await execute(host, self.checkpointer._codec, lease, taken, job)
         return outcomes.from_report(report)
 

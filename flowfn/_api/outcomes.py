@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from flowfn._checkpointers.base import Checkpointer
-from flowfn._engine.waits import stored_interrupt
 from flowfn._hosts.calling import Raised
+from flowfn._lowlevel import stored_interrupt
 from flowfn._model.errors import SerializationError, ThreadConflict, UnknownThread
 from flowfn._model.outcome import Interrupt, Outcome
 from flowfn._model.records import Run, Wait

@@ -3,39 +3,71 @@
 from __future__ import annotations
 
 import inspect
+import logging
 import os
+import sys
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from flowfn._api.inside import writer_of
-from flowfn._api.runtime import config_of, previous_of, runtime_of, store_of
+from flowfn._api.runtime import config_of, runtime_of, store_of
 from flowfn._checkpointers.base import Checkpointer
 from flowfn._codec.annotations import signature
 from flowfn._codec.calls import Binder, Call
 from flowfn._codec.modules import module_of
-from flowfn._engine.attempt import Values
-from flowfn._engine.host import Ending, Host
-from flowfn._engine.scope import Scope
-from flowfn._engine.spec import Settings, Spec
-from flowfn._hosts.runner import Runner
+from flowfn._lowlevel import (
+    AttemptHandle,
+    Ending,
+    Proceed,
+    RunningStep,
+    Settings,
+    Spec,
+    Values,
+    as_body,
+    as_hook,
+    as_wrapper,
+)
 from flowfn._lowlevel.decorated import names_of
 from flowfn._model.errors import SerializationError
 from flowfn._model.policies import Final, OnMismatch
-from flowfn._runs.execution import INPUT, Arguments, Job, stored_arguments
+from flowfn._runs.execution import INPUT, Arguments, Job
 from flowfn._runs.namesakes import Home
 from flowfn._runs.run_call import RunCall
 from flowfn._runs.runs import NewRun
-from flowfn._tracing.logs import observed
 
-INJECTED: dict[str, Callable[[Scope, Any], Any]] = {
-    "config": lambda scope, default: config_of(scope),
-    "previous": previous_of,
-    "runtime": lambda scope, default: runtime_of(scope),
+INJECTED: dict[str, Callable[[RunningStep, Any], Any]] = {
+    "config": lambda step, default: config_of(step),
+    "previous": RunningStep.previous,
+    "runtime": lambda step, default: runtime_of(step),
     "store": store_of,
-    "writer": lambda scope, default: writer_of(scope),
+    "writer": lambda step, default: writer_of(step),
 }
-"""How to get each injected argument, given the scope and the parameter's default."""
+"""How to get each injected argument, given the step and the parameter's default."""
+
+
+OnAttempt = Callable[[AttemptHandle], object]
+
+_log = logging.getLogger("flowfn")
+
+
+def _observed(step: RunningStep, proceed: Proceed) -> Awaitable[Ending]:
+    """Wrap the root step in a trace and a log. Neither is imported unless it is turned on."""
+    if step.attempt.is_dry:
+        return proceed()
+    if "opentelemetry.trace" in sys.modules:
+        from flowfn._tracing.spans import traced
+
+        proceed = partial(traced, step, proceed)
+    if _log.isEnabledFor(logging.INFO):
+        from flowfn._tracing.logs import logged
+
+        proceed = partial(logged, step, proceed)
+    return proceed()
+
+
+_OBSERVED = as_wrapper(_observed)
 
 
 def _home_of(spec: Spec) -> Home:
@@ -49,6 +81,8 @@ def _home_of(spec: Spec) -> Home:
 
 @dataclass
 class Program:
+    """What a flow and all its bound copies share: the function, and how to call it."""
+
     spec: Spec
     """As a step of another flow."""
     checkpointer: Checkpointer | None
@@ -124,42 +158,43 @@ class Program:
         identity, shown = own.call.digest + own.call.hints, own.call.preview()
         return NewRun(identity, shown, stored, module=self.home.module, defaults=own.defaults)
 
-    def _call(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        scope.on_mismatch = self.on_mismatch or scope.on_mismatch
+    def _call(self, step: RunningStep, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.on_mismatch is not None:
+            step.set_on_mismatch(self.on_mismatch)
         for name in self._missing(args, kwargs):
             default = self._injectable[name][1]
             default = None if default is inspect.Parameter.empty else default
-            kwargs = {**kwargs, name: INJECTED[name](scope, default)}
+            kwargs = {**kwargs, name: INJECTED[name](step, default)}
         return self.spec.fn(*args, **kwargs)
 
     def job(
-        self, receiver: tuple[Any, ...], arguments: Arguments | None, settings: Settings
+        self,
+        receiver: tuple[Any, ...],
+        arguments: Arguments | None,
+        settings: Settings,
+        on_attempt: OnAttempt | None = None,
     ) -> Job:
-        def body(scope: Scope, host: Host) -> Awaitable[Ending]:
-            def call() -> Any:
-                step, attempt = scope.step, scope.attempt
-                args, kwargs = step.args, step.kwargs
-                if attempt.input is not None and attempt.root_ran:  # A try may have changed them.
-                    args, kwargs = stored_arguments(attempt)
-                attempt.root_ran = True
-                return self._call(scope, receiver + args, kwargs)
+        """The flow as the root step of a run. With no `arguments`, it gets the stored ones."""
 
-            return host.call(scope, call)
+        def call(step: RunningStep) -> Any:
+            args, kwargs = step.flow_arguments()
+            return self._call(step, receiver + args, kwargs)
 
         def successor(codec: Values, given: Arguments) -> NewRun:
             return self.new_run(codec, self.run_call(receiver, given), given, must_store=True)
 
         settings = replace(settings, quiet_seconds=self.quiet_seconds)
-        spec = replace(self.spec, body=body, around=(observed, *self.spec.around))
-        return Job(spec, settings, Runner, successor, arguments, wants_previous=True)
+        body = as_body(lambda step: step.run(lambda: call(step)))
+        spec = replace(self.spec, body=body, around=(_OBSERVED, *self.spec.around))
+        return Job(spec, settings, successor, arguments, on_attempt and as_hook(on_attempt))
 
     def as_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Spec, dict[str, Any]]:
         """The spec and the keywords for a call from inside another flow."""
         missing = self._missing(args, kwargs)
 
-        async def body(scope: Scope, host: Host) -> Ending:
-            ending = await host.call(scope, lambda: self._call(scope, args, kwargs))
+        async def body(step: RunningStep) -> Ending:
+            ending = await step.run(lambda: self._call(step, args, kwargs))
             return Ending(ending.value.value) if isinstance(ending.value, Final) else ending
 
-        spec = replace(self.spec, binder=self._binder(missing), body=body)
+        spec = replace(self.spec, binder=self._binder(missing), body=as_body(body))
         return spec, {**kwargs, **dict.fromkeys(missing)}

@@ -1,26 +1,23 @@
-"""What a run has at hand and never stores: its context, store, cache and config."""
+"""Give a flow's steps its context, store and cache."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
-from flowfn._engine.host import Ending
-from flowfn._engine.scope import Scope
+from flowfn._lowlevel import (
+    Ending,
+    Proceed,
+    RunningStep,
+)
 from flowfn._model.errors import UsageError
-from flowfn._model.resources import Resources
-
-
-def resources_of(scope: Scope) -> Resources:
-    return scope.resources or Resources()
 
 
 @dataclass(frozen=True)
 class Provider:
-    """A flow's own resources. What it lacks, it gets from its caller."""
+    """The wrapper that provides a flow's own resources. It gets the rest from its caller."""
 
     store: Any = None
     cache: Any = None
@@ -35,20 +32,20 @@ class Provider:
                 "context itself to flow.thread(id, context=...)."
             )
 
-    async def __call__(self, scope: Scope, proceed: Callable[[], Awaitable[Ending]]) -> Ending:
-        given = resources_of(scope)
+    async def __call__(self, step: RunningStep, proceed: Proceed) -> Ending:
+        given = step.resources
         ending = None
         try:
             # It is closed without the flow's exception: a pause is no reason to roll back.
             async with AsyncExitStack() as stack:
                 context = given.context
                 if context is None and self.make_context is not None:
-                    context = await self._open_context(scope, stack)
+                    context = await self._open_context(step, stack)
                 if isinstance(context, dict) and self._builds_context():
                     context = self.context_schema(**context)
                 store = given.store if self.store is None else self.store
                 cache = given.cache if self.cache is None else self.cache
-                scope.resources = replace(given, context=context, store=store, cache=cache)
+                step.provide(replace(given, context=context, store=store, cache=cache))
                 ending = await proceed()
         except Exception as error:
             return ending if ending is not None and ending.error else Ending(error=error)
@@ -57,9 +54,9 @@ class Provider:
     def _builds_context(self) -> bool:
         return isinstance(self.context_schema, type) and not issubclass(self.context_schema, dict)
 
-    async def _open_context(self, scope: Scope, stack: AsyncExitStack) -> Any:
+    async def _open_context(self, step: RunningStep, stack: AsyncExitStack) -> Any:
         made = self.make_context if _is_manager(self.make_context) else self.make_context()
-        on_loop = scope.host.loop is not None
+        on_loop = step.on_loop
         if on_loop and inspect.isawaitable(made):
             made = await made
         if on_loop and hasattr(type(made), "__aenter__"):
@@ -69,9 +66,7 @@ class Provider:
         if inspect.isawaitable(made) or _is_manager(made):
             if inspect.iscoroutine(made):
                 made.close()
-            raise UsageError(
-                f"{scope.step.spec.label}() is sync, so its context= must be sync too."
-            )
+            raise UsageError(f"{step.spec.label}() is sync, so its context= must be sync too.")
         return made
 
 

@@ -19,8 +19,8 @@ from flowfn._codec.classes import attributes_of
 from flowfn._codec.format1.fingerprint import fingerprint
 from flowfn._codec.identity.entries import Handle, Ignoring
 from flowfn._codec.identity.table import entry_of
-from flowfn._engine.host import Host
 from flowfn._hosts.calling import Raised
+from flowfn._lowlevel import Host
 from flowfn._model.errors import ReplayMismatch, RunPaused
 from flowfn._model.outcome import Outcome
 from flowfn._model.records import Result, Run

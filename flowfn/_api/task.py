@@ -23,10 +23,9 @@ from flowfn._api.timeouts import Timeout, with_timeout
 from flowfn._cache.policy import CachePolicy, clear_cache, with_cache
 from flowfn._codec.calls import Binder
 from flowfn._codec.modules import module_of
-from flowfn._engine.spec import Spec
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._hosts.future import Future
-from flowfn._lowlevel import steps
+from flowfn._lowlevel import Spec, steps
 from flowfn._lowlevel.decorated import (
     Decorated,
     check_function,
@@ -42,7 +41,7 @@ from flowfn._model.policies import OnMismatch, Retries, check_choice, retry_poli
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from flowfn._hosts.executors import ExecutorOption
+    from flowfn._remote.executors import ExecutorOption
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")

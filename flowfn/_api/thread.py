@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 from flowfn._api.operations import Operations
-from flowfn._engine.host import Host
 from flowfn._hosts.calling import awaiting, blocking
+from flowfn._lowlevel import Host
 from flowfn._model.clock import Duration
 from flowfn._model.errors import UsageError
 from flowfn._model.options import NOTHING, check_text

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from flowfn._concurrency import crew
-from flowfn._engine.host import Ending
-from flowfn._engine.scope import Scope
-from flowfn._engine.spec import Spec
+from flowfn._lowlevel import (
+    Ending,
+    Proceed,
+    RunningStep,
+    Spec,
+    as_wrapper,
+)
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import TaskTimeout, UsageError
 from flowfn._model.policies import check_choice
@@ -48,46 +52,46 @@ def with_timeout(spec: Spec, given: Timeout) -> Spec:
         return replace(spec, timeout=limit)
     seconds = to_seconds(policy.idle_timeout, "idle_timeout=")
 
-    def watch(scope: Scope, proceed: Callable[[], Awaitable[Ending]]) -> Awaitable[Ending]:
-        return _IdleWatch(scope, seconds, policy.refresh_on).over(proceed)
+    def watch(step: RunningStep, proceed: Proceed) -> Awaitable[Ending]:
+        return step.local(_IdleWatch).over(proceed, seconds, policy.refresh_on)
 
-    return replace(spec, timeout=limit, around=(*spec.around, watch))
+    return replace(spec, timeout=limit, around=(*spec.around, as_wrapper(watch)))
 
 
-def note_progress(scope: Scope, *, is_heartbeat: bool = False) -> None:
-    """A step's progress is also that of the steps that it lies in."""
-    while scope is not scope.attempt.top:
-        watch = None if scope.step.spec.timeout is None else scope.memo.get(_IdleWatch)
-        if watch is not None and (is_heartbeat or watch.refresh_on == "auto"):
-            watch.progressed = time.monotonic()
-        scope = scope.step.scope
+def note_progress(step: RunningStep | None, *, is_heartbeat: bool = False) -> None:
+    """Restart the idle timeouts of a step and of the steps that it lies in."""
+    while step is not None:
+        if step.spec.timeout is not None:
+            step.local(_IdleWatch).note_progress(is_heartbeat)
+        step = step.caller
 
 
 class _IdleWatch:
-    def __init__(self, scope: Scope, seconds: float, refresh_on: RefreshOn) -> None:
-        self.refresh_on = refresh_on
-        self.progressed = time.monotonic()
-        self._scope = scope
-        self._seconds = seconds
-        self._fired = False
+    """Times out a try that makes no progress."""
 
-    async def over(self, proceed: Callable[[], Awaitable[Ending]]) -> Ending:
-        self._scope.memo[_IdleWatch] = self
-        self._timer = crew.after(self._seconds, self._check)
+    def __init__(self, step: RunningStep) -> None:
+        self._step = step
+        self._progressed = time.monotonic()
+        self._needs_heartbeat = self._fired = False
+
+    def note_progress(self, is_heartbeat: bool) -> None:
+        if is_heartbeat or not self._needs_heartbeat:
+            self._progressed = time.monotonic()
+
+    async def over(self, proceed: Proceed, seconds: float, refresh_on: RefreshOn) -> Ending:
+        self._seconds, self._needs_heartbeat = seconds, refresh_on == "heartbeat"
+        self._timer = crew.after(seconds, self._check)
         ending = await proceed()
         self._timer.cancel()
         if self._fired and isinstance(ending.error, TaskTimeout):
-            about = self._scope.step.about()
-            ending.error.args = (f"{about} made no progress for {self._seconds} s.",)
+            ending.error.args = (f"{self._step.about()} made no progress for {seconds} s.",)
         return ending
 
     def _check(self) -> None:
-        scope = self._scope
-        with scope.attempt.lock:
-            if scope.closed or scope.paused:
-                return
-            if (left := self.progressed + self._seconds - time.monotonic()) > 0:
-                self._timer = crew.after(left, self._check)
-            else:
-                self._fired = True
-                scope.abandon()
+        if not self._step.is_going_on:
+            return
+        if (left := self._progressed + self._seconds - time.monotonic()) > 0:
+            self._timer = crew.after(left, self._check)
+        else:
+            self._fired = True
+            self._step.time_out()

@@ -7,24 +7,26 @@ from functools import partial
 from typing import Any, NoReturn
 
 from flowfn._api.inside import await_reply
-from flowfn._engine import sleeping, waits
-from flowfn._engine.host import Pause
-from flowfn._hosts.loops import is_on_loop_of, keep_pause_quiet
-from flowfn._lowlevel import built_in, steps
+from flowfn._lowlevel import (
+    built_in,
+    sleep_body,
+    step_in_flow,
+    steps,
+)
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
 from flowfn._model.options import NOTHING, check_text
 
-_SLEEP = built_in("sleep", lambda seconds: None, body=sleeping.sleep)
-_SLEEP_ON_LOOP = replace(_SLEEP, body=partial(sleeping.sleep, blocks_loop=True))
+_SLEEP = built_in("sleep", lambda seconds: None, body=sleep_body)
+_SLEEP_ON_LOOP = replace(_SLEEP, body=partial(sleep_body, blocks_loop=True))
 _ASLEEP = replace(_SLEEP, is_async=True)
 _RECEIVE = built_in("receive", lambda topic: None, on_mismatch="run")
 
 
 def sleep(duration: Duration) -> None:
     """Wait until a recorded time. For over 30 seconds, the run is parked and holds nothing."""
-    scope = steps.open_scope()
-    spec = _SLEEP_ON_LOOP if scope is not None and is_on_loop_of(scope) else _SLEEP
+    step = steps.open_step()
+    spec = _SLEEP_ON_LOOP if step is not None and step.is_on_own_loop else _SLEEP
     steps.call(spec, (to_seconds(duration, "sleep()"),), {})
 
 
@@ -38,23 +40,17 @@ def receive(topic: str, *, timeout: Duration | None = None, default: Any = NOTHI
 
     It is not awaited in async code. `timeout` and `default` are as for `interrupt`.
     """
-    scope = steps.flow_scope("receive()")
+    step = step_in_flow("receive()")
     check_text("receive()", topic)
-    return await_reply(lambda limit: waits.receive(scope, _RECEIVE, topic, limit), timeout, default)
+    return await_reply(lambda limit: step.receive(_RECEIVE, topic, limit), timeout, default)
 
 
 def continue_as_new(*args: Any, **kwargs: Any) -> NoReturn:
     """End this run, and begin the thread's next with these arguments and an empty journal."""
-    scope = steps.flow_scope("continue_as_new()")
-    if not scope.step.is_root:
+    step = step_in_flow("continue_as_new()")
+    if not step.is_root:
         raise UsageError(
-            f"continue_as_new() was called in {scope.step.describe()}. Call it in the body of the "
+            f"continue_as_new() was called in {step.describe()}. Call it in the body of the "
             "thread's own flow."
         )
-    attempt = scope.attempt
-    with attempt.lock:
-        if not scope.paused:
-            attempt.next_arguments = args, kwargs
-            scope.pause()
-    keep_pause_quiet()
-    raise Pause
+    step.continue_as_new((args, kwargs))

@@ -11,8 +11,10 @@ from flowfn._codec.calls import Reader, Rules, is_default
 from flowfn._codec.encoding import SCALARS, digest, joined, text
 from flowfn._codec.format1.fingerprint import Walk, fingerprint
 from flowfn._codec.modules import module_of
-from flowfn._engine.scope import Scope
-from flowfn._engine.spec import Spec
+from flowfn._lowlevel import (
+    RunningStep,
+    Spec,
+)
 from flowfn._lowlevel.decorated import function_of
 from flowfn._savers.namespaces import Namespace
 
@@ -39,13 +41,12 @@ def version_of(fn: Any) -> bytes:
     return digest(ExactWalk(home=module_of(function)).encode([fn, function]))
 
 
-def key_of(scope: Scope, key_func: Callable[..., object] | None) -> bytes:
+def key_of(step: RunningStep, key_func: Callable[..., object] | None) -> bytes:
     from flowfn._codec.identity.entries import UnreadableError
     from flowfn._codec.identity.exact import ExactWalk
 
-    step = scope.step
     # Only a run's own flow has `previous`, and may return a value to save.
-    is_run = step.is_root and scope.attempt.in_flow
+    is_run = step.is_root and step.attempt.in_flow
     if is_run and step.spec.binder.names[0] in ("self", "cls"):
         raise Uncacheable("a run does not keep its `self`. Cache the flow's tasks instead")
     if key_func is not None:
@@ -60,7 +61,7 @@ def key_of(scope: Scope, key_func: Callable[..., object] | None) -> bytes:
     except UnreadableError as reason:
         fix = "Give its CachePolicy a key_func=, or name the parameter in ignore="
         raise Uncacheable(f"{reason}. {fix}") from None
-    return fingerprint((call, is_run, scope.attempt.previous if is_run else None))
+    return fingerprint((call, is_run, step.attempt.stored_previous if is_run else None))
 
 
 def _encode(walk: Walk, counted: Any, spec: Spec, *, is_bound: bool) -> bytes:

@@ -10,8 +10,8 @@ from typing import Any
 from flowfn._checkpointers.base import InMemorySaver
 from flowfn._checkpointers.opening import CheckpointerLike, to_checkpointer
 from flowfn._checkpointers.postgres import Database, PostgresSaver
-from flowfn._engine.host import Host, commit
 from flowfn._hosts.calling import awaiting, blocking
+from flowfn._lowlevel import Host, commit
 from flowfn._model import clock
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import SerializationError, UsageError

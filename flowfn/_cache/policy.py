@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from flowfn._api.resources import resources_of
 from flowfn._cache.keys import Uncacheable, key_of, namespace_of, version_of
 from flowfn._cache.kinds import BaseCache, check_cache
-from flowfn._engine.host import Ending, Host
-from flowfn._engine.scope import Scope
-from flowfn._engine.spec import Spec
+from flowfn._lowlevel import (
+    Ending,
+    Host,
+    Proceed,
+    RunningStep,
+    Spec,
+    as_wrapper,
+)
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import SerializationError, StorageError, UsageError
 from flowfn._savers.cache_entries import FullKey
@@ -45,7 +49,7 @@ def with_cache(spec: Spec, policy: CachePolicy | None) -> Spec:
             f"cache_policy= takes a CachePolicy, such as CachePolicy(ttl=60), not {policy!r}."
         )
     checked = CachePolicy(key_func=policy.key_func, ttl=policy.ttl)  # It may be LangGraph's.
-    return replace(spec, around=(*spec.around, _Caching(spec, checked)))
+    return replace(spec, around=(*spec.around, as_wrapper(_Caching(spec, checked))))
 
 
 async def clear_cache(host: Host, cache: Any, spec: Spec) -> None:
@@ -60,54 +64,51 @@ class _Caching:
         self._version = version_of(spec.fn)
         self._told: set[str] = set()
 
-    async def __call__(self, scope: Scope, proceed: Callable[[], Awaitable[Ending]]) -> Ending:
-        cache = resources_of(scope).cache
-        if cache is None or not self._applies(scope):
+    async def __call__(self, step: RunningStep, proceed: Proceed) -> Ending:
+        cache = step.resources.cache
+        if cache is None or not self._applies(step):
             return await proceed()
         try:
             check_cache(cache)
-            key = self._namespace, (self._version + key_of(scope, self._policy.key_func)).hex()
+            key = self._namespace, (self._version + key_of(step, self._policy.key_func)).hex()
         except Uncacheable as reason:
             if str(reason) not in self._told:
                 self._told.add(str(reason))
-                _log.warning("%s is not cached, as %s.", scope.step.about(), reason)
+                _log.warning("%s is not cached, as %s.", step.about(), reason)
             return await proceed()
         except Exception as error:
             return Ending(error=error)
-        is_redone = scope.attempt.journal.was_voided(scope.step.key)
-        if not is_redone and (hit := await _look_up(scope, cache, key)) is not None:
-            scope.step.note("cached", True)
+        is_redone = step.attempt.journal.was_voided(step.key)
+        if not is_redone and (hit := await _look_up(step, cache, key)) is not None:
+            step.mark_cached()
             return hit
-        taken = scope.attempt.mail.count_taken
+        taken = step.attempt.messages_taken
         ending = await proceed()
-        may_have_received = taken != scope.attempt.mail.count_taken
-        if ending.error is None and not (may_have_received or _changed_arguments(scope, ending)):
-            await self._keep(scope, cache, key, ending)
+        may_have_received = taken != step.attempt.messages_taken
+        if ending.error is None and not (
+            may_have_received or step.has_changed_arguments(ending.value)
+        ):
+            await self._keep(step, cache, key, ending)
         return ending
 
-    def _applies(self, scope: Scope) -> bool:
-        attempt = scope.attempt
-        only_replays = attempt.stores and attempt.lease is None
+    def _applies(self, step: RunningStep) -> bool:
         # A step that is continued must use its own records and answers, and its result is its own.
-        is_continued = bool(attempt.journal.scopes.get(scope.key))
-        return not (only_replays or is_continued)
+        is_continued = bool(step.attempt.journal.scopes.get(step.key))
+        return not (step.attempt.is_dry or is_continued)
 
-    async def _keep(self, scope: Scope, cache: BaseCache, key: FullKey, ending: Ending) -> None:
+    async def _keep(
+        self, step: RunningStep, cache: BaseCache, key: FullKey, ending: Ending
+    ) -> None:
         try:
-            await cache._set(scope.host, {key: (ending.value, self._policy.ttl)})
+            await cache._set(step.host, {key: (ending.value, self._policy.ttl)})
         except (SerializationError, StorageError) as error:
-            _log.warning("The result of %s is not cached: %s", scope.step.about(), error)
+            _log.warning("The result of %s is not cached: %s", step.about(), error)
 
 
-async def _look_up(scope: Scope, cache: BaseCache, key: FullKey) -> Ending | None:
+async def _look_up(step: RunningStep, cache: BaseCache, key: FullKey) -> Ending | None:
     try:
-        found = await cache._get(scope.host, [key])
+        found = await cache._get(step.host, [key])
     except StorageError as error:
-        _log.warning("%s runs without the cache: %s", scope.step.about(), error)
+        _log.warning("%s runs without the cache: %s", step.about(), error)
         return None
     return Ending(found[key]) if key in found else None
-
-
-def _changed_arguments(scope: Scope, ending: Ending) -> bool:
-    call = scope.step.call
-    return call is not None and call.watches and bool(call.changed(ending.value))

@@ -22,9 +22,12 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from flowfn._concurrency import locks
-from flowfn._engine.attempt import Attempt
-from flowfn._engine.scope import Scope, current_scope
-from flowfn._engine.spec import BUILT_IN
+from flowfn._lowlevel import (
+    BUILT_IN,
+    AttemptHandle,
+    RunningStep,
+    running_step,
+)
 from flowfn._model.events import Event, Frame
 from flowfn._model.tracebacks import call_site, show_site
 
@@ -86,7 +89,7 @@ class Watch:
 
     def __init__(self, *, on_risk: Report | None = None, on_loss: Report | None = None) -> None:
         self._on_risk, self._on_loss = on_risk, on_loss
-        self.attempt: Attempt | None = None
+        self.attempt: AttemptHandle | None = None
         self._erased: dict[_Address, dict[str, Erasure]] = {}
         self._written: dict[str, set[str]] = {}  # By the id of a step, inner steps included.
         self._opened: dict[str, weakref.ref[io.FileIO]] = {}
@@ -102,10 +105,10 @@ class Watch:
             _watches.remove(self)
             self.attempt = None
 
-    def follow(self, attempt: Attempt) -> None:
+    def follow(self, attempt: AttemptHandle) -> None:
         self.attempt = attempt
         self._erased.clear()
-        attempt.listeners += (self._hear,)
+        attempt.listen(self._hear)
 
     def _hear(self, event: Event) -> None:
         if event.path and is_branch(event.path[-1]):
@@ -120,34 +123,34 @@ class Watch:
                 if erasure := self._erasure_of(path, address):
                     self._on_loss(erasure, event.path[-1].name)
 
-    def audit(self, scope: Scope, event: str, args: tuple[Any, ...]) -> None:
+    def audit(self, step: RunningStep, event: str, args: tuple[Any, ...]) -> None:
         path = _resolved(args[0])
         if path is None:
             return
         if event == "open":
             if args[2] & (os.O_WRONLY | os.O_RDWR):
-                self._note_write(scope, path)
+                self._note_write(step, path)
             if args[2] & os.O_TRUNC and (os.path.isfile(path) or not os.path.exists(path)):
-                self._note_erasure(scope, path, "empties")
+                self._note_erasure(step, path, "empties")
                 if args[1] is not None and (raw := _file_being_opened()) is not None:
                     self._opened[path] = weakref.ref(raw)
         elif event == "os.truncate":
             if args[1] == 0:  # To cut a file back to a recorded length is a sound way to resume.
-                self._note_erasure(scope, path, "empties")
+                self._note_erasure(step, path, "empties")
         elif event == "os.rename":
             if (target := _resolved(args[1])) is not None:
-                self._note_write(scope, target)
-                self._note_erasure(scope, target, "replaces")
+                self._note_write(step, target)
+                self._note_erasure(step, target, "replaces")
         elif args[1:] in ((), (None,), (-1,)):  # Otherwise the name is relative to an open folder.
-            self._note_erasure(scope, path, "deletes")
+            self._note_erasure(step, path, "deletes")
 
-    def _note_erasure(self, scope: Scope, path: str, verb: str) -> None:
-        address = tuple(frame.id for frame in _tasks_in(scope.step.path()))
+    def _note_erasure(self, step: RunningStep, path: str, verb: str) -> None:
+        address = tuple(frame.id for frame in _tasks_in(step.path()))
         erasure = Erasure(path, verb, _users_line(), verb == "empties" and not os.path.exists(path))
         self._erased.setdefault(address, {})[path] = erasure
 
-    def _note_write(self, scope: Scope, path: str) -> None:
-        frames = _tasks_in(scope.step.path())
+    def _note_write(self, step: RunningStep, path: str) -> None:
+        frames = _tasks_in(step.path())
         if self._on_loss is not None:
             for frame in frames:
                 self._written.setdefault(frame.id, set()).add(path)
@@ -175,8 +178,8 @@ class Watch:
                         _tap(raw, functools.partial(self._note_write_here, path))
 
     def _note_write_here(self, path: str) -> None:
-        if (scope := current_scope.get()) is not None and scope.attempt is self.attempt:
-            self._note_write(scope, path)
+        if (step := running_step()) is not None and step.attempt == self.attempt:
+            self._note_write(step, path)
 
 
 @functools.cache
@@ -185,10 +188,10 @@ def _install_hook() -> None:
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
-    if event in _AUDITED and _watches and (scope := current_scope.get()) is not None:
+    if event in _AUDITED and _watches and (step := running_step()) is not None:
         for watch in tuple(_watches):
-            if scope.attempt is watch.attempt:
-                watch.audit(scope, event, args)
+            if step.attempt == watch.attempt:
+                watch.audit(step, event, args)
 
 
 def _resolved(path: Any) -> str | None:

@@ -11,14 +11,13 @@ from flowfn._checkpointers.base import Checkpointer
 from flowfn._codec.preview import preview_error
 from flowfn._engine import doubts, skips
 from flowfn._engine.attempt import Attempt
-from flowfn._engine.host import Ending, Host, Pause
-from flowfn._engine.journal import Entry
 from flowfn._engine.mail import Mail
 from flowfn._engine.scope import Scope
-from flowfn._engine.spec import BUILT_IN, Settings, task_names
+from flowfn._engine.spec import task_names
 from flowfn._engine.step import Step
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._hosts.runner import Runner
+from flowfn._lowlevel import BUILT_IN, Ending, Entry, Host, Pause, Settings
 from flowfn._model.errors import ReplayMismatch, SerializationError, UsageError
 from flowfn._model.records import ROOT, Run
 from flowfn._model.resources import FLOW

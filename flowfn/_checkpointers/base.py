@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from flowfn._codec.codec import Codec
 from flowfn._codec.serializers import Serializer
-from flowfn._engine.host import Host
 from flowfn._hosts.calling import awaiting, blocking
+from flowfn._lowlevel import Host
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
 from flowfn._model.thread_ids import to_thread_id

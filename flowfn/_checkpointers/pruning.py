@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from flowfn._checkpointers.opening import CheckpointerLike, to_checkpointer
 from flowfn._concurrency.signal import Signal
-from flowfn._engine.host import Host
 from flowfn._hosts.calling import awaiting, blocking
+from flowfn._lowlevel import Host
 from flowfn._model import clock
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError

@@ -19,8 +19,8 @@ from flowfn._cli.database import (
 from flowfn._cli.options import Refusal, TakesValues
 from flowfn._cli.values import read_value
 from flowfn._codec.preview import preview
-from flowfn._engine.waits import MESSAGE
 from flowfn._hosts.calling import blocking
+from flowfn._lowlevel import MESSAGE
 from flowfn._model.errors import SerializationError
 from flowfn._model.records import Status
 from flowfn._model.thread_ids import to_thread_id

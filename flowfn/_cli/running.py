@@ -21,10 +21,8 @@ from flowfn._cli.database import read_answer, require_runs, snapshot_in, snapsho
 from flowfn._cli.options import Exit, Refusal, TakesValues
 from flowfn._cli.values import read_arguments, read_value
 from flowfn._codec.preview import preview
-from flowfn._engine.attempt import Attempt
-from flowfn._engine.host import Host
-from flowfn._engine.journal import describe_call
 from flowfn._hosts.calling import blocking
+from flowfn._lowlevel import AttemptHandle, Host, describe_call
 from flowfn._model.errors import (
     FlowError,
     InterruptClosed,
@@ -194,7 +192,7 @@ class _Session:
             attempt.doubt(place, erasure.explain(task), erasure.site)
 
     def open(self, flow: AnyFlow, thread: str, **settings: Any) -> Operations:
-        def note_attempt(attempt: Attempt) -> None:
+        def note_attempt(attempt: AttemptHandle) -> None:
             self._has_begun = True
             self._files.follow(attempt)
 

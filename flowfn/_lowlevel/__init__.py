@@ -10,16 +10,21 @@ The handles are views. They hold no state, take the engine's lock where that is 
 only when they are asked for, so a plain task pays nothing for them. The other names are plain data.
 """
 
+from flowfn._engine.attempt import Values
 from flowfn._engine.claims import warn
+from flowfn._engine.doubts import read as read_doubts
 from flowfn._engine.host import Ending, Host, Pause, commit
 from flowfn._engine.journal import Entry, Journal, describe_call, detail_of
-from flowfn._engine.spec import BUILT_IN, Settings, Spec
+from flowfn._engine.sleeping import sleep as sleep_body
+from flowfn._engine.spec import BUILT_IN, Settings, Spec, call_function
+from flowfn._engine.waits import MESSAGE, stored_interrupt
 from flowfn._lowlevel.handles import (
     AttemptHandle,
     CalledStep,
     Proceed,
     RunningStep,
     as_body,
+    as_hook,
     as_wrapper,
 )
 from flowfn._lowlevel.steps import built_in, call, running_step, start, step_in_flow
@@ -27,6 +32,7 @@ from flowfn._runs.history import History
 
 __all__ = [
     "BUILT_IN",
+    "MESSAGE",
     "AttemptHandle",
     "CalledStep",
     "Ending",
@@ -39,15 +45,21 @@ __all__ = [
     "RunningStep",
     "Settings",
     "Spec",
+    "Values",
     "as_body",
+    "as_hook",
     "as_wrapper",
     "built_in",
     "call",
+    "call_function",
     "commit",
     "describe_call",
     "detail_of",
+    "read_doubts",
     "running_step",
+    "sleep_body",
     "start",
     "step_in_flow",
+    "stored_interrupt",
     "warn",
 ]

@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn, TypeVar
 
-from flowfn._engine import waits
+from flowfn._engine import once, waits
 from flowfn._engine.attempt import Attempt
 from flowfn._engine.host import Ending, Host, Pause
 from flowfn._engine.journal import Entry, Journal
 from flowfn._engine.scope import Scope
 from flowfn._engine.spec import Around, Body, Spec
 from flowfn._engine.step import SETTLED, Step
+from flowfn._hosts.blocking import call_here
 from flowfn._hosts.future import Future
+from flowfn._hosts.loops import is_on_loop_of, keep_pause_quiet, running_host
+from flowfn._model.errors import SerializationError
 from flowfn._model.events import Frame, Listener
-from flowfn._model.outcome import Interrupt
+from flowfn._model.outcome import CurrentStep, Interrupt
+from flowfn._model.policies import OnMismatch
 from flowfn._model.records import Run
+from flowfn._model.resources import Resources
+from flowfn._runs import scratch
+from flowfn._runs.execution import RESULT, Arguments, stored_arguments
 from flowfn._savers.saver import Transaction
 
 T = TypeVar("T")
@@ -60,6 +68,11 @@ class AttemptHandle:
         return self._attempt.stores
 
     @property
+    def is_dry(self) -> bool:
+        """Whether it only checks that the run replays. It then runs no task and writes nothing."""
+        return self._attempt.is_dry
+
+    @property
     def held_run(self) -> Run | None:
         """The stored run, if this attempt holds its lease. One that only replays does not."""
         lease = self._attempt.lease
@@ -82,6 +95,42 @@ class AttemptHandle:
     def journal(self) -> Journal:
         return self._attempt.journal
 
+    @property
+    def run_notes(self) -> str | None:
+        """The JSON that its run was stored with."""
+        return self._attempt.run_notes
+
+    @property
+    def stored_previous(self) -> bytes | None:
+        """The last run's saved value, as it is stored."""
+        return self._attempt.previous
+
+    @property
+    def messages_taken(self) -> int:
+        return self._attempt.mail.count_taken
+
+    @property
+    def left_unclaimed(self) -> list[Entry]:
+        """The recorded steps that the bodies which have ended did not call again."""
+        return list(self._attempt.unclaimed)
+
+    def scratch_folder(self) -> str:
+        """The path of the run's scratch folder, which is made when it is first asked for."""
+        return scratch.folder_of(self._attempt)
+
+    def result_of(self, ending: Ending) -> tuple[str, BaseException | None]:
+        """The status that this ending of the root step leads to, and the failure if it is one."""
+        attempt = self._attempt
+        failure = attempt.error or (None if isinstance(ending.error, Pause) else ending.error)
+        if ending.error is None:
+            return "done", failure
+        if attempt.draining:
+            return "queued", failure
+        kinds = {ask.wait.kind for ask in attempt.root.asks or ()}
+        if not kinds and attempt.next_arguments is not None:
+            return "continued", failure
+        return "sleeping" if kinds == {"sleep"} else "paused", failure
+
     def recorded_under(self, key: bytes) -> list[Entry]:
         """The recorded steps inside a step, at any depth."""
         with self._attempt.lock:
@@ -94,6 +143,10 @@ class AttemptHandle:
     def doubt(self, place: str, message: str, site: tuple[str, int] | None) -> None:
         """Issue a `FlowWarning` at the user's line and record it, once for a run and a `place`."""
         self._attempt.doubt(place, message, site)
+
+    def listen(self, listener: Listener) -> None:
+        """Hear its events from now until it ends."""
+        self._attempt.listeners += (listener,)
 
     def listening(self, listener: Listener) -> AbstractContextManager[None]:
         return self._attempt.listening(listener)
@@ -226,6 +279,11 @@ class RunningStep(_StepView):
         return self._scope.host.loop is not None
 
     @property
+    def is_on_own_loop(self) -> bool:
+        """Whether this thread runs its loop, which a blocking wait would therefore stop."""
+        return is_on_loop_of(self._scope)
+
+    @property
     def args(self) -> tuple[Any, ...]:
         return self._step.args
 
@@ -244,6 +302,26 @@ class RunningStep(_StepView):
         caller = self.caller
         return not self.spec.at_most_once and (caller is None or caller.may_run_again)
 
+    @property
+    def is_going_on(self) -> bool:
+        """False once it has ended, is pausing or was abandoned."""
+        return not (self._scope.closed or self._scope.paused)
+
+    @property
+    def is_pausing(self) -> bool:
+        return self._scope.paused and not self._scope.abandoned
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether it was cancelled, has timed out or has lost its attempt."""
+        return self._scope.abandoned
+
+    def info(self) -> CurrentStep:
+        attempt = self._scope.attempt
+        return CurrentStep(
+            self.id, self.spec.label, self.try_number, attempt.thread_id, attempt.run_id
+        )
+
     def path(self) -> tuple[Frame, ...]:
         return self._step.path()
 
@@ -254,12 +332,21 @@ class RunningStep(_StepView):
     # What it keeps
 
     @property
-    def resources(self) -> Any:
+    def resources(self) -> Resources:
         """What it, or the nearest step around it, was given with `provide`."""
-        return self._scope.resources
+        return self._scope.resources or Resources()
 
-    def provide(self, resources: object) -> None:
+    def provide(self, resources: Resources) -> None:
         self._scope.resources = resources
+
+    @property
+    def on_mismatch(self) -> OnMismatch | None:
+        """The setting for those of its calls that have none of their own."""
+        return self._scope.attempt.settings.on_mismatch or self._scope.on_mismatch
+
+    def set_on_mismatch(self, choice: OnMismatch) -> None:
+        """Give it, and the steps inside it, a flow's setting."""
+        self._scope.on_mismatch = choice
 
     def local(self, kind: Callable[[RunningStep], T]) -> T:
         """This try's own `kind(step)`, which is made when it is first asked for."""
@@ -279,6 +366,39 @@ class RunningStep(_StepView):
     def yet_to_replay(self) -> list[Entry]:
         with self._scope.attempt.lock:
             return list(self._scope.claims.unclaimed.values())
+
+    def previous(self, default: Any = None) -> Any:
+        """The last run's saved value. A flow that runs as a step has no last run."""
+        has_one = self._scope.attempt.previous is not None and self.is_root
+        return self.local(RunningStep._load_previous) if has_one else default
+
+    def _load_previous(self) -> Any:
+        attempt = self._scope.attempt
+        try:
+            return attempt.codec.load(attempt.previous or b"", RESULT)
+        except SerializationError as error:
+            self.halt(SerializationError(f"{attempt.about}, the last run's saved value: {error}."))
+
+    def flow_arguments(self) -> Arguments:
+        """The root step's arguments. A retry gets the stored ones, as a try may change them."""
+        attempt = self._scope.attempt
+        is_retry, attempt.root_ran = attempt.root_ran, True
+        if is_retry and attempt.input is not None:
+            return stored_arguments(attempt)
+        return self.args, self.kwargs
+
+    def has_changed_arguments(self, result: Any) -> bool:
+        """Whether its body is seen to have changed an argument in place."""
+        call = self._step.call
+        return call is not None and call.watches and bool(call.changed(result))
+
+    def mark_cached(self) -> None:
+        """Note in its record that its result came from a cache."""
+        self._step.note("cached", True)
+
+    def make_durable(self) -> Awaitable[None]:
+        """Commit what the attempt has recorded so far, if its durability is "sync"."""
+        return self._scope.attempt.make_durable(self._scope.host)
 
     async def read(self, transaction: Transaction[T]) -> T:
         """Read the database of `attempt.held_run`."""
@@ -311,6 +431,10 @@ class RunningStep(_StepView):
             self._scope, spec, identity, value, schema=schema, key=key, timeout=timeout
         )
 
+    def receive(self, spec: Spec, topic: str, timeout: float | None) -> Any:
+        """Return the next message on a topic, or pause."""
+        return waits.receive(self._scope, spec, topic, timeout)
+
     def emit(self, value: object) -> None:
         """Send a "custom" event to the attempt's listeners."""
         self._step.emit("custom", Ending(value))
@@ -324,6 +448,42 @@ class RunningStep(_StepView):
         """Stop the attempt with an error that the flow cannot catch."""
         self._scope.halt(error)
 
+    def time_out(self) -> None:
+        """Fail this try with `TaskTimeout`, if it is still going on."""
+        with self._scope.attempt.lock:
+            if self.is_going_on:
+                self._scope.abandon()
+
+    def continue_as_new(self, arguments: Arguments) -> NoReturn:
+        """End the run, whose root step this is, and begin the next."""
+        scope = self._scope
+        with scope.attempt.lock:
+            if not scope.paused:
+                scope.attempt.next_arguments = arguments
+                scope.pause()
+        keep_pause_quiet()
+        raise Pause
+
+    # For a body that runs somewhere else
+
+    def on_stop(self, callback: Callable[[], None]) -> None:
+        """Call back when its body is to be cancelled. The callback must not wait."""
+        self._scope.stop.on_set(callback)
+
+    def run_here(self) -> Ending:
+        """Run its sync function on this thread, which is not the one that it began on."""
+        self._scope.thread = threading.get_ident()
+        return call_here(self._scope, self._step.invoke)
+
+    async def run_on_this_loop(self) -> Ending:
+        """Run its async function on this thread's loop, which is not the one that it began on."""
+        self._scope.thread = threading.get_ident()
+        return await running_host().call(self._scope, self._step.invoke)
+
+    def lose_sight(self) -> None:
+        """No word of its body's fate came back, so an `at_most_once` step stays in doubt."""
+        once.lose_sight(self._scope)
+
 
 def as_body(body: Callable[[RunningStep], Awaitable[Ending]]) -> Body:
     """Make a `Spec.body`, which does one try in place of the plain call of the function."""
@@ -333,3 +493,8 @@ def as_body(body: Callable[[RunningStep], Awaitable[Ending]]) -> Body:
 def as_wrapper(wrapper: Callable[[RunningStep, Proceed], Awaitable[Ending]]) -> Around:
     """Make an item of `Spec.around`, which wraps each try and the wait for its inner steps."""
     return lambda scope, proceed: wrapper(RunningStep(scope), proceed)
+
+
+def as_hook(hook: Callable[[AttemptHandle], object]) -> Callable[[Attempt], object]:
+    """Make a `Job.on_attempt`, which gets each attempt before it starts."""
+    return lambda attempt: hook(AttemptHandle(attempt))

@@ -81,6 +81,18 @@ def open_scope() -> Scope | None:
     return None if scope is None or (scope.closed and not scope.attempt.in_flow) else scope
 
 
+def open_step() -> RunningStep | None:
+    """The step that a call from here would be inside of."""
+    scope = open_scope()
+    return None if scope is None else RunningStep(scope)
+
+
+def enter_worker(step: CurrentStep) -> None:
+    """Mark this context as a body that runs in a worker of its `executor`."""
+    current_scope.set(None)
+    remote_step.set(step)
+
+
 def start(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Future[Any]:
     scope = open_scope()
     if scope is None:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from flowfn._engine.attempt import Attempt
+from flowfn._lowlevel.handles import AttemptHandle
 
 
 class Stopper:
     def __init__(self) -> None:
         self.error: BaseException | None = None
-        self._attempt: Attempt | None = None
+        self._attempt: AttemptHandle | None = None
         self._is_draining = False
 
-    def attach(self, attempt: Attempt) -> None:
+    def attach(self, attempt: AttemptHandle) -> None:
         """This is a job's `on_attempt`."""
         self._attempt = attempt
         self._pass_on()
@@ -34,5 +34,5 @@ class Stopper:
         elif self._is_draining:
             self._drain(attempt)
 
-    def _drain(self, attempt: Attempt) -> None:
+    def _drain(self, attempt: AttemptHandle) -> None:
         attempt.drain()

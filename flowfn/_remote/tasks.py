@@ -1,13 +1,12 @@
 """`executor=`: each try runs on an executor, and the flow's process keeps the journal.
 
-Stored errors refer to `RemoteTraceback` by name, so it cannot be moved or renamed.
+Stored errors refer to `RemoteTraceback` by name, so a move needs a line in `_codec/moved.py`.
 """
 
 from __future__ import annotations
 
 import os
 import pickle
-import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, ThreadPoolExecutor
@@ -16,17 +15,22 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from flowfn._api.inside import current_step
 from flowfn._codec.classes import is_a, name_of
 from flowfn._codec.exceptions import link, links_of, reduced_to_outline
 from flowfn._codec.preview import preview_error
-from flowfn._engine import once
-from flowfn._engine.host import Ending, Host
-from flowfn._engine.scope import Scope, current_scope
-from flowfn._engine.spec import Spec, call_function
-from flowfn._engine.step import Step
-from flowfn._hosts.blocking import call_here
-from flowfn._hosts.executors import (
+from flowfn._hosts.runner import THREADS
+from flowfn._lowlevel import (
+    Ending,
+    Host,
+    RunningStep,
+    Spec,
+    as_body,
+    steps,
+)
+from flowfn._model.errors import SerializationError, UsageError, WorkerDied
+from flowfn._model.outcome import CurrentStep
+from flowfn._model.tracebacks import add_note, trim
+from flowfn._remote.executors import (
     ExecutorOption,
     Pool,
     Veto,
@@ -37,12 +41,6 @@ from flowfn._hosts.executors import (
     pool_of,
     see_through,
 )
-from flowfn._hosts.loops import running_host
-from flowfn._hosts.runner import THREADS
-from flowfn._lowlevel import steps
-from flowfn._model.errors import SerializationError, UsageError, WorkerDied
-from flowfn._model.outcome import CurrentStep
-from flowfn._model.tracebacks import add_note, trim
 
 _occupied: ContextVar[tuple[Executor, ...]] = ContextVar("flowfn_occupied", default=())
 """The thread pools in which the tasks around this code hold a thread."""
@@ -59,7 +57,9 @@ class _Reply(NamedTuple):
 
 def with_executor(spec: Spec, given: ExecutorOption) -> Spec:
     pool = pool_of(given)
-    return replace(spec, body=partial(_run, pool), width=partial(_width, pool, spec.timeout))
+    return replace(
+        spec, body=as_body(partial(_run, pool)), width=partial(_width, pool, spec.timeout)
+    )
 
 
 async def _width(pool: Pool, timeout: float | None, host: Host) -> int:
@@ -71,27 +71,27 @@ async def _width(pool: Pool, timeout: float | None, host: Host) -> int:
     return max(THREADS, 2 * size.value) if timeout is None else size.value
 
 
-async def _run(pool: Pool, scope: Scope, host: Host) -> Ending:
+async def _run(pool: Pool, step: RunningStep) -> Ending:
+    host = step.host
     if _occupied.get():
         await host.wait(executor := in_background(pool.get), shield=True)
         if executor.error is None and executor.value in _occupied.get():
-            return await call_function(scope, host)  # To wait for a second thread could deadlock.
-    prepare = partial(_prepare, scope, is_under_trio(host), veto := Veto())
-    ending = await see_through(scope, host, partial(pool.submit, prepare), veto)
-    return ending if ending.error is not None else _collect(scope, ending.value)
+            return await step.run()  # To wait for a second thread could deadlock.
+    prepare = partial(_prepare, step, is_under_trio(host), veto := Veto())
+    ending = await see_through(step, partial(pool.submit, prepare), veto)
+    return ending if ending.error is not None else _collect(step, ending.value)
 
 
 def _prepare(
-    scope: Scope, use_trio: bool, veto: Veto, executor: Executor
+    step: RunningStep, use_trio: bool, veto: Veto, executor: Executor
 ) -> Callable[[], Ending | _Reply]:
-    step = scope.step
     job: Callable[[], Ending | _Reply]
     if step.spec.changes:
         from flowfn._lowlevel.changes import check_executor
 
         check_executor(step.spec, executor)
     if isinstance(executor, ThreadPoolExecutor):
-        job = partial(copy_context().run, _run_on_thread, executor, scope, use_trio)
+        job = partial(copy_context().run, _run_on_thread, executor, step, use_trio)
     elif step.spec.at_most_once and is_dask(executor):
         raise UsageError(
             f"{step.about()} cannot be at_most_once on Dask, which runs a lost worker's tasks "
@@ -100,29 +100,23 @@ def _prepare(
     else:
         job = _Request(
             _pack_call(step),
-            current_step(),
+            step.info(),
             step.about(),
             step.spec.is_async,
             use_trio,
             veto.path(),
         ).run
-    if scope.abandoned:  # The executor's start, or the pickling, outlasted the try.
+    if step.is_abandoned:  # The executor's start, or the pickling, outlasted the try.
         raise CancelledError
     return job
 
 
-def _run_on_thread(pool: Executor, scope: Scope, use_trio: bool) -> Ending:
-    async def call() -> Ending:
-        return await running_host().call(scope, scope.step.invoke)
-
+def _run_on_thread(pool: Executor, step: RunningStep, use_trio: bool) -> Ending:
     _occupied.set((*_occupied.get(), pool))
-    scope.thread = threading.get_ident()
-    if scope.step.spec.is_async:
-        return on_new_loop(call, use_trio)
-    return call_here(scope, scope.step.invoke)
+    return on_new_loop(step.run_on_this_loop, use_trio) if step.spec.is_async else step.run_here()
 
 
-def _pack_call(step: Step) -> bytes:
+def _pack_call(step: RunningStep) -> bytes:
     from flowfn._remote.shipping import can_travel, pack, stuck_variable
 
     try:
@@ -169,8 +163,7 @@ class _Request(NamedTuple):
                 return _Reply(pack(Ending(error=reduced_to_outline(error)), is_reply=True), text)
 
     def _call(self) -> Any:
-        current_scope.set(None)
-        steps.remote_step.set(self.step)
+        steps.enter_worker(self.step)
         try:
             fn, args, kwargs = pickle.loads(self.call)
         except Exception as error:
@@ -196,23 +189,23 @@ class _Request(NamedTuple):
             ) from None
 
 
-def _collect(scope: Scope, future: Future[Ending | _Reply]) -> Ending:
+def _collect(step: RunningStep, future: Future[Ending | _Reply]) -> Ending:
     error = CancelledError("the executor dropped it") if future.cancelled() else future.exception()
     if error is None:
         reply = future.result()
-        return reply if isinstance(reply, Ending) else _unpack(scope.step, reply)
-    once.lose_sight(scope)
+        return reply if isinstance(reply, Ending) else _unpack(step, reply)
+    step.lose_sight()
     if isinstance(error, BrokenExecutor | CancelledError) or is_a(
         error, "distributed.KilledWorker"
     ):
         error = WorkerDied(
-            f"{scope.step.about()} was lost with its worker ({preview_error(error)}). A "
+            f"{step.about()} was lost with its worker ({preview_error(error)}). A "
             "retry_policy or a resume runs it again."
         )
     return Ending(error=error)
 
 
-def _unpack(step: Step, reply: _Reply) -> Ending:
+def _unpack(step: RunningStep, reply: _Reply) -> Ending:
     try:
         ending: Ending = pickle.loads(reply.ending)
     except Exception as error:

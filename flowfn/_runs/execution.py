@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 from flowfn._codec.preview import preview, preview_error
 from flowfn._engine.attempt import Attempt, Values
-from flowfn._engine.host import Ending, Host, Pause, Runner, commit
+from flowfn._engine.host import Ending, Host, Pause, commit
 from flowfn._engine.journal import Journal
 from flowfn._engine.mail import Mail
 from flowfn._engine.spec import Settings, Spec
 from flowfn._engine.waits import Ask
 from flowfn._engine.writer import Batch
+from flowfn._hosts.runner import Runner
 from flowfn._model import clock, records
 from flowfn._model.errors import LeaseLost, SerializationError, StorageError
 from flowfn._model.policies import Final
@@ -38,16 +39,15 @@ class Job:
 
     spec: Spec
     settings: Settings
-    make_runner: Callable[[Attempt], Runner]
     successor: Callable[[Values, Arguments], NewRun]
     """Makes the run that `continue_as_new` asks for."""
     arguments: Arguments | None = None
     """None to use the stored ones."""
-    wants_previous: bool = False
-    on_attempt: Callable[[Attempt], object] = lambda attempt: None
+    on_attempt: Callable[[Attempt], object] | None = None
     """Gets each attempt before it starts, so that it can be drained or aborted from outside."""
     keeps_scratch: bool = False
     """Whether the scratch folder outlasts the run's end, since the run will be replayed."""
+    make_runner: Callable[[Attempt], Runner] = Runner
 
 
 class Report(NamedTuple):
@@ -75,7 +75,8 @@ async def execute(host: Host, codec: Values, lease: Lease, taken: Taken, job: Jo
         try:
             attempt = await load_attempt(host, lease.saver, codec, taken, job, lease)
             arguments = job.arguments or stored_arguments(attempt)
-            job.on_attempt(attempt)
+            if job.on_attempt is not None:
+                job.on_attempt(attempt)
             if missing := scratch.check_present(taken.run):
                 attempt.drain(missing)
         except BaseException as error:
@@ -108,7 +109,8 @@ async def execute_unstored(host: Host, job: Job, flow: str, thread_id: str | Non
             host, job.make_runner, job.settings, Journal(uid), run_id=uid, thread_id=thread_id
         )
         attempt.scratch = folder
-        job.on_attempt(attempt)
+        if job.on_attempt is not None:
+            job.on_attempt(attempt)
         attempt.start(job.spec, *arguments)
         ending, asks = await attempt.finish()
         folder = attempt.scratch
@@ -129,8 +131,7 @@ async def load_attempt(
     host: Host, saver: Saver, codec: Values, taken: Taken, job: Job, lease: Lease | None
 ) -> Attempt:
     """Read the journal, once: replay does no I/O."""
-    run = taken.run
-    parent = run.parent if job.wants_previous else None
+    run, parent = taken.run, taken.run.parent
 
     async def load(tables: Tables) -> tuple[list[Record], int, Result | None]:
         previous = None if parent is None else await tables.result(parent)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import re
+import weakref
 from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -16,10 +17,13 @@ from typing import TypeVar
 from flowfn._concurrency import crew
 from flowfn._concurrency.signal import Signal
 from flowfn._engine import host as hosts
+from flowfn._engine.attempt import Attempt
 from flowfn._model.errors import StorageError
 from flowfn._model.records import Run
 from flowfn._model.tracebacks import warn_caller
+from flowfn._savers.memory import SqliteMemory
 from flowfn._savers.saver import Saver, Transaction
+from flowfn._savers.sqlite import SqliteFile
 from flowfn._savers.tables import Tables
 
 T = TypeVar("T")
@@ -52,6 +56,49 @@ def remove(paths: Iterable[str]) -> None:
 
     for path in filter(_is_ours, paths):
         shutil.rmtree(path, ignore_errors=True)
+
+
+def folder_of(attempt: Attempt) -> str:
+    with attempt.lock:
+        if attempt.scratch is None:
+            attempt.scratch = _new_folder(attempt)
+        return attempt.scratch
+
+
+def _new_folder(attempt: Attempt) -> str:
+    path, lease = path_in(_parent(attempt), attempt.run_id), attempt.lease
+    if attempt.is_dry:
+        return path
+    make(path)
+    if lease is not None:
+        run = lease.run
+        run.scratch = path
+        # It is committed no later than the first record that could hold the path.
+        attempt.writer.also(lambda tables: tables.set_scratch(run, path))
+        attempt.writer.flush()
+        if isinstance(lease.saver, SqliteMemory):  # Its runs end with it.
+            weakref.finalize(lease.saver, _remove_in, os.getpid(), path)
+    return path
+
+
+def _remove_in(process: int, path: str) -> None:
+    if os.getpid() == process:  # A forked child must not remove its parent's.
+        remove([path])
+
+
+def _parent(attempt: Attempt) -> str:
+    """A stored run outlasts a reboot, which the system's temporary folder may not."""
+    if chosen := os.environ.get("FLOWFN_SCRATCH"):
+        return chosen
+    saver = None if attempt.lease is None else attempt.lease.saver
+    if saver is None or isinstance(saver, SqliteMemory):
+        import tempfile
+
+        return tempfile.gettempdir()
+    if isinstance(saver, SqliteFile):
+        return os.path.dirname(saver.path)
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return os.path.join(state, "flowfn")
 
 
 def check_present(run: Run) -> StorageError | None:

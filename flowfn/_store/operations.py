@@ -9,7 +9,7 @@ from itertools import takewhile
 from typing import Any
 
 from flowfn._checkpointers.base import Checkpointer
-from flowfn._engine.host import Host, commit
+from flowfn._lowlevel import Host, commit
 from flowfn._model import clock
 from flowfn._model.errors import SerializationError, UsageError
 from flowfn._model.options import NOTHING

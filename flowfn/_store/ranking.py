@@ -14,7 +14,7 @@ from typing import Any
 
 from flowfn._concurrency import crew
 from flowfn._concurrency.signal import Pending
-from flowfn._engine.host import Host
+from flowfn._lowlevel import Host
 from flowfn._lowlevel.decorated import is_async
 from flowfn._model.errors import UsageError
 from flowfn._store.base import Fields

@@ -11,9 +11,13 @@ from dataclasses import fields
 from types import FrameType
 from typing import Any, NamedTuple
 
-from flowfn._engine.scope import Scope, current_scope
-from flowfn._engine.spec import Spec
-from flowfn._lowlevel import built_in, steps
+from flowfn._lowlevel import (
+    RunningStep,
+    Spec,
+    built_in,
+    running_step,
+    steps,
+)
 from flowfn._lowlevel.decorated import function_of
 from flowfn._model.errors import ReplayMismatch, UsageError
 from flowfn._model.policies import OnMismatch
@@ -44,17 +48,17 @@ class RecordedStore(BaseStore):
 
     def _call(self, method: str, /, *args: Any, **options: Any) -> Any:
         call = getattr(self._store, method)
-        if (scope := _flow_body()) is None:
+        if (step := _flow_body()) is None:
             return _as_items(_as_data(call(*args, **options)))
-        spec, keys = _spec_for(scope, method), _keys_of(scope)
+        spec, keys = _spec_for(step, method), step.local(_Keys)
         args = keys.as_first_put(args)
         return keys.accept(method, args, steps.call(spec, (call, *args), options))
 
     async def _acall(self, method: str, /, *args: Any, **options: Any) -> Any:
         call = getattr(self._store, "a" + method)
-        if (scope := _flow_body()) is None:
+        if (step := _flow_body()) is None:
             return _as_items(_as_data(await call(*args, **options)))
-        spec, keys = _spec_for(scope, "a" + method), _keys_of(scope)
+        spec, keys = _spec_for(step, "a" + method), step.local(_Keys)
         args = keys.as_first_put(args)
         return keys.accept(method, args, await steps.call(spec, (call, *args), options))
 
@@ -73,9 +77,9 @@ class RecordedStore(BaseStore):
         return repr(self._store)
 
 
-def _flow_body() -> Scope | None:
-    scope = current_scope.get()
-    return scope if scope is not None and scope.step.spec.tag == FLOW else None
+def _flow_body() -> RunningStep | None:
+    step = running_step()
+    return step if step is not None and step.spec.tag == FLOW else None
 
 
 def _as_data(result: Any) -> Any:
@@ -131,20 +135,16 @@ _SPECS = {
 }
 
 
-def _choice(scope: Scope) -> OnMismatch | None:
-    return scope.attempt.settings.on_mismatch or scope.on_mismatch
-
-
-def _spec_for(scope: Scope, method: str) -> Spec:
+def _spec_for(step: RunningStep, method: str) -> Spec:
     specs = _SPECS[method]
-    if _is_in_branch(scope, inspect.currentframe()):
+    if _is_in_branch(step, inspect.currentframe()):
         return specs.in_branch
-    return specs.by_arguments if _choice(scope) == "run" else specs.by_order
+    return specs.by_arguments if step.on_mismatch == "run" else specs.by_order
 
 
-def _is_in_branch(scope: Scope, frame: FrameType | None) -> bool:
+def _is_in_branch(step: RunningStep, frame: FrameType | None) -> bool:
     """Whether a thread or an event loop stands between the flow's function and this frame."""
-    body = getattr(function_of(scope.step.spec.fn), "__code__", None)
+    body = getattr(function_of(step.spec.fn), "__code__", None)
     in_coroutine = False
     while frame is not None:
         is_coroutine = bool(frame.f_code.co_flags & inspect.CO_COROUTINE)
@@ -159,8 +159,8 @@ def _is_in_branch(scope: Scope, frame: FrameType | None) -> bool:
 class _Keys:
     """The keys that a body has made up anew in this attempt, and those that it put at first."""
 
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
+    def __init__(self, step: RunningStep) -> None:
+        self._step = step
         self._first: dict[Target, str] = {}
         self._replaced: dict[Target, Target] = {}
         self._used: set[Target] = set()
@@ -183,22 +183,17 @@ class _Keys:
         return _as_items(result)
 
     def _refuse(self, method: str, then: Target, now: Target) -> None:
-        scope = self._scope
-        if _choice(scope) == "reuse":
+        step = self._step
+        if step.on_mismatch == "reuse":
             return
-        scope.halt(
+        step.halt(
             ReplayMismatch(
-                f"{scope.attempt.about} recorded {_show(method, then)}, but "
-                f"{scope.step.spec.label}() now calls {_show(method, now)} in its place. The run "
+                f"{step.attempt.about} recorded {_show(method, then)}, but "
+                f"{step.spec.label}() now calls {_show(method, now)} in its place. The run "
                 'is unharmed. To make it as a new call, resume with on_mismatch="run". If a name '
                 "comes from chance, take it from flowfn.uuid()."
             )
         )
-
-
-def _keys_of(scope: Scope) -> _Keys:
-    keys: _Keys = scope.memo.setdefault(_Keys, _Keys(scope))
-    return keys
 
 
 def _show(method: str, target: Target) -> str:

@@ -2,60 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from opentelemetry import context, trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from flowfn._codec.preview import preview_error
-from flowfn._engine.host import Ending
-from flowfn._engine.scope import Scope
-from flowfn._engine.spec import BUILT_IN
+from flowfn._lowlevel import (
+    BUILT_IN,
+    Ending,
+    Proceed,
+    RunningStep,
+)
 from flowfn._model.events import Event
-from flowfn._tracing.logs import failure_of, status_of
 
 _propagator = TraceContextTextMapPropagator()
 
 
-async def traced(scope: Scope, proceed: Callable[[], Awaitable[Ending]]) -> Ending:
+async def traced(step: RunningStep, proceed: Proceed) -> Ending:
     provider = trace.get_tracer_provider()
     if isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
         return await proceed()
-    attempt, tracer = scope.attempt, provider.get_tracer("flowfn")
-    about = {"flowfn.flow": scope.step.spec.name, "flowfn.run_id": attempt.run_id}
+    attempt, tracer = step.attempt, provider.get_tracer("flowfn")
+    about = {"flowfn.flow": step.spec.name, "flowfn.run_id": attempt.run_id}
     if attempt.thread_id is not None:
         about["flowfn.thread_id"] = attempt.thread_id
     caller = trace.get_current_span().get_span_context()
     links = [trace.Link(caller)] if caller.is_valid else []
-    run = await _run_context(scope, tracer, about)
-    span = tracer.start_span(f"attempt {scope.step.spec.label}", run, attributes=about, links=links)
+    run = await _run_context(step, tracer, about)
+    span = tracer.start_span(f"attempt {step.spec.label}", run, attributes=about, links=links)
     # Each step has a context of its own, so nothing that is attached needs detaching.
     context.attach(trace.set_span_in_context(span))
     steps = _StepSpans(tracer)
     with attempt.listening(steps.hear):
         ending = await proceed()
     steps.close()
-    _end(span, status_of(attempt, ending), failure_of(attempt, ending))
+    _end(span, *attempt.result_of(ending))
     return ending
 
 
 async def _run_context(
-    scope: Scope, tracer: trace.Tracer, about: dict[str, str]
+    step: RunningStep, tracer: trace.Tracer, about: dict[str, str]
 ) -> context.Context:
     """The run's span ends at once: no process could keep it open through a crash or a pause."""
-    attempt = scope.attempt
+    attempt = step.attempt
     note = f"trace of {attempt.run_id}"  # A fork has the same notes, but is another run.
     carrier = attempt.journal.notes.get(note)
     if carrier is None:
-        span = tracer.start_span(
-            f"run {scope.step.spec.label}", context.Context(), attributes=about
-        )
+        span = tracer.start_span(f"run {step.spec.label}", context.Context(), attributes=about)
         span.end()
         carrier = {}
         _propagator.inject(carrier, trace.set_span_in_context(span))
         attempt.note(note, carrier)
-        await attempt.make_durable(scope.host)  # Or a crash in the first step splits the trace.
+        await step.make_durable()  # Or a crash in the first step splits the trace.
     return _propagator.extract(carrier, context.Context())
 
 

@@ -6,8 +6,8 @@ import logging
 from dataclasses import replace
 
 from flowfn._api.operations import Operations
-from flowfn._engine.host import Host
 from flowfn._hosts.calling import Raised
+from flowfn._lowlevel import Host
 from flowfn._lowlevel.stopping import Stopper
 from flowfn._model.errors import LeaseLost, StorageError
 from flowfn._model.tracebacks import trim

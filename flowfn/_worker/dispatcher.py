@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING, TypeVar
 from flowfn._api.operations import Operations
 from flowfn._concurrency import crew
 from flowfn._concurrency.signal import Pending, run_now
-from flowfn._engine.host import Host, commit
 from flowfn._hosts.blocking import BLOCKING
 from flowfn._hosts.loops import LoopHost
+from flowfn._lowlevel import Host, commit
 from flowfn._model import clock
 from flowfn._model.errors import StorageError
 from flowfn._model.records import Run

@@ -14,10 +14,9 @@ from flowfn._api.operations import Operations
 from flowfn._checkpointers.base import Checkpointer
 from flowfn._checkpointers.opening import CheckpointerLike, to_checkpointer
 from flowfn._concurrency import crew
-from flowfn._engine.host import Host
-from flowfn._engine.spec import Settings
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._hosts.loops import LoopHost, running_host
+from flowfn._lowlevel import Host, Settings
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
 from flowfn._model.policies import Durability, OnMismatch, check_choice

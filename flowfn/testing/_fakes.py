@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from flowfn._api.task import Task
-from flowfn._engine.spec import call_function
+from flowfn._lowlevel import call_function
 from flowfn._lowlevel.decorated import is_async
 from flowfn._model.errors import UsageError
 

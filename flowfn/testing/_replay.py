@@ -8,10 +8,12 @@ from flowfn._api.flow import BaseFlow
 from flowfn._checking.erasures import Erasure, Watch, is_branch
 from flowfn._codec.format1.fingerprint import fingerprint
 from flowfn._codec.preview import preview
-from flowfn._engine.attempt import Attempt
-from flowfn._engine.host import Host
-from flowfn._engine.spec import Settings
 from flowfn._hosts.calling import awaiting, blocking
+from flowfn._lowlevel import (
+    AttemptHandle,
+    Host,
+    Settings,
+)
 from flowfn._model.errors import ReplayMismatch, RunPaused
 from flowfn._model.events import Event
 from flowfn._model.tracebacks import show_site
@@ -32,12 +34,12 @@ class _Check:
         settings = Settings(listeners=(self._hear,))
         self._do = in_memory(flow, settings=settings, on_attempt=self._follow, keeps_scratch=True)
         self._flow = flow
-        self._attempt: Attempt | None = None
+        self._attempt: AttemptHandle | None = None
         self._sites: dict[str, tuple[str, int] | None] = {}
         self._files = Watch(on_loss=self._note_loss)
         self._loss: str | None = None
 
-    def _follow(self, attempt: Attempt) -> None:
+    def _follow(self, attempt: AttemptHandle) -> None:
         self._check_claims()
         self._attempt = attempt
         self._files.follow(attempt)
@@ -58,8 +60,8 @@ class _Check:
         return show_site(site) if site else self._flow.name
 
     def _check_claims(self) -> None:
-        if self._attempt is not None and self._attempt.unclaimed:
-            entry = min(self._attempt.unclaimed, key=lambda entry: entry.began)
+        if self._attempt is not None and self._attempt.left_unclaimed:
+            entry = min(self._attempt.left_unclaimed, key=lambda entry: entry.began)
             site = self._sites.get(self._attempt.journal.step_id(entry.first.step))
             raise ReplayMismatch(
                 f"{self._where(site)} calls {entry.describe()} in one attempt and not in another, "

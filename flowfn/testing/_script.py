@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from flowfn._api.flow import BaseFlow
 from flowfn._api.operations import Operations
 from flowfn._checkpointers.base import InMemorySaver
-from flowfn._engine.host import Host
 from flowfn._hosts.calling import awaiting, blocking
+from flowfn._lowlevel import Host
 from flowfn._model.errors import UsageError
 from flowfn._model.options import NOTHING
 from flowfn._model.outcome import Interrupt, Outcome

@@ -22,9 +22,13 @@ from typing import Any, Protocol, TypeVar
 from flowfn._concurrency import crew, locks
 from flowfn._concurrency.forks import ForkAware
 from flowfn._concurrency.signal import Pending, Signal
-from flowfn._engine.host import Ending, Host, Pause
-from flowfn._engine.scope import Scope
 from flowfn._hosts.asyncio_internals import running_asyncio
+from flowfn._lowlevel import (
+    Ending,
+    Host,
+    Pause,
+    RunningStep,
+)
 from flowfn._model.errors import UsageError
 
 T = TypeVar("T")
@@ -199,10 +203,8 @@ class Veto:
             future.add_done_callback(tidy)
 
 
-async def see_through(
-    scope: Scope, host: Host, submit: Callable[[], Future[Any]], veto: Veto
-) -> Ending:
-    """End with the future once it is done. If the scope is abandoned first, cancel it.
+async def see_through(step: RunningStep, submit: Callable[[], Future[Any]], veto: Veto) -> Ending:
+    """End with the future once it is done. If the step is abandoned first, cancel it.
 
     Nothing may keep the future, not even a cycle. As long as it lives, Dask computes it again
     when it loses the worker that holds its result.
@@ -216,14 +218,14 @@ async def see_through(
             ended.set()
 
     def stop() -> None:
-        if scope.abandoned:  # At a mere pause, the body unwinds by itself.
+        if step.is_abandoned:  # At a mere pause, the body unwinds by itself.
             ended.set()
 
     submitted.on_set(follow)
-    scope.stop.on_set(stop)
+    step.on_stop(stop)
     try:
-        await host.wait(ended)
-        if scope.abandoned:
+        await step.host.wait(ended)
+        if step.is_abandoned:
             raise Pause
     except GeneratorExit:
         raise
