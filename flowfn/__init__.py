@@ -30,12 +30,11 @@ from flowfn._api.inside import (
     scratch_dir,
     uuid,
 )
-from flowfn._api.order import as_completed, race
 from flowfn._api.runtime import Runtime, StreamWriter, get_config, get_runtime, get_store
 from flowfn._api.task import Task, task
 from flowfn._api.thread import Thread
 from flowfn._api.timeouts import TimeoutPolicy
-from flowfn._api.timers import asleep, continue_as_new, receive, sleep
+from flowfn._api.waits import as_completed, asleep, continue_as_new, race, receive, sleep
 from flowfn._cache.policy import CachePolicy
 from flowfn._checkpointers.base import Checkpointer, InMemorySaver, SqliteSaver
 from flowfn._codec.serializers import JsonSerializer, PickleSerializer, Serializer

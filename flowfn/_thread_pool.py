@@ -1,9 +1,4 @@
-"""`ThreadPoolExecutor`, whose work stays inside the flow.
-
-Each submission is a step with a scope of its own, so the tasks that it calls are found again
-whatever the order of the threads. The submitted function is no task, though. It is part of the
-body that submits it, and runs again in every attempt.
-"""
+"""`ThreadPoolExecutor`, whose work stays inside the flow. Each submission is a branch."""
 
 from __future__ import annotations
 
@@ -12,8 +7,6 @@ import inspect
 import sys
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
-from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 from typing import Any, ParamSpec, TypeVar, overload
@@ -22,28 +15,15 @@ from flowfn._api.task import Task
 from flowfn._codec.classes import name_of
 from flowfn._codec.format1.fingerprint import fingerprint
 from flowfn._concurrency import locks
-from flowfn._engine.host import Ending, Host, Pause
-from flowfn._engine.identity import Identity
-from flowfn._engine.scope import Scope, current_scope, feeding
-from flowfn._engine.step import Step
-from flowfn._engine.tracking.tracker import Leniency
 from flowfn._hosts.future import Future
-from flowfn._hosts.loops import keep_pause_quiet, running_asyncio
-from flowfn._lowlevel import built_in, steps
+from flowfn._lowlevel import RunningStep, running_step, steps
+from flowfn._lowlevel.branches import Branches
 from flowfn._lowlevel.decorated import Decorated, names_of
 from flowfn._model.tracebacks import call_site
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# Like the items of a map, submissions may come and go between attempts.
-_SUBMIT = built_in(
-    "submit",
-    lambda function, arguments, repeat: None,
-    on_mismatch="run",
-    has_effects=False,
-    is_branch=True,
-)
 _SCALARS = (type(None), bool, int, float, str, bytes)
 
 
@@ -75,27 +55,30 @@ class ThreadPoolExecutor(concurrent.futures.ThreadPoolExecutor):
     ) -> concurrent.futures.Future[T]: ...
     def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> concurrent.futures.Future[Any]:
         """Have a thread of the pool call `fn`, and return the future of its value."""
-        work, scope = partial(_value_of, fn, args, kwargs), current_scope.get()
-        if scope is None or not scope.attempt.in_flow or scope.closed:
+        work, step = partial(_value_of, fn, args, kwargs), running_step()
+        if step is None or not (branches := step.local(Branches)).are_allowed:
             return super().submit(work)
-        with scope.attempt.lock:
-            submissions = scope.memo.setdefault(_Submissions, _Submissions(scope))
-        branch = _Branch(submissions, submissions.identify(fn, args, kwargs), work)
-        future: Any = super().submit(copy_context().run, branch.run)
-        future.__class__, future._branch = _BranchFuture, branch
-        scope.has_called = True
-        future.add_done_callback(lambda _: None)  # The scope then waits for it.
-        return future  # type: ignore[no-any-return]
+        identity = step.local(_Submissions).identify(fn, args, kwargs)
+        return branches.start(identity, work, super().submit)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Free the threads. If some of the work has paused, whoever waited for it pauses too."""
         super().shutdown(wait, cancel_futures=cancel_futures)
-        scope = current_scope.get()
-        if wait and scope is not None and (submissions := scope.memo.get(_Submissions)):
-            if submissions.has_paused and scope.paused:
-                keep_pause_quiet()
-                raise Pause
-            submissions.doubt_changes()
+        if wait and (step := running_step()) is not None:
+            step.local(Branches).pass_on_pause()
+            _doubt_replaced(step)
+
+
+def _doubt_replaced(step: RunningStep) -> None:
+    """New submissions in the place of recorded ones may be the same work, done twice."""
+    if (missed := step.local(Branches).replaced()) is not None:
+        step.attempt.doubt(
+            f"submit:{step.key.hex()}",
+            f"{step.about()} has submitted new work to a pool, but not the recorded "
+            f"{missed.describe()}. If they are the same work, its tasks have run twice. Submit "
+            "the same arguments in each attempt: take the time from flowfn.now(), say.",
+            call_site(),
+        )
 
 
 def _value_of(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -108,21 +91,22 @@ def _value_of(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
 
 
 class _Submissions:
-    """What one scope has submitted, to any pool. It names each in a way that no thread can sway."""
+    """What one step has submitted, to any pool. It names each in a way that no thread can sway."""
 
-    def __init__(self, scope: Scope) -> None:
-        self.scope = scope
-        self.has_paused = self.has_new = False
+    def __init__(self, step: RunningStep) -> None:
+        self._step = step
         self._lock = locks.RLock()
         self._repeats: Counter[tuple[str, str]] = Counter()
         self._first_seen: dict[int, tuple[object, bytes]] = {}
         self._kept = 0
 
-    def identify(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    def identify(
+        self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[str, str, int]:
         while isinstance(fn, partial):
             fn, args, kwargs = fn.func, fn.args + args, {**fn.keywords, **kwargs}
         with self._lock:
-            if not (self.scope.attempt.stores or self.scope.keeps_records):
+            if not self._step.records_calls:
                 digest = b""
             elif isinstance(fn, Task):
                 digest = self._as_the_task_says(fn, args, kwargs)
@@ -133,20 +117,15 @@ class _Submissions:
             return *call, self._repeats[call]
 
     def _owner(self, fn: Any) -> str:
-        """A method's `self`. The only one of its type stays the recorded one, as in a call."""
+        """What a method's `self` counts as."""
         if isinstance(fn, Task):
             bound = fn._receiver if fn._definition.spec.binder.counts_self else ()
         else:
             bound = (fn.__self__,) if inspect.ismethod(fn) else ()
-        identity = self.scope.identity
-        if not bound or not isinstance(identity, Identity):
+        if not bound:
             return ""
-        kind = f"submitted {name_of(type(bound[0]))}"
-        state = {"self": fingerprint(self._stand_in(bound[0])).hex()}
-        # The tasks that it calls raise the doubt, as they can name the attribute.
-        return identity.tracker.match(
-            kind, state, Leniency(if_only=True), lambda *_: None, may_be_only=True
-        )["self"]
+        kind, branches = f"submitted {name_of(type(bound[0]))}", self._step.local(Branches)
+        return branches.match_owner(kind, lambda: fingerprint(self._stand_in(bound[0])).hex())
 
     def _as_the_task_says(self, task: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
         """Its `key=` and `ignore=` hold here too."""
@@ -186,94 +165,3 @@ class _Submissions:
                 if sys.getrefcount(seen[0]) > alone
             }
             self._kept = len(self._first_seen)
-
-    def doubt_changes(self) -> None:
-        """New submissions in the place of recorded ones may be the same work, done twice."""
-        scope = self.scope
-        if not self.has_new or scope.paused:
-            return
-        with scope.attempt.lock:
-            left = filter(scope.claims.holds_something, scope.claims.unclaimed.values())
-            missed = next((each for each in left if each.first.name == _SUBMIT.name), None)
-        if missed is not None:
-            scope.attempt.doubt(
-                f"submit:{scope.key.hex()}",
-                f"{scope.step.about()} has submitted new work to a pool, but not the recorded "
-                f"{missed.describe()}. If they are the same work, its tasks have run twice. Submit "
-                "the same arguments in each attempt: take the time from flowfn.now(), say.",
-                call_site(),
-            )
-
-
-class _Branch:
-    """One submission. Its step records only that it has ended, and never fails."""
-
-    def __init__(
-        self, submissions: _Submissions, identity: tuple[Any, ...], work: Callable[[], Any]
-    ) -> None:
-        self.scope = submissions.scope
-        self.failed_steps: list[Step] = []
-        self._submissions, self._identity, self._work = submissions, identity, work
-        self._ending = Ending()
-
-    def run(self) -> Any:
-        feeding.set(None)
-        try:
-            steps.call(replace(_SUBMIT, body=self._body), self._identity, {})
-        except Pause:
-            self._submissions.has_paused = True
-            raise
-        finally:
-            del self._work  # Its future outlives its arguments.
-        if self._ending.error is not None:
-            raise self._ending.error
-        return self._ending.value
-
-    async def _body(self, inner: Scope, host: Host) -> Ending:
-        self._submissions.has_new |= inner.step.entry is None
-        self._ending = ending = await host.call(inner, self._work)
-        if isinstance(ending.error, Pause):
-            return ending
-        if ending.error is not None:
-            # The submitter gets the error, so what it does next decides if a resume tries again.
-            with inner.attempt.lock:
-                self.failed_steps = [each for each in inner.setbacks if each.seen_at == inner.calls]
-                for step in self.failed_steps:
-                    inner.setbacks.remove(step)
-                    step.seen_at = None
-                self.scope.setbacks += self.failed_steps
-        return Ending()
-
-
-class _BranchFuture(concurrent.futures.Future[T]):
-    """A plain future that tells its scope when a failure is seen, and takes no pause for one."""
-
-    _branch: _Branch
-
-    def result(self, timeout: float | None = None) -> T:
-        if isinstance(self.exception(timeout), Pause):
-            keep_pause_quiet()
-        return super().result()
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        error = super().exception(timeout)
-        # asyncio asks in a callback of its loop, and hands the answer to whoever awaits.
-        if isinstance(error, Pause) and running_asyncio() is None:
-            raise error
-        for step in self._branch.failed_steps:
-            if step.seen_at is None:
-                step.seen_at = self._branch.scope.calls
-        return error
-
-    def add_done_callback(self, fn: Callable[[concurrent.futures.Future[T]], object]) -> None:
-        scope, context = self._branch.scope, copy_context()
-
-        def call_back(future: concurrent.futures.Future[T]) -> None:
-            try:
-                with suppress(Pause):
-                    context.run(fn, future)
-            finally:
-                scope.count_loose_end(-1)
-
-        scope.count_loose_end(1)
-        super().add_done_callback(call_back)

@@ -105,6 +105,11 @@ class BaseFlow(Decorated, Generic[P, T, R]):
     def cache(self) -> Any:
         return self._options.get("cache")
 
+    @property
+    def _lacks_self(self) -> bool:
+        """Whether it is a method that is not bound."""
+        return self._program.is_method and not self._receiver
+
     def clear_cache(self) -> None:
         """Forget its own cached results. Those of its tasks stay."""
         blocking(clear_cache, self.cache, self._program.spec)

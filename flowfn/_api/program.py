@@ -98,7 +98,8 @@ class Program:
         except (TypeError, ValueError):
             parameters = []
         self._first = parameters[0].name if parameters else ""
-        skipped = 2 if self._first in ("self", "cls") else 1
+        self.is_method = self._first in ("self", "cls")
+        skipped = 2 if self.is_method else 1
         self._injectable = {
             p.name: (place if p.kind is p.POSITIONAL_OR_KEYWORD else None, p.default)
             for place, p in enumerate(parameters)

@@ -2,28 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
 from typing import Literal, get_args
 
 from flowfn._api.flow import AnyFlow, BaseFlow
 from flowfn._checkpointers.base import Checkpointer
 from flowfn._codec.preview import preview_error
-from flowfn._engine import doubts, skips
-from flowfn._engine.attempt import Attempt
-from flowfn._engine.mail import Mail
-from flowfn._engine.scope import Scope
-from flowfn._engine.spec import task_names
-from flowfn._engine.step import Step
 from flowfn._hosts.calling import awaiting, blocking
-from flowfn._hosts.runner import Runner
-from flowfn._lowlevel import BUILT_IN, Ending, Entry, Host, Pause, Settings
+from flowfn._lowlevel import BUILT_IN, CalledStep, Entry, Host, Journal, Pause, Settings
+from flowfn._lowlevel.dry_run import DryRun, ReplayedBody, task_names
 from flowfn._model.errors import ReplayMismatch, SerializationError, UsageError
 from flowfn._model.records import ROOT, Run
-from flowfn._model.resources import FLOW
-from flowfn._runs.execution import Job, load_attempt, stored_arguments
 from flowfn._runs.namesakes import Home, taker_of
-from flowfn._runs.runs import Taken
 from flowfn._savers.pruning import unfinished_runs
 from flowfn._savers.tables import Tables
 
@@ -104,106 +96,44 @@ def _finding(run: Run, remarks: list[_Remark]) -> Finding:
     return Finding(run.thread, run.uid, run.flow, verdict, tuple(text for _, text in remarks))
 
 
-class _Rehearsal(Runner):
-    """Runs flows' bodies and `now()` and its like. Every other step pauses where it would run.
-
-    Unlike draining, that lets a map reach its later items, and an inner flow its own steps.
-    """
-
-    def __init__(self, attempt: Attempt) -> None:
-        super().__init__(attempt)
-        self.scopes: list[Scope] = []
-        self.stopped: dict[Scope, list[Step]] = {}
-
-    def launch(self, step: Step) -> None:
-        spec = step.spec
-        if step.is_root or spec.tag == FLOW or spec.is_branch:
-            step.spec = replace(spec, retries=(), around=(self._note_scope, *spec.around))
-        elif spec.tag != BUILT_IN or spec.has_effects:
-            self.stopped.setdefault(step.scope, []).append(step)
-            step.scope.park(step)
-            return
-        super().launch(step)
-
-    def _note_scope(
-        self, scope: Scope, proceed: Callable[[], Awaitable[Ending]]
-    ) -> Awaitable[Ending]:
-        self.scopes.append(scope)
-        return proceed()
-
-
-class _AnswersToCome(Mail):
-    """A question that waits will have its answer by the next attempt, which must then claim it."""
-
-    def has_reply(self, key: bytes) -> bool:
-        is_asked = self.state(key) == "open" and self.waits[key].kind == "interrupt"
-        return is_asked or super().has_reply(key)
-
-
 async def _replay(host: Host, flow: AnyFlow, run: Run) -> list[_Remark]:
-    async def read(tables: Tables) -> Taken:
-        waits, messages = await tables.waits(run.id), await tables.messages(run.thread)
-        return Taken(run, await tables.input(run.id), False, tuple(waits), tuple(messages))
-
-    storage, program = flow._storage(), flow._program
-    taken = await host.read(storage._saver, read)
-    job = replace(program.job(flow._receiver, None, Settings()), make_runner=_Rehearsal)
-    attempt = await load_attempt(host, storage._saver, storage._codec, taken, job, None)
-    attempt.draining = False  # The runner keeps tasks from running.
-    attempt.mail = _AnswersToCome(attempt.journal, taken.waits, taken.messages)
-    known = doubts.recorded(attempt.journal)
-    remarks = await _rehearse(flow, job, attempt)
-    for place, doubt in doubts.recorded(attempt.journal).items():
-        # A skip that the run has recorded is past preventing, and must not bar every deploy.
-        is_new_skip = place.startswith(skips.PLACE) and place not in known
+    storage, job = flow._storage(), flow._program.job(flow._receiver, None, Settings())
+    with closing(await DryRun.load(host, storage._saver, storage._codec, run, job)) as dry:
+        remarks = await _remarks_on(flow, dry)
+    # A skip that the run has recorded is past preventing, and must not bar every deploy.
+    for doubt, is_new_skip in dry.doubts():
         remarks.append(("skips" if is_new_skip else "doubts", str(doubt)))
     return remarks
 
 
-async def _rehearse(flow: AnyFlow, job: Job, attempt: Attempt) -> list[_Remark]:
-    program = flow._program
-    if attempt.input is None:
-        attempt.close()
+async def _remarks_on(flow: AnyFlow, dry: DryRun) -> list[_Remark]:
+    if not dry.attempt.has_stored_input:
         return [("unchecked", "Its arguments are not stored, so only run() can replay it.")]
     try:
-        arguments = stored_arguments(attempt)
-        program.identify(flow._receiver, arguments)
+        arguments = dry.attempt.stored_arguments()
+        flow._program.identify(flow._receiver, arguments)
     except (SerializationError, TypeError) as error:
-        attempt.close()
-        is_method = program._first in ("self", "cls") and not flow._receiver
-        if is_method:
+        if flow._lacks_self:
             return [("unchecked", "It is a method. Check it as an attribute of an instance.")]
         return [("fails", f"Its stored arguments no longer fit: {error}")]
-    if not attempt.journal.scopes.get(ROOT):
-        attempt.close()
+    if not dry.attempt.journal.scopes.get(ROOT):
         return []
-    attempt.start(job.spec, *arguments)
-    ending, _ = await attempt.finish()
-    return list(_judge(flow, attempt, ending.error))
-
-
-def _judge(flow: AnyFlow, attempt: Attempt, error: BaseException | None) -> Iterator[_Remark]:
-    rehearsal = attempt.runner
-    assert isinstance(rehearsal, _Rehearsal)
-    if attempt.error is not None:
-        if not isinstance(attempt.error, Exception | SystemExit):
-            raise attempt.error
-        if isinstance(attempt.error, ReplayMismatch):
-            yield "mismatch", str(attempt.error)
-        else:
-            yield "fails", preview_error(attempt.error)
-        return
-    if error is not None and not isinstance(error, Pause):
-        # Past its last record, raising may be just what the flow is meant to do.
-        if not rehearsal.scopes or any(map(_left_behind, rehearsal.scopes)):
-            reason = f"It raises {preview_error(error)} before it gets as far as it was."
-            if _may_need_context(flow):
-                yield "unchecked", f"{reason} It may need its caller's context or config."
-            else:
-                yield "fails", reason
-        return
-    for scope in rehearsal.scopes:
-        yield from _judge_scope(scope, rehearsal.stopped.get(scope, []))
+    halt, raised = await dry.replay(arguments)
+    if isinstance(halt, ReplayMismatch):
+        return [("mismatch", str(halt))]
+    if isinstance(halt, Exception | SystemExit):
+        return [("fails", preview_error(halt))]
+    if halt is not None:
+        raise halt
+    bodies = dry.bodies()
+    if raised is None or isinstance(raised, Pause):
+        return [remark for body in bodies for remark in _judge(body, dry.attempt.journal)]
+    if bodies and not any(body.left_behind for body in bodies):
+        return []  # Past its last record, raising may be just what the flow is meant to do.
+    reason = f"It raises {preview_error(raised)} before it gets as far as it was."
+    if _may_need_context(flow):
+        return [("unchecked", f"{reason} It may need its caller's context or config.")]
+    return [("fails", reason)]
 
 
 def _may_need_context(flow: AnyFlow) -> bool:
@@ -211,53 +141,39 @@ def _may_need_context(flow: AnyFlow) -> bool:
     return code is None or not _WAYS_TO_A_CONTEXT.isdisjoint(code.co_names + code.co_varnames)
 
 
-def _left_behind(scope: Scope) -> list[Entry]:
-    """The records with a result, an answer, inner steps or a timer, that no call has claimed."""
-    claims, mail = scope.claims, scope.attempt.mail
-    return [
-        entry
-        for key, entry in claims.unclaimed.items()
-        if claims.holds_something(entry) or mail.state(key) == "open"
-    ]
-
-
-def _judge_scope(scope: Scope, stopped: list[Step]) -> Iterator[_Remark]:
-    journal = scope.attempt.journal
+def _judge(body: ReplayedBody, journal: Journal) -> Iterator[_Remark]:
+    stopped = body.stopped
     if unfinished := [s for s in stopped if s.entry is not None and journal.scopes.get(s.key)]:
         inside = _some([step.describe() for step in unfinished])
         yield "unchecked", f"The steps inside {inside} were not replayed, as no task is run."
-    new, left = [step for step in stopped if step.entry is None], _left_behind(scope)
+    new, left = [step for step in stopped if step.entry is None], body.left_behind
     if not (left and new):
         return
     calls = _some([step.describe() for step in new])
-    if lost := _lost(scope, new, left):
+    if lost := _lost(body, new):
         recorded = _some([entry.describe() for entry in lost])
         advice = "If a task was renamed, keep its old name with @task(name=...)."
         is_renamed = lost[0].first.name not in task_names
         reason = f"{calls} would run anew, while the record of {recorded} goes unused."
         yield "repeats", f"{reason} {advice}" if is_renamed else reason
     else:
-        left.sort(key=lambda entry: not skips.skipped(scope, entry))  # Answers matter most.
+        left = list(dict.fromkeys(body.unread + left))  # Answers matter most.
         recorded = _some([entry.describe() for entry in left])
         yield "unchecked", f"{calls} would run first, so replay did not get to {recorded}."
 
 
-def _lost(scope: Scope, new: list[Step], left: list[Entry]) -> list[Entry]:
+def _lost(body: ReplayedBody, new: list[CalledStep]) -> list[Entry]:
     """The records that the new calls seem to take the place of."""
-    claims, names = scope.claims, {step.spec.name for step in new}
+    names = {step.spec.name for step in new}
     # Items come and go. A map has lost its records only if it finds none of them.
-    found = {
-        (entry.first.name, entry.first.batch)
-        for key, entry in claims.recorded.items()
-        if key not in claims.unclaimed and entry.first.batch is not None
-    }
+    found = {(e.first.name, e.first.batch) for e in body.claimed if e.first.batch is not None}
 
     def is_lost(name: str, batch: int | None) -> bool:
         if name in names:
             return (name, batch) not in found
         return name not in task_names and not name.startswith(BUILT_IN)
 
-    return [entry for entry in left if is_lost(entry.first.name or "", entry.first.batch)]
+    return [e for e in body.left_behind if is_lost(e.first.name or "", e.first.batch)]
 
 
 def _some(calls: list[str]) -> str:

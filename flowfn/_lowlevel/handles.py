@@ -114,6 +114,10 @@ class AttemptHandle:
         """The recorded steps that the bodies which have ended did not call again."""
         return list(self._attempt.unclaimed)
 
+    def stored_arguments(self) -> Arguments:
+        """A new copy of the flow's arguments, if it `has_stored_input`."""
+        return stored_arguments(self._attempt)
+
     def scratch_folder(self) -> str:
         """The path of the run's scratch folder, which is made when it is first asked for."""
         return scratch.folder_of(self._attempt)

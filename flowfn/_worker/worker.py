@@ -163,7 +163,7 @@ def _check_flow(flow: object) -> None:
             f"Worker takes functions under @entrypoint, not {flow!r}. Write Worker(first, second, "
             "schedules=[...])."
         )
-    if flow._program._first in ("self", "cls") and not flow._receiver:
+    if flow._lacks_self:
         raise UsageError(f"{flow.name} is a method. Pass it bound, as instance.{flow.__name__}.")
 
 

@@ -17,7 +17,7 @@ from flowfn import (
     interrupt,
     task,
 )
-from flowfn._api.timers import continue_as_new, receive, sleep
+from flowfn._api.waits import continue_as_new, receive, sleep
 from flowfn._runs import watching
 from flowfn._savers.journal_reader import JournalReader
 

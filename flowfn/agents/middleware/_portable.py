@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from flowfn._api.timers import asleep, sleep
+from flowfn._api.waits import asleep, sleep
 from flowfn._concurrency.signal import run_now
 from flowfn.agents import _steps
 from flowfn.agents.middleware._base import NODE_HOOKS, WRAP_HOOKS, AgentMiddleware

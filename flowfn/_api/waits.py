@@ -1,21 +1,26 @@
-"""Waiting for a time or a message, and starting over."""
+"""Waiting for a time, for a message or for the first of several tasks, and starting over."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from flowfn._api.inside import await_reply
+from flowfn._hosts.future import Future
 from flowfn._lowlevel import (
     built_in,
     sleep_body,
     step_in_flow,
     steps,
 )
+from flowfn._lowlevel.order import Completed, Race
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
 from flowfn._model.options import NOTHING, check_text
+
+T = TypeVar("T")
 
 _SLEEP = built_in("sleep", lambda seconds: None, body=sleep_body)
 _SLEEP_ON_LOOP = replace(_SLEEP, body=partial(sleep_body, blocks_loop=True))
@@ -54,3 +59,20 @@ def continue_as_new(*args: Any, **kwargs: Any) -> NoReturn:
             "thread's own flow."
         )
     step.continue_as_new((args, kwargs))
+
+
+def as_completed(futures: Iterable[Future[T]]) -> Completed[T]:
+    """Give each future when its task has ended, with `for` or `async for`.
+
+    The order is the same in every attempt. The run pauses only when all that remain are paused.
+    """
+    return Completed(futures)
+
+
+def race(*futures: Future[T]) -> Race[T]:
+    """Take the result of the first task to end, and cancel the others.
+
+    Write `race(a, b).result()` or `await race(a, b)`. The same task wins in every attempt, and the
+    run pauses only when all of them are paused.
+    """
+    return Race(futures)

@@ -104,16 +104,8 @@ def _unless_paused(future: Future[T]) -> Future[T]:
     return future
 
 
-def as_completed(futures: Iterable[Future[T]]) -> Completed[T]:
-    """Give each future when its task has ended, with `for` or `async for`.
-
-    The order is the same in every attempt. The run pauses only when all that remain are paused.
-    """
-    return Completed(futures)
-
-
 class Race(Generic[T]):
-    """Like a task's future, it is awaited or asked for its `result()`."""
+    """The first of several tasks to end. Like a future, it is awaited or asked for `result()`."""
 
     def __init__(self, futures: tuple[Future[T], ...]) -> None:
         if not futures:
@@ -149,12 +141,3 @@ class Race(Generic[T]):
         if winner.cancelled() and not (scope.paused or scope.closed):
             raise CancelledError("Every task in the race was cancelled.")
         return winner.result()
-
-
-def race(*futures: Future[T]) -> Race[T]:
-    """Take the result of the first task to end, and cancel the others.
-
-    Write `race(a, b).result()` or `await race(a, b)`. The same task wins in every attempt, and the
-    run pauses only when all of them are paused.
-    """
-    return Race(futures)

@@ -1,0 +1,130 @@
+"""Replay a stored run against the present code. No task runs, and nothing is written."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable
+from dataclasses import replace
+from typing import NamedTuple
+
+from flowfn._engine import doubts, skips
+from flowfn._engine.attempt import Attempt, Values
+from flowfn._engine.host import Ending, Host
+from flowfn._engine.journal import Entry
+from flowfn._engine.mail import Mail
+from flowfn._engine.scope import Scope
+from flowfn._engine.spec import BUILT_IN
+from flowfn._engine.spec import task_names as task_names
+from flowfn._engine.step import Step
+from flowfn._hosts.runner import Runner
+from flowfn._lowlevel.handles import AttemptHandle, CalledStep, Proceed
+from flowfn._model.outcome import Doubt
+from flowfn._model.records import Run
+from flowfn._model.resources import FLOW
+from flowfn._runs.execution import Arguments, Job, load_attempt
+from flowfn._runs.runs import Taken
+from flowfn._savers.saver import Saver
+from flowfn._savers.tables import Tables
+
+
+class ReplayedBody(NamedTuple):
+    """How far the body of a flow or a branch came."""
+
+    stopped: list[CalledStep]
+    """The steps that it would have run."""
+    claimed: list[Entry]
+    left_behind: list[Entry]
+    """The records with a result, an answer, inner steps or a timer, that no call has claimed."""
+    unread: list[Entry]
+    """Those of them that hold an answer or a message."""
+
+
+class DryRun:
+    """An attempt that runs only flows' bodies, and `now()` and its like. Close it after use."""
+
+    def __init__(self, attempt: Attempt, job: Job) -> None:
+        self.attempt = AttemptHandle(attempt)
+        self._attempt, self._job = attempt, job
+        self._known = doubts.recorded(attempt.journal)
+
+    @classmethod
+    async def load(cls, host: Host, saver: Saver, codec: Values, run: Run, job: Job) -> DryRun:
+        async def read(tables: Tables) -> Taken:
+            waits, messages = await tables.waits(run.id), await tables.messages(run.thread)
+            return Taken(run, await tables.input(run.id), False, tuple(waits), tuple(messages))
+
+        taken, job = await host.read(saver, read), replace(job, make_runner=_DryRunner)
+        attempt = await load_attempt(host, saver, codec, taken, job, lease=None)
+        attempt.draining = False  # The runner keeps tasks from running.
+        attempt.mail = _AnswersToCome(attempt.journal, taken.waits, taken.messages)
+        return cls(attempt, job)
+
+    async def replay(
+        self, arguments: Arguments
+    ) -> tuple[BaseException | None, BaseException | None]:
+        """Returns the error that stopped the attempt, and what the flow ended with."""
+        self._attempt.start(self._job.spec, *arguments)
+        ending, _ = await self._attempt.finish()
+        return self._attempt.error, ending.error
+
+    def close(self) -> None:
+        self._attempt.close()
+
+    def bodies(self) -> list[ReplayedBody]:
+        runner = self._attempt.runner
+        assert isinstance(runner, _DryRunner)
+        return [_summary(scope, stopped) for scope, stopped in runner.stopped.items()]
+
+    def doubts(self) -> list[tuple[Doubt, bool]]:
+        """The run's doubts, each with whether it is of a reply that only this replay skipped."""
+        return [
+            (doubt, place.startswith(skips.PLACE) and place not in self._known)
+            for place, doubt in doubts.recorded(self._attempt.journal).items()
+        ]
+
+
+def _summary(scope: Scope, stopped: list[Step]) -> ReplayedBody:
+    claims, mail = scope.claims, scope.attempt.mail
+    left = [
+        entry
+        for key, entry in claims.unclaimed.items()
+        if claims.holds_something(entry) or mail.state(key) == "open"
+    ]
+    return ReplayedBody(
+        stopped=list(map(CalledStep, stopped)),
+        claimed=[entry for key, entry in claims.recorded.items() if key not in claims.unclaimed],
+        left_behind=left,
+        unread=[entry for entry in left if skips.skipped(scope, entry)],
+    )
+
+
+class _DryRunner(Runner):
+    """Pauses each task where it would run.
+
+    Unlike draining, that lets a map reach its later items, and an inner flow its own steps.
+    """
+
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
+        self.stopped: dict[Scope, list[Step]] = {}  # For each body that ran.
+
+    def launch(self, step: Step) -> None:
+        spec = step.spec
+        if step.is_root or spec.tag == FLOW or spec.is_branch:
+            step.spec = replace(spec, retries=(), around=(self._note_scope, *spec.around))
+        elif spec.tag != BUILT_IN or spec.has_effects:
+            self.stopped.get(step.scope, []).append(step)
+            step.scope.park(step)
+            return
+        super().launch(step)
+
+    def _note_scope(self, scope: Scope, proceed: Proceed) -> Awaitable[Ending]:
+        self.stopped[scope] = []
+        return proceed()
+
+
+class _AnswersToCome(Mail):
+    """A question that waits will have its answer by the next attempt, which must then claim it."""
+
+    def has_reply(self, key: bytes) -> bool:
+        is_asked = self.state(key) == "open" and self.waits[key].kind == "interrupt"
+        return is_asked or super().has_reply(key)
