@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from flowfn._concurrency import crew
-from flowfn._engine.attempt import Attempt
 from flowfn._lowlevel import AttemptHandle, running_step
 from flowfn._lowlevel.stopping import Stopper
 
@@ -21,10 +20,10 @@ class Brake(Stopper):
         if is_due and (step := running_step()) is not None and step.may_run_again:
             step.pause()
 
-    def _drain(self, attempt: Attempt) -> None:
+    def _drain(self, attempt: AttemptHandle) -> None:
         super()._drain(attempt)
         crew.after(GRACE_SECONDS, lambda: self._cut_short(attempt))
 
-    def _cut_short(self, attempt: Attempt) -> None:
+    def _cut_short(self, attempt: AttemptHandle) -> None:
         self._is_out_of_grace = True
-        AttemptHandle(attempt).pause_async_bodies()
+        attempt.pause_async_bodies()

@@ -6,6 +6,7 @@ _MOVED = {
     "flowfn._api.checking": "flowfn._checking.runs",
     "flowfn._api.checkpointers": "flowfn._checkpointers.base",
     "flowfn._api.drawing": "flowfn._drawing",
+    "flowfn._api.order": "flowfn._api.waits",
     "flowfn._api.postgres": "flowfn._checkpointers.postgres",
     "flowfn._api.postgres.PostgresCache": "flowfn._cache.kinds",
     "flowfn._api.postgres.PostgresStore": "flowfn._store.kinds",
@@ -13,6 +14,7 @@ _MOVED = {
     "flowfn._api.remote": "flowfn._remote.tasks",
     "flowfn._api.store": "flowfn._store",
     "flowfn._api.threads": "flowfn._thread_pool",
+    "flowfn._api.timers": "flowfn._api.waits",
     "flowfn._api.worker": "flowfn._worker",
 }
 

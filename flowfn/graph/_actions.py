@@ -62,10 +62,10 @@ class Action:
         for parameter in self._injected:
             default = None if parameter.default is parameter.empty else parameter.default
             if parameter.name == "config":
-                config = kwargs["config"] = config_of(step._scope)
+                config = kwargs["config"] = config_of(step)
                 config["metadata"].update(metadata())
             else:
-                kwargs[parameter.name] = INJECTED[parameter.name](step._scope, default)
+                kwargs[parameter.name] = INJECTED[parameter.name](step, default)
         return fn(state, **kwargs)
 
     def find(self, kind: type[T]) -> T | None:

@@ -9,14 +9,12 @@ from typing import Any
 from flowfn._adapter.command import EmptyInputError
 from flowfn._adapter.request import request_of
 from flowfn._api.inside import await_reply
-from flowfn._api.runtime import previous_of
 from flowfn._lowlevel import CalledStep, Entry, RunningStep, Spec
 from flowfn._lowlevel.positions import call_together
 from flowfn._model.errors import ReplayMismatch, UsageError
 from flowfn._model.options import NOTHING
 from flowfn._model.policies import Final
 from flowfn._model.resources import Resources
-from flowfn._runs.execution import stored_arguments
 from flowfn.graph._checkpoints import LAST_STEP, STUCK, first_step, input_among
 from flowfn.graph._errors import GraphRecursionError, ParentCommand
 from flowfn.graph._frontier import NO_SEND, START, Task, from_saved, to_saved, with_routes
@@ -35,7 +33,7 @@ class Loop:
     def __init__(self, plan: Plan, steps: dict[str, NodeSteps], step: RunningStep) -> None:
         self._plan, self._steps, self._stops = plan, steps, plan.breakpoints
         self._step, self._attempt = step, step.attempt
-        self._previous = previous_of(step._scope)
+        self._previous = step.previous()
         saved, frontier = from_saved(self._previous)
         self._at = GraphProgress(plan, {**plan.keys.initial(), **saved}, frontier)
         self._input: Any = None
@@ -70,7 +68,7 @@ class Loop:
         if not step.is_root:
             return
         if input is not None and attempt.has_stored_input:
-            self._input = input_among(stored_arguments(attempt._attempt))
+            self._input = input_among(attempt.stored_arguments())
         noted = attempt.journal.notes.get("breakpoints")
         if (request := request_of(step)) is not None:
             request.progress, given = at, self._plan.breakpoints_with(request.breakpoints)
