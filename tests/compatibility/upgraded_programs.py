@@ -13,7 +13,6 @@ import numpy
 
 import flowfn
 from flowfn import CachePolicy, SqliteCache, Worker, entrypoint, interrupt, task
-from flowfn._checkpointers.opening import to_checkpointer
 from flowfn.testing import FakeClock
 
 LONG_AGO = datetime(2026, 1, 1, tzinfo=timezone.utc)
@@ -107,7 +106,7 @@ def use_database(location):
     """From here on, the process is one that has checked the database's format."""
     if here.saver is not None:
         here.saver.close()
-    here.saver = to_checkpointer(location)
+    here.saver = entrypoint(print, checkpointer=location).checkpointer
     ran.clear()
     here.saver.delete_thread("none")
     flows(here.saver)[1].threads()
@@ -158,10 +157,8 @@ def stop_working():
 
 def command(name, operation, *args):
     """Change a thread as the commands do, which know no flow."""
-    from flowfn._api.operations import Records
+    from flowfn._api.operations import Address, Answer, Records  # Every version has them here.
     from flowfn._hosts.calling import blocking
-    from flowfn._runs.answers import Answer
-    from flowfn._runs.runs import Address
 
     args = ([Answer(*args)],) if operation == "answer" else args
     return blocking(getattr(Records(here.saver, Address(name)), operation), *args)
