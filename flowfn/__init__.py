@@ -35,7 +35,6 @@ from flowfn._api.task import Task, task
 from flowfn._api.thread import Thread
 from flowfn._api.timeouts import TimeoutPolicy
 from flowfn._api.waits import as_completed, asleep, continue_as_new, race, receive, sleep
-from flowfn._cache.policy import CachePolicy
 from flowfn._checkpointers.base import Checkpointer, InMemorySaver, SqliteSaver
 from flowfn._codec.serializers import JsonSerializer, PickleSerializer, Serializer
 from flowfn._hosts.future import Future
@@ -79,6 +78,7 @@ if _typing.TYPE_CHECKING:
         PostgresCache,
         SqliteCache,
     )
+    from flowfn._cache.policy import CachePolicy
     from flowfn._checking.runs import Finding, acheck_runs, check_runs
     from flowfn._checkpointers.postgres import AsyncPostgresSaver, PostgresSaver
     from flowfn._checkpointers.pruning import Pruned, aprune, prune
@@ -208,6 +208,7 @@ _ON_DEMAND = {
     "_checking.runs": "Finding acheck_runs check_runs",
     "_drawing.runs": "RunGraph",
     "_cache.kinds": "BaseCache DatabaseCache InMemoryCache PostgresCache SqliteCache",
+    "_cache.policy": "CachePolicy",
     "_checkpointers.postgres": "AsyncPostgresSaver PostgresSaver",
     "_checkpointers.pruning": "Pruned aprune prune",
     "_store.base": "BaseStore InvalidNamespaceError Item SearchItem",

@@ -18,6 +18,21 @@ def test_importing_starts_nothing_and_needs_no_optional_package(tmp_path):
     assert output_of(tmp_path, source) == "set() 1 ['script.py']\n"
 
 
+def test_a_run_imports_no_feature_that_it_does_not_use(tmp_path):
+    source = """
+        import sys
+        from flowfn import entrypoint, get_runtime, task
+
+        def flow():
+            return task(abs).map([-1]), get_runtime().store
+
+        print(entrypoint(flow, checkpointer="runs.db").thread("t").run().value)
+        features = "cache checking drawing remote store thread_pool tracing worker"
+        print([name for name in features.split() if f"flowfn._{name}" in sys.modules])
+    """
+    assert output_of(tmp_path, source) == "([1], None)\n[]\n"
+
+
 def test_the_public_names_are_those_in_all():
     public = {name for name in dir(flowfn) if not name.startswith("_")}
     assert {name for name in public if f"flowfn.{name}" != _name_of(name)} == set(flowfn.__all__)

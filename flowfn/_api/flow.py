@@ -9,23 +9,15 @@ from flowfn._api import outcomes
 from flowfn._api.operations import Operations, to_labels
 from flowfn._api.program import OnAttempt, Program
 from flowfn._api.resources import Provider
+from flowfn._api.task import clear_cache, with_cache
 from flowfn._api.thread import Thread
 from flowfn._api.timeouts import Timeout, with_timeout
-from flowfn._cache.kinds import check_cache
-from flowfn._cache.policy import CachePolicy, clear_cache, with_cache
 from flowfn._checkpointers.base import Checkpointer
 from flowfn._checkpointers.opening import CheckpointerLike, default_checkpointer, to_checkpointer
 from flowfn._codec.calls import Binder
 from flowfn._codec.modules import module_of
 from flowfn._hosts.calling import awaiting, blocking
-from flowfn._lowlevel import (
-    Host,
-    Settings,
-    Spec,
-    as_wrapper,
-    running_step,
-    steps,
-)
+from flowfn._lowlevel import Host, Settings, Spec, as_wrapper, running_step, steps
 from flowfn._lowlevel.decorated import (
     Decorated,
     check_function,
@@ -52,10 +44,11 @@ from flowfn._runs.execution import Arguments, execute_unstored
 from flowfn._runs.namesakes import Home
 from flowfn._runs.runs import Address, Snapshot, as_stored, new_uid, read_statuses, to_statuses
 from flowfn._savers.tables import Tables
-from flowfn._store.recorded import recorded
 
 if TYPE_CHECKING:
     from uuid import UUID
+
+    from flowfn._cache.policy import CachePolicy
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -308,11 +301,12 @@ def _program(fn: Callable[..., Any], options: FlowOptions) -> Program:
         )
     qualified, plain = names_of(fn)
     timeout, checkpointer = options.get("timeout"), options.get("checkpointer")
-    store, cache = options.get("store"), options.get("cache")
-    recorded(store)  # It refuses what is no store.
-    if cache is not None:
-        check_cache(cache)
-    provider = Provider(store, cache, options.get("context_schema"), options.get("context"))
+    provider = Provider(
+        store=options.get("store"),
+        cache=options.get("cache"),
+        context_schema=options.get("context_schema"),
+        make_context=options.get("context"),
+    )
     spec = Spec(
         fn,
         name=name or qualified,

@@ -12,14 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from flowfn._api.timeouts import note_progress
 from flowfn._hosts.loops import keep_pause_quiet
-from flowfn._lowlevel import (
-    Pause,
-    RunningStep,
-    built_in,
-    running_step,
-    step_in_flow,
-    steps,
-)
+from flowfn._lowlevel import Pause, RunningStep, built_in, running_step, step_in_flow, steps
 from flowfn._model import clock
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import InterruptTimeout, UsageError

@@ -13,14 +13,7 @@ from flowfn._api.program import OnAttempt, Program
 from flowfn._checkpointers.base import Checkpointer
 from flowfn._concurrency.signal import Signal
 from flowfn._hosts.calling import Raised
-from flowfn._lowlevel import (
-    MESSAGE,
-    AttemptHandle,
-    Host,
-    Settings,
-    describe_call,
-    read_doubts,
-)
+from flowfn._lowlevel import MESSAGE, AttemptHandle, Host, Settings, describe_call, read_doubts
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import SerializationError, ThreadConflict, UsageError
 from flowfn._model.options import check_text
@@ -32,8 +25,7 @@ from flowfn._runs import answers, history, runs, scratch
 from flowfn._runs.answers import Answer
 from flowfn._runs.execution import Arguments, execute
 from flowfn._runs.run_call import RunCall
-from flowfn._runs.runs import Address, Snapshot, Taken
-from flowfn._runs.watching import UNDER_WAY, Watcher, poll_delays
+from flowfn._runs.runs import UNDER_WAY, Address, Snapshot, Taken, poll_delays
 from flowfn._savers import due
 from flowfn._savers.lease import Lease
 from flowfn._savers.saver import Transaction
@@ -41,6 +33,7 @@ from flowfn._savers.tables import Tables
 
 if TYPE_CHECKING:
     from flowfn._drawing.runs import RunGraph
+    from flowfn._runs.watching import Watcher
 
 T = TypeVar("T")
 
@@ -103,6 +96,8 @@ class Records:
     def watch(
         self, after: str | None = None, follow: bool = False, timeout: Duration | None = None
     ) -> Watcher:
+        from flowfn._runs.watching import Watcher
+
         return Watcher(self.checkpointer._saver, self.address, after, follow, timeout)
 
     async def runs(self, host: Host) -> list[Outcome[Any]]:

@@ -7,11 +7,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
-from flowfn._lowlevel import (
-    Ending,
-    Proceed,
-    RunningStep,
-)
+from flowfn._lowlevel import Ending, Proceed, RunningStep
 from flowfn._model.errors import UsageError
 
 
@@ -25,6 +21,14 @@ class Provider:
     make_context: Any = None
 
     def __post_init__(self) -> None:
+        if self.store is not None:
+            from flowfn._store.recorded import recorded
+
+            recorded(self.store)  # It refuses what is no store.
+        if self.cache is not None:
+            from flowfn._cache.kinds import check_cache
+
+            check_cache(self.cache)
         maker = self.make_context
         if not (maker is None or callable(maker) or _is_manager(maker)):
             raise UsageError(

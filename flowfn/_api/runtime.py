@@ -10,12 +10,8 @@ from typing import Any, Generic, TypeVar
 
 from flowfn._api.inside import writer_of
 from flowfn._api.timeouts import note_progress
-from flowfn._lowlevel import (
-    RunningStep,
-    step_in_flow,
-)
+from flowfn._lowlevel import RunningStep, step_in_flow
 from flowfn._model.resources import FLOW
-from flowfn._store.recorded import recorded
 
 C = TypeVar("C")
 
@@ -49,8 +45,11 @@ class Runtime(Generic[C]):
 
 
 def store_of(step: RunningStep, default: Any = None) -> Any:
-    store = step.resources.store
-    return default if store is None else recorded(store)
+    if (store := step.resources.store) is None:
+        return default
+    from flowfn._store.recorded import recorded
+
+    return recorded(store)
 
 
 def config_of(step: RunningStep) -> dict[str, Any]:

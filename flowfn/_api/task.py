@@ -20,12 +20,11 @@ from typing import (
 
 from flowfn._api.mapping import Map, MapOptions
 from flowfn._api.timeouts import Timeout, with_timeout
-from flowfn._cache.policy import CachePolicy, clear_cache, with_cache
 from flowfn._codec.calls import Binder
 from flowfn._codec.modules import module_of
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._hosts.future import Future
-from flowfn._lowlevel import Spec, steps
+from flowfn._lowlevel import Host, Spec, steps
 from flowfn._lowlevel.decorated import (
     Decorated,
     check_function,
@@ -41,6 +40,7 @@ from flowfn._model.policies import OnMismatch, Retries, check_choice, retry_poli
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+    from flowfn._cache.policy import CachePolicy
     from flowfn._remote.executors import ExecutorOption
 
 P = ParamSpec("P")
@@ -174,6 +174,22 @@ class Task(Decorated, Generic[P, T, R]):
     def __get__(self, instance: object, owner: type | None = None, /) -> Task[P, T, R]: ...
     def __get__(self, instance: object, owner: type | None = None, /) -> Any:
         return self._bind(instance, owner)
+
+
+def with_cache(spec: Spec, policy: CachePolicy | None) -> Spec:
+    if policy is None:
+        return spec
+    from flowfn._cache.policy import cached
+
+    return cached(spec, policy)
+
+
+async def clear_cache(host: Host, cache: Any, spec: Spec) -> None:
+    """Forget the results of one task or flow. Those of the tasks that it calls stay."""
+    from flowfn._cache.keys import namespace_of
+    from flowfn._cache.kinds import check_cache
+
+    await check_cache(cache)._clear(host, [namespace_of(spec)])
 
 
 def _spec(fn: Callable[..., Any], inline: bool, options: TaskOptions) -> Spec:

@@ -8,13 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from flowfn._concurrency import crew
-from flowfn._lowlevel import (
-    Ending,
-    Proceed,
-    RunningStep,
-    Spec,
-    as_wrapper,
-)
+from flowfn._lowlevel import Ending, Proceed, RunningStep, Spec, as_wrapper
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import TaskTimeout, UsageError
 from flowfn._model.policies import check_choice

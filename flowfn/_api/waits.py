@@ -9,12 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 from flowfn._api.inside import await_reply
 from flowfn._hosts.future import Future
-from flowfn._lowlevel import (
-    built_in,
-    sleep_body,
-    step_in_flow,
-    steps,
-)
+from flowfn._lowlevel import built_in, sleep_body, step_in_flow, steps
 from flowfn._lowlevel.order import Completed, Race
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError

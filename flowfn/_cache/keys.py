@@ -11,10 +11,7 @@ from flowfn._codec.calls import Reader, Rules, is_default
 from flowfn._codec.encoding import SCALARS, digest, joined, text
 from flowfn._codec.format1.fingerprint import Walk, fingerprint
 from flowfn._codec.modules import module_of
-from flowfn._lowlevel import (
-    RunningStep,
-    Spec,
-)
+from flowfn._lowlevel import RunningStep, Spec
 from flowfn._lowlevel.decorated import function_of
 from flowfn._savers.namespaces import Namespace
 

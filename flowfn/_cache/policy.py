@@ -5,18 +5,10 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from flowfn._cache.keys import Uncacheable, key_of, namespace_of, version_of
 from flowfn._cache.kinds import BaseCache, check_cache
-from flowfn._lowlevel import (
-    Ending,
-    Host,
-    Proceed,
-    RunningStep,
-    Spec,
-    as_wrapper,
-)
+from flowfn._lowlevel import Ending, Proceed, RunningStep, Spec, as_wrapper
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import SerializationError, StorageError, UsageError
 from flowfn._savers.cache_entries import FullKey
@@ -40,10 +32,8 @@ class CachePolicy:
             to_seconds(self.ttl, "ttl=")
 
 
-def with_cache(spec: Spec, policy: CachePolicy | None) -> Spec:
-    """The wrapper goes innermost, so that a flow's own cache has been provided by then."""
-    if policy is None:
-        return spec
+def cached(spec: Spec, policy: CachePolicy) -> Spec:
+    """Add the wrapper that asks the cache. It goes innermost, after a flow has provided its own."""
     if isinstance(policy, type) or not (hasattr(policy, "key_func") and hasattr(policy, "ttl")):
         raise UsageError(
             f"cache_policy= takes a CachePolicy, such as CachePolicy(ttl=60), not {policy!r}."
@@ -52,12 +42,9 @@ def with_cache(spec: Spec, policy: CachePolicy | None) -> Spec:
     return replace(spec, around=(*spec.around, as_wrapper(_Caching(spec, checked))))
 
 
-async def clear_cache(host: Host, cache: Any, spec: Spec) -> None:
-    """Forget the results of one task or flow. Those of the tasks that it calls stay."""
-    await check_cache(cache)._clear(host, [namespace_of(spec)])
-
-
 class _Caching:
+    """The wrapper that answers a try from the cache, or else stores its result there."""
+
     def __init__(self, spec: Spec, policy: CachePolicy) -> None:
         self._policy = policy
         self._namespace = namespace_of(spec)

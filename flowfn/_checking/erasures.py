@@ -22,12 +22,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from flowfn._concurrency import locks
-from flowfn._lowlevel import (
-    BUILT_IN,
-    AttemptHandle,
-    RunningStep,
-    running_step,
-)
+from flowfn._lowlevel import BUILT_IN, AttemptHandle, RunningStep, running_step
 from flowfn._model.events import Event, Frame
 from flowfn._model.tracebacks import call_site, show_site
 

@@ -23,12 +23,7 @@ from flowfn._concurrency import crew, locks
 from flowfn._concurrency.forks import ForkAware
 from flowfn._concurrency.signal import Pending, Signal
 from flowfn._hosts.asyncio_internals import running_asyncio
-from flowfn._lowlevel import (
-    Ending,
-    Host,
-    Pause,
-    RunningStep,
-)
+from flowfn._lowlevel import Ending, Host, Pause, RunningStep
 from flowfn._model.errors import UsageError
 
 T = TypeVar("T")

@@ -12,12 +12,7 @@ from flowfn._codec.answers.schema import conform
 from flowfn._codec.codec import Codec
 from flowfn._codec.format1.fingerprint import fingerprint
 from flowfn._model import clock
-from flowfn._model.errors import (
-    InterruptClosed,
-    InvalidAnswer,
-    SerializationError,
-    ThreadConflict,
-)
+from flowfn._model.errors import InterruptClosed, InvalidAnswer, SerializationError, ThreadConflict
 from flowfn._model.records import Run, Wait
 from flowfn._runs import runs
 from flowfn._runs.runs import Address, Snapshot, Taken

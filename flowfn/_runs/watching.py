@@ -25,13 +25,11 @@ from flowfn._model.outcome import RunEvent, StepEvent, StepEventKind
 from flowfn._model.records import Record, Run, Status
 from flowfn._runs import runs
 from flowfn._runs.history import History
-from flowfn._runs.runs import Address
+from flowfn._runs.runs import UNDER_WAY, Address, poll_delays
 from flowfn._savers.journal_reader import JournalReader
 from flowfn._savers.saver import Saver
 from flowfn._savers.tables import Tables
 
-UNDER_WAY = ("queued", "running", "crashed")
-_FIRST_POLL, _LAST_POLL = 0.005, 0.25
 _PAGE = 500
 
 _WAITS = {BUILT_IN + name for name in ("interrupt", "receive", "sleep", "at_most_once")}
@@ -47,13 +45,6 @@ _KINDS: dict[int, StepEventKind] = {
 _CURSOR = re.compile(
     rf"([0-9a-f]+)-([0-9]{{1,18}})-([0-9]{{1,18}})-([0-9]{{1,18}})-({'|'.join(get_args(Status))})"
 )
-
-
-def poll_delays() -> Iterator[float]:
-    delay = _FIRST_POLL
-    while True:
-        yield delay
-        delay = min(1.5 * delay, _LAST_POLL)
 
 
 class _Cursor(NamedTuple):

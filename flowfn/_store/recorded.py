@@ -11,13 +11,7 @@ from dataclasses import fields
 from types import FrameType
 from typing import Any, NamedTuple
 
-from flowfn._lowlevel import (
-    RunningStep,
-    Spec,
-    built_in,
-    running_step,
-    steps,
-)
+from flowfn._lowlevel import RunningStep, Spec, built_in, running_step, steps
 from flowfn._lowlevel.decorated import function_of
 from flowfn._model.errors import ReplayMismatch, UsageError
 from flowfn._model.policies import OnMismatch
@@ -30,9 +24,9 @@ Target = tuple[Any, ...]
 """A call's namespace and its key, as far as it has them."""
 
 
-def recorded(store: Any) -> BaseStore | None:
-    """Wrap one of our stores, or one of LangGraph's. None stays None."""
-    if store is None or isinstance(store, RecordedStore):
+def recorded(store: Any) -> BaseStore:
+    """Wrap one of our stores, or one of LangGraph's."""
+    if isinstance(store, RecordedStore):
         return store
     if isinstance(store, type) or not all(hasattr(store, method) for method in _METHODS):
         raise UsageError(

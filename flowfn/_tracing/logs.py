@@ -6,12 +6,7 @@ import logging
 from functools import partial
 
 from flowfn._codec.preview import preview, preview_error
-from flowfn._lowlevel import (
-    AttemptHandle,
-    Ending,
-    Proceed,
-    RunningStep,
-)
+from flowfn._lowlevel import AttemptHandle, Ending, Proceed, RunningStep
 from flowfn._model.events import Event
 
 _log = logging.getLogger("flowfn")

@@ -8,12 +8,7 @@ from opentelemetry import context, trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from flowfn._codec.preview import preview_error
-from flowfn._lowlevel import (
-    BUILT_IN,
-    Ending,
-    Proceed,
-    RunningStep,
-)
+from flowfn._lowlevel import BUILT_IN, Ending, Proceed, RunningStep
 from flowfn._model.events import Event
 
 _propagator = TraceContextTextMapPropagator()

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 from flowfn._api.flow import FlowOptions
 from flowfn._api.timeouts import Timeout
-from flowfn._cache.policy import CachePolicy
 from flowfn._checkpointers.opening import CheckpointerLike
 from flowfn._model.policies import OnMismatch, Retries
 from flowfn.graph._actions import Action
@@ -23,6 +22,8 @@ from flowfn.graph._schema import Keys, Schema
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+    from flowfn._cache.policy import CachePolicy
 
 
 class StateGraph:

@@ -16,7 +16,7 @@ from flowfn._adapter.state.shapes import StateSnapshot
 from flowfn._adapter.state.snapshots import Linked, config_of, present
 from flowfn._api.flow import FlowOptions
 from flowfn._api.operations import Operations
-from flowfn._cache.policy import clear_cache
+from flowfn._api.task import clear_cache
 from flowfn._concurrency.signal import run_now
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._lowlevel import Host, step_in_flow

@@ -7,12 +7,12 @@ import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flowfn._adapter.chunks import NODE
 from flowfn._adapter.command import Command, Send, is_send
+from flowfn._api.task import with_cache
 from flowfn._api.timeouts import with_timeout
-from flowfn._cache.policy import CachePolicy, with_cache
 from flowfn._hosts.future import Future
 from flowfn._lowlevel import RunningStep, Spec
 from flowfn._model.errors import UsageError
@@ -23,6 +23,9 @@ from flowfn.graph._frontier import START, NodeRecord, Task, updates_in, with_rou
 from flowfn.graph._plan import Node, Plan, Router, listed
 from flowfn.graph._positions import graph_step, routing_name
 from flowfn.graph._schema import Values
+
+if TYPE_CHECKING:
+    from flowfn._cache.policy import CachePolicy
 
 
 @dataclass(slots=True)

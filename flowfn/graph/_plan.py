@@ -6,11 +6,10 @@ import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from flowfn._adapter.command import Command, is_command, is_langgraphs, is_send
 from flowfn._api.timeouts import Timeout
-from flowfn._cache.policy import CachePolicy
 from flowfn._codec.preview import preview
 from flowfn._model.errors import UsageError
 from flowfn._model.options import NOTHING
@@ -20,6 +19,9 @@ from flowfn.graph._errors import InvalidGraphError, InvalidUpdateError
 from flowfn.graph._frontier import END, START, NodeRecord, updates_in
 from flowfn.graph._messages import give_ids
 from flowfn.graph._schema import OVERWRITE, WHOLE, Keys, Overwrite, Schema, items_of
+
+if TYPE_CHECKING:
+    from flowfn._cache.policy import CachePolicy
 
 Names = str | Sequence[str] | None
 Breakpoints = Sequence[Sequence[str]]

@@ -9,11 +9,7 @@ from flowfn._checking.erasures import Erasure, Watch, is_branch
 from flowfn._codec.format1.fingerprint import fingerprint
 from flowfn._codec.preview import preview
 from flowfn._hosts.calling import awaiting, blocking
-from flowfn._lowlevel import (
-    AttemptHandle,
-    Host,
-    Settings,
-)
+from flowfn._lowlevel import AttemptHandle, Host, Settings
 from flowfn._model.errors import ReplayMismatch, RunPaused
 from flowfn._model.events import Event
 from flowfn._model.tracebacks import show_site
