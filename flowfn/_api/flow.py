@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar, cast
 
 from flowfn._api import outcomes
@@ -14,20 +15,16 @@ from flowfn._api.thread import Thread
 from flowfn._api.timeouts import Timeout, with_timeout
 from flowfn._checkpointers.base import Checkpointer
 from flowfn._checkpointers.opening import CheckpointerLike, default_checkpointer, to_checkpointer
-from flowfn._codec.calls import Binder
-from flowfn._codec.modules import module_of
 from flowfn._hosts.calling import awaiting, blocking
-from flowfn._lowlevel import Host, Settings, Spec, as_wrapper, running_step, steps
+from flowfn._lowlevel import Host, Settings, as_wrapper, running_step, steps
 from flowfn._lowlevel.decorated import (
     Decorated,
-    check_function,
-    check_name,
-    is_async,
-    names_of,
+    spec_of,
     unwrap_method,
 )
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import RunPaused, UsageError
+from flowfn._model.options import check_counts
 from flowfn._model.outcome import Outcome
 from flowfn._model.policies import (
     Durability,
@@ -35,13 +32,13 @@ from flowfn._model.policies import (
     OnMismatch,
     Retries,
     check_choice,
-    retry_policies,
+    check_on_mismatch,
 )
 from flowfn._model.records import Run, Status
 from flowfn._model.resources import FLOW, Resources
 from flowfn._model.thread_ids import to_thread_id
 from flowfn._runs.execution import Arguments, execute_unstored
-from flowfn._runs.namesakes import Home
+from flowfn._runs.namesakes import FlowOrigin
 from flowfn._runs.runs import Address, Snapshot, as_stored, new_uid, read_statuses, to_statuses
 from flowfn._savers.tables import Tables
 
@@ -71,7 +68,7 @@ class FlowOptions(TypedDict, total=False):
 
 
 class BaseFlow(Decorated, Generic[P, T, R]):
-    """`T` is a run's value, and `R` what a call returns: that, or a coroutine of it."""
+    """A flow, without LangGraph's methods. `T` is a run's value, and `R` what a call returns."""
 
     def __init__(
         self, fn: Callable[P, Any], remake: Callable[..., Any], options: FlowOptions
@@ -157,7 +154,7 @@ class BaseFlow(Decorated, Generic[P, T, R]):
         return outcomes.from_report(await execute_unstored(host, job, self.name, thread_id))
 
     def _operations(self, thread_id: object, **options: Any) -> Operations:
-        address = Address(to_thread_id(thread_id), self.name, self._program.home)
+        address = Address(to_thread_id(thread_id), self.name, self._program.origin)
         return Operations(
             self._storage(), address, program=self._program, receiver=self._receiver, **options
         )
@@ -194,8 +191,7 @@ class BaseFlow(Decorated, Generic[P, T, R]):
         """
         check_choice("durability", durability, Durability)
         check_choice("if_unfinished", if_unfinished, IfUnfinished)
-        if on_mismatch is not None:
-            check_choice("on_mismatch", on_mismatch, OnMismatch)
+        check_on_mismatch(on_mismatch)
         settings = Settings(durability, on_mismatch, resources=Resources(context))
         return Thread(
             self._operations(
@@ -228,8 +224,8 @@ class BaseFlow(Decorated, Generic[P, T, R]):
         return await awaiting(self._threads, status, labels, limit, after)
 
     async def _threads(self, host: Host, *filters: Any) -> list[Outcome[T]]:
-        home = self._program.home
-        return await list_threads(host, self._storage(), self.name, *filters, home=home)
+        origin = self._program.origin
+        return await list_threads(host, self._storage(), self.name, *filters, origin=origin)
 
 
 AnyFlow = BaseFlow[..., Any, Any]
@@ -245,17 +241,16 @@ async def list_threads(
     after: str | None,
     *,
     newest_first: bool = False,
-    home: Home | None = None,
+    origin: FlowOrigin | None = None,
 ) -> list[Outcome[Any]]:
     wanted = to_statuses(status)
-    if limit is not None and (not isinstance(limit, int) or limit < 0):
-        raise UsageError(f"limit= takes a whole number that is not negative, not {limit!r}.")
+    check_counts(limit=0 if limit is None else limit)
     stored, checked = as_stored(wanted), to_labels(labels)
     foreign: dict[str | None, bool] = {}
 
     def is_own(run: Run) -> bool:
         if run.module not in foreign:
-            foreign[run.module] = home is not None and home.is_foreign(run)
+            foreign[run.module] = origin is not None and origin.is_foreign(run)
         return not foreign[run.module]
 
     async def look(tables: Tables) -> list[Snapshot]:
@@ -288,10 +283,7 @@ def _in_flow() -> bool:
 
 
 def _program(fn: Callable[..., Any], options: FlowOptions) -> Program:
-    check_function(fn, "entrypoint")
-    check_name(name := options.get("name"))
-    if (on_mismatch := options.get("on_mismatch")) is not None:
-        check_choice("on_mismatch", on_mismatch, OnMismatch)
+    spec = spec_of(fn, "entrypoint", options, inline=True)
     if not isinstance(resumable := options.get("resumable", False), bool):
         raise UsageError(f"resumable= takes True or False, not {resumable!r}.")
     if resumable and hasattr(fn, "make_context") and hasattr(fn, "callback"):
@@ -299,7 +291,6 @@ def _program(fn: Callable[..., Any], options: FlowOptions) -> Program:
             "@entrypoint(resumable=True) is above the command's decorators, where it cannot see "
             "the command's arguments. Put it right above the `def`."
         )
-    qualified, plain = names_of(fn)
     timeout, checkpointer = options.get("timeout"), options.get("checkpointer")
     provider = Provider(
         store=options.get("store"),
@@ -307,19 +298,8 @@ def _program(fn: Callable[..., Any], options: FlowOptions) -> Program:
         context_schema=options.get("context_schema"),
         make_context=options.get("context"),
     )
-    spec = Spec(
-        fn,
-        name=name or qualified,
-        label=name or plain,
-        binder=Binder(fn),
-        module=module_of(fn),
-        is_async=is_async(fn),
-        inline=True,
-        retries=retry_policies(options.get("retry_policy")),
-        around=(as_wrapper(provider),),
-        tag=FLOW,
-    )
+    spec = replace(spec, around=(as_wrapper(provider),), tag=FLOW)
     spec = with_cache(with_timeout(spec, timeout), options.get("cache_policy"))
     quiet = to_seconds(options.get("quiet_seconds", Settings().quiet_seconds), "quiet_seconds=")
     storage = None if checkpointer is None else to_checkpointer(checkpointer)
-    return Program(spec, storage, on_mismatch, quiet)
+    return Program(spec, storage, options.get("on_mismatch"), quiet)

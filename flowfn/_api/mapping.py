@@ -17,6 +17,7 @@ from flowfn._lowlevel import Host, RunningStep, Spec, built_in, steps
 from flowfn._lowlevel.window import Window
 from flowfn._model import clock
 from flowfn._model.errors import TooManyFailures, UsageError
+from flowfn._model.options import check_at_least
 
 
 class MapOptions(TypedDict, total=False):
@@ -27,7 +28,7 @@ class MapOptions(TypedDict, total=False):
     progress: bool | str
 
 
-class _Pace:
+class _RateLimiter:
     """Spaces the starts of tries evenly."""
 
     def __init__(self, rate: float) -> None:
@@ -47,9 +48,8 @@ def _check(items: object, options: MapOptions) -> None:
     if not isinstance(items, Iterable | AsyncIterable) and not hasattr(items, "__getitem__"):
         raise UsageError(f"map() takes an iterable of items, not {items!r}.")
     for name, least in (("concurrency", 1), ("max_failures", 0)):
-        number = options.get(name)
-        if number is not None and (type(number) is not int or number < least):
-            raise UsageError(f"{name}= takes a whole number from {least} up, not {number!r}.")
+        if (number := options.get(name)) is not None:
+            check_at_least(name, number, least)
     rate = options.get("rate")
     if rate is not None and (rate is True or not (isinstance(rate, int | float) and rate > 0)):
         raise UsageError(f"rate= takes a number of starts per second above zero, not {rate!r}.")
@@ -86,7 +86,7 @@ class Map:
         self._concurrency = size = 1 if self._is_serial else concurrency
         # An inline task may need its caller's thread, so it leaves that only if it is told to.
         inline = spec.inline and not spec.is_async and (size == 1 or not (size or spec.width))
-        self._spec = replace(spec, inline=inline, pace=_Pace(rate) if rate else None)
+        self._spec = replace(spec, inline=inline, pace=_RateLimiter(rate) if rate else None)
         self._progress = Progress(options.get("progress"), spec.label, items)
         self._receiver = receiver
         self._items = items

@@ -25,7 +25,7 @@ from flowfn._runs import answers, history, runs, scratch
 from flowfn._runs.answers import Answer
 from flowfn._runs.execution import Arguments, execute
 from flowfn._runs.run_call import RunCall
-from flowfn._runs.runs import UNDER_WAY, Address, Snapshot, Taken, poll_delays
+from flowfn._runs.runs import UNDER_WAY, Address, NewRun, Snapshot, Taken, poll_delays
 from flowfn._savers import due
 from flowfn._savers.lease import Lease
 from flowfn._savers.saver import Transaction
@@ -61,10 +61,10 @@ class Records:
         due.announce(self.checkpointer._saver)
         return value
 
-    async def read(self, host: Host, look: Callable[[Tables, Run], Any]) -> Any:
+    async def read(self, host: Host, look: Callable[[Tables, Run], Awaitable[T]]) -> T:
         """Look at the current run."""
 
-        async def transaction(tables: Tables) -> Any:
+        async def transaction(tables: Tables) -> T:
             run = runs.require(self.address, await tables.current_run(self.address.thread))
             return await look(tables, run)
 
@@ -77,12 +77,10 @@ class Records:
         return self.present(await self.read(host, runs.snapshot))
 
     async def steps(self, host: Host) -> list[StepInfo]:
-        found: list[StepInfo] = await self.read(host, history.steps)
-        return found
+        return await self.read(host, history.steps)
 
     async def doubts(self, host: Host) -> list[Doubt]:
-        found: list[Doubt] = await self.read(host, read_doubts)
-        return found
+        return await self.read(host, read_doubts)
 
     async def graph(self, host: Host, fold: bool = True) -> RunGraph:
         from flowfn._drawing.runs import run_graph
@@ -120,7 +118,7 @@ class Records:
             return await runs.snapshot(tables, followed)
 
         while True:
-            snapshot: Snapshot = await self.read(host, look)
+            snapshot = await self.read(host, look)
             run, left = snapshot.run, end - time.monotonic()
             if snapshot.status not in statuses or left <= 0:
                 return snapshot
@@ -189,7 +187,7 @@ class Operations(Records):
     ) -> Outcome[Any]:
         if self.announce is not None:
             await self.announce(host, self, taken)
-        doubt = self.program.home.doubt_about(taken.run)
+        doubt = self.program.origin.doubt_about(taken.run)
 
         def on_attempt(attempt: AttemptHandle) -> None:
             if doubt is not None:
@@ -202,12 +200,15 @@ class Operations(Records):
         report = await execute(host, self.checkpointer._codec, lease, taken, job)
         return outcomes.from_report(report)
 
-    async def run(self, host: Host, arguments: Arguments, *, anew: bool = False) -> Outcome[Any]:
-        """With `anew`, a run that has ended is followed by a new one."""
-        ensure = runs.ensure_unfinished if anew else runs.ensure
+    def _new_run(self, arguments: Arguments, *, must_store: bool) -> tuple[RunCall, NewRun]:
         call = self.program.run_call(self.receiver, arguments)
-        new = self.program.new_run(self.checkpointer._codec, call, arguments, must_store=False)
-        new = replace(new, notes=self.notes)
+        new = self.program.new_run(self.checkpointer._codec, call, arguments, must_store=must_store)
+        return call, replace(new, notes=self.notes)
+
+    async def run(self, host: Host, arguments: Arguments, *, anew: bool = False) -> Outcome[Any]:
+        """Make sure that this call has happened. With `anew`, one that has ended is made again."""
+        call, new = self._new_run(arguments, must_store=False)
+        ensure = partial(runs.ensure, anew=anew)
         with self.lease() as lease:
             found = await self.write(
                 host, lambda t: ensure(t, self.address, new, call.may_be_of, self.labels, lease)
@@ -216,16 +217,14 @@ class Operations(Records):
                 raise _other_arguments(found, call)
             call.warn_unless_of(found.run)
             if isinstance(found, Snapshot):
-                if doubt := self.program.home.doubt_about(found.run):
+                if doubt := self.program.origin.doubt_about(found.run):
                     warn_caller(doubt)
                 return self.present(found)
             own = None if found.run.is_continuation else arguments
             return await self.execute(host, lease, found, own)
 
     async def start(self, host: Host, arguments: Arguments) -> Outcome[Any]:
-        call = self.program.run_call(self.receiver, arguments)
-        new = self.program.new_run(self.checkpointer._codec, call, arguments, must_store=True)
-        new = replace(new, notes=self.notes)
+        _, new = self._new_run(arguments, must_store=True)
         with self.lease() as lease:
             taken = await self.write(
                 host,
@@ -234,8 +233,7 @@ class Operations(Records):
             return await self.execute(host, lease, taken, arguments if taken.is_new else None)
 
     async def enqueue(self, host: Host, arguments: Arguments) -> Outcome[Any]:
-        call = self.program.run_call(self.receiver, arguments)
-        new = self.program.new_run(self.checkpointer._codec, call, arguments, must_store=True)
+        _, new = self._new_run(arguments, must_store=True)
         return self.present(
             await self.write(host, lambda t: runs.enqueue(t, self.address, new, self.labels))
         )

@@ -32,8 +32,8 @@ from flowfn._lowlevel import (
 from flowfn._lowlevel.decorated import names_of
 from flowfn._model.errors import SerializationError
 from flowfn._model.policies import Final, OnMismatch
-from flowfn._runs.execution import INPUT, Arguments, Job
-from flowfn._runs.namesakes import Home
+from flowfn._runs.execution import INPUT, Arguments, FlowCall
+from flowfn._runs.namesakes import FlowOrigin
 from flowfn._runs.run_call import RunCall
 from flowfn._runs.runs import NewRun
 
@@ -70,13 +70,13 @@ def _observed(step: RunningStep, proceed: Proceed) -> Awaitable[Ending]:
 _OBSERVED = as_wrapper(_observed)
 
 
-def _home_of(spec: Spec) -> Home:
+def _origin_of(spec: Spec) -> FlowOrigin:
     fn = inspect.unwrap(spec.fn)
     module, code = module_of(spec.fn), getattr(fn, "__code__", None)
     # The bodies of graphs and agents are ours, so only their names tell them apart.
     has_module = module.partition(".")[0] not in ("", "builtins", "flowfn")
     file = None if code is None else os.path.abspath(code.co_filename)
-    return Home(spec.name, names_of(fn)[1], module if has_module else None, file)
+    return FlowOrigin(spec.name, names_of(fn)[1], module if has_module else None, file)
 
 
 @dataclass
@@ -92,7 +92,7 @@ class Program:
     _binders: dict[tuple[str, ...], Binder] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.home = _home_of(self.spec)
+        self.origin = _origin_of(self.spec)
         try:
             parameters = list(signature(self.spec.fn).parameters.values())
         except (TypeError, ValueError):
@@ -157,7 +157,7 @@ class Program:
                 ) from error
             stored = None
         identity, shown = own.call.digest + own.call.hints, own.call.preview()
-        return NewRun(identity, shown, stored, module=self.home.module, defaults=own.defaults)
+        return NewRun(identity, shown, stored, module=self.origin.module, defaults=own.defaults)
 
     def _call(self, step: RunningStep, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.on_mismatch is not None:
@@ -174,7 +174,7 @@ class Program:
         arguments: Arguments | None,
         settings: Settings,
         on_attempt: OnAttempt | None = None,
-    ) -> Job:
+    ) -> FlowCall:
         """The flow as the root step of a run. With no `arguments`, it gets the stored ones."""
 
         def call(step: RunningStep) -> Any:
@@ -187,7 +187,7 @@ class Program:
         settings = replace(settings, quiet_seconds=self.quiet_seconds)
         body = as_body(lambda step: step.run(lambda: call(step)))
         spec = replace(self.spec, body=body, around=(_OBSERVED, *self.spec.around))
-        return Job(spec, settings, successor, arguments, on_attempt and as_hook(on_attempt))
+        return FlowCall(spec, settings, successor, arguments, on_attempt and as_hook(on_attempt))
 
     def as_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Spec, dict[str, Any]]:
         """The spec and the keywords for a call from inside another flow."""

@@ -35,6 +35,8 @@ def _new_display() -> Any:
 
 
 class Progress:
+    """The bar of one map. It does nothing unless it is asked for and there is a terminal."""
+
     def __init__(self, option: bool | str | None, name: str, items: object) -> None:
         # A live display stands in for stderr, and in older rich denies being a terminal.
         self._is_wanted = bool(option) and (_display is not None or _is_terminal(sys.stderr))

@@ -27,7 +27,7 @@ from flowfn._model.records import Result, Run
 from flowfn._model.tracebacks import add_note, warn_caller
 from flowfn._runs import runs
 from flowfn._runs.execution import RESULT, Arguments
-from flowfn._runs.namesakes import Home
+from flowfn._runs.namesakes import FlowOrigin
 from flowfn._savers.lease import is_executing
 from flowfn._savers.tables import Tables
 
@@ -47,11 +47,11 @@ async def call(host: Host, do: Operations, arguments: Arguments) -> Any:
 
 async def address(host: Host, do: Operations, arguments: Arguments) -> Operations:
     """The operations for this call's thread."""
-    home, saver = do.program.home, do.checkpointer._saver
+    origin, saver = do.program.origin, do.checkpointer._saver
     digest = do.program.resumable_call(do.receiver, arguments).digest
-    label = home.name.rpartition("<locals>.")[2][:100]
-    stem = f"{label}-{hashlib.sha256(home.name.encode() + digest).hexdigest()[:16]}"
-    found = await host.read(saver, lambda tables: _unfinished_runs(tables, home, stem))
+    label = origin.name.rpartition("<locals>.")[2][:100]
+    stem = f"{label}-{hashlib.sha256(origin.name.encode() + digest).hexdigest()[:16]}"
+    found = await host.read(saver, lambda tables: _unfinished_runs(tables, origin, stem))
     own = do.program.run_call(do.receiver, arguments)
     thread = next((run.thread for run in found if own.may_be_of(run)), None)
     outline = _Outline(do.receiver, arguments)
@@ -59,10 +59,10 @@ async def address(host: Host, do: Operations, arguments: Arguments) -> Operation
         if found:  # Other arguments gave the same name, as when one has moved with its default.
             seen = own.call.digest + (own.defaults or "").encode()
             stem += "-" + hashlib.sha256(seen).hexdigest()[:8]
-        thread = f"{stem}@{home.module}" if home.module else stem
-        if outline.parts and (alike := await host.read(saver, lambda t: outline.alike(t, home))):
+        thread = f"{stem}@{origin.module}" if origin.module else stem
+        if outline.parts and (alike := await host.read(saver, lambda t: outline.alike(t, origin))):
             warn_caller(outline.explain(alike))
-    notes = json.dumps({"file": home.file, "shape": outline.shape, "parts": outline.parts})
+    notes = json.dumps({"file": origin.file, "shape": outline.shape, "parts": outline.parts})
     return replace(do, address=do.address._replace(thread=thread), notes=notes)
 
 
@@ -81,17 +81,19 @@ async def run(host: Host, do: Operations, arguments: Arguments) -> Outcome[Any]:
         raise
 
 
-async def _unfinished_runs(tables: Tables, home: Home, stem: str) -> list[Run]:
+async def _unfinished_runs(tables: Tables, origin: FlowOrigin, stem: str) -> list[Run]:
     """The runs that are named after this call, under whichever module the flow had then."""
     where = f"thread >= ? AND thread < ? AND {_UNFINISHED}"
     found = await tables.select_runs(where, [stem, stem + "A"])  # "A" follows "@".
-    return [run for run in found if home.began(run)] or [r for r in found if _has_moved(home, r)]
+    return [run for run in found if origin.began(run)] or [
+        r for r in found if _has_moved(origin, r)
+    ]
 
 
-def _has_moved(home: Home, run: Run) -> bool:
+def _has_moved(origin: FlowOrigin, run: Run) -> bool:
     """A file in a folder that does not exist here may well be another machine's script."""
     file = json.loads(run.notes or "{}").get("file")
-    return bool(file) and os.path.isdir(os.path.dirname(file)) and not home.has_rival(run, file)
+    return bool(file) and os.path.isdir(os.path.dirname(file)) and not origin.has_rival(run, file)
 
 
 def _how_to_go_on(name: str, outcome: Outcome[Any]) -> str:
@@ -153,13 +155,13 @@ class _Outline:
         parts = json.loads(run.notes or "{}").get("parts", {})
         return [name for name, mark in self.parts.items() if parts.get(name) != mark]
 
-    async def alike(self, tables: Tables, home: Home) -> Run | None:
+    async def alike(self, tables: Tables, origin: FlowOrigin) -> Run | None:
         """The newest run that has stopped short, and differs from this call only in its parts."""
         recent = "id > (SELECT max(id) FROM flowfn_runs) - ?"
         where = f"{recent} AND {_UNFINISHED} AND notes LIKE ? ORDER BY id DESC"
         found = await tables.select_runs(where, [_RUNS_COMPARED, f"%{self.shape}%"])
         now = await tables.now()
-        own = (run for run in found if run.flow == home.name and home.began(run))
+        own = (run for run in found if run.flow == origin.name and origin.began(run))
         return next((r for r in own if not is_executing(r, now) and self._differing(r)), None)
 
     def explain(self, run: Run) -> str:

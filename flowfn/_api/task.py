@@ -20,22 +20,17 @@ from typing import (
 
 from flowfn._api.mapping import Map, MapOptions
 from flowfn._api.timeouts import Timeout, with_timeout
-from flowfn._codec.calls import Binder
-from flowfn._codec.modules import module_of
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._hosts.future import Future
 from flowfn._lowlevel import Host, Spec, steps
 from flowfn._lowlevel.decorated import (
     Decorated,
-    check_function,
-    check_name,
-    is_async,
-    names_of,
+    spec_of,
     unwrap_method,
 )
 from flowfn._model.errors import UsageError
 from flowfn._model.options import check_options, respelled
-from flowfn._model.policies import OnMismatch, Retries, check_choice, retry_policies
+from flowfn._model.policies import OnMismatch, Retries
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -65,7 +60,7 @@ class TaskOptions(TypedDict, total=False):
 
 @dataclass
 class Definition:
-    """Shared by a method's bound copies, so that a fake reaches them all."""
+    """A task's spec. A method's bound copies share it, so that a fake reaches them all."""
 
     spec: Spec
 
@@ -193,29 +188,13 @@ async def clear_cache(host: Host, cache: Any, spec: Spec) -> None:
 
 
 def _spec(fn: Callable[..., Any], inline: bool, options: TaskOptions) -> Spec:
-    check_function(fn, "task")
-    check_name(name := options.get("name"))
-    if (on_mismatch := options.get("on_mismatch")) is not None:
-        check_choice("on_mismatch", on_mismatch, OnMismatch)
+    spec = spec_of(fn, "task", options, inline=inline)
     timeout, executor = options.get("timeout"), options.get("executor")
-    if timeout is not None and inline and not is_async(fn) and executor is None:
+    if timeout is not None and inline and not spec.is_async and executor is None:
         raise UsageError(
             "A sync task cannot be both inline and under a timeout, as nothing could stop it on "
             "its caller's thread. Drop one of the two."
         )
-    qualified, plain = names_of(fn)
-    spec = Spec(
-        fn,
-        name or qualified,
-        name or plain,
-        Binder(fn, key=options.get("key"), ignore=options.get("ignore", ())),
-        module=module_of(fn),
-        is_async=is_async(fn),
-        inline=inline,
-        retries=retry_policies(options.get("retry_policy")),
-        on_mismatch=on_mismatch,
-        at_most_once=options.get("at_most_once", False),
-    )
     if (changes := options.get("changes")) is not None:
         from flowfn._lowlevel.changes import check_companions, with_changes
 

@@ -15,7 +15,7 @@ from flowfn._lowlevel import BUILT_IN, CalledStep, Entry, Host, Journal, Pause, 
 from flowfn._lowlevel.dry_run import DryRun, ReplayedBody, task_names
 from flowfn._model.errors import ReplayMismatch, SerializationError, UsageError
 from flowfn._model.records import ROOT, Run
-from flowfn._runs.namesakes import Home, taker_of
+from flowfn._runs.namesakes import FlowOrigin, flow_for_run
 from flowfn._savers.pruning import unfinished_runs
 from flowfn._savers.tables import Tables
 
@@ -57,18 +57,18 @@ async def _check_all(host: Host, flows: Iterable[AnyFlow], others: bool) -> list
         if not isinstance(flow, BaseFlow):
             raise UsageError(f"check_runs() takes functions under @entrypoint, not {flow!r}.")
         storage = flow._storage()
-        identity = flow.name, flow._program.home.module
+        identity = flow.name, flow._program.origin.module
         by_storage.setdefault(getattr(storage, "path", storage), {})[identity] = flow
     findings = []
     for by_name in by_storage.values():
         storage = next(iter(by_name.values()))._storage()
-        by_home = {flow._program.home: flow for flow in by_name.values()}
-        findings += await _check_storage(host, storage, by_home, others)
+        by_origin = {flow._program.origin: flow for flow in by_name.values()}
+        findings += await _check_storage(host, storage, by_origin, others)
     return findings
 
 
 async def _check_storage(
-    host: Host, storage: Checkpointer, flows: Mapping[Home, AnyFlow], others: bool
+    host: Host, storage: Checkpointer, flows: Mapping[FlowOrigin, AnyFlow], others: bool
 ) -> list[Finding]:
     findings: list[Finding] = []
     after = 0
@@ -79,8 +79,8 @@ async def _check_storage(
     while page := await host.read(storage._saver, next_page):
         after = page[-1].id
         for run in page:
-            if home := taker_of(run, flows):
-                findings.append(_finding(run, await _replay(host, flows[home], run)))
+            if origin := flow_for_run(run, flows):
+                findings.append(_finding(run, await _replay(host, flows[origin], run)))
             elif others and any(each.name == run.flow for each in flows):
                 reason = f"It is a run of the {run.flow} of {run.module or 'an unknown module'}."
                 findings.append(_finding(run, [("unchecked", reason)]))

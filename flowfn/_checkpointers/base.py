@@ -6,7 +6,7 @@ import inspect
 import os
 import re
 import sqlite3
-from collections.abc import Awaitable, Generator
+from collections.abc import Awaitable, Callable, Generator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from flowfn._codec.codec import Codec
@@ -24,7 +24,7 @@ from flowfn._savers.sqlite import SqliteFile
 if TYPE_CHECKING:
     import aiosqlite
 
-C = TypeVar("C", bound="Checkpointer")
+C = TypeVar("C", bound="Closing")
 
 MAX_VALUE_BYTES = 256 * 2**20
 LEASE_SECONDS = 30.0
@@ -35,12 +35,30 @@ _MISTYPED_ADDRESS = re.compile(
 )
 
 
-class _Done:
+class _AlreadyDone:
     def __await__(self) -> Generator[None, None, None]:
         yield from ()
 
 
-class Checkpointer:
+class Closing:
+    """Gives `with` and `async with` to a class that has connections to close."""
+
+    close: Callable[..., None]
+
+    def __enter__(self: C) -> C:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self: C) -> C:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+
+class Checkpointer(Closing):
     """The base of the savers. Each serves sync and async callers, and needs no setup or closing."""
 
     def __init__(self, saver: Saver, codec: Codec, lease: Duration) -> None:
@@ -56,7 +74,7 @@ class Checkpointer:
 
     def setup(self) -> Awaitable[None]:
         """Does nothing, awaited or not: tables are made at first use."""
-        return _Done()
+        return _AlreadyDone()
 
     def delete_thread(self, thread_id: str) -> None:
         """Remove a thread of any flow, with all of its runs."""
@@ -68,18 +86,6 @@ class Checkpointer:
     async def _delete(self, host: Host, thread_id: str) -> None:
         address = runs.Address(to_thread_id(thread_id))
         await scratch.commit(host, self._saver, lambda tables: runs.delete(tables, address))
-
-    def __enter__(self: C) -> C:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    async def __aenter__(self: C) -> C:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self.close()
 
 
 class InMemorySaver(Checkpointer):

@@ -67,7 +67,7 @@ def build_tree(steps: Sequence[StepInfo], maps: Mapping[str, int], *, fold: bool
 
 
 class _Builder:
-    """Works from the top down, so the inside of a fold is never arranged, and with no recursion."""
+    """Builds the tree from the top down, so that the inside of a fold is never arranged."""
 
     def __init__(self, steps: Sequence[StepInfo], maps: Mapping[str, int], fold: bool) -> None:
         self._inner = _grouped(steps, lambda step: step.parent_id)

@@ -1,4 +1,4 @@
-"""What makes a task or a flow feel like the function under it."""
+"""A user's function under a decorator: its spec, and what makes the wrapper feel like it."""
 
 from __future__ import annotations
 
@@ -6,12 +6,16 @@ import copy
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import MethodType
 from typing import Any, TypeVar
 
 from flowfn._codec.annotations import annotations_of
+from flowfn._codec.calls import Binder
+from flowfn._codec.modules import module_of
+from flowfn._engine.spec import Spec
 from flowfn._model.errors import UsageError
+from flowfn._model.policies import check_on_mismatch, retry_policies
 
 D = TypeVar("D", bound="Decorated")
 
@@ -44,13 +48,30 @@ def is_async(fn: Any) -> bool:
     return called._awaits if isinstance(called, Decorated) else inspect.iscoroutinefunction(called)
 
 
-def check_function(fn: Any, decorator: str) -> None:
+def spec_of(fn: Any, decorator: str, options: Mapping[str, Any], *, inline: bool) -> Spec:
+    """Check a decorated function, and make its spec from the options that tasks and flows share."""
     if not callable(fn):
         raise UsageError(
             f"@{decorator} goes on a function, not on {fn!r}. Its options are given by keyword, "
             f"as in @{decorator}({'name' if decorator == 'task' else 'checkpointer'}={fn!r})."
         )
     refuse_generator(fn, f"@{decorator} cannot go on", "Return a list")
+    name, (qualified, plain) = options.get("name"), names_of(fn)
+    if name is not None and not (isinstance(name, str) and name and name.isprintable()):
+        raise UsageError(f"name= takes printable text that is not empty, not {name!r}.")
+    check_on_mismatch(on_mismatch := options.get("on_mismatch"))
+    return Spec(
+        fn,
+        name=name or qualified,
+        label=name or plain,
+        binder=Binder(fn, key=options.get("key"), ignore=options.get("ignore", ())),
+        module=module_of(fn),
+        is_async=is_async(fn),
+        inline=inline,
+        retries=retry_policies(options.get("retry_policy")),
+        on_mismatch=on_mismatch if decorator == "task" else None,  # A flow's is for its steps.
+        at_most_once=options.get("at_most_once", False),
+    )
 
 
 def refuse_generator(fn: Any, problem: str, remedy: str) -> None:
@@ -70,12 +91,9 @@ def names_of(fn: Any) -> tuple[str, str]:
     return getattr(named, "__qualname__", named.__name__), named.__name__
 
 
-def check_name(name: object) -> None:
-    if name is not None and not (isinstance(name, str) and name and name.isprintable()):
-        raise UsageError(f"name= takes printable text that is not empty, not {name!r}.")
-
-
 class Decorated:
+    """The base of tasks and flows. It binds, pickles and compares as a function does."""
+
     __name__: str
     __qualname__: str
     __wrapped__: Callable[..., Any]

@@ -20,7 +20,7 @@ from flowfn._lowlevel.handles import AttemptHandle, CalledStep, Proceed
 from flowfn._model.outcome import Doubt
 from flowfn._model.records import Run
 from flowfn._model.resources import FLOW
-from flowfn._runs.execution import Arguments, Job, load_attempt
+from flowfn._runs.execution import Arguments, FlowCall, load_attempt
 from flowfn._runs.runs import Taken
 from flowfn._savers.saver import Saver
 from flowfn._savers.tables import Tables
@@ -41,13 +41,13 @@ class ReplayedBody(NamedTuple):
 class DryRun:
     """An attempt that runs only flows' bodies, and `now()` and its like. Close it after use."""
 
-    def __init__(self, attempt: Attempt, job: Job) -> None:
+    def __init__(self, attempt: Attempt, job: FlowCall) -> None:
         self.attempt = AttemptHandle(attempt)
         self._attempt, self._job = attempt, job
         self._known = doubts.recorded(attempt.journal)
 
     @classmethod
-    async def load(cls, host: Host, saver: Saver, codec: Values, run: Run, job: Job) -> DryRun:
+    async def load(cls, host: Host, saver: Saver, codec: Values, run: Run, job: FlowCall) -> DryRun:
         async def read(tables: Tables) -> Taken:
             waits, messages = await tables.waits(run.id), await tables.messages(run.thread)
             return Taken(run, await tables.input(run.id), False, tuple(waits), tuple(messages))

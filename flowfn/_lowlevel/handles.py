@@ -500,5 +500,5 @@ def as_wrapper(wrapper: Callable[[RunningStep, Proceed], Awaitable[Ending]]) -> 
 
 
 def as_hook(hook: Callable[[AttemptHandle], object]) -> Callable[[Attempt], object]:
-    """Make a `Job.on_attempt`, which gets each attempt before it starts."""
+    """Make a `FlowCall.on_attempt`, which gets each attempt before it starts."""
     return lambda attempt: hook(AttemptHandle(attempt))

@@ -6,13 +6,15 @@ from flowfn._lowlevel.handles import AttemptHandle
 
 
 class Stopper:
+    """A request to drain or to abort, which is passed on to each attempt that is attached."""
+
     def __init__(self) -> None:
         self.error: BaseException | None = None
         self._attempt: AttemptHandle | None = None
         self._is_draining = False
 
     def attach(self, attempt: AttemptHandle) -> None:
-        """This is a job's `on_attempt`."""
+        """Follow this attempt from now on. Give this method as a run's `on_attempt`."""
         self._attempt = attempt
         self._pass_on()
 

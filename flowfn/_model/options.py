@@ -37,3 +37,14 @@ def check_text(what: str, text: object) -> None:
         raise UsageError(
             f"{what} takes text that is not empty and has no NUL or lone surrogate, not {text!r}."
         )
+
+
+def check_counts(**counts: int) -> None:
+    for name, count in counts.items():
+        if not isinstance(count, int) or count < 0:
+            raise UsageError(f"{name}= takes a whole number that is not negative, not {count!r}.")
+
+
+def check_at_least(name: str, number: object, least: int) -> None:
+    if type(number) is not int or number < least:
+        raise UsageError(f"{name}= takes a whole number from {least} up, not {number!r}.")

@@ -26,6 +26,11 @@ def check_choice(option: str, value: object, choices: Any) -> None:
         raise UsageError(f"{option}={value!r} is not known. Choose one of {listed}.")
 
 
+def check_on_mismatch(value: object) -> None:
+    if value is not None:
+        check_choice("on_mismatch", value, OnMismatch)
+
+
 class RetryPolicy(NamedTuple):
     """When a failed task is tried again, and how long after.
 

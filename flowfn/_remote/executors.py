@@ -71,7 +71,7 @@ def _watch_client(executor: Executor, weak: weakref.ref[Future[Any]]) -> None:
         crew.after(_WATCH_SECONDS, partial(_watch_client, executor, weak))
 
 
-class Pool(ForkAware):
+class ExecutorSource(ForkAware):
     """What `executor=` names. One that comes from a function is made at its first use."""
 
     def __init__(self, given: Any) -> None:
@@ -144,16 +144,18 @@ class Pool(ForkAware):
         return future
 
 
-_pools: weakref.WeakValueDictionary[Hashable, Pool] = weakref.WeakValueDictionary()
+_sources: weakref.WeakValueDictionary[Hashable, ExecutorSource] = weakref.WeakValueDictionary()
 
 
-def pool_of(given: object) -> Pool:
+def source_of(given: object) -> ExecutorSource:
     """Tasks that name the same function share what it makes."""
     if not (_is_ready_made(given) or callable(given)):
         raise UsageError(
             f"executor= takes {_TAKES}, or a function that returns one, not {given!r}."
         )
-    return _pools.setdefault(given if isinstance(given, Hashable) else id(given), Pool(given))
+    return _sources.setdefault(
+        given if isinstance(given, Hashable) else id(given), ExecutorSource(given)
+    )
 
 
 def in_background(job: Callable[[], T]) -> Pending[T]:
@@ -174,7 +176,7 @@ def in_background(job: Callable[[], T]) -> Pending[T]:
     return pending
 
 
-class Veto:
+class CancelFile:
     """Keeps a job from beginning. A process pool cannot cancel those that it has sent ahead."""
 
     _path: str | None = None
@@ -198,7 +200,9 @@ class Veto:
             future.add_done_callback(tidy)
 
 
-async def see_through(step: RunningStep, submit: Callable[[], Future[Any]], veto: Veto) -> Ending:
+async def submit_and_wait(
+    step: RunningStep, submit: Callable[[], Future[Any]], cancel_file: CancelFile
+) -> Ending:
     """End with the future once it is done. If the step is abandoned first, cancel it.
 
     Nothing may keep the future, not even a cycle. As long as it lives, Dask computes it again
@@ -225,7 +229,7 @@ async def see_through(step: RunningStep, submit: Callable[[], Future[Any]], veto
     except GeneratorExit:
         raise
     except BaseException as error:  # Also Ctrl-C, or a loop that shuts down.
-        submitted.on_set(lambda: None if submitted.error else veto.cancel(submitted.value))
+        submitted.on_set(lambda: None if submitted.error else cancel_file.cancel(submitted.value))
         return Ending(error=error)
     return Ending(submitted.value) if submitted.error is None else Ending(error=submitted.error)
 

@@ -24,15 +24,15 @@ from flowfn._model.errors import SerializationError, UsageError, WorkerDied
 from flowfn._model.outcome import CurrentStep
 from flowfn._model.tracebacks import add_note, trim
 from flowfn._remote.executors import (
+    CancelFile,
     ExecutorOption,
-    Pool,
-    Veto,
+    ExecutorSource,
     in_background,
     is_dask,
     is_under_trio,
     on_new_loop,
-    pool_of,
-    see_through,
+    source_of,
+    submit_and_wait,
 )
 
 _occupied: ContextVar[tuple[Executor, ...]] = ContextVar("flowfn_occupied", default=())
@@ -49,13 +49,13 @@ class _Reply(NamedTuple):
 
 
 def with_executor(spec: Spec, given: ExecutorOption) -> Spec:
-    pool = pool_of(given)
+    pool = source_of(given)
     return replace(
         spec, body=as_body(partial(_run, pool)), width=partial(_width, pool, spec.timeout)
     )
 
 
-async def _width(pool: Pool, timeout: float | None, host: Host) -> int:
+async def _width(pool: ExecutorSource, timeout: float | None, host: Host) -> int:
     size = in_background(pool.size)
     await host.wait(size)
     if size.error is not None or not size.value:  # The tries report what is wrong with it.
@@ -64,19 +64,19 @@ async def _width(pool: Pool, timeout: float | None, host: Host) -> int:
     return max(THREADS, 2 * size.value) if timeout is None else size.value
 
 
-async def _run(pool: Pool, step: RunningStep) -> Ending:
+async def _run(pool: ExecutorSource, step: RunningStep) -> Ending:
     host = step.host
     if _occupied.get():
         await host.wait(executor := in_background(pool.get), shield=True)
         if executor.error is None and executor.value in _occupied.get():
             return await step.run()  # To wait for a second thread could deadlock.
-    prepare = partial(_prepare, step, is_under_trio(host), veto := Veto())
-    ending = await see_through(step, partial(pool.submit, prepare), veto)
+    prepare = partial(_prepare, step, is_under_trio(host), cancel_file := CancelFile())
+    ending = await submit_and_wait(step, partial(pool.submit, prepare), cancel_file)
     return ending if ending.error is not None else _collect(step, ending.value)
 
 
 def _prepare(
-    step: RunningStep, use_trio: bool, veto: Veto, executor: Executor
+    step: RunningStep, use_trio: bool, cancel_file: CancelFile, executor: Executor
 ) -> Callable[[], Ending | _Reply]:
     job: Callable[[], Ending | _Reply]
     if step.spec.changes:
@@ -97,7 +97,7 @@ def _prepare(
             step.about(),
             step.spec.is_async,
             use_trio,
-            veto.path(),
+            cancel_file.path(),
         ).run
     if step.is_abandoned:  # The executor's start, or the pickling, outlasted the try.
         raise CancelledError
@@ -139,12 +139,12 @@ class _Request(NamedTuple):
     about: str
     is_async: bool
     use_trio: bool
-    veto: str | None
+    cancel_file: str | None
 
     def run(self) -> _Reply:
         from flowfn._remote.shipping import pack
 
-        if self.veto is not None and os.path.exists(self.veto):
+        if self.cancel_file is not None and os.path.exists(self.cancel_file):
             return _Reply(b"")  # Nobody waits for it.
         try:
             return _Reply(self._pack_value(copy_context().run(self._call)))

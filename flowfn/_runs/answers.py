@@ -1,4 +1,4 @@
-"""An answer is checked and committed in one transaction, before anything runs."""
+"""Answers to interrupts. Each is checked and committed before anything runs."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ _SHOWN = 5
 
 
 class Answer(NamedTuple):
+    """An answer as its sender gives it."""
+
     value: Any
     to: str | None = None
     """An interrupt's id or key."""

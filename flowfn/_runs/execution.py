@@ -34,8 +34,8 @@ INPUT, RESULT = b"input", b"result"
 
 
 @dataclass(frozen=True)
-class Job:
-    """How to call a flow."""
+class FlowCall:
+    """A call of a flow, in the form that `execute` takes."""
 
     spec: Spec
     settings: Settings
@@ -60,6 +60,8 @@ class Report(NamedTuple):
 
 @dataclass
 class _Verdict:
+    """What is to be stored of an attempt that has ended."""
+
     status: Status
     ending: Ending
     summary: str | None = None
@@ -69,7 +71,7 @@ class _Verdict:
     successor: NewRun | None = None
 
 
-async def execute(host: Host, codec: Values, lease: Lease, taken: Taken, job: Job) -> Report:
+async def execute(host: Host, codec: Values, lease: Lease, taken: Taken, job: FlowCall) -> Report:
     """Make attempts until the run ends, or has to wait."""
     while True:
         try:
@@ -100,7 +102,7 @@ async def execute(host: Host, codec: Values, lease: Lease, taken: Taken, job: Jo
             job = replace(job, arguments=None)
 
 
-async def execute_unstored(host: Host, job: Job, flow: str, thread_id: str | None) -> Report:
+async def execute_unstored(host: Host, job: FlowCall, flow: str, thread_id: str | None) -> Report:
     """Call a flow that has no checkpointer."""
     now, uid = clock.current.now(), runs.new_uid()
     arguments, folder = job.arguments or ((), {}), None
@@ -128,7 +130,7 @@ async def execute_unstored(host: Host, job: Job, flow: str, thread_id: str | Non
 
 
 async def load_attempt(
-    host: Host, saver: Saver, codec: Values, taken: Taken, job: Job, lease: Lease | None
+    host: Host, saver: Saver, codec: Values, taken: Taken, job: FlowCall, lease: Lease | None
 ) -> Attempt:
     """Read the journal, once: replay does no I/O."""
     run, parent = taken.run, taken.run.parent
@@ -171,7 +173,7 @@ def _unwrapped(ending: Ending) -> Ending:
     return Ending(ending.value.value) if isinstance(ending.value, Final) else ending
 
 
-def _judge(attempt: Attempt, job: Job, ending: Ending, asks: list[Ask]) -> _Verdict:
+def _judge(attempt: Attempt, job: FlowCall, ending: Ending, asks: list[Ask]) -> _Verdict:
     codec, error = attempt.codec, ending.error
     if isinstance(error, Pause):
         if attempt.draining:

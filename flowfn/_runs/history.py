@@ -26,6 +26,8 @@ _NEVER = float("inf")
 
 
 class History:
+    """A stored run's steps, in the order in which they began, without their values."""
+
     def __init__(self, run: Run, stored: Iterable[Record]) -> None:
         self.run = run
         self.journal = Journal(run.uid)
@@ -224,6 +226,8 @@ async def branch(tables: Tables, source: Run, run: Run, cut: float) -> Journal:
 
 
 class Question(NamedTuple):
+    """An interrupt of a stored run, and where in the run it was asked."""
+
     wait: Wait
     within: tuple[Record, ...]
     """The first record of each step that it lies in, outermost first."""

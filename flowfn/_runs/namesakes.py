@@ -15,10 +15,10 @@ from flowfn._model.records import Run
 # So many scripts have a flow of this name that it alone says nothing.
 COMMON_NAME = "main"
 
-_known: weakref.WeakValueDictionary[int, Home] = weakref.WeakValueDictionary()
+_known: weakref.WeakValueDictionary[int, FlowOrigin] = weakref.WeakValueDictionary()
 
 
-class Home:
+class FlowOrigin:
     """Where a flow is defined. A flow or a run with no module goes by its name alone."""
 
     def __init__(self, name: str, function: str, module: str | None, file: str | None) -> None:
@@ -29,10 +29,10 @@ class Home:
 
     def namesakes(self) -> list[str]:
         """The other modules in which this process has defined a flow of this name."""
-        homes = filter(None, (ref() for ref in _known.valuerefs()))
-        return [h.module or "" for h in homes if h.name == self.name and not self.is_same(h)]
+        origins = filter(None, (ref() for ref in _known.valuerefs()))
+        return [h.module or "" for h in origins if h.name == self.name and not self.is_same(h)]
 
-    def is_same(self, other: Home) -> bool:
+    def is_same(self, other: FlowOrigin) -> bool:
         """A script that also imports itself defines its flows twice."""
         if self.module is None or other.module in (None, self.module):
             return True
@@ -91,12 +91,12 @@ class Home:
         )
 
 
-def taker_of(run: Run, homes: Iterable[Home]) -> Home | None:
+def flow_for_run(run: Run, origins: Iterable[FlowOrigin]) -> FlowOrigin | None:
     """The one of these flows that may take a run which nobody has pointed it to."""
     fitting = [
-        home
-        for home in homes
-        if home.name == run.flow
-        and (home.began(run) or not (home.name == COMMON_NAME or home.namesakes()))
+        origin
+        for origin in origins
+        if origin.name == run.flow
+        and (origin.began(run) or not (origin.name == COMMON_NAME or origin.namesakes()))
     ]
     return fitting[0] if len(fitting) == 1 else None

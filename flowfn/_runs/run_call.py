@@ -17,7 +17,7 @@ _FIRST = "format 1"  # Among the pins: the digest by format 1's rules, which see
 
 
 class RunCall:
-    """Its arguments count by their content. There is no earlier pass for an object to count by."""
+    """The fingerprint of a flow's call. Its arguments count by their content alone."""
 
     def __init__(self, binder: Binder, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self._binder, self._args, self._kwargs = binder, args, kwargs

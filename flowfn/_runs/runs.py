@@ -15,7 +15,7 @@ from flowfn._model.errors import ThreadBusy, ThreadConflict, UnknownThread
 from flowfn._model.policies import IfUnfinished, check_choice
 from flowfn._model.records import Message, Record, Result, Run, Status, Wait
 from flowfn._runs import scratch
-from flowfn._runs.namesakes import Home
+from flowfn._runs.namesakes import FlowOrigin
 from flowfn._savers.lease import Lease, is_executing
 from flowfn._savers.saver import Saver, Transaction
 from flowfn._savers.tables import Tables
@@ -36,15 +36,19 @@ def new_uid() -> str:
 
 
 class Address(NamedTuple):
+    """A thread, and the flow that the caller expects it to belong to."""
+
     thread: str
     flow: str | None = None
     """None for callers that have only the database."""
-    home: Home | None = None
+    origin: FlowOrigin | None = None
     """Where the flow is defined, which tells it from others of its name."""
 
 
 @dataclass(frozen=True)
 class NewRun:
+    """A run that is about to be stored."""
+
     call: bytes
     args: str
     input: bytes | None
@@ -133,10 +137,10 @@ def check_flow(address: Address, run: Run | None) -> Run | None:
             f"Thread {run.thread!r} belongs to the flow {run.flow!r}, not to {address.flow!r}. Use "
             f"another thread id, or if the flow was renamed, @entrypoint(name={run.flow!r})."
         )
-    if run is not None and address.home is not None and address.home.is_foreign(run):
+    if run is not None and address.origin is not None and address.origin.is_foreign(run):
         raise ThreadConflict(
             f"Thread {run.thread!r} belongs to the flow {run.flow!r} of the module {run.module}, "
-            f"not to the one of {address.home.module}. Use another thread id, or if the flow was "
+            f"not to the one of {address.origin.module}. Use another thread id, or if the flow was "
             f"moved, remove it from {run.module}."
         )
     return run
@@ -307,32 +311,22 @@ async def ensure(
     is_same_call: Callable[[Run], bool],
     labels: Mapping[str, str],
     lease: Lease,
+    *,
+    anew: bool,
 ) -> Taken | Snapshot | Run:
-    """`Thread.run`. A bare run comes back if its arguments are other than these."""
+    """Begin this call, or take it if it is unfinished. A bare `Run` is one with other arguments.
+
+    With `anew`, a run that has ended is followed by a new one, which gets no `previous`.
+    """
     run = check_flow(address, await tables.lock(address.thread))
-    if run is None:
-        return await begin(tables, address, new, None, labels, lease)
+    if run is None or (anew and run.finished):
+        before = run and replace(run, status="cancelled", parent=None)
+        return await begin(tables, address, new, before, labels, lease)
     if not is_same_call(run):
         return run
     if run.finished:
         return await snapshot(tables, run)
     return await take(tables, run, lease, labels, has_args=True)
-
-
-async def ensure_unfinished(
-    tables: Tables,
-    address: Address,
-    new: NewRun,
-    is_same_call: Callable[[Run], bool],
-    labels: Mapping[str, str],
-    lease: Lease,
-) -> Taken | Snapshot | Run:
-    """`ensure`, but a run that has ended is followed by a new one, which gets no `previous`."""
-    run = check_flow(address, await tables.lock(address.thread))
-    if run is None or not run.finished:
-        return await ensure(tables, address, new, is_same_call, labels, lease)
-    before = replace(run, status="cancelled", parent=None)
-    return await begin(tables, address, new, before, labels, lease)
 
 
 async def start(

@@ -48,6 +48,8 @@ _CURSOR = re.compile(
 
 
 class _Cursor(NamedTuple):
+    """A reader's place among a thread's events."""
+
     run: str
     # `continue_as_new` puts a run ahead of those that are queued, so one id cannot mark the way.
     passed: int  # Every run up to this id has been reached.
@@ -82,7 +84,7 @@ class _Page(NamedTuple):
 
 
 class Watcher:
-    """Only polls, so between two events it holds no thread, connection or transaction."""
+    """An iterator of a thread's events. It polls, so between two it holds no connection."""
 
     def __init__(
         self,
@@ -95,7 +97,7 @@ class Watcher:
         self._saver, self._address, self._follow = saver, address, follow
         self._timeout = float("inf") if timeout is None else to_seconds(timeout, "timeout=")
         self._cursor = None if after is None else _parse(after)
-        self._teller: _Teller | None = None
+        self._builder: _EventBuilder | None = None
         self._ready: deque[StepEvent | RunEvent] = deque()
         self._is_over = False
 
@@ -124,10 +126,10 @@ class Watcher:
         end, delays = time.monotonic() + self._timeout, poll_delays()
         while not self._is_over:
             page = await runs.read_statuses(host, self._saver, self._poll)
-            if self._teller is None or page.earlier_voids is not None:
-                self._teller = _Teller(page.run, page.earlier_voids or [])
-            self._ready += self._teller.tell(page)
-            self._cursor = self._teller.cursor
+            if self._builder is None or page.earlier_voids is not None:
+                self._builder = _EventBuilder(page.run, page.earlier_voids or [])
+            self._ready += self._builder.events_of(page)
+            self._cursor = self._builder.cursor
             self._is_over = not self._follow and page.status not in (None, *UNDER_WAY)
             if self._ready:
                 return True
@@ -150,21 +152,21 @@ class Watcher:
         if self._follow and is_spent and (later := await _next_run(tables, run, cursor)):
             run, cursor = later
             last = await tables.last_seq(run.id)
-        teller = self._teller if self._teller and self._teller.run.uid == run.uid else None
+        builder = self._builder if self._builder and self._builder.run.uid == run.uid else None
         after = (cursor.tick - 1) // 2
         through = min(after + _PAGE, last)
         journal = JournalReader(tables, run.id)
         found = await journal.page(after, through, last)
-        unknown = _without_first(found) - (teller.under_way.keys() if teller else set())
+        unknown = _without_first(found) - (builder.under_way.keys() if builder else set())
         status = runs.status_of(run, await tables.now()) if through == last else None
-        voids = None if teller else await journal.voids(after)
+        voids = None if builder else await journal.voids(after)
         firsts = await journal.firsts(unknown, after)
         return _Page(run, cursor, through, status, found, firsts, voids)
 
     async def _locate(self, tables: Tables) -> tuple[Run, _Cursor]:
         thread, cursor = self._address.thread, self._cursor
-        if self._teller is not None and cursor is not None:
-            run = await tables.run(self._teller.run.id)
+        if self._builder is not None and cursor is not None:
+            run = await tables.run(self._builder.run.id)
             if run is None or run.uid != cursor.run:
                 raise UnknownThread(f"Thread {thread!r} was deleted while it was being watched.")
             return run, cursor
@@ -204,7 +206,7 @@ def _without_first(found: list[Record]) -> set[bytes]:
     return {key for key, record in earliest.items() if record.name is None} - {records.ROOT}
 
 
-class _Teller:
+class _EventBuilder:
     """Turns one run's pages into events. It remembers only steps under way and voided ones."""
 
     def __init__(self, run: Run, earlier_voids: list[Record]) -> None:
@@ -216,7 +218,7 @@ class _Teller:
         for record in earlier_voids:
             self._void(record)
 
-    def tell(self, page: _Page) -> Iterator[StepEvent | RunEvent]:
+    def events_of(self, page: _Page) -> Iterator[StepEvent | RunEvent]:
         self.cursor = page.cursor
         firsts = dict(page.firsts)
         for record in page.found:

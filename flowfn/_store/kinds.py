@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Awaitable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
-from flowfn._checkpointers.base import InMemorySaver
+from flowfn._checkpointers.base import Closing, InMemorySaver
 from flowfn._checkpointers.opening import CheckpointerLike, to_checkpointer
 from flowfn._checkpointers.postgres import Database, PostgresSaver
 from flowfn._hosts.calling import awaiting, blocking
@@ -14,11 +14,10 @@ from flowfn._model.errors import UsageError
 from flowfn._store.base import BaseStore
 from flowfn._store.operations import StoreOperations
 
-S = TypeVar("S", bound="DatabaseStore")
 Options = Mapping[str, Any] | None
 
 
-class DatabaseStore(BaseStore):
+class DatabaseStore(BaseStore, Closing):
     """A store in a checkpointer's database, with that checkpointer's serializer and secret.
 
     Args:
@@ -48,18 +47,6 @@ class DatabaseStore(BaseStore):
     def close(self) -> None:
         """Close its connections now. They open again if it is used again."""
         self._checkpointer.close()
-
-    def __enter__(self: S) -> S:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    async def __aenter__(self: S) -> S:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} in {self._checkpointer!r}>"

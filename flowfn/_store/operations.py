@@ -12,7 +12,7 @@ from flowfn._checkpointers.base import Checkpointer
 from flowfn._lowlevel import Host, commit
 from flowfn._model import clock
 from flowfn._model.errors import SerializationError, UsageError
-from flowfn._model.options import NOTHING
+from flowfn._model.options import NOTHING, check_counts
 from flowfn._model.outcome import to_datetime
 from flowfn._savers import store_items
 from flowfn._savers.namespaces import Namespace, seal
@@ -29,6 +29,8 @@ Found = tuple[Row, float | None]
 
 
 class StoreOperations:
+    """The methods of a `DatabaseStore`, as coroutines that take a host."""
+
     def __init__(
         self,
         checkpointer: Checkpointer,
@@ -95,7 +97,7 @@ class StoreOperations:
         offset: int,
         refresh_ttl: bool | None,
     ) -> list[SearchItem]:
-        _check_counts(limit=limit, offset=offset)
+        check_counts(limit=limit, offset=offset)
         if not isinstance(filter, Mapping | None):
             raise UsageError(f"filter= takes a dict, such as {{'kind': 'note'}}, not {filter!r}.")
         prefix, test = _labels(prefix), to_test(filter)
@@ -141,7 +143,7 @@ class StoreOperations:
         limit: int,
         offset: int,
     ) -> list[Namespace]:
-        _check_counts(limit=limit, offset=offset, max_depth=max_depth or 0)
+        check_counts(limit=limit, offset=offset, max_depth=max_depth or 0)
         prefix, suffix = _labels(prefix or ()), _labels(suffix or ())
         known = tuple(takewhile(lambda label: label != "*", prefix))
         matches = {
@@ -194,12 +196,6 @@ def _writable(namespace: Namespace) -> Namespace:
             f"A namespace needs at least one label, and none may be empty, but it is {labels!r}."
         )
     return labels
-
-
-def _check_counts(**counts: int) -> None:
-    for name, count in counts.items():
-        if not isinstance(count, int) or count < 0:
-            raise UsageError(f"{name}= takes a whole number that is not negative, not {count!r}.")
 
 
 def _to_seconds(ttl: Minutes) -> float | None:

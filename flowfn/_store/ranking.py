@@ -27,6 +27,8 @@ _SIZE = struct.Struct("<I")
 
 
 class Index:
+    """A store's `index=`: its embedding function, and the fields to embed."""
+
     def __init__(self, config: Mapping[str, Any]) -> None:
         embed = config.get("embed") if isinstance(config, Mapping) else None
         if not (callable(embed) or hasattr(embed, "embed_documents")):

@@ -37,6 +37,8 @@ def recorded(store: Any) -> BaseStore:
 
 
 class RecordedStore(BaseStore):
+    """A wrapper that makes each call in a flow's own body a step."""
+
     def __init__(self, store: Any) -> None:
         self._store = store
 

@@ -18,29 +18,20 @@ from flowfn._worker import claiming
 _log = logging.getLogger("flowfn")
 
 
-class _Aborted(BaseException):
+class Aborted(BaseException):
     """The worker could not wait any longer."""
 
 
-class Assignment:
+class Assignment(Stopper):
+    """A run that the worker has claimed, and the means to drain or abort its attempts."""
+
     def __init__(self, operations: Operations, lease: Lease, taken: Taken) -> None:
+        super().__init__()
         self.lease = lease
         self.taken = taken
         self.is_over = False
         self.met_fault = False
-        self._stopper = Stopper()
-        settings = replace(operations.settings, is_worker=True)
-        self._do = replace(operations, settings=settings, on_attempt=self._stopper.attach)
-
-    @property
-    def is_aborted(self) -> bool:
-        return self._stopper.error is not None
-
-    def drain(self) -> None:
-        self._stopper.drain()
-
-    def abort(self) -> None:
-        self._stopper.abort(_Aborted())
+        self._do = replace(operations, on_attempt=self.attach)
 
     async def execute(self, host: Host) -> None:
         """Whatever the run raises is logged, and ends nothing else."""
@@ -48,7 +39,7 @@ class Assignment:
             outcome = await self._do.execute(host, self.lease, self.taken)
             _log.debug("The worker left thread %r %s.", outcome.thread_id, outcome.status)
         except BaseException as caught:
-            if not self.is_aborted:
+            if self.error is None:
                 await self._report(host, caught.error if isinstance(caught, Raised) else caught)
 
     async def _report(self, host: Host, error: BaseException) -> None:

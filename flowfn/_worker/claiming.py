@@ -13,7 +13,7 @@ from flowfn._model.errors import FlowError, ThreadConflict
 from flowfn._model.records import Result, Run
 from flowfn._runs import runs
 from flowfn._runs.execution import RESULT
-from flowfn._runs.namesakes import Home, taker_of
+from flowfn._runs.namesakes import FlowOrigin, flow_for_run
 from flowfn._runs.runs import Taken
 from flowfn._savers import due
 from flowfn._savers.lease import Lease, is_executing
@@ -26,9 +26,11 @@ _SPARE_RUNS = 16  # To fall back on, as other workers may be claiming the most u
 
 @dataclass
 class Claim:
+    """What one claiming transaction came to."""
+
     taken: list[Taken] = field(default_factory=list)
     """One for each of the first leases."""
-    takers: list[Home] = field(default_factory=list)
+    flows: list[FlowOrigin] = field(default_factory=list)
     """The flow that is to execute each."""
     suspect: Run | None = None
     """A run that must have the worker to itself. If any run was taken, it is this one."""
@@ -47,16 +49,16 @@ class Source:
     """A checkpointer, and the flows that a worker serves from it."""
 
     checkpointer: Checkpointer
-    flows: Collection[Home]
+    flows: Collection[FlowOrigin]
     max_crashes: int
     _others: set[tuple[str, str]] = field(default_factory=set)
     """The name and the module of each namesake whose runs it has met, and must leave alone."""
 
     async def _candidates(self, tables: Tables, limit: int) -> list[Run]:
-        names = {home.name for home in self.flows}
+        names = {origin.name for origin in self.flows}
         while True:
             found = await due.candidates(tables, names, clock.current.now(), limit, self._others)
-            met = {(r.flow, r.module or "") for r in found if taker_of(r, self.flows) is None}
+            met = {(r.flow, r.module or "") for r in found if flow_for_run(r, self.flows) is None}
             if not met:
                 return found
             for name, module in met:
@@ -76,8 +78,8 @@ class Source:
     ) -> Claim:
         claim = Claim()
         for run in await self.due(tables, len(leases) + _SPARE_RUNS, busy):
-            taker = taker_of(run, self.flows)
-            if taker is None or await tables.try_lock(run.thread) != run:  # Another came between.
+            flow = flow_for_run(run, self.flows)
+            if flow is None or await tables.try_lock(run.thread) != run:  # Another came between.
                 continue
             crashes = await _count_crashes(tables, run)
             if crashes >= self.max_crashes:
@@ -92,7 +94,7 @@ class Source:
                     break
             try:
                 claim.taken.append(await runs.take(tables, run, leases[len(claim.taken)], {}))
-                claim.takers.append(taker)
+                claim.flows.append(flow)
             except ThreadConflict as error:
                 run.due = None  # It stays as it is, for the caller who has its arguments.
                 await tables.update_run(run)

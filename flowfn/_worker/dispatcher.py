@@ -23,13 +23,13 @@ from flowfn._lowlevel import Host, commit
 from flowfn._model import clock
 from flowfn._model.errors import StorageError
 from flowfn._model.records import Run
-from flowfn._runs.namesakes import Home
+from flowfn._runs.namesakes import FlowOrigin
 from flowfn._runs.runs import Address, Taken
 from flowfn._savers import due
 from flowfn._savers.lease import Lease
 from flowfn._savers.saver import Saver, Transaction
 from flowfn._worker import claiming
-from flowfn._worker.assignment import Assignment
+from flowfn._worker.assignment import Aborted, Assignment
 from flowfn._worker.claiming import Source
 from flowfn._worker.schedules import Ticker
 
@@ -40,22 +40,24 @@ T = TypeVar("T")
 
 _log = logging.getLogger("flowfn")
 
-_LONGEST_REST = 10.0
+_LONGEST_BACKOFF = 10.0
 # How long cancelled async bodies get to clean up. A sync one cannot be stopped at all.
 _UNWIND_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Plan:
-    operations: Mapping[Source, Mapping[Home, Operations]]
+class WorkerOptions:
+    """A worker's options, once they are checked."""
+
+    operations: Mapping[Source, Mapping[FlowOrigin, Operations]]
     """For each flow, but for no thread yet."""
     concurrency: int
     grace: float
     poll_interval: float
 
 
-class _Rest:
-    """A database is left alone after a fault, and for longer if one follows another."""
+class _Backoff:
+    """The time for which a database is left alone after a fault. It grows if faults recur."""
 
     def __init__(self, first: float) -> None:
         self._first = self._length = first
@@ -66,29 +68,41 @@ class _Rest:
 
     def begin(self) -> float:
         if not self.left():
-            is_relapse = time.monotonic() < self._end + _LONGEST_REST
-            self._length = min(2 * self._length, _LONGEST_REST) if is_relapse else self._first
+            is_relapse = time.monotonic() < self._end + _LONGEST_BACKOFF
+            self._length = min(2 * self._length, _LONGEST_BACKOFF) if is_relapse else self._first
             self._end = time.monotonic() + self._length
         return self._length
 
 
 class Dispatcher:
-    """Other threads and signal handlers may call `wake` and `stop`, and wait for `ended`."""
+    """The loop that claims due runs, starts them and lets them go.
+
+    Other threads and signal handlers may call `wake` and `stop`, and wait for `ended`.
+    """
 
     def __init__(
-        self, plan: Plan, tickers: Sequence[Ticker], loop: LoopHost | None, until_idle: bool
+        self,
+        options: WorkerOptions,
+        tickers: Sequence[Ticker],
+        loop: LoopHost | None,
+        until_idle: bool,
     ) -> None:
         self.ended: Pending[None] = Pending()
         self.ended.value = None
         self._deadlines: list[float] = []  # Only added to, as one stop() may interrupt another.
-        self._plan, self._tickers, self._loop, self._until_idle = plan, tickers, loop, until_idle
+        self._options, self._tickers, self._loop, self._until_idle = (
+            options,
+            tickers,
+            loop,
+            until_idle,
+        )
         self._context = copy_context()
         self._wakes: SimpleQueue[None] = SimpleQueue()  # It is safe in a signal handler.
         self._active: dict[Assignment, Source] = {}
         self._alone: Assignment | None = None
         self._making_room_for: tuple[Source, int] | None = None
         self._side_loop: SideLoop | None = None
-        self._rests: dict[Saver, _Rest] = defaultdict(lambda: _Rest(plan.poll_interval))
+        self._backoffs: dict[Saver, _Backoff] = defaultdict(lambda: _Backoff(options.poll_interval))
         self._may_have_missed = False
 
     def wake(self) -> None:
@@ -102,8 +116,8 @@ class Dispatcher:
     def serve(self) -> None:
         try:
             with ExitStack() as stack:
-                stack.callback(self._wind_down)
-                for source in self._plan.operations:
+                stack.callback(self._shut_down)
+                for source in self._options.operations:
                     saver = source.checkpointer._saver
                     stack.enter_context(due.listening(saver, self.wake))
                 self._dispatch()
@@ -124,7 +138,7 @@ class Dispatcher:
             if self._until_idle and not self._active and not self._may_have_missed:
                 return
             ticks = [ticker.next_tick - clock.current.now() for ticker in self._tickers]
-            self._wait(min([self._plan.poll_interval, *(left for left in ticks if left > 0)]))
+            self._wait(min([self._options.poll_interval, *(left for left in ticks if left > 0)]))
 
     def _wait(self, seconds: float) -> None:
         with suppress(Empty):
@@ -135,10 +149,10 @@ class Dispatcher:
     def _guarded(self, saver: Saver, work: Callable[[], T]) -> T | None:
         """None if the database has a fault, or had one just now."""
         try:
-            if not self._rests[saver].left():
+            if not self._backoffs[saver].left():
                 return work()
         except StorageError as error:
-            _log.error("The worker tries again in %.1f s. %s", self._rests[saver].begin(), error)
+            _log.error("The worker tries again in %.1f s. %s", self._backoffs[saver].begin(), error)
         self._may_have_missed = True
         return None
 
@@ -154,11 +168,11 @@ class Dispatcher:
 
     def _fill(self) -> bool:
         """Take what there is room for. True if there may be more at once."""
-        room = self._plan.concurrency - len(self._active)
+        room = self._options.concurrency - len(self._active)
         if not room or self._is_reserved():
             return False
         found: list[tuple[Source, Run]] = []
-        for source in self._plan.operations:
+        for source in self._options.operations:
             runs = self._read(source, partial(source.due, limit=room, busy=self._busy(source)))
             found += [(source, run) for run in runs or ()]
         if self._active and any((s, run.id) == self._making_room_for for s, run in found):
@@ -191,7 +205,7 @@ class Dispatcher:
             return False
         for run, error in claim.refused:
             _log.error("The worker does not take thread %r. %s", run.thread, error)
-        claimed = zip(claim.takers, leases, claim.taken, strict=False)
+        claimed = zip(claim.flows, leases, claim.taken, strict=False)
         started = [self._start(source, *each) for each in claimed]
         self._making_room_for = None
         if claim.suspect is not None and started:
@@ -202,12 +216,12 @@ class Dispatcher:
                 assignment.drain()
         return claim.suspect is None
 
-    def _start(self, source: Source, flow: Home, lease: Lease, taken: Taken) -> Assignment:
+    def _start(self, source: Source, flow: FlowOrigin, lease: Lease, taken: Taken) -> Assignment:
         run = taken.run
         if run.crashes:
             _log.warning("The worker recovers thread %r after crash %d.", run.thread, run.crashes)
         address = Address(run.thread, run.flow)
-        operations = replace(self._plan.operations[source][flow], address=address)
+        operations = replace(self._options.operations[source][flow], address=address)
         assignment = Assignment(operations, lease, taken)
         self._active[assignment] = source
 
@@ -216,7 +230,7 @@ class Dispatcher:
             self.wake()
 
         def loop_is_gone() -> None:
-            assignment.abort()
+            assignment.abort(Aborted())
             self.stop(0)
             end()
 
@@ -246,18 +260,18 @@ class Dispatcher:
 
     def _reap(self) -> None:
         for assignment in [each for each in self._active if each.is_over]:
-            self._let_go(assignment)
+            self._release(assignment)
 
-    def _let_go(self, assignment: Assignment) -> None:
+    def _release(self, assignment: Assignment) -> None:
         source = self._active.pop(assignment)
-        if assignment.is_aborted:
+        if assignment.error is not None:
             self._write(source, partial(claiming.hand_back, lease=assignment.lease))
         assignment.lease.__exit__()
         if assignment.met_fault:
-            self._rests[source.checkpointer._saver].begin()
+            self._backoffs[source.checkpointer._saver].begin()
 
-    def _wind_down(self) -> None:
-        self.stop(self._plan.grace)
+    def _shut_down(self) -> None:
+        self.stop(self._options.grace)
         self._reap()
         if self._active:
             _log.info("The worker waits for the steps in flight of %d runs.", len(self._active))
@@ -266,11 +280,11 @@ class Dispatcher:
         self._wait_for_runs(lambda: min(self._deadlines))
         for assignment in self._active:
             _log.warning("The worker aborts thread %r.", assignment.taken.run.thread)
-            assignment.abort()
+            assignment.abort(Aborted())
         unwound_at = time.monotonic() + _UNWIND_SECONDS
         self._wait_for_runs(lambda: unwound_at)
         for assignment in list(self._active):
-            self._let_go(assignment)
+            self._release(assignment)
         if self._side_loop is not None:
             self._side_loop.close()
 

@@ -152,10 +152,12 @@ class Ticker:
 
     async def _key(self, tables: Tables) -> str:
         """What its ticks are stored under. Where a flow's name is not enough, its module counts."""
-        key, home = self.schedule._key, self.schedule.flow._program.home
+        key, origin = self.schedule._key, self.schedule.flow._program.origin
         # A lone `main` that already has ticks under its name alone goes on with them.
-        if home.namesakes() or (home.name == COMMON_NAME and not await due.has_ticks(tables, key)):
-            return hashlib.sha256(f"{key} {home.module}".encode()).hexdigest()
+        if origin.namesakes() or (
+            origin.name == COMMON_NAME and not await due.has_ticks(tables, key)
+        ):
+            return hashlib.sha256(f"{key} {origin.module}".encode()).hexdigest()
         return key
 
     async def _fire(self, tables: Tables, new: NewRun, key: str, tick: float) -> tuple[int, str]:
@@ -163,7 +165,7 @@ class Ticker:
         schedule, flow = self.schedule, self.schedule.flow.name
         when = schedule._show(tick)
         thread = schedule.thread_id or f"{flow}-{when}-{key[:8]}"
-        address = Address(thread, flow, schedule.flow._program.home)
+        address = Address(thread, flow, schedule.flow._program.origin)
         try:
             last = runs.check_flow(address, await tables.lock(address.thread))
         except ThreadConflict as error:

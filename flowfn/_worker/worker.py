@@ -7,7 +7,6 @@ import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 
 from flowfn._api.flow import AnyFlow, BaseFlow
 from flowfn._api.operations import Operations
@@ -19,11 +18,12 @@ from flowfn._hosts.loops import LoopHost, running_host
 from flowfn._lowlevel import Host, Settings
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
-from flowfn._model.policies import Durability, OnMismatch, check_choice
-from flowfn._runs.namesakes import Home
+from flowfn._model.options import check_at_least
+from flowfn._model.policies import Durability, OnMismatch, check_choice, check_on_mismatch
+from flowfn._runs.namesakes import FlowOrigin
 from flowfn._runs.runs import Address
 from flowfn._worker.claiming import Source
-from flowfn._worker.dispatcher import Dispatcher, Plan
+from flowfn._worker.dispatcher import Dispatcher, WorkerOptions
 from flowfn._worker.schedules import Schedule, Ticker
 
 _SIGNAL_DELAY = 0.25
@@ -59,12 +59,10 @@ class Worker:
         on_mismatch: OnMismatch | None = None,
     ) -> None:
         check_choice("durability", durability, Durability)
-        if on_mismatch is not None:
-            check_choice("on_mismatch", on_mismatch, OnMismatch)
-        operations_of = partial(Operations, settings=Settings(durability, on_mismatch))
-        for name, number in (("concurrency", concurrency), ("max_crashes", max_crashes)):
-            if type(number) is not int or number < 1:
-                raise UsageError(f"{name}= takes a whole number from 1 up, not {number!r}.")
+        check_on_mismatch(on_mismatch)
+        check_at_least("concurrency", concurrency, 1)
+        check_at_least("max_crashes", max_crashes, 1)
+        settings = Settings(durability, on_mismatch, is_worker=True)
         if not (interval := to_seconds(poll_interval, "poll_interval=")):
             raise UsageError("poll_interval= must be longer than zero.")
         self._schedules = _to_schedules(schedules)
@@ -72,26 +70,37 @@ class Worker:
         grouped = self._by_checkpointer([*flows, *(each.flow for each in self._schedules)])
         operations = {
             Source(storage, list(served), max_crashes): {
-                home: operations_of(storage, Address(""), program=f._program, receiver=f._receiver)
-                for home, f in served.items()
+                origin: Operations(
+                    storage,
+                    Address(""),
+                    program=f._program,
+                    receiver=f._receiver,
+                    settings=settings,
+                )
+                for origin, f in served.items()
             }
             for storage, served in grouped.items()
         }
-        self._plan = Plan(operations, concurrency, to_seconds(grace, "grace="), interval)
+        grace = to_seconds(grace, "grace=")
+        self._options = WorkerOptions(operations, concurrency, grace, interval)
         self._dispatcher: Dispatcher | None = None
 
     def _storage_of(self, flow: AnyFlow) -> Checkpointer:
         return flow.checkpointer or self._fallback or flow._storage()
 
-    def _by_checkpointer(self, flows: list[AnyFlow]) -> dict[Checkpointer, dict[Home, AnyFlow]]:
+    def _by_checkpointer(
+        self, flows: list[AnyFlow]
+    ) -> dict[Checkpointer, dict[FlowOrigin, AnyFlow]]:
         if not flows:
             raise UsageError("A Worker needs a flow or a schedule, as in Worker(my_flow).")
-        grouped: dict[Checkpointer, dict[Home, AnyFlow]] = {}
+        grouped: dict[Checkpointer, dict[FlowOrigin, AnyFlow]] = {}
         for flow in flows:
             _check_flow(flow)
-            served, home = grouped.setdefault(self._storage_of(flow), {}), flow._program.home
-            alike = (other for other in served if other.name == home.name and other.is_same(home))
-            first = served.setdefault(next(alike, home), flow)
+            served, origin = grouped.setdefault(self._storage_of(flow), {}), flow._program.origin
+            alike = (
+                other for other in served if other.name == origin.name and other.is_same(origin)
+            )
+            first = served.setdefault(next(alike, origin), flow)
             if first._program is not flow._program or first.fn != flow.fn:
                 raise UsageError(
                     f"Two flows of one checkpointer are named {flow.name!r}, so their runs cannot "
@@ -109,7 +118,7 @@ class Worker:
     def stop(self) -> None:
         """Take no more runs, and hand back the present ones. This returns at once."""
         if self._dispatcher is not None:
-            self._dispatcher.stop(self._plan.grace)
+            self._dispatcher.stop(self._options.grace)
 
     async def __aenter__(self) -> Worker:
         crew.hold()
@@ -130,7 +139,7 @@ class Worker:
 
     async def _run(self, host: Host, until_idle: bool) -> None:
         dispatcher = await self._prepare(host, None, until_idle)
-        graces = iter([self._plan.grace])
+        graces = iter([self._options.grace])
         with _handling_signals(lambda: dispatcher.stop(next(graces, 0))):
             crew.submit(dispatcher.serve)
             try:
@@ -142,12 +151,13 @@ class Worker:
                 await self._join(host)
 
     async def _prepare(self, host: Host, loop: LoopHost | None, until_idle: bool) -> Dispatcher:
-        for source in self._plan.operations:  # A wrong path is raised to the caller, not retried.
+        # A wrong path is raised to the caller, not retried.
+        for source in self._options.operations:
             await host.read(source.checkpointer._saver, lambda tables: tables.run(0))
         if self._dispatcher is not None and not self._dispatcher.ended.is_set:
             raise UsageError("This Worker is at work already. Make another, or raise concurrency=.")
         tickers = [Ticker(each, self._storage_of(each.flow)) for each in self._schedules]
-        self._dispatcher = Dispatcher(self._plan, tickers, loop, until_idle)
+        self._dispatcher = Dispatcher(self._options, tickers, loop, until_idle)
         return self._dispatcher
 
     async def _join(self, host: Host) -> None:

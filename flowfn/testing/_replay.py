@@ -24,7 +24,7 @@ _ADVICE = "Move what varies into a task, or take it from flowfn.now(), uuid() or
 
 
 class _Check:
-    """Ends each attempt as soon as a step has ended."""
+    """One `check_replay`. It ends each attempt as soon as a step has ended."""
 
     def __init__(self, flow: BaseFlow[Any, Any, Any]) -> None:
         settings = Settings(listeners=(self._hear,))

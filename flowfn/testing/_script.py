@@ -25,6 +25,8 @@ Answers = Sequence[Any] | Mapping[Any, Any] | Callable[[Interrupt], Any]
 
 
 class Script:
+    """The answers that a test gives in advance."""
+
     def __init__(self, answers: Answers) -> None:
         if isinstance(answers, str | bytes) or not (
             isinstance(answers, Sequence | Mapping) or callable(answers)

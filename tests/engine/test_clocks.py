@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from flowfn import InMemorySaver, entrypoint, task
-from flowfn._api.mapping import _Pace
+from flowfn._api.mapping import _RateLimiter
 from flowfn._savers import lease
 from flowfn._savers.lease import Lease, is_executing
 from tests.savers.test_contract import Database, new_run
@@ -57,7 +57,7 @@ def test_a_lease_from_a_clock_that_was_far_ahead_is_not_waited_out():
 
 @pytest.mark.parametrize("seconds", [YEAR, -YEAR])
 def test_a_steps_duration_and_a_maps_rate_ignore_the_setting(shift, seconds):
-    pace = _Pace(rate=1 / 1000)
+    pace = _RateLimiter(rate=1 / 1000)
     pace()
     step = task(lambda: shift("time", seconds))
     thread = entrypoint(checkpointer=InMemorySaver())(lambda: step().result()).thread("t")

@@ -129,7 +129,7 @@ class Branch:
         )
 
     async def add_done(self, source: str, result: Result | None, summary: str | None) -> Run:
-        new = NewRun(runs.NO_CALL, "", None, module=self._operations.program.home.module)
+        new = NewRun(runs.NO_CALL, "", None, module=self._operations.program.origin.module)
         run = await self.add(new, source, END)
         await runs.store_done(self._tables, run, result, summary)
         return run
