@@ -7,7 +7,6 @@ import importlib.util
 import os
 import re
 import sys
-import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -125,9 +124,7 @@ def _import(place: str) -> ModuleType:
 
 def _from_users_frame(error: BaseException) -> BaseException:
     entry = error.__traceback__
-    for frame, _ in traceback.walk_tb(entry):
-        if entry is None or not re.match(r"flowfn\.|.*importlib", frame.f_globals["__name__"]):
-            break
+    while entry and re.match(r"flowfn\.|.*importlib", entry.tb_frame.f_globals["__name__"]):
         entry = entry.tb_next
     return error.with_traceback(entry)
 

@@ -75,14 +75,11 @@ class Rules:
 class FirstRules(Rules):
     """Format 1's. They also name what must never be renamed, such as a schedule's threads."""
 
-    def __init__(self, resolver: Resolver | None = None) -> None:
-        self._resolver = resolver
-
     def is_default(self, caller: Any, name: str, value: Any, default: Any) -> bool:
         return is_default(value, default)
 
     def reader(self, caller: Any) -> Reader:
-        return FirstReader(self._resolver)
+        return FirstReader(None)
 
 
 class FirstReader(Reader):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 MISSING: Any = object()
@@ -45,11 +45,17 @@ def lineage(cls: type) -> Iterator[str]:
         yield f"{str(base.__module__).partition('.')[0]}.{base.__name__}"
 
 
+def nearest_in(table: Mapping[str, _T], cls: type) -> _T | None:
+    """The entry of a class, or of its nearest base, in a table whose keys are as `lineage`'s."""
+    return next((table[name] for name in lineage(cls) if name in table), None)
+
+
 def is_a(value: object, *names: str) -> bool:
     """`isinstance` by `lineage`. A bare name would also fit a user's class of that name."""
     return any(name in names for name in lineage(type(value)))
 
 
+@per_class
 def is_pydantic(cls: type) -> bool:
     return "pydantic.BaseModel" in lineage(cls)
 
@@ -80,10 +86,16 @@ def fields_of(cls: Any) -> tuple[Field, ...] | None:
     return None
 
 
+@per_class
+def has_named_fields(cls: type) -> bool:
+    """Whether it is a record class whose fields are attributes, and so not a named tuple."""
+    return fields_of(cls) is not None and not issubclass(cls, tuple)
+
+
 def _dataclass_field(field: Any) -> Field:
     import dataclasses
 
-    if "pydantic.FieldInfo" in lineage(type(field.default)):
+    if is_a(field.default, "pydantic.FieldInfo"):
         return _pydantic_field(field.name, field.default)
     # By type, since a class that cloudpickle has loaded holds a copy of the marker.
     absent = type(dataclasses.MISSING)
@@ -94,10 +106,10 @@ def _dataclass_field(field: Any) -> Field:
 
 def _attrs_field(field: Any) -> Field:
     default, shown = field.default, field.repr is True
-    if "attr.Factory" in lineage(type(default)):
+    if is_a(default, "attr.Factory"):
         takes = "instance" if default.takes_self else ""
         return Field(field.name, MISSING, default.factory, takes, field.init, shown)
-    if "attr._Nothing" in lineage(type(default)):
+    if is_a(default, "attr._Nothing"):
         default = MISSING
     return Field(field.name, default, None, "", field.init, shown)
 
@@ -110,14 +122,21 @@ def _pydantic_field(name: str, info: Any) -> Field:
 
 
 @per_class
-def slots_of(cls: type) -> dict[str, Any]:
+def all_slots_of(cls: type) -> dict[str, Any]:
     """The descriptors of what instances hold outside `__dict__`: slots, and fields kept in C."""
     return {
         name: member
         for base in reversed(cls.__mro__)
         for name, member in vars(base).items()
-        if isinstance(member, types.MemberDescriptorType) and not name.startswith("__")
+        if isinstance(member, types.MemberDescriptorType)
+        and name not in ("__dict__", "__weakref__")
     }
+
+
+@per_class
+def slots_of(cls: type) -> dict[str, Any]:
+    """The slots without special names, under which pydantic and others keep their own state."""
+    return {name: slot for name, slot in all_slots_of(cls).items() if not name.startswith("__")}
 
 
 def attributes_of(obj: object) -> dict[str, Any]:
@@ -126,7 +145,14 @@ def attributes_of(obj: object) -> dict[str, Any]:
         found = dict(object.__getattribute__(obj, "__dict__"))
     except AttributeError:
         found = {}
-    for name, slot in slots_of(type(obj)).items():
+    slots = slots_of(type(obj))
+    return found | filled(slots, obj) if slots else found
+
+
+def filled(slots: dict[str, Any], obj: object) -> dict[str, Any]:
+    """The values of those of these slots that are set."""
+    found = {}
+    for name, slot in slots.items():
         try:
             found[name] = slot.__get__(obj)
         except AttributeError:

@@ -122,12 +122,8 @@ class Codec:
         payload = self._unseal(data, bound_to)
         try:
             return self._loads(payload) if tag == self._tag else JsonSerializer().loads(payload)
-        except (SerializationError, MemoryError):
-            raise
         except Exception as error:
-            raise SerializationError(
-                f"the stored value cannot be loaded: {preview_error(error)}"
-            ) from error
+            pickling.fail("the stored value cannot be loaded", error)
 
     def dump_error(self, error: BaseException, bound_to: bytes = b"") -> bytes:
         """Store as much of an error as can be stored. This does not fail."""
@@ -147,12 +143,8 @@ class Codec:
         try:
             form = tagged_json.loads(loaded.encode()) if isinstance(loaded, str) else loaded
             return tagged_json.error_from_data(form)
-        except (SerializationError, MemoryError):
-            raise
         except Exception as reason:
-            raise SerializationError(
-                f"the stored error cannot be rebuilt: {preview_error(reason)}"
-            ) from reason
+            pickling.fail("the stored error cannot be rebuilt", reason)
 
     def _error_form(self, error: BaseException) -> object:
         if isinstance(self._serializer, PickleSerializer):
@@ -183,12 +175,8 @@ class Codec:
     def _serialize(self, value: object) -> bytes:
         try:
             payload = self._dumps(value)
-        except (SerializationError, MemoryError):
-            raise
         except Exception as error:
-            raise SerializationError(
-                f"a value of type {name_of(type(value))} cannot be stored: {preview_error(error)}"
-            ) from error
+            pickling.fail(f"a value of type {name_of(type(value))} cannot be stored", error)
         if not isinstance(payload, bytes):
             raise SerializationError(
                 f"the serializer's dumps() must return bytes, not {name_of(type(payload))}"

@@ -15,7 +15,7 @@ import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from flowfn._codec.classes import attributes_of, lineage, per_class, set_attributes
+from flowfn._codec.classes import attributes_of, is_a, per_class, set_attributes
 from flowfn._codec.exceptions import chain_of, pin_text, reduced_to_outline
 from flowfn._codec.preview import error_text
 
@@ -145,7 +145,7 @@ class Credentials:
         if type(obj) is bytes:
             masked = self._mask(obj.decode("latin-1")).encode("latin-1")
         elif type(obj) is not str:
-            return type(obj)() if "http.CookieJar" in lineage(type(obj)) else obj
+            return type(obj)() if is_a(obj, "http.CookieJar") else obj
         elif obj in self._secrets:
             masked = _MASK
         else:

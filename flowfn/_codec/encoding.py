@@ -62,3 +62,8 @@ def each(tag: bytes, items: Iterable[Any]) -> Steps:
         scalar = SCALARS.get(type(item))
         parts.append(scalar(item) if scalar else (yield item))
     return joined(tag, parts)
+
+
+def as_steps(encoded: bytes | Steps) -> Steps:
+    """What an encoder gave, as a generator, though it may have had no children to yield."""
+    return encoded if isinstance(encoded, bytes) else (yield from encoded)

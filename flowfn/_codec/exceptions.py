@@ -10,7 +10,7 @@ import contextlib
 import sys
 import types
 from collections.abc import Callable, Container
-from typing import Any, TypeVar
+from typing import Any
 
 from flowfn._codec.classes import attributes_of, is_a, lineage, set_attributes, slots_of
 from flowfn._codec.preview import error_text
@@ -19,10 +19,9 @@ _LONGEST_STAND_IN = 10_000
 _ORIGINAL_CLASS = "_flowfn_original_class"
 _GROUP_FIELDS = ("message", "exceptions", "_message", "_exceptions")
 
-_E = TypeVar("_E")
 
 Storable = Callable[[object], bool]
-Links = tuple[_E, _E | None, _E | None, bool]
+Links = tuple[BaseException, BaseException | None, BaseException | None, bool]
 """An error, its `__cause__`, its `__context__` and its `__suppress_context__`."""
 
 
@@ -62,11 +61,10 @@ def group_arguments(error: Any) -> tuple[Any, ...]:
 
 
 def members_of(error: BaseException) -> list[BaseException]:
-    group = group_arguments(error)
-    return group[1] if group else []
+    return group_arguments(error)[1] if is_group(error) else []
 
 
-def links_of(error: BaseException) -> Links[BaseException]:
+def links_of(error: BaseException) -> Links:
     return error, error.__cause__, error.__context__, error.__suppress_context__
 
 
@@ -152,8 +150,7 @@ def blank(cls: type[BaseException], *arguments: Any) -> BaseException:
         raise TypeError(f"{cls!r} is no longer an exception class")
     base: Any = cls
     if "exceptiongroup.BaseExceptionGroup" in lineage(cls):  # Python 3.10's backport
-        base = sys.modules["exceptiongroup"].BaseExceptionGroup
-        return base.__new__(cls, *arguments)  # type: ignore[no-any-return]
+        return sys.modules["exceptiongroup"].BaseExceptionGroup.__new__(cls, *arguments)  # type: ignore[no-any-return]
     while not isinstance(base.__new__, types.BuiltinFunctionType):
         base = base.__base__
     try:
@@ -178,7 +175,7 @@ def fill(error: BaseException, parts: dict[str, Any]) -> None:
     if parts.get("written") is not None:
         vars(OSError)["characters_written"].__set__(error, parts["written"])
     set_attributes(error, parts.get("attributes", {}))
-    if "urllib.HTTPError" in lineage(type(error)):
+    if is_a(error, "urllib.HTTPError"):
         # Without its file, even hasattr() raises a KeyError.
         vars(error).setdefault("file", StandIn("<lost file>", "<lost file>"))
     text = parts.get("text")
@@ -217,7 +214,7 @@ def reduce_error(
         linked.update((id(each), each) for each in chain)
         # From the far end, so that an error which holds the one before it finds that stored.
         parts = {"chain": [links_of(each) for each in reversed(chain)], **parts}
-    if "pydantic_core.ValidationError" in lineage(type(error)):
+    if is_a(error, "pydantic_core.ValidationError"):
         return validation_error, _validation_parts(error, storable), parts, None, None, fill
     arguments = group_arguments(error)
     for cls in class_of(error).__mro__:

@@ -16,7 +16,7 @@ from importlib import import_module
 from itertools import islice
 from typing import Any
 
-from flowfn._codec.classes import lineage, per_class
+from flowfn._codec.classes import nearest_in, per_class
 
 _Reduced = tuple[Any, ...]
 _LINKS = ("parent", "next_element", "previous_element", "next_sibling", "previous_sibling")
@@ -290,4 +290,4 @@ _REDUCERS: dict[str, Callable[[Any, Pages], _Reduced]] = {
 def reducer_of(cls: type) -> Callable[[Any, Pages], _Reduced] | None:
     if cls.__module__ == "lxml.objectify":  # It has its own way.
         return None
-    return next((_REDUCERS[name] for name in lineage(cls) if name in _REDUCERS), None)
+    return nearest_in(_REDUCERS, cls)

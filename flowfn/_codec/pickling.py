@@ -13,7 +13,7 @@ import pickle
 import sys
 import types
 import weakref
-from typing import Any, ForwardRef
+from typing import Any, ForwardRef, NoReturn
 
 from flowfn._codec.classes import name_of, per_class
 from flowfn._codec.credentials import Credentials
@@ -213,7 +213,7 @@ def dumps(value: object, *, is_trial: bool = False) -> bytes:
         # The innermost comes last.
         parts = (part for part in reversed(suspects.values()) if not _loads_alone(part))
         reason = f"it can be pickled, but not loaded again ({preview_error(problem)})"
-        raise SerializationError(_refusal(value, next(parts, None), reason)) from problem
+        raise _refusal(value, next(parts, None), reason) from problem
     return data
 
 
@@ -236,56 +236,46 @@ def _loads_alone(part: object) -> bool:
     return True
 
 
-def _dump(value: object, is_trial: bool) -> tuple[bytes, dict[type, object] | None]:
+def _dump(
+    value: object, is_trial: bool, pickler_class: Any = _Pickler
+) -> tuple[bytes, dict[type, object] | None]:
+    """Try pickle, and then cloudpickle, which also takes code and is slow to import."""
     file = io.BytesIO()
-    pickler = _Pickler(file, _PROTOCOL)
+    pickler = pickler_class(file, _PROTOCOL)
     if is_trial:
         pickler.is_trial = True
     try:
         pickler.dump(value)
-    except MemoryError:
-        raise
-    except Exception:
-        pass
-    else:
         return pickler.finish(file), pickler.suspects
-    return _dump_with_code(value, is_trial)
-
-
-def _dump_with_code(value: object, is_trial: bool) -> tuple[bytes, dict[type, object] | None]:
-    file = io.BytesIO()
-    pickler = _cloud_pickler()(file, _PROTOCOL)
-    pickler.is_trial = is_trial
-    try:
-        pickler.dump(value)
     except MemoryError:
         raise
     except Exception as error:
-        if isinstance(error, RecursionError) or isinstance(error.__cause__, RecursionError):
-            raise SerializationError(_refusal(value, None, "it is nested too deeply")) from error
-        raise SerializationError(_refusal(value, pickler.latest, preview_error(error))) from error
-    return pickler.finish(file), pickler.suspects
+        if pickler_class is not _Pickler:
+            if isinstance(error, RecursionError) or isinstance(error.__cause__, RecursionError):
+                raise _refusal(value, None, "it is nested too deeply") from error
+            raise _refusal(value, pickler.latest, preview_error(error)) from error
+    return _dump(value, is_trial, _cloud_pickler())
 
 
-def _refusal(value: object, culprit: object, reason: str) -> str:
-    outer = name_of(type(value))
-    if culprit is None or culprit is value:
-        return f"a value of type {outer} cannot be stored: {reason}"
-    inner = name_of(type(culprit))
-    return f"a value of type {inner}, inside the {outer}, cannot be stored: {reason}"
+def _refusal(value: object, culprit: object, reason: str) -> SerializationError:
+    what = name_of(type(value))
+    if culprit is not None and culprit is not value:
+        what = f"{name_of(type(culprit))}, inside the {what},"
+    return SerializationError(f"a value of type {what} cannot be stored: {reason}")
+
+
+def fail(what: str, error: Exception) -> NoReturn:
+    """Raise a `SerializationError` that says what went wrong, unless this error needs none."""
+    if isinstance(error, SerializationError | MemoryError):
+        raise error
+    raise SerializationError(f"{what}: {preview_error(error)}") from error
 
 
 def loads(data: bytes) -> Any:
     try:
-        if data[:2] == b"\x80\x03":
-            return pickle.loads(data)
-        return _load(data)
-    except (SerializationError, MemoryError):
-        raise
+        return pickle.loads(data) if data[:2] == b"\x80\x03" else _load(data)
     except Exception as error:
-        raise SerializationError(
-            f"the stored value cannot be loaded: {preview_error(error)}"
-        ) from error
+        fail("the stored value cannot be loaded", error)
 
 
 def _survives(value: object) -> bool:

@@ -14,6 +14,7 @@ from flowfn._codec.classes import (
     Field,
     attributes_of,
     fields_of,
+    has_named_fields,
     is_a,
     is_pydantic,
     name_of,
@@ -23,18 +24,13 @@ from flowfn._codec.classes import (
 from flowfn._model.errors import SerializationError
 
 _PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
-_GENERATED_HOOKS = (
-    "_dataclass_getstate",
-    "_dataclass_setstate",
-    "slots_getstate",
-    "slots_setstate",
-)
+_GENERATED_HOOKS = "_dataclass_getstate", "_dataclass_setstate", "slots_getstate", "slots_setstate"
 
 
 @per_class
 def is_restorable(cls: type) -> bool:
     """Whether this is a record class that leaves pickling to its library."""
-    if issubclass(cls, tuple) or hasattr(cls, "_sa_class_manager") or fields_of(cls) is None:
+    if not has_named_fields(cls) or hasattr(cls, "_sa_class_manager"):
         return False
     return cls not in copyreg.dispatch_table and all(
         hook is getattr(object, name, None)
@@ -46,20 +42,11 @@ def is_restorable(cls: type) -> bool:
 
 
 @per_class
-def _is_model(cls: type) -> bool:
-    return is_pydantic(cls)
-
-
-def _has_plain_new(cls: Any) -> bool:
-    return cls.__new__ is object.__new__
-
-
-@per_class
-def _plain_fields(cls: type) -> frozenset[str] | None:
+def _plain_fields(cls: Any) -> frozenset[str] | None:
     """The fields of a pydantic model that has nothing else to it, as a chat's messages have."""
     is_plain = (
         hasattr(cls, "__pydantic_fields_set__")
-        and _has_plain_new(cls)
+        and cls.__new__ is object.__new__
         and not getattr(cls, "__private_attributes__", True)
         and not getattr(cls, "__pydantic_root_model__", True)
     )
@@ -87,12 +74,12 @@ def reduce_record(record: Any) -> tuple[Any, ...]:
         given = " ".join(sorted(record.__pydantic_fields_set__))
         short = record.__dict__, given, record.__pydantic_extra__
         return copyreg.__newobj__, (cls,), short, None, None, fill  # type: ignore[attr-defined]
-    if _has_plain_new(cls):
+    if cls.__new__ is object.__new__:
         reduced: tuple[Any, ...] = copyreg.__newobj__, (cls,)  # type: ignore[attr-defined]
     else:
         reduced = record.__reduce_ex__(5)
     create, arguments, _, items, pairs = (*reduced, None, None, None)[:5]
-    if _is_model(cls):
+    if is_pydantic(cls):
         # A set's order varies between processes, and equal values should give equal bytes.
         state = _with_fields_set(record.__getstate__(), sorted)
         values = state["__dict__"]
@@ -109,7 +96,7 @@ def restore(record: Any, stored: tuple[dict[str, Any], tuple[str, ...]]) -> None
     state, unset = stored
     cls = type(record)
     values = state.get("__dict__", state)
-    if _is_model(cls):
+    if is_pydantic(cls):
         _restore_model(record, state, values)
     else:
         set_attributes(record, values)
@@ -156,4 +143,4 @@ def _default(record: Any, field: Field) -> Any:
             f"since; give the field a default"
         )
     # Only pydantic allows a mutable default, which it copies for each instance.
-    return copy.deepcopy(field.default) if _is_model(type(record)) else field.default
+    return copy.deepcopy(field.default) if is_pydantic(type(record)) else field.default

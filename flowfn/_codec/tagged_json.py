@@ -12,13 +12,14 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from decimal import Decimal
+from functools import partial
 from typing import Any
 from uuid import UUID
 
 from flowfn._codec import exceptions
 from flowfn._codec.classes import attributes_of, name_of
 from flowfn._codec.moved import present_name
-from flowfn._codec.preview import preview_error
+from flowfn._codec.pickling import fail
 from flowfn._codec.references import (
     SCRIPT_MODULES,
     from_script,
@@ -47,34 +48,29 @@ def dumps(value: object) -> bytes:
 def loads(data: bytes) -> Any:
     try:
         return _decode(str(data, "utf-8"))
-    except MemoryError:
-        raise
     except Exception as error:
-        raise SerializationError(
-            f"the stored value cannot be loaded as JSON: {preview_error(error)}"
-        ) from error
+        fail("the stored value cannot be loaded as JSON", error)
 
 
 def _flatten(value: Any) -> Any:
     cls = type(value)
-    if value is None or cls is bool:
+    if (
+        value is None
+        or cls is bool
+        or (cls is str and _is_plain_text(value))
+        or (cls is int and value.bit_length() < 2000)  # Python refuses to read longer decimals.
+        or (cls is float and math.isfinite(value))
+    ):
         return value
-    if cls is str:
-        return value if _is_plain_text(value) else _tagged("str", _base64(_utf8(value)))
-    if cls is int:
-        # Python refuses to read very long decimal numbers.
-        return value if value.bit_length() < 2000 else _tagged("int", hex(value))
-    if cls is float:
-        return value if math.isfinite(value) else _tagged("float", repr(value))
     if cls is list:
         return _flatten_all(value)
     if cls is dict:
         if _TAG not in value and all(type(key) is str and _is_plain_text(key) for key in value):
             return {key: _flatten(item) for key, item in value.items()}
-        return _tagged("dict", [_flatten_all(pair) for pair in value.items()])
-    if cls not in _WRITERS:
+        return {_TAG: ["dict", [_flatten_all(pair) for pair in value.items()]]}
+    if cls not in _TYPES:
         raise _refusal(cls, "it would not come back as the same type")
-    return _tagged(cls.__name__, _WRITERS[cls](value))
+    return {_TAG: [cls.__name__, _TYPES[cls][0](value)]}
 
 
 def _refusal(cls: type, reason: str) -> SerializationError:
@@ -84,20 +80,12 @@ def _refusal(cls: type, reason: str) -> SerializationError:
     )
 
 
-def _tagged(tag: str, content: object) -> dict[str, Any]:
-    return {_TAG: [tag, content]}
-
-
 def _flatten_all(items: Any) -> list[Any]:
     return [_flatten(item) for item in items]
 
 
 def _is_plain_text(value: str) -> bool:
     return value.isascii() or not _SURROGATE_PAIR.search(value)
-
-
-def _utf8(value: str) -> bytes:
-    return value.encode("utf-8", "surrogatepass")
 
 
 def _base64(value: bytes) -> str:
@@ -128,37 +116,25 @@ def _read_moment(cls: Any, content: list[Any]) -> Any:
     return cls.fromisoformat(spelled).replace(tzinfo=zone, fold=fold)
 
 
-_WRITERS: dict[type, Callable[[Any], object]] = {
-    tuple: _flatten_all,
-    set: _flatten_all,
-    frozenset: _flatten_all,
-    bytes: _base64,
-    bytearray: _base64,
-    dt.datetime: _write_moment,
-    dt.time: _write_moment,
-    dt.date: dt.date.isoformat,
-    dt.timedelta: lambda value: [value.days, value.seconds, value.microseconds],
-    UUID: str,
-    Decimal: str,
-    File: str,
+# How the content of each type is written and read. Its tag is its name.
+_TYPES: dict[type, tuple[Callable[[Any], object], Callable[[Any], object]]] = {
+    str: (
+        lambda value: _base64(value.encode("utf-8", "surrogatepass")),
+        lambda content: base64.b64decode(content).decode("utf-8", "surrogatepass"),
+    ),
+    int: (hex, lambda content: int(content, 16)),
+    float: (repr, float),
+    **{cls: (_flatten_all, cls) for cls in (tuple, set, frozenset)},
+    bytes: (_base64, base64.b64decode),
+    bytearray: (_base64, lambda content: bytearray(base64.b64decode(content))),
+    **{cls: (_write_moment, partial(_read_moment, cls)) for cls in (dt.datetime, dt.time)},
+    dt.date: (dt.date.isoformat, dt.date.fromisoformat),
+    dt.timedelta: (lambda it: [it.days, it.seconds, it.microseconds], lambda it: dt.timedelta(*it)),
+    **{cls: (str, cls) for cls in (UUID, Decimal, File)},
 }
-_READERS: dict[str, Callable[[Any], object]] = {
-    "str": lambda content: base64.b64decode(content).decode("utf-8", "surrogatepass"),
-    "int": lambda content: int(content, 16),
-    "float": float,
+_READERS: dict[str, Any] = {
     "dict": dict,
-    "tuple": tuple,
-    "set": set,
-    "frozenset": frozenset,
-    "bytes": base64.b64decode,
-    "bytearray": lambda content: bytearray(base64.b64decode(content)),
-    "datetime": lambda content: _read_moment(dt.datetime, content),
-    "time": lambda content: _read_moment(dt.time, content),
-    "date": dt.date.fromisoformat,
-    "timedelta": lambda content: dt.timedelta(*content),
-    "UUID": UUID,
-    "Decimal": Decimal,
-    "File": File,
+    **{cls.__name__: read for cls, (_, read) in _TYPES.items()},
 }
 
 

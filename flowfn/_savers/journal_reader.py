@@ -6,15 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from flowfn._model import records
-from flowfn._model.records import Record, as_record
-from flowfn._savers.tables import Tables, _span
-
-_COLUMNS = ", ".join(Record._fields[1:]).replace("value", "NULL")
+from flowfn._model.records import Record
+from flowfn._savers.tables import Tables, _marks, _span
 
 
 class JournalReader:
     def __init__(self, tables: Tables, run: int) -> None:
-        self._tables, self._base = tables, _span(run)[0]
+        self._tables, self._run = tables, run
 
     async def page(self, after: int, through: int, last: int) -> list[Record]:
         """The records of these seqs, with one for each start that has no row of its own."""
@@ -29,7 +27,7 @@ class JournalReader:
         """Each step's latest first record. This reads back only as far as it must."""
         found: dict[bytes, Record] = {}
         while wanted := list(steps - found.keys()):
-            test = f"AND name IS NOT NULL AND step IN ({', '.join('?' * len(wanted))})"
+            test = f"AND name IS NOT NULL AND step IN ({_marks(len(wanted))})"
             test += " ORDER BY place DESC LIMIT ?"
             rows = await self._select(0, through, test, [*wanted, len(wanted)])
             found |= {record.step: record for record in reversed(rows)}
@@ -43,10 +41,9 @@ class JournalReader:
     async def _select(
         self, after: int, through: int, test: str = "ORDER BY place", values: Sequence[Any] = ()
     ) -> list[Record]:
-        base, where = self._base, f"place > ? AND place <= ? {test}"
-        sql = f"SELECT place - ?, {_COLUMNS} FROM flowfn_journal WHERE {where}"
-        rows = await self._tables.rows(sql, [base, base + after, base + through, *values])
-        return list(map(as_record, rows))
+        first, where = _span(self._run)[0], f"place > ? AND place <= ? {test}"
+        parameters = [first + after, first + through, *values]
+        return await self._tables.select_records(self._run, where, parameters, values=False)
 
 
 def _starts(found: list[Record], after: int) -> list[Record]:

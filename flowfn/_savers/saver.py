@@ -106,6 +106,11 @@ class Saver(ABC, ForkAware):
         self._with_retries(partial(self.use, Tables.now, writing=True), "migrated")
         return True
 
+    async def _migrate(self, begin: str, alter: Transaction[None], tables: Tables) -> None:
+        if await version_of(tables, self.description) != LATEST:
+            await self._within(begin, alter, tables)
+        self._is_migrated = True
+
     async def readable(self, tables: Tables) -> Tables:
         """What a reading transaction that has begun reads through. It migrates nothing."""
         if not self._is_migrated:

@@ -15,7 +15,7 @@ from flowfn._concurrency import locks
 from flowfn._concurrency.forks import ForkAware
 from flowfn._concurrency.signal import run_now
 from flowfn._model.errors import StorageError
-from flowfn._savers.migration import LATEST, migrate, version_of
+from flowfn._savers.migration import migrate, version_of
 from flowfn._savers.saver import Saver, Transaction
 from flowfn._savers.schema import REFUSAL, Dialect
 from flowfn._savers.sqlite_files import Files, Identity, identify
@@ -123,7 +123,11 @@ class SqliteFile(Sqlite):
     def use(self, work: Transaction[T], *, writing: bool) -> T:
         if self._has_lost_file():
             if self.leases:  # They must not go on in a file that lacks their earlier steps.
-                raise _lost(self.description)
+                raise StorageError(
+                    f"{self.description}, or its -wal or -shm file, was deleted, moved or replaced "
+                    "while a run was using it, so the run is not saved. Keep these files where "
+                    "nothing removes or restores them, and run the thread again."
+                )
             self.close()
             self._identity, self._is_lost = None, False
         slot = self._writer if writing else self._reader
@@ -140,13 +144,9 @@ class SqliteFile(Sqlite):
 
     def _run(self, work: Transaction[T], tables: Tables, writing: bool) -> T:
         if writing and not self._is_migrated:
-            run_now(self._migrate(tables))
+            alter = partial(migrate, where=self.description)
+            run_now(self._migrate(self.begin_write(), alter, tables))
         return run_now(work(tables))
-
-    async def _migrate(self, tables: Tables) -> None:
-        if await version_of(tables, self.description) != LATEST:
-            await self._within(self.begin_write(), partial(migrate, where=self.description), tables)
-        self._is_migrated = True
 
     def _has_lost_file(self) -> bool:
         files = self._writer.files or self._reader.files
@@ -224,14 +224,6 @@ def _read_only(description: str) -> StorageError:
     return StorageError(
         f"{description} is read-only, or its folder is. Allow writing to both, or choose another "
         "path."
-    )
-
-
-def _lost(description: str) -> StorageError:
-    return StorageError(
-        f"{description}, or its -wal or -shm file, was deleted, moved or replaced while a run was "
-        "using it, so the run is not saved. Keep these files where nothing removes or restores "
-        "them, and run the thread again."
     )
 
 

@@ -65,9 +65,8 @@ async def get(tables: Tables, namespace: Namespace, key: str, now: float) -> Row
 async def namespaces(tables: Tables, prefix: Namespace, now: float) -> list[Namespace]:
     """Those under a prefix, in the order of their oldest items."""
     first, bound = span(prefix)
-    return [
-        unpack(row[0]) for row in await tables.rows(_NAMESPACES, [first, bound, now, bound, now])
-    ]
+    found = await tables.rows(_NAMESPACES, [first, bound, now, bound, now])
+    return [unpack(row[0]) for row in found]
 
 
 async def page(

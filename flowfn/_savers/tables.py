@@ -59,6 +59,7 @@ _UPDATE_RUN = (
 )
 
 _WAIT_FIELDS = [field.name for field in fields(Wait)]
+_WAIT_COLUMNS = ", ".join(_WAIT_FIELDS)
 _wait_values = attrgetter(*_WAIT_FIELDS)
 _RECORD_COLUMNS = ", ".join(Record._fields[1:])
 # Binding a parameter is much of what an append costs, so it leaves out what no record has.
@@ -168,8 +169,7 @@ class Tables(ResultsTable):
             await self.rows(self.dialect.lock_all)
 
     async def current_run(self, thread: str, locking: str = "") -> Run | None:
-        found = await self.select_runs(f"thread = ? AND is_current = 1 LIMIT 1 {locking}", [thread])
-        return found[0] if found else None
+        return await self._first_run("thread = ? AND is_current = 1", thread, locking=locking)
 
     async def run(self, run_id: int) -> Run | None:
         return await self._first_run("id = ?", run_id)
@@ -225,8 +225,8 @@ class Tables(ResultsTable):
     async def select_runs(self, where: str, parameters: Sequence[Any]) -> list[Run]:
         return list(map(_to_run, await self.rows(f"{_SELECT_RUNS} WHERE {where}", parameters)))
 
-    async def _first_run(self, where: str, *parameters: Any) -> Run | None:
-        found = await self.select_runs(f"{where} LIMIT 1", parameters)
+    async def _first_run(self, where: str, *parameters: Any, locking: str = "") -> Run | None:
+        found = await self.select_runs(f"{where} LIMIT 1 {locking}", parameters)
         return found[0] if found else None
 
     async def add_run(self, run: Run) -> None:
@@ -302,24 +302,23 @@ class Tables(ResultsTable):
 
     async def records(self, run: int, *, after: int = -1, values: bool = True) -> list[Record]:
         first, last = _span(run)
-        columns = _RECORD_COLUMNS if values else _RECORD_COLUMNS.replace("value", "NULL")
-        return await self._records(columns, "", [first, first + after + 1, last])
+        where = "place BETWEEN ? AND ? ORDER BY place"
+        return await self.select_records(run, where, [first + after + 1, last], values=values)
 
     async def records_to_replay(self, run: int) -> list[Record]:
         """The journal without the inner steps of steps that have a value to replay."""
         steps = "SELECT step FROM flowfn_journal WHERE place BETWEEN ? AND ? AND kind"
         done = f"{steps} = {DONE} AND value IS NOT NULL"
         done += f" EXCEPT {steps} IN {VOIDED, CANCELLED, UNFINISHED}"
-        test = f"AND (length(scope) < 2 OR scope NOT IN ({done}))"
-        first, last = _span(run)
-        return await self._records(_RECORD_COLUMNS, test, [first, *[first, last] * 3])
+        where = f"place BETWEEN ? AND ? AND (length(scope) < 2 OR scope NOT IN ({done}))"
+        return await self.select_records(run, f"{where} ORDER BY place", _span(run) * 3)
 
-    async def _records(self, columns: str, test: str, parameters: list[int]) -> list[Record]:
-        sql = (
-            f"SELECT place - ?, {columns} FROM flowfn_journal "
-            f"WHERE place BETWEEN ? AND ? {test} ORDER BY place"
-        )
-        return list(map(as_record, await self.rows(sql, parameters)))
+    async def select_records(
+        self, run: int, where: str, parameters: Sequence[Any], *, values: bool = True
+    ) -> list[Record]:
+        columns = _RECORD_COLUMNS if values else _RECORD_COLUMNS.replace("value", "NULL")
+        sql = f"SELECT place - ?, {columns} FROM flowfn_journal WHERE {where}"
+        return list(map(as_record, await self.rows(sql, [_span(run)[0], *parameters])))
 
     async def last_seq(self, run: int) -> int:
         first, last = _span(run)
@@ -339,33 +338,30 @@ class Tables(ResultsTable):
     # Waits
 
     async def waits(self, run: int) -> list[Wait]:
-        sql = f"SELECT {', '.join(_WAIT_FIELDS)} FROM flowfn_waits WHERE run = ? ORDER BY began"
-        return [Wait(*row) for row in await self.rows(sql, [run])]
+        return [wait for _, wait in await self._select_waits("run = ?", [run])]
 
     async def find_wait(self, thread: str, wait_id: str) -> Wait | None:
-        """Look in all of a thread's runs."""
-        sql = (
-            f"SELECT {', '.join(_WAIT_FIELDS)} FROM flowfn_waits "
-            "WHERE id = ? AND run IN (SELECT id FROM flowfn_runs WHERE thread = ?)"
-        )
-        found = await self.rows(sql, [wait_id, thread])
-        return Wait(*found[0]) if found else None
+        """The wait of this id, in any of a thread's runs."""
+        where = "id = ? AND run IN (SELECT id FROM flowfn_runs WHERE thread = ?)"
+        found = await self._select_waits(where, [wait_id, thread])
+        return found[0][1] if found else None
 
     async def open_waits(self, runs: Sequence[int]) -> dict[int, list[Wait]]:
         found: dict[int, list[Wait]] = {run: [] for run in runs}
         for chunk in _chunks(runs, _IDS_PER_QUERY):
-            sql = (
-                f"SELECT run, {', '.join(_WAIT_FIELDS)} FROM flowfn_waits "
-                f"WHERE run IN ({_marks(len(chunk))}) AND state = 'open' ORDER BY began"
-            )
-            for run, *values in await self.rows(sql, chunk):
-                found[run].append(Wait(*values))
+            where = f"run IN ({_marks(len(chunk))}) AND state = 'open'"
+            for run, wait in await self._select_waits(where, chunk):
+                found[run].append(wait)
         return found
+
+    async def _select_waits(self, where: str, parameters: Sequence[Any]) -> list[tuple[int, Wait]]:
+        sql = f"SELECT run, {_WAIT_COLUMNS} FROM flowfn_waits WHERE {where} ORDER BY began"
+        return [(run, Wait(*values)) for run, *values in await self.rows(sql, parameters)]
 
     async def put_wait(self, run: int, wait: Wait) -> None:
         changes = ", ".join(f"{name} = excluded.{name}" for name in _WAIT_FIELDS[1:])
         await self.change(
-            f"INSERT INTO flowfn_waits (run, {', '.join(_WAIT_FIELDS)}) "
+            f"INSERT INTO flowfn_waits (run, {_WAIT_COLUMNS}) "
             f"VALUES (?, {_marks(len(_WAIT_FIELDS))}) "
             f"ON CONFLICT (run, id) DO UPDATE SET {changes}",
             [run, *_wait_values(wait)],

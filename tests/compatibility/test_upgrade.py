@@ -174,7 +174,7 @@ def test_a_later_statement_reaches_a_database_that_had_the_earlier_ones(new, dat
     programs.flows(new)[1].thread("t").run("t")
     later = [*MIGRATION, "ALTER TABLE flowfn_runs ADD COLUMN rank BIGINT NOT NULL DEFAULT 7"]
     monkeypatch.setattr(migration, "MIGRATION", later)
-    for module in ("migration", "saver", "sqlite", "postgres.driver"):
+    for module in ("migration", "saver", "postgres.driver"):
         monkeypatch.setattr(f"flowfn._savers.{module}.LATEST", migration.Version(2, len(later)))
     with open_saver(database.location) as newer:
         assert newer._saver.read(read, may_block=True).result() == [(2, 7)]

@@ -7,7 +7,7 @@ from typing import Any
 from flowfn._codec.answers.json_values import FORMATS, inside, plain, refusal, same
 from flowfn._codec.answers.type_schema import Shape, members_of, schema_of, shape_of
 from flowfn._codec.answers.validation import problem
-from flowfn._codec.classes import lineage, name_of
+from flowfn._codec.classes import is_a, name_of
 from flowfn._codec.preview import preview_error
 from flowfn._model.errors import InvalidAnswer
 
@@ -17,6 +17,8 @@ def convert(given: Any, hint: Any, path: str) -> Any:
     sort, cls, args = shape = shape_of(hint)
     if sort == "any":
         return given
+    if sort in ("model", "record") and not issubclass(cls, dict) and isinstance(given, cls):
+        return given
     if sort == "alias":
         return convert(given, cls, path)
     if sort == "union":
@@ -24,9 +26,7 @@ def convert(given: Any, hint: Any, path: str) -> Any:
     if sort == "literal":
         return next(option for option in args if same(given, option))
     if sort == "model":
-        return (
-            given if isinstance(given, cls) else _build(path, cls, cls.model_validate, plain(given))
-        )
+        return _build(path, cls, cls.model_validate, plain(given))
     if sort == "record":
         return _convert_record(given, shape, path)
     value = plain(given)
@@ -71,10 +71,7 @@ def _closeness(value: Any, option: Any) -> tuple[bool, int]:
 
 
 def _convert_record(given: Any, shape: Shape, path: str) -> Any:
-    cls = shape.cls
-    if not issubclass(cls, dict) and isinstance(given, cls):
-        return given
-    value = plain(given)
+    cls, value = shape.cls, plain(given)
     fields = {
         name: convert(value[name], member.hint, inside(path, name))
         for name, member in members_of(shape).items()
@@ -91,7 +88,7 @@ def _build(path: str, cls: type, make: Any, *arguments: Any) -> Any:
         return make(*arguments)
     except Exception as error:
         reason = preview_error(error)
-        if "pydantic_core.ValidationError" in lineage(type(error)):
+        if is_a(error, "pydantic_core.ValidationError"):
             first = error.errors()[0]  # type: ignore[attr-defined]
             for key in first["loc"]:
                 path = inside(path, key)

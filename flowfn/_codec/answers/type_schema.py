@@ -186,12 +186,8 @@ class _Describer:
         if sort == "tuple":
             items = [self._describe(item) for item in args]
             least = len(items) - len(getattr(cls, "_field_defaults", ()))
-            return {
-                "type": "array",
-                "prefixItems": items,
-                "minItems": least,
-                "maxItems": len(items),
-            }
+            bounds = {"minItems": least, "maxItems": len(items)}
+            return {"type": "array", "prefixItems": items, **bounds}
         if sort == "list":
             unique = {"uniqueItems": True} if cls in _SETS else {}
             return {"type": "array", "items": self._describe(args[0]), **unique}

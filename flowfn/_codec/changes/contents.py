@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import random
+import struct
+import sys
 from typing import Any
 from zlib import crc32
 
@@ -15,6 +17,7 @@ from flowfn._codec.identity.table import entry_of
 
 _BLOCK = 64
 _FAN = 64
+_TABLE = struct.Struct("<625I")  # A Mersenne Twister's words, and its position among them.
 
 
 def changed_spans(old: bytes, new: bytes) -> list[list[Any]]:
@@ -49,36 +52,34 @@ def patched(old: bytes, size: int, spans: list[list[Any]]) -> bytearray:
 class Bytes(Content):
     """Content that can be read as bytes, of which only the blocks that differ are stored."""
 
-    def read(self, node: Any) -> tuple[Any, bytes]:
-        """Plain data that says how to take the bytes, and the bytes."""
+    def save(self, node: Any) -> tuple[Any, bytes]:
+        """The form, which for an array is a list of its dtype and its shape, and the bytes."""
         raise NotImplementedError
 
     def write(self, node: Any, form: Any, data: bytearray) -> None:
         raise NotImplementedError
 
-    def describe(self, form: Any, size: int) -> str:
-        """What must be the same on replay, for the blocks to land in their places."""
-        return f"{size} bytes"
-
-    def save(self, node: Any) -> Any:
-        return self.read(node)
-
     def edit(self, saved: Any, node: Any) -> Edit | None:
-        (old_form, old), (form, new) = saved, self.read(node)
+        (old_form, old), (form, new) = saved, self.save(node)
         if form == old_form and new == old:
             return None
-        before = self.describe(old_form, len(old))
+        before = _describe(old_form, len(old))
         return Edit([before, crc32(old), form, len(new), changed_spans(old, new)])
 
     def check(self, node: Any, edit: Edit) -> bool:
-        form, data = self.read(node)
-        if (found := self.describe(form, len(data))) != edit.how[0]:
+        form, data = self.save(node)
+        if (found := _describe(form, len(data))) != edit.how[0]:
             raise MisfitError(f"has {found}, where it had {edit.how[0]}")
         return bool(crc32(data) == edit.how[1])
 
     def apply(self, node: Any, edit: Edit) -> None:
         _, _, form, size, spans = edit.how
-        self.write(node, form, patched(self.read(node)[1], size, spans))
+        self.write(node, form, patched(self.save(node)[1], size, spans))
+
+
+def _describe(form: Any, size: int) -> str:
+    """What must be the same on replay, for the blocks to land in their places."""
+    return f"shape {tuple(form[1])} of {form[0]}" if type(form) is list else f"{size} bytes"
 
 
 class Buffer(Bytes):
@@ -86,7 +87,7 @@ class Buffer(Bytes):
 
     name = "buffer"
 
-    def read(self, node: Any) -> tuple[Any, bytes]:
+    def save(self, node: Any) -> tuple[Any, bytes]:
         return None, bytes(node)
 
     def write(self, node: Any, form: Any, data: bytearray) -> None:
@@ -98,7 +99,7 @@ class MemoryFile(Bytes):
 
     name = "memory file"
 
-    def read(self, node: Any) -> tuple[Any, bytes]:
+    def save(self, node: Any) -> tuple[Any, bytes]:
         if node.closed:
             return None, b""
         held = node.getvalue()
@@ -123,12 +124,9 @@ class Array(Bytes):
 
     name = "array"
 
-    def read(self, node: Any) -> tuple[Any, bytes]:
+    def save(self, node: Any) -> tuple[Any, bytes]:
         plain = _plain_array(node)
         return [str(plain.dtype), list(plain.shape)], plain.tobytes()
-
-    def describe(self, form: Any, size: int) -> str:
-        return f"shape {tuple(form[1])} of {form[0]}"
 
     def edit(self, saved: Any, node: Any) -> Edit | None:
         if saved[0][0] != str(_plain_array(node).dtype):
@@ -141,18 +139,14 @@ class Array(Bytes):
         return super().check(node, edit)
 
     def write(self, node: Any, form: Any, data: bytearray) -> None:
-        import numpy as np
-
         if list(node.shape) != form[1]:
             node.resize(form[1], refcheck=False)
         plain = _plain_array(node)
-        plain[...] = np.frombuffer(data, plain.dtype).reshape(form[1])
+        plain[...] = sys.modules["numpy"].frombuffer(data, plain.dtype).reshape(form[1])
 
 
 def _plain_array(node: Any) -> Any:
-    import numpy as np
-
-    return np.asarray(node)
+    return sys.modules["numpy"].asarray(node)
 
 
 class Chance(Content):
@@ -166,16 +160,13 @@ class Chance(Content):
     def edit(self, saved: Any, node: Any) -> Edit | None:
         # The whole table is stored, as one that was not seeded has another on replay.
         words = self.save(node)
-        packed = b"".join(word.to_bytes(4, "little") for word in words)
-        return None if words == saved else Edit([hash(saved), packed])
+        return None if words == saved else Edit([hash(saved), _TABLE.pack(*words)])
 
     def check(self, node: Any, edit: Edit) -> bool:
         return bool(hash(self.save(node)) == edit.how[0])
 
     def apply(self, node: Any, edit: Edit) -> None:
-        packed = edit.how[1]
-        words = [int.from_bytes(packed[at : at + 4], "little") for at in range(0, len(packed), 4)]
-        random.Random.setstate(node, (node.VERSION, tuple(words), node.gauss_next))
+        random.Random.setstate(node, (node.VERSION, _TABLE.unpack(edit.how[1]), node.gauss_next))
 
 
 class NumpyChance(Content):

@@ -24,9 +24,9 @@ from typing import Any, NamedTuple
 from flowfn._codec.changes import paths
 from flowfn._codec.changes.holders import CONTAINERS
 from flowfn._codec.changes.iterators import Counted
-from flowfn._codec.changes.kind import Edit, Holder, Parts, UnrecordableError, is_hashed_by_value
+from flowfn._codec.changes.kind import Edit, Parts, UnrecordableError, is_hashed_by_value
 from flowfn._codec.changes.snapshot import Change, Snapshot
-from flowfn._codec.changes.table import is_value, kinds_of, plain_base
+from flowfn._codec.changes.table import holders_of, is_value, plain_base
 from flowfn._codec.classes import MISSING, name_of
 from flowfn._model.errors import SerializationError
 
@@ -51,52 +51,38 @@ class Delta(NamedTuple):
 def make_delta(
     snapshot: Snapshot, result: Any, dump: Callable[[Any], bytes], others: Others = None
 ) -> Delta:
-    """`others` are the call's other arguments, whose objects the task may have put into these."""
+    """Encode the changes. The task may have put in objects of `others`, its other arguments."""
+
+    def encode(
+        changes: list[Change], result: Any, others: Others = None
+    ) -> tuple[bytes | None, bool]:
+        delta = _Encoder(snapshot, changes, result).delta(others)
+        return dump(delta) if any(delta) else None, bool(delta[2])
+
     changes = list(snapshot.changes())
     changed = [change.node for change in changes]
     for searched in (others, None) if others else (None,):
         with suppress(SerializationError, UnrecordableError):
-            return Delta(*_dump(snapshot, changes, result, dump, searched), changed, {})
+            return Delta(*encode(changes, result, searched), changed, {})
     kept, lost = [], {}
     for change in changes:
-        if (reason := _objection(snapshot, [change], None, dump)) is None:
+        try:
+            encode([change], None)
             kept.append(change)
-        elif not paths.is_ignored(snapshot.arguments, path := _path_of(snapshot, change)):
-            lost[paths.show(path)] = reason
-    if _objection(snapshot, [], result, dump) is not None:
+        except (SerializationError, UnrecordableError) as error:
+            path = snapshot.path_to(change.node)
+            if isinstance(change.edit, Edit) and change.edit.key is not MISSING:
+                path.append([change.kind.name, "key", change.edit.key])
+            if not paths.is_ignored(snapshot.arguments, path):
+                lost[paths.show(path)] = str(error).replace(", inside the list,", "")
+    try:
+        encode([], result)
+    except (SerializationError, UnrecordableError):
         result = None  # It is stored by itself, or fails as any other result would.
     try:
-        return Delta(*_dump(snapshot, kept, result, dump), changed, lost)
+        return Delta(*encode(kept, result), changed, lost)
     except SerializationError as error:  # Together they are too large.
         return Delta(None, False, changed, {" and ".join(snapshot.arguments): str(error)})
-
-
-def _dump(
-    snapshot: Snapshot,
-    changes: list[Change],
-    result: Any,
-    dump: Callable[[Any], bytes],
-    others: Others = None,
-) -> tuple[bytes | None, bool]:
-    delta = _Encoder(snapshot, changes, result).delta(others)
-    return dump(delta) if any(delta) else None, bool(delta[2])
-
-
-def _objection(
-    snapshot: Snapshot, changes: list[Change], result: Any, dump: Callable[[Any], bytes]
-) -> str | None:
-    try:
-        _dump(snapshot, changes, result, dump)
-    except (SerializationError, UnrecordableError) as error:
-        return str(error).replace(", inside the list,", "")
-    return None
-
-
-def _path_of(snapshot: Snapshot, change: Change) -> list[paths.Step]:
-    path = snapshot.path_to(change.node)
-    if isinstance(change.edit, Edit) and change.edit.key is not MISSING:
-        path.append([change.kind.name, "key", change.edit.key])
-    return path
 
 
 class _Encoder:
@@ -145,7 +131,7 @@ class _Encoder:
         return is_shared
 
     def _members(self, node: Any) -> list[Any]:
-        if holders := [kind for kind in kinds_of(node) if isinstance(kind, Holder)]:
+        if holders := holders_of(node):
             return [member for kind in holders for member in kind.members(node)]
         # A method, closure or iterator would be stored with a copy of the old object behind it.
         is_function = isinstance(node, types.FunctionType)
@@ -218,8 +204,7 @@ class _Encoder:
             self._add(node, ["given", self._given[id(node)], node])
             return
         cls: Any = type(node)
-        base, kinds = plain_base(cls), kinds_of(node)
-        holders = [kind for kind in kinds if isinstance(kind, Holder)]
+        base, holders = plain_base(cls), holders_of(node)
         if base is None or not holders:
             raise UnrecordableError(
                 f"a new {name_of(cls)} refers to an object that was there before, and would come "

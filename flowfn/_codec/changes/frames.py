@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from flowfn._codec import pickling
+from flowfn._codec.changes.holders import differences
 from flowfn._codec.changes.kind import Content, Edit, MisfitError, is_hashed_by_value
 from flowfn._model.errors import SerializationError
 
@@ -113,8 +114,6 @@ def _changed_rows(old: Any, new: Any) -> list[int]:
     added = list(range(len(old), len(new)))
     ours, theirs = old.reset_index(drop=True), new.iloc[: len(old)].reset_index(drop=True)
     if old.dtype == object:
-        return [
-            at for at, cell in enumerate(zip(ours, theirs, strict=True)) if cell[0] is not cell[1]
-        ] + added
+        return [*differences(ours, theirs), *added]
     same = (ours == theirs).fillna(False).astype(bool) | (ours.isna() & theirs.isna())
     return [*(~same).to_numpy().nonzero()[0].tolist(), *added]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import types
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress, count, product
@@ -11,7 +10,7 @@ from typing import Any
 from zlib import crc32
 
 from flowfn._codec.changes.kind import Edit, Holder, MisfitError, Parts
-from flowfn._codec.classes import MISSING, per_class
+from flowfn._codec.classes import MISSING, all_slots_of, filled
 from flowfn._codec.preview import preview
 
 _ABSENT, _ANY_OBJECT = -1, -2
@@ -27,11 +26,15 @@ def differences(old: Iterable[Any], new: Iterable[Any]) -> Iterator[int]:
     return compress(count(), map(is_not, old, new))
 
 
-class Items(Holder):
-    """A list, deque or tuple. Its edit is a row of pieces: runs of old items, and new ones."""
+class _Container(Holder):
+    """The content of a built-in container, which is read through the methods of that `base`."""
 
     def __init__(self, base: Any) -> None:
         self.name, self.base = base.__name__, base
+
+
+class Items(_Container):
+    """A list, deque or tuple. Its edit is a row of pieces: runs of old items, and new ones."""
 
     def read(self, nodes: Sequence[Any]) -> Parts:
         base = self.base
@@ -80,11 +83,8 @@ class Items(Holder):
                 new += [next(added) for _ in range(piece)]
             else:
                 new += old[piece[0] : piece[0] + piece[1]]
-        self._refill(node, new)
-
-    def _refill(self, node: Any, items: list[Any]) -> None:
         self.base.clear(node)
-        self.base.extend(node, items)
+        self.base.extend(node, new)
 
 
 def _common_run(old: list[Any], i: int, new: list[Any], j: int) -> int:
@@ -120,11 +120,8 @@ class Cells(Items):
             node[place] = item
 
 
-class Members(Holder):
+class Members(_Container):
     """A set. Its edit lists the members that went, and then those that came."""
-
-    def __init__(self, base: Any) -> None:
-        self.name, self.base = base.__name__, base
 
     def read(self, nodes: Sequence[Any]) -> Parts:
         base = self.base
@@ -201,11 +198,8 @@ def _mark(value: Any) -> int:
     return crc32(ascii(value).encode()) if is_scalar else _ANY_OBJECT
 
 
-class Entries(Keyed):
+class Entries(_Container, Keyed):
     """A dict."""
-
-    def __init__(self, base: Any) -> None:
-        self.name, self.base = base.__name__, base
 
     def read(self, nodes: Sequence[Any]) -> Parts:
         keys, values = map(self.base.keys, nodes), map(self.base.values, nodes)
@@ -230,28 +224,29 @@ class Attributes(Keyed):
     def read(self, nodes: Sequence[Any]) -> Parts:
         """The nodes are of one class."""
         cls: Any = type(nodes[0])
-        if not slots_in(cls) and cls.__getattribute__ is object.__getattribute__:
+        slots = all_slots_of(cls)
+        if not slots and cls.__getattribute__ is object.__getattribute__:
             return DICT.read(list(map(vars, nodes)))
-        return DICT.read([{**_filled_slots(node), **_dict_of(node)} for node in nodes])
+        return DICT.read([filled(slots, node) | _dict_of(node) for node in nodes])
 
     def get(self, node: Any, key: Any) -> Any:
-        holder = _filled_slots(node) if key in slots_in(type(node)) else _dict_of(node)
-        return holder.get(key, MISSING)
+        slots = all_slots_of(type(node))
+        return (filled(slots, node) if key in slots else _dict_of(node)).get(key, MISSING)
 
     def put(self, node: Any, key: Any, value: Any) -> None:
-        if slot := slots_in(type(node)).get(key):
+        if slot := all_slots_of(type(node)).get(key):
             slot.__set__(node, value)
         else:
             _dict_of(node)[key] = value
 
     def drop(self, node: Any, key: Any) -> None:
-        if key in _filled_slots(node):
-            slots_in(type(node))[key].__delete__(node)
+        if key in filled(slots := all_slots_of(type(node)), node):
+            slots[key].__delete__(node)
         else:
             _dict_of(node).pop(key, None)
 
     def check(self, node: Any, edit: Edit) -> bool:
-        if not type(node).__dictoffset__ and edit.values[0] not in slots_in(type(node)):
+        if not type(node).__dictoffset__ and edit.values[0] not in all_slots_of(type(node)):
             raise MisfitError(f"has no slot {edit.values[0]!r}")
         return super().check(node, edit)
 
@@ -278,30 +273,8 @@ class Variable(Keyed):
         del node.cell_contents
 
 
-@per_class
-def slots_in(cls: type) -> dict[str, Any]:
-    """Unlike `slots_of`, this has those with special names, where pydantic keeps its own state."""
-    return {
-        name: member
-        for base in reversed(cls.__mro__)
-        for name, member in vars(base).items()
-        if isinstance(member, types.MemberDescriptorType)
-        and name not in ("__dict__", "__weakref__")
-    }
-
-
 def _dict_of(node: object) -> dict[str, Any]:
     return object.__getattribute__(node, "__dict__") if type(node).__dictoffset__ else {}
-
-
-def _filled_slots(node: object) -> dict[str, Any]:
-    found = {}
-    for name, slot in slots_in(type(node)).items():
-        try:
-            found[name] = slot.__get__(node)
-        except AttributeError:
-            continue
-    return found
 
 
 LIST, DICT, ATTRIBUTES, CELLS = Items(list), Entries(dict), Attributes(), Cells()

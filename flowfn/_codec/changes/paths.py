@@ -12,10 +12,9 @@ from typing import Any
 
 from flowfn._codec.changes.holders import ATTRIBUTES, DICT, VARIABLE, Items, Keyed
 from flowfn._codec.changes.kind import Holder, MisfitError
-from flowfn._codec.changes.table import BY_NAME, is_value, kinds_of
+from flowfn._codec.changes.table import BY_NAME, holders_of, is_value, kinds_of
 from flowfn._codec.classes import MISSING, name_of
-from flowfn._codec.identity.entries import Ignoring
-from flowfn._codec.identity.table import entry_of
+from flowfn._codec.identity.table import ignored_in
 from flowfn._codec.preview import preview
 
 Step = Sequence[Any]
@@ -61,7 +60,7 @@ def search(arguments: dict[str, Any], most: int, known: Container[Any]) -> dict[
             if not (is_value(value) or id(value) in found or value in known):
                 step = step_to(kind, keys[place] if keys else MISSING, place)
                 found[id(value)] = onward = [*path, step]
-                unread += [(value, k, onward) for k in kinds_of(value) if isinstance(k, Holder)]
+                unread += [(value, holder, onward) for holder in holders_of(value)]
         most -= len(values)
     return found
 
@@ -85,8 +84,7 @@ def is_ignored(arguments: dict[str, Any], path: Sequence[Step]) -> bool:
     """Whether it leads through an attribute that the user has said does not matter."""
     node: Any = arguments
     for step in path:
-        entry = entry_of(node)
-        if step[0] == ATTRIBUTES.name and isinstance(entry, Ignoring) and step[2] in entry.names:
+        if step[0] == ATTRIBUTES.name and step[2] in ignored_in(type(node)):
             return True
         try:
             node = follow(node, step)

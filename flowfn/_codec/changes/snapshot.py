@@ -96,9 +96,8 @@ class _Group:
         node, place = self.nodes[owner], at - self._starts[owner]
         if is_key:
             return node, None if isinstance(self.kind, Members) else [self.kind.name, "name", place]
-        return node, paths.step_to(
-            self.kind, self.parts.keys[at] if self.parts.keys else MISSING, place
-        )
+        key = self.parts.keys[at] if self.parts.keys else MISSING
+        return node, paths.step_to(self.kind, key, place)
 
     @cached_property
     def _starts(self) -> list[int]:

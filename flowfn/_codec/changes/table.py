@@ -15,11 +15,11 @@ from typing import Any
 
 from flowfn._codec.changes import contents
 from flowfn._codec.changes.frames import Frame
-from flowfn._codec.changes.holders import ATTRIBUTES, CELLS, CONTAINERS, VARIABLE, slots_in
+from flowfn._codec.changes.holders import ATTRIBUTES, CELLS, CONTAINERS, VARIABLE
 from flowfn._codec.changes.iterators import ADVANCE, FILE, Counted
-from flowfn._codec.changes.kind import Kind
+from flowfn._codec.changes.kind import Holder, Kind
 from flowfn._codec.changes.tensors import Gradient, Tensor
-from flowfn._codec.classes import lineage, per_class
+from flowfn._codec.classes import all_slots_of, lineage, nearest_in, per_class
 from flowfn._codec.identity.table import is_handle
 from flowfn._codec.identity.views import tensors
 
@@ -90,6 +90,10 @@ def kinds_of(node: Any) -> tuple[Kind, ...]:
     return () if is_handle(node) else kinds
 
 
+def holders_of(node: Any) -> list[Holder]:
+    return [kind for kind in kinds_of(node) if isinstance(kind, Holder)]
+
+
 def varies(cls: type) -> bool:
     """Whether objects of this one class may have different kinds."""
     return _kinds_of_class(cls) in ((_ARRAY,), _TENSOR)
@@ -106,9 +110,8 @@ def needs_counting(node: object) -> bool:
 
 @per_class
 def _kinds_of_class(cls: type) -> tuple[Kind, ...]:
-    for name in lineage(cls):
-        if name in _OF_LIBRARIES:
-            return _OF_LIBRARIES[name]
+    if (listed := nearest_in(_OF_LIBRARIES, cls)) is not None:
+        return listed
     if issubclass(cls, _CODE):
         return ()
     if cls is types.CellType:
@@ -119,7 +122,7 @@ def _kinds_of_class(cls: type) -> tuple[Kind, ...]:
         return (_MEMORY_FILE,)
     if issubclass(cls, io.IOBase):
         return (FILE,)
-    own = (ATTRIBUTES,) if cls.__dictoffset__ or slots_in(cls) else ()
+    own = (ATTRIBUTES,) if cls.__dictoffset__ or all_slots_of(cls) else ()
     if issubclass(cls, bytearray | array.array):
         return (_BUFFER, *own)
     if issubclass(cls, random.Random):

@@ -15,11 +15,8 @@ from flowfn._codec.identity.views import tensors
 class Tensor(Bytes):
     name = "tensor"
 
-    def read(self, node: Any) -> tuple[Any, bytes]:
+    def save(self, node: Any) -> tuple[Any, bytes]:
         return [str(node.dtype).removeprefix("torch."), list(node.shape)], bytes(tensors.raw(node))
-
-    def describe(self, form: Any, size: int) -> str:
-        return f"shape {tuple(form[1])} of {form[0]}"
 
     def write(self, node: Any, form: Any, data: bytearray) -> None:
         torch = sys.modules["torch"]

@@ -23,14 +23,6 @@ def fingerprint(value: object, resolver: Resolver | None = None) -> bytes:
     return digest(scalar(value) if scalar else Walk(resolver).encode(value))
 
 
-def _by_state(obj: object, type_name: str, state: Callable[[], bytes]) -> bytes:
-    return state()
-
-
-def _by_type(obj: object, type_name: str, state: Callable[[], bytes]) -> bytes:
-    return b""
-
-
 class Walk:
     """One pass over a value, which visits each of its parts once."""
 
@@ -38,7 +30,7 @@ class Walk:
 
     def __init__(self, resolver: Resolver | None, *, is_inner: bool = False) -> None:
         self.found_mutable = False
-        self._resolver = resolver or _by_state
+        self._resolver = resolver
         self._is_inner = is_inner  # inside an object's state, where no resolver is asked
         self._inner: Walk | None = None
         # By id: the part, kept so that its id is not reused, and its encoding or, while it is
@@ -48,7 +40,7 @@ class Walk:
 
     def again(self) -> Walk:
         """A second pass, in which all that is not data counts as it did in this one."""
-        walk = Walk(_by_type)
+        walk = Walk(lambda *_: b"")
         walk._sealed = dict(self._sealed)
         walk._seen = dict(self._sealed)
         return walk
@@ -105,4 +97,5 @@ class Walk:
             self._inner = self._inner or Walk(None, is_inner=True)
             return digest(self._inner.encode(obj))
 
-        return sized(b"o", self._resolver(obj, name_of(type(obj)), state))
+        resolve = self._resolver
+        return sized(b"o", resolve(obj, name_of(type(obj)), state) if resolve else state())

@@ -9,8 +9,15 @@ import typing
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from flowfn._codec.classes import attributes_of, is_frozen, lineage, name_of, per_class
-from flowfn._codec.encoding import SCALARS, Steps, each, sized, text
+from flowfn._codec.classes import (
+    attributes_of,
+    fields_of,
+    is_frozen,
+    name_of,
+    nearest_in,
+    per_class,
+)
+from flowfn._codec.encoding import SCALARS, Steps, as_steps, each, sized, text
 from flowfn._codec.format1 import arrays, objects
 from flowfn._codec.format1.containers import mapping, sequence, unordered
 
@@ -150,9 +157,7 @@ _CALLABLE = Kind(OTHER, objects.state)
 
 def kind_of(value: object) -> Kind:
     kind = _kind_of_class(type(value))
-    if kind is _CALLABLE and is_wrapper(value):
-        return _WRAPPER
-    return kind
+    return _WRAPPER if kind is _CALLABLE and is_wrapper(value) else kind
 
 
 def is_wrapper(value: object) -> bool:
@@ -174,11 +179,10 @@ def _kind_of_class(cls: type) -> Kind:
         return Kind(SEALED, objects.error)
     if hasattr(cls, "_sa_class_manager"):
         return Kind(OTHER, objects.sqlalchemy_instance)
-    if encoder := objects.record_encoder(cls):
-        return Kind(FROZEN if is_frozen(cls) else MUTABLE, encoder)
-    for name in lineage(cls):
-        if name in _BY_NAME:
-            return _BY_NAME[name]
+    if (fields := fields_of(cls)) is not None:
+        return Kind(FROZEN if is_frozen(cls) else MUTABLE, objects.RecordEncoder(cls, fields))
+    if listed := nearest_in(_BY_NAME, cls):
+        return listed
     for base in cls.__mro__:
         if base in BUILTINS:
             return Kind(BUILTINS[base].nature, functools.partial(_builtin_subclass, base))
@@ -192,8 +196,6 @@ def _with_class(value: object, content: object) -> Steps:
 
 
 def _builtin_subclass(base: type, value: Any) -> Steps:
-    content = BUILTINS[base].encode(value)
-    if not isinstance(content, bytes):
-        content = yield from content
+    content = yield from as_steps(BUILTINS[base].encode(value))
     extra = objects.lasting(type(value), getattr(value, "__dict__", {}))
     return (yield from _with_class(value, (content, extra)))

@@ -10,7 +10,7 @@ import re
 import types
 from typing import Any, NamedTuple
 
-from flowfn._codec.classes import MISSING, Field, attributes_of, fields_of, lineage, name_of
+from flowfn._codec.classes import MISSING, Field, attributes_of, lineage, name_of
 from flowfn._codec.encoding import SCALARS, Steps, each, joined, text
 from flowfn._codec.exceptions import group_arguments
 from flowfn._codec.preview import error_text
@@ -35,13 +35,19 @@ def function(value: Any) -> bytes | Steps:
         return wrapper(value)
     if value.__name__ != "<lambda>":
         return named(value)
-    bound = dict(value.__kwdefaults__ or {})
-    for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-        try:
-            bound[name] = cell.cell_contents
-        except ValueError:  # not assigned yet
-            continue
+    bound = {**(value.__kwdefaults__ or {}), **closure_of(value)}
     return each(b"y", [name_of(value), value.__defaults__, bound])
+
+
+def closure_of(fn: types.FunctionType) -> dict[str, Any]:
+    """The variables that a function closes over, without those that are not assigned yet."""
+    variables = {}
+    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+        try:
+            variables[name] = cell.cell_contents
+        except ValueError:
+            continue
+    return variables
 
 
 def named(value: Any) -> bytes:
@@ -115,12 +121,11 @@ class RecordEncoder:
     def parts(self, value: Any) -> dict[str, Any]:
         """All that counts, by name, whether or not it is at its default."""
         held = getattr(value, "__dict__", {})
-        found = {
-            name: item
-            for name, *_ in self._fields
-            if (item := held[name] if name in held else getattr(value, name, MISSING))
-            is not MISSING
-        }
+        found = {}
+        for name, *_ in self._fields:
+            item = held[name] if name in held else getattr(value, name, MISSING)
+            if item is not MISSING:
+                found[name] = item
         return {**found, **(self._undeclared(value) or {})}
 
     def _undeclared(self, value: Any) -> Any:
@@ -178,16 +183,23 @@ def _stored_parts(value: Any) -> tuple[Any, ...]:
         return ()
     if isinstance(value, io.IOBase) and isinstance(path := getattr(value, "name", 0), str | bytes):
         return (path,)
-    reducer: Any = copyreg.dispatch_table.get(cls)
-    reduced = reducer(value) if reducer else cls.__reduce_ex__(value, 4)
-    if isinstance(reduced, str):
+    if isinstance(reduced := pickled_parts(value), str):
         return (reduced,)
+    arguments, held, items, pairs = reduced
+    return arguments, (lasting(cls, held) or None) if type(held) is dict else held, items, pairs
+
+
+def pickled_parts(value: Any) -> str | tuple[Any, ...]:
+    """What pickle would store: a global's name, or the arguments, state, items and pairs."""
+    cls: Any = type(value)
+    reducer: Any = copyreg.dispatch_table.get(cls)
+    reduced: Any = reducer(value) if reducer else cls.__reduce_ex__(value, 4)
+    if isinstance(reduced, str):
+        return reduced
     padded: tuple[Any, ...] = (*reduced, None, None, None)
     _, arguments, held, items, pairs = padded[:5]
     if type(held) is tuple and len(held) == 2 and not hasattr(cls, "__setstate__"):
         held = {**(held[0] or {}), **held[1]}
-    if type(held) is dict:
-        held = lasting(cls, held) or None
     arguments = tuple(argument for argument in arguments if argument is not cls)
     return arguments, held, list(items or ()), list(pairs or ())
 
@@ -214,8 +226,3 @@ def django_instance(value: Any) -> Steps:
     held = vars(value)
     columns = {field.attname: held.get(field.attname) for field in value._meta.concrete_fields}
     return each(b"O", [name_of(type(value)), columns])
-
-
-def record_encoder(cls: type) -> RecordEncoder | None:
-    fields = fields_of(cls)
-    return None if fields is None else RecordEncoder(cls, fields)

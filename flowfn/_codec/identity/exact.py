@@ -7,17 +7,16 @@ import io
 import types
 from collections import UserList, defaultdict, deque
 from collections.abc import Iterator, Mapping, MappingView
-from contextlib import suppress
 from typing import Any
 
 from flowfn._codec.classes import name_of
-from flowfn._codec.encoding import SCALARS, Steps, each, joined, text
+from flowfn._codec.encoding import SCALARS, Steps, as_steps, each, joined, text
 from flowfn._codec.format1 import arrays
 from flowfn._codec.format1.containers import mapping
 from flowfn._codec.format1.kinds import BUILTINS, MUTABLE, Kind, kind_of
-from flowfn._codec.format1.objects import Receiver
-from flowfn._codec.identity.entries import Data, Entry, Handle, Ignoring, Row, UnreadableError
-from flowfn._codec.identity.parts import Parts, held_by, hidden_in_model, parts_of
+from flowfn._codec.format1.objects import Receiver, closure_of
+from flowfn._codec.identity.entries import Data, Entry, Handle, Row, UnreadableError
+from flowfn._codec.identity.parts import Parts, held_by, hidden_in_model, parts_of, without_ignored
 from flowfn._codec.identity.pins import Pins
 from flowfn._codec.identity.table import entry_of
 from flowfn._codec.identity.walk import Encoded, StrictWalk, fields_in
@@ -39,7 +38,7 @@ class ExactWalk(StrictWalk):
 
     __slots__ = ("_home",)
 
-    hashes_quickly = False
+    hashes_quickly = omits_defaults = False
 
     def __init__(self, home: str | None = None) -> None:
         super().__init__(Pins())
@@ -75,32 +74,25 @@ class ExactWalk(StrictWalk):
 
     def _container(self, value: Any) -> Steps:
         items = list(value.items()) if isinstance(value, Mapping) else list(value)
-        own = yield from self._as_steps(kind_of(value).encode(value))
+        own = yield from as_steps(kind_of(value).encode(value))
         factory = value.default_factory if isinstance(value, defaultdict) else None
         return (yield from each(b"X", [self.name(type(value)), own, items, factory]))
 
     def _frame(self, value: Any) -> Steps:
-        own = yield from self._as_steps(kind_of(value).encode(value))  # With its dtypes.
+        own = yield from as_steps(kind_of(value).encode(value))  # With its dtypes.
         return (yield from each(b"P", [own, value.attrs])) if value.attrs else own
 
     def _error(self, value: BaseException) -> Steps:
-        own = yield from self._as_steps(kind_of(value).encode(value))
+        own = yield from as_steps(kind_of(value).encode(value))
         held = value.args, held_by(value), value.__cause__
         return (yield from each(b"x", [self.name(type(value)), own, held]))
-
-    @staticmethod
-    def _as_steps(steps: bytes | Steps) -> Steps:
-        return steps if isinstance(steps, bytes) else (yield from steps)
 
     def _member(self, value: enum.Enum) -> Steps:
         return each(b"u", [self.name(type(value)), value._name_, value._value_])
 
     def _function(self, value: types.FunctionType) -> Steps:
         """A journal knows a function by its name, to outlast edits. A cache must look inside it."""
-        enclosed = _Variables()
-        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with suppress(ValueError):  # It is not assigned yet.
-                enclosed[name] = cell.cell_contents
+        enclosed = _Variables(closure_of(value))
         defaults = value.__defaults__, value.__kwdefaults__
         parts = [self.name(value), _instructions(value.__code__), defaults, enclosed]
         # The cached function's own attributes are its decorators' bookkeeping.
@@ -110,8 +102,7 @@ class ExactWalk(StrictWalk):
 
     def _record(self, value: Any) -> Steps:
         parts = fields_in(value) if isinstance(value, tuple) else self._parts_of(value, None)
-        if isinstance(entry := entry_of(value), Ignoring):
-            parts = {name: part for name, part in parts.items() if name not in entry.names}
+        parts = without_ignored(parts, entry_of(value))
         given = sorted(getattr(value, "__pydantic_fields_set__", ()))
         return each(b"r", [self.name(type(value)), given, list(parts.items())])
 
@@ -124,9 +115,6 @@ class ExactWalk(StrictWalk):
     def _joined(self, value: object, parts: Encoded) -> bytes:
         pieces = [text(name) + encoded for name, encoded in parts.items()]
         return joined(b"r", [text(self.name(type(value))), *pieces])
-
-    def _defaults(self, cls: type) -> tuple[dict[str, bytes], dict[str, Any]]:
-        return {}, {}
 
     def _parts_of(self, value: object, entry: Entry | None) -> Parts:
         if isinstance(entry, Handle | Data) and not entry.is_cacheable:

@@ -15,7 +15,7 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
-from flowfn._codec.classes import attributes_of, lineage, name_of, per_class
+from flowfn._codec.classes import attributes_of, is_a, lineage, name_of, per_class
 from flowfn._codec.encoding import SCALARS, joined, sized, text
 from flowfn._codec.format1.kinds import OTHER, kind_of
 from flowfn._codec.identity.entries import Entry, Handle, Row
@@ -46,12 +46,10 @@ class _Walk(StrictWalk):
     """It pins nothing, and to use a handle is no change."""
 
     __slots__ = ()
+    omits_defaults = False
 
     def name(self, thing: Any) -> str:
         return name_of(thing)
-
-    def _defaults(self, cls: type) -> tuple[dict[str, bytes], dict[str, Any]]:
-        return {}, {}
 
     def _parts_of(self, value: object, entry: Entry | None) -> Parts:
         return _watched_parts(value, entry)
@@ -186,7 +184,7 @@ class _Surface:
         entry = entry_for(value)
         if entry is not None or isinstance(value, type | types.ModuleType | types.FunctionType):
             return []
-        if "torch.Module" in lineage(type(value)):  # It keeps its weights in private attributes.
+        if is_a(value, "torch.Module"):  # It keeps its weights in private attributes.
             weights = list(value.parameters())
             return [value.training, *weights[-_ENDS:], *weights[:_ENDS]]
         held = held_by(value)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copyreg
 import gc
 import operator
 import types
@@ -10,9 +9,9 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-from flowfn._codec.classes import attributes_of, fields_of, name_of
+from flowfn._codec.classes import attributes_of, has_named_fields, name_of
 from flowfn._codec.format1.kinds import MUTABLE, OTHER, kind_of
-from flowfn._codec.format1.objects import lasting
+from flowfn._codec.format1.objects import lasting, pickled_parts
 from flowfn._codec.identity.entries import Data, Entry, Handle, Ignoring, Row, UnreadableError
 from flowfn._codec.identity.table import entry_of
 
@@ -31,7 +30,10 @@ def parts_of(value: Any, entry: Entry | None) -> Parts:
         return {} if target is None else _named(target, "target")
     if isinstance(entry, Row):
         return dict(entry.columns(value))
-    parts = _own_parts(value)
+    return without_ignored(_own_parts(value), entry)
+
+
+def without_ignored(parts: Parts, entry: Entry | None) -> Parts:
     if isinstance(entry, Ignoring):
         return {name: part for name, part in parts.items() if name not in entry.names}
     return parts
@@ -63,7 +65,7 @@ def _own_parts(value: Any) -> Parts:
         return _generator(value.__qualname__, value.ag_frame)
     if cls.__module__ == "unittest.mock":  # A mock records its calls.
         return {}
-    if fields_of(cls) is not None and not issubclass(cls, tuple):
+    if has_named_fields(cls):
         return {**held_by(value), **hidden_in_model(value)}
     if isinstance(value, tuple | frozenset) or kind_of(value).nature is MUTABLE:
         return {WHOLE: value}
@@ -94,22 +96,14 @@ def hidden_in_model(value: Any) -> Parts:
 
 def _pickled(value: Any) -> Parts:
     """What pickle would store, as its class knows best which of its attributes matter."""
-    cls: Any = type(value)
-    reducer: Any = copyreg.dispatch_table.get(cls)
-    reduced = reducer(value) if reducer else cls.__reduce_ex__(value, 4)
-    if isinstance(reduced, str):
+    if isinstance(reduced := pickled_parts(value), str):
         return {WHOLE: reduced}
-    padded: tuple[Any, ...] = (*reduced, None, None, None)
-    _, arguments, held, items, pairs = padded[:5]
-    if type(held) is tuple and len(held) == 2 and not hasattr(cls, "__setstate__"):
-        held = {**(held[0] or {}), **held[1]}
+    arguments, held, items, pairs = reduced
     parts: Parts = {}
     if type(held) is dict and all(type(name) is str for name in held):
-        parts, held = lasting(cls, held), None
-    arguments = tuple(argument for argument in arguments if argument is not cls)
-    rest = arguments, held, list(items or ()), list(pairs or ())
-    if arguments or held is not None or rest[2] or rest[3]:
-        parts[WHOLE] = rest
+        parts, held = lasting(type(value), held), None
+    if arguments or held is not None or items or pairs:
+        parts[WHOLE] = arguments, held, items, pairs
     return parts
 
 

@@ -6,10 +6,9 @@ import enum
 import functools
 import types
 from collections.abc import Callable, Generator
-from contextlib import suppress
 from typing import Any
 
-from flowfn._codec.classes import MISSING, fields_of, lineage, name_of, per_class
+from flowfn._codec.classes import MISSING, fields_of, has_named_fields, lineage, name_of, per_class
 from flowfn._codec.encoding import SCALARS, Steps, digest, each, joined, quick_hash, sized, text
 from flowfn._codec.format1 import arrays, objects
 from flowfn._codec.format1.containers import paired, unordered
@@ -18,7 +17,7 @@ from flowfn._codec.format1.kinds import BUILTINS, FROZEN, MUTABLE, OTHER, SEALED
 from flowfn._codec.format1.objects import Receiver
 from flowfn._codec.identity.cycles import OWNER, Cycles, items_in_order, members_in_order
 from flowfn._codec.identity.entries import Data, Entry, Ignoring, Row
-from flowfn._codec.identity.parts import WHOLE, Parts, readable_parts
+from flowfn._codec.identity.parts import WHOLE, Parts, readable_parts, without_ignored
 from flowfn._codec.identity.pins import Pins
 from flowfn._codec.identity.table import entry_of
 from flowfn._codec.identity.views.frames import lasting_values
@@ -61,6 +60,7 @@ class StrictWalk(Walk):
     __slots__ = ("_pins", "_track", "cycles", "enclosed", "found_object")
 
     hashes_quickly = True
+    omits_defaults = True
 
     def __init__(self, pins: Pins, track: Track | None = None) -> None:
         super().__init__(None)
@@ -113,7 +113,7 @@ class StrictWalk(Walk):
             value, label = value
         nature, encode = self._kind_of(value)
         # The `self` of a method keeps its identity as it changes, though it may be a dataclass.
-        if track and is_held and (nature is MUTABLE or _is_record(type(value))):
+        if track and is_held and (nature is MUTABLE or has_named_fields(type(value))):
             return sized(b"o", track(value, label))
         sealed = nature is SEALED or nature is OTHER or (bool(stack) and stack[-1][2])
         if nature is MUTABLE and not sealed:
@@ -147,7 +147,9 @@ class StrictWalk(Walk):
         entry, kind = entry_for(value), kind_of(value)
         if isinstance(entry, Data) and isinstance(value, str) and entry.view is str.__str__:
             return Kind(FROZEN, text)  # A page's text is text, whichever page it is from.
-        if entry is not None and not (isinstance(entry, Ignoring) and _is_record(type(value))):
+        if entry is not None and not (
+            isinstance(entry, Ignoring) and has_named_fields(type(value))
+        ):
             return Kind(OTHER, self._object)
         encode = kind.encode
         if kind.nature is OTHER:
@@ -197,11 +199,8 @@ class StrictWalk(Walk):
         name, code, self.found_object = self.name(value), value.__code__, True
         positional = code.co_varnames[: code.co_argcount]
         bound = dict(zip(reversed(positional), reversed(value.__defaults__ or ()), strict=False))
-        bound.update(value.__kwdefaults__ or {})
+        bound |= (value.__kwdefaults__ or {}) | objects.closure_of(value)
         cells = dict(zip(code.co_freevars, value.__closure__ or (), strict=True))
-        for variable, cell in cells.items():
-            with suppress(ValueError):  # It is not assigned yet.
-                bound[variable] = cell.cell_contents
         for variable, held in bound.items() if self._track else ():
             label = f"{name}:{variable}"
             if type(held) in SCALARS and variable in cells:  # `nonlocal` may change it.
@@ -225,9 +224,7 @@ class StrictWalk(Walk):
     # Records and other objects
 
     def _record(self, value: Any) -> Steps:
-        parts = fields_in(value)
-        if isinstance(entry := entry_of(value), Ignoring):
-            parts = {name: part for name, part in parts.items() if name not in entry.names}
+        parts = without_ignored(fields_in(value), entry_of(value))
         return self._joined(value, (yield from self._encode_parts(type(value), parts)))
 
     def _object(self, value: Any) -> Steps:
@@ -261,27 +258,19 @@ class StrictWalk(Walk):
         return {name: found[name] for name in parts if name in found}
 
     def _defaults(self, cls: type) -> tuple[Encoded, dict[str, Any]]:
-        if not (fields := fields_of(cls)):
+        if not (self.omits_defaults and (fields := fields_of(cls))):
             return {}, {}
         if (known := self._pins.known.get(cls)) is None:
             defaults, prefix = {}, f"default {self.name(cls)}."
             for field in fields:
                 default = objects.known_default(field)
-                encoded = None if default is MISSING else _encode_default(self._pins, cls, default)
+                is_known = default is not MISSING and type(default) is not cls
+                encoded = StrictWalk(self._pins).encode(default) if is_known else None
                 if (pinned := self._pins.default(prefix + field.name, encoded)) is not None:
                     defaults[field.name] = pinned
             factories = {field.name: field.factory for field in fields if field.factory}
             known = self._pins.known[cls] = defaults, factories
         return known
-
-
-def _encode_default(pins: Pins, cls: type, default: object) -> bytes | None:
-    return None if type(default) is cls else StrictWalk(pins).encode(default)
-
-
-@per_class
-def _is_record(cls: type) -> bool:
-    return fields_of(cls) is not None and not issubclass(cls, tuple)
 
 
 def fields_in(record: Any) -> Parts:

@@ -91,7 +91,9 @@ class Postgres(Saver):
                     raise psycopg.errors.ReadOnlySqlTransaction("the server is read-only")
                 tables = session.tables or run_now(self._set_up(session))
                 if writing and not self._is_migrated:
-                    run_now(self._migrate(Tables(self._unprepared(session))))
+                    run_now(
+                        self._migrate(self._begin, self._alter, Tables(self._unprepared(session)))
+                    )
                 return run_now(work(tables))
             except psycopg.errors.ReadOnlySqlTransaction:
                 session.raw.close()  # So that the next try can reach the new primary.
@@ -196,11 +198,6 @@ class Postgres(Saver):
                 f"{self.description} has no tables yet, and this role may not create them: "
                 f"{error.diag.message_primary}. Call setup() once as a role that may."
             ) from error
-
-    async def _migrate(self, tables: Tables) -> None:
-        if await version_of(tables, self.description) != LATEST:
-            await self._within(self._begin, self._alter, tables)
-        self._is_migrated = True
 
     async def _alter(self, tables: Tables) -> None:
         await tables.lock_all()

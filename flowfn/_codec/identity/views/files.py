@@ -13,7 +13,7 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
-from flowfn._codec.classes import lineage, per_class
+from flowfn._codec.classes import is_a, lineage, per_class
 from flowfn._codec.identity.entries import Data, Entry, Handle, UnreadableError
 from flowfn._codec.identity.views import digests, targets
 from flowfn._model.errors import UsageError
@@ -65,11 +65,10 @@ def entry(stream: Any) -> Entry | None:
     top, bottom = layers[0], layers[-1]
     if top.closed or not top.readable() or "a" in str(getattr(bottom, "mode", "")):
         return _OUTPUT
-    if "zipfile.ZipExtFile" in lineage(type(bottom)):
+    if is_a(bottom, "zipfile.ZipExtFile"):
         return _ZIPPED
-    return (
-        _INPUT if isinstance(bottom, io.BytesIO | io.StringIO) or _is_on_disk(bottom) else _STREAM
-    )
+    is_at_hand = isinstance(bottom, io.BytesIO | io.StringIO) or _is_on_disk(bottom)
+    return _INPUT if is_at_hand else _STREAM
 
 
 def written_file(stream: Any) -> io.FileIO | None:

@@ -8,7 +8,7 @@ from html import escape
 from typing import Any
 
 from flowfn._codec.classes import is_a
-from flowfn._codec.identity.entries import Data, Entry, View
+from flowfn._codec.identity.entries import Data, Entry
 
 
 def _opening(name: object, attributes: Iterable[tuple[object, object]]) -> str:
@@ -67,17 +67,13 @@ def _tail(node: object) -> str:
     return str(getattr(node, "tail", None) or "").strip()
 
 
-def _part(view: View, *, has_parent: bool) -> Data:
-    """From a part of a document a task can reach the rest, which the view does not hold."""
-    return Data(view, is_cacheable=not has_parent)
-
-
 def soup(tag: Any) -> Entry:
-    return _part(_soup, has_parent=tag.parent is not None)
+    # From a part of a document a task can reach the rest, which the view does not hold.
+    return Data(_soup, is_cacheable=tag.parent is None)
 
 
 def lxml_element(element: Any) -> Entry:
-    return _part(_lxml, has_parent=element.getparent() is not None)
+    return Data(_lxml, is_cacheable=element.getparent() is None)
 
 
 def standard_element(element: Any) -> Entry | None:

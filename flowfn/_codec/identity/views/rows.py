@@ -6,7 +6,7 @@ import sys
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from flowfn._codec.classes import lineage
+from flowfn._codec.classes import is_a
 from flowfn._codec.identity.entries import Row
 
 
@@ -21,7 +21,7 @@ def _django_columns(row: Any) -> dict[str, object]:
     fields = {field.attname for field in row._meta.concrete_fields}
     return {
         # Reading a file field wraps the name that it held.
-        name: value.name if "django.FieldFile" in lineage(type(value)) else value
+        name: value.name if is_a(value, "django.FieldFile") else value
         for name, value in sorted(vars(row).items())
         if name in fields or not (name.startswith("_") or hasattr(type(row), name))
     }
