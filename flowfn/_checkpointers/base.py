@@ -145,13 +145,13 @@ class SqliteSaver(Checkpointer):
                 "A checkpointer takes a file's path, or a URL such as "
                 "postgresql://user@host/database. This one is neither."
             )
-        patience = to_seconds(timeout, "timeout=")
+        timeout = to_seconds(timeout, "timeout=")
         self.path = os.fspath(path)
         if self.path == ":memory:":
             saver: Saver = SqliteMemory()
         else:
             self.path = os.path.abspath(os.path.expanduser(self.path))
-            saver = SqliteFile(self.path, fsync=fsync, patience=patience)
+            saver = SqliteFile(self.path, fsync=fsync, timeout=timeout)
         super().__init__(saver, Codec(serializer, secret=secret, max_bytes=max_value_bytes), lease)
 
     @classmethod

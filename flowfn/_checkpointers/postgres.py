@@ -48,14 +48,14 @@ class PostgresSaver(Checkpointer):
         _require_psycopg()
         from flowfn._savers.postgres.driver import Postgres
 
-        patience = to_seconds(timeout, "timeout=")
-        connections, where = _connections_to(database, schema, patience)
+        timeout = to_seconds(timeout, "timeout=")
+        connections, where = _connections_to(database, schema, timeout)
         self.schema = connections.schema
         self._shown = f"{where}, schema={self.schema!r}"
         self._postgres = Postgres(
             connections,
             f"{where} (schema {self.schema!r})",
-            patience,
+            timeout,
             to_seconds(lease, "lease="),
         )
         codec = Codec(serializer, secret=secret, max_bytes=max_value_bytes)
@@ -87,7 +87,7 @@ def _require_psycopg() -> None:
         ) from error
 
 
-def _connections_to(database: Any, schema: str | None, patience: float) -> tuple[Connections, str]:
+def _connections_to(database: Any, schema: str | None, timeout: float) -> tuple[Connections, str]:
     """With a name for them that holds no password."""
     from psycopg import BaseConnection
 
@@ -97,7 +97,7 @@ def _connections_to(database: Any, schema: str | None, patience: float) -> tuple
 
     pools = sys.modules.get("psycopg_pool")
     if pools and isinstance(database, pools.ConnectionPool):
-        connections = PoolConnections(database, choose_schema(schema), patience)
+        connections = PoolConnections(database, choose_schema(schema), timeout)
         return connections, f"<pool {database.name!r}>"
     if isinstance(database, str) and database:
         address = Address.parse(database)

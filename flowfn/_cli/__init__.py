@@ -63,7 +63,7 @@ def _run(arguments: list[str]) -> int:
             terminal.tell(f"See `{error.ctx.command_path} --help`.")
         return Exit.MISUSE
     except FlowError as error:
-        terminal.complain(terminal.in_our_words(str(error)))
+        terminal.complain(terminal.in_cli_terms(str(error)))
         return Exit.FAILED if isinstance(error, StorageError) else Exit.MISUSE
     except BrokenPipeError:
         raise

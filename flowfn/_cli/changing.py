@@ -77,7 +77,7 @@ def send(
         if arguments is not None:  # A message under the wrong secret would stop the run for good.
             records.checkpointer._codec.dump_beside(None, MESSAGE, arguments, INPUT)
     except SerializationError as error:
-        raise Refusal(f"The message was not sent: {terminal.in_our_words(str(error))}.") from None
+        raise Refusal(f"The message was not sent: {terminal.in_cli_terms(str(error))}.") from None
     blocking(records.send, topic, message, name)
     _report(records, as_json, f"Sent {preview(message)}.")
 

@@ -31,7 +31,7 @@ _SHORTEST_ID = 4
 
 
 def require_runs(checkpointer: Checkpointer) -> None:
-    """Opening a checkpointer makes its file and its tables, which a typing error must not."""
+    """Refuse a checkpointer that does not exist. Opening it would make its file and its tables."""
     if isinstance(checkpointer, PostgresSaver) and not checkpointer._has_tables():
         raise Refusal(
             f"There is no checkpointer at {checkpointer!r}. Check the URL, which may end in "
@@ -70,7 +70,7 @@ def open_thread(location: str | None, thread: str) -> Records:
 
 
 async def snapshot_in(tables: Tables, run: Run) -> Snapshot:
-    """Without the result, which may be large and is not shown."""
+    """Read a run without its result, which may be large and is not shown."""
     waits = (await tables.open_waits([run.id]))[run.id]
     return Snapshot(run, status_of(run, await tables.now()), waits, None)
 
@@ -97,7 +97,7 @@ def schema_of(wait: Wait) -> Any:
 
 
 def read_answer(records: Records, typed: str, to: str | None, by: str | None) -> Answer:
-    """Read it by the schema of the question that it is for."""
+    """Read a typed answer by the schema of the question that it is for."""
     for option, text in (("--to", to), ("--by", by)):
         if text is not None:
             check_text(option, text)

@@ -94,7 +94,7 @@ def check(names: tuple[str, ...], strict: bool, db: str | None, as_json: bool) -
 
     It replays the flows' bodies, but runs no task and writes nothing.
     """
-    with terminal.prints_aside(as_json):
+    with terminal.prints_to_stderr(as_json):
         findings = _findings([targets.load(name, db) for name in names])
     if as_json:
         terminal.write_json(list(map(asdict, findings)))
@@ -125,7 +125,7 @@ def _print(findings: list[Finding]) -> None:
         found = [each for each in findings if each.verdict == verdict]
         for each in found[:_SHOWN_OF_EACH_VERDICT]:
             terminal.say(terminal.status(verdict), f": thread {each.thread_id} of {each.flow}")
-            terminal.write([f"  {terminal.in_our_words(reason)}"] for reason in each.reasons)
+            terminal.write([f"  {terminal.in_cli_terms(reason)}"] for reason in each.reasons)
         if more := found[_SHOWN_OF_EACH_VERDICT:]:
             terminal.say(terminal.status(verdict), f": {len(more):,} more, which --json lists")
     counts = Counter[str](each.verdict for each in findings)

@@ -33,7 +33,7 @@ class Refusal(click.ClickException):
 
 
 class TakesValues(click.Command):
-    """`-5` is a value, not an option."""
+    """A command for which `-5` is a value, not an option."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         negative = re.compile(r"-\.?\d[\d.e+-]*")
@@ -50,7 +50,7 @@ _UNITS = r"s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?)?|d(?:ays?)?|w(?:eeks
 
 
 def seconds_in(text: str) -> float | None:
-    """None if it is no duration. A bare 30 may be meant as days, and 6M as months."""
+    """The seconds in a duration, or None. A bare 30 may be meant as days, and 6M as months."""
     found = re.fullmatch(rf"(\d{{1,9}}(?:\.\d+)?) *({_UNITS})", text.strip())
     return None if found is None else float(found[1]) * _SECONDS[found[2][0]]
 

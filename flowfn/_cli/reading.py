@@ -93,5 +93,5 @@ def show(
         terminal.write(map(showing.doubt_line, blocking(records.doubts)))
         terminal.write(showing.wait_lines(snapshot.waits))
         if traceback is not None:
-            terminal.write([line] for line in terminal.in_our_words(traceback).split("\n"))
+            terminal.write([line] for line in terminal.in_cli_terms(traceback).split("\n"))
     return Exit.of(outcome.status) if exit_status else Exit.DONE

@@ -70,14 +70,14 @@ def run(
     enqueue: bool,
     labels: dict[str, str],
     on_mismatch: OnMismatch | None,
-    **manner: Any,
+    **settings: Any,
 ) -> Exit:
     """Run a flow, or continue the thread's run of the same arguments.
 
     TARGET is app.py, app.py:flow or package.module:flow. Each of the ARGUMENTS is VALUE or
     NAME=VALUE, and is read as the flow's annotation says.
     """
-    session = _Session(target, **manner)
+    session = _Session(target, **settings)
     flow = session.target.only_flow()
     given = read_arguments(flow.fn, len(flow._receiver), arguments)
     try:
@@ -122,12 +122,12 @@ def resume(
     value: str | None,
     to: str | None,
     on_mismatch: OnMismatch | None,
-    **manner: Any,
+    **settings: Any,
 ) -> Exit:
     """Continue a thread's run, with VALUE as the answer to its question."""
     if value is None and to is not None:
         raise click.UsageError("--to goes with an answer. Give the VALUE too.")
-    session = _Session(target, **manner)
+    session = _Session(target, **settings)
     do = session.open(_owner(session.target, thread), thread, on_mismatch=on_mismatch)
     answers = [] if value is None else [read_answer(do, value, to, session.by)]
     if not answers and snapshot_of(do).run.finished:  # A worker may have been first.
@@ -177,7 +177,7 @@ class _Session:
     def __init__(
         self, target: str, *, by: str | None, no_input: bool, db: str | None, as_json: bool
     ) -> None:
-        with terminal.prints_aside(as_json):
+        with terminal.prints_to_stderr(as_json):
             self.target = targets.load(target, db)
         terminal.show_log(logging.WARNING)
         self.by, self._db, self._as_json = by, db, as_json
@@ -202,7 +202,7 @@ class _Session:
 
     def see_through(self, attempt: Callable[[], Outcome[Any]]) -> Exit:
         try:
-            with terminal.prints_aside(self._as_json), self._files.active():
+            with terminal.prints_to_stderr(self._as_json), self._files.active():
                 outcome, has_failed = self._attempt(attempt)
                 while not has_failed and self._may_ask and (go_on := self._ask(outcome)):
                     outcome, has_failed = self._attempt(go_on)
@@ -214,7 +214,7 @@ class _Session:
         return Exit.FAILED if has_failed else Exit.of(outcome.status)
 
     def _attempt(self, attempt: Callable[[], Outcome[Any]]) -> tuple[Outcome[Any], bool]:
-        """The flow's own errors are shown here. Those that came before it began are refusals."""
+        """Make an attempt, and show the flow's errors. Those from before it began are refusals."""
         self._has_begun = False
         try:
             return attempt(), False
@@ -225,7 +225,7 @@ class _Session:
             # Only the flow could check this answer against the schema's own type.
             is_asked_again = isinstance(error, InvalidAnswer) and outcome.status == "paused"
             if is_asked_again or isinstance(error, ReplayMismatch):
-                terminal.complain(terminal.in_our_words(str(error)))
+                terminal.complain(terminal.in_cli_terms(str(error)))
             else:
                 terminal.show_traceback(error)
             if is_asked_again and not self._may_ask:
@@ -303,7 +303,7 @@ class _Session:
 
 
 def _prompt(question: Interrupt) -> str | None:
-    """None if the person leaves the question for later."""
+    """Ask for an answer. None if the person leaves the question for later."""
     schema = question.response_schema
     if schema is not None:
         terminal.tell((f"Answer with {showing.expected(schema)}.", "dim"))

@@ -46,7 +46,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def command(name: str, *words: str, options: Sequence[str] = (), db: str | None = None) -> str:
-    """One to paste into a shell."""
+    """A command line to paste into a shell."""
     where = [] if db is None else ["--db", _without_password(db)]
     is_guarded = any(word.startswith("-") for word in words)
     rest = [*options, "--", *words] if is_guarded else [*words, *options]
@@ -54,7 +54,7 @@ def command(name: str, *words: str, options: Sequence[str] = (), db: str | None 
 
 
 def _quoted(word: str) -> str:
-    """What a terminal must not be sent is spelled as bytes, which $'...' turns back into it."""
+    """Quote a word. What a terminal must not be sent is spelled as bytes, inside $'...'."""
     if word.isprintable():
         return shlex.quote(word)
     spelled = (
@@ -67,7 +67,7 @@ def _quoted(word: str) -> str:
 
 
 def _without_password(location: str) -> str:
-    """libpq then takes it from $PGPASSWORD or ~/.pgpass."""
+    """Drop a URL's password, which libpq then takes from $PGPASSWORD or ~/.pgpass."""
     location = re.sub(r"^(postgres(?:ql)?://[^:@/]*):[^@/]*@", r"\1@", location)
     return re.sub(r"(?<=[?&])(?:ssl)?password=[^&]*&?", "", location)
 
@@ -185,7 +185,7 @@ def step_json(step: StepInfo) -> dict[str, Any]:
 
 
 def value_json(value: Any) -> Any:
-    """Dataclasses and models become objects, and what else JSON lacks becomes text."""
+    """A value as JSON. Dataclasses and models become objects, and what else it lacks, text."""
 
     def one_level(part: Any) -> Any:
         if (flat := plain(part)) is not part:

@@ -42,7 +42,7 @@ class Target:
 
 
 def load(typed: str, db: str | None) -> Target:
-    """`db` becomes the checkpointer of the flows that name none."""
+    """Import a target. `db` becomes the checkpointer of the flows that name none."""
     if db is not None:
         os.environ["FLOWFN_CHECKPOINTER"] = getattr(to_checkpointer(db), "path", db)
     # The colon of a Windows drive is followed by a slash.
@@ -58,7 +58,7 @@ def load(typed: str, db: str | None) -> Target:
 
 
 def _every(module: ModuleType, kind: type[T]) -> list[T]:
-    """Also those in its collections, where schedules tend to be."""
+    """A module's objects of a kind, with those in its collections, where schedules tend to be."""
     found = [
         each
         for value in vars(module).values()
@@ -130,7 +130,7 @@ def _from_users_frame(error: BaseException) -> BaseException:
 
 
 def _import_file(path: Path) -> ModuleType:
-    """Under the name that `import` would give it, by which its stored classes are found."""
+    """Import a file under the name that `import` would give it, which its stored classes have."""
     names, root = [] if path.stem == "__init__" else [path.stem], path.parent
     while (root / "__init__.py").is_file() and root.name.isidentifier():
         names, root = [root.name, *names], root.parent

@@ -29,7 +29,7 @@ STYLES = {
 _WIDEST_PADDING = 40
 
 # The library's errors name the way out in Python.
-_OUR_WORDS = {
+_CLI_TERMS = {
     r'on_mismatch="(\w+)"': r"--on-mismatch \1",
     r"\bwith to=": "with --to",
     r"call resume\(\) with no value": "use `flowfn resume` with no value",
@@ -45,8 +45,8 @@ _OUR_WORDS = {
 }
 
 
-def in_our_words(message: str) -> str:
-    for pattern, ours in _OUR_WORDS.items():
+def in_cli_terms(message: str) -> str:
+    for pattern, ours in _CLI_TERMS.items():
         message = re.sub(pattern, ours, message)
     return message
 
@@ -67,7 +67,7 @@ def _parts(piece: Piece) -> tuple[str, str]:
 
 
 def write(lines: Iterable[Line], stream: TextIO | None = None, *, crop: bool = False) -> None:
-    """`crop` cuts each line to the width of a terminal."""
+    """Write lines. `crop` cuts each to the width of a terminal."""
     stream = stream or sys.stdout
     if not stream.isatty():
         stream.writelines("".join(_parts(piece)[0] for piece in line) + "\n" for line in lines)
@@ -89,7 +89,7 @@ def say(*pieces: Piece) -> None:
 
 
 def tell(*pieces: Piece) -> None:
-    """For what is not the command's result."""
+    """Write a line that is not the command's result."""
     write([pieces], sys.stderr)
 
 
@@ -98,7 +98,7 @@ def complain(message: str) -> None:
 
 
 def table(heads: Sequence[str], rows: Sequence[Line]) -> None:
-    """One line for each row, so that it can be grepped. A rich table is too slow for many."""
+    """Write a table that can be grepped, with a line for each row. A rich table is too slow."""
     from rich.cells import cell_len
 
     cells = [[_parts(cell) for cell in row] for row in [[(x, "bold") for x in heads], *rows]]
@@ -123,14 +123,14 @@ def write_json(data: object) -> None:
     sys.stdout.write(json.dumps(data, indent=2, allow_nan=False) + "\n")
 
 
-def prints_aside(as_json: bool) -> AbstractContextManager[object]:
-    """What the user's code prints must not land in the JSON."""
+def prints_to_stderr(as_json: bool) -> AbstractContextManager[object]:
+    """Keep what the user's code prints out of the JSON."""
     return redirect_stdout(sys.stderr) if as_json else nullcontext()
 
 
 def show_traceback(error: BaseException) -> None:
     text = "".join(traceback.format_exception(error)).rstrip("\n")
-    text = re.sub(r"(?m)^flowfn: .*", lambda note: in_our_words(note[0]), text)
+    text = re.sub(r"(?m)^flowfn: .*", lambda note: in_cli_terms(note[0]), text)
     write(([line] for line in text.split("\n")), sys.stderr)
 
 

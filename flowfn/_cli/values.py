@@ -89,7 +89,7 @@ def _text_of(typed: str) -> str:
 
 
 def _readings(text: str) -> Iterator[Any]:
-    """The likeliest first."""
+    """The values that a text may stand for, the likeliest first."""
     word = text.strip()
     if word.lower() in _WORDS:
         yield _WORDS[word.lower()]
@@ -122,7 +122,7 @@ def _finite(value: Any) -> Any:
 def read_arguments(
     fn: Callable[..., Any], skipped: int, typed: Sequence[str]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """`VALUE` and `NAME=VALUE`, each read by its parameter's annotation. `skipped` is `self`."""
+    """Read `VALUE` and `NAME=VALUE` by their parameters' annotations. `skipped` counts `self`."""
     parameters = list(signature(fn).parameters.values())[skipped:]
     named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     in_order = [p for p in parameters if p.kind <= p.VAR_POSITIONAL]
@@ -181,7 +181,7 @@ def _hint_of(fn: Callable[..., Any], parameter: inspect.Parameter) -> Any:
 
 
 def _as_schema(hint: Any) -> Any:
-    """None if the annotation does not say how to read a value."""
+    """The annotation as a schema, or None if it does not say how to read a value."""
     try:
         return hint if describe(hint) else None
     except (AttributeError, SyntaxError, TypeError, UsageError):

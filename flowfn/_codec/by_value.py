@@ -1,4 +1,4 @@
-"""What both the journal and an executor mend in how cloudpickle takes code apart."""
+"""Fixes to how cloudpickle takes code apart, which both the journal and executors use."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from flowfn._codec.annotations import annotations_of
 
 
 def reduce_by_value(obj: Any, reduce: Callable[[Any], Any]) -> Any:
-    """`reduce` is cloudpickle's own rule for a class or a function."""
+    """Reduce a class or a function with `reduce`, cloudpickle's own rule, and fix what it gives."""
     try:
         reduced = reduce(obj)
     except Exception:

@@ -49,7 +49,7 @@ class Watched:
 
 
 class Reader:
-    """Reads those arguments of one call that are not short scalars."""
+    """A reader of those arguments of one call that are not short scalars."""
 
     def __init__(self) -> None:
         self.watched: list[Watched] = []
@@ -58,7 +58,7 @@ class Reader:
         """Some parts of the arguments, encoded, by a path such as `order.total`."""
 
     def encode(self, name: str, value: Any, *, watch: bool) -> bytes:
-        """With `watch`, also note how the argument is now, if a task could change it."""
+        """Encode an argument. With `watch`, also note how it is now, if a task could change it."""
         raise NotImplementedError
 
 
@@ -72,17 +72,17 @@ class Rules:
         raise NotImplementedError
 
 
-class FirstRules(Rules):
-    """Format 1's. They also name what must never be renamed, such as a schedule's threads."""
+class Format1Rules(Rules):
+    """The rules of format 1, which also give names that must last, as of a schedule's threads."""
 
     def is_default(self, caller: Any, name: str, value: Any, default: Any) -> bool:
         return is_default(value, default)
 
     def reader(self, caller: Any) -> Reader:
-        return FirstReader(None)
+        return Format1Reader(None)
 
 
-class FirstReader(Reader):
+class Format1Reader(Reader):
     def __init__(self, resolver: Resolver | None, unwatched: Container[str] = ()) -> None:
         super().__init__()
         self._resolver, self._unwatched = resolver, unwatched
@@ -96,7 +96,7 @@ class FirstReader(Reader):
         return encoded
 
 
-FIRST_RULES = FirstRules()
+FORMAT_1_RULES = Format1Rules()
 
 
 class Call:
@@ -165,7 +165,7 @@ class Call:
         return [name.lstrip("*") for name in names]
 
     def differing_parts(self, stored_hints: bytes) -> list[str]:
-        """`differing`, with the innermost part that is known to differ in place of a parameter."""
+        """The names of `differing`, each replaced by its innermost parts known to differ."""
         stored, own = _unpacked(stored_hints), self._own_hints()
         paths = [path for path in list(own)[len(self.counted) :] if own[path] not in stored]
 
@@ -219,7 +219,7 @@ def _is_mutable(value: object) -> bool:
 
 
 class Binder:
-    """Makes a `Call` of each call of one function."""
+    """The signature of one function, which makes a `Call` of each call of it."""
 
     def __init__(
         self,
@@ -266,7 +266,7 @@ class Binder:
         self,
         args: tuple[Any, ...],
         kwargs: Mapping[str, Any],
-        rules: Rules = FIRST_RULES,
+        rules: Rules = FORMAT_1_RULES,
         caller: Any = None,
     ) -> Call:
         """Fingerprint a call, or raise the `TypeError` that making it would raise."""

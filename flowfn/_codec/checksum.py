@@ -14,7 +14,7 @@ _SAFE_DEPTH = 10_000
 
 
 def checksum(value: object) -> int | None:
-    """None, unless the value is made of built-in containers, scalars and arrays of numbers.
+    """A checksum of built-in containers, scalars and arrays of numbers. None for other values.
 
     Equal values may have different checksums, since order and sharing count here.
     """
@@ -41,7 +41,7 @@ class _Sink:
 
 class _PlainPickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
-        """Pickle asks this about all but plain data, so no code of the user's is run."""
+        """Refuse all but plain data, which pickle never asks about. So no user's code runs."""
         if obj is tuple:
             return NotImplemented
         if type(obj) is getattr(sys.modules.get("numpy"), "ndarray", None) and (

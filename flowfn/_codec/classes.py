@@ -51,7 +51,7 @@ def nearest_in(table: Mapping[str, _T], cls: type) -> _T | None:
 
 
 def is_a(value: object, *names: str) -> bool:
-    """`isinstance` by `lineage`. A bare name would also fit a user's class of that name."""
+    """Whether its `lineage` has one of these names. A bare name would fit a user's class too."""
     return any(name in names for name in lineage(type(value)))
 
 
@@ -161,7 +161,7 @@ def filled(slots: dict[str, Any], obj: object) -> dict[str, Any]:
 
 
 def set_attributes(obj: object, values: dict[str, Any]) -> None:
-    """The reverse of `attributes_of`. What the class no longer has a place for is left out."""
+    """Undo `attributes_of`. What the class no longer has a place for is left out."""
     slots = slots_of(type(obj))
     for name, value in values.items():
         try:

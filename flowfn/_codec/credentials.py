@@ -69,7 +69,7 @@ def _named_values(obj: Any) -> Iterable[tuple[Any, Any]]:
 
 
 class _Copier(pickle.Pickler):
-    """Pickles with what `swap` gives for each part. That and all code stay aside, as they are."""
+    """A pickler that stores what `swap` gives for each part. That and all code are not copied."""
 
     def __init__(self, reduce: Reducer, swap: Callable[[Any], Any]) -> None:
         self._file, self._reduce, self._swap = io.BytesIO(), reduce, swap
@@ -99,7 +99,7 @@ class _Copier(pickle.Pickler):
 
 
 class Credentials:
-    """Those in an error and its chain. It has none unless it holds something of a client's."""
+    """The secrets in an error and its chain. It has none unless it holds part of an HTTP client."""
 
     def __init__(self, error: BaseException, make_reducer: Callable[[], Reducer]) -> None:
         self._error, self._make_reducer = error, make_reducer

@@ -26,7 +26,7 @@ Links = tuple[BaseException, BaseException | None, BaseException | None, bool]
 
 
 class StandIn:
-    """Prints as the value that could not be stored did."""
+    """A placeholder for a value that could not be stored, which prints as that value did."""
 
     def __init__(self, text: str, representation: str) -> None:
         self.text = text

@@ -30,7 +30,7 @@ def module_of(thing: Any) -> str:
 
 
 def is_same_module(first: str, second: str) -> bool:
-    """What ran as `python jobs/sync.py` is `sync`, and may later be imported as `jobs.sync`."""
+    """Whether two names may be one module's: a script `sync` may be imported as `jobs.sync`."""
     return first == second or first.endswith("." + second) or second.endswith("." + first)
 
 
@@ -47,7 +47,7 @@ tasks: weakref.WeakValueDictionary[tuple[str, str], Any] = weakref.WeakValueDict
 
 
 def fate_of(name: str, first: str) -> Fate:
-    """This imports nothing."""
+    """Find out whether a definition is still in the module `first`, without importing that."""
     if (name, first) in tasks:
         return Fate.STAYED
     outermost = name.partition(".")[0]

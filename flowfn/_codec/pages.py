@@ -261,7 +261,7 @@ def _reduce_match(match: Any, _: Pages) -> _Reduced:
 
 
 def match_again(pattern: Any, text: Any, pos: int, endpos: int, spans: Any) -> re.Match[Any]:
-    """A match cannot be made but by matching, and does not say which method found it."""
+    """Rebuild a match by matching again, with each method that may have found it."""
 
     def candidates() -> Iterator[Any]:
         start = spans[0][0]

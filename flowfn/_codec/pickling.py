@@ -60,8 +60,8 @@ def _surely_loads(cls: type) -> bool:
     return cls is Page or str(cls.__module__).partition(".")[0] in _DATA_PACKAGES
 
 
-class Shapes:
-    """How errors, pages and forward references are pickled, for the journal and for executors."""
+class Reducers:
+    """The reducers of errors, pages and forward references, for the journal and for executors."""
 
     is_trial = False  # only finding out whether a part of an error can be stored
 
@@ -73,7 +73,7 @@ class Shapes:
     def _pages(self) -> Pages:
         return {}
 
-    def reduce_shape(self, obj: Any, storable: Storable) -> Any:
+    def reduce_special(self, obj: Any, storable: Storable) -> Any:
         cls = type(obj)
         if issubclass(cls, BaseException):
             # Any error can be stored, so a trial need not follow one, perhaps in a circle.
@@ -85,17 +85,19 @@ class Shapes:
 
 
 def credentials_in(error: BaseException) -> Credentials:
-    return Credentials(error, lambda: functools.partial(Shapes().reduce_shape, storable=_survives))
+    return Credentials(
+        error, lambda: functools.partial(Reducers().reduce_special, storable=_survives)
+    )
 
 
-class _Rules(Shapes):
-    """What both picklers do differently from pickle. It never asks them about plain data."""
+class _Rules(Reducers):
+    """The overrides that both picklers share. Pickle never asks them about plain data."""
 
     is_class_body = False
     holds_code = False
     latest: object = None
     _clean: BaseException | None = None
-    suspects: dict[type, object] | None = None
+    unverified: dict[type, object] | None = None
     """An instance of each class that might not load."""
 
     def reducer_override(self, obj: Any) -> Any:
@@ -109,10 +111,10 @@ class _Rules(Shapes):
         if cls is types.CodeType:
             self.holds_code = True
         if not _surely_loads(cls):
-            if self.suspects is None:
-                self.suspects = {}
-            self.suspects[cls] = obj
-            if reduced := self._reduce_to_clean(obj) or self.reduce_shape(obj, _survives):
+            if self.unverified is None:
+                self.unverified = {}
+            self.unverified[cls] = obj
+            if reduced := self._reduce_to_clean(obj) or self.reduce_special(obj, _survives):
                 return reduced
         if cls is io.TextIOWrapper:
             raise TypeError("it is an open file")  # cloudpickle would give back a StringIO
@@ -208,18 +210,18 @@ def dumps(value: object, *, is_trial: bool = False) -> bytes:
     cls = type(value)
     if cls in _SCALARS or (cls is str and len(value) < 256):  # type: ignore[arg-type]
         return pickle.dumps(value, _SCALAR_PROTOCOL)
-    data, suspects = _dump(value, is_trial)
-    if suspects and (problem := _load_problem(data, suspects)):
+    data, unverified = _dump(value, is_trial)
+    if unverified and (problem := _load_problem(data, unverified)):
         # The innermost comes last.
-        parts = (part for part in reversed(suspects.values()) if not _loads_alone(part))
+        parts = (part for part in reversed(unverified.values()) if not _loads_alone(part))
         reason = f"it can be pickled, but not loaded again ({preview_error(problem)})"
         raise _refusal(value, next(parts, None), reason) from problem
     return data
 
 
-def _load_problem(data: bytes, suspects: dict[type, object]) -> BaseException | None:
+def _load_problem(data: bytes, unverified: dict[type, object]) -> BaseException | None:
     # When the copy is dropped, its finalizer could close or delete what the original still uses.
-    if any(hasattr(cls, "__del__") and not issubclass(cls, io.IOBase) for cls in suspects):
+    if any(hasattr(cls, "__del__") and not issubclass(cls, io.IOBase) for cls in unverified):
         return None
     try:
         loads(data)
@@ -246,7 +248,7 @@ def _dump(
         pickler.is_trial = True
     try:
         pickler.dump(value)
-        return pickler.finish(file), pickler.suspects
+        return pickler.finish(file), pickler.unverified
     except MemoryError:
         raise
     except Exception as error:

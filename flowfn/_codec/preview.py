@@ -62,7 +62,7 @@ def clip(shown: str, limit: int) -> str:
 
 
 def _show(value: Any, room: int) -> str:
-    """Stops soon after `room` characters, which also ends any cycle."""
+    """Show a value, and stop soon after `room` characters, which also ends any cycle."""
     cls = type(value)
     if room <= 0:
         return "..."

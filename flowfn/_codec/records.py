@@ -54,7 +54,7 @@ def _plain_fields(cls: Any) -> frozenset[str] | None:
 
 
 def fill(model: Any, stored: tuple[dict[str, Any], str, Any]) -> None:
-    """`restore`, for the short form of a plain model."""
+    """Restore a plain pydantic model from its short form."""
     values, given, extra = stored
     if values.keys() != _plain_fields(type(model)):  # Its class has changed since.
         names = "__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__"

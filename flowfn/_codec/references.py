@@ -58,7 +58,7 @@ def from_script(script: str, qualname: str) -> Any:
 
 
 def _from_package(script: str, qualname: str) -> Any:
-    """A script that ran as `python jobs/sync.py` may now be the module `jobs.sync`."""
+    """Look in `jobs.sync`, say, for what a script defined when it ran as `python jobs/sync.py`."""
     modules = [module for name, module in sys.modules.copy().items() if name.endswith("." + script)]
     found = [thing for module in modules if (thing := look_up(module, qualname)) is not None]
     return found[0] if len(found) == 1 else None

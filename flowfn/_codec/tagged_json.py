@@ -286,7 +286,7 @@ def _flat_forms(data: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _blank(form: dict[str, Any], group: list[Any], is_raised: bool) -> BaseException:
-    """An error that will be raised needs its own class. For a link, a built-in base will do."""
+    """Make an empty error. One that will be raised needs its own class; a link may have a base."""
     try:
         cls = _error_class(form, Exception if is_raised else BaseException)
         try:

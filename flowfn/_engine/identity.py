@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from flowfn._codec.calls import Call, Reader
 from flowfn._codec.identity.pins import Pins
-from flowfn._codec.identity.rules import StrictRules
+from flowfn._codec.identity.rules import Format2Rules
 from flowfn._engine import mismatch
 from flowfn._engine.host import Ending
 from flowfn._engine.spec import Spec
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from flowfn._engine.tracking.tracker import Tracker
 
 
-class Identity(StrictRules):
+class Identity(Format2Rules):
     """The fingerprints of one scope. A call of short scalars needs nothing of `tracking`."""
 
     def __init__(self, scope: Scope) -> None:

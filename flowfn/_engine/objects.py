@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from flowfn._codec.calls import Call, FirstReader, FirstRules, Reader
+from flowfn._codec.calls import Call, Format1Reader, Format1Rules, Reader
 from flowfn._codec.format1.fingerprint import fingerprint
 from flowfn._engine.host import Ending
 from flowfn._model.errors import ReplayMismatch
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger("flowfn")
 
 
-class Objects(FirstRules):
+class Objects(Format1Rules):
     """An object counts by the state that it had when the scope first passed it."""
 
     def __init__(self, scope: Scope) -> None:
@@ -43,7 +43,7 @@ class Objects(FirstRules):
         return step.spec.binder.call(step.args, step.kwargs, self, step)
 
     def reader(self, caller: Any) -> Reader:
-        return FirstReader(self._resolve_locked, unwatched=caller.spec.changes)
+        return Format1Reader(self._resolve_locked, unwatched=caller.spec.changes)
 
     def expect_item(self, item: object, *, is_repeat: bool) -> None:
         """Items come and go, so another row is never taken for a recorded one that has drifted."""

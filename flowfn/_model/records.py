@@ -62,6 +62,8 @@ as_record: Callable[[Iterable[Any]], Record] = partial(tuple.__new__, Record)
 
 @dataclass(slots=True)
 class Run:
+    """One execution of a flow on a thread, over all of its attempts."""
+
     uid: str
     thread: str
     flow: str
@@ -90,12 +92,12 @@ class Run:
 
     @property
     def was_continued(self) -> bool:
-        """It ended by `continue_as_new`, so it has no value."""
+        """Whether it ended by `continue_as_new`, and so has no value."""
         return self.status == "done" and self.summary == CONTINUED
 
     @property
     def finished(self) -> bool:
-        """A failed run is not finished: it can be continued."""
+        """Whether it is over for good. A failed run is not, as it can be continued."""
         return self.status in ("done", "cancelled")
 
 

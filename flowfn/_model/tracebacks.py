@@ -57,7 +57,7 @@ def show_site(site: tuple[str, int]) -> str:
 
 
 def add_note(error: BaseException, note: str) -> None:
-    """`BaseException.add_note`, which Python 3.10 lacks, without repeats."""
+    """Add a note unless it is there already. Python 3.10 lacks `BaseException.add_note`."""
     notes = vars(error).setdefault("__notes__", [])
     if note not in notes:
         notes.append(note)

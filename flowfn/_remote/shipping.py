@@ -21,7 +21,7 @@ from typing import Any
 import cloudpickle  # type: ignore[import-untyped]
 
 from flowfn._codec.by_value import reduce_by_value
-from flowfn._codec.pickling import Shapes
+from flowfn._codec.pickling import Reducers
 from flowfn._codec.references import SCRIPT_MODULES, from_script, look_up, script_name
 from flowfn._concurrency import forks
 from flowfn._lowlevel import steps
@@ -36,12 +36,12 @@ _received: weakref.WeakSet[type] = weakref.WeakSet()
 forks.in_child(_own.clear)
 
 
-class _Pickler(Shapes, cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(Reducers, cloudpickle.Pickler):  # type: ignore[misc]
     is_reply = False
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
-        if reduced := self.reduce_shape(obj, can_travel):
+        if reduced := self.reduce_special(obj, can_travel):
             return reduced
         if kind is io.TextIOWrapper and obj not in (sys.stdout, sys.stderr):
             raise TypeError("it is an open file")  # cloudpickle would send a copy of its text.

@@ -8,7 +8,7 @@ from typing import Any
 
 from flowfn._codec.calls import Binder, Call
 from flowfn._codec.identity.pins import Pins
-from flowfn._codec.identity.rules import StrictRules
+from flowfn._codec.identity.rules import Format2Rules
 from flowfn._engine.claims import warn
 from flowfn._engine.journal import DIGEST_SIZE
 from flowfn._model.records import Run
@@ -29,7 +29,7 @@ class RunCall:
         self.defaults = json.dumps(pins.values) if pins.values else None
 
     def _under(self, pins: Pins) -> Call:
-        rules = StrictRules(pins)
+        rules = Format2Rules(pins)
         rules.pin_defaults(None, self._binder.defaults)
         return self._binder.call(self._args, self._kwargs, rules)
 

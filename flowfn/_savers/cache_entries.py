@@ -22,7 +22,7 @@ async def get(tables: Tables, keys: Iterable[FullKey], now: float) -> dict[FullK
 async def put(
     tables: Tables, entries: Iterable[tuple[FullKey, bytes, float | None]], now: float
 ) -> None:
-    """Each entry is its key, its value and when it expires. Those that have expired go."""
+    """Store entries, each a key, a value and an expiry, and delete those that have expired."""
     await tables.change("DELETE FROM flowfn_cache WHERE expires <= ?", [now])
     for key, value, expires in entries:
         await tables.change(

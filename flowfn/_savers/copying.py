@@ -12,7 +12,7 @@ from flowfn._model.records import Run
 from flowfn._savers import store_items
 from flowfn._savers.saver import Saver
 from flowfn._savers.schema import column_types
-from flowfn._savers.tables import Tables, _marks, _span
+from flowfn._savers.tables import Tables, journal_range, placeholders
 
 T = TypeVar("T")
 
@@ -86,13 +86,13 @@ def with_snapshot(saver: Saver, work: Callable[[Tables], T]) -> T:
 
 
 async def shared_threads(source: Tables, target: Tables) -> list[str]:
-    """A thread may have messages before it has a run."""
+    """The threads that both databases have. A thread may have messages before it has a run."""
     shared: set[str] = set()
     names = "flowfn_runs", "flowfn_messages"
     for name in names:
         async for page in _pages(source, _Table(name, ("id",)), ["thread"]):
             threads = [row[0] for row in page]
-            where = f"WHERE thread IN ({_marks(len(threads))})"
+            where = f"WHERE thread IN ({placeholders(len(threads))})"
             query = " UNION ".join(f"SELECT thread FROM {each} {where}" for each in names)
             shared.update(row[0] for row in await target.rows(query, threads * 2))
     return sorted(shared)
@@ -120,11 +120,11 @@ async def copy_rows(source: Tables, target: Tables, now: float) -> dict[str, tup
 
 async def _copy_table(source: Tables, target: Tables, table: _Table, shift: int) -> tuple[int, int]:
     names = [name for name in column_types(table.name) if name != "id" or not table.gets_new_ids]
-    shifts = {"place": _span(shift)[0], **dict.fromkeys(table.run_ids, shift)}
+    shifts = {"place": journal_range(shift)[0], **dict.fromkeys(table.run_ids, shift)}
     selected = [f"{name} + {shifts[name]}" if name in shifts else name for name in names]
     found = taken = 0
     async for page in _pages(source, table, selected):
-        rows = ", ".join([f"({_marks(len(names))})"] * len(page))
+        rows = ", ".join([f"({placeholders(len(names))})"] * len(page))
         sql = f"INSERT INTO {table.name} ({', '.join(names)}) VALUES {rows} {table.on_conflict}"
         found += len(page)
         taken += await target.change(sql, [value for row in page for value in row])
@@ -149,4 +149,4 @@ async def _pages(
         query = f"SELECT {key}, {', '.join(selected)} {rest}"
         rows = await source.rows(query, [*last, max(1, fitting)])
         yield [row[width:] for row in rows]
-        where, last = f"WHERE ({key}) > ({_marks(width)})", rows[-1][:width]
+        where, last = f"WHERE ({key}) > ({placeholders(width)})", rows[-1][:width]

@@ -52,7 +52,7 @@ def apply(delta: bytes, base: bytes) -> bytes:
 
 
 class _Matcher:
-    """A shared prefix is not enough: pickle has lengths up front, and every 64 KiB after that."""
+    """A search for common stretches. A prefix will not do: pickle has lengths every 64 KiB."""
 
     def __init__(self, target: bytes, base: bytes) -> None:
         self._target, self._base = target, base

@@ -9,7 +9,7 @@ from flowfn._concurrency import locks
 from flowfn._model.records import DONE, FORMAT, Run
 from flowfn._savers.saver import Saver
 from flowfn._savers.schema import stored_flow
-from flowfn._savers.tables import Tables, _marks, _span
+from flowfn._savers.tables import Tables, journal_range, placeholders
 
 
 async def candidates(
@@ -24,7 +24,9 @@ async def candidates(
     SQL cannot tell whether a running run's holder lives. Each part reads only its own ranges of
     the index by `due`. `others` has the name and the module of each flow to leave out.
     """
-    ids = f"SELECT id FROM flowfn_runs WHERE flow IN ({_marks(len(flows))}) AND due IS NOT NULL"
+    ids = (
+        f"SELECT id FROM flowfn_runs WHERE flow IN ({placeholders(len(flows))}) AND due IS NOT NULL"
+    )
     ids += " AND NOT (flow = ? AND coalesce(module, '') = ?)" * len(others)
     oldest = "ORDER BY due, id LIMIT ?"
     due = (
@@ -46,7 +48,7 @@ async def has_progressed(tables: Tables, run: Run) -> bool:
     found = await tables.rows(
         f"SELECT at + took FROM flowfn_journal WHERE place BETWEEN ? AND ? AND kind = {DONE} "
         "ORDER BY place DESC LIMIT 1",
-        _span(run.id),
+        journal_range(run.id),
     )
     return bool(found) and (found[0][0] or 0) > run.updated
 
@@ -56,7 +58,7 @@ async def has_ticks(tables: Tables, schedule: str) -> bool:
 
 
 async def last_tick(tables: Tables, schedule: str, default: float) -> float:
-    """A schedule that is new here begins at `default`."""
+    """The last tick that was handled. A schedule that is new here begins at `default`."""
     sql = "INSERT INTO flowfn_ticks (schedule, tick) VALUES (?, ?) ON CONFLICT DO NOTHING"
     await tables.change(sql, [schedule, default])
     [(tick,)] = await tables.rows("SELECT tick FROM flowfn_ticks WHERE schedule = ?", [schedule])
@@ -64,7 +66,7 @@ async def last_tick(tables: Tables, schedule: str, default: float) -> float:
 
 
 async def claim_tick(tables: Tables, schedule: str, tick: float) -> bool:
-    """True for just one of those who ask."""
+    """Take a tick. This gives True to just one of those who ask."""
     sql = "UPDATE flowfn_ticks SET tick = ? WHERE schedule = ? AND tick < ?"
     return bool(await tables.change(sql, [tick, schedule, tick]))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from flowfn._model import records
 from flowfn._model.records import Record
-from flowfn._savers.tables import Tables, _marks, _span
+from flowfn._savers.tables import Tables, journal_range, placeholders
 
 
 class JournalReader:
@@ -27,7 +27,7 @@ class JournalReader:
         """Each step's latest first record. This reads back only as far as it must."""
         found: dict[bytes, Record] = {}
         while wanted := list(steps - found.keys()):
-            test = f"AND name IS NOT NULL AND step IN ({_marks(len(wanted))})"
+            test = f"AND name IS NOT NULL AND step IN ({placeholders(len(wanted))})"
             test += " ORDER BY place DESC LIMIT ?"
             rows = await self._select(0, through, test, [*wanted, len(wanted)])
             found |= {record.step: record for record in reversed(rows)}
@@ -41,7 +41,7 @@ class JournalReader:
     async def _select(
         self, after: int, through: int, test: str = "ORDER BY place", values: Sequence[Any] = ()
     ) -> list[Record]:
-        first, where = _span(self._run)[0], f"place > ? AND place <= ? {test}"
+        first, where = journal_range(self._run)[0], f"place > ? AND place <= ? {test}"
         parameters = [first + after, first + through, *values]
         return await self._tables.select_records(self._run, where, parameters, values=False)
 

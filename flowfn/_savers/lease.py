@@ -20,7 +20,7 @@ _held_here: set[str] = set()
 
 
 class Moment(NamedTuple):
-    """By two clocks: the monotonic one stops while the machine sleeps, and the other can be set."""
+    """A time by two clocks: one stops while the machine sleeps, and the other can be set."""
 
     monotonic: float
     wall: float
@@ -34,7 +34,7 @@ class Moment(NamedTuple):
 
 
 class Lease:
-    """It is made before the run is taken, so that the transaction that takes it can be repeated."""
+    """One attempt's right to a run. It is made first, so that taking the run can be repeated."""
 
     run: Run
 
@@ -54,7 +54,7 @@ class Lease:
         self.saver.leases.discard(self)
 
     async def take(self, tables: Tables, run: Run) -> None:
-        """The caller stores the run."""
+        """Mark the run as held by this lease. The caller stores the run."""
         self._renewed = Moment.now()
         self.run = run
         self.saver.leases.add(self)
@@ -99,7 +99,7 @@ def _this_process(pid: int) -> str:
 
 @cache
 def _host() -> str:
-    """Equal for two processes only if a process id means the same to both."""
+    """An id of this host, which two processes share only if a process id means the same to both."""
     try:
         boot = _read("/proc/sys/kernel/random/boot_id").decode()
         return f"{os.uname().nodename}/{boot[:13]}/{os.stat('/proc/self/ns/pid').st_ino}"

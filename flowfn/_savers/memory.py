@@ -7,7 +7,7 @@ from typing import TypeVar
 from flowfn._concurrency.signal import Pending, run_now
 from flowfn._model.records import Record
 from flowfn._savers.saver import Appended, Transaction
-from flowfn._savers.sqlite import Slot, Sqlite, open_database
+from flowfn._savers.sqlite import LazyConnection, Sqlite, open_database
 
 T = TypeVar("T")
 
@@ -23,14 +23,14 @@ class SqliteMemory(Sqlite):
 
     def __init__(self) -> None:
         description = "The in-memory checkpointer"
-        slot = Slot(lambda: open_database(":memory:", description, fsync=False))
-        super().__init__(description, 0, slot, slot)
+        connection = LazyConnection(lambda: open_database(":memory:", description, fsync=False))
+        super().__init__(description, timeout=0, writer=connection, reader=connection)
         self._is_migrated = True
         self._backlogs: dict[tuple[int, str], list[Record]] = {}
         """For each run and token whose lease has been seen to hold since the last transaction."""
 
     def close(self) -> None:
-        """The connection is the data, so it stays."""
+        """Do nothing, as the connection is the data."""
 
     def use(self, work: Transaction[T], *, writing: bool) -> T:
         with self._writer.lock:
@@ -43,12 +43,12 @@ class SqliteMemory(Sqlite):
     def append(
         self, run: int, token: str, records: list[Record], then: Appended, *, may_block: bool
     ) -> None:
-        if self._put_off(run, token, records):
+        if self._defer(run, token, records):
             then(_HELD)
         else:
             super().append(run, token, records, then, may_block=may_block)
 
-    def _put_off(self, run: int, token: str, records: list[Record]) -> bool:
+    def _defer(self, run: int, token: str, records: list[Record]) -> bool:
         for record in records:
             if len(record.value or b"") > _LARGEST_IN_BACKLOG:
                 return False

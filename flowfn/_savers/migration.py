@@ -32,7 +32,7 @@ LATEST = Version(FORMAT, len(MIGRATION))
 
 
 async def version_of(connection: Connection, where: str) -> Version | None:
-    """None if there are no tables. A version that is newer than this code is refused."""
+    """A database's version, or None if it has no tables. One newer than this code is refused."""
     if not await connection.rows(connection.dialect.has_meta):
         return None
     found = [Version(*row[:2]) for row in await connection.rows("SELECT * FROM flowfn_meta")]

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from flowfn._model.records import Run
 from flowfn._savers.schema import stored_flows
-from flowfn._savers.tables import Tables, _marks
+from flowfn._savers.tables import Tables, placeholders
 
 
 async def threads_with_old_runs(
@@ -15,7 +15,7 @@ async def threads_with_old_runs(
     test, flows = ("", ()) if flow is None else ("AND flow IN (?, ?)", stored_flows(flow))
     sql = (
         f"SELECT DISTINCT thread FROM flowfn_runs WHERE updated <= ? {test} "
-        f"AND status IN ({_marks(len(statuses))}) ORDER BY thread"
+        f"AND status IN ({placeholders(len(statuses))}) ORDER BY thread"
     )
     return [thread for (thread,) in await tables.rows(sql, [before, *flows, *statuses])]
 

@@ -56,7 +56,7 @@ class ResultsTable:
             await self.drop_result(run.id)
 
     async def drop_result(self, run: int) -> None:
-        """The one safe way to delete a result while older ones of its thread stay."""
+        """Delete a result, after making whole those older ones that are built from it."""
         for (older,) in await self.rows("SELECT run FROM flowfn_results WHERE base = ?", [run]):
             with suppress(_Damaged):
                 if whole := await self.result(older):

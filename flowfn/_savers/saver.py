@@ -44,16 +44,16 @@ class _Write(Pending[T]):
 
 
 class Saver(ABC, ForkAware):
-    """A driver says how to connect and which faults pass. The rest is the same for all."""
+    """A database and its queue of writes. A subclass says how to connect and which faults pass."""
 
     faults: ClassVar[type[Exception]]
     """The base of the driver's errors."""
     begin_read = "BEGIN"
     never_blocks = False
 
-    def __init__(self, description: str, patience: float) -> None:
+    def __init__(self, description: str, timeout: float) -> None:
         self.description = description
-        self._patience = patience
+        self._timeout = timeout
         self._is_migrated = False  # Until that is known, each transaction looks at the format.
         self.leases: weakref.WeakSet[Any] = weakref.WeakSet()  # Of the runs now executing here.
         self._lock = locks.Lock()
@@ -170,7 +170,7 @@ class Saver(ABC, ForkAware):
     def append(
         self, run: int, token: str, records: list[Record], then: Appended, *, may_block: bool
     ) -> None:
-        """`write` for `Tables.append` alone, which is what nearly every step asks."""
+        """Queue `Tables.append` alone, which is what nearly every step asks."""
         transaction = methodcaller("append", run, token, records)
         self.write(transaction, may_block=may_block, atomic=fits_one_statement(records), then=then)
 
@@ -209,7 +209,7 @@ class Saver(ABC, ForkAware):
                     self._leader = None
 
     def _give_up_on_doubtful(self, batch: list[_Write[Any]]) -> None:
-        """One that ran to its end may be committed, and only an atomic one is safe to repeat."""
+        """Fail the writes that may be committed, unless they are atomic and so safe to repeat."""
         doubtful = [write for write in batch if not write.atomic and hasattr(write, "value")]
         with self._lock:
             self._queue = [write for write in self._queue if write not in doubtful]
@@ -238,7 +238,7 @@ class Saver(ABC, ForkAware):
                 raise
 
     async def _run_each(self, tables: Tables, batch: list[_Write[Any]]) -> None:
-        """A transaction that refuses to go on is undone alone. A fault undoes them all."""
+        """Run a batch. A transaction that refuses to go on is undone alone; a fault undoes all."""
         if len(batch) == 1:
             batch[0].value = await batch[0].transaction(tables)
             return
@@ -258,7 +258,7 @@ class Saver(ABC, ForkAware):
                 await tables.change("RELEASE SAVEPOINT one")
 
     def _with_retries(self, attempt: Callable[[], T], verb: str) -> T:
-        delay, give_up = _FIRST_RETRY, time.monotonic() + self._patience
+        delay, give_up = _FIRST_RETRY, time.monotonic() + self._timeout
         while True:
             try:
                 return attempt()

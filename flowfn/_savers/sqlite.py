@@ -54,7 +54,7 @@ class _Connection:
         return self._execute(sql, parameters).rowcount
 
 
-class Slot(ForkAware):
+class LazyConnection(ForkAware):
     """A connection that opens on demand, and that one thread uses at a time."""
 
     def __init__(self, open_raw: Callable[[], sqlite3.Connection], path: str | None = None) -> None:
@@ -65,7 +65,7 @@ class Slot(ForkAware):
         super().__init__()
 
     def ready(self) -> Tables:
-        """The caller holds `lock`."""
+        """The tables, on an open connection in no transaction. The caller holds `lock`."""
         if self._open is None:
             if self._path is None:
                 raw = self._open_raw()
@@ -98,8 +98,10 @@ class Slot(ForkAware):
 class Sqlite(Saver):
     faults = sqlite3.Error
 
-    def __init__(self, description: str, patience: float, writer: Slot, reader: Slot) -> None:
-        super().__init__(description, patience)
+    def __init__(
+        self, description: str, timeout: float, writer: LazyConnection, reader: LazyConnection
+    ) -> None:
+        super().__init__(description, timeout)
         self._writer, self._reader = writer, reader
         weakref.finalize(self, reader.close)
         weakref.finalize(self, writer.close)
@@ -112,11 +114,12 @@ class Sqlite(Saver):
 
 
 class SqliteFile(Sqlite):
-    def __init__(self, path: str, *, fsync: bool, patience: float) -> None:
+    def __init__(self, path: str, *, fsync: bool, timeout: float) -> None:
         self.path = path
         description = f"The checkpointer {path!r}"
         connect = partial(open_database, path, description, fsync=fsync)
-        super().__init__(description, patience, Slot(connect, path), Slot(connect, path))
+        writer, reader = LazyConnection(connect, path), LazyConnection(connect, path)
+        super().__init__(description, timeout, writer=writer, reader=reader)
         self._identity: Identity = None  # It outlasts the connections, which a fork closes.
         self._is_lost = False
 
@@ -130,17 +133,18 @@ class SqliteFile(Sqlite):
                 )
             self.close()
             self._identity, self._is_lost = None, False
-        slot = self._writer if writing else self._reader
-        with slot.lock:
-            if slot.files is None:
+        connection = self._writer if writing else self._reader
+        with connection.lock:
+            if connection.files is None:
                 self._is_migrated = False  # The file may have been replaced while it was closed.
                 if not writing and is_read_only(self.path):
                     return _read_untouched(self.path, self.description, work)
                 _check_path(self.path, self.description)
-            tables = slot.ready()
-            assert slot.files is not None
-            self._identity = self._identity or slot.files.identity
-            return slot.files.during(partial(self._run, work, tables, writing), writing=writing)
+            tables = connection.ready()
+            assert connection.files is not None
+            self._identity = self._identity or connection.files.identity
+            run = partial(self._run, work, tables, writing)
+            return connection.files.during(run, writing=writing)
 
     def _run(self, work: Transaction[T], tables: Tables, writing: bool) -> T:
         if writing and not self._is_migrated:

@@ -54,7 +54,7 @@ class _Reader:
         self._thread.join()
 
     def close(self) -> None:
-        """aiosqlite closes only on a loop, and the caller's may be closed, or blocked by this."""
+        """Close on a loop of its own, as the caller's may be closed, or blocked by this call."""
         closer = threading.Thread(target=lambda: asyncio.run(self.aclose()), daemon=True)
         try:
             closer.start()
@@ -68,7 +68,7 @@ async def read(saver: Saver, files: Files, transaction: Transaction[T]) -> T:
     """Run a reading transaction. The reads of one loop take turns on one connection."""
     try:
         async with await _turn_at(files):
-            with files.reading_aside() as is_safe:
+            with files.locked_for_reader() as is_safe:
                 if is_safe:
                     return await _read(files, transaction)
     except sqlite3.Error as fault:
@@ -105,7 +105,7 @@ async def _turn_at(files: Files) -> asyncio.Lock:
 
 
 async def _close_at_shutdown(turns: _Turns) -> AsyncIterator[None]:
-    """A loop's only hook at its shutdown is that it closes the generators that have begun on it."""
+    """Close idle readers when the loop shuts down, which closes the generators begun on it."""
     try:
         yield
     finally:

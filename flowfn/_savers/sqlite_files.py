@@ -27,8 +27,10 @@ def identify(path: str) -> Identity:
 
 
 class Files:
+    """One connection, with its locks and what it knows of the files that it opened."""
+
     def __init__(
-        self, path: str, connect: Callable[[], sqlite3.Connection], patience: float
+        self, path: str, connect: Callable[[], sqlite3.Connection], timeout: float
     ) -> None:
         self.path, self._real = path, os.path.realpath(path)  # The log is beside a link's target.
         self._logs = f"{self._real}-wal", f"{self._real}-shm"
@@ -43,7 +45,7 @@ class Files:
 
             try:
                 if _IS_LINUX and can_lock(self._real):
-                    self._locks = Locks(self._real, patience)
+                    self._locks = Locks(self._real, timeout)
                     undo.callback(self._locks.close, lambda: None)
                     self._locks.open(open_connection)
                 else:
@@ -65,7 +67,7 @@ class Files:
         return value
 
     @contextmanager
-    def reading_aside(self) -> Iterator[bool]:
+    def locked_for_reader(self) -> Iterator[bool]:
         """Lock for a read by another connection, without waiting. Gives whether that worked."""
         with ExitStack() as stack:
             try:
@@ -80,7 +82,7 @@ class Files:
             yield is_safe
 
     def take_reader(self) -> Any:
-        """An idle connection that was kept for `reading_aside`, or None. Any thread may ask."""
+        """An idle connection that was kept for `locked_for_reader`, or None. Any thread may ask."""
         try:
             return self._readers.pop()
         except IndexError:
@@ -119,7 +121,7 @@ class Files:
         self._checkpoint = progress, os.stat(self.path).st_mtime_ns
 
     def _has_none_since(self, checkpoint: bytes) -> bool:
-        """SQLite writes to the database only in a checkpoint. Any other change is not its own."""
+        """Whether no checkpoint has come since. Any other change to the file is not SQLite's."""
         if checkpoint and self._locks is not None and self._locks.checkpoints() == checkpoint:
             return True
         self._note_checkpoint()
@@ -138,7 +140,7 @@ class Files:
             self._locks.close(self.connection.close)
 
     def _remove_orphaned_log(self) -> None:
-        """SQLite would leave a moved database's log, and apply it to the next file of that name."""
+        """Remove a moved database's log, which SQLite would apply to the next file of that name."""
         successor = identify(self._real)
         if successor == self.identity or self._find_logs() != self._found:
             return

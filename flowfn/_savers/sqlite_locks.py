@@ -47,10 +47,10 @@ _POLL_SECONDS = 0.001
 
 
 class Locks:
-    """One connection's. A lock that is not had within `patience` raises as SQLite's would."""
+    """One connection's locks. One that is not had within `timeout` raises as SQLite's would."""
 
-    def __init__(self, path: str, patience: float) -> None:
-        self._path, self._patience = path, patience
+    def __init__(self, path: str, timeout: float) -> None:
+        self._path, self._timeout = path, timeout
         self._database, self._index, self._log = _borrow(path), -1, -1
 
     def open(self, connect: Callable[[], T]) -> T:
@@ -64,7 +64,7 @@ class Locks:
         return self._holding(self._database, _OPENING_OR_CLOSING, connect_and_join)
 
     def join(self) -> None:
-        """A connection must have the log open already."""
+        """Take the locks of a connection, which must have the log open already."""
         self._take(self._database, _CONNECTED)
         self._index = _borrow(f"{self._path}-shm")
         self._take(self._index, _INDEX_IN_USE)
@@ -75,11 +75,11 @@ class Locks:
         return self._holding(self._index, _READING, work)
 
     def begin_read(self) -> None:
-        """It lasts until `release`."""
+        """Take the lock for a read, until `release`."""
         self._take(self._index, _READING[0])
 
     def close(self, disconnect: Callable[[], object]) -> None:
-        """The caller keeps forks out, as a child must not inherit a descriptor that is closing."""
+        """Disconnect. The caller keeps forks out, as no child may inherit a closing descriptor."""
         try:
             with suppress(sqlite3.OperationalError):  # Then we are not the last to close.
                 self._take(self._database, _OPENING_OR_CLOSING[0])
@@ -97,7 +97,7 @@ class Locks:
             _idle[descriptor] = True
 
     def locate_log(self) -> object:
-        """It changes when the log is deleted or moved."""
+        """A value that changes when the log is deleted or moved."""
         try:
             return os.readlink(f"/proc/self/fd/{self._log}")
         except OSError:
@@ -118,14 +118,14 @@ class Locks:
     def _take(self, descriptor: int, request: bytes) -> None:
         waited = 0.0
         while not _try(descriptor, request):
-            if waited >= self._patience:
+            if waited >= self._timeout:
                 raise sqlite3.OperationalError("database is locked")
             time.sleep(_POLL_SECONDS)
             waited += _POLL_SECONDS
 
 
 def can_lock(path: str) -> bool:
-    """Some sandboxes that stand in for Linux do not know these locks."""
+    """Whether these locks work. Some sandboxes that stand in for Linux do not know them."""
     try:
         is_in_use(path)
     except OSError as error:
@@ -182,7 +182,7 @@ def _close_unused() -> None:
 
 
 def _forget() -> None:
-    """A child that kept these would keep its parent's locks alive after the parent's death."""
+    """Close a child's copies, which would keep its parent's locks alive after its death."""
     _idle.clear()
     while _files:
         os.close(_files.popitem()[0])

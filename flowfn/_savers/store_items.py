@@ -94,7 +94,7 @@ async def page(
 
 
 async def put(tables: Tables, row: Row) -> None:
-    """An item that is replaced keeps its place and its time of creation."""
+    """Store an item. One that is replaced keeps its place and its time of creation."""
     await sweep(tables, row.updated)
     expires = None if row.ttl is None else row.updated + row.ttl
     await tables.change(

@@ -68,7 +68,7 @@ _USUAL_FIELDS = [name for name in Record._fields[1:] if name not in _RARE_FIELDS
 _rare_values, _NONE_RARE = attrgetter(*_RARE_FIELDS), (None,) * len(_RARE_FIELDS)
 
 
-def _marks(count: int) -> str:
+def placeholders(count: int) -> str:
     return ", ".join("?" * count)
 
 
@@ -88,7 +88,7 @@ def _to_run(row: Sequence[Any]) -> Run:
     return run
 
 
-def _span(run: int) -> tuple[int, int]:
+def journal_range(run: int) -> tuple[int, int]:
     return run << _SEQ_BITS, ((run + 1) << _SEQ_BITS) - 1
 
 
@@ -110,11 +110,11 @@ def _to_bind(run: int, records: Sequence[Record], has_rare: bool) -> list[Any]:
 
 @cache
 def _append_sql(dialect: Dialect, count: int, has_rare: bool) -> str:
-    """It locks the run's row until the commit, so a takeover sees these records or bars them."""
+    """The insert. It locks the run's row, so a takeover sees these records or bars them."""
     types, names = column_types("flowfn_journal"), _USUAL_FIELDS + _RARE_FIELDS * has_rare
     first = [dialect.typed.format(kind) for kind in ("BIGINT", *map(types.get, names))]
     rows = f"({', '.join(first)})".format_map(vars(dialect))
-    rows += f", ({_marks(len(first))})" * (count - 1)
+    rows += f", ({placeholders(len(first))})" * (count - 1)
     return (
         f"INSERT INTO flowfn_journal (place, {', '.join(names)}) "
         f"SELECT * FROM (VALUES {rows}) AS r "
@@ -157,7 +157,7 @@ class Tables(ResultsTable):
         return await self.current_run(thread, self.dialect.for_update)
 
     async def try_lock(self, thread: str) -> Run | None:
-        """`lock`, but None in place of waiting for another writer."""
+        """Do as `lock` does, but return None in place of waiting for another writer."""
         query = self.dialect.try_lock_thread
         if query is not None and not (await self.rows(query, [thread]))[0][0]:
             return None
@@ -210,7 +210,7 @@ class Tables(ResultsTable):
         if flow is not None:
             tests.append(("flow IN (?, ?)", stored_flows(flow)))
         if statuses:
-            tests.append((f"status IN ({_marks(len(statuses))})", statuses))
+            tests.append((f"status IN ({placeholders(len(statuses))})", statuses))
         if after is not None:
             tests.append(("thread > ?", [after]))
         if before is not None:
@@ -233,9 +233,7 @@ class Tables(ResultsTable):
         values = [int(value) if isinstance(value, bool) else value for value in _run_values(run)]
         values[_FLOW] = stored_flow(run.flow, run.format)
         values[_LABELS] = "".join(_label_lines(run.labels))
-        sql = (
-            f"INSERT INTO flowfn_runs ({_RUN_COLUMNS}) VALUES ({_marks(len(values))}) RETURNING id"
-        )
+        sql = f"INSERT INTO flowfn_runs ({_RUN_COLUMNS}) VALUES ({placeholders(len(values))}) RETURNING id"
         [(run.id,)] = await self.rows(sql, values)
         await self._notify_if_due(run)
 
@@ -279,11 +277,13 @@ class Tables(ResultsTable):
         await self.change("DELETE FROM flowfn_messages WHERE thread = ?", [thread])
 
     async def delete_run(self, run: int) -> None:
-        """Delete several oldest first: then no result has to be made whole again."""
+        """Delete a run. Of several, go oldest first, so that no result is made whole again."""
         # The row goes first, which waits for an append under way and bars any other.
         await self.change("UPDATE flowfn_runs SET revision = ? WHERE id = ?", [DELETING, run])
         await self.change("DELETE FROM flowfn_runs WHERE id = ?", [run])
-        await self.change("DELETE FROM flowfn_journal WHERE place BETWEEN ? AND ?", _span(run))
+        await self.change(
+            "DELETE FROM flowfn_journal WHERE place BETWEEN ? AND ?", journal_range(run)
+        )
         await self.change("DELETE FROM flowfn_waits WHERE run = ?", [run])
         await self.drop_result(run)
 
@@ -301,7 +301,7 @@ class Tables(ResultsTable):
         return True
 
     async def records(self, run: int, *, after: int = -1, values: bool = True) -> list[Record]:
-        first, last = _span(run)
+        first, last = journal_range(run)
         where = "place BETWEEN ? AND ? ORDER BY place"
         return await self.select_records(run, where, [first + after + 1, last], values=values)
 
@@ -311,28 +311,30 @@ class Tables(ResultsTable):
         done = f"{steps} = {DONE} AND value IS NOT NULL"
         done += f" EXCEPT {steps} IN {VOIDED, CANCELLED, UNFINISHED}"
         where = f"place BETWEEN ? AND ? AND (length(scope) < 2 OR scope NOT IN ({done}))"
-        return await self.select_records(run, f"{where} ORDER BY place", _span(run) * 3)
+        return await self.select_records(run, f"{where} ORDER BY place", journal_range(run) * 3)
 
     async def select_records(
         self, run: int, where: str, parameters: Sequence[Any], *, values: bool = True
     ) -> list[Record]:
         columns = _RECORD_COLUMNS if values else _RECORD_COLUMNS.replace("value", "NULL")
         sql = f"SELECT place - ?, {columns} FROM flowfn_journal WHERE {where}"
-        return list(map(as_record, await self.rows(sql, [_span(run)[0], *parameters])))
+        return list(map(as_record, await self.rows(sql, [journal_range(run)[0], *parameters])))
 
     async def last_seq(self, run: int) -> int:
-        first, last = _span(run)
+        first, last = journal_range(run)
         sql = "SELECT max(place) FROM flowfn_journal WHERE place BETWEEN ? AND ?"
         return int((await self.rows(sql, [first, last]))[0][0] or first) - first
 
     async def set_input(self, run: Run, record: Record) -> None:
         """Begin a journal. This takes no lease, as nobody else can know of the run yet."""
-        marks = _marks(len(record))
+        marks = placeholders(len(record))
         sql = f"INSERT INTO flowfn_journal (place, {_RECORD_COLUMNS}) VALUES ({marks})"
-        await self.change(sql, [_span(run.id)[0], *record[1:]])
+        await self.change(sql, [journal_range(run.id)[0], *record[1:]])
 
     async def input(self, run: int) -> bytes | None:
-        found = await self.rows("SELECT value FROM flowfn_journal WHERE place = ?", _span(run)[:1])
+        found = await self.rows(
+            "SELECT value FROM flowfn_journal WHERE place = ?", journal_range(run)[:1]
+        )
         return found[0][0] if found else None
 
     # Waits
@@ -349,7 +351,7 @@ class Tables(ResultsTable):
     async def open_waits(self, runs: Sequence[int]) -> dict[int, list[Wait]]:
         found: dict[int, list[Wait]] = {run: [] for run in runs}
         for chunk in _chunks(runs, _IDS_PER_QUERY):
-            where = f"run IN ({_marks(len(chunk))}) AND state = 'open'"
+            where = f"run IN ({placeholders(len(chunk))}) AND state = 'open'"
             for run, wait in await self._select_waits(where, chunk):
                 found[run].append(wait)
         return found
@@ -362,7 +364,7 @@ class Tables(ResultsTable):
         changes = ", ".join(f"{name} = excluded.{name}" for name in _WAIT_FIELDS[1:])
         await self.change(
             f"INSERT INTO flowfn_waits (run, {_WAIT_COLUMNS}) "
-            f"VALUES (?, {_marks(len(_WAIT_FIELDS))}) "
+            f"VALUES (?, {placeholders(len(_WAIT_FIELDS))}) "
             f"ON CONFLICT (run, id) DO UPDATE SET {changes}",
             [run, *_wait_values(wait)],
         )
@@ -373,7 +375,7 @@ class Tables(ResultsTable):
         if ids is None:
             await self.change(sql, [run])
         for chunk in _chunks(ids or (), _IDS_PER_QUERY):
-            await self.change(f"{sql} AND id IN ({_marks(len(chunk))})", [run, *chunk])
+            await self.change(f"{sql} AND id IN ({placeholders(len(chunk))})", [run, *chunk])
 
     # Messages
 
@@ -386,7 +388,7 @@ class Tables(ResultsTable):
         at: float,
         receipt: str | None = None,
     ) -> bool:
-        """False if the thread has had a message of that name."""
+        """Store a message. This gives False if the thread has had one of that name."""
         sql = (
             "INSERT INTO flowfn_messages (thread, topic, name, at, received, receipt, value) "
             "VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
@@ -395,10 +397,10 @@ class Tables(ResultsTable):
         return bool(await self.change(sql, [thread, topic, name, at, state, receipt, value]))
 
     async def messages(self, thread: str, states: Sequence[int] = (WAITING,)) -> list[Message]:
-        """Oldest first."""
+        """A thread's messages in these states, oldest first."""
         sql = (
             f"SELECT {', '.join(Message._fields)} FROM flowfn_messages "
-            f"WHERE thread = ? AND received IN ({_marks(len(states))})"
+            f"WHERE thread = ? AND received IN ({placeholders(len(states))})"
         )
         return sorted(map(Message._make, await self.rows(sql, [thread, *states])))
 

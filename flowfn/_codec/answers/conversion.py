@@ -60,7 +60,7 @@ def _convert_union(value: Any, options: tuple[Any, ...], path: str) -> Any:
 
 
 def _closeness(value: Any, option: Any) -> tuple[bool, int]:
-    """In a union, the value's own type wins, and then the type that keeps most of its keys."""
+    """Rank a union's option: the value's own type wins, then one that keeps most of its keys."""
     shape = shape_of(option)
     if shape.sort == "alias":
         return _closeness(value, shape.cls)

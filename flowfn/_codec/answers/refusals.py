@@ -1,4 +1,4 @@
-"""Words for what `jsonschema` found wrong with an answer. Its own print whole values."""
+"""The messages for what `jsonschema` found wrong with an answer. Its own print whole values."""
 
 from __future__ import annotations
 

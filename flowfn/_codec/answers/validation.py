@@ -69,7 +69,7 @@ def _first_error(validator: Any, schema: dict[str, Any], value: Any) -> Any:
 
 
 def _without_dialect(schema: Any) -> Any:
-    """Where it meets `$schema`, the library changes to a validator without the rules below."""
+    """Drop `$schema`, at which the library changes to a validator without the rules below."""
     if isinstance(schema, list):
         return list(map(_without_dialect, schema))
     if not isinstance(schema, dict):
@@ -172,7 +172,7 @@ def _properties(validator: Any, declared: Any, value: Any, schema: Any) -> Error
 
 
 def _other_properties(validator: Any, wanted: Any, value: Any, schema: Any) -> Errors:
-    """The library's own keywords take only keys that are strings."""
+    """Check undeclared keys. The library's own keywords take only keys that are strings."""
     declared, patterns = schema.get("properties", {}), schema.get("patternProperties", {})
     for key, item in value.items() if isinstance(value, dict) else ():
         parts = [part for pattern, part in patterns.items() if _matches(str(key), pattern)]
@@ -192,7 +192,7 @@ def _property_names(validator: Any, names: Any, value: Any, schema: Any) -> Erro
 
 
 def _union(most: int | None) -> Keyword:
-    """The library's own finds every fault in each option, which doubles with each level."""
+    """Check `anyOf` or `oneOf`. The library's search for all faults doubles with each level."""
 
     def check(validator: Any, options: Any, value: Any, schema: Any) -> Errors:
         errors = [next(validator.descend(value, option), None) for option in options]

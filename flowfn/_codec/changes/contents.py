@@ -149,7 +149,7 @@ def _plain_array(node: Any) -> Any:
     return sys.modules["numpy"].asarray(node)
 
 
-class Chance(Content):
+class RandomState(Content):
     """A `random.Random`."""
 
     name = "random"
@@ -169,7 +169,7 @@ class Chance(Content):
         random.Random.setstate(node, (node.VERSION, _TABLE.unpack(edit.how[1]), node.gauss_next))
 
 
-class NumpyChance(Content):
+class NumpyRandomState(Content):
     """A numpy `Generator`, `RandomState` or bit generator."""
 
     name = "numpy random"
@@ -210,7 +210,7 @@ class Columns(Content):
     def save(self, node: Any) -> Any:
         loaded = vars(node)
         names = node._sa_instance_state.mapper.column_attrs.keys()
-        return {name: (loaded[name], _print(loaded[name])) for name in names if name in loaded}
+        return {name: (loaded[name], _digest(loaded[name])) for name in names if name in loaded}
 
     def edit(self, saved: Any, node: Any) -> Edit | None:
         # A column that was only loaded, or has expired, is read from the database again.
@@ -230,16 +230,16 @@ class Columns(Content):
             setattr(node, name, value)
 
 
-class Sealed(Content):
+class Opaque(Content):
     """Any other object with state in C. If pickle sets that with `__setstate__`, so does replay."""
 
     name = "state"
 
     def save(self, node: Any) -> Any:
-        return _print(node)
+        return _digest(node)
 
     def edit(self, saved: Any, node: Any) -> Edit | None:
-        if _print(node) == saved:
+        if _digest(node) == saved:
             return None
         try:
             _, _, state, *rest = node.__reduce_ex__(4)
@@ -250,13 +250,13 @@ class Sealed(Content):
         return Edit([saved, state])
 
     def check(self, node: Any, edit: Edit) -> bool:
-        return bool(_print(node) == edit.how[0])
+        return bool(_digest(node) == edit.how[0])
 
     def apply(self, node: Any, edit: Edit) -> None:
         node.__setstate__(edit.how[1])
 
 
-def _print(node: Any) -> Any:
+def _digest(node: Any) -> Any:
     """A digest of whatever can be read of an object's state, or None."""
     try:
         if isinstance(entry := entry_of(node), Data):
@@ -266,7 +266,7 @@ def _print(node: Any) -> Any:
         return None
 
 
-class Backlog(Content):
+class QueueItems(Content):
     """A queue's items. Other threads may put and get too, so a change is noticed but not kept."""
 
     name = "backlog"

@@ -97,16 +97,16 @@ class _Encoder:
         self._numbers: dict[int, int] = {id(snapshot.arguments): -1}
         self._new: dict[int, Any] = {}
         self._holders: dict[int, list[int]] = defaultdict(list)  # Of each old or new object.
-        self._tangled: set[int] = set()
+        self._needs_node: set[int] = set()
         self._given: dict[int, list[paths.Step]] = {}
 
     def delta(self, others: Others) -> list[Any]:
         self._survey(value for _, _, edit in self._changes for value in edit.values)
         has_result = self._survey([self._result])
-        self._tangle([identity for identity in self._holders if identity not in self._new])
+        self._require_nodes([identity for identity in self._holders if identity not in self._new])
         if others and self._new:
             self._find_given(others)
-        self._tangle([*self._given, *self._held_twice()])
+        self._require_nodes([*self._given, *self._held_twice()])
         result = [self._refer(self._result)] if has_result else []
         edits = []
         for node, kind, edit in self._changes:  # It grows, by the edits that fill new nodes.
@@ -140,13 +140,13 @@ class _Encoder:
         return [each for each in held if is_bound and each in self._snapshot]
 
     def _find_given(self, others: dict[str, Any]) -> None:
-        """The caller still holds these, and may go on to change them."""
+        """Find the new objects that came from other arguments, which the caller may change."""
         found = paths.search(others, _VALUES_SEARCHED + 2 * len(self._new), self._snapshot)
         self._given = {
             identity: path
             for identity, path in found.items()
             if identity in self._new
-            and identity not in self._tangled
+            and identity not in self._needs_node
             and not all(holder in found for holder in self._holders[identity])
         }
 
@@ -159,15 +159,15 @@ class _Encoder:
             if is_plain and len(self._holders[identity]) > 1 and type(node) in CONTAINERS
         ]
 
-    def _tangle(self, stack: list[int]) -> None:
-        """These objects need nodes, and so do all that hold them."""
+    def _require_nodes(self, stack: list[int]) -> None:
+        """Note that these objects need nodes, and so do all that hold them."""
         while stack:
-            if (identity := stack.pop()) not in self._tangled:
-                self._tangled.add(identity)
+            if (identity := stack.pop()) not in self._needs_node:
+                self._needs_node.add(identity)
                 stack += self._holders.get(identity, ())
 
     def _refer(self, value: Any) -> Any:
-        if id(value) not in self._tangled:
+        if id(value) not in self._needs_node:
             return [value]
         try:
             return self._number(value)
@@ -222,6 +222,6 @@ class _Encoder:
 
 
 def class_name(node: object) -> str:
-    """Iterators are all alike, as a task may have had a stand-in for one."""
+    """The name to check on replay. All iterators have one, as a task may have had a stand-in."""
     is_iterator = type(node) is Counted or hasattr(type(node), "__next__")
     return "iterator" if is_iterator else type(node).__name__

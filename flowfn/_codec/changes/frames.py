@@ -11,7 +11,7 @@ from flowfn._model.errors import SerializationError
 
 
 class Frame(Content):
-    """Cells that were set, and rows and columns that were added, are stored by themselves.
+    """A frame or a series. Cells that were set, and added rows and columns, are stored alone.
 
     After any other change, such as a sort, the whole frame is.
     """

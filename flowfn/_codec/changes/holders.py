@@ -222,7 +222,7 @@ class Attributes(Keyed):
     name = "attributes"
 
     def read(self, nodes: Sequence[Any]) -> Parts:
-        """The nodes are of one class."""
+        """Read objects that are all of one class."""
         cls: Any = type(nodes[0])
         slots = all_slots_of(cls)
         if not slots and cls.__getattribute__ is object.__getattribute__:

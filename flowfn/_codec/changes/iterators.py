@@ -17,7 +17,7 @@ _DEPTH = 6
 
 
 class Counted:
-    """Stands in for an iterator that a task is given, and counts the items that it takes."""
+    """A stand-in for an iterator that a task is given, which counts the items that it takes."""
 
     __slots__ = ("_iterator", "_taken")
 
@@ -40,7 +40,7 @@ class Counted:
         return getattr(object.__getattribute__(self, "_iterator"), name)
 
 
-class Advance(Content):
+class IteratorPosition(Content):
     """An iterator. One that does not tell its position can only be seen to have moved."""
 
     name = "iterator"
@@ -100,7 +100,7 @@ def _trace(node: Any, depth: int) -> Any:
     return own, getattr(node, "line_num", None), [_trace(each, depth - 1) for each in held]
 
 
-class Position(Content):
+class FilePosition(Content):
     """A file that is open for reading. One that is written is a handle."""
 
     name = "file"
@@ -132,4 +132,4 @@ class Position(Content):
         node.seek(edit.how[1])
 
 
-ADVANCE, FILE = Advance(), Position()
+ITERATOR, FILE = IteratorPosition(), FilePosition()

@@ -49,7 +49,7 @@ class Kind:
 
 
 class Holder(Kind):
-    """Holds other objects, which are compared by identity and entered in their turn."""
+    """A kind that holds other objects, which are compared by identity and entered in their turn."""
 
     def read(self, nodes: Sequence[Any]) -> Parts:
         raise NotImplementedError
@@ -65,7 +65,7 @@ class Holder(Kind):
 
 
 class Content(Kind):
-    """Has a state of its own, such as an array's numbers or an iterator's position."""
+    """A kind with a state of its own, such as an array's numbers or an iterator's position."""
 
     def save(self, node: Any) -> Any:
         raise NotImplementedError
@@ -76,6 +76,6 @@ class Content(Kind):
 
 
 def is_hashed_by_value(value: object) -> bool:
-    """Such an object is not meant to change."""
+    """Whether it has a hash of its own, and so is not meant to change."""
     method: object = type(value).__hash__
     return method is not None and method is not object.__hash__

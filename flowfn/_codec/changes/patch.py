@@ -10,7 +10,7 @@ from typing import Any
 from flowfn._codec.changes import paths
 from flowfn._codec.changes.delta import Others, class_name
 from flowfn._codec.changes.holders import ATTRIBUTES, CONTAINERS, Keyed
-from flowfn._codec.changes.iterators import ADVANCE
+from flowfn._codec.changes.iterators import ITERATOR
 from flowfn._codec.changes.kind import Edit, Kind, MisfitError
 from flowfn._codec.changes.table import BY_NAME, kinds_of, plain_base
 from flowfn._codec.classes import MISSING
@@ -21,7 +21,7 @@ _CLASSES = {cls.__name__: cls for cls in CONTAINERS}
 
 
 class Patch:
-    """A delta that has been found to fit these arguments. If it does not: `MisfitError`."""
+    """A delta that fits these arguments. Making one that does not raises `MisfitError`."""
 
     def __init__(self, delta: list[Any], arguments: dict[str, Any], others: Others = None) -> None:
         self._forms, edits, result = delta
@@ -41,7 +41,7 @@ class Patch:
 
     def apply(self) -> None:
         # Only an iterator can still fail, by ending early. So those go first.
-        for number, kind, edit in sorted(self._writes, key=lambda each: each[1] is not ADVANCE):
+        for number, kind, edit in sorted(self._writes, key=lambda each: each[1] is not ITERATOR):
             try:
                 kind.apply(self._nodes[number], edit)
             except Exception as error:

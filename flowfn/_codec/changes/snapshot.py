@@ -63,7 +63,7 @@ class _Group:
         return added
 
     def _read_again(self) -> Parts:
-        """The very same parts, if nothing has changed."""
+        """What the objects hold now: the very same `Parts`, if nothing has changed."""
         nodes, parts, known = self.nodes, self.parts, self._referents
         # The collector lists the values of many small dicts much faster than their iterators do.
         found = gc.get_referents(*nodes) if len(nodes) > 1 and type(nodes[0]) is dict else None
@@ -137,7 +137,7 @@ def outline(node: object) -> int:
 
 
 class Snapshot:
-    """It keeps every object that it has seen alive, so that their ids stay theirs."""
+    """The state of a task's arguments. It keeps their objects alive, so that no id is reused."""
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         self.arguments = arguments
@@ -196,7 +196,7 @@ class Snapshot:
         return group.route_to(node)
 
     def path_to(self, node: object) -> list[paths.Step]:
-        """For messages. It ends at a set, if the object was only in that."""
+        """The path to an object, for messages. It ends at a set, if the object was only in that."""
         path: list[paths.Step] = []
         while node is not self.arguments:
             node, step = self.route_to(node)

@@ -16,7 +16,7 @@ from typing import Any
 from flowfn._codec.changes import contents
 from flowfn._codec.changes.frames import Frame
 from flowfn._codec.changes.holders import ATTRIBUTES, CELLS, CONTAINERS, VARIABLE
-from flowfn._codec.changes.iterators import ADVANCE, FILE, Counted
+from flowfn._codec.changes.iterators import FILE, ITERATOR, Counted
 from flowfn._codec.changes.kind import Holder, Kind
 from flowfn._codec.changes.tensors import Gradient, Tensor
 from flowfn._codec.classes import all_slots_of, lineage, nearest_in, per_class
@@ -34,10 +34,10 @@ _NAMED_ATOMS = {
 _CODE = (types.FunctionType, types.MethodType, types.BuiltinFunctionType)
 _HEAP_TYPE = 1 << 9
 
-_ARRAY, _SEALED, _COLUMNS = contents.Array(), contents.Sealed(), contents.Columns()
-_BUFFER, _MEMORY_FILE, _CHANCE = contents.Buffer(), contents.MemoryFile(), contents.Chance()
-_NUMPY_CHANCE, _FRAME = contents.NumpyChance(), Frame()
-_TENSOR, _QUEUE = (Tensor(), Gradient()), (contents.Backlog(),)
+_ARRAY, _OPAQUE, _COLUMNS = contents.Array(), contents.Opaque(), contents.Columns()
+_BUFFER, _MEMORY_FILE, _RANDOM = contents.Buffer(), contents.MemoryFile(), contents.RandomState()
+_NUMPY_RANDOM, _FRAME = contents.NumpyRandomState(), Frame()
+_TENSOR, _QUEUE = (Tensor(), Gradient()), (contents.QueueItems(),)
 _OF_LIBRARIES: dict[str, tuple[Kind, ...]] = {
     "flowfn.Future": (),
     "flowfn.Decorated": (),
@@ -45,21 +45,21 @@ _OF_LIBRARIES: dict[str, tuple[Kind, ...]] = {
     "numpy.memmap": (),  # Its content is in its file.
     "numpy.MaskedArray": (_ARRAY, ATTRIBUTES),
     "numpy.ndarray": (_ARRAY,),
-    "numpy.Generator": (_NUMPY_CHANCE,),
-    "numpy.RandomState": (_NUMPY_CHANCE,),
-    "numpy.BitGenerator": (_NUMPY_CHANCE,),
+    "numpy.Generator": (_NUMPY_RANDOM,),
+    "numpy.RandomState": (_NUMPY_RANDOM,),
+    "numpy.BitGenerator": (_NUMPY_RANDOM,),
     "pandas.NDFrame": (_FRAME,),
-    "polars.DataFrame": (_SEALED,),
-    "polars.Series": (_SEALED,),
-    "PIL.Image": (_SEALED,),
+    "polars.DataFrame": (_OPAQUE,),
+    "polars.Series": (_OPAQUE,),
+    "PIL.Image": (_OPAQUE,),
     "torch.Tensor": _TENSOR,
 }
 
 BY_NAME: dict[str, Kind] = {
     kind.name: kind
     for kind in (
-        *(*CONTAINERS.values(), ATTRIBUTES, CELLS, ADVANCE, FILE, _ARRAY, _SEALED, _COLUMNS),
-        *(_BUFFER, _MEMORY_FILE, _CHANCE, _NUMPY_CHANCE, _FRAME, *_TENSOR, VARIABLE),
+        *(*CONTAINERS.values(), ATTRIBUTES, CELLS, ITERATOR, FILE, _ARRAY, _OPAQUE, _COLUMNS),
+        *(_BUFFER, _MEMORY_FILE, _RANDOM, _NUMPY_RANDOM, _FRAME, *_TENSOR, VARIABLE),
     )
 }
 
@@ -79,14 +79,14 @@ def is_value(value: Any) -> bool:
 
 
 def kinds_of(node: Any) -> tuple[Kind, ...]:
-    """An object with none is not entered."""
+    """The ways in which an object can change. One that has none is not entered."""
     kinds = _kinds_of_class(type(node))
     if type(node) in CONTAINERS or kinds in ((FILE,), (_MEMORY_FILE,), _QUEUE):
         return kinds
     if kinds == (_ARRAY,) and node.dtype.hasobject:
-        return (CELLS,) if node.dtype == object else (_SEALED,)
+        return (CELLS,) if node.dtype == object else (_OPAQUE,)
     if kinds == _TENSOR and not tensors.is_dense(node):
-        return (_SEALED,)
+        return (_OPAQUE,)
     return () if is_handle(node) else kinds
 
 
@@ -100,12 +100,12 @@ def varies(cls: type) -> bool:
 
 
 def is_queue(node: object) -> bool:
-    """A queue is made to be shared, so no step has it alone."""
+    """Whether it is a queue, which is made to be shared, so that no step has it alone."""
     return kinds_of(node) == _QUEUE
 
 
 def needs_counting(node: object) -> bool:
-    return isinstance(node, Iterator) and kinds_of(node) == (ADVANCE,)
+    return isinstance(node, Iterator) and kinds_of(node) == (ITERATOR,)
 
 
 @per_class
@@ -126,12 +126,12 @@ def _kinds_of_class(cls: type) -> tuple[Kind, ...]:
     if issubclass(cls, bytearray | array.array):
         return (_BUFFER, *own)
     if issubclass(cls, random.Random):
-        return own if issubclass(cls, random.SystemRandom) else (_CHANCE, *own)
+        return own if issubclass(cls, random.SystemRandom) else (_RANDOM, *own)
     if cls is not Counted and (base := plain_base(cls)) is not None:
         return (CONTAINERS[base], *own) if base in CONTAINERS else own
     if issubclass(cls, BaseException):
         return own
-    return (ADVANCE,) if issubclass(cls, Iterator | AsyncIterator) else (_SEALED,)
+    return (ITERATOR,) if issubclass(cls, Iterator | AsyncIterator) else (_OPAQUE,)
 
 
 @per_class

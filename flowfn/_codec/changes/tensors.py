@@ -1,4 +1,4 @@
-"""A PyTorch tensor is filled in place, so its model and its optimizer both see the change."""
+"""PyTorch's tensors. One is filled in place, so its model and its optimizer both see the change."""
 
 from __future__ import annotations
 

@@ -33,7 +33,7 @@ def columns(tag: bytes, *contents: Sequence[Any]) -> Steps:
     parts = []
     for items in contents:
         try:
-            parts.append((yield from _Unfolding(len(items)).column(items, 0)))
+            parts.append((yield from _Flattener(len(items)).column(items, 0)))
         except (_TooLarge, KeyError, RuntimeError):  # or another thread is changing a dict
             parts.append((yield from each(b"*e", items)))
     return joined(tag, parts)
@@ -43,8 +43,8 @@ class _TooLarge(Exception):
     pass
 
 
-class _Unfolding:
-    """Unlike a walk, it does not notice parts that are shared or circular. So it has limits."""
+class _Flattener:
+    """A splitter of nested data into columns. It has limits, as it cannot see sharing or cycles."""
 
     def __init__(self, count: int) -> None:
         self._room = _ROOM_PER_ITEM * count
@@ -101,7 +101,7 @@ def _lengths(items: Sequence[Any]) -> bytes:
 
 
 def _texts(items: Sequence[str]) -> bytes:
-    """In blocks, so that no large copy is made."""
+    """Encode strings in blocks, so that no large copy is made."""
     parts: list[bytes] = []
     for start in range(0, len(items), _BLOCK_ITEMS):
         block = items[start : start + _BLOCK_ITEMS]

@@ -23,7 +23,7 @@ _PURE_FACTORIES = (
 
 
 class Receiver(NamedTuple):
-    """Marks an object that may drift even if it is data: a method's `self`, or a closure's list."""
+    """A mark on an object that may drift though it is data: a method's `self`, a closure's list."""
 
     obj: object
     label: str = ""
@@ -78,14 +78,14 @@ def keyed(value: Any) -> Steps:
 
 
 def error(value: BaseException) -> Steps:
-    """Count only what a replayed error is sure to have kept."""
+    """Encode an error by only what a replayed one is sure to have kept."""
     plain = {name: item for name, item in vars(value).items() if type(item) in SCALARS}
     message = re.sub(_ADDRESS, "", error_text(value))
     return each(b"x", [name_of(type(value)), message, plain, group_arguments(value)[1:]])
 
 
 class RecordEncoder:
-    """Encodes the instances of one record class by the fields that are not at their default."""
+    """The encoder of one record class, which takes the fields that are not at their default."""
 
     def __init__(self, cls: type, fields: tuple[Field, ...]) -> None:
         is_message = "langchain_core.BaseMessage" in lineage(cls)
@@ -205,7 +205,7 @@ def pickled_parts(value: Any) -> str | tuple[Any, ...]:
 
 
 def sqlalchemy_instance(value: Any) -> Steps:
-    """A saved row counts by its primary key, since its other columns load and expire unasked."""
+    """Encode a saved row by its primary key, since its other columns load and expire unasked."""
     held = vars(value)
     tracker = held["_sa_instance_state"]
     if tracker.identity is not None:
@@ -222,7 +222,7 @@ def sqlalchemy_instance(value: Any) -> Steps:
 
 
 def django_instance(value: Any) -> Steps:
-    """A row counts by its loaded columns, without the related rows that Django caches on it."""
+    """Encode a row by its loaded columns, without the related rows that Django caches on it."""
     held = vars(value)
     columns = {field.attname: held.get(field.attname) for field in value._meta.concrete_fields}
     return each(b"O", [name_of(type(value)), columns])

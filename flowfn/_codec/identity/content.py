@@ -22,7 +22,7 @@ _ENDS = 500
 
 
 class QuestionWalk(StrictWalk):
-    """Whoever answers has seen a row's columns, so they count."""
+    """The walk of a question. Whoever answers has seen a row's columns, so they count."""
 
     __slots__ = ()
 

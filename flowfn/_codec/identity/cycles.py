@@ -27,7 +27,7 @@ Stack = Sequence[tuple[Steps, object, bool]]
 
 @dataclass(slots=True)
 class _Inside:
-    """Of a part that leads back to something around it."""
+    """The place in a cycle of a part that leads back to something around it."""
 
     outer: object
     reach: int
@@ -43,7 +43,7 @@ class Cycles:
         self.inside: dict[int, _Inside] = {}
 
     def revisit(self, part: object, seen: dict[int, tuple[object, Any]], stack: Stack) -> bytes:
-        """Equal leaves of a tree differ by their parents, so all that is around a part counts."""
+        """Encode a part met before by all that is around it, as equal leaves differ by parents."""
         self.found, trail = True, []
         while isinstance(state := seen[id(part)][1], bytes) and id(part) in self.inside:
             trail.append((self.inside[id(part)], state))
@@ -65,7 +65,7 @@ class Cycles:
 
 
 def members_in_order(members: Collection[Any]) -> Collection[Any]:
-    """In an order that owes nothing to hashes or addresses."""
+    """A set's members, in an order that owes nothing to hashes or addresses."""
     return members if _are_plain(members) else sorted(members, key=_sketch)
 
 

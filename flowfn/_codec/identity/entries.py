@@ -13,12 +13,12 @@ View = Callable[[Any], object]
 
 
 class UnreadableError(Exception):
-    """Raised by a view for an object whose content cannot be read. Its text says why."""
+    """A view could not read an object's content. The text says why."""
 
 
 @dataclass(frozen=True)
 class Data:
-    """Counts by its content, at each call."""
+    """An object that counts by its content, at each call."""
 
     view: View
     is_cacheable: bool = True
@@ -52,7 +52,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Ignoring:
-    """Counts as any other object, without these attributes."""
+    """An object that counts as any other does, but without these attributes."""
 
     names: frozenset[str]
 

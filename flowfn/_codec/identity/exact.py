@@ -30,10 +30,11 @@ class _Variables(dict[str, Any]):
 
 
 class ExactWalk(StrictWalk):
-    """Order, defaults, private parts and code all count. Raises `UnreadableError` for the rest.
+    """A walk in which order, defaults, private parts and code all count.
 
-    With a `home`, it reads a cached function of that module and what that encloses. There, what
-    cannot be read counts by its type and target, as the user has said to cache this very function.
+    It raises `UnreadableError` for what it cannot read. With a `home`, it reads a cached function
+    of that module and what that encloses. There, what cannot be read counts by its type and target,
+    as the user has said to cache this very function.
     """
 
     __slots__ = ("_home",)
@@ -91,7 +92,7 @@ class ExactWalk(StrictWalk):
         return each(b"u", [self.name(type(value)), value._name_, value._value_])
 
     def _function(self, value: types.FunctionType) -> Steps:
-        """A journal knows a function by its name, to outlast edits. A cache must look inside it."""
+        """Encode a function with its code. Only a journal goes by its name, to outlast edits."""
         enclosed = _Variables(closure_of(value))
         defaults = value.__defaults__, value.__kwdefaults__
         parts = [self.name(value), _instructions(value.__code__), defaults, enclosed]

@@ -43,7 +43,7 @@ Look = dict[str, tuple[bytes, int]]
 
 
 class _Walk(StrictWalk):
-    """It pins nothing, and to use a handle is no change."""
+    """The walk of a small part. It pins nothing, and to use a handle is no change."""
 
     __slots__ = ()
     omits_defaults = False

@@ -22,7 +22,7 @@ Parts = dict[str, Any]
 
 
 def parts_of(value: Any, entry: Entry | None) -> Parts:
-    """Raises `UnreadableError` if it shows nothing of what it holds."""
+    """An object's parts. This raises `UnreadableError` if it shows nothing of what it holds."""
     if isinstance(entry, Data):
         return _named(entry.view(value))
     if isinstance(entry, Handle):
@@ -112,19 +112,19 @@ def _generator(name: str, frame: types.FrameType | None) -> Parts:
         return {"function": name, "_position": "ended"}
     # An object such as `self` may be large, and is not what the generator runs over.
     variables = {
-        name: type(held) if _is_bystander(held) else held for name, held in frame.f_locals.items()
+        name: type(held) if _is_unrelated(held) else held for name, held in frame.f_locals.items()
     }
     line = (frame.f_lineno or 0) - frame.f_code.co_firstlineno
     return {"function": name, "_variables": variables, "_position": line}
 
 
-def _is_bystander(value: object) -> bool:
+def _is_unrelated(value: object) -> bool:
     is_plain = entry_of(value) is None and kind_of(value).nature is OTHER
     return is_plain and not isinstance(value, Iterator)
 
 
 def _iterator(value: Iterator[Any]) -> Parts:
-    """One that is written in C shows at most what it reads from, and how far it has come."""
+    """The parts of an iterator written in C: at most its sources, and how far it has come."""
     counted = repr(value) if type(value) is count else getattr(value, "line_num", None)
     sources = [held for held in gc.get_referents(value) if isinstance(held, Iterator)]
     return {"_position": (counted, operator.length_hint(value)), "_sources": sources}

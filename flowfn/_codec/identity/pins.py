@@ -15,7 +15,7 @@ from flowfn._concurrency import locks
 
 
 class Pins:
-    """Any thread may use it."""
+    """The pins of one scope, by their places. Any thread may use them."""
 
     def __init__(
         self,

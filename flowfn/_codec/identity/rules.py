@@ -10,8 +10,8 @@ from flowfn._codec.encoding import SCALARS
 from flowfn._codec.identity.pins import Pins
 
 
-class StrictRules(Rules):
-    """Each argument counts by its content. A default is the one that `pins` first saw.
+class Format2Rules(Rules):
+    """The rules of format 2: arguments count by content, and a default is what `pins` first saw.
 
     So a new parameter changes no fingerprint, and an argument that moves with its default does.
     """

@@ -1,4 +1,4 @@
-"""Finds what the objects of a class are, from `identify` or from the table of libraries."""
+"""The lookup of what a class's objects are, in what `identify` was told and in `libraries`."""
 
 from __future__ import annotations
 
@@ -110,7 +110,7 @@ def _look_up(cls: type) -> Entry | Choice | None:
 
 
 def _guarded(entry: Entry | Choice | None) -> Any:
-    """An object that is half made, or of an unforeseen version, is unreadable and fails no call."""
+    """Wrap an entry, so that an object that is half made or of a new version fails no call."""
     if isinstance(entry, Data):
         return Data(partial(_read, entry.view), entry.is_cacheable)
     if isinstance(entry, Handle) and entry.target:

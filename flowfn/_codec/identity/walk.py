@@ -55,7 +55,7 @@ def _is_namespace(cls: type) -> bool:
 
 
 class StrictWalk(Walk):
-    """With no `track`, every object counts by its content as it is now."""
+    """One pass over a value. With no `track`, every object counts by its content as it is now."""
 
     __slots__ = ("_pins", "_track", "cycles", "enclosed", "found_object")
 
@@ -179,7 +179,7 @@ class StrictWalk(Walk):
         return b"g" + text(self.name(value))
 
     def _member(self, value: enum.Enum) -> bytes | Steps:
-        """By the name that the scope first knew it by, which may since have become an alias."""
+        """Encode by the name that the scope first knew, which may since have become an alias."""
         cls, pins = type(value), self._pins
         if isinstance(value, enum.Flag) or value._name_ is None:
             return each(b"u", [self.name(cls), value._value_])
@@ -245,7 +245,7 @@ class StrictWalk(Walk):
         return joined(b"r", [text(self.name(type(value))), *pieces])
 
     def _encode_parts(self, cls: type, parts: Parts) -> Generator[Any, bytes, Encoded]:
-        """A field is left out while it holds the default that the scope first saw."""
+        """Encode each part. A field is left out while it holds the default that was pinned."""
         defaults, factories = self._defaults(cls)
         found = {}
         for name in sorted(parts):  # In a cycle the order counts.

@@ -30,7 +30,7 @@ _URL = re.compile(
 
 
 class ConnectFailed(psycopg.OperationalError):
-    """Only the text of psycopg's error, whose attributes hold the password."""
+    """A failure to connect. psycopg's error holds the password, so this has only its text."""
 
 
 def _read(text: str) -> dict[str, Any] | None:
@@ -43,7 +43,7 @@ def _read(text: str) -> dict[str, Any] | None:
 
 
 def is_read_only(raw: psycopg.Connection[Any]) -> bool:
-    """It costs no round trip. A server before version 14 does not tell."""
+    """Whether the server is read-only, at no round trip. One before version 14 does not tell."""
     told = raw.pgconn.parameter_status
     return b"on" in (told(b"in_hot_standby"), told(b"default_transaction_read_only"))
 
@@ -64,7 +64,7 @@ class Address:
     @classmethod
     def parse(cls, text: str, more: Mapping[str, Any] | None = None) -> Address:
         """A URL, which may have `?schema=`, or libpq's `key=value` form."""
-        schema, is_torn, base = None, False, text
+        schema, is_ambiguous, base = None, False, text
         if url := _URL.fullmatch(text):
             pairs = [pair for pair in (url["query"] or "").split("&") if pair]
             for pair in [pair for pair in pairs if pair.startswith("schema=")]:
@@ -73,10 +73,12 @@ class Address:
             base = url["base"]
             text = f"{base}?{'&'.join(pairs)}" if pairs else base
             # Part of the password would pass for a host or a name.
-            is_torn = "@" in url["place"] or bool(re.search(r"[?&]password=", url["user"] or ""))
-        if not is_torn and (options := _read(text)) is not None:
+            is_ambiguous = "@" in url["place"] or bool(
+                re.search(r"[?&]password=", url["user"] or "")
+            )
+        if not is_ambiguous and (options := _read(text)) is not None:
             return cls({**options, **(more or {})}, schema)
-        if not is_torn and _read(base) is not None:
+        if not is_ambiguous and _read(base) is not None:
             raise UsageError(
                 "This PostgreSQL URL has an option after its ? that cannot be read. It takes "
                 "schema= and libpq's own, such as sslmode=, with any of & = % and the space in a "
@@ -97,14 +99,14 @@ class Address:
             del options["hostaddr"]
         return cls({**options, "password": connection.info.password or None})
 
-    def is_stray(self, raw: psycopg.Connection[Any]) -> bool:
+    def is_unwanted_standby(self, raw: psycopg.Connection[Any]) -> bool:
         """Whether it has landed on a standby that the user did not ask for."""
         return is_read_only(raw) and self._options.get(_TARGET) not in _STANDBY_TARGETS
 
     def connect(self) -> psycopg.Connection[Any]:
-        """To the primary, if any of the hosts or of their addresses is that."""
+        """Connect to the primary, if any of the hosts or of their addresses is that."""
         raw = self._connect()
-        if self.is_stray(raw):
+        if self.is_unwanted_standby(raw):
             with suppress(ConnectFailed):
                 standby, raw = raw, self._connect(target_session_attrs="read-write")
                 standby.close()

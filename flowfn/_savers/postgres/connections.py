@@ -39,7 +39,7 @@ class Session:
 
 
 class Connections(ABC, ForkAware):
-    """Neither kind starts a thread."""
+    """A source of connections. Neither kind starts a thread."""
 
     def __init__(self, schema: str) -> None:
         self.schema = schema
@@ -53,7 +53,7 @@ class Connections(ABC, ForkAware):
     def address(self) -> Address: ...
 
     def open(self) -> psycopg.Connection[Any]:
-        """One outside any pool, which the caller must `discard`."""
+        """Open a connection outside any pool, which the caller must `discard`."""
         raw = self.address().connect()
         self._opened.add(raw)
         return raw
@@ -66,7 +66,7 @@ class Connections(ABC, ForkAware):
         """Close those that are flowfn's own, and idle."""
 
     def discard_all(self) -> None:
-        """Once nothing can be using any. A Ctrl-C may have kept one from being given back."""
+        """Close all, once none is in use. A Ctrl-C may have kept one from being given back."""
         for raw in list(self._opened):
             self.discard(raw)
 
@@ -79,7 +79,7 @@ class Connections(ABC, ForkAware):
 
 
 class OwnConnections(Connections):
-    """One for the writer and up to `READERS` more, opened on demand."""
+    """flowfn's own connections: one for the writer and up to `READERS` more, opened on demand."""
 
     def __init__(self, address: Address, schema: str) -> None:
         self._address = address
@@ -106,7 +106,9 @@ class OwnConnections(Connections):
         finally:
             # A standby is not kept even for reads: it may follow a primary that is gone.
             raw = session.raw
-            if raw.pgconn.transaction_status == _IDLE and not self._address.is_stray(raw):
+            if raw.pgconn.transaction_status == _IDLE and not self._address.is_unwanted_standby(
+                raw
+            ):
                 self._idle.append(session)
             else:
                 self.discard(raw)
@@ -128,10 +130,10 @@ class OwnConnections(Connections):
 
 
 class PoolConnections(Connections):
-    """Each is borrowed for one transaction, and goes back as it came."""
+    """The application's pool. A connection is borrowed for one transaction, and left as it came."""
 
-    def __init__(self, pool: ConnectionPool[Any], schema: str, patience: float) -> None:
-        self._pool, self._patience, self._is_the_parents = pool, patience, False
+    def __init__(self, pool: ConnectionPool[Any], schema: str, timeout: float) -> None:
+        self._pool, self._timeout, self._is_the_parents = pool, timeout, False
         super().__init__(schema)
 
     def address(self) -> Address:
@@ -144,7 +146,7 @@ class PoolConnections(Connections):
                 f"The checkpointer's pool {why}. Open the pool in the process that uses it, or "
                 "give PostgresSaver a URL."
             )
-        raw = self._pool.getconn(max(self._patience, _SHORTEST_WAIT))
+        raw = self._pool.getconn(max(self._timeout, _SHORTEST_WAIT))
         autocommit = raw.autocommit
         try:
             raw.autocommit = True

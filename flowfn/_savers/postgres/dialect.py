@@ -36,7 +36,7 @@ def _literal(text: str) -> str:
 
 
 def _number(schema: str) -> int:
-    """Locks and channels belong to the whole database, so this tells schemas apart."""
+    """A number that tells schemas apart, as locks and channels belong to the whole database."""
     return zlib.crc32(f"flowfn {schema}".encode())
 
 

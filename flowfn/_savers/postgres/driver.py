@@ -56,14 +56,14 @@ _FORGET_OLD_SAVERS = (
 class Postgres(Saver):
     faults = psycopg.Error
 
-    def __init__(self, connections: Connections, where: str, patience: float, lease: float) -> None:
-        super().__init__(f"The checkpointer {where}", patience)
+    def __init__(self, connections: Connections, where: str, timeout: float, lease: float) -> None:
+        super().__init__(f"The checkpointer {where}", timeout)
         self._connections = connections
         self._has_connected = self._is_ready = self._is_direct = False
         self._name, self._number = os.urandom(12).hex(), 0
         # Whoever waits for a frozen session's locks must get them before its own leases run out.
         stall = _milliseconds(max(lease / 3, SHORTEST_STALL))
-        self._lock_timeout = f"lock_timeout = {_milliseconds(patience)}"
+        self._lock_timeout = f"lock_timeout = {_milliseconds(timeout)}"
         # With less memory, the test for a long journal's inner steps would take quadratic time.
         self.begin_read = (
             "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL work_mem = '64MB'; "
@@ -146,7 +146,7 @@ class Postgres(Saver):
             ) from error.__cause__
 
     def has_tables(self) -> bool:
-        """Unlike any other use, this does not make them."""
+        """Whether the tables exist. Unlike any other use, this does not make them."""
 
         def look(session: Session) -> bool:
             return run_now(version_of(self._unprepared(session), self.description)) is not None

@@ -24,7 +24,7 @@ _log = logging.getLogger("flowfn")
 
 
 def is_direct(raw: psycopg.Connection[Any]) -> bool:
-    """A pooler makes up the process id that it announces, as it has no one backend to name."""
+    """Whether no pooler is in between. A pooler makes up the process id that it announces."""
     query = "SELECT 1 WHERE pg_backend_pid() = $1"
     cursor = psycopg.RawCursor(raw).execute(query, [raw.info.backend_pid], prepare=False)
     return bool(cursor.rowcount)
@@ -76,7 +76,7 @@ def _listen(connections: Connections, wake: Callable[[], object], stopped: socke
 
 
 def _wait(stopped: socket.socket, *others: int, timeout: float | None = None) -> bool:
-    """Until there is something to read. True if it is time to stop."""
+    """Wait until there is something to read. True if it is time to stop."""
     with selectors.DefaultSelector() as selector:
         for each in (stopped.fileno(), *others):
             selector.register(each, selectors.EVENT_READ)

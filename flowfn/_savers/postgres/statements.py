@@ -41,7 +41,7 @@ _ENCODERS: dict[int, Encoder] = {
 
 
 def _too_large(error: psycopg.Error) -> LimitExceeded:
-    """It is one writer's own doing, and must not fail those who share its commit."""
+    """The error for a row that is too large, which must not fail those who share its commit."""
     return LimitExceeded(
         f"PostgreSQL cannot hold this: {error.diag.message_primary}. Keep a namespace with its "
         "key, and a thread id with a message's id, under 2,600 bytes."
@@ -95,10 +95,10 @@ class Statements:
 
 
 class OwnStatements(Statements):
-    """Sends changes straight to libpq: a cursor's work for each is a large part of a step's cost.
+    """A `Connection` that sends changes straight to libpq, as a cursor is much of a step's cost.
 
-    Nothing else may use the connection. psycopg drops all prepared statements at a ROLLBACK of
-    its own, and a pooler does not keep them.
+    Nothing else may use the connection. psycopg drops all prepared statements at a ROLLBACK of its
+    own, and a pooler does not keep them.
     """
 
     def __init__(self, raw: psycopg.Connection[Any], schema: str) -> None:

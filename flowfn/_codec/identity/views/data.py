@@ -23,7 +23,7 @@ def sparse(matrix: Any) -> object:
 
 
 def match(found: Any) -> Entry:
-    """A long text does not count, or a loop over its matches would read it once for each."""
+    """The entry of a match. A long text does not count, or a loop would read it for each match."""
     is_short = len(found.string) <= _LONGEST_SEARCHED_TEXT
     view = {"pattern": found.re, "groups": (found[0], *found.groups()), "spans": found.regs}
     return Data(lambda _: {**view, "string": found.string if is_short else None}, is_short)

@@ -1,4 +1,4 @@
-"""Reads and digests a file by its descriptor, without moving its position."""
+"""Reading and digesting a file by its descriptor, without moving its position."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ from flowfn._codec.format1.arrays import pandas_values
 
 
 def lasting_values(column: Any) -> Any:
-    """pandas 3 gives text a dtype of its own, and times a coarser unit, than pandas 2."""
+    """A column's values. pandas 3 gives text its own dtype, and times a coarser unit, than 2."""
     pandas, dtype = sys.modules["pandas"], column.dtype
     if isinstance(dtype, pandas.StringDtype) or (
         dtype.name == "object" and pandas.api.types.infer_dtype(column) in ("string", "empty")

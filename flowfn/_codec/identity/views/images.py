@@ -17,7 +17,8 @@ _decoded: dict[object, dict[str, Any]] = {}
 
 
 def entry(image: Any) -> Entry:
-    """Only the present frame counts. Asking a GIF whether it has others would seek in it."""
+    """The entry of an image, of which only the present frame counts."""
+    # Asking a GIF whether it has other frames would seek in it.
     may_have_frames = image.format == "GIF" or vars(image).get("is_animated")
     return Data(_view, is_cacheable=not may_have_frames)
 

@@ -77,7 +77,7 @@ def lxml_element(element: Any) -> Entry:
 
 
 def standard_element(element: Any) -> Entry | None:
-    """The elements of ElementTree and of minidom have one name."""
+    """The entry of an element of ElementTree. Those of minidom have the same name, and no entry."""
     return None if hasattr(element, "nodeType") else Data(_element)
 
 

@@ -77,5 +77,5 @@ _SQLALCHEMY = Row(
 
 
 def sqlalchemy(value: object) -> Row | None:
-    """An object that was made before its class was mapped is no row."""
+    """The entry of a mapped object. One that was made before its class was mapped is no row."""
     return _SQLALCHEMY if "_sa_instance_state" in getattr(value, "__dict__", ()) else None

@@ -86,7 +86,7 @@ def _database(machine: object, port: object, name: object) -> dict[str, object]:
 
 
 def sqlite(connection: Any) -> object:
-    """Only SQLite knows the file. Asking reads no table and begins no transaction."""
+    """A connection's file, which only SQLite knows. Asking begins no transaction."""
     sqlite3 = sys.modules["sqlite3"]
     try:
         return path(sqlite3.Cursor(connection).execute("PRAGMA database_list").fetchall()[0][2])
@@ -130,7 +130,7 @@ def asyncpg(connection: Any) -> object:
 
 
 def postgres_pool(pool: Any) -> object:
-    """The pools of asyncpg and psycopg2 keep the arguments that they connect with."""
+    """The database of a pool of asyncpg or psycopg2, by the arguments that it connects with."""
     options = at(pool, "_connect_kwargs", "_kwargs") or {}
     arguments = at(pool, "_connect_args", "_args") or [options.get("dsn")]
     return postgres(arguments[0], options)

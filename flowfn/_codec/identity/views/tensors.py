@@ -25,7 +25,7 @@ def gradient(tensor: Any) -> Any:
 
 
 def view(tensor: Any) -> object:
-    """Its device does not count, so a run may go on with another."""
+    """The view of a tensor. Its device does not count, so a run may go on with another."""
     if is_dense(tensor):
         values = raw(tensor)
     elif tensor.is_quantized:
