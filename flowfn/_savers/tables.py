@@ -233,7 +233,8 @@ class Tables(ResultsTable):
         values = [int(value) if isinstance(value, bool) else value for value in _run_values(run)]
         values[_FLOW] = stored_flow(run.flow, run.format)
         values[_LABELS] = "".join(_label_lines(run.labels))
-        sql = f"INSERT INTO flowfn_runs ({_RUN_COLUMNS}) VALUES ({placeholders(len(values))}) RETURNING id"
+        marks = placeholders(len(values))
+        sql = f"INSERT INTO flowfn_runs ({_RUN_COLUMNS}) VALUES ({marks}) RETURNING id"
         [(run.id,)] = await self.rows(sql, values)
         await self._notify_if_due(run)
 
