@@ -77,7 +77,7 @@ async def _run_all(
     except BaseException as error:
         queue.clear()
         for each in invocations.values():
-            each.brake.abort(error)
+            each.canceller.abort(error)
         await wait_after_abort(host, _all_of(servers))
         raise
     return endings

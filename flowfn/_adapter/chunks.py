@@ -30,13 +30,13 @@ class _GraphTag(str):
 
 GRAPH = _GraphTag(FLOW)
 NODE = "node"
-"""The tags of a graph's step and of its nodes'. The graph tells streams of these itself."""
+"""The tags of a graph's step and of its nodes'. The graph sends their chunks itself."""
 
 
-class Narration(NamedTuple):
-    """What a graph has to tell, on its way through the feed of events."""
+class GraphEvent(NamedTuple):
+    """The value of a graph's own event, which knows the chunks that it stands for."""
 
-    tell: Callable[[Translator, Path], None]
+    send_chunks: Callable[[Translator, Path], None]
 
 
 class Translator:
@@ -154,8 +154,8 @@ class Translator:
             self.send(self.flow_namespace(path), "values", event.value)
 
     def on_write(self, path: Path, event: Event) -> None:
-        if isinstance(event.value, Narration):
-            event.value.tell(self, path)
+        if isinstance(event.value, GraphEvent):
+            event.value.send_chunks(self, path)
         elif not isinstance(event.value, langchain.Token):
             self.send(self.namespace(path), "custom", event.value)
         elif self.messages is not None:
@@ -178,8 +178,8 @@ class Translator:
 
     def on_pause(self, path: Path, interrupts: tuple[Interrupt, ...]) -> None:
         if path[-1].tag is GRAPH:
-            if tell := self.on_graph_pause.get(path[-1].id):
-                tell(self, path)
+            if send_chunks := self.on_graph_pause.get(path[-1].id):
+                send_chunks(self, path)
             return
         self.send_pause(path, {}, interrupts)
         self.send_result(path, interrupts=list(plain_interrupts(interrupts)))

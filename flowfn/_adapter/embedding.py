@@ -18,8 +18,8 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from flowfn._adapter.brake import Brake
-from flowfn._adapter.chunks import Narration
+from flowfn._adapter.canceller import StreamCanceller
+from flowfn._adapter.chunks import GraphEvent
 from flowfn._adapter.langchain import Token
 from flowfn._adapter.request import Config, thread_of
 from flowfn._api.flow import AnyFlow
@@ -89,20 +89,20 @@ class EnclosingNode:
         flow: AnyFlow,
         arguments: Arguments,
         settings: Settings,
-        brake: Brake,
+        canceller: StreamCanceller,
     ) -> Outcome[Any]:
         # LangGraph passes these to a node. The flow gets them from its resources, unstored.
         arguments = arguments[0], {k: v for k, v in arguments[1].items() if k not in INJECTED}
         settings = self._extended(settings)
         if self._config["configurable"].get("__pregel_checkpointer") is None:
-            outcome = await flow._run_unstored(host, arguments, settings, None, brake.attach)
+            outcome = await flow._run_unstored(host, arguments, settings, None, canceller.attach)
             if outcome.interrupts:
                 _ask(outcome.interrupts[0])
         else:
             digest = flow._program.identify(flow._receiver, arguments).digest + flow.name.encode()
             with self._calling(digest) as call:
                 thread = self._thread_for(digest, call)
-                do = flow._operations(thread, settings=settings, on_attempt=brake.attach)
+                do = flow._operations(thread, settings=settings, on_attempt=canceller.attach)
                 outcome = await _converse(host, do, call, await do.run(host, arguments))
         if outcome.status in ("paused", "sleeping"):  # The graph must not go on without its value.
             raise RunPaused(
@@ -116,7 +116,7 @@ class EnclosingNode:
         runtime, own = self._runtime, settings.resources or Resources()
 
         def forward(event: Event) -> None:
-            if event.kind == "custom" and not isinstance(event.value, Token | Narration):
+            if event.kind == "custom" and not isinstance(event.value, Token | GraphEvent):
                 runtime.stream_writer(event.value)
 
         context = runtime.context if own.context is None else own.context

@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 from flowfn._adapter import batches
-from flowfn._adapter.brake import Brake
+from flowfn._adapter.canceller import StreamCanceller
 from flowfn._adapter.channel import Channel
 from flowfn._adapter.chunks import INTERRUPT, Translator
 from flowfn._adapter.command import edits_state
@@ -214,7 +214,7 @@ class Flow(StateMethods[P, T, R]):
     async def _run_directly(self, host: Host, arguments: Arguments) -> Any:
         if (node := enclosing_node(self, {})) is None:
             return await super()._run_directly(host, arguments)
-        return (await node.run(host, self, arguments, Settings(), Brake())).value
+        return (await node.run(host, self, arguments, Settings(), StreamCanceller())).value
 
 
 def _is_streamed(request: Request) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from flowfn._adapter import langchain
-from flowfn._adapter.brake import Brake
+from flowfn._adapter.canceller import StreamCanceller
 from flowfn._adapter.chunks import Translator
 from flowfn._adapter.command import EmptyInputError, answers_in, is_command
 from flowfn._adapter.embedding import enclosing_node
@@ -41,7 +41,7 @@ class Invocation:
     def __init__(self, flow: AnyFlow, request: Request) -> None:
         self.flow = flow
         self.request = request
-        self.brake = Brake()
+        self.canceller = StreamCanceller()
         self._translator: Translator | None = None
         self._settings = request.settings()
         self._run: Run | None = None
@@ -53,7 +53,7 @@ class Invocation:
             if event.kind in ("started", "custom"):
                 wait_for_room()
             if event.kind == "custom":
-                self.brake.check()
+                self.canceller.check()
 
         self._translator = translator
         self._settings = replace(self._settings, listeners=(listener,))
@@ -62,7 +62,7 @@ class Invocation:
         """Wind down. The next invocation on this thread waits for that."""
         _leaving[self._place] = ended, loop
         ended.on_set(lambda: _leaving.pop(self._place, None))
-        self.brake.drain()
+        self.canceller.drain()
 
     async def result(self, host: Host) -> Reply:
         outcome = await self.run(host)
@@ -88,7 +88,9 @@ class Invocation:
             self._translator.open(new_uid())
         if (node := enclosing_node(flow, request.config)) is not None:
             arguments = flow._arguments(request.input)
-            return self._closed(await node.run(host, flow, arguments, self._settings, self.brake))
+            return self._closed(
+                await node.run(host, flow, arguments, self._settings, self.canceller)
+            )
         if flow.checkpointer is None:
             return self._closed(await self._run_unstored(host))
         if request.thread_id is None:
@@ -103,7 +105,7 @@ class Invocation:
             request.thread_id,
             settings=self._settings,
             if_unfinished="cancel",
-            on_attempt=self.brake.attach,
+            on_attempt=self.canceller.attach,
             announce=None if self._translator is None else self._announce,
             notes=notes_of(request.config),
         )
@@ -124,7 +126,7 @@ class Invocation:
         thread_id = None if request.thread_id is None else str(request.thread_id)
         arguments = flow._arguments(request.input)
         return await flow._run_unstored(
-            host, arguments, self._settings, thread_id, self.brake.attach
+            host, arguments, self._settings, thread_id, self.canceller.attach
         )
 
     async def _run_stored(self, host: Host, do: Operations) -> Outcome[Any]:

@@ -73,7 +73,7 @@ class _RunFeed(_Feed):
             self._invocation.leave(self._ended, getattr(self.host, "token", None))
             if error is not None:
                 self._is_aborted = True
-                self._invocation.brake.abort(error)
+                self._invocation.canceller.abort(error)
         super().leave()
 
     async def settle(self) -> None:

@@ -12,10 +12,19 @@ _MOVED = {
     "flowfn._api.postgres.PostgresStore": "flowfn._store.kinds",
     "flowfn._api.pruning": "flowfn._checkpointers.pruning",
     "flowfn._api.remote": "flowfn._remote.tasks",
+    "flowfn._api.steps": "flowfn._lowlevel.steps",
     "flowfn._api.store": "flowfn._store",
     "flowfn._api.threads": "flowfn._thread_pool",
     "flowfn._api.timers": "flowfn._api.waits",
     "flowfn._api.worker": "flowfn._worker",
+}
+
+# A stored graph or agent names its private parts too.
+RENAMED = {
+    "flowfn.agents._loop.Plan": "AgentPlan",
+    "flowfn.graph._loop.Loop": "SuperstepLoop",
+    "flowfn.graph._nodes._body": "NodeSteps",  # It is gone, but is in a part that loading drops.
+    "flowfn.graph._plan.Plan": "GraphPlan",
 }
 
 

@@ -6,6 +6,7 @@ Stored pickles call `local_class` by name, so it cannot be moved or renamed.
 from __future__ import annotations
 
 import functools
+import importlib
 import io
 import operator
 import os
@@ -18,7 +19,7 @@ from typing import Any, ForwardRef, NoReturn
 from flowfn._codec.classes import name_of, per_class
 from flowfn._codec.credentials import Credentials
 from flowfn._codec.exceptions import Storable, reduce_error
-from flowfn._codec.moved import present_name
+from flowfn._codec.moved import RENAMED, present_name
 from flowfn._codec.pages import Page, Pages, reducer_of
 from flowfn._codec.preview import preview_error
 from flowfn._codec.records import is_restorable, reduce_record
@@ -187,8 +188,11 @@ class _Unpickler(pickle.Unpickler):
             found = look_up(sys.modules["__main__"], name)
             if found is not None:
                 return found
+        if name == "subimport" and module.startswith("cloudpickle"):  # A function names a module.
+            return lambda imported: importlib.import_module(present_name(imported, ""))
         try:
-            return super().find_class(present_name(module, name), name)
+            present = RENAMED.get(f"{module}.{name}", name)
+            return super().find_class(present_name(module, name), present)
         except (ImportError, AttributeError) as error:
             raise SerializationError(
                 f"the stored value needs {module}.{name}, which cannot be found "

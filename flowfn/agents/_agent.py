@@ -23,7 +23,7 @@ from flowfn._model.policies import Final
 from flowfn._model.records import Run
 from flowfn._savers.tables import Tables
 from flowfn.agents import _history, _steps
-from flowfn.agents._loop import Loop, Plan
+from flowfn.agents._loop import AgentLoop, AgentPlan
 from flowfn.agents._state import State, Update, with_ids
 from flowfn.agents._streaming import AgentTranslator
 
@@ -36,7 +36,7 @@ class Agent(Flow[..., dict[str, Any], dict[str, Any]]):
 
     _translator = AgentTranslator
 
-    def __init__(self, plan: Plan, options: FlowOptions) -> None:
+    def __init__(self, plan: AgentPlan, options: FlowOptions) -> None:
         def agent(input: Any, *, previous: Any = None) -> Any:
             return run_now(self._converse(input, previous))
 
@@ -55,7 +55,7 @@ class Agent(Flow[..., dict[str, Any], dict[str, Any]]):
             request.progress = state
         work = partial(self._open, state, input)
         state.apply(*await _steps.run(_history.OPENING, None, work))
-        await Loop(self._plan, state).run()
+        await AgentLoop(self._plan, state).run()
         values = state.read()
         output = state.schema.to_output(values)
         return output if len(output) == len(values) else Final(value=output, save=values)
@@ -136,5 +136,5 @@ def refuse_breakpoints(before: object, after: object) -> None:
         )
 
 
-def _remake(plan: Plan, options: FlowOptions, fn: Callable[..., Any]) -> Agent:
+def _remake(plan: AgentPlan, options: FlowOptions, fn: Callable[..., Any]) -> Agent:
     return Agent(plan, options)

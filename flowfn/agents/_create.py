@@ -16,7 +16,7 @@ from flowfn._checkpointers.opening import CheckpointerLike
 from flowfn._lowlevel import warn
 from flowfn._model.errors import UsageError
 from flowfn.agents._agent import Agent, refuse_breakpoints
-from flowfn.agents._loop import Plan
+from flowfn.agents._loop import AgentPlan
 from flowfn.agents._model import to_model
 from flowfn.agents._state import Schema
 from flowfn.agents._structured import to_strategy
@@ -83,7 +83,7 @@ def create_agent(
         context=context,
         context_schema=context_schema,
     )
-    return Agent(Plan(name, Schema(schemas), request, toolbox, wrappers, hooks), options)
+    return Agent(AgentPlan(name, Schema(schemas), request, toolbox, wrappers, hooks), options)
 
 
 def _warn_of_typos(middleware: Sequence[object], tools: Collection[str]) -> None:

@@ -22,6 +22,7 @@ from flowfn._model.records import Run
 from flowfn._runs.execution import INPUT
 from flowfn._savers.tables import Tables
 from flowfn.agents._loop import updates_in
+from flowfn.agents._recorded import finished_in_order
 from flowfn.agents._state import (
     STRUCTURED,
     Schema,
@@ -32,7 +33,6 @@ from flowfn.agents._state import (
     open_calls,
     with_ids,
 )
-from flowfn.agents._trail import finished_in_order
 
 OPENING = "input"
 """The name of a run's first step, whose result is a list of updates."""

@@ -15,6 +15,7 @@ from flowfn._model.errors import UsageError
 from flowfn._model.policies import check_choice
 from flowfn.agents import _steps
 from flowfn.agents._model import MODEL, ModelCaller
+from flowfn.agents._recorded import RecordedSteps
 from flowfn.agents._state import (
     JUMP,
     STRUCTURED,
@@ -28,7 +29,6 @@ from flowfn.agents._state import (
 )
 from flowfn.agents._steps import NODE
 from flowfn.agents._tools import Toolbox
-from flowfn.agents._trail import Trail
 from flowfn.agents.middleware._base import Chain, Hook
 from flowfn.agents.middleware._requests import ModelRequest
 from flowfn.graph import END, GraphRecursionError
@@ -41,7 +41,7 @@ Result = Update | list[Update] | None
 
 
 @dataclass(frozen=True)
-class Plan:
+class AgentPlan:
     """What `create_agent` was given, checked."""
 
     name: str | None
@@ -54,13 +54,13 @@ class Plan:
     """By kind, and then by name in the order in which they run."""
 
 
-class Loop:
+class AgentLoop:
     """One attempt of an agent's run."""
 
-    def __init__(self, plan: Plan, state: State) -> None:
+    def __init__(self, plan: AgentPlan, state: State) -> None:
         self._plan, self._state = plan, state
         self._caller = ModelCaller(plan.model_wrappers, plan.name, state.has_message)
-        self._trail = Trail()
+        self._recorded = RecordedSteps()
         self._round = self._stages = 0
         self._limit = get_config().get("recursion_limit", _RECURSION_LIMIT)
         self._has_response = False
@@ -84,7 +84,7 @@ class Loop:
             updates = await self._caller.turn(request)
             return updates if len(updates) > 1 else updates[0]
 
-        self._trail.enter_model()
+        self._recorded.enter_model()
         result = await self._step(MODEL, turn, self._plan.model_wrappers.is_async())
         self._has_response = updates_in(result)[0].get(STRUCTURED) is not None
         if jump := self._merge(result) or await self._hooks("after_model"):
@@ -105,14 +105,14 @@ class Loop:
         state.unmerged = tuple
         tools = [toolbox.by_name.get(call["name"]) for call in asked.tool_calls] if asked else []
         is_direct = bool(calls and tools) and all(tool and tool.return_direct for tool in tools)
-        goes_on = self._trail.went_on()
+        goes_on = self._recorded.went_on()
         if goes_on is None:
             goes_on = not (is_direct or self._has_response)
         return self._merge(results) or ("model" if goes_on else "end")
 
     async def _hooks(self, kind: str) -> str | None:
         """Run the hooks of one kind, until one of them jumps."""
-        for name, hook in self._trail.hooks(kind, self._plan.hooks[kind]):
+        for name, hook in self._recorded.hooks(kind, self._plan.hooks[kind]):
             is_async = hook.is_async() if hook else _steps.on_loop()
             if jump := self._merge(await self._step(name, partial(self._call, hook), is_async)):
                 return jump

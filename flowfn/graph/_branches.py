@@ -31,22 +31,22 @@ from flowfn._runs.runs import NewRun
 from flowfn._savers.tables import Tables
 from flowfn.graph._checkpoints import GraphCheckpoint, of_graph
 from flowfn.graph._frontier import Frontier, NodeRecord, to_saved
-from flowfn.graph._plan import Plan
+from flowfn.graph._plan import GraphPlan
 from flowfn.graph._positions import EDIT, Position, key_at
 from flowfn.graph._schema import Values
 
 
 @dataclass
-class Base:
+class BranchPoint:
     """The checkpoint that a config names, or the thread's newest."""
 
-    plan: Plan
+    plan: GraphPlan
     do: Operations
     config: Config
     checkpoint: GraphCheckpoint | None = None
     is_newest: bool = True
 
-    async def read(self, host: Host) -> Base:
+    async def read(self, host: Host) -> BranchPoint:
         async def look(tables: Tables) -> None:
             address = self.do.address
             current = runs.check_flow(address, await tables.current_run(address.thread))
@@ -55,7 +55,7 @@ class Base:
             assert isinstance(found, GraphCheckpoint | None)
             self.checkpoint = found
             self.is_newest = found is None or (
-                found.run.current and found.stage is found.view.trace.stages[-1]
+                found.run.current and found.superstep is found.view.recorded.supersteps[-1]
             )
 
         await host.read(self.do.checkpointer._saver, look)
@@ -64,7 +64,7 @@ class Base:
     def state(self) -> tuple[Values, Frontier]:
         if self.checkpoint is None:
             return self.plan.keys.initial(), Frontier()
-        return self.checkpoint.view.state(self.checkpoint.stage)
+        return self.checkpoint.view.state(self.checkpoint.superstep)
 
     async def branch(
         self, host: Host, source: str, values: Values, frontier: Frontier, input: Any = None
@@ -102,7 +102,7 @@ class Base:
         """Put an update and a `goto` before the superstep that waits, together with the answers."""
         do, base = self.do, self.checkpoint
         assert base is not None
-        position = base.position, len(base.stage.commands)
+        position = base.position, len(base.superstep.commands)
         call, key = Position(*position), key_at(records.ROOT, EDIT.name, *position)
         value = self._dump(record, key)
 
@@ -132,7 +132,7 @@ class Base:
         if run is not None:
             await runs.check_free(tables, run)
         now = run and (run.id, await tables.last_seq(run.id))
-        if now != (base and (base.run.id, base.view.trace.history.last_seq)):
+        if now != (base and (base.run.id, base.view.recorded.history.last_seq)):
             raise ThreadConflict(
                 f"Thread {thread!r} moved on meanwhile. Nothing changed: try again."
             )

@@ -17,7 +17,7 @@ from flowfn.graph._actions import Action
 from flowfn.graph._compiled import CompiledStateGraph
 from flowfn.graph._errors import InvalidGraphError
 from flowfn.graph._frontier import END, START
-from flowfn.graph._plan import Names, Node, Plan, Router
+from flowfn.graph._plan import GraphPlan, Names, Node, Router
 from flowfn.graph._schema import Keys, Schema
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class StateGraph:
         self.output_schema = output_schema or state_schema
         keys, kinds = Keys(), (state_schema, self.input_schema, self.output_schema)
         state, input, output = (keys.include(Schema(kind)) for kind in kinds)
-        self._plan = Plan(keys, state, input, output, {START: Node(START, None, state)})
+        self._plan = GraphPlan(keys, state, input, output, {START: Node(START, None, state)})
 
     @property
     def nodes(self) -> dict[str, Node]:
@@ -196,7 +196,7 @@ class StateGraph:
         )
         return CompiledStateGraph(self, plan, interrupt_before, interrupt_after, options)
 
-    def _checked_plan(self) -> Plan:
+    def _checked_plan(self) -> GraphPlan:
         """A copy, which later changes to the builder do not reach."""
         plan = self._plan
         for what, name in _names_used(plan):
@@ -236,7 +236,7 @@ def _text(name: str) -> str:
     return str.__str__(name) if isinstance(name, str) else name
 
 
-def _names_used(plan: Plan) -> Iterator[tuple[str, str]]:
+def _names_used(plan: GraphPlan) -> Iterator[tuple[str, str]]:
     targets = {name: list(node.destinations) for name, node in plan.nodes.items()}
     for source, ends in plan.edges.items():
         targets.setdefault(source, []).extend(ends)

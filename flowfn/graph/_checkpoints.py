@@ -31,10 +31,10 @@ from flowfn._runs.runs import NO_CALL
 from flowfn._savers.tables import Tables
 from flowfn.graph._frontier import NO_SEND, START, Frontier, Task, from_saved
 from flowfn.graph._nodes import path_of
-from flowfn.graph._plan import Plan
+from flowfn.graph._plan import GraphPlan
 from flowfn.graph._positions import BREAKPOINT
+from flowfn.graph._recorded import RecordedGraph, Superstep
 from flowfn.graph._schema import Values
-from flowfn.graph._trace import Stage, Trace
 
 # The notes that a run's loop leaves in its journal.
 LAST_STEP = "last_step"
@@ -68,44 +68,46 @@ async def first_step(tables: Tables, run: Run) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class GraphCheckpoint(Checkpoint):
-    view: View
-    stage: Stage
+    view: RunView
+    superstep: Superstep
 
 
-async def of_graph(plan: Plan, tables: Tables, do: Operations, run: Run) -> list[Checkpoint]:
+async def of_graph(plan: GraphPlan, tables: Tables, do: Operations, run: Run) -> list[Checkpoint]:
     """A run's checkpoints. One that only hands a state on to a branch has none."""
     if run.call == NO_CALL:
         return []
-    view = await View.of(plan, tables, do, run)
+    view = await RunView.of(plan, tables, do, run)
     origin, first, found = origin_of(run), await first_step(tables, run), list[Checkpoint]()
-    stages, notes = view.trace.stages, view.trace.history.journal.notes
+    supersteps, notes = view.recorded.supersteps, view.recorded.history.journal.notes
     if view.result is not None:
-        first = notes.get(LAST_STEP, first + stages[-1].position) - stages[-1].position
-    for stage in stages[-1 if view.has_only_end else origin.position if origin else 0 :]:
-        source = source_of(origin, stage.position, START in stage.frontier.nodes)
-        asked = _latest([each for task in stage.entries for each in view.asked(stage, task)])
+        first = notes.get(LAST_STEP, first + supersteps[-1].position) - supersteps[-1].position
+    for superstep in supersteps[-1 if view.has_only_end else origin.position if origin else 0 :]:
+        source = source_of(origin, superstep.position, START in superstep.frontier.nodes)
+        asked = _latest(
+            [each for task in superstep.entries for each in view.asked(superstep, task)]
+        )
         checkpoint = GraphCheckpoint(
             run=run,
-            position=stage.position,
-            step=first + stage.position,
+            position=superstep.position,
+            step=first + superstep.position,
             source=source,
-            at=stage.at,
+            at=superstep.at,
             cut=0,
-            load=partial(view.load, stage),
+            load=partial(view.load, superstep),
             questions=asked,
             view=view,
-            stage=stage,
+            superstep=superstep,
         )
         found.append(checkpoint)
     return found
 
 
 @dataclass
-class View:
-    """A trace, in the shapes of snapshots."""
+class RunView:
+    """A recorded graph, in the shapes of snapshots."""
 
     do: Operations
-    trace: Trace
+    recorded: RecordedGraph
     waits: Sequence[Wait]
     input: Any = None
     result: Result | None = None
@@ -114,7 +116,7 @@ class View:
     namespace: str = ""
 
     @classmethod
-    async def of(cls, plan: Plan, tables: Tables, do: Operations, run: Run) -> View:
+    async def of(cls, plan: GraphPlan, tables: Tables, do: Operations, run: Run) -> RunView:
         codec = do.checkpointer._codec
 
         def load(record: Record) -> Any:
@@ -128,39 +130,41 @@ class View:
         values, frontier = from_saved(saved_in(do, before))
         stored = await tables.input(run.id)
         input = {} if stored is None else input_among(codec.load(stored, INPUT))
-        first = Stage(0, frontier if input is None else frontier.restarted(), run.created)
+        first = Superstep(0, frontier if input is None else frontier.restarted(), run.created)
         history = History(run, await tables.records(run.id, after=0))
-        trace = Trace(plan, history, records.ROOT, load, values, first)
+        recorded = RecordedGraph(plan, history, records.ROOT, load, values, first)
         result = await tables.result(run.id) if run.status == "done" else None
-        last = trace.stages[-1]
+        last = recorded.supersteps[-1]
         is_untouched = not (last.entries or last.has_stopped or last.commands)
         lacks_journal = result is not None and bool(last.keys)
         if lacks_journal:
-            trace.stages.append(Stage(last.position + 1, Frontier(), run.updated))
+            recorded.supersteps.append(Superstep(last.position + 1, Frontier(), run.updated))
         elif not result and is_untouched and history.journal.notes.get(STUCK) == last.position - 1:
-            trace.stages.pop()
+            recorded.supersteps.pop()
         has_only_end = lacks_journal or (run.parent is not None and before is None)
-        return cls(do, trace, await tables.waits(run.id), input, result, has_only_end)
+        return cls(do, recorded, await tables.waits(run.id), input, result, has_only_end)
 
-    def state(self, stage: Stage) -> tuple[Values, Frontier]:
-        if self.result is None or stage is not self.trace.stages[-1]:
-            return self.trace.values_at(stage.position), stage.frontier
+    def state(self, superstep: Superstep) -> tuple[Values, Frontier]:
+        if self.result is None or superstep is not self.recorded.supersteps[-1]:
+            return self.recorded.values_at(superstep.position), superstep.frontier
         saved = saved_in(self.do, self.result)
-        return {**self.trace.plan.keys.initial(), **from_saved(saved)[0]}, stage.frontier
+        return {**self.recorded.plan.keys.initial(), **from_saved(saved)[0]}, superstep.frontier
 
-    def load(self, stage: Stage) -> tuple[Any, tuple[PregelTask, ...]]:
-        tasks = tuple(self._task(stage, task) for task in self._listed(stage))
-        return self.trace.plan.shown(self.state(stage)[0]), tasks
+    def load(self, superstep: Superstep) -> tuple[Any, tuple[PregelTask, ...]]:
+        tasks = tuple(self._task(superstep, task) for task in self._listed(superstep))
+        return self.recorded.plan.shown(self.state(superstep)[0]), tasks
 
-    def _listed(self, stage: Stage) -> list[Task]:
-        places = {name: place for place, name in enumerate(self.trace.plan.nodes)}
-        return sorted(stage.keys, key=lambda t: places.get(t.node, 0) if t.send == NO_SEND else -1)
+    def _listed(self, superstep: Superstep) -> list[Task]:
+        places = {name: place for place, name in enumerate(self.recorded.plan.nodes)}
+        return sorted(
+            superstep.keys, key=lambda t: places.get(t.node, 0) if t.send == NO_SEND else -1
+        )
 
-    def asked(self, stage: Stage, task: Task) -> tuple[Question, ...]:
+    def asked(self, superstep: Superstep, task: Task) -> tuple[Question, ...]:
         """What a task waits for. If the run has gone on: what it last waited for."""
-        history, found = self.trace.history, []
-        is_waiting = history.run.current and stage is self.trace.stages[-1]
-        keys = {entry.first.step for entry in stage.entries.get(task, ())}
+        history, found = self.recorded.history, []
+        is_waiting = history.run.current and superstep is self.recorded.supersteps[-1]
+        keys = {entry.first.step for entry in superstep.entries.get(task, ())}
         for wait in self.waits if keys else ():
             entry = history.entries.get(wait.step)
             is_question = wait.kind == "interrupt" and wait.key != BREAKPOINT
@@ -170,22 +174,22 @@ class View:
                     found.append(Question(wait, within, entry.end.seq if entry.end else _NEVER))
         return _latest(found)
 
-    def _task(self, stage: Stage, task: Task) -> PregelTask:
-        plan, history = self.trace.plan, self.trace.history
-        id, record = history.journal.step_id(stage.keys[task]), stage.records.get(task)
+    def _task(self, superstep: Superstep, task: Task) -> PregelTask:
+        plan, history = self.recorded.plan, self.recorded.history
+        id, record = history.journal.step_id(superstep.keys[task]), superstep.records.get(task)
         result = None if record is None else plan.result(record)
-        asked = interrupts(self.do, history.run, self.asked(stage, task))
+        asked = interrupts(self.do, history.run, self.asked(superstep, task))
         state = None
         if task.node in plan.nodes and plan.nodes[task.node].subgraph is not None:
             state = config_of(history.run.thread, None, self._namespace(task.node, id))
-        error = next(filter(None, map(self._error, stage.entries.get(task, ()))), None)
+        error = next(filter(None, map(self._error, superstep.entries.get(task, ()))), None)
         return PregelTask(id, task.node, path_of(task), error, asked, state, result)
 
     def _namespace(self, node: str, id: str) -> str:
         return f"{self.namespace}|{node}:{id}".removeprefix("|")
 
     def _error(self, entry: Entry) -> str | None:
-        last = self.trace.history.ending(entry)
+        last = self.recorded.history.ending(entry)
         if last is None or last.kind != records.FAILED:
             return None
         try:
@@ -193,48 +197,50 @@ class View:
         except SerializationError:
             return last.preview
 
-    def as_it_stands(self, stage: Stage, snapshot: StateSnapshot) -> StateSnapshot:
+    def as_it_stands(self, superstep: Superstep, snapshot: StateSnapshot) -> StateSnapshot:
         """The snapshot with the updates of the finished tasks, which are then no longer next."""
-        left = tuple(task.node for task in self._listed(stage) if task not in stage.records)
-        if not (stage.records and left):
+        left = tuple(task.node for task in self._listed(superstep) if task not in superstep.records)
+        if not (superstep.records and left):
             return snapshot
-        values = self.trace.plan.keys.preview(self.state(stage)[0], stage.written)
-        return snapshot._replace(values=self.trace.plan.shown(values), next=left)
+        values = self.recorded.plan.keys.preview(self.state(superstep)[0], superstep.written)
+        return snapshot._replace(values=self.recorded.plan.shown(values), next=left)
 
-    def with_subgraphs(self, stage: Stage, snapshot: StateSnapshot) -> StateSnapshot:
-        pairs = zip(self._listed(stage), snapshot.tasks, strict=True)
+    def with_subgraphs(self, superstep: Superstep, snapshot: StateSnapshot) -> StateSnapshot:
+        pairs = zip(self._listed(superstep), snapshot.tasks, strict=True)
         tasks = (
-            shown._replace(state=self._inner(stage, task, shown, snapshot) or shown.state)
+            shown._replace(state=self._inner(superstep, task, shown, snapshot) or shown.state)
             for task, shown in pairs
         )
         return snapshot._replace(tasks=tuple(tasks))
 
     def _inner(
-        self, stage: Stage, task: Task, shown: PregelTask, outer: StateSnapshot
+        self, superstep: Superstep, task: Task, shown: PregelTask, outer: StateSnapshot
     ) -> StateSnapshot | None:
-        node, history = self.trace.plan.nodes.get(task.node), self.trace.history
+        node, history = self.recorded.plan.nodes.get(task.node), self.recorded.history
         if node is None or node.subgraph is None:
             return None
         graph = node.subgraph._plan
-        called = history.journal.scopes.get(stage.keys[task], {}).values()
+        called = history.journal.scopes.get(superstep.keys[task], {}).values()
         calls = [entry.first for entry in called if entry.first.name == graph.name]
         if not calls:
             return None
-        first = Stage(0, Frontier().restarted(), calls[-1].at)
-        trace = Trace(graph, history, calls[-1].step, self.trace.load, {}, first)
-        view = View(self.do, trace, self.waits, namespace=self._namespace(task.node, shown.id))
+        first = Superstep(0, Frontier().restarted(), calls[-1].at)
+        recorded = RecordedGraph(graph, history, calls[-1].step, self.recorded.load, {}, first)
+        view = RunView(
+            self.do, recorded, self.waits, namespace=self._namespace(task.node, shown.id)
+        )
         return view._newest(outer)
 
     def _newest(self, outer: StateSnapshot) -> StateSnapshot:
         """A subgraph's snapshot. It has no runs of its own, so its id is made from its caller's."""
-        stage, above = self.trace.stages[-1], outer.config["configurable"]
+        superstep, above = self.recorded.supersteps[-1], outer.config["configurable"]
         parents = above.get("checkpoint_map") or {"": above["checkpoint_id"]}
-        id = str(UUID(int=UUID(above["checkpoint_id"]).int ^ (stage.position + 1)))
+        id = str(UUID(int=UUID(above["checkpoint_id"]).int ^ (superstep.position + 1)))
         config = inner_config(above["thread_id"], id, self.namespace, parents)
-        source = source_of(None, stage.position, START in stage.frontier.nodes)
-        metadata = {"source": source, "step": stage.position - 1, "parents": parents}
-        snapshot = to_snapshot(*self.load(stage), config, metadata, at=stage.at)
-        return self.with_subgraphs(stage, self.as_it_stands(stage, snapshot))
+        source = source_of(None, superstep.position, START in superstep.frontier.nodes)
+        metadata = {"source": source, "step": superstep.position - 1, "parents": parents}
+        snapshot = to_snapshot(*self.load(superstep), config, metadata, at=superstep.at)
+        return self.with_subgraphs(superstep, self.as_it_stands(superstep, snapshot))
 
 
 _NEVER = float("inf")

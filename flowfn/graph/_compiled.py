@@ -24,14 +24,14 @@ from flowfn._model.errors import UsageError
 from flowfn._model.outcome import Interrupt
 from flowfn._model.records import Run
 from flowfn._savers.tables import Tables
-from flowfn.graph._branches import Base
+from flowfn.graph._branches import BranchPoint
 from flowfn.graph._checkpoints import GraphCheckpoint, of_graph, questions_among
 from flowfn.graph._drawing import draw
 from flowfn.graph._frontier import START
 from flowfn.graph._invocation import GraphInvocation
-from flowfn.graph._loop import Loop
+from flowfn.graph._loop import SuperstepLoop
 from flowfn.graph._nodes import NodeSteps
-from flowfn.graph._plan import Names, Node, Plan
+from flowfn.graph._plan import GraphPlan, Names, Node
 from flowfn.graph._updating import update
 
 if TYPE_CHECKING:
@@ -49,7 +49,12 @@ class CompiledStateGraph(Flow[[Any], Any, Any]):
     _invocation = GraphInvocation
 
     def __init__(
-        self, builder: StateGraph, plan: Plan, before: Names, after: Names, options: FlowOptions
+        self,
+        builder: StateGraph,
+        plan: GraphPlan,
+        before: Names,
+        after: Names,
+        options: FlowOptions,
     ) -> None:
         breakpoints = plan.named(before), plan.named(after)
         plan = replace(plan, name=options["name"] or "", breakpoints=breakpoints)
@@ -115,23 +120,23 @@ class CompiledStateGraph(Flow[[Any], Any, Any]):
     ) -> StateSnapshot:
         checkpoint, snapshot = found.checkpoint, present(do, found, subgraphs=subgraphs)
         assert isinstance(checkpoint, GraphCheckpoint)
-        view, stage = checkpoint.view, checkpoint.stage
+        view, superstep = checkpoint.view, checkpoint.superstep
         if is_newest:
-            snapshot = view.as_it_stands(stage, snapshot)
-        return view.with_subgraphs(stage, snapshot) if subgraphs else snapshot
+            snapshot = view.as_it_stands(superstep, snapshot)
+        return view.with_subgraphs(superstep, snapshot) if subgraphs else snapshot
 
     async def _update_state(
         self, host: Host, config: Config, values: Any, as_node: str | None
     ) -> dict[str, Any]:
         do = self._on_thread(config)
-        base = await Base(self._plan, do, config).read(host)
+        base = await BranchPoint(self._plan, do, config).read(host)
         id = await update(host, base, self._steps, self.store, values, as_node)
         return config_of(do.address.thread, id)
 
 
-def _body(plan: Plan, nodes: dict[str, NodeSteps]) -> Callable[[Any], Any]:
+def _body(plan: GraphPlan, nodes: dict[str, NodeSteps]) -> Callable[[Any], Any]:
     async def on_loop(input: Any) -> Any:
-        return await Loop(plan, nodes, step_in_flow("A graph")).run(input)
+        return await SuperstepLoop(plan, nodes, step_in_flow("A graph")).run(input)
 
     def on_thread(input: Any) -> Any:
         return run_now(on_loop(input))

@@ -51,9 +51,9 @@ def _is_plain_model(value: Any) -> bool:
 
 
 def warn_of_lost_changes(
-    who: str, state: Mapping[str, Any], lent: Mapping[str, Any], returned: Container[str]
+    who: str, state: Mapping[str, Any], copies: Mapping[str, Any], returned: Container[str]
 ) -> None:
-    for key, value in lent.items():
+    for key, value in copies.items():
         if value is not state[key] and key not in returned and _differs(state[key], value):
             warn(
                 f"{who} changed {key!r} in place. That was a copy, as replay could not repeat the "
@@ -61,8 +61,8 @@ def warn_of_lost_changes(
             )
 
 
-def _differs(original: Any, lent: Any) -> bool:
+def _differs(original: Any, copies: Any) -> bool:
     with suppress(Exception):  # Arrays have no plain answer to this.
-        if original == lent:
+        if original == copies:
             return False
-    return fingerprint(original) != fingerprint(lent)
+    return fingerprint(original) != fingerprint(copies)

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from flowfn._drawing.diagram import Edge, Graph
 from flowfn.graph._frontier import END, START
-from flowfn.graph._plan import Plan
+from flowfn.graph._plan import GraphPlan
 
 
-def draw(plan: Plan, xray: int | bool) -> Graph:
+def draw(plan: GraphPlan, xray: int | bool) -> Graph:
     graph, stops = Graph(), dict(zip(("before", "after"), plan.breakpoints, strict=True))
     for name, node in plan.nodes.items():
         sides = [side for side, at in stops.items() if name in at]
@@ -28,7 +28,7 @@ def draw(plan: Plan, xray: int | bool) -> Graph:
     return graph
 
 
-def _edges(plan: Plan) -> Iterator[Edge]:
+def _edges(plan: GraphPlan) -> Iterator[Edge]:
     for name, node in plan.nodes.items():
         own = [Edge(name, target) for target in plan.edges.get(name, ())]
         own += [Edge(name, target) for sources, target in plan.joins if name in sources]

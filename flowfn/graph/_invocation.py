@@ -18,7 +18,7 @@ from flowfn._model.records import Run
 from flowfn._runs.answers import Answer
 from flowfn._runs.runs import Taken
 from flowfn._savers.tables import Tables
-from flowfn.graph._branches import Base
+from flowfn.graph._branches import BranchPoint
 from flowfn.graph._checkpoints import questions_among
 from flowfn.graph._copies import isolated
 from flowfn.graph._frontier import START, NodeRecord
@@ -40,7 +40,7 @@ class GraphInvocation(Invocation):
             return await do.start(host, self.flow._arguments(given))
         if is_plain and not is_input and not edits_state(given):
             return await self._go_on(host, do)
-        base = await Base(self.flow._plan, do, config).read(host)
+        base = await BranchPoint(self.flow._plan, do, config).read(host)
         if is_input:
             await base.branch(host, "input", *base.state(), given)
         elif edits_state(given):
@@ -78,7 +78,7 @@ class GraphInvocation(Invocation):
             return await do.resume(host, given)
         return outcome
 
-    async def _edit(self, host: Host, do: Operations, base: Base) -> None:
+    async def _edit(self, host: Host, do: Operations, base: BranchPoint) -> None:
         command, plan, checkpoint = self.request.input, self.flow._plan, base.checkpoint
         record: NodeRecord = plan.record(EDIT.label, command)
         if "parent" in record:

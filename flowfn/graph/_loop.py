@@ -18,20 +18,20 @@ from flowfn._model.resources import Resources
 from flowfn.graph._checkpoints import LAST_STEP, STUCK, first_step, input_among
 from flowfn.graph._errors import GraphRecursionError, ParentCommand
 from flowfn.graph._frontier import NO_SEND, START, Task, from_saved, to_saved, with_routes
-from flowfn.graph._narration import Narrator
-from flowfn.graph._nodes import Job, NodeSteps
-from flowfn.graph._plan import Plan
+from flowfn.graph._nodes import NodeCall, NodeSteps
+from flowfn.graph._plan import GraphPlan
 from flowfn.graph._positions import BREAKPOINT, EDIT, STOP, graph_step, key_at, routing_name
 from flowfn.graph._progress import GraphProgress
+from flowfn.graph._streaming import GraphEvents
 
 RECURSION_LIMIT = 10_007
 
 
-class Loop:
+class SuperstepLoop:
     """One attempt of a graph's run, or of a subgraph's step."""
 
-    def __init__(self, plan: Plan, steps: dict[str, NodeSteps], step: RunningStep) -> None:
-        self._plan, self._steps, self._stops = plan, steps, plan.breakpoints
+    def __init__(self, plan: GraphPlan, steps: dict[str, NodeSteps], step: RunningStep) -> None:
+        self._plan, self._steps, self._breakpoints = plan, steps, plan.breakpoints
         self._step, self._attempt = step, step.attempt
         self._previous = step.previous()
         saved, frontier = from_saved(self._previous)
@@ -42,7 +42,7 @@ class Loop:
         self._last_allowed: int | None = None  # Known once replay has caught up.
         self._stores, self._has_async_caller = step.attempt.stores, step.attempt.on_loop
         self._unclaimed = step.unclaimed()
-        self._narrator = Narrator(step, self._at) if step.attempt.has_listeners else None
+        self._events = GraphEvents(step, self._at) if step.attempt.has_listeners else None
 
     async def run(self, input: Any) -> Any:
         await self._begin(input)
@@ -51,8 +51,8 @@ class Loop:
             tasks = self._at.frontier.tasks()
             self._arrive(tasks)
             if not tasks and self._step.is_root:
-                if self._narrator and self._is_stop(tasks):
-                    self._narrator.stopped()
+                if self._events and self._is_stop(tasks):
+                    self._events.stopped()
                 return self._end()
             self._stop_if_asked(tasks)
             if not tasks:
@@ -74,7 +74,7 @@ class Loop:
             request.progress, given = at, self._plan.breakpoints_with(request.breakpoints)
             if given != noted:  # A worker that takes over must stop there too.
                 attempt.note("breakpoints", noted := given)
-        self._stops = noted or self._stops
+        self._breakpoints = noted or self._breakpoints
         if (run := attempt.held_run) is not None and (run.parent or run.depth):
             at.first_step = await step.read(lambda tables: first_step(tables, run))
 
@@ -112,10 +112,10 @@ class Loop:
                 return
             at.resumed_at, is_fresh = at.position, START in at.frontier.nodes
             self._last_allowed = at.position + self._limit + (not is_fresh)
-            if self._narrator and not is_fresh:
-                self._narrator.state()
-        if self._narrator:
-            self._narrator.checkpoint(tasks)
+            if self._events and not is_fresh:
+                self._events.state()
+        if self._events:
+            self._events.checkpoint(tasks)
         if at.position > self._last_allowed:
             raise GraphRecursionError(
                 f"{self._step.spec.label} reached its recursion limit of {self._limit} "
@@ -126,7 +126,7 @@ class Loop:
     def _is_stop(self, tasks: list[Task]) -> bool:
         if self._at.position == 0:
             return self._at.frontier.is_held
-        before, after = self._stops
+        before, after = self._breakpoints
         return bool(before or after) and (
             any(task.node in before for task in tasks) or any(node in after for node in self._ran)
         )
@@ -143,17 +143,17 @@ class Loop:
 
     async def _superstep(self, tasks: list[Task]) -> None:
         at = self._at
-        jobs = at.jobs = [self._job(task) for task in tasks]
-        narrator = self._narrator if self._last_allowed is not None else None
-        if narrator:
-            narrator.starting([job for job in jobs if not self._is_done(job.task)])
-        await self._call(jobs, narrator.ended if narrator else None, routes=False)
-        if unrouted := [job for job in jobs if "unrouted" in (job.record or ())]:
-            for job in unrouted:
-                if job.routing_error is not None:
-                    raise job.routing_error
-            await self._call(unrouted, None, routes=True)
-        written = [(job.task.node, job.record or {}) for job in jobs]
+        calls = at.calls = [self._node_call(task) for task in tasks]
+        events = self._events if self._last_allowed is not None else None
+        if events:
+            events.starting([call for call in calls if not self._is_done(call.task)])
+        await self._run_steps(calls, events.ended if events else None, routes=False)
+        if unrouted := [call for call in calls if "unrouted" in (call.record or ())]:
+            for call in unrouted:
+                if call.routing_error is not None:
+                    raise call.routing_error
+            await self._run_steps(unrouted, None, routes=True)
+        written = [(call.task.node, call.record or {}) for call in calls]
         if commands := [each for _, record in written for each in record.get("parent", ())]:
             raise ParentCommand(*commands)
         try:
@@ -162,25 +162,25 @@ class Loop:
             if self._step.is_root:
                 self._attempt.note(STUCK, at.position)
             raise
-        at.frontier, at.jobs = at.frontier.after(written), []
+        at.frontier, at.calls = at.frontier.after(written), []
         self._ran = [task.node for task in tasks]
         at.position += 1
-        if narrator and any("update" in record for _, record in written):
-            narrator.state()
+        if events and any("update" in record for _, record in written):
+            events.state()
 
-    def _job(self, task: Task) -> Job:
+    def _node_call(self, task: Task) -> NodeCall:
         at = self._at
         given: Sequence[Any] = (self._input,) if task.node == START else ()
         if task.send != NO_SEND:
             given = at.frontier.sends[task.send][1:]
         step = at.first_step + at.position + 1
         remaining = self._limit if self._last_allowed is None else self._last_allowed - at.position
-        return Job(task, at.values, given, step, remaining, self._stores)
+        return NodeCall(task, at.values, given, step, remaining, self._stores)
 
-    def _spec(self, job: Job, routes: bool, is_alone: bool) -> Spec:
-        name = job.task.node
+    def _spec(self, call: NodeCall, routes: bool, is_alone: bool) -> Spec:
+        name = call.task.node
         if name not in self._steps:
-            return self._removed(routing_name(name) if routes else name, job.task)
+            return self._removed(routing_name(name) if routes else name, call.task)
         is_async = self._has_async_caller
         return self._steps[name].spec(routes=routes, is_alone=is_alone, has_async_caller=is_async)
 
@@ -196,24 +196,30 @@ class Loop:
             )
         return graph_step(name)
 
-    async def _call(
-        self, jobs: list[Job], tell: Callable[[Job, CalledStep], None] | None, *, routes: bool
+    async def _run_steps(
+        self,
+        calls: list[NodeCall],
+        on_end: Callable[[NodeCall, CalledStep], None] | None,
+        *,
+        routes: bool,
     ) -> None:
         def collect(index: int, step: CalledStep) -> None:
-            job, ending = jobs[index], step.ending
+            call, ending = calls[index], step.ending
             if step.is_settled and ending is not None and ending.error is None:
-                job.record = with_routes(job.record or {}, ending.value) if routes else ending.value
+                call.record = (
+                    with_routes(call.record or {}, ending.value) if routes else ending.value
+                )
                 if "input" in ending.value:
-                    job.record = self._plan.with_input(ending.value, self._input)
-            if tell is not None:
-                tell(job, step)
+                    call.record = self._plan.with_input(ending.value, self._input)
+            if on_end is not None:
+                on_end(call, step)
 
-        position, is_alone = self._at.position, len(jobs) == 1
-        calls = [
-            (self._spec(job, routes, is_alone), (position, job.task.send), {"job": job})
-            for job in jobs
+        position, is_alone = self._at.position, len(calls) == 1
+        steps = [
+            (self._spec(call, routes, is_alone), (position, call.task.send), {"call": call})
+            for call in calls
         ]
-        await call_together(self._step, calls, collect)
+        await call_together(self._step, steps, collect)
 
 
 def _recursion_limit(step: RunningStep) -> int:

@@ -20,7 +20,7 @@ from flowfn._model.policies import retry_policies
 from flowfn.graph._copies import isolated, warn_of_lost_changes
 from flowfn.graph._errors import InvalidGraphError, ParentCommand
 from flowfn.graph._frontier import START, NodeRecord, Task, updates_in, with_routes
-from flowfn.graph._plan import Node, Plan, Router, listed
+from flowfn.graph._plan import GraphPlan, Node, Router, listed
 from flowfn.graph._positions import graph_step, routing_name
 from flowfn.graph._schema import Values
 
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(slots=True)
-class Job:
+class NodeCall:
     """What one call of a node works on. None of it identifies the step."""
 
     task: Task
@@ -42,7 +42,7 @@ class Job:
     record: NodeRecord | None = None
     routing_error: Exception | None = None
 
-    def lend(self, value: Any) -> Any:
+    def isolate(self, value: Any) -> Any:
         """A copy for the user's code, if replay will need the original."""
         return isolated(value) if self.is_stored else value
 
@@ -50,7 +50,7 @@ class Job:
 class NodeSteps:
     """The specs of one node's steps."""
 
-    def __init__(self, plan: Plan, node: Node) -> None:
+    def __init__(self, plan: GraphPlan, node: Node) -> None:
         self._plan, self._node, self._action = plan, node, node.action
         self._who = f"The node {node.name!r}"
         self._routers = plan.routers.get(node.name, [])
@@ -85,42 +85,42 @@ class NodeSteps:
             return policy
         key_func = policy.key_func or (lambda state: state)
 
-        def key(*position: int, job: Job) -> object:
-            return key_func(input_of(self._node, job, job.values))
+        def key(*position: int, call: NodeCall) -> object:
+            return key_func(input_of(self._node, call, call.values))
 
         return CachePolicy(key_func=key, ttl=policy.ttl)
 
     async def _run(self, step: RunningStep) -> NodeRecord:
-        node, job = self._node, step.kwargs["job"]
-        lent = {} if job.given else job.lend(node.reads.pick(job.values))
-        returned = input_of(node, job, lent)
+        node, call = self._node, step.kwargs["call"]
+        copies = {} if call.given else call.isolate(node.reads.pick(call.values))
+        returned = input_of(node, call, copies)
         if self._action is not None:
             try:
-                returned = self._action.call(step, returned, partial(self._metadata, job))
+                returned = self._action.call(step, returned, partial(self._metadata, call))
                 if type(returned) is not dict:
                     returned = await _resolved(step, returned)
             except ParentCommand as raised:
                 returned = _commands(raised)
-        record: NodeRecord = job.lend(self._plan.record(node.name, returned))
-        if lent and job.is_stored:
-            warn_of_lost_changes(self._who, job.values, lent, _keys_in(record))
+        record: NodeRecord = call.isolate(self._plan.record(node.name, returned))
+        if copies and call.is_stored:
+            warn_of_lost_changes(self._who, call.values, copies, _keys_in(record))
         if "parent" in record and step.is_called_by_root:
             raise InvalidGraphError(
                 f"{self._who} returned a Command for the parent graph, but this graph has no "
                 "parent. Leave out graph=."
             )
-        record = await self._routed(step, job, record)
+        record = await self._routed(step, call, record)
         is_input = node.name == START and step.is_called_by_root
         if is_input and step.attempt.has_stored_input and record.pop("update", None):
             record["input"] = True
         return record
 
-    async def _routed(self, step: RunningStep, job: Job, record: NodeRecord) -> NodeRecord:
+    async def _routed(self, step: RunningStep, call: NodeCall, record: NodeRecord) -> NodeRecord:
         if self._follows_edges(step.spec):
             try:
-                return with_routes(record, await self.route(step, job, record))
+                return with_routes(record, await self.route(step, call, record))
             except Exception as error:  # The node has finished all the same.
-                job.routing_error = error
+                call.routing_error = error
         return {**record, "unrouted": True}
 
     def _follows_edges(self, spec: Spec) -> bool:
@@ -130,41 +130,41 @@ class NodeSteps:
         return not self._routers or (self._router_kinds == {spec.is_async} and not self._retries)
 
     async def _route_alone(self, step: RunningStep) -> NodeRecord:
-        job = step.kwargs["job"]
-        return await self.route(step, job, job.record or {})
+        call = step.kwargs["call"]
+        return await self.route(step, call, call.record or {})
 
-    async def route(self, step: RunningStep, job: Job, record: NodeRecord) -> NodeRecord:
+    async def route(self, step: RunningStep, call: NodeCall, record: NodeRecord) -> NodeRecord:
         plan, name = self._plan, self._node.name
         routes = plan.fixed_routes(name, record)
         if not self._routers or "parent" in record:
             return routes
         # Routers see the node's own update. A reducer may work in place, so it gets copies.
         written = _keys_in(record)
-        lent = job.lend(job.values)
-        own = {**routes, "update": job.lend(record.get("update", ()))}
-        if not job.is_stored:
-            reduced = (key for key in written if key in lent and plan.keys[key].reducer)
-            lent = {**lent, **{key: copy.copy(lent[key]) for key in reduced}}
-        values, who = plan.keys.merged(lent, [(name, own)]), f"The router after {name!r}"
+        copies = call.isolate(call.values)
+        own = {**routes, "update": call.isolate(record.get("update", ()))}
+        if not call.is_stored:
+            reduced = (key for key in written if key in copies and plan.keys[key].reducer)
+            copies = {**copies, **{key: copy.copy(copies[key]) for key in reduced}}
+        values, who = plan.keys.merged(copies, [(name, own)]), f"The router after {name!r}"
         for router in self._routers:
-            state = (router.reads or self._node.reads).instance(values, job.remaining)
-            chosen = router.action.call(step, state, partial(self._metadata, job))
+            state = (router.reads or self._node.reads).instance(values, call.remaining)
+            chosen = router.action.call(step, state, partial(self._metadata, call))
             if type(chosen) is not str:
                 chosen = await _resolved(step, chosen)
             plan.lead_to(who, [_target(who, router, each) for each in listed(chosen)], routes)
-        if job.is_stored:
-            warn_of_lost_changes(who, job.values, lent, written)
+        if call.is_stored:
+            warn_of_lost_changes(who, call.values, copies, written)
         return routes
 
-    def _metadata(self, job: Job) -> dict[str, Any]:
-        place = {"langgraph_step": job.step, "langgraph_node": job.task.node}
-        return {**place, "langgraph_path": path_of(job.task), **(self._node.metadata or {})}
+    def _metadata(self, call: NodeCall) -> dict[str, Any]:
+        place = {"langgraph_step": call.step, "langgraph_node": call.task.node}
+        return {**place, "langgraph_path": path_of(call.task), **(self._node.metadata or {})}
 
 
-def input_of(node: Node, job: Job, values: Values) -> Any:
-    if not job.given:
-        return node.reads.instance(values, job.remaining)
-    return job.given[0] if node.name == START else job.lend(job.given[0])
+def input_of(node: Node, call: NodeCall, values: Values) -> Any:
+    if not call.given:
+        return node.reads.instance(values, call.remaining)
+    return call.given[0] if node.name == START else call.isolate(call.given[0])
 
 
 def path_of(task: Task) -> tuple[Any, ...]:

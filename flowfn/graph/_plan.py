@@ -33,7 +33,7 @@ _MAKE_NO_IDS = (None, operator.add, operator.or_)
 class Subgraph(Protocol):
     """A compiled graph that a node calls."""
 
-    _plan: Plan
+    _plan: GraphPlan
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Router:
 
 
 @dataclass(frozen=True)
-class Plan:
+class GraphPlan:
     """What a builder has been told: the state's schemas, the nodes and the edges."""
 
     keys: Keys

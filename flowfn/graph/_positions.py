@@ -44,8 +44,8 @@ class _PositionBinder(Binder):
         return Position(*args)
 
 
-def _position(superstep: int, send: int = NO_SEND, *, job: Any = None) -> None:
-    """The arguments of each step. Those of a node's carry its job too."""
+def _position(superstep: int, send: int = NO_SEND, *, call: Any = None) -> None:
+    """The arguments of each step. Those of a node's carry its call too."""
 
 
 BINDER = _PositionBinder(_position)

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from flowfn.graph._frontier import Frontier
-from flowfn.graph._nodes import Job
-from flowfn.graph._plan import Plan
+from flowfn.graph._nodes import NodeCall
+from flowfn.graph._plan import GraphPlan
 from flowfn.graph._schema import Values
 
 
 @dataclass(slots=True)
 class GraphProgress:
-    plan: Plan
+    plan: GraphPlan
     values: Values
     frontier: Frontier
     position: int = 0
@@ -23,12 +23,12 @@ class GraphProgress:
     """The position at which this attempt's replay caught up."""
     first_step: int = -1
     """The number of the run's first checkpoint. Those of a thread count on from run to run."""
-    jobs: Sequence[Job] = ()
+    calls: Sequence[NodeCall] = ()
     """Those of the superstep that is under way."""
 
     def with_finished(self) -> Values:
         """The state with the updates of the nodes that have finished in this superstep."""
-        done = [(job.task.node, job.record) for job in self.jobs if job.record is not None]
+        done = [(call.task.node, call.record) for call in self.calls if call.record is not None]
         return self.plan.keys.preview(self.values, done)
 
     def so_far(self) -> Any:

@@ -210,3 +210,8 @@ def test_an_approved_tool_that_is_killed_does_not_run_again_unasked(tmp_path):
 
 if __name__ == "__main__":
     payer(sys.argv[1], is_killed=True).resume(APPROVE)
+
+
+def test_batch_returns_the_state_of_a_paused_run_as_invoke_does(saver):
+    (state,) = Desk(saver).agent().batch([{"messages": "Pay"}], THREAD)
+    assert (said(state), len(state["__interrupt__"])) == (["Pay", "Looked"], 1)

@@ -146,3 +146,9 @@ def test_the_command_continues_a_killed_run(tmp_path, monkeypatch):
     ran = flowfn("run", "app:graph", '{"n": 1}', "--thread", "t", "--json")
     assert ran.json["value"] == {"log": ["a", "b"], "n": 1}, ran
     assert (tmp_path / "calls").read_text() == "abb"
+
+
+def test_batch_passes_a_breakpoint_as_invoke_does():
+    graph = wired("^>a a>b").compile(InMemorySaver(), interrupt_before=["b"])
+    assert graph.batch([{}], THREAD) == [{"log": ["a"]}]
+    assert graph.batch([None], THREAD) == [{"log": ["a", "b"]}]

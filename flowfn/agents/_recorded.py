@@ -1,4 +1,4 @@
-"""The way that a run has come. Replay follows it, whatever was edited since.
+"""The steps that a run has recorded. Replay follows them, whatever was edited since.
 
 If it followed the code, a hook that is gone would take its rejections and summaries with it, and
 one that is new would act on turns that are over.
@@ -26,7 +26,7 @@ def finished_in_order(entries: Iterable[Entry]) -> list[Entry]:
     return [each for stage in stages for each in sorted(stage, key=lambda each: each.began)]
 
 
-class Trail:
+class RecordedSteps:
     """The steps that the loop has yet to replay, in order. Make it before the loop's first step."""
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ from flowfn._lowlevel.stopping import Stopper
 GRACE_SECONDS = 1.0
 
 
-class Brake(Stopper):
+class StreamCanceller(Stopper):
     """Stops a streamed run. Its steps in flight get a moment to finish, and are then paused."""
 
     _is_out_of_grace = False

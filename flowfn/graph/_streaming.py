@@ -1,4 +1,4 @@
-"""What a graph's loop tells its streams. Nothing is told of the supersteps that only replay."""
+"""What a graph's loop sends to its streams. Nothing is sent of the supersteps that only replay."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from flowfn._adapter.chunks import INTERRUPT, Narration, Path, Translator, plain_interrupts
+from flowfn._adapter.chunks import INTERRUPT, GraphEvent, Path, Translator, plain_interrupts
 from flowfn._adapter.state.checkpoints import checkpoint_id, origin_of, run_metadata
 from flowfn._adapter.state.shapes import PregelTask
 from flowfn._adapter.state.snapshots import config_of, to_snapshot
@@ -18,44 +18,44 @@ from flowfn._model.events import Frame
 from flowfn.graph._checkpoints import questions_among, source_of
 from flowfn.graph._copies import isolated
 from flowfn.graph._frontier import NO_SEND, START, Task, updates_in
-from flowfn.graph._nodes import Job, input_of, path_of
+from flowfn.graph._nodes import NodeCall, input_of, path_of
 from flowfn.graph._positions import Position
 from flowfn.graph._progress import GraphProgress
 from flowfn.graph._schema import Values
 
 
-class Narrator:
+class GraphEvents:
     """Sends a graph's events. Each is a function that makes the chunks for one stream."""
 
     def __init__(self, step: RunningStep, progress: GraphProgress) -> None:
         self._step, self._at, self._plan = step, progress, progress.plan
         self._paused: list[CalledStep] = []
 
-    def _tell(self, tell: Callable[[Translator, Path], None]) -> None:
-        self._step.emit(Narration(tell))
+    def _emit(self, send_chunks: Callable[[Translator, Path], None]) -> None:
+        self._step.emit(GraphEvent(send_chunks))
 
     def state(self) -> None:
-        self._tell(lambda to, path: self._send_values(to, path, self._at.values))
+        self._emit(lambda to, path: self._send_values(to, path, self._at.values))
 
     def checkpoint(self, tasks: list[Task]) -> None:
-        self._tell(partial(self._send_checkpoint, tasks))
+        self._emit(partial(self._send_checkpoint, tasks))
 
-    def starting(self, jobs: list[Job]) -> None:
-        ids = self._ids([job.task for job in jobs])
-        for job in sorted(jobs, key=lambda job: job.task.send == NO_SEND):
-            if job.task.node in self._plan.nodes and job.task.node != START:
-                self._tell(partial(self._send_start, job, ids[job.task]))
+    def starting(self, calls: list[NodeCall]) -> None:
+        ids = self._ids([call.task for call in calls])
+        for call in sorted(calls, key=lambda call: call.task.send == NO_SEND):
+            if call.task.node in self._plan.nodes and call.task.node != START:
+                self._emit(partial(self._send_start, call, ids[call.task]))
 
-    def ended(self, job: Job, step: CalledStep) -> None:
-        if job.task.node == START:
+    def ended(self, call: NodeCall, step: CalledStep) -> None:
+        if call.task.node == START:
             return
         if step.ending is None:
             self._paused.append(step)
         else:
-            self._tell(partial(self._send_end, job, step))
+            self._emit(partial(self._send_end, call, step))
 
     def stopped(self) -> None:
-        self._tell(lambda to, path: to.send(to.namespace(path), "updates", {INTERRUPT: ()}))
+        self._emit(lambda to, path: to.send(to.namespace(path), "updates", {INTERRUPT: ()}))
 
     def _ids(self, tasks: list[Task]) -> dict[Task, str]:
         calls = [(task.node, Position(self._at.position, task.send).digest) for task in tasks]
@@ -99,23 +99,23 @@ class Narrator:
         joins = (f"join:{'+'.join(of)}:{to}" for of, to in self._plan.joins if to == task.node)
         return (f"branch:to:{task.node}", *sorted(joins))
 
-    def _send_start(self, job: Job, id: str, to: Translator, path: Path) -> None:
-        node, triggers = self._plan.nodes[job.task.node], self._triggers(job.task)
+    def _send_start(self, call: NodeCall, id: str, to: Translator, path: Path) -> None:
+        node, triggers = self._plan.nodes[call.task.node], self._triggers(call.task)
         if to.messages is not None:
-            to.messages.pass_over(job.given[0] if job.given else job.values)
+            to.messages.pass_over(call.given[0] if call.given else call.values)
             to.messages.about[id] = {**(node.metadata or {}), "langgraph_triggers": triggers}
         if to.wants_tasks:
             with suppress(Exception):  # A state that does not fit its model fails in the node.
-                given = input_of(node, job, job.lend(job.values))
+                given = input_of(node, call, call.isolate(call.values))
                 to.send_start((*path, Frame(node.name, id)), given, triggers)
 
-    def _send_end(self, job: Job, step: CalledStep, to: Translator, path: Path) -> None:
-        path, namespace = (*path, Frame(job.task.node, step.id, step.spec.tag)), to.namespace(path)
-        if job.record is None:
+    def _send_end(self, call: NodeCall, step: CalledStep, to: Translator, path: Path) -> None:
+        path, namespace = (*path, Frame(call.task.node, step.id, step.spec.tag)), to.namespace(path)
+        if call.record is None:
             to.send_result(path, error=step.ending and step.ending.error)
             return
-        record = job.lend(job.record)
-        update = {job.task.node: self._plan.shown_update(record)}
+        record = call.isolate(call.record)
+        update = {call.task.node: self._plan.shown_update(record)}
         if step.was_replayed or step.was_cached:
             to.send(namespace, "updates", {**update, "__metadata__": {"cached": True}})
             return
@@ -138,5 +138,7 @@ class Narrator:
                 to.send(namespace, "values", shown if isinstance(shown, dict) else {}, own)
             frame = Frame(step.spec.label, step.id)
             to.send_result((*path, frame), interrupts=list(plain_interrupts(own)))
-        if "values" in to.wanted and any("update" in (job.record or ()) for job in self._at.jobs):
+        if "values" in to.wanted and any(
+            "update" in (call.record or ()) for call in self._at.calls
+        ):
             self._send_values(to, path, self._at.with_finished())

@@ -10,13 +10,13 @@ from flowfn._lowlevel import Entry, History
 from flowfn._model.records import Record
 from flowfn.graph._copies import isolated
 from flowfn.graph._frontier import Frontier, NodeRecord, Task, with_routes
-from flowfn.graph._plan import Plan
+from flowfn.graph._plan import GraphPlan
 from flowfn.graph._positions import EDIT, STOP, key_at, routing_name
 from flowfn.graph._schema import Values
 
 
 @dataclass
-class Stage:
+class Superstep:
     """The moment before a superstep, and what the journal has of that superstep."""
 
     position: int
@@ -40,61 +40,65 @@ class Stage:
         return bool(self.keys) and len(self.records) == len(self.keys) and not is_left
 
 
-class Trace:
+class RecordedGraph:
     """The supersteps that a journal has of one graph, from which its states are folded."""
 
     def __init__(
         self,
-        plan: Plan,
+        plan: GraphPlan,
         history: History,
         scope: bytes,
         load: Callable[[Record], NodeRecord],
         values: Values,
-        first: Stage,
+        first: Superstep,
     ) -> None:
         self.plan, self.history, self.load = plan, history, load
         self._scope, self._start = scope, values
         self._entries = history.journal.scopes.get(scope, {})
         self._states: list[Values] | None = None
         self._was_asked = False
-        self.stages = [stage := self._filled(first)]
-        while stage.is_complete:
-            ends = (e.end for entries in stage.entries.values() for e in entries if e.end)
-            at = max(stage.at, *(end.at + (end.took or 0) for end in ends))
-            stage = self._filled(Stage(stage.position + 1, stage.frontier.after(stage.written), at))
-            self.stages.append(stage)
+        self.supersteps = [superstep := self._filled(first)]
+        while superstep.is_complete:
+            ends = (e.end for entries in superstep.entries.values() for e in entries if e.end)
+            at = max(superstep.at, *(end.at + (end.took or 0) for end in ends))
+            superstep = self._filled(
+                Superstep(superstep.position + 1, superstep.frontier.after(superstep.written), at)
+            )
+            self.supersteps.append(superstep)
 
-    def _entry(self, name: str, stage: Stage, *send: int) -> Entry | None:
-        return self._entries.get(key_at(self._scope, name, stage.position, *send))
+    def _entry(self, name: str, superstep: Superstep, *send: int) -> Entry | None:
+        return self._entries.get(key_at(self._scope, name, superstep.position, *send))
 
     def _value(self, entry: Entry | None) -> NodeRecord | None:
         return self.load(entry.done) if entry and entry.done else None
 
-    def _filled(self, stage: Stage) -> Stage:
+    def _filled(self, superstep: Superstep) -> Superstep:
         for number in count():
-            if (command := self._value(self._entry(EDIT.name, stage, number))) is None:
+            if (command := self._value(self._entry(EDIT.name, superstep, number))) is None:
                 break
-            stage.commands.append(command)
-            stage.frontier = stage.frontier.besides(command)
-        stage.has_stopped = self._entry(STOP.name, stage) is not None
-        for task in stage.frontier.tasks():
-            stage.keys[task] = key = key_at(self._scope, task.node, stage.position, task.send)
+            superstep.commands.append(command)
+            superstep.frontier = superstep.frontier.besides(command)
+        superstep.has_stopped = self._entry(STOP.name, superstep) is not None
+        for task in superstep.frontier.tasks():
+            superstep.keys[task] = key = key_at(
+                self._scope, task.node, superstep.position, task.send
+            )
             if (entry := self._entries.get(key)) is None:
                 continue
-            stage.entries[task], record = [entry], self._value(entry)
+            superstep.entries[task], record = [entry], self._value(entry)
             if record is not None and "unrouted" in record:
-                edges = self._entry(routing_name(task.node), stage, task.send)
-                stage.entries[task] += [edges] if edges else []
+                edges = self._entry(routing_name(task.node), superstep, task.send)
+                superstep.entries[task] += [edges] if edges else []
                 routes = self._value(edges)
                 record = None if routes is None else with_routes(record, routes)
             if record is not None:
-                stage.records[task] = record
-        return stage
+                superstep.records[task] = record
+        return superstep
 
     def values_at(self, position: int) -> Values:
         """The state before a superstep. All are kept only once a second is asked for."""
         if self._was_asked and self._states is None:
-            self._states = self._fold(len(self.stages) - 1, keeps_all=True)
+            self._states = self._fold(len(self.supersteps) - 1, keeps_all=True)
         self._was_asked = True
         if self._states is None:
             return self._fold(position, keeps_all=False)[-1]
@@ -103,11 +107,11 @@ class Trace:
     def _fold(self, last: int, *, keeps_all: bool) -> list[Values]:
         keys, states = self.plan.keys, []
         values = {**keys.initial(), **isolated(self._start)}
-        for stage in self.stages[: last + 1]:
-            for command in stage.commands:
+        for superstep in self.supersteps[: last + 1]:
+            for command in superstep.commands:
                 values = keys.merged(values, [(EDIT.label, isolated(command))])
-            if keeps_all or stage.position == last:
+            if keeps_all or superstep.position == last:
                 states.append(isolated(values))
-            if stage.position < last:
-                values = keys.merged(values, isolated(stage.written))
+            if superstep.position < last:
+                values = keys.merged(values, isolated(superstep.written))
         return states
