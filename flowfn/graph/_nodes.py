@@ -83,6 +83,8 @@ class NodeSteps:
         policy = self._node.cache_policy
         if policy is None or not hasattr(policy, "key_func"):
             return policy
+        from flowfn._cache.policy import CachePolicy
+
         key_func = policy.key_func or (lambda state: state)
 
         def key(*position: int, call: NodeCall) -> object:
