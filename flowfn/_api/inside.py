@@ -10,7 +10,7 @@ from pathlib import Path
 from random import SystemRandom
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from flowfn._api.timeouts import note_progress
+from flowfn._api.timeouts import idle_watches
 from flowfn._hosts.loops import keep_pause_quiet
 from flowfn._lowlevel import Pause, RunningStep, built_in, running_step, step_in_flow, steps
 from flowfn._model import clock
@@ -111,9 +111,12 @@ def get_stream_writer() -> Callable[[Any], None]:
 
 
 def writer_of(step: RunningStep | None) -> Callable[[Any], None]:
+    watches = idle_watches(step)
+
     def write(chunk: Any) -> None:
+        for watch in watches:
+            watch.note_progress(is_heartbeat=False)
         if step is not None:
-            note_progress(step)
             step.emit(chunk)
 
     return write

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from flowfn._api.inside import writer_of
-from flowfn._api.timeouts import note_progress
+from flowfn._api.timeouts import heartbeat
 from flowfn._lowlevel import RunningStep, step_in_flow
 from flowfn._model.resources import FLOW
 
@@ -81,7 +81,7 @@ def runtime_of(step: RunningStep) -> Runtime[Any]:
         context=step.resources.context,
         store=store_of(step),
         stream_writer=writer_of(step),
-        heartbeat=partial(note_progress, step, is_heartbeat=True),
+        heartbeat=partial(heartbeat, step),
         previous=_nearest_flow(step).previous(),
         execution_info=ExecutionInfo(step.id, attempt.thread_id, attempt.run_id, step.try_number),
     )

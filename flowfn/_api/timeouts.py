@@ -47,20 +47,27 @@ def with_timeout(spec: Spec, given: Timeout) -> Spec:
     seconds = to_seconds(policy.idle_timeout, "idle_timeout=")
 
     def watch(step: RunningStep, proceed: Proceed) -> Awaitable[Ending]:
-        return step.local(_IdleWatch).over(proceed, seconds, policy.refresh_on)
+        return step.local(IdleWatch).over(proceed, seconds, policy.refresh_on)
 
     return replace(spec, timeout=limit, around=(*spec.around, as_wrapper(watch)))
 
 
-def note_progress(step: RunningStep | None, *, is_heartbeat: bool = False) -> None:
-    """Restart the idle timeouts of a step and of the steps that it lies in."""
+def idle_watches(step: RunningStep | None) -> list[IdleWatch]:
+    """Those that a step's progress counts for: its own, and those of the steps that it lies in."""
+    found = []
     while step is not None:
         if step.spec.timeout is not None:
-            step.local(_IdleWatch).note_progress(is_heartbeat)
+            found.append(step.local(IdleWatch))
         step = step.caller
+    return found
 
 
-class _IdleWatch:
+def heartbeat(step: RunningStep) -> None:
+    for watch in idle_watches(step):
+        watch.note_progress(is_heartbeat=True)
+
+
+class IdleWatch:
     """Times out a try that makes no progress."""
 
     def __init__(self, step: RunningStep) -> None:
@@ -68,7 +75,7 @@ class _IdleWatch:
         self._progressed = time.monotonic()
         self._needs_heartbeat = self._fired = False
 
-    def note_progress(self, is_heartbeat: bool) -> None:
+    def note_progress(self, *, is_heartbeat: bool) -> None:
         if is_heartbeat or not self._needs_heartbeat:
             self._progressed = time.monotonic()
 

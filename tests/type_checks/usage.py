@@ -10,6 +10,7 @@ from typing_extensions import assert_type
 
 import flowfn
 from flowfn import Future, InMemorySaver, Outcome, RetryPolicy, entrypoint, interrupt, task
+from flowfn._lowlevel import RunningStep
 
 
 @task
@@ -111,3 +112,12 @@ async def wrong() -> None:
     task(retries=3)  # wrong
     task(timeout="1s")  # wrong
     entrypoint(checkpointer=3)  # wrong
+
+
+def the_face_hides_the_engine(step: RunningStep) -> None:
+    assert_type(step.attempt.thread_id, str | None)
+    assert_type(step.local(lambda _: [1.5]), list[float])
+    print(step.scope)  # wrong
+    print(step.attempt.lock)  # wrong
+    step.spec = step.spec  # wrong
+    step.attempt.stores = False  # wrong
