@@ -12,8 +12,7 @@ from flowfn._adapter.invocation import Invocation
 from flowfn._adapter.nested import InnerCall
 from flowfn._concurrency.signal import Signal
 from flowfn._hosts.calling import Raised
-from flowfn._hosts.runner import THREADS
-from flowfn._lowlevel import Ending, Host
+from flowfn._lowlevel import THREADS, Ending, Host
 from flowfn._lowlevel.positions import result_of
 
 

@@ -1,30 +1,76 @@
-"""One call of a flow's body, and what its scopes share."""
+"""An attempt: one call of a flow's body, and what its scopes share.
+
+Theory of operation. `start` launches the root step, `finish` waits for it, and nothing of the flow
+runs or is written afterwards. That is the attempt's `Stage`. Apart from it, its `Health` says
+whether it is being stopped early, which any thread may ask for at any stage:
+
+    NEW -> STARTED -> CLOSED            RUNNING -> DRAINING -> ABORTED
+
+To drain lets the steps in flight finish and starts no other: a mismatch and a worker's shutdown do
+this. To abort drops them unrecorded: Ctrl-C, a failed write and a lost lease do this. Its `Mode`
+never changes.
+
+The attempt owns the one lock that guards its own state and that of its scopes and steps. Only the
+engine takes it, and nothing waits while it holds it. Only an attempt's own methods assign to its
+fields.
+"""
 
 from __future__ import annotations
 
+import enum
 import itertools
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 from flowfn._concurrency import crew, locks
 from flowfn._concurrency.signal import Pending, Signal
-from flowfn._engine import doubts, once
-from flowfn._engine.catching_up import Backlog
-from flowfn._engine.host import Ending, Host, Pause, Runner, only_replaying
+from flowfn._engine import doubts
+from flowfn._engine.backlog import Backlog
+from flowfn._engine.host import Ending, Host, Pause, only_replaying
 from flowfn._engine.journal import Entry, Journal
 from flowfn._engine.mail import Mail
 from flowfn._engine.scope import Scope
-from flowfn._engine.sleeping import Naps
-from flowfn._engine.spec import Settings, Spec
-from flowfn._engine.step import ENDED, SETTLED, Step
-from flowfn._engine.waits import Ask
+from flowfn._engine.spec import AT_MOST_ONCE, Settings
+from flowfn._engine.step import SETTLED, Ask, Spec, Step
 from flowfn._engine.writer import Writer
 from flowfn._model import records
 from flowfn._model.errors import LeaseLost
 from flowfn._model.events import Listener
 from flowfn._savers.lease import Lease, Moment
+
+
+class Mode(enum.Enum):
+    LIVE = enum.auto()  # It holds the run's lease, and writes its records.
+    UNSTORED = enum.auto()  # There is no checkpointer.
+    DRY = enum.auto()  # It has no lease and writes nothing. Its runner keeps tasks from running.
+
+
+class Stage(enum.Enum):
+    NEW = enum.auto()
+    STARTED = enum.auto()
+    CLOSED = enum.auto()
+
+
+class Health(enum.Enum):
+    RUNNING = enum.auto()
+    DRAINING = enum.auto()
+    ABORTED = enum.auto()
+
+
+RUNNING, DRAINING, ABORTED = Health
+
+STAGES: dict[Stage, set[Stage]] = {
+    Stage.NEW: {Stage.STARTED, Stage.CLOSED},
+    Stage.STARTED: {Stage.CLOSED},
+    Stage.CLOSED: set(),
+}
+HEALTHS: dict[Health, set[Health]] = {
+    RUNNING: {DRAINING, ABORTED},
+    DRAINING: {ABORTED},
+    ABORTED: set(),
+}
 
 _log = logging.getLogger("flowfn")
 
@@ -33,6 +79,8 @@ _POLL_SECONDS = 0.5
 
 
 class Values(Protocol):
+    """Turns values and errors into what a record holds, and back."""
+
     def dump(self, value: Any, bound_to: bytes = ..., /) -> bytes: ...
     def load(self, data: bytes, bound_to: bytes = ..., /) -> Any: ...
     def dump_error(self, error: BaseException, bound_to: bytes = ..., /) -> bytes: ...
@@ -51,6 +99,24 @@ class _Unserialized:
     dump_error, load_error = dump, load
 
 
+class Runner(Protocol):
+    """Places the steps of one attempt on threads and loops."""
+
+    def launch(self, step: Step) -> None:
+        """Have `perform(step, host)` run. This is called under the lock, so it must not block."""
+
+    async def join(self, step: Step, host: Host) -> None:
+        """Wait for a step's signal. A blocking caller may run the step itself."""
+
+    def block(self, step: Step, timeout: float | None = None) -> None:
+        """`join`, for code that is no coroutine."""
+
+    def room(self, threads: int) -> AbstractContextManager[None]:
+        """Let so many more sync steps run at once, unless the user has set a limit."""
+
+    def close(self) -> None: ...
+
+
 class Attempt:
     def __init__(
         self,
@@ -67,40 +133,75 @@ class Attempt:
         mail: Mail | None = None,
         last_seq: int = 0,
         run: records.Run | None = None,
+        input: bytes | None = None,
+        previous: bytes | None = None,
+        scratch: str | None = None,
     ) -> None:
-        """With a codec and no lease it only replays: it writes nothing and runs no task."""
         self.lock = locks.RLock()
+        self.stage = Stage.NEW
+        self.health = RUNNING
+        self.error: BaseException | None = None  # Why it drains or was aborted.
+        self.drained = Signal()
+
+        # What it is given
+        self.mode = Mode.UNSTORED if codec is None else Mode.DRY if lease is None else Mode.LIVE
+        self.stores = self.mode is not Mode.UNSTORED
         self.settings = settings
-        self.listeners = settings.listeners
-        self.journal = journal
         self.run = run  # None if it is not stored.
-        self.format = records.FORMAT if run is None else run.format
-        self.scratch = None if run is None else run.scratch
         self.run_id = run_id
         self.thread_id = thread_id
         self.in_flow = in_flow
-        self.stores = codec is not None
+        self.format = records.FORMAT if run is None else run.format
         self.codec: Values = codec or _Unserialized()
         self.lease = lease
-        self.mail = mail or Mail(journal)
-        self.is_dry = self.stores and lease is None
-        self.draining = self.is_dry
-        self.error: BaseException | None = None
+        self.input = input  # The flow's stored arguments.
+        self.previous = previous  # What the thread's last run saved.
+
+        # What the flow adds
+        self.listeners = settings.listeners
+        self.scratch = scratch
         self.unclaimed: list[Entry] = []
         # What `continue_as_new` was given.
         self.next_arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None
-        self.input: bytes | None = None
-        self.run_notes: str | None = None
-        self.root_ran = False
-        self.previous: bytes | None = None
+
+        # Its parts
+        self.journal = journal
+        self.mail = mail or Mail(journal)
+        self.backlog = Backlog(journal, self.mail)
+        self.writer = Writer(
+            journal,
+            lock=self.lock,
+            lease=lease,
+            durability=settings.durability if self.stores else None,
+            last_seq=last_seq,
+            on_failure=self._lose_database,
+        )
         self.next_number = itertools.count(1).__next__
-        self.writer = Writer(self, last_seq)
         self.top = Scope(self, None, host)
         self.runner = make_runner(self)
-        self.naps = Naps(self)
-        self.backlog = Backlog(self)
         self._keeper: crew.Timer | None = None
-        self._over = False
+
+    def _enter(self, stage: Stage) -> None:
+        if stage not in STAGES[self.stage]:
+            raise AssertionError(f"An attempt cannot go from {self.stage!r} to {stage!r}.")
+        self.stage = stage
+
+    def _worsen(self, health: Health) -> None:
+        """Several causes may meet, so a state that it has reached or passed changes nothing."""
+        if health in HEALTHS[self.health]:
+            self.health = health
+
+    @property
+    def draining(self) -> bool:
+        return self.health is not RUNNING
+
+    @property
+    def is_aborted(self) -> bool:
+        return self.health is ABORTED
+
+    @property
+    def is_dry(self) -> bool:
+        return self.mode is Mode.DRY
 
     @property
     def about(self) -> str:
@@ -109,12 +210,11 @@ class Attempt:
     def start(self, spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step:
         """Launch the root step. Its call and its result are the run's, not the journal's."""
         self.root = root = Step(self.top, spec, args, kwargs)
-        root.entry = self.journal.scopes.get(records.TOP, {}).get(records.ROOT)
-        root.tries = root.entry.tries if root.entry else 0
-        root.began = -1
+        root.become_root(self.journal.scopes.get(records.TOP, {}).get(records.ROOT))
         if self.is_dry:
             root.context.run(only_replaying.set, True)
         with self.lock:
+            self._enter(Stage.STARTED)
             if self.error is None:
                 self.top.launch(root)
             else:
@@ -130,16 +230,12 @@ class Attempt:
         except BaseException as error:
             self.abort(error)
         try:
-            with self.lock:
-                self.top.idle = idle = Signal()
-                self.top.review()
-            await host.wait(idle, shield=True)
+            await host.wait(self.top.when_idle(), shield=True)
             if committed := self.writer.seal():
                 await host.wait(committed, shield=True)
         except BaseException as error:
             self.error = error
-            # A commit may still be under way, and nothing must overtake it.
-            self.writer.broken |= self.writer.seal() is not None
+            self.writer.seal_without_waiting()
         finally:
             self.close()
         if self.error is None and root.state is SETTLED and root.ending is not None:
@@ -152,14 +248,41 @@ class Attempt:
 
     def close(self) -> None:
         with self.lock:
-            self._over = True
+            if self.stage is not Stage.CLOSED:
+                self._enter(Stage.CLOSED)
             if self._keeper is not None:
                 self._keeper.cancel()
         self.runner.close()
 
+    def reopen_root(self) -> None:
+        """The flow has failed, so the next attempt gives it fresh tries."""
+        with self.lock:
+            self.root.record(records.REOPENED)
+
+    # What the flow adds
+
+    def continue_as_new(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        with self.lock:
+            if not scope.paused:
+                self.next_arguments = args, kwargs
+                scope.pause()
+
+    def scratch_folder(self, make: Callable[[], str]) -> str:
+        """The run's folder. `make` is called under the lock, if there is none yet."""
+        with self.lock:
+            self.scratch = self.scratch or make()
+            return self.scratch
+
+    def recorded_under(self, key: bytes) -> list[Entry]:
+        with self.lock:
+            return list(self.journal.under(key))
+
+    def listen(self, listener: Listener) -> None:
+        self.listeners += (listener,)
+
     @contextmanager
     def listening(self, listener: Listener) -> Iterator[None]:
-        self.listeners += (listener,)
+        self.listen(listener)
         try:
             yield
         finally:
@@ -177,27 +300,43 @@ class Attempt:
         the warning and records nothing. A dry attempt only collects it, in its journal.
         """
         with self.lock:
-            doubts.raise_once(self, place, message, site)
+            if doubts.NOTE + place not in self.journal.notes:
+                if not self.is_dry:
+                    doubts.issue(message, site, is_recorded=self.stores)
+                self.note(doubts.NOTE + place, doubts.as_note(message, site))
 
     # Stopping early
 
     def drain(self, error: Exception | None = None, origin: Scope | None = None) -> None:
         """Let the steps in flight finish and be recorded, and start no other."""
         with self.lock:
-            self.draining = True
+            self._worsen(DRAINING)
             self.error = self.error or error
             while origin is not None and origin is not self.top:
                 origin.pause()
                 origin = origin.step.scope
-            self.naps.cut_short()
+            self.drained.set()
 
     def abort(self, error: BaseException) -> None:
         """Stop now. Async bodies are cancelled; sync ones are left to end unrecorded."""
         with self.lock:
-            if not self.top.abandoned:
+            if not self.top.abandoned:  # A Ctrl-C may have cut an earlier abort short.
                 self.error = error
+                self._worsen(ABORTED)
                 self.drain()
                 self.top.abandon()
+
+    def pause_bodies(self, where: Callable[[Scope], bool]) -> None:
+        """Cancel some of the bodies that run, so that their steps pause."""
+        with self.lock:
+            steps = [step for root in self.top.active for step in root.with_inner_steps()]
+            for scope in [step.inner for step in steps if step.inner is not None]:
+                if where(scope):
+                    scope.pause()
+                    scope.stop.set()
+
+    def _lose_database(self, error: BaseException | None) -> None:
+        self.abort(error or self.lost_lease())
 
     def lost_lease(self) -> LeaseLost:
         return LeaseLost(
@@ -207,14 +346,9 @@ class Attempt:
 
     # Services for steps
 
-    def release(self, step: Step) -> None:
-        if step.state is ENDED:
-            step.emit("ended", step.ending)
-            step.scope.release(step)
-
     def record_cancel(self, step: Step, at: float) -> None:
-        self.mail.give_back(step)
-        self.writer.add(step, records.CANCELLED, at=at)
+        self.mail.give_back(step.key, self.writer)
+        step.record(records.CANCELLED, at=at)
         waits = self.mail.waits
         if self.lease is not None and waits:
             keys = [step.key, *(entry.first.step for entry in self.journal.under(step.key))]
@@ -233,9 +367,8 @@ class Attempt:
 
     def note_unclaimed(self, scope: Scope) -> None:
         if scope.key in self.journal.scopes:
-            claims = scope.claims
-            left = (entry for entry in claims.unclaimed.values() if entry.first.name != once.NAME)
-            self.unclaimed += filter(claims.holds_something, left)
+            left = filter(scope.claims.holds_something, scope.claims.unclaimed.values())
+            self.unclaimed += (entry for entry in left if entry.first.name != AT_MOST_ONCE)
 
     def warn_of_unclaimed(self) -> None:
         if self.unclaimed:
@@ -256,8 +389,8 @@ class Attempt:
         def note(written: Pending[tuple[bool, Moment]]) -> None:
             if written.error is None and written.value[0]:
                 lease.note_renewal(written.value[1])
-            elif not self._over:
-                self.abort(written.error or self.lost_lease())
+            elif self.stage is not Stage.CLOSED:
+                self._lose_database(written.error)
             tended.set()
 
         lease.saver.write(lease.tend, may_block=False, atomic=True, then=note)
@@ -265,13 +398,13 @@ class Attempt:
 
     def _keep_lease(self) -> None:
         with self.lock:
-            if self.lease is not None and not self._over and not self.top.abandoned:
+            if self.lease is not None and self.stage is Stage.STARTED and not self.is_aborted:
                 self._keeper = crew.after(min(_POLL_SECONDS, self.lease.seconds / 4), self._tick)
 
     def _tick(self) -> None:
         if (loop := self.top.host.loop) is not None:
             # Wake the loop, which overlooks a Ctrl-C that comes just before it sleeps.
             loop.after_turns(lambda is_quiet: None)
-        if self.settings.durability != "exit" and not self._over:
+        if self.settings.durability != "exit" and self.stage is Stage.STARTED:
             self.writer.flush()  # So that readers see the start of a long step.
         self.tend_lease().on_set(self._keep_lease)

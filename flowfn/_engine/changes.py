@@ -25,8 +25,7 @@ from flowfn._engine.host import Ending
 from flowfn._engine.journal import detail_of
 from flowfn._engine.step import CANCELLED, ENDED, PAUSED, READY, RUNNING, Step
 from flowfn._model.errors import FlowWarning, ReplayMismatch, SerializationError, UsageError
-from flowfn._model.records import Record
-from flowfn._model.tracebacks import call_site
+from flowfn._model.records import RETRIED, Record
 
 Arguments = dict[str, Any]
 Find = Callable[[tuple[Any, ...], dict[str, Any]], Arguments]
@@ -58,9 +57,8 @@ class Changes:
         self.recorded: Record | None = None
         """The record whose changes are still to be put back."""
         self._data: bytes | None = None  # The delta for the step's next record.
-        step.site = call_site()
-        memo = step.scope.attempt.top.memo
-        self._register: _Register = memo.get(_Register) or memo.setdefault(_Register, _Register())
+        step.note_site()
+        self._register = step.scope.attempt.top.local(_Register)
         for name, obj in self._objects.items():
             for other in list(self._register.by_object.get(id(obj), ())):
                 self._come_after(other, name)
@@ -93,7 +91,8 @@ class Changes:
             spare[_key_of(self._snapshot.arguments)] = self._snapshot
             if len(spare) > _SPARE_SNAPSHOTS:
                 del spare[next(iter(spare))]
-        self._snapshot = self._step.changes = None
+        self._snapshot = None
+        self._step.track_changes(None)
         for obj in self._objects.values():
             holders = self._register.by_object.get(id(obj), [])
             if self in holders:
@@ -109,8 +108,7 @@ class Changes:
         if step.call is None:  # Nothing will be replayed.
             return
         stand_ins = {id(obj): Counted(obj) for obj in self._objects.values() if needs_counting(obj)}
-        step.args = tuple(stand_ins.get(id(arg), arg) for arg in step.args)
-        step.kwargs = {name: stand_ins.get(id(arg), arg) for name, arg in step.kwargs.items()}
+        step.substitute(stand_ins)
         arguments = self._find(step.args, step.kwargs)
         with step.scope.attempt.lock:
             spare = self._register.spare.pop(_key_of(arguments), None)
@@ -185,7 +183,7 @@ class Changes:
         if data is None:
             return record
         self._note_made(record)
-        if self._step.state is ENDED:  # A cancellation outranks a result that was not yet seen.
+        if record.kind != RETRIED:  # A cancellation outranks a result that was not yet seen.
             self._step.on_set(self._doubt_if_cancelled)
         return record._replace(changes=data)
 
@@ -213,10 +211,10 @@ class Changes:
             _made.note(step.scope.attempt.run_id, obj, record.seq)
         # These changes build on what the failed steps left, so those must not run again.
         ours = set(map(id, self._objects.values()))
-        for failed in step.scope.setbacks:
+        for failed in step.scope.failed_or_cancelled:
             theirs = (*failed.args, *failed.kwargs.values()) if failed.spec.changes else ()
             if not ours.isdisjoint(map(id, theirs)):
-                failed.seen_at = -1
+                failed.note_seen(-1)
 
     # In replay
 
@@ -226,15 +224,14 @@ class Changes:
         self.recorded = None
         if record is not None:
             try:
-                step.ending = self._replay(record)
+                ending = self._replay(record)
             except (MisfitError, SerializationError, FlowWarning) as error:
                 if isinstance(error, MisfitError) and step.on_mismatch == "run":
-                    step.ending = None
                     step.scope.launch(step)
                 else:
                     step.scope.refuse(step, self._refusal(error))
                 return False
-            step.emit("replayed", step.ending)
+            step.replay(ending)
         self.release()
         return True
 

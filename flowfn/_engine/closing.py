@@ -12,8 +12,8 @@ from flowfn._codec.exceptions import is_group
 from flowfn._concurrency.signal import Signal
 from flowfn._engine import mismatch, skips, waits
 from flowfn._engine.host import Ending, Pause
-from flowfn._engine.scope import Scope
-from flowfn._engine.step import AWAITING_CANCEL, SETTLED, Step
+from flowfn._engine.scope import CUT_SHORT, DONE, Scope
+from flowfn._engine.step import SETTLED, Step
 from flowfn._model import records
 from flowfn._model.errors import FlowWarning
 from flowfn._model.tracebacks import add_note
@@ -23,23 +23,15 @@ _log = logging.getLogger("flowfn")
 
 async def close(scope: Scope, ending: Ending) -> Ending:
     """Wait for the scope's steps, and say how it ended: by a value, a failure or a pause."""
-    if not scope.has_called and ending.error is None:
-        scope.returned = scope.closed = True  # Most bodies call no step.
-        if not scope.paused and scope.key not in scope.attempt.journal.scopes:
-            return ending
     with scope.attempt.lock:
         failure = _failure(scope, ending.error)
-        scope.returned = ending.error is None
-        scope.closed = failure is not None
-        if failure is None and not scope.abandoned:
-            scope.record_cancels()
-        _stop_expecting(scope)
+        scope.end_body(has_returned=ending.error is None, has_failed=failure is not None)
     while idle := _idle_signal(scope):
         await scope.host.wait(idle, shield=True)
         if not scope.active:
             break
     with scope.attempt.lock:
-        scope.closed = True
+        scope.close()
         return _conclude(scope, ending, failure)
 
 
@@ -49,8 +41,7 @@ def _failure(scope: Scope, error: BaseException | None) -> Exception | None:
         return None
     leaves = list(_leaves(error))
     if any(isinstance(leaf, Pause) for leaf in leaves):
-        scope.paused = True
-        scope.cut_short |= is_group(error)
+        scope.note_unwound(by_group=is_group(error))
     for leaf in leaves:
         is_ours = isinstance(leaf, Pause) or (scope.paused and _is_cancellation(leaf))
         if not is_ours and not isinstance(leaf, Exception):
@@ -84,26 +75,9 @@ def _is_real_error(error: BaseException) -> bool:
     return is_ordinary and not is_group(error)
 
 
-def _stop_expecting(scope: Scope) -> None:
-    """The body has ended, so it will cancel nothing more, and claims may not come."""
-    if scope.closed or scope.paused:
-        for step in [step for step in scope.active if step.state is AWAITING_CANCEL]:
-            scope.drop(step)
-    for step in list(scope.held):
-        if scope.closed or scope.paused:
-            scope.drop(step)
-        else:
-            scope.give_up_holding(step)
-
-
 def _idle_signal(scope: Scope) -> Signal | None:
     with scope.attempt.lock:
-        branches_may_go_on = scope.gate is not None and (scope.paused or scope.gate.is_turning)
-        if not (scope.active or scope.loose_ends or branches_may_go_on):
-            return None
-        scope.idle = idle = Signal()
-        scope.nudge()
-        return idle
+        return scope.when_idle() if scope.is_busy() else None
 
 
 def _conclude(scope: Scope, ending: Ending, failure: Exception | None) -> Ending:
@@ -114,29 +88,31 @@ def _conclude(scope: Scope, ending: Ending, failure: Exception | None) -> Ending
             failure = warning
     paused = failure is None and (scope.paused or bool(scope.parked))
     asks_by_call = [(ask.step.began, [ask]) for ask in scope.asks]
-    scope.paused = scope.paused or paused
+    if paused:
+        scope.note_unwound(by_group=False)
     for step in [*scope.parked, *scope.held]:
         asks_by_call.append((step.began, step.asks or []))
         scope.drop(step)
     if failure is not None or paused:
-        _excuse_unclaimed(scope)
+        _accept_unclaimed(scope)
     if failure is not None:
-        reopen_setbacks(scope, failure)
+        reopen_failures(scope, failure)
         return Ending(error=failure)
     if paused:
         asks = [ask for _, asked in sorted(asks_by_call, key=itemgetter(0)) for ask in asked]
-        if scope.cut_short:  # What it has not claimed may belong to the cancelled branches.
+        if scope.course is CUT_SHORT:  # What is unclaimed may belong to the cancelled branches.
             asks += waits.unreached(scope)
         elif not scope.abandoned:
             for ask in scope.asks:
-                if rivals := ask.rivals():
-                    scope.attempt.drain(mismatch.changed_call(ask.step, rivals), scope)
-        scope.step.asks = asks
+                if similar := ask.similar_records():
+                    error = mismatch.changed_call(scope.attempt.about, ask.step, similar)
+                    scope.attempt.drain(error, scope)
+        scope.step.pause_for(asks)
         return Ending(error=Pause())
-    for step in scope.setbacks:
+    for step in scope.failed_or_cancelled:
         if step.seen_at is None and step.ending is not None:
-            error = step.ending.error
-            _log.warning("%s failed with %r, and nothing looked at it.", step.about(), error)
+            unseen = step.ending.error
+            _log.warning("%s failed with %r, and nothing looked at it.", step.about(), unseen)
     scope.attempt.note_unclaimed(scope)
     return ending
 
@@ -147,26 +123,26 @@ def _has_run_through(scope: Scope) -> bool:
     if scope.abandoned or attempt.error is not None or (scope.parked and scope.gate is not None):
         return False
     is_continued = scope.step.is_root and attempt.next_arguments is not None and not scope.asks
-    return is_continued or (scope.returned and not scope.paused)
+    return is_continued or (scope.phase is DONE and not scope.paused)
 
 
-def _excuse_unclaimed(scope: Scope) -> None:
+def _accept_unclaimed(scope: Scope) -> None:
     """One resume with on_mismatch="run" settles the matter: the next needs no such setting."""
     attempt = scope.attempt
     if attempt.settings.on_mismatch == "run" and not attempt.draining:
         for entry in filter(scope.claims.holds_something, list(scope.claims.unclaimed.values())):
             skips.keep_answers(attempt, entry)
-            scope.claims.excuse(entry)
+            scope.claims.accept_mismatch(entry)
 
 
-def reopen_setbacks(scope: Scope, failure: Exception) -> None:
+def reopen_failures(scope: Scope, failure: Exception) -> None:
     """Let the failures that the scope has not acted on run again. The others must replay."""
     acted_on: list[Step] = []
-    for step in scope.setbacks:
+    for step in scope.failed_or_cancelled:
         if step.seen_at is not None and step.seen_at < scope.calls:
             acted_on.append(step)
         else:
-            scope.attempt.writer.add(step, records.REOPENED)
+            step.record(records.REOPENED)
     causes = set(map(id, _chain(failure)))
     for step in acted_on:
         if step.state is SETTLED and step.ending and id(step.ending.error) in causes:

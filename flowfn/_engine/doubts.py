@@ -6,43 +6,44 @@ A doubt is a warning, and a note in the run's journal that keeps it from being r
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flowfn._engine.journal import Journal
 from flowfn._model.errors import FlowWarning
 from flowfn._model.outcome import Doubt
 from flowfn._model.records import NOTED, Run
+from flowfn._model.tracebacks import call_site
 from flowfn._savers.tables import Tables
-
-if TYPE_CHECKING:
-    from flowfn._engine.attempt import Attempt
 
 Site = tuple[str, int]
 """A file and a line of the user's code."""
 
-_NOTE = "doubt:"  # The start of the note's name. The place follows.
+NOTE = "doubt:"  # The start of the note's name. The place follows.
 
-# Python's memory of the warnings shown, for the runs that have no stored journal to tell.
-_shown_unstored: dict[Any, Any] = {}
+_shown: dict[Any, Any] = {}  # Python's memory of the warnings shown, where no journal tells.
 
 
-def raise_once(attempt: Attempt, place: str, message: str, site: Site | None) -> None:
-    """Warn, and then record: a warning that is turned into an error must come every time."""
-    if _NOTE + place in attempt.journal.notes:
-        return
-    if not attempt.is_dry:
-        registry = None if attempt.stores else _shown_unstored
-        warnings.warn_explicit(message, FlowWarning, *(site or ("flowfn", 0)), registry=registry)
+def warn(message: str) -> None:
+    """Issue a `FlowWarning` at the user's line, once in this process."""
+    issue(message, call_site(), is_recorded=False)
+
+
+def issue(message: str, site: Site | None, *, is_recorded: bool) -> None:
+    registry = None if is_recorded else _shown
+    warnings.warn_explicit(message, FlowWarning, *(site or ("flowfn", 0)), registry=registry)
+
+
+def as_note(message: str, site: Site | None) -> dict[str, Any]:
     file, line = site or (None, None)
-    attempt.note(_NOTE + place, {"message": message, "file": file, "line": line})
+    return {"message": message, "file": file, "line": line}
 
 
 def recorded(journal: Journal) -> dict[str, Doubt]:
     """A run's doubts by their places, in the order in which they were raised."""
     return {
-        name.removeprefix(_NOTE): Doubt(note["message"], note["file"], note["line"])
+        name.removeprefix(NOTE): Doubt(note["message"], note["file"], note["line"])
         for name, note in journal.notes.items()
-        if name.startswith(_NOTE)
+        if name.startswith(NOTE)
     }
 
 

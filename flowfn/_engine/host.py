@@ -1,17 +1,13 @@
-"""What the engine asks of the world it runs in: how to wait, and where a body runs."""
+"""What the engine asks of the world it runs in: how to wait, and how to run a body."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-if TYPE_CHECKING:
-    from flowfn._concurrency.signal import Signal
-    from flowfn._engine.scope import Scope
-    from flowfn._engine.step import Step
-    from flowfn._savers.saver import Saver, Transaction
+from flowfn._concurrency.signal import Signal
+from flowfn._savers.saver import Saver, Transaction
 
 T = TypeVar("T")
 
@@ -29,7 +25,21 @@ class Ending(NamedTuple):
     error: BaseException | None = None
 
 
-class Loop(Protocol):
+class Try(Protocol):
+    """A scope, as the host that runs its body sees it."""
+
+    stop: Signal
+    timeout: float | None
+
+    @property
+    def label(self) -> str: ...
+
+    def adopt_thread(self) -> None: ...
+
+
+class EventLoop(Protocol):
+    """An asyncio or trio loop, as a scope and its gate see it."""
+
     cancels_once: bool
     """False if every later wait of a cancelled body is cancelled too."""
 
@@ -48,13 +58,15 @@ class Loop(Protocol):
         The body itself may never see that group's error: `gather` passes on only the first.
         """
 
-    def stop_when_stuck(self, scope: Scope) -> None:
-        """Stop a paused scope as soon as its body is seen to wait in vain, if that can be seen."""
+    def stop_when_stuck(self, stop: Signal, is_idle: Callable[[], bool]) -> None:
+        """Set a paused scope's `stop` once it is idle and its body is seen to wait in vain."""
 
 
 class Host(Protocol):
+    """A way to wait: by blocking a thread, under asyncio or under trio."""
+
     @property
-    def loop(self) -> Loop | None:
+    def loop(self) -> EventLoop | None:
         """None for the blocking host, whose coroutines never suspend."""
 
     async def wait(
@@ -62,28 +74,10 @@ class Host(Protocol):
     ) -> None:
         """Under `shield`, a cancellation takes effect only after the wait."""
 
-    async def call(self, scope: Scope, body: Callable[[], Any]) -> Ending:
+    async def call(self, scope: Try, body: Callable[[], Any]) -> Ending:
         """Run a scope's body, and cancel it if `scope.stop` is set, as far as that can be done."""
 
     async def read(self, saver: Saver, transaction: Transaction[T]) -> T: ...
-
-
-class Runner(Protocol):
-    """Places the steps of one attempt on threads and loops."""
-
-    def launch(self, step: Step) -> None:
-        """Have `perform(step, host)` run. This is called under the lock, so it must not block."""
-
-    async def join(self, step: Step, host: Host) -> None:
-        """Wait for a step's signal. A blocking caller may run the step itself."""
-
-    def block(self, step: Step, timeout: float | None = None) -> None:
-        """`join`, for code that is no coroutine."""
-
-    def room(self, threads: int) -> AbstractContextManager[None]:
-        """Let so many more sync steps run at once, unless the user has set a limit."""
-
-    def close(self) -> None: ...
 
 
 async def commit(host: Host, saver: Saver, transaction: Transaction[T]) -> T:

@@ -15,14 +15,18 @@ from flowfn._codec.identity.pins import Pins
 from flowfn._codec.identity.rules import Format2Rules
 from flowfn._engine import mismatch
 from flowfn._engine.host import Ending
-from flowfn._engine.spec import Spec
+from flowfn._engine.objects import Objects
+from flowfn._engine.scope import Scope
+from flowfn._engine.step import Fingerprints, Spec, Step
 from flowfn._model.tracebacks import call_site
 
 if TYPE_CHECKING:
-    from flowfn._engine.scope import Scope
-    from flowfn._engine.step import Step
     from flowfn._engine.tracking.module_state import Watch
     from flowfn._engine.tracking.tracker import Tracker
+
+
+def identity_of(scope: Scope) -> Fingerprints:
+    return scope.identity or scope.make_identity(Objects if scope.attempt.format == 1 else Identity)
 
 
 class Identity(Format2Rules):
@@ -46,9 +50,9 @@ class Identity(Format2Rules):
         spec = step.spec
         name = self._names.get((spec.name, spec.module)) or self._meet(step)
         if name != spec.name:
-            step.spec = replace(spec, name=name)
+            step.replace_spec(replace(spec, name=name))
         if name in self._global_watches:
-            step.globals, step.site = self._global_watches[name](), step.site or call_site()
+            step.watch_globals(self._global_watches[name]().review)
         return spec.binder.call(step.args, step.kwargs, self, step)
 
     def expect_item(self, item: object, *, is_repeat: bool) -> None:
@@ -65,8 +69,8 @@ class Identity(Format2Rules):
         """A task has ended. Raise a doubt over what it did that replay would not repeat."""
         if step.reading is not None:
             step.reading.review(ending)
-        if step.globals is not None:
-            step.globals.review(step)
+        if step.check_globals is not None:
+            step.check_globals(step)
         if "sqlalchemy.orm" in sys.modules and ending.value is not None:
             from flowfn._engine.tracking.results import doubt_attached_rows
 
@@ -87,7 +91,7 @@ class Identity(Format2Rules):
         if spec.module:
             name = self.pins.qualified(name, spec.module, self._unpinned_module(spec))
         if spec.binder.defaults:
-            step.spec = spec if name == spec.name else replace(spec, name=name)
+            step.replace_spec(spec if name == spec.name else replace(spec, name=name))
             self.pin_defaults(step, spec.binder.defaults)
         self._names[spec.name, spec.module] = name
         if spec.module and self._scope.attempt.stores:
@@ -116,4 +120,5 @@ class Identity(Format2Rules):
 
     def _doubt_move(self, name: str, first: str, module: str) -> None:
         attempt = self._scope.attempt
-        attempt.doubt(f"moved {name}", mismatch.moved(attempt, name, first, module), call_site())
+        message = mismatch.moved(attempt.about, name, first, module)
+        attempt.doubt(f"moved {name}", message, call_site())

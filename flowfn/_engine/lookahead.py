@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from types import CodeType, FrameType, FunctionType, ModuleType
 
-from flowfn._engine.spec import Spec
+from flowfn._engine.step import Spec
 
 _MOST_OBJECTS = 20_000
 # A function that names one of these may have started a branch, whose code is not on the stack.

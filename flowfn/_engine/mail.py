@@ -11,18 +11,12 @@ from bisect import insort
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from itertools import pairwise, takewhile
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from flowfn._engine.journal import Journal
-from flowfn._engine.spec import BUILT_IN
-from flowfn._engine.step import CANCELLED, Step
+from flowfn._engine.writer import Writer
 from flowfn._model import records
 from flowfn._model.records import Message, Wait
-
-if TYPE_CHECKING:
-    from flowfn._engine.scope import Scope
-
-_WORKED, _HOLDERS = object(), object()  # Keys of a scope's memo.
 
 
 class Receipt(NamedTuple):
@@ -47,8 +41,15 @@ class Mail:
     """What had come for a run when its attempt began."""
 
     def __init__(
-        self, journal: Journal, waits: Iterable[Wait] = (), messages: Iterable[Message] = ()
+        self,
+        journal: Journal,
+        waits: Iterable[Wait] = (),
+        messages: Iterable[Message] = (),
+        *,
+        expects_answers: bool = False,
     ) -> None:
+        """A dry attempt stands for the next real one, by when the open questions are answered."""
+        self._expects_answers = expects_answers
         # A step that was redone has a new id, and its old answer is not used twice.
         self.waits = {wait.step: wait for wait in waits if wait.id == journal.step_id(wait.step)}
         self.messages: dict[str | None, deque[Message]] = defaultdict(deque)
@@ -66,71 +67,44 @@ class Mail:
         return wait.state if wait else None
 
     def has_reply(self, key: bytes) -> bool:
-        return self.state(key) == "answered"
+        state = self.state(key)
+        is_to_come = state == "open" and self.waits[key].kind == "interrupt"
+        return state == "answered" or (is_to_come and self._expects_answers)
 
-    def next_for(self, step: Step, topic: str) -> Message | None:
+    def next_for(self, step: bytes, topic: str, *, is_new: bool) -> Message | None:
         """The oldest, unless this very step gave one back: its task's records go with that."""
         queue = self.messages[topic]
-        for message in takewhile(lambda message: message.receipt, queue if step.entry else ()):
-            if (receipt := receipt_of(message, self._run)) and receipt.path[-1] == step.key:
+        for message in takewhile(lambda message: message.receipt, () if is_new else queue):
+            if (receipt := receipt_of(message, self._run)) and receipt.path[-1] == step:
                 return message
         return queue[0] if queue else None
 
-    def take(self, step: Step, message: Message) -> None:
+    def take(self, message: Message, path: tuple[bytes, ...], writer: Writer) -> None:
         self.messages[message.topic].remove(message)
         self.count_taken += 1
-        path, outer = [step.key], step
-        while not outer.is_root:
-            outer = outer.scope.step
-            path.append(outer.key)
-        seq = step.scope.attempt.writer.next_seq()
-        self._store(step.scope, message, Receipt(self._run, seq, tuple(reversed(path))))
+        self._store(message, Receipt(self._run, writer.next_seq(), path), writer)
 
-    def keep_handled(self, scope: Scope) -> None:
-        """A task that has run another since a message, and is back for more, is done with it."""
-        while not scope.step.is_root:
-            worked = scope.memo.pop(_WORKED, 0)
-            for message, receipt in list(self.held.get(scope.key, {}).items()) if worked else ():
-                if receipt.seq < worked:
-                    self._let_go(message, receipt)
-                    inner = receipt.path[receipt.path.index(scope.key) :]
-                    self._store(scope, message, receipt._replace(path=inner))
-            scope = scope.step.scope
+    def keep_handled(self, step: bytes, before: int, writer: Writer) -> None:
+        """A task is done with the messages that it took before this place in the journal."""
+        for message, receipt in list(self.held.get(step, {}).items()):
+            if receipt.seq < before:
+                self._let_go(message, receipt)
+                inner = receipt.path[receipt.path.index(step) :]
+                self._store(message, receipt._replace(path=inner), writer)
 
-    def note_end(self, step: Step) -> None:
-        memo = step.scope.memo
-        if step.key in self.held:
-            memo.setdefault(_HOLDERS, {}).setdefault(step, False)
-        elif step.state is not CANCELLED and step.spec.tag != BUILT_IN:
-            memo[_WORKED] = max(memo.get(_WORKED, 0), step.began)
-
-    def note_loser(self, step: Step) -> None:
-        """It has lost a race, but the body has waited for it too and may yet read its result."""
-        if step.key in self.held:
-            step.scope.memo.setdefault(_HOLDERS, {})[step] = True
-
-    def give_back(self, step: Step) -> None:
+    def give_back(self, step: bytes, writer: Writer) -> None:
         """Nothing will have this step's result. If it is ever reopened, it receives anew."""
-        writer = step.scope.attempt.writer
-        for message, receipt in list(self.held.get(step.key, {}).items()):
+        for message, receipt in list(self.held.get(step, {}).items()):
             self._let_go(message, receipt)
-            for scope, key in pairwise(receipt.path[receipt.path.index(step.key) - 1 :]):
+            for scope, key in pairwise(receipt.path[receipt.path.index(step) - 1 :]):
                 writer.remark(records.UNFINISHED, key, scope, {})
-            self._store(step.scope, message, receipt, records.WAITING)
-
-    def give_back_unread(self, scope: Scope) -> None:
-        """A body is over for good. A task that ran to its end and lost no race keeps its messages."""
-        if scope.abandoned:
-            self.give_back(scope.step)
-        for step, has_lost in scope.memo.get(_HOLDERS, {}).items():
-            if step.state is CANCELLED or (has_lost and step.seen_at is None):
-                self.give_back(step)
+            self._store(message, receipt, writer, records.WAITING)
 
     def _store(
-        self, scope: Scope, message: Message, receipt: Receipt, state: int = records.HELD
+        self, message: Message, receipt: Receipt, writer: Writer, state: int = records.HELD
     ) -> None:
         message = message._replace(received=state, receipt=receipt.dump())
-        scope.attempt.writer.also(lambda tables: tables.update_message(message))
+        writer.also(lambda tables: tables.update_message(message))
         if message.received:
             self._hold(message, receipt)
         else:

@@ -1,4 +1,4 @@
-"""Say what changed, and what to do about it."""
+"""The messages that say how a replay differs from its records, and what to do about it."""
 
 from __future__ import annotations
 
@@ -7,17 +7,14 @@ import os
 import re
 from collections.abc import Iterable
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import Protocol
 
+from flowfn._codec.calls import Call
 from flowfn._engine.journal import Entry
+from flowfn._engine.spec import Declaration
 from flowfn._model.errors import ReplayMismatch
-from flowfn._model.tracebacks import show_site
 
-if TYPE_CHECKING:
-    from flowfn._engine.attempt import Attempt
-    from flowfn._engine.step import Step
-
-_RIVALS_COMPARED = 100
+_MOST_COMPARED = 100
 _MOST_NAMED = 4
 _WAYS_OUT = (
     'To run this as a new call, resume with on_mismatch="run"; to give it what was recorded, '
@@ -25,28 +22,36 @@ _WAYS_OUT = (
 )
 
 
-def _where(step: Step) -> str:
-    code = getattr(step.scope.step.spec.fn, "__code__", None)
-    site = step.site or (code and (code.co_filename, code.co_firstlineno))
-    return show_site(site) if site else "the flow"
+class Described(Protocol):
+    """A step, as far as a message needs it."""
+
+    call: Call | None
+
+    @property
+    def spec(self) -> Declaration: ...
+    @property
+    def id(self) -> str: ...
+    def describe(self) -> str: ...
+    def about(self) -> str: ...
+    def where(self) -> str: ...
 
 
 def _listed(names: Iterable[str]) -> str:
     return " and ".join(f"`{name}`" for name in names)
 
 
-def changed_call(step: Step, rivals: Iterable[Entry]) -> ReplayMismatch:
+def changed_call(run: str, step: Described, similar: Iterable[Entry]) -> ReplayMismatch:
     def differing(entry: Entry) -> list[str]:
         return step.call.differing(entry.hints) if step.call else []
 
-    rival = min(islice(rivals, _RIVALS_COMPARED), key=lambda entry: len(differing(entry)))
-    parts = step.call.differing_parts(rival.hints) if step.call else []
+    nearest = min(islice(similar, _MOST_COMPARED), key=lambda entry: len(differing(entry)))
+    parts = step.call.differing_parts(nearest.hints) if step.call else []
     if step.spec.name == "flowfn.interrupt":
         parts = [part for part in parts if part not in ("value", "key")]
     what = f"What differs is {_listed(parts[:_MOST_NAMED])}. " if parts else ""
-    if rival.first.name != step.spec.name:
+    if nearest.first.name != step.spec.name:
         advice = (
-            f"If the task was renamed, keep its old name with @task(name={rival.first.name!r}). "
+            f"If the task was renamed, keep its old name with @task(name={nearest.first.name!r}). "
             'To run this as a new call, resume with on_mismatch="run".'
         )
     elif step.spec.name == "flowfn.interrupt":
@@ -56,28 +61,28 @@ def changed_call(step: Step, rivals: Iterable[Entry]) -> ReplayMismatch:
             'the answer all the same, with on_mismatch="reuse".'
         )
     else:
-        advice = f"{_cause(step, rival)} {_WAYS_OUT}"
+        advice = f"{_cause(step, nearest)} {_WAYS_OUT}"
     return ReplayMismatch(
-        f"{step.scope.attempt.about} recorded {rival.describe()}, but {_where(step)} now calls "
+        f"{run} recorded {nearest.describe()}, but {step.where()} now calls "
         f"{step.describe()}. The run is unharmed. {what}{advice}"
     )
 
 
-def _cause(step: Step, rival: Entry) -> str:
+def _cause(step: Described, nearest: Entry) -> str:
     """The likeliest reason why an argument differs, and its cure."""
     import tempfile
 
-    names = step.call.differing(rival.hints) if step.call else []
+    names = step.call.differing(nearest.hints) if step.call else []
     values = [step.call.counted.get(name) for name in names if step.call]
     paths = [os.fsdecode(value) for value in values if isinstance(value, str | os.PathLike)]
     temporary = re.escape(os.path.join(tempfile.gettempdir(), "")) + r"[^/\\]*[a-z0-9_]{8}"
     folders = {found[0] for path in paths if (found := re.match(temporary, path))}
-    if any(folder not in (rival.first.args or "") for folder in folders):
+    if any(folder not in (nearest.first.args or "") for folder in folders):
         return (
             "A temporary path is another in each attempt, and what finished tasks put there is "
             "gone. Use flowfn.scratch_dir(), which stays until the run is done."
         )
-    parts = step.call.differing_parts(rival.hints) if step.call else []
+    parts = step.call.differing_parts(nearest.hints) if step.call else []
     is_file = any(isinstance(value, io.IOBase | os.PathLike) for value in values)
     if is_file and parts and all(part.endswith(".content") for part in parts):
         return "The file has been edited since. Put back what it held, or begin a new run."
@@ -90,38 +95,38 @@ def _cause(step: Step, rival: Entry) -> str:
     )
 
 
-def moved(attempt: Attempt, name: str, first: str, module: str) -> str:
+def moved(run: str, name: str, first: str, module: str) -> str:
     return (
-        f"{attempt.about} recorded `{name}` from the module {first}, and now meets one from "
+        f"{run} recorded `{name}` from the module {first}, and now meets one from "
         f"{module}. It is taken as the same one, moved, though {first} still defines that name. If "
         f"they are two, import {first} before the flow runs, and redo the steps that used it."
     )
 
 
-def changed_in_place(step: Step, names: Iterable[str]) -> str:
+def changed_in_place(step: Described, names: Iterable[str]) -> str:
     return (
         f"{step.about()} changed {_listed(names)} in place, which replay cannot repeat. Have the "
         "task return the new value, work on a copy, or name the parameter in @task(changes=...)."
     )
 
 
-def unrepeatable_change(step: Step, names: Iterable[str]) -> ReplayMismatch:
+def unrepeatable_change(step: Described, names: Iterable[str]) -> ReplayMismatch:
     return ReplayMismatch(
-        f"{changed_in_place(step, names)} It is called at {_where(step)}. The run is unharmed. To "
+        f"{changed_in_place(step, names)} It is called at {step.where()}. The run is unharmed. To "
         'go on without the change, resume with on_mismatch="reuse"; to run the task again, with '
         'on_mismatch="run".'
     )
 
 
-def not_cancelled(step: Step) -> ReplayMismatch:
+def not_cancelled(step: Described) -> ReplayMismatch:
     return ReplayMismatch(
-        f"{step.about()} was cancelled when it first ran, but {_where(step)} now waits for it. The "
+        f"{step.about()} was cancelled when it first ran, but {step.where()} now waits for it. The "
         'run is unharmed. To run the step, resume with on_mismatch="run".'
     )
 
 
-def unfit_answer(step: Step, problem: Exception) -> ReplayMismatch:
+def unfit_answer(step: Described, problem: Exception) -> ReplayMismatch:
     return ReplayMismatch(
-        f"{step.about()} has an answer that no longer fits the response_schema at {_where(step)}: "
+        f"{step.about()} has an answer that no longer fits the response_schema at {step.where()}: "
         f"{problem}. The run is unharmed. Restore the schema, or ask anew with redo({step.id!r})."
     )

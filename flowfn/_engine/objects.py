@@ -10,16 +10,14 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flowfn._codec.calls import Call, Format1Reader, Format1Rules, Reader
 from flowfn._codec.format1.fingerprint import fingerprint
 from flowfn._engine.host import Ending
+from flowfn._engine.scope import Scope
+from flowfn._engine.step import Step
 from flowfn._model.errors import ReplayMismatch
-
-if TYPE_CHECKING:
-    from flowfn._engine.scope import Scope
-    from flowfn._engine.step import Step
 
 _log = logging.getLogger("flowfn")
 

@@ -6,11 +6,9 @@ from flowfn._codec.calls import Binder
 from flowfn._engine import waits
 from flowfn._engine.host import Ending, Pause
 from flowfn._engine.scope import Scope
-from flowfn._engine.spec import BUILT_IN, Spec
-from flowfn._engine.step import Step
+from flowfn._engine.spec import AT_MOST_ONCE
+from flowfn._engine.step import Spec
 from flowfn._model import records
-
-NAME = BUILT_IN + "at_most_once"
 
 _ANSWERS = {
     "anyOf": [
@@ -28,7 +26,13 @@ _ANSWERS = {
 def _doubt(armed: int) -> None: ...
 
 
-_SPEC = Spec(_doubt, NAME, "interrupt", Binder(_doubt), on_mismatch="run")
+_SPEC = Spec(_doubt, AT_MOST_ONCE, "interrupt", Binder(_doubt), on_mismatch="run")
+
+
+class _Sight:
+    """Whether this try has begun the body, and will see how it ends."""
+
+    is_clear = False
 
 
 async def arm(scope: Scope) -> Ending | None:
@@ -46,11 +50,11 @@ async def arm(scope: Scope) -> Ending | None:
         except Pause as pause:
             return Ending(error=pause)
         if answer != "retry":
-            step.armed = None
+            step.disarm()
             return Ending(answer["result"])
     with attempt.lock:
-        step.armed = attempt.writer.add(step, records.ARMED).seq
-        scope.memo[NAME] = True
+        step.arm()
+        scope.local(_Sight).is_clear = True
     await scope.host.wait(attempt.writer.flush_all(may_block=scope.host.loop is None), shield=True)
     return Ending(error=Pause()) if scope.abandoned else None
 
@@ -58,18 +62,12 @@ async def arm(scope: Scope) -> Ending | None:
 def disarm(scope: Scope, ending: Ending) -> None:
     """The body has ended in good order, so its fate is known."""
     with scope.attempt.lock:
-        if scope.memo.get(NAME) and not scope.abandoned:
-            scope.step.armed = None
+        if scope.local(_Sight).is_clear and not scope.abandoned:
+            scope.step.disarm()
             if isinstance(ending.error, Pause):  # Any other ending has a record of its own.
-                scope.attempt.writer.add(scope.step, records.DISARMED)
+                scope.step.record(records.DISARMED)
 
 
 def lose_sight(scope: Scope) -> None:
     """The body ran elsewhere, and no word of its fate came back."""
-    scope.memo.pop(NAME, None)
-
-
-def keep_doubt(step: Step) -> None:
-    """A failure was just recorded. If it was a timeout, the body may yet have taken effect."""
-    if step.armed is not None:
-        step.armed = step.scope.attempt.writer.add(step, records.ARMED).seq
+    scope.local(_Sight).is_clear = False

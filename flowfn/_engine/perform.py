@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Awaitable, Callable
-from contextvars import Context
 from functools import partial
 
 from flowfn._codec.pickling import credentials_in
 from flowfn._codec.preview import preview, preview_error
 from flowfn._concurrency import crew
-from flowfn._engine import catching_up, closing, mismatch, once, retrying
+from flowfn._engine import catching_up, closing, mismatch, once, retrying, sleeping, waits
+from flowfn._engine.attempt import RUNNING as HEALTHY
+from flowfn._engine.calls import MAX_DEPTH
 from flowfn._engine.host import Ending, Host, Pause
-from flowfn._engine.scope import MAX_DEPTH, Scope, current_scope
-from flowfn._engine.step import ENDED, RUNNING, Step
+from flowfn._engine.scope import ABANDONED, Scope, current_scope
+from flowfn._engine.step import RUNNING, Step
 from flowfn._model import records
 from flowfn._model.errors import FlowWarning, SerializationError, TaskTimeout, UsageError
 from flowfn._model.tracebacks import trim
 
 _PAUSED = Ending(error=Pause())
-_SPENT = Context()
 _FRAMES_PER_SCOPE = 20
 
 
@@ -38,20 +38,22 @@ async def perform(step: Step, host: Host) -> None:
 async def _try(step: Step, host: Host) -> Ending:
     attempt, spec = step.scope.attempt, step.spec
     if spec.pace is not None and (delay := spec.pace()):
-        await attempt.naps.take(host, step, delay)
+        await sleeping.wait_in_place(step, host, delay)
     if not step.is_root and (lateness := step.scope.step.moment - attempt.backlog.first_timer) > 0:
-        await attempt.backlog.give_way(step, host, lateness)
+        await sleeping.give_way(step, host, lateness)
     if attempt.lease is not None and attempt.lease.is_stale():
         await host.wait(attempt.tend_lease(), shield=True)
     scope = Scope(attempt, step, host)
     with attempt.lock:
-        if step.state is not RUNNING or (attempt.draining and not (step.is_root or spec.is_branch)):
+        may_begin = attempt.health is HEALTHY or step.is_root or spec.is_branch
+        if step.state is not RUNNING or not may_begin:
             return _PAUSED
-        step.inner, step.asks = scope, None
+        step.begin_try(scope)
     if scope.depth == 25:
         sys.setrecursionlimit(max(sys.getrecursionlimit(), 1000 + _FRAMES_PER_SCOPE * MAX_DEPTH))
     current_scope.set(scope)
-    step.emit("started")
+    if attempt.listeners:
+        step.emit("started")
     if not spec.around:
         return await _run(scope)
     proceed: Callable[[], Awaitable[Ending]] = partial(_run, scope)
@@ -65,7 +67,7 @@ async def _run(scope: Scope) -> Ending:
     spec = step.spec
     ending = await once.arm(scope) if spec.at_most_once else None
     if ending is None:
-        timer = None if spec.timeout is None else crew.after(spec.timeout, lambda: _time_out(scope))
+        timer = None if spec.timeout is None else crew.after(spec.timeout, scope.time_out)
         ending = await spec.body(scope, host)
         if timer is not None:
             timer.cancel()
@@ -73,21 +75,16 @@ async def _run(scope: Scope) -> Ending:
             trim(ending.error)
             if attempt.stores and isinstance(ending.error, Exception):
                 credentials_in(ending.error).hide_in_text()
-    ending = await closing.close(scope, ending)
-    if scope.abandoned and step.state is RUNNING:
+    if ending.error is not None or not scope.close_if_leaf():
+        ending = await closing.close(scope, ending)
+    if scope.course is ABANDONED and step.state is RUNNING:
         error = TaskTimeout(f"{step.about()} took longer than its timeout of {spec.timeout} s.")
         with attempt.lock:
-            closing.reopen_setbacks(scope, error)
+            closing.reopen_failures(scope, error)
         return Ending(error=error)
     if spec.at_most_once:
         once.disarm(scope, ending)
     return ending
-
-
-def _time_out(scope: Scope) -> None:
-    with scope.attempt.lock:
-        if not scope.closed and not scope.paused:
-            scope.abandon()
 
 
 def _finish(step: Step, host: Host, ending: Ending) -> None:
@@ -102,14 +99,13 @@ def _finish(step: Step, host: Host, ending: Ending) -> None:
     elif step.changes is not None:
         step.changes.note_unrecorded()
     with attempt.lock:
-        # Its context holds its scope, which holds it: only the garbage collector could free that.
-        inner, step.inner, step.context = step.inner, None, _SPENT
+        inner = step.leave_body()
         if step.state is not RUNNING:
             return
-        is_continued = step.is_root and attempt.next_arguments is not None and not step.asks
-        is_over = is_continued or (ending.error is None if step.is_root else not paused)
-        if is_over and inner is not None and attempt.mail.held:
-            attempt.mail.give_back_unread(inner)
+        if attempt.mail.held and inner is not None:
+            is_continued = step.is_root and attempt.next_arguments is not None and not step.asks
+            if is_continued or (ending.error is None if step.is_root else not paused):
+                waits.give_back_unread(inner)
         if paused:
             scope.park(step)
             return
@@ -123,37 +119,32 @@ def _end(
     step: Step, ending: Ending, recorded: bool, value: bytes | None, shown: str | None
 ) -> bool:
     """Give the ending its place in the journal. True if it waits for a flush."""
-    scope, attempt = step.scope, step.scope.attempt
-    step.ending, step.state = ending, ENDED
+    scope, writer = step.scope, step.scope.attempt.writer
     if recorded:
         if scope.unrecorded_cancels and not scope.closed:  # The journal has them first too.
             scope.record_cancels()
         kind = records.DONE if ending.error is None else records.FAILED
-        step.seq = attempt.writer.add(step, kind, value, shown).seq
-        if ending.error is not None:
-            once.keep_doubt(step)
-        if attempt.writer.defer(step):
+        step.end(ending, step.record(kind, value, shown).seq)
+        if writer.defer(step.release):
             return True
     else:
-        step.seq = attempt.writer.next_seq()
-    attempt.release(step)
+        step.end(ending, writer.next_seq())
+    step.release()
     return False
 
 
 def _encode(step: Step, ending: Ending) -> tuple[Ending, bytes, str]:
-    codec = step.scope.attempt.codec
+    attempt, identity = step.scope.attempt, step.scope.identity
+    codec = attempt.codec
     try:
-        call = step.call if step.scope.attempt.stores else None
+        call = step.call if attempt.stores else None
         value = None if step.changes is None else step.changes.record(ending)
-        if call is not None:
+        if call is not None and identity is not None:
             if call.watches and (changed := call.changed(ending.value)):
-                place, message = (
-                    f"in place {step.spec.name}",
-                    mismatch.changed_in_place(step, changed),
-                )
-                step.scope.attempt.doubt(place, message, step.user_site())
+                message = mismatch.changed_in_place(step, changed)
+                attempt.doubt(f"in place {step.spec.name}", message, step.user_site())
                 step.note("changed", changed)
-            step.scope.identity.review(step, ending)
+            identity.review(step, ending)
         if ending.error is None:
             return ending, value or codec.dump(ending.value, step.key), preview(ending.value)
         error = ending.error

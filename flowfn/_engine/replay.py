@@ -12,19 +12,17 @@ from flowfn._engine.step import AWAITING_CANCEL, Step
 from flowfn._model import records
 from flowfn._model.errors import ReplayMismatch, SerializationError
 from flowfn._model.records import Record
-from flowfn._model.tracebacks import call_site
 
 
 def resume(step: Step, entry: Entry) -> None:
     scope, last = step.scope, entry.last
-    step.tries, step.armed = entry.tries, entry.armed
+    step.resume_from(entry)
     if step.reading is not None and last is not None and entry.alias is None:
         step.reading.compare(entry)
     if last is None or step.spec.is_branch:
         scope.launch(step)
         return
-    step.seq = last.seq
-    scope.seconds_saved += last.took or 0
+    scope.count_replayed(last.took or 0)
     if last.kind == records.CANCELLED:
         _await_cancel(step)
         return
@@ -32,13 +30,13 @@ def resume(step: Step, entry: Entry) -> None:
     if last.detail:
         detail = detail_of(last)
         changed = detail.get("changed") if entry.alias is None else None
-        step.moment = detail.get("moment", 0)
+        step.note_moment(detail.get("moment", 0))
     if changed and step.on_mismatch == "reuse":
-        scope.claims.excuse(entry, alias=step.key)
+        scope.claims.accept_mismatch(entry, alias=step.key)
     if changed and step.on_mismatch == "run":
         scope.launch(step)
     elif changed and step.on_mismatch != "reuse":
-        step.site = call_site()
+        step.note_site()
         scope.refuse(step, mismatch.unrepeatable_change(step, changed))
     elif last.changes and step.changes is not None:
         step.changes.recorded = last  # They are put back as the scope gets the result.
@@ -49,13 +47,11 @@ def resume(step: Step, entry: Entry) -> None:
         scope.refuse(step, _no_longer_declared(step))
     else:
         try:
-            step.ending = load(step, last)
+            ending = load(step, last)
         except SerializationError as error:
             scope.refuse(step, error)
         else:
-            if step.reading is not None:
-                step.ending = step.reading.restore(entry, step.ending)
-            step.emit("replayed", step.ending)
+            step.replay(ending if step.reading is None else step.reading.restore(entry, ending))
             scope.release(step)
 
 
@@ -86,13 +82,11 @@ def _no_longer_declared(step: Step) -> ReplayMismatch:
 
 def _await_cancel(step: Step) -> None:
     scope = step.scope
-    step.site = call_site()
-    scope.move(step, AWAITING_CANCEL)
-    if scope.gate is not None:
-        scope.gate.add(step)
+    step.note_site()
+    scope.await_cancel(step)
     # Its timeout may also cover earlier steps, which took time live and take none now.
-    patience = scope.seconds_saved + scope.attempt.settings.quiet_seconds
-    step.on_set(crew.after(patience, partial(give_up_on_cancel, step)).cancel)
+    seconds = scope.seconds_saved + scope.attempt.settings.quiet_seconds
+    step.on_set(crew.after(seconds, partial(give_up_on_cancel, step)).cancel)
 
 
 def give_up_on_cancel(step: Step) -> None:
@@ -106,6 +100,6 @@ def give_up_on_cancel(step: Step) -> None:
         if step.on_mismatch not in ("run", "reuse") or step.entry is None:
             scope.refuse(step, mismatch.not_cancelled(step))
             return
-        step.entry.apply(scope.attempt.writer.add(step, records.REOPENED))
+        step.entry.apply(step.record(records.REOPENED))
         resume(step, step.entry)
         scope.nudge()

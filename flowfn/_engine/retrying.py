@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from flowfn._codec.pickling import credentials_in
 from flowfn._codec.preview import preview_error
-from flowfn._engine import once, sleeping, waits
+from flowfn._engine import sleeping, waits
 from flowfn._engine.host import Ending, Host, Pause
 from flowfn._engine.journal import detail_of
 from flowfn._engine.step import RUNNING, Step
@@ -42,12 +42,11 @@ async def keep_trying(
             if step.state is not RUNNING:
                 return ending
             step.emit("retrying", Ending(error=error))
-            step.tries += 1
+            step.count_failed_try()
             shown = preview_error(error)
-            attempt.writer.add(step, records.RETRIED, preview=shown, detail={"until": wake_at})
-            once.keep_doubt(step)
+            step.record(records.RETRIED, preview=shown, detail={"until": wake_at})
         await attempt.make_durable(host)
-    step.asks = [waits.timer(step, wake_at)]
+    step.pause_for([waits.timer(step, wake_at)])
     return Ending(error=Pause())
 
 
@@ -59,8 +58,7 @@ async def _wait(step: Step, host: Host, wake_at: float) -> bool:
         # Parking would run that body twice, or hide the wait from its timeout.
         outer = outer.scope.step
         may_park = not outer.spec.at_most_once and (outer.spec.timeout or left) >= left
-    blocks_loop = host.loop is None and step.place is not None
-    return await sleeping.wait_until(step, host, wake_at, may_park, blocks_loop)
+    return await sleeping.wait_until(step, host, wake_at, may_park, step.blocks_loop(host))
 
 
 def awaits_retry(step: Step) -> bool:

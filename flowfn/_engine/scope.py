@@ -1,10 +1,30 @@
-"""One try of the body of a flow or task, and the steps that it calls.
+"""A scope: one try of the body of a flow or task, and the steps that it calls.
 
-A scope owns its steps' states. All of it runs under the attempt's lock, and none of it waits.
+Theory of operation. A scope has two states, which change apart from each other. Its `Phase` says
+how far its body is, and its `Course` says whether it is still after a result:
+
+    OPEN -> RETURNED -> DONE            GOING -> PAUSING -> CUT_SHORT -> ABANDONED
+    OPEN -> CLOSED                      (any of these may be skipped)
+
+It sorts its steps into `active`, `held` and `parked`, and reacts to these inputs:
+
+    a call              `admit`, then `launch`, `hold`, `await_cancel` or `release`
+    a step has ended    `release`, or `park` if it has paused
+    a cancellation      `cancel`
+    a pause             `pause` and `unwind`, or `halt` and `abandon` from further out
+    the body has ended  `end_body`, `when_idle` and `close`, which `closing.py` calls in turn
+    a timer             `time_out`, and the end of the quiet time
+
+After each, `nudge` has `review` decide what follows if no step can advance. Under an event loop
+the gate first gives the body's branches their turns, as they may yet call more.
+
+Only a scope's own methods assign to its fields. They run under the attempt's lock, and never wait.
+Those that are called from outside the engine take the lock themselves.
 """
 
 from __future__ import annotations
 
+import enum
 import logging
 import threading
 from collections.abc import Callable
@@ -14,13 +34,12 @@ from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar
 
 from flowfn._concurrency import crew, forks
 from flowfn._concurrency.signal import Signal
-from flowfn._engine import mismatch, replay, skips
+from flowfn._engine import mismatch
 from flowfn._engine.claims import Claims
 from flowfn._engine.gate import Gate
 from flowfn._engine.host import Host, Pause
-from flowfn._engine.identity import Identity
-from flowfn._engine.objects import Objects
-from flowfn._engine.spec import Spec
+from flowfn._engine.journal import Entry
+from flowfn._engine.spec import BUILT_IN
 from flowfn._engine.step import (
     AWAITING_CANCEL,
     CANCELLED,
@@ -29,25 +48,54 @@ from flowfn._engine.step import (
     READY,
     RUNNING,
     SETTLED,
+    Ask,
+    Fingerprints,
     State,
     Step,
 )
 from flowfn._model import clock, records
-from flowfn._model.errors import LimitExceeded, UsageError
+from flowfn._model.errors import UsageError
 from flowfn._model.policies import OnMismatch
-from flowfn._model.tracebacks import call_site
 
 if TYPE_CHECKING:
     from flowfn._engine.attempt import Attempt
-    from flowfn._engine.waits import Ask
 
-_log = logging.getLogger("flowfn")
+
+class Phase(enum.IntEnum):
+    OPEN = enum.auto()  # Its body runs, or has paused while some of its steps still run.
+    RETURNED = enum.auto()  # Its body has returned. Its steps and branches may still go on.
+    DONE = enum.auto()  # They have ended too.
+    CLOSED = enum.auto()  # Its body has failed, or has paused and its steps have ended.
+
+
+class Course(enum.IntEnum):
+    GOING = enum.auto()
+    PAUSING = enum.auto()  # It starts no new task, and its result is ignored.
+    CUT_SHORT = enum.auto()  # The pause has made a task group cancel its other branches.
+    ABANDONED = enum.auto()  # It was cancelled, timed out or lost its attempt.
+
+
+OPEN, RETURNED, DONE, CLOSED = Phase
+GOING, PAUSING, CUT_SHORT, ABANDONED = Course
+
+PHASES: dict[Phase, set[Phase]] = {
+    OPEN: {RETURNED, DONE, CLOSED},  # A body that called no step is done at once.
+    RETURNED: {DONE},
+    DONE: set(),
+    CLOSED: set(),
+}
+COURSES: dict[Course, set[Course]] = {
+    GOING: {PAUSING, CUT_SHORT, ABANDONED},
+    PAUSING: {CUT_SHORT, ABANDONED},
+    CUT_SHORT: {ABANDONED},
+    ABANDONED: set(),
+}
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-MAX_DEPTH = 200
-_HELD_UP, _HOLDUPS_SHOWN = "held up", 5
+_log = logging.getLogger("flowfn")
+_HOLDUPS_SHOWN = 5
 
 current_scope: ContextVar[Scope | None] = ContextVar("flowfn_scope", default=None)
 feeding: ContextVar[Step | None] = ContextVar("flowfn_feeding", default=None)
@@ -56,164 +104,149 @@ feeding: ContextVar[Step | None] = ContextVar("flowfn_feeding", default=None)
 forks.in_child(lambda: current_scope.set(None))
 
 
+class MessageUse:
+    """What a scope has done that decides which messages its steps keep."""
+
+    def __init__(self) -> None:
+        self.holders: dict[Step, bool] = {}  # Those that ended, and whether each has lost a race.
+        self.last_work = 0  # Where the latest other task that ended began.
+
+
+class _HoldupsNamed:
+    """Marks a scope that has said which tasks keep it from ending."""
+
+
 class Scope:
     step: Step
     """Whose body this is. The attempt's top scope, which calls the flow, has none."""
 
     __slots__ = (
-        "_claims",
-        "_identity",
-        "_quiet",
-        "_was_quiet",
-        "abandoned",
-        "active",
-        "asks",
-        "attempt",
-        "calls",
-        "closed",
-        "cut_short",
-        "depth",
-        "gate",
-        "has_called",
-        "held",
-        "host",
-        "idle",
-        "keeps_records",
-        "key",
-        "lane",
-        "loose_ends",
-        "memo",
-        "on_mismatch",
-        "parked",
-        "paused",
-        "resources",
-        "returned",
-        "seconds_saved",
-        "setbacks",
-        "step",
-        "stop",
-        "thread",
-        "unrecorded_cancels",
+        "_claims", "_idle", "_locals", "_quiet", "_was_quiet", "active", "asks", "attempt", "calls",
+        "course", "depth", "failed_or_cancelled", "gate", "has_called", "held", "host", "identity",
+        "keeps_records", "key", "on_mismatch", "parked", "pending_cleanups", "phase", "resources",
+        "seconds_saved", "step", "stop", "thread", "timeout", "unrecorded_cancels",
     )  # fmt: skip
 
     def __init__(self, attempt: Attempt, step: Step | None, host: Host) -> None:
         self.attempt = attempt
         self.host = host
+        self.phase = OPEN
+        self.course = GOING
         self.resources: Any  # The nearest flow's, as `on_mismatch` is.
         self.on_mismatch: OnMismatch | None
         self.depth: int
         if step is None:
-            self.key, self.keeps_records, self.depth = records.TOP, False, 0
+            self.key, self.keeps_records, self.depth, self.timeout = records.TOP, False, 0, None
             self.resources, self.on_mismatch = attempt.settings.resources, None
         else:
-            outer, self.step = step.scope, step
+            outer, self.step, self.timeout = step.scope, step, step.spec.timeout
             self.key, self.keeps_records, self.depth = step.key, step.kept, outer.depth + 1
             self.resources, self.on_mismatch = outer.resources, outer.on_mismatch
         self.thread: int | None = threading.get_ident()  # None once several threads have called.
-        self.calls = 0
-        self.loose_ends = 0  # Cancelled bodies and callbacks that must end before the scope does.
-        self.seconds_saved = 0.0  # How long the steps that it replayed took live.
-        self.paused = False  # It starts no new task, and its result is ignored.
-        self.abandoned = False  # It was cancelled, timed out or lost its attempt.
-        self.cut_short = False  # A pause made a task group cancel its other branches.
-        self.has_called = self.returned = self.closed = self._was_quiet = False
-        self.active: dict[Step, None] = {}  # The steps that can advance.
-        self.held: dict[Step, None] = {}
-        self.parked: dict[Step, None] = {}  # The steps that have paused.
-        self.setbacks: list[Step] = []  # The steps that failed or were cancelled.
-        self.asks: list[Ask] = []
-        self.memo: dict[Any, Any] = {}  # Use `local`.
         self.stop = Signal()  # Set to cancel the body.
-        self.idle: Signal | None = None
-        self.gate: Gate | None = None
-        self.lane: Any = None  # The runner's queue for it.
-        self._claims: Claims | None = None
-        self._identity: Identity | Objects | None = None
-        self._quiet: crew.Timer | None = None
+
+        # Its steps
+        self.has_called = False
+        self.calls = 0  # Of tasks that have effects.
+        self.active: dict[Step, None] = {}  # Those that can advance.
+        self.held: dict[Step, None] = {}
+        self.parked: dict[Step, None] = {}  # Those that have paused.
+        self.failed_or_cancelled: list[Step] = []
         self.unrecorded_cancels: list[tuple[Step, float]] = []
+        self.asks: list[Ask] = []
+        self.seconds_saved = 0.0  # How long those that it replayed took live.
+
+        # What it waits for
+        self.pending_cleanups = 0  # Cancelled bodies and callbacks, which must end before it does.
+        self._idle: Signal | None = None
+        self._quiet: crew.Timer | None = None
+        self._was_quiet = False  # Whether the quiet time has passed since its last call.
+
+        # Most bodies call no step, so these are made on demand.
+        self.gate: Gate[Step] | None = None
+        self.identity: Fingerprints | None = None
+        self._claims: Claims | None = None
+        self._locals: dict[object, Any] = {}
+
+    def _enter(self, phase: Phase) -> None:
+        if phase not in PHASES[self.phase]:
+            raise AssertionError(f"A scope cannot go from {self.phase!r} to {phase!r}.")
+        self.phase = phase
+
+    def _turn(self, course: Course) -> None:
+        """Several causes may meet, so a course that it has reached or passed changes nothing."""
+        if course in COURSES[self.course]:
+            self.course = course
+
+    @property
+    def closed(self) -> bool:
+        return self.phase >= DONE
+
+    @property
+    def paused(self) -> bool:
+        return self.course is not GOING
+
+    @property
+    def abandoned(self) -> bool:
+        return self.course is ABANDONED
+
+    # What it keeps
+
+    @property
+    def label(self) -> str:
+        return self.step.spec.label
 
     @property
     def claims(self) -> Claims:
-        """Most bodies call no step, so this and `identity` are made on demand."""
         if self._claims is None:
-            with self.attempt.lock:
-                self._claims = self._claims or Claims(self.attempt, self.key)
+            attempt = self.attempt
+            with attempt.lock:
+                self._claims = self._claims or Claims(
+                    self.key, attempt.journal, attempt.mail, attempt.writer
+                )
         return self._claims
 
-    @property
-    def identity(self) -> Identity | Objects:
-        if self._identity is None:
-            with self.attempt.lock:
-                rules = Objects if self.attempt.format == 1 else Identity
-                self._identity = self._identity or rules(self)
-        return self._identity
+    def unclaimed_records(self) -> list[Entry]:
+        with self.attempt.lock:
+            return list(self.claims.unclaimed.values())
+
+    def make_identity(self, rules: Callable[[Scope], Fingerprints]) -> Fingerprints:
+        with self.attempt.lock:
+            self.identity = self.identity or rules(self)
+        return self.identity
 
     def local(self, kind: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """A feature's state for this scope: its one `kind(*args)`, made when first asked for."""
-        found: T | None = self.memo.get(kind)
-        return self.memo.setdefault(kind, kind(*args, **kwargs)) if found is None else found
+        found: T | None = self._locals.get(kind)
+        return self._locals.setdefault(kind, kind(*args, **kwargs)) if found is None else found
 
     def local_if_made(self, kind: Callable[..., T]) -> T | None:
-        return self.memo.get(kind)
+        return self._locals.get(kind)
+
+    def provide(self, resources: object) -> None:
+        self.resources = resources
+
+    def choose_on_mismatch(self, choice: OnMismatch) -> None:
+        self.on_mismatch = choice
+
+    def adopt_thread(self) -> None:
+        """Its body runs on the calling thread, and not on the one that began the try."""
+        self.thread = threading.get_ident()
 
     # Calls
 
-    def call(
-        self, spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any], batch: int | None = None
-    ) -> Step:
-        """Start a step: replay it, hold it or have it run."""
-        step = self.prepare(spec, args, kwargs, batch)
-        with self.attempt.lock:
-            self.admit(step)
-            if spec.claim is not None:
-                step.changes = spec.claim(step)
-            claims = self._claims or self.claims
-            claims.identify(step)
-            if step.entry is not None:
-                replay.resume(step, step.entry)
-            elif self.paused:
-                self.unwind()
-            elif claims.unclaimed and self._must_hold(step):
-                step.site = call_site()
-                self.held[step] = None
-            else:
-                if claims.unclaimed and spec.has_effects:
-                    skips.before_new_call(step)
-                self.launch(step)
-            if self.held or self.parked:
-                self._go_on()
-        return step
-
-    def prepare(
-        self, spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any], batch: int | None = None
-    ) -> Step:
-        """Take the fingerprint. That may be slow, so it is done outside the lock."""
-        if self.depth > MAX_DEPTH:  # The flow itself is at depth 1.
-            raise LimitExceeded(
-                f"{self.step.about()}: tasks are nested more than {MAX_DEPTH} deep. Turn the "
-                "recursion into a loop."
-            )
-        step = Step(self, spec, args, kwargs)
-        if batch is not None:
-            step.batch, step.gated = batch, False
-        if self.attempt.listeners:
-            step.site = call_site()
-        if self.keeps_records or self.attempt.stores:
-            step.call = (self._identity or self.identity).identify(step)
-            if step.reading is not None:
-                step.reading.conclude()
-        return step
-
     def admit(self, step: Step) -> None:
-        if self.closed or self.abandoned:
-            if self.returned and not self.paused:
+        """Count a call, or raise if the scope takes no more."""
+        if self.phase >= DONE or self.course is ABANDONED:
+            if self.phase is DONE and self.course is GOING:
                 raise UsageError(
                     f"{step.describe()} was called after {self.step.describe()}, in which its "
                     "branch was started, had ended. Wait for the branch before returning."
                 )
             raise Pause
-        if self.gate is None and self.host.loop is not None:
-            self.gate = Gate(self, self.host.loop)
+        if self.gate is None and (loop := self.host.loop) is not None:
+            lock, unclaimed = self.attempt.lock, self.claims.unclaimed
+            self.gate = Gate(loop, lock, unclaimed, settle=self.settle, review=self.review)
         if self.thread != threading.get_ident():
             self.thread = None
         if step.batch is None and (stand_in := feeding.get()) is not None:
@@ -222,8 +255,14 @@ class Scope:
             self.record_cancels()
         if step.batch is None and step.spec.has_effects:
             self.calls += 1
-        step.number = self.attempt.next_number()
         self.has_called, self._was_quiet = True, False
+
+    def readmit(self, stand_in: Step) -> None:
+        """A map's iterable no longer waits for a step of its own."""
+        with self.attempt.lock:
+            if self.abandoned or stand_in.state is not RUNNING:
+                raise Pause
+            self.active[stand_in] = None
 
     def unordered_branch(self) -> tuple[object, int] | None:
         """The calling branch and the moment, if branches here run in no fixed order."""
@@ -232,33 +271,42 @@ class Scope:
             return None if branch is None else (branch, self.gate.passed)
         return None if self.thread is not None else (threading.get_ident(), 0)
 
-    def _must_hold(self, step: Step) -> bool:
-        choice = step.on_mismatch or ("error" if step.batch is None else "run")
-        return choice == "error" and bool(self.claims.rivals(step))
+    def hold(self, step: Step) -> None:
+        self.held[step] = None
 
-    def _go_on(self) -> None:
+    def launch_unheld(self) -> None:
+        """A call has been made, and may have claimed the record that others were held for."""
         while self.held and not self.paused:
             step = next(iter(self.held))
-            if self.claims.rivals(step):
+            if step.similar_records():
                 break
             self.launch(step)
         self.nudge()
 
-    def begin(self, step: Step) -> None:
-        """Put a new step in the journal. Its body has not yet changed any argument."""
-        step.preview = "" if step.call is None else step.call.preview()
-        if self._identity is not None:
-            self._identity.annotate(step)
-        self.attempt.writer.begin(step)
+    def give_up_holding(self, step: Step) -> None:
+        if similar := step.similar_records():
+            self.refuse(step, mismatch.changed_call(self.attempt.about, step, similar.values()))
+        elif self.paused:
+            self.park(step)
+        else:
+            self.launch(step)
 
-    # A step's states
+    def count_replayed(self, seconds: float) -> None:
+        self.seconds_saved += seconds
+
+    def ask(self, ask: Ask) -> None:
+        with self.attempt.lock:
+            self.asks.append(ask)
+
+    # Its steps' states
 
     def move(self, step: Step, state: State) -> None:
-        if step.state is PAUSED:
+        before = step.state
+        step.move(state)
+        if before is PAUSED:
             del self.parked[step]
-        elif self.held and step.state is HELD:
+        elif self.held and before is HELD:
             self.held.pop(step, None)
-        step.state = state
         if state < PAUSED:
             self.active[step] = None
         else:
@@ -268,9 +316,14 @@ class Scope:
 
     def launch(self, step: Step) -> None:
         if not step.began:
-            self.begin(step)
+            step.record_start()
         self.move(step, RUNNING)
         self.attempt.runner.launch(step)
+
+    def await_cancel(self, step: Step) -> None:
+        self.move(step, AWAITING_CANCEL)
+        if self.gate is not None:
+            self.gate.add(step)
 
     def release(self, step: Step) -> None:
         """Let the scope have a step's ending, which is as durable as it has to be."""
@@ -288,9 +341,9 @@ class Scope:
             return
         self.move(step, SETTLED)
         if step.ending is not None and step.ending.error is not None:
-            self.setbacks.append(step)
+            self.failed_or_cancelled.append(step)
         if self.attempt.mail.held:
-            self.attempt.mail.note_end(step)
+            self._note_use(step)
         step.set()
 
     def park(self, step: Step) -> None:
@@ -300,8 +353,12 @@ class Scope:
             step.set()
         self.nudge()
 
+    def refuse(self, step: Step, error: Exception) -> None:
+        self.attempt.drain(error, self)
+        self.park(step)
+
     def cancel(self, step: Step, *, has_lost: bool = False) -> bool:
-        """The loser of a race may have ended too, and must not keep a message for that."""
+        """Cancel a step for its caller. A race's loser that has ended gives its message back."""
         with self.attempt.lock:
             owes = has_lost and step.seen_at is None and step.key in self.attempt.mail.held
             if step.state >= SETTLED and not owes:
@@ -313,8 +370,8 @@ class Scope:
                 if step.state is not AWAITING_CANCEL:
                     self.unrecorded_cancels.append((step, clock.current.monotonic()))
                 else:
-                    self.setbacks.append(step)
-                step.seen_at = self.calls
+                    self.failed_or_cancelled.append(step)
+                step.note_seen(self.calls)
                 step.emit("cancelled")
             self.drop(step)
             self.nudge()
@@ -324,13 +381,13 @@ class Scope:
         """The scope goes on, so no failure or shutdown was behind its cancellations."""
         for step, at in self.unrecorded_cancels:
             self.attempt.record_cancel(step, at)
-            self.setbacks.append(step)
+            self.failed_or_cancelled.append(step)
         self.unrecorded_cancels.clear()
 
     def drop(self, step: Step) -> None:
         """Stop caring about a step, and record nothing of it."""
         self.move(step, CANCELLED)
-        self.attempt.mail.note_end(step)
+        self._note_use(step)
         if step.inner is not None:
             step.inner.abandon()
         step.set()
@@ -338,7 +395,8 @@ class Scope:
     def block_on(self, step: Step, *, blocks_loop: bool) -> None:
         """A thread is about to wait for a step, and can do nothing else meanwhile."""
         with self.attempt.lock:
-            step.gated = step.gated and not blocks_loop
+            if blocks_loop:
+                step.bypass_gate()
             is_only_branch = self.gate is None and self.thread == threading.get_ident()
             if step.state is HELD and (blocks_loop or is_only_branch):
                 self.give_up_holding(step)
@@ -347,105 +405,176 @@ class Scope:
             elif step.state is PAUSED and not step.gated:
                 step.set()
 
-    def give_up_holding(self, step: Step) -> None:
-        if rivals := self.claims.rivals(step):
-            self.refuse(step, mismatch.changed_call(step, rivals.values()))
-        elif self.paused:
-            self.park(step)
-        else:
-            self.launch(step)
+    def note_loser(self, step: Step) -> None:
+        """It has lost a race, but the body has waited for it too and may yet read its result."""
+        with self.attempt.lock:
+            if step.key in self.attempt.mail.held:
+                self.local(MessageUse).holders[step] = True
 
-    def refuse(self, step: Step, error: Exception) -> None:
-        self.attempt.drain(error, self)
-        self.park(step)
+    def _note_use(self, step: Step) -> None:
+        if step.key in self.attempt.mail.held:
+            self.local(MessageUse).holders.setdefault(step, False)
+        elif step.state is not CANCELLED and step.spec.tag != BUILT_IN:
+            use = self.local(MessageUse)
+            use.last_work = max(use.last_work, step.began)
 
-    # The scope's own state
+    def pass_on_failures(self) -> list[Step]:
+        """Leave the failures that its body raised to the outer scope, which has not seen them."""
+        with self.attempt.lock:
+            steps = [step for step in self.failed_or_cancelled if step.seen_at == self.calls]
+            for step in steps:
+                self.failed_or_cancelled.remove(step)
+                step.note_seen(None)
+            self.step.scope._adopt_failures(steps)
+        return steps
+
+    def _adopt_failures(self, steps: list[Step]) -> None:
+        self.failed_or_cancelled += steps
+
+    # Its course
 
     def pause(self) -> None:
         with self.attempt.lock:
-            if not self.paused:
-                self.paused = True
+            if self.course is GOING:
+                self._turn(PAUSING)
                 self.nudge()
 
     def unwind(self) -> NoReturn:
         """Raise the pause in the calling branch."""
-        if self.gate is not None and not self.cut_short:
+        if self.gate is not None and self.course is PAUSING:
             self.gate.loop.if_in_task_group(self._note_cut_short)
         raise Pause
 
     def _note_cut_short(self) -> None:
         with self.attempt.lock:
-            self.cut_short = True
+            self._turn(CUT_SHORT)
             self.nudge()
+
+    def note_unwound(self, *, by_group: bool) -> None:
+        """Its body is over, and it has paused."""
+        self._turn(CUT_SHORT if by_group else PAUSING)
 
     def halt(self, error: Exception) -> NoReturn:
         """Stop the attempt with an error that the flow cannot catch."""
         self.attempt.drain(error, self)
         raise Pause
 
+    def time_out(self) -> None:
+        """Abandon it, unless it is ending anyway."""
+        with self.attempt.lock:
+            if not self.closed and not self.paused:
+                self.abandon()
+
     def abandon(self) -> None:
-        self.paused = self.abandoned = True
+        self._turn(ABANDONED)
         for step in [*self.active, *self.held, *self.parked]:
             self.drop(step)
         self.stop.set()
         self.nudge()
 
-    def count_loose_end(self, change: int) -> None:
-        """The attempt waits for it too, as it does not wait for a sync body that it abandons."""
-        top = self.attempt.top
+    # Its phase
+
+    def close_if_leaf(self) -> bool:
+        """Its body has returned. With no steps, now or before, it needs not even the lock."""
+        if self.has_called or self.pending_cleanups or self.course is not GOING:
+            return False
+        if self.key in self.attempt.journal.scopes:
+            return False
+        self._enter(DONE)
+        return True
+
+    def end_body(self, *, has_returned: bool, has_failed: bool) -> None:
+        """Its body will cancel nothing more, and the claims that steps wait for may not come."""
+        if has_returned or has_failed:
+            self._enter(RETURNED if has_returned else CLOSED)
+        if not has_failed and not self.abandoned:
+            self.record_cancels()
+        if has_failed or self.paused:
+            for step in [step for step in self.active if step.awaits_cancel]:
+                self.drop(step)
+        for step in list(self.held):
+            if has_failed or self.paused:
+                self.drop(step)
+            else:
+                self.give_up_holding(step)
+
+    def is_busy(self) -> bool:
+        branches_may_go_on = self.gate is not None and (self.paused or self.gate.is_turning)
+        return bool(self.active or self.pending_cleanups or branches_may_go_on)
+
+    def when_idle(self) -> Signal:
+        """A signal for when its steps and branches have come to rest."""
         with self.attempt.lock:
-            self.loose_ends += change
-            top.loose_ends += change
-            if self.idle is not None and not self.loose_ends:
-                self.nudge()
-            if top.idle is not None and not top.loose_ends:
-                top.nudge()
+            self._idle = idle = Signal()
+            self.nudge()
+            return idle
+
+    def close(self) -> None:
+        if not self.closed:
+            self._enter(DONE if self.phase is RETURNED else CLOSED)
+
+    def count_cleanups(self, change: int) -> None:
+        """Count work that must end before the scope does, and before the attempt does."""
+        with self.attempt.lock:
+            # The attempt does not wait for a sync body that it abandons, so it counts them too.
+            for scope in (self, self.attempt.top):
+                scope._count_cleanups(change)
+
+    def _count_cleanups(self, change: int) -> None:
+        self.pending_cleanups += change
+        if self._idle is not None and not self.pending_cleanups:
+            self.nudge()
+
+    # When nothing can advance
 
     def nudge(self) -> None:
         # An aborted attempt must not need its gates: a Ctrl-C may have cut a turn short.
-        if self.gate is not None and not self.closed and not self.attempt.top.abandoned:
+        if self.gate is not None and self.phase < DONE and self.attempt.top.course is not ABANDONED:
             self.gate.nudge()
-        elif self.idle is not None or self.held or self.parked or self._quiet:
+        elif self._idle is not None or self.held or self.parked or self._quiet:
             self.review()
 
     def review(self) -> None:
         """Decide what happens when no step can advance. Branches have had their turns by now."""
+        quiet_seconds = self.attempt.settings.quiet_seconds
         if self._quiet is not None:
             self._quiet.cancel()
             self._quiet = None
         if self.active:
-            if (self.parked or self.paused or self.closed) and _HELD_UP not in self.memo:
-                self._quiet = crew.after(self.attempt.settings.quiet_seconds, self._name_holdups)
+            is_ending = self.parked or self.paused or self.closed
+            if is_ending and _HoldupsNamed not in self._locals:
+                self._quiet = crew.after(quiet_seconds, self._name_holdups)
             return
         if self._may_yet_claim():
-            self._quiet = crew.after(self.attempt.settings.quiet_seconds, self._end_quiet)
+            self._quiet = crew.after(quiet_seconds, self._end_quiet)
             return
         for step in list(self.held):
             self.give_up_holding(step)
         if self.active:
             return
         if self.parked and self.gate is not None and not self.paused:
-            self.paused = True
+            self._turn(PAUSING)
             if self.gate.loop.cancels_once:  # Otherwise no cleanup could await anything.
                 self.stop.set()
             self.gate.nudge()
             return
         for step in list(self.parked):
             step.set()
-        if self.idle is not None:
-            if not self.loose_ends:
-                self.idle.set()
+        if self._idle is not None:
+            if not self.pending_cleanups:
+                self._idle.set()
         elif self.paused and self.gate is not None and not (self.closed or self.stop.is_set):
             # The body may be cleaning up, or be waiting in vain for a branch that has paused.
-            self._quiet = crew.after(self.attempt.settings.quiet_seconds, self.stop.set)
-            self.gate.loop.stop_when_stuck(self)
+            self._quiet = crew.after(quiet_seconds, self.stop.set)
+            self.gate.loop.stop_when_stuck(self.stop, is_idle=lambda: not self.active)
 
     def _name_holdups(self) -> None:
         """A slow step cannot be told from one that waits for the code that has stopped."""
         with self.attempt.lock:
-            if not self.active or _HELD_UP in self.memo:
+            if not self.active or _HoldupsNamed in self._locals:
                 return
-            self.memo[_HELD_UP], names = True, []
+            self.local(_HoldupsNamed)
+            names = []
             for step in islice(self.active, _HOLDUPS_SHOWN):
                 while step.inner is not None and step.inner.active:
                     step = next(iter(step.inner.active))
@@ -454,19 +583,21 @@ class Scope:
         _log.warning(
             "%s cannot %s until these tasks have ended: %s. One that waits for the code that has "
             "stopped, as on a queue, never will: pass a task its work as arguments.",
-            *(self.attempt.about, "fail" if self.closed else "pause", ", ".join(names)),
+            self.attempt.about,
+            "fail" if self.closed else "pause",
+            ", ".join(names),
         )
 
     def _may_yet_claim(self) -> bool:
         """Whether to wait for a branch that is slow outside its steps."""
-        if self._was_quiet or self.abandoned or self.cut_short or self.attempt.error is not None:
+        if self._was_quiet or self.course >= CUT_SHORT or self.attempt.error is not None:
             return False
         if self.held:
             return True
         pausing = self.paused or bool(self.parked)
         if self.gate is None or not pausing or self.closed or self.attempt.draining:
             return False
-        return self.claims.expects_more() or any(ask.rivals() for ask in self.asks)
+        return self.claims.expects_more() or any(ask.similar_records() for ask in self.asks)
 
     def _end_quiet(self) -> None:
         with self.attempt.lock:

@@ -10,20 +10,17 @@ import os
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING
 
 from flowfn._codec.preview import preview
+from flowfn._engine.attempt import Attempt
 from flowfn._engine.doubts import Site
 from flowfn._engine.journal import Entry, detail_of
+from flowfn._engine.scope import Scope
 from flowfn._engine.spec import BUILT_IN
+from flowfn._engine.step import Step
 from flowfn._model import records
 from flowfn._model.errors import SerializationError
 from flowfn._model.tracebacks import call_site
-
-if TYPE_CHECKING:
-    from flowfn._engine.attempt import Attempt
-    from flowfn._engine.scope import Scope
-    from flowfn._engine.step import Step
 
 PLACE = "skip:"
 """The start of the place of each doubt that is raised here."""
@@ -43,7 +40,7 @@ class _Watch:
 def before_new_call(step: Step) -> None:
     """Raise a doubt for each reply that the body can no longer come to."""
     scope, unclaimed = step.scope, step.scope.claims.unclaimed
-    watch = scope.memo.get(_Watch) or scope.memo.setdefault(_Watch, _Watch(scope))
+    watch = scope.local(_Watch, scope)
     while watch.holders and watch.holders[-1].first.step not in unclaimed:
         watch.holders.pop()
     if not watch.holders or not (frames := _frames_of_body(scope)):

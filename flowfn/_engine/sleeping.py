@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from flowfn._concurrency import crew
 from flowfn._concurrency.signal import Signal
 from flowfn._engine import waits
+from flowfn._engine.attempt import Attempt
 from flowfn._engine.host import Ending, Host, Pause
+from flowfn._engine.scope import Scope
 from flowfn._engine.step import RUNNING, Step
 from flowfn._model import clock
 
-if TYPE_CHECKING:
-    from flowfn._engine.attempt import Attempt
-    from flowfn._engine.scope import Scope
-
 LONGEST_IN_PLACE = 30.0
 _FIRST_LOOK, _LAST_LOOK = 0.01, 0.5
+_TIME_TO_BEGIN = 0.03  # A step that has not begun would seem to have nothing to do.
 
 
 async def sleep(scope: Scope, host: Host, *, blocks_loop: bool = False) -> Ending:
@@ -24,11 +21,10 @@ async def sleep(scope: Scope, host: Host, *, blocks_loop: bool = False) -> Endin
     step, attempt = scope.step, scope.attempt
     wake_at = waits.first_called(step) + step.args[0]
     if step.entry is not None:
-        step.moment = wake_at
+        step.note_moment(wake_at)
     if await wait_until(step, host, wake_at, attempt.stores, blocks_loop):
         return Ending()
-    with attempt.lock:
-        scope.asks.append(waits.timer(step, wake_at))
+    scope.ask(waits.timer(step, wake_at))
     return Ending(error=Pause())
 
 
@@ -38,8 +34,8 @@ async def wait_until(
     """False if the step is to park. If it blocks their loop, other steps gain nothing by a wait."""
     attempt = step.scope.attempt
     if step.entry is not None and wake_at <= step.started:
-        step.moment = wake_at
-        await attempt.backlog.give_way(step, host, wake_at - attempt.backlog.first)
+        step.note_moment(wake_at)
+        await give_way(step, host, wake_at - attempt.backlog.first)
     left = wake_at - clock.current.now()
     is_long = left > LONGEST_IN_PLACE and may_park
     if left <= 0:
@@ -49,7 +45,30 @@ async def wait_until(
     await attempt.make_durable(host)
     left = max(0, wake_at - clock.current.now())
     seconds = left if is_long else clock.current.real_wait(left)
-    return await attempt.naps.take(host, step, seconds, is_long=is_long)
+    return await wait_in_place(step, host, seconds, is_long=is_long)
+
+
+async def wait_in_place(step: Step, host: Host, seconds: float, *, is_long: bool = False) -> bool:
+    """True if the time has passed. False if the step was dropped, or is to park."""
+    attempt = step.scope.attempt
+    return await attempt.top.local(_Sleepers, attempt).wait(step, host, seconds, is_long)
+
+
+async def give_way(step: Step, host: Host, lateness: float) -> None:
+    """Let an earlier event act: until the step is cancelled, or the others have nothing to do."""
+    backlog = step.scope.attempt.backlog
+    left = backlog.time_to_give(lateness)
+    if left <= 0 or step.blocks_loop(host) or _is_timed(step):
+        return
+    await wait_in_place(step, host, _TIME_TO_BEGIN)
+    await wait_in_place(step, host, left, is_long=True)
+    if step.state is RUNNING:
+        backlog.clear()
+
+
+def _is_timed(step: Step) -> bool:
+    """Whether a wait of this step would count against the `timeout` of one around it."""
+    return not step.is_root and (step.scope.timeout is not None or _is_timed(step.scope.step))
 
 
 def _is_alone(step: Step) -> bool:
@@ -61,7 +80,7 @@ def _is_alone(step: Step) -> bool:
     return True
 
 
-class Naps:
+class _Sleepers:
     """The steps of an attempt that wait in place: to sleep, to be retried or to keep to a rate.
 
     A long wait is among them while other steps work, so that it can win a race with them.
@@ -72,9 +91,9 @@ class Naps:
         self._wakes: dict[Step, Signal] = {}
         self._long: set[Step] = set()
         self._look: crew.Timer | None = None
+        attempt.drained.on_set(self._wake_all)
 
-    async def take(self, host: Host, step: Step, seconds: float, *, is_long: bool = False) -> bool:
-        """True if the time has passed. False if the step was dropped, or is to park."""
+    async def wait(self, step: Step, host: Host, seconds: float, is_long: bool) -> bool:
         wake = Signal()
         with self._attempt.lock:
             if self._attempt.draining:
@@ -93,7 +112,7 @@ class Naps:
                 self._long.discard(step)
         return not wake.is_set
 
-    def cut_short(self) -> None:
+    def _wake_all(self) -> None:
         for wake in list(self._wakes.values()):
             wake.set()
 
@@ -102,7 +121,7 @@ class Naps:
             with self._attempt.lock:
                 self._look = None
                 if self._long and self._does_no_work(self._attempt.root):
-                    self.cut_short()
+                    self._wake_all()
                 elif self._long:
                     self._look = self._look_after(min(2 * delay, _LAST_LOOK))
 

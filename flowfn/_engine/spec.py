@@ -5,36 +5,30 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flowfn._codec import modules
 from flowfn._codec.calls import Binder
+from flowfn._engine.host import Host
 from flowfn._model.events import Listener
 from flowfn._model.policies import Durability, OnMismatch, RetryPolicy
-
-if TYPE_CHECKING:
-    from flowfn._engine.changes import Changes
-    from flowfn._engine.host import Ending, Host
-    from flowfn._engine.scope import Scope
-    from flowfn._engine.step import Step
 
 BUILT_IN = "flowfn."
 """The start of the names of our own steps."""
 
+AT_MOST_ONCE = BUILT_IN + "at_most_once"
+"""The name of the question that is asked about such a step when it was cut off."""
+
 task_names: set[str] = set()
 """The names that tasks have in this process. A record under any other may be of a renamed task."""
 
-Body = Callable[["Scope", "Host"], Awaitable["Ending"]]
-Width = Callable[["Host"], Awaitable[int]]
-Around = Callable[["Scope", Callable[[], Awaitable["Ending"]]], Awaitable["Ending"]]
-
-
-def call_function(scope: Scope, host: Host) -> Awaitable[Ending]:
-    return host.call(scope, scope.step.invoke)
+Width = Callable[[Host], Awaitable[int]]
 
 
 @dataclass(frozen=True, slots=True)
-class Spec:
+class Declaration:
+    """What is known of a task as plain data. `step.Spec` adds the hooks."""
+
     fn: Callable[..., Any]
     name: str
     """Its name in the journal."""
@@ -53,16 +47,10 @@ class Spec:
     """The parameters whose arguments it changes in place. Replay puts those changes back."""
     is_branch: bool = False
     """Its body is part of its caller's. It runs in every attempt, and only its own steps replay."""
-    claim: Callable[[Step], Changes] | None = None
-    """Claims those arguments for a step."""
     has_effects: bool = True
     """If not, calling it after a failure is not acting on that failure."""
-    body: Body = call_function
-    """Runs the function, for one try. An executor goes here."""
     width: Width | None = None
     """Gives how many tries at once keep its executor busy. Asking may start that executor."""
-    around: tuple[Around, ...] = ()
-    """These wrap each try, the wait for its inner steps included. The first is the outermost."""
     pace: Callable[[], float] | None = None
     """Gives the seconds to wait before a try."""
     tag: Any = None
@@ -76,7 +64,13 @@ class Spec:
         if not self._parts:
             object.__setattr__(self, "_parts", _parts_of(self.fn))
 
-    def has_same_function(self, other: Spec) -> bool:
+    @property
+    def site(self) -> tuple[str, int] | None:
+        """Where its function begins."""
+        code = getattr(self.fn, "__code__", None)
+        return code and (code.co_filename, code.co_firstlineno)
+
+    def has_same_function(self, other: Declaration) -> bool:
         """A task may be made anew for each call, and then closes over the same things."""
         return len(self._parts) == len(other._parts) and all(
             ours is theirs
@@ -98,6 +92,8 @@ def _parts_of(fn: Any) -> tuple[object, ...]:
 
 @dataclass(frozen=True, slots=True)
 class Settings:
+    """The options of one attempt."""
+
     durability: Durability = "sync"
     on_mismatch: OnMismatch | None = None
     quiet_seconds: float = 3.0

@@ -5,47 +5,23 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
 from flowfn._codec.answers.schema import conform, describe
 from flowfn._codec.preview import preview
-from flowfn._engine import mismatch, replay
-from flowfn._engine.journal import Entry, detail_of
-from flowfn._engine.scope import Scope
-from flowfn._engine.spec import Spec
-from flowfn._engine.step import Step
+from flowfn._engine import calls, mismatch, replay
+from flowfn._engine.attempt import Values
+from flowfn._engine.journal import detail_of
+from flowfn._engine.scope import MessageUse, Scope
+from flowfn._engine.step import CANCELLED, Ask, Spec, Step
 from flowfn._model import records
 from flowfn._model.errors import InterruptTimeout, InvalidAnswer, SerializationError
 from flowfn._model.outcome import Interrupt, to_datetime
 from flowfn._model.records import Wait, WaitKind
-from flowfn._model.tracebacks import call_site
-
-if TYPE_CHECKING:
-    from flowfn._engine.attempt import Values
 
 MESSAGE = b"message"
 """What the signature of a message's value is bound to."""
-
-
-@dataclass(frozen=True)
-class Ask:
-    """A wait that this attempt reached, and that has no reply."""
-
-    step: Step
-    wait: Wait
-    interrupt: Interrupt | None = None
-    refused: InvalidAnswer | None = None
-
-    def rivals(self) -> list[Entry]:
-        """If the question is new: the answers in its scope that no call has claimed."""
-        step = self.step
-        if self.interrupt is None or step.on_mismatch in ("run", "reuse"):
-            return []
-        mail = step.scope.attempt.mail
-        if step.entry is not None and mail.state(step.key) is not None:
-            return []
-        return list(step.scope.claims.rivals(step).values())
 
 
 def interrupt(
@@ -77,7 +53,7 @@ def interrupt(
             return None
         if wait.answered_by is not None:
             step.note("by", wait.answered_by)
-        step.moment = wait.answered_at or 0
+        step.note_moment(wait.answered_at or 0)
         return wait.answer
 
     def ask(step: Step) -> Ask:
@@ -93,22 +69,45 @@ def interrupt(
 
 
 def receive(scope: Scope, spec: Spec, topic: str, timeout: float | None) -> Any:
-    mail = scope.attempt.mail
+    mail, writer = scope.attempt.mail, scope.attempt.writer
 
     def take_reply(step: Step) -> bytes | None:
-        mail.keep_handled(scope)
-        message, deadline = mail.next_for(step, topic), _deadline(step, timeout)
+        path = [step.key]
+        for outer in _outwards(scope):
+            path.append(outer.key)
+            # A task that has run another since a message, and is back for more, is done with it.
+            if not outer.step.is_root and (use := outer.local_if_made(MessageUse)):
+                mail.keep_handled(outer.key, use.last_work, writer)
+                use.last_work = 0
+        message = mail.next_for(step.key, topic, is_new=step.entry is None)
+        deadline = _deadline(step, timeout)
         if message is None or (deadline is not None and message.at > deadline):
             return None
         data = scope.attempt.codec.dump(_load(step, message.value, MESSAGE), step.key)
-        mail.take(step, message)
-        step.moment = message.at
+        mail.take(message, tuple(reversed(path)), writer)
+        step.note_moment(message.at)
         return data
 
     def ask(step: Step) -> Ask:
         return Ask(step, _wait(step, "receive", topic, timeout, f"a message on {topic!r}"))
 
     return _reply(scope, spec, topic, take_reply, ask)[1]
+
+
+def _outwards(scope: Scope) -> Iterator[Scope]:
+    while scope is not scope.attempt.top:
+        yield scope
+        scope = scope.step.scope
+
+
+def give_back_unread(scope: Scope) -> None:
+    """A body is over for good. A task that ran to its end and lost no race keeps its messages."""
+    mail, writer = scope.attempt.mail, scope.attempt.writer
+    if scope.abandoned:
+        mail.give_back(scope.key, writer)
+    for step, has_lost in scope.local(MessageUse).holders.items():
+        if step.state is CANCELLED or (has_lost and step.seen_at is None):
+            mail.give_back(step.key, writer)
 
 
 def timer(step: Step, wake_at: float) -> Ask:
@@ -146,28 +145,28 @@ def _reply(
     ask: Callable[[Step], Ask],
 ) -> tuple[Step, Any]:
     attempt = scope.attempt
-    step = scope.prepare(spec, (identity,), {})
-    step.site = call_site()
+    step = calls.prepare(scope, spec, (identity,), {})
+    step.note_site()
     with attempt.lock:
         scope.admit(step)
-        scope.claims.identify(step)
+        calls.claim_record(step)
         record = step.entry.end if step.entry else None
         if record is None:
             if step.entry is None:
-                scope.begin(step)
+                step.record_start()
             data = take_reply(step)
             if data is None and attempt.mail.state(step.key) != "expired":
-                scope.asks.append(ask(step))
+                scope.ask(ask(step))
                 scope.pause()
                 scope.unwind()
             if data is None:
                 step.note("expired", True)
-                step.moment = attempt.mail.waits[step.key].deadline or 0
+                step.note_moment(attempt.mail.waits[step.key].deadline or 0)
             shown = "timed out" if data is None else preview(_load(step, data, step.key))
             # The reply is committed already, so the flow need not wait for this copy.
-            record = attempt.writer.add(step, records.DONE, data, shown)
+            record = step.record(records.DONE, data, shown)
         detail = detail_of(record)
-        scope.step.moment = max(scope.step.moment, detail.get("moment", 0))
+        scope.step.note_moment(detail.get("moment", 0))
         scope.nudge()
     if detail.get("expired"):
         raise InterruptTimeout(f"{step.about()} timed out. Give it a default=, or catch this.")

@@ -3,32 +3,35 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flowfn._concurrency import crew
 from flowfn._concurrency.signal import Pending, Signal
-from flowfn._engine.step import Step
-from flowfn._model import clock, records
+from flowfn._engine.journal import Journal
+from flowfn._model import clock
+from flowfn._model.policies import Durability
 from flowfn._model.records import Record
+from flowfn._savers.lease import Lease
 from flowfn._savers.saver import Transaction
 from flowfn._savers.tables import Tables
-
-if TYPE_CHECKING:
-    from flowfn._engine.attempt import Attempt
 
 # Half of the 50 ms that durability="async" promises. The commit gets the other half.
 _BACKGROUND_DELAY = 0.025
 
 
-class Batch:
+class Commit:
+    """What one transaction writes for an attempt."""
+
     __slots__ = ("effects", "records", "waiting")
 
     def __init__(self) -> None:
         self.records: list[Record] = []
         self.effects: list[Transaction[None]] = []  # What must be committed with them.
-        self.waiting: list[Step | Signal] = []  # What is released once they are.
+        self.waiting: list[Callable[[], None]] = []  # Called once they are, under the lock.
 
     async def write(self, run: int, token: str, tables: Tables) -> bool:
         """False if the lease is lost."""
@@ -40,62 +43,48 @@ class Batch:
 
 
 class Writer:
-    """One commit is under way at a time, so what is stored is always a prefix of what happened.
+    """Numbers an attempt's records and commits them.
 
-    The flushes take the attempt's lock. All else is called under it.
+    One commit is under way at a time, so what is stored is always a prefix of what happened. The
+    methods that flush or seal take the attempt's lock. All others are called under it.
     """
 
-    def __init__(self, attempt: Attempt, last_seq: int) -> None:
-        self._attempt = attempt
-        self.next_seq = count(last_seq + 1).__next__
-        self._durability = attempt.settings.durability if attempt.stores else None
-        self._unwritten_starts: dict[bytes, Step] = {}
-        self._batch = Batch()
-        self._in_flight: Batch | None = None
-        self._wanted = False
-        self._sealed = False
-        self._timer: crew.Timer | None = None
-        self.broken = False
-
-    def begin(self, step: Step) -> None:
-        """A start goes into the next commit, unless the step's end gets there too."""
-        step.began = self.next_seq()
-        if self._durability is not None:
-            self._unwritten_starts[step.key] = step
-        if step.scope.keeps_records:
-            self._attempt.journal.apply(self._first(step, step.began, records.STARTED))
-
-    def add(
+    def __init__(
         self,
-        step: Step,
-        kind: int,
-        value: bytes | None = None,
-        preview: str | None = None,
-        at: float | None = None,
-        detail: dict[str, Any] | None = None,
-    ) -> Record:
-        seq, took = self.next_seq(), (at or clock.current.monotonic()) - step.timed_from
-        ends = kind in (records.DONE, records.FAILED)
-        if step.moment:
-            step.note("moment", step.moment)
-        if ends and self._unwritten_starts.pop(step.key, None) is not None:
-            record = self._first(step, seq, kind, value, preview, took)
-        else:
-            detail = step.detail if ends else detail
-            record = Record(
-                *(seq, kind, step.key, step.scope.key, step.started),
-                value=value,
-                preview=preview,
-                took=took,
-                tries=step.tries or None,
-                detail=json.dumps(detail) if detail else None,
-            )
-        if step.changes is not None and (ends or kind == records.RETRIED):
-            record = step.changes.add_to(record)
-        if step.scope.keeps_records:
-            self._attempt.journal.apply(record)
-        self._queue(record)
-        return record
+        journal: Journal,
+        *,
+        lock: AbstractContextManager[object],
+        lease: Lease | None,
+        durability: Durability | None,
+        last_seq: int,
+        on_failure: Callable[[BaseException | None], None],
+    ) -> None:
+        """With no durability nothing is stored. `on_failure` gets None for a lost lease."""
+        self._journal, self._lock, self._lease = journal, lock, lease
+        self._durability, self._on_failure = durability, on_failure
+        self.next_seq = count(last_seq + 1).__next__
+        self._unwritten_starts: dict[bytes, tuple[int, Callable[[int], Record]]] = {}
+        self._next = Commit()
+        self._in_flight: Commit | None = None
+        self._wanted = self._sealed = self._broken = False
+        self._timer: crew.Timer | None = None
+
+    def add_start(self, step: bytes, make_record: Callable[[int], Record]) -> int:
+        """A start goes into the next commit, unless the step's end gets there too."""
+        seq = self.next_seq()
+        if self._durability is not None:
+            self._unwritten_starts[step] = seq, make_record
+        return seq
+
+    def take_back_start(self, step: bytes) -> bool:
+        """False if it is too late to make one record of a step's start and its end."""
+        return self._unwritten_starts.pop(step, None) is not None
+
+    def add(self, record: Record) -> None:
+        if self._durability is not None:
+            self._next.records.append(record)
+            if self._durability == "async" and self._timer is None:
+                self._timer = crew.after(_BACKGROUND_DELAY, self.flush)
 
     def remark(
         self,
@@ -110,106 +99,89 @@ class Writer:
         text = json.dumps(detail) if detail else None
         seq, now = self.next_seq(), clock.current.now()
         record = Record(seq, kind, step, scope, now, value=value, preview=preview, detail=text)
-        self._attempt.journal.apply(record)
-        self._queue(record)
-
-    def _queue(self, record: Record) -> None:
-        if self._durability is not None:
-            self._batch.records.append(record)
-            if self._durability == "async" and self._timer is None:
-                self._timer = crew.after(_BACKGROUND_DELAY, self.flush)
+        self._journal.apply(record)
+        self.add(record)
 
     def also(self, effect: Transaction[None]) -> None:
-        self._batch.effects.append(effect)
+        self._next.effects.append(effect)
 
-    def defer(self, step: Step) -> bool:
+    def defer(self, release: Callable[[], None]) -> bool:
         """Keep an ending from its scope until the next flush has committed, if that is asked."""
         if self._durability == "sync":
-            self._batch.waiting.append(step)
+            self._next.waiting.append(release)
         return self._durability == "sync"
 
     def flush_all(self, *, may_block: bool = False) -> Signal:
         """The signal is set when all that was added is committed, or the attempt has failed."""
         signal = Signal()
-        with self._attempt.lock:
-            self._batch.waiting.append(signal)
+        with self._lock:
+            self._next.waiting.append(signal.set)
         self.flush(may_block=may_block)
         return signal
 
     def flush(self, *, may_block: bool = False) -> None:
-        lease, batch = self._attempt.lease, None
+        lease, commit = self._lease, None
         try:
-            with self._attempt.lock:
+            with self._lock:
                 self._wanted = self._in_flight is not None
                 if self._wanted:
                     return
                 if self._sealed:
-                    self._release(self._batch)
+                    _release(self._next)
                     return
-                batch = self.take()
-                if lease is None or self.broken or not (batch.records or batch.effects):
-                    self._release(batch)
+                commit = self._take()
+                if lease is None or self._broken or not (commit.records or commit.effects):
+                    _release(commit)
                     return
-                self._in_flight = batch
-            run, token, then = lease.run.id, lease.token, partial(self._committed, batch)
-            if batch.effects:
-                lease.saver.write(partial(batch.write, run, token), may_block=may_block, then=then)
+                self._in_flight = commit
+            run, token, then = lease.run.id, lease.token, partial(self._committed, commit)
+            if commit.effects:
+                lease.saver.write(partial(commit.write, run, token), may_block=may_block, then=then)
             else:
-                lease.saver.append(run, token, batch.records, then, may_block=may_block)
-        except BaseException as error:  # After a Ctrl-C, the saver may or may not have the batch.
+                lease.saver.append(run, token, commit.records, then, may_block=may_block)
+        except BaseException as error:  # After a Ctrl-C, the saver may or may not have the commit.
             cut_short: Pending[bool] = Pending()
             cut_short.error = error
-            self._committed(batch or Batch(), cut_short)
+            self._committed(commit or Commit(), cut_short)
             raise
-
-    def take(self) -> Batch:
-        batch, self._batch = self._batch, Batch()
-        if self._unwritten_starts:
-            starts, self._unwritten_starts = self._unwritten_starts.values(), {}
-            batch.records[:0] = [self._first(step, step.began, records.STARTED) for step in starts]
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
-        return batch
 
     def seal(self) -> Signal | None:
         """Leave the rest to the attempt's last commit. The signal is for the one under way."""
-        with self._attempt.lock:
+        with self._lock:
             self._sealed = True
             return self.flush_all() if self._in_flight else None
 
-    def _committed(self, batch: Batch, written: Pending[bool]) -> None:
-        attempt = self._attempt
-        with attempt.lock:
-            if self._in_flight is batch:
+    def seal_without_waiting(self) -> None:
+        """If a commit is still under way, the rest is dropped, as nothing must overtake that."""
+        self._broken |= self.seal() is not None
+
+    def last_commit(self) -> Commit:
+        with self._lock:
+            return Commit() if self._broken else self._take()
+
+    def _take(self) -> Commit:
+        commit, self._next = self._next, Commit()
+        if self._unwritten_starts:
+            starts, self._unwritten_starts = self._unwritten_starts.values(), {}
+            commit.records[:0] = [make_record(seq) for seq, make_record in starts]
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        return commit
+
+    def _committed(self, commit: Commit, written: Pending[bool]) -> None:
+        with self._lock:
+            if self._in_flight is commit:
                 self._in_flight = None
             if written.error is not None or not written.value:
-                self.broken = True  # Later records must not be stored without these.
-                attempt.abort(written.error or attempt.lost_lease())
-            self._release(batch)
+                self._broken = True  # Later records must not be stored without these.
+                self._on_failure(written.error)
+            _release(commit)
             again = self._wanted and self._in_flight is None
         if again:
             self.flush()
 
-    def _release(self, batch: Batch) -> None:
-        for waiter in batch.waiting:
-            if isinstance(waiter, Step):
-                self._attempt.release(waiter)
-            else:
-                waiter.set()
 
-    @staticmethod
-    def _first(
-        step: Step,
-        seq: int,
-        kind: int,
-        value: bytes | None = None,
-        preview: str | None = None,
-        took: float | None = None,
-    ) -> Record:
-        call = step.call.digest + step.call.hints if step.call else b""
-        detail = json.dumps(step.detail) if step.detail else None
-        return records.as_record((
-            seq, kind, step.key, step.scope.key, step.started, step.spec.name, call, step.preview,
-            step.began, step.batch, value, preview, took, step.tries or None, detail, None,
-        ))  # fmt: skip
+def _release(commit: Commit) -> None:
+    for callback in commit.waiting:
+        callback()

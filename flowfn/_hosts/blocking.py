@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 
 from flowfn._concurrency import crew
 from flowfn._concurrency.signal import Pending, Signal
-from flowfn._engine.host import Ending, Pause
-from flowfn._engine.scope import Scope
+from flowfn._engine.host import Ending, Pause, Try
 from flowfn._model.errors import UsageError
 from flowfn._savers.saver import Saver, Transaction
 
@@ -26,8 +25,8 @@ class BlockingHost:
     ) -> None:
         signal.block(timeout)
 
-    async def call(self, scope: Scope, body: Callable[[], Any]) -> Ending:
-        if scope.step.spec.timeout is None:
+    async def call(self, scope: Try, body: Callable[[], Any]) -> Ending:
+        if scope.timeout is None:
             return call_here(scope, body)
         # A thread cannot be stopped, so the body gets one that can be left behind.
         ended: Pending[Ending] = Pending()
@@ -35,7 +34,7 @@ class BlockingHost:
         context = contextvars.copy_context()
 
         def work() -> None:
-            scope.thread = get_ident()
+            scope.adopt_thread()
             ended.value = context.run(call_here, scope, body)
             ended.set()
 
@@ -48,7 +47,7 @@ class BlockingHost:
         return saver.read(transaction, may_block=True).result()
 
 
-def call_here(scope: Scope, body: Callable[[], Any]) -> Ending:
+def call_here(scope: Try, body: Callable[[], Any]) -> Ending:
     thread = get_ident()
     is_outermost = thread not in crew.in_user_code
     crew.in_user_code.add(thread)
@@ -63,7 +62,7 @@ def call_here(scope: Scope, body: Callable[[], Any]) -> Ending:
         value.close()
         return Ending(
             error=UsageError(
-                f"{scope.step.spec.label}() returned a coroutine, but is not async itself. Write "
+                f"{scope.label}() returned a coroutine, but is not async itself. Write "
                 "it, and any decorator under flowfn's, with `async def`, and await that there."
             )
         )

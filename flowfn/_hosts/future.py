@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from flowfn._concurrency import crew, locks
 from flowfn._concurrency.signal import Signal
 from flowfn._engine.host import Ending, Pause
-from flowfn._engine.patience import wait_at_most
+from flowfn._engine.result_timeout import wait_at_most
 from flowfn._engine.step import CANCELLED, PAUSED, RUNNING, SETTLED, Step
 from flowfn._hosts.asyncio_internals import FutureProtocol, running_asyncio
 from flowfn._hosts.loops import is_on_loop_of, keep_pause_quiet, running_host
@@ -212,7 +212,7 @@ class _Callback:
     def __call__(self) -> None:
         loop, scope = self.loop, self.future._step.scope
         if loop is None:
-            scope.count_loose_end(1)
+            scope.count_cleanups(1)
             crew.submit(self._run_on_thread)
         elif loop is running_asyncio():
             loop.call_soon(self.fn, self.future, context=self.context)
@@ -223,7 +223,7 @@ class _Callback:
         try:
             self.context.copy().run(_call_back, self.fn, self.future)
         finally:
-            self.future._step.scope.count_loose_end(-1)
+            self.future._step.scope.count_cleanups(-1)
 
 
 def _call_back(fn: Callable[..., object], future: Future[Any]) -> None:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from flowfn._concurrency.signal import Signal
-from flowfn._engine.host import Ending
+from flowfn._engine.host import Ending, Try
 from flowfn._engine.scope import Scope, current_scope
 from flowfn._hosts.asyncio_internals import running_asyncio as running_asyncio
 from flowfn._hosts.turns import Turns
@@ -39,7 +39,7 @@ class LoopHost(ABC):
     def if_in_task_group(self, callback: Callable[[], object]) -> None:
         return None
 
-    def stop_when_stuck(self, scope: Scope) -> None:
+    def stop_when_stuck(self, stop: Signal, is_idle: Callable[[], bool]) -> None:
         return None
 
     @abstractmethod
@@ -61,7 +61,7 @@ class LoopHost(ABC):
     ) -> None: ...
 
     @abstractmethod
-    async def call(self, scope: Scope, body: Callable[[], Any]) -> Ending: ...
+    async def call(self, scope: Try, body: Callable[[], Any]) -> Ending: ...
 
     async def read(self, saver: Saver, transaction: Transaction[T]) -> T:
         pending = saver.read(transaction, may_block=False)

@@ -12,8 +12,7 @@ from typing import Any, TypeVar
 
 from flowfn._concurrency import crew
 from flowfn._concurrency.signal import Pending, Signal
-from flowfn._engine.host import Ending
-from flowfn._engine.scope import Scope
+from flowfn._engine.host import Ending, Try
 from flowfn._hosts.asyncio_internals import (
     has_nothing_ready,
     if_in_task_group,
@@ -35,6 +34,10 @@ _tasks: dict[int, object] = {}
 class AsyncioHost(LoopHost):
     token: asyncio.AbstractEventLoop
     cancels_once = True
+
+    def __init__(self, token: asyncio.AbstractEventLoop) -> None:
+        super().__init__(token)
+        self._stoppers: dict[Signal, _Stopper] = {}  # By the `stop` of each body that runs.
 
     def soon(self, callback: Callable[[], object], context: Context | None = None) -> None:
         if running_asyncio() is self.token:
@@ -107,8 +110,8 @@ class AsyncioHost(LoopHost):
             if timer is not None:
                 timer.cancel()
 
-    async def call(self, scope: Scope, body: Callable[[], Any]) -> Ending:
-        stopper = scope.memo[_Stopper] = _Stopper(self)
+    async def call(self, scope: Try, body: Callable[[], Any]) -> Ending:
+        stopper = self._stoppers[scope.stop] = _Stopper(self)
         scope.stop.on_set(stopper)
         try:
             return Ending(await body())
@@ -117,15 +120,16 @@ class AsyncioHost(LoopHost):
         except BaseException as error:
             return Ending(error=error)
         finally:
+            self._stoppers.pop(scope.stop, None)
             stopper.leave_body()
 
     def if_in_task_group(self, callback: Callable[[], object]) -> None:
         if running_asyncio() is self.token:
             if_in_task_group(asyncio.current_task(), callback)
 
-    def stop_when_stuck(self, scope: Scope) -> None:
-        if (stopper := scope.memo.pop(_Stopper, None)) is not None:
-            self.soon(lambda: stopper.watch(scope))
+    def stop_when_stuck(self, stop: Signal, is_idle: Callable[[], bool]) -> None:
+        if (stopper := self._stoppers.pop(stop, None)) is not None:
+            self.soon(lambda: stopper.watch(stop, is_idle))
 
     async def read(self, saver: Saver, transaction: Transaction[T]) -> T:
         reading = saver.read_on_asyncio(transaction)
@@ -160,13 +164,13 @@ class _Stopper:
     def _cancel(self) -> None:
         self._cancelled = self._task is not None and self._task.cancel()
 
-    def watch(self, scope: Scope) -> None:
-        if self._task is None or scope.stop.is_set:
+    def watch(self, stop: Signal, is_idle: Callable[[], bool]) -> None:
+        if self._task is None or stop.is_set:
             return
-        if not scope.active and is_stuck(self._task):
-            scope.stop.set()
+        if is_idle() and is_stuck(self._task):
+            stop.set()
         else:
-            self._host.token.call_later(_RECHECK_SECONDS, self.watch, scope)
+            self._host.token.call_later(_RECHECK_SECONDS, self.watch, stop, is_idle)
 
     def leave_body(self) -> None:
         if self._cancelled and sys.version_info >= (3, 11):

@@ -11,8 +11,7 @@ from typing import Any
 import trio
 
 from flowfn._concurrency.signal import Signal
-from flowfn._engine.host import Ending
-from flowfn._engine.scope import Scope
+from flowfn._engine.host import Ending, Try
 from flowfn._hosts.loops import LoopHost
 
 
@@ -65,7 +64,7 @@ class TrioHost(LoopHost):
         finally:
             signal.forget(wake)
 
-    async def call(self, scope: Scope, body: Callable[[], Any]) -> Ending:
+    async def call(self, scope: Try, body: Callable[[], Any]) -> Ending:
         with trio.CancelScope() as cancel_scope:
             scope.stop.on_set(lambda: self.soon(cancel_scope.cancel))
             try:

@@ -11,12 +11,14 @@ only when they are asked for, so a plain task pays nothing for them. The other n
 """
 
 from flowfn._engine.attempt import Values
-from flowfn._engine.claims import warn
 from flowfn._engine.doubts import read as read_doubts
+from flowfn._engine.doubts import warn
 from flowfn._engine.host import Ending, Host, Pause, commit
 from flowfn._engine.journal import Entry, Journal, describe_call, detail_of
+from flowfn._engine.lanes import THREADS
 from flowfn._engine.sleeping import sleep as sleep_body
-from flowfn._engine.spec import BUILT_IN, Settings, Spec, call_function
+from flowfn._engine.spec import BUILT_IN, Settings
+from flowfn._engine.step import Spec, call_function
 from flowfn._engine.waits import MESSAGE, stored_interrupt
 from flowfn._lowlevel.handles import (
     AttemptHandle,
@@ -33,6 +35,7 @@ from flowfn._runs.history import History
 __all__ = [
     "BUILT_IN",
     "MESSAGE",
+    "THREADS",
     "AttemptHandle",
     "CalledStep",
     "Ending",

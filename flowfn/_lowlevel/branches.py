@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from flowfn._engine.host import Ending, Host, Pause
-from flowfn._engine.identity import Identity
+from flowfn._engine.identity import Identity, identity_of
 from flowfn._engine.journal import Entry
 from flowfn._engine.scope import Scope, feeding
 from flowfn._engine.step import Step
@@ -53,13 +53,12 @@ class Branches:
         branch = _Branch(self, identity, work)
         future: _BranchFuture[Any] = submit(copy_context().run, branch.run)
         future.__class__, future._branch = _BranchFuture, branch
-        self._scope.has_called = True
         future.add_done_callback(lambda _: None)  # The scope then waits for it.
         return future
 
     def match_owner(self, kind: str, fingerprint: Callable[[], str]) -> str:
         """What a method's `self` counts as. The only one of its kind stays the recorded one."""
-        identity = self._scope.identity
+        identity = identity_of(self._scope)
         if not isinstance(identity, Identity):
             return ""
         # The tasks that it calls raise the doubt, as they can name the attribute.
@@ -78,9 +77,8 @@ class Branches:
         scope = self._scope
         if not self._has_new or scope.paused:
             return None
-        with scope.attempt.lock:
-            left = filter(scope.claims.holds_something, scope.claims.unclaimed.values())
-            return next((each for each in left if each.first.name == _SPEC.name), None)
+        left = filter(scope.claims.holds_something, scope.unclaimed_records())
+        return next((each for each in left if each.first.name == _SPEC.name), None)
 
 
 class _Branch:
@@ -112,12 +110,7 @@ class _Branch:
             return ending
         if ending.error is not None:
             # The submitter gets the error, so what it does next decides if a resume tries again.
-            with inner.attempt.lock:
-                self.failed_steps = [each for each in inner.setbacks if each.seen_at == inner.calls]
-                for step in self.failed_steps:
-                    inner.setbacks.remove(step)
-                    step.seen_at = None
-                self.scope.setbacks += self.failed_steps
+            self.failed_steps = inner.pass_on_failures()
         return Ending()
 
 
@@ -138,7 +131,7 @@ class _BranchFuture(concurrent.futures.Future[T]):
             raise error
         for step in self._branch.failed_steps:
             if step.seen_at is None:
-                step.seen_at = self._branch.scope.calls
+                step.note_seen(self._branch.scope.calls)
         return error
 
     def add_done_callback(self, fn: Callable[[concurrent.futures.Future[T]], object]) -> None:
@@ -149,7 +142,7 @@ class _BranchFuture(concurrent.futures.Future[T]):
                 with suppress(Pause):
                     context.run(fn, future)
             finally:
-                scope.count_loose_end(-1)
+                scope.count_cleanups(-1)
 
-        scope.count_loose_end(1)
+        scope.count_cleanups(1)
         super().add_done_callback(call_back)

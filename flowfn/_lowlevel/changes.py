@@ -11,8 +11,7 @@ from typing import Any
 
 from flowfn._codec.annotations import signature
 from flowfn._engine.changes import Arguments, Changes, objects_in
-from flowfn._engine.spec import Spec
-from flowfn._engine.step import Step
+from flowfn._engine.step import Spec, Step
 from flowfn._model.errors import UsageError
 
 

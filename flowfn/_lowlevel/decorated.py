@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from flowfn._codec.annotations import annotations_of
 from flowfn._codec.calls import Binder
 from flowfn._codec.modules import module_of
-from flowfn._engine.spec import Spec
+from flowfn._engine.step import Spec
 from flowfn._model.errors import UsageError
 from flowfn._model.policies import check_on_mismatch, retry_policies
 

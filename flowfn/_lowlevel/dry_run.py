@@ -10,7 +10,6 @@ from flowfn._engine import doubts, skips
 from flowfn._engine.attempt import Attempt, Values
 from flowfn._engine.host import Ending, Host
 from flowfn._engine.journal import Entry
-from flowfn._engine.mail import Mail
 from flowfn._engine.scope import Scope
 from flowfn._engine.spec import BUILT_IN
 from flowfn._engine.spec import task_names as task_names
@@ -53,10 +52,7 @@ class DryRun:
             return Taken(run, await tables.input(run.id), False, tuple(waits), tuple(messages))
 
         taken, job = await host.read(saver, read), replace(job, make_runner=_DryRunner)
-        attempt = await load_attempt(host, saver, codec, taken, job, lease=None)
-        attempt.draining = False  # The runner keeps tasks from running.
-        attempt.mail = _AnswersToCome(attempt.journal, taken.waits, taken.messages)
-        return cls(attempt, job)
+        return cls(await load_attempt(host, saver, codec, taken, job, lease=None), job)
 
     async def replay(
         self, arguments: Arguments
@@ -110,7 +106,7 @@ class _DryRunner(Runner):
     def launch(self, step: Step) -> None:
         spec = step.spec
         if step.is_root or spec.tag == FLOW or spec.is_branch:
-            step.spec = replace(spec, retries=(), around=(self._note_scope, *spec.around))
+            step.replace_spec(replace(spec, retries=(), around=(self._note_scope, *spec.around)))
         elif spec.tag != BUILT_IN or spec.has_effects:
             self.stopped.get(step.scope, []).append(step)
             step.scope.park(step)
@@ -120,11 +116,3 @@ class _DryRunner(Runner):
     def _note_scope(self, scope: Scope, proceed: Proceed) -> Awaitable[Ending]:
         self.stopped[scope] = []
         return proceed()
-
-
-class _AnswersToCome(Mail):
-    """A question that waits will have its answer by the next attempt, which must then claim it."""
-
-    def has_reply(self, key: bytes) -> bool:
-        is_asked = self.state(key) == "open" and self.waits[key].kind == "interrupt"
-        return is_asked or super().has_reply(key)

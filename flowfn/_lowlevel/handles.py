@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn, TypeVar
 
-from flowfn._engine import once, waits
+from flowfn._engine import calls, once, waits
 from flowfn._engine.attempt import Attempt
 from flowfn._engine.host import Ending, Host, Pause
 from flowfn._engine.journal import Entry, Journal
 from flowfn._engine.scope import Scope
-from flowfn._engine.spec import Around, Body, Spec
-from flowfn._engine.step import SETTLED, Step
+from flowfn._engine.step import SETTLED, Around, Body, Spec, Step
 from flowfn._hosts.blocking import call_here
 from flowfn._hosts.future import Future
 from flowfn._hosts.loops import is_on_loop_of, keep_pause_quiet, running_host
@@ -98,7 +96,7 @@ class AttemptHandle:
     @property
     def run_notes(self) -> str | None:
         """The JSON that its run was stored with."""
-        return self._attempt.run_notes
+        return self._attempt.run.notes if self._attempt.run else None
 
     @property
     def stored_previous(self) -> bytes | None:
@@ -137,8 +135,7 @@ class AttemptHandle:
 
     def recorded_under(self, key: bytes) -> list[Entry]:
         """The recorded steps inside a step, at any depth."""
-        with self._attempt.lock:
-            return list(self._attempt.journal.under(key))
+        return self._attempt.recorded_under(key)
 
     def note(self, name: str, value: Any) -> None:
         """Keep a JSON value in `journal.notes`, for this attempt and later ones."""
@@ -150,7 +147,7 @@ class AttemptHandle:
 
     def listen(self, listener: Listener) -> None:
         """Hear its events from now until it ends."""
-        self._attempt.listeners += (listener,)
+        self._attempt.listen(listener)
 
     def listening(self, listener: Listener) -> AbstractContextManager[None]:
         return self._attempt.listening(listener)
@@ -165,14 +162,15 @@ class AttemptHandle:
 
     def pause_async_bodies(self) -> None:
         """Cancel the async bodies that may run again, so that their steps pause."""
-        with self._attempt.lock:
-            scopes = [self._attempt.top]
-            for scope in scopes:
-                scopes += [step.inner for step in scope.active if step.inner is not None]
-            for scope in scopes[1:]:
-                if scope.step.spec.is_async and RunningStep(scope).may_run_again:
-                    scope.pause()
-                    scope.stop.set()
+        self._attempt.pause_bodies(
+            where=lambda scope: scope.step.spec.is_async and RunningStep(scope).may_run_again
+        )
+
+
+class _RootTries:
+    """Whether the flow's body has had its arguments in this attempt."""
+
+    has_begun = False
 
 
 class _StepView:
@@ -341,7 +339,7 @@ class RunningStep(_StepView):
         return self._scope.resources or Resources()
 
     def provide(self, resources: Resources) -> None:
-        self._scope.resources = resources
+        self._scope.provide(resources)
 
     @property
     def on_mismatch(self) -> OnMismatch | None:
@@ -350,7 +348,7 @@ class RunningStep(_StepView):
 
     def set_on_mismatch(self, choice: OnMismatch) -> None:
         """Give it, and the steps inside it, a flow's setting."""
-        self._scope.on_mismatch = choice
+        self._scope.choose_on_mismatch(choice)
 
     def local(self, kind: Callable[[RunningStep], T]) -> T:
         """This try's own `kind(step)`, which is made when it is first asked for."""
@@ -368,8 +366,7 @@ class RunningStep(_StepView):
         return self._scope.claims.unclaimed
 
     def yet_to_replay(self) -> list[Entry]:
-        with self._scope.attempt.lock:
-            return list(self._scope.claims.unclaimed.values())
+        return self._scope.unclaimed_records()
 
     def previous(self, default: Any = None) -> Any:
         """The last run's saved value. A flow that runs as a step has no last run."""
@@ -386,7 +383,8 @@ class RunningStep(_StepView):
     def flow_arguments(self) -> Arguments:
         """The root step's arguments. A retry gets the stored ones, as a try may change them."""
         attempt = self._scope.attempt
-        is_retry, attempt.root_ran = attempt.root_ran, True
+        tries = attempt.top.local(_RootTries)
+        is_retry, tries.has_begun = tries.has_begun, True
         if is_retry and attempt.input is not None:
             return stored_arguments(attempt)
         return self.args, self.kwargs
@@ -418,7 +416,7 @@ class RunningStep(_StepView):
 
     def start(self, spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Future[Any]:
         """Call a step inside this one."""
-        return Future(self._scope.call(spec, args, kwargs))
+        return Future(calls.call(self._scope, spec, args, kwargs))
 
     def interrupt(
         self,
@@ -454,17 +452,11 @@ class RunningStep(_StepView):
 
     def time_out(self) -> None:
         """Fail this try with `TaskTimeout`, if it is still going on."""
-        with self._scope.attempt.lock:
-            if self.is_going_on:
-                self._scope.abandon()
+        self._scope.time_out()
 
     def continue_as_new(self, arguments: Arguments) -> NoReturn:
         """End the run, whose root step this is, and begin the next."""
-        scope = self._scope
-        with scope.attempt.lock:
-            if not scope.paused:
-                scope.attempt.next_arguments = arguments
-                scope.pause()
+        self._scope.attempt.continue_as_new(self._scope, *arguments)
         keep_pause_quiet()
         raise Pause
 
@@ -476,12 +468,12 @@ class RunningStep(_StepView):
 
     def run_here(self) -> Ending:
         """Run its sync function on this thread, which is not the one that it began on."""
-        self._scope.thread = threading.get_ident()
+        self._scope.adopt_thread()
         return call_here(self._scope, self._step.invoke)
 
     async def run_on_this_loop(self) -> Ending:
         """Run its async function on this thread's loop, which is not the one that it began on."""
-        self._scope.thread = threading.get_ident()
+        self._scope.adopt_thread()
         return await running_host().call(self._scope, self._step.invoke)
 
     def lose_sight(self) -> None:

@@ -134,7 +134,7 @@ class Race(Generic[T]):
             if future is not winner and future._signal is None:
                 future._step.scope.cancel(future._step, has_lost=True)
             elif future is not winner:
-                future._step.scope.attempt.mail.note_loser(future._step)
+                future._step.scope.note_loser(future._step)
             future.cancel()
         scope = winner._step.scope
         # A branch that has outlived its scope unwinds as it does at any other future.

@@ -12,11 +12,12 @@ from typing import Any, TypeVar
 
 from flowfn._codec.calls import Binder
 from flowfn._concurrency.signal import run_now
-from flowfn._engine.batch import Batch
+from flowfn._engine.calls import call
 from flowfn._engine.host import Host
 from flowfn._engine.journal import step_key as step_key
-from flowfn._engine.spec import BUILT_IN, Spec
-from flowfn._engine.step import Step
+from flowfn._engine.maps import MapCall
+from flowfn._engine.spec import BUILT_IN
+from flowfn._engine.step import Spec, Step
 from flowfn._hosts.calling import Raised
 from flowfn._hosts.future import Future
 from flowfn._lowlevel.handles import CalledStep, RunningStep, as_body
@@ -68,13 +69,13 @@ async def call_together(
     """
     scope, host = caller._scope, caller.host
     if len(calls) == 1:
-        alone = scope.call(*calls[0])
+        alone = call(scope, *calls[0])
         try:
             await result_of(host, Future(alone))
         finally:
             on_end(0, CalledStep(alone))
         return
-    batch, ended = Batch(scope, calls[0][0]), dict[int, Step]()
+    batch, ended = MapCall(scope, calls[0][0]), dict[int, Step]()
     try:
         for index, (spec, args, kwargs) in enumerate(calls):
             if step := batch.add(index, args, kwargs, spec=spec):

@@ -12,17 +12,19 @@ from typing import Any
 from flowfn._codec.calls import Binder
 from flowfn._concurrency import crew, forks, locks
 from flowfn._concurrency.signal import run_now
+from flowfn._engine import calls
 from flowfn._engine.attempt import Attempt
 from flowfn._engine.host import Host, Pause
 from flowfn._engine.journal import Journal
+from flowfn._engine.lanes import THREADS
 from flowfn._engine.scope import Scope, current_scope
-from flowfn._engine.spec import BUILT_IN, Settings, Spec
-from flowfn._engine.step import Step
+from flowfn._engine.spec import BUILT_IN, Settings
+from flowfn._engine.step import Spec, Step
 from flowfn._hosts.blocking import BLOCKING
 from flowfn._hosts.calling import Raised, awaiting, blocking
 from flowfn._hosts.future import Future
 from flowfn._hosts.loops import keep_pause_quiet
-from flowfn._hosts.runner import THREADS, Runner
+from flowfn._hosts.runner import Runner
 from flowfn._lowlevel.handles import RunningStep
 from flowfn._model.errors import UsageError
 from flowfn._model.outcome import CurrentStep
@@ -98,7 +100,7 @@ def start(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Future[A
     if scope is None:
         return Future(_start_alone(spec, args, kwargs))
     try:
-        return Future(scope.call(spec, args, kwargs))
+        return Future(calls.call(scope, spec, args, kwargs))
     except Pause:
         keep_pause_quiet()
         raise

@@ -7,14 +7,13 @@ from contextlib import ExitStack
 from typing import Any
 
 from flowfn._concurrency.signal import Signal
-from flowfn._engine.batch import Batch
 from flowfn._engine.host import Ending, Host, Pause
+from flowfn._engine.lanes import THREADS
+from flowfn._engine.maps import MapCall
 from flowfn._engine.retrying import awaits_retry
-from flowfn._engine.spec import Spec
-from flowfn._engine.step import CANCELLED, SETTLED, Step
+from flowfn._engine.step import CANCELLED, SETTLED, Spec, Step
 from flowfn._hosts.future import Future
 from flowfn._hosts.loops import keep_pause_quiet
-from flowfn._hosts.runner import THREADS
 from flowfn._lowlevel.handles import RunningStep
 
 _REPLAYS_PER_TURN = 256
@@ -36,7 +35,7 @@ class Window:
     ) -> None:
         self.results: list[Any] = []  # The value or the error of each item.
         self._scope, self._spec, self._on_end = caller._scope, spec, on_end
-        self._batch = Batch(self._scope, spec)
+        self._batch = MapCall(self._scope, spec)
         self._size, self._is_serial = size or THREADS, is_serial
         self._width = None if size else spec.width
         self._room = ExitStack()

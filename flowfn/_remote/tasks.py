@@ -18,8 +18,7 @@ from typing import Any, NamedTuple
 from flowfn._codec.classes import is_a, name_of
 from flowfn._codec.exceptions import link, links_of, reduced_to_outline
 from flowfn._codec.preview import preview_error
-from flowfn._hosts.runner import THREADS
-from flowfn._lowlevel import Ending, Host, RunningStep, Spec, as_body, steps
+from flowfn._lowlevel import THREADS, Ending, Host, RunningStep, Spec, as_body, steps
 from flowfn._model.errors import SerializationError, UsageError, WorkerDied
 from flowfn._model.outcome import CurrentStep
 from flowfn._model.tracebacks import add_note, trim

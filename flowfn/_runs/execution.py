@@ -13,9 +13,9 @@ from flowfn._engine.attempt import Attempt, Values
 from flowfn._engine.host import Ending, Host, Pause, commit
 from flowfn._engine.journal import Journal
 from flowfn._engine.mail import Mail
-from flowfn._engine.spec import Settings, Spec
-from flowfn._engine.waits import Ask
-from flowfn._engine.writer import Batch
+from flowfn._engine.spec import Settings
+from flowfn._engine.step import Ask, Spec
+from flowfn._engine.writer import Commit
 from flowfn._hosts.runner import Runner
 from flowfn._model import clock, records
 from flowfn._model.errors import LeaseLost, SerializationError, StorageError
@@ -86,8 +86,7 @@ async def execute(host: Host, codec: Values, lease: Lease, taken: Taken, job: Fl
             raise
         attempt.start(job.spec, *arguments)
         verdict = _judge(attempt, job, *await attempt.finish())
-        with attempt.lock:
-            batch = Batch() if attempt.writer.broken else attempt.writer.take()
+        batch = attempt.writer.last_commit()
         conclusion = partial(_conclude, lease=lease, batch=batch, verdict=verdict)
         write = commit if job.keeps_scratch else scratch.commit
         try:
@@ -108,9 +107,14 @@ async def execute_unstored(host: Host, job: FlowCall, flow: str, thread_id: str 
     arguments, folder = job.arguments or ((), {}), None
     while True:
         attempt = Attempt(
-            host, job.make_runner, job.settings, Journal(uid), run_id=uid, thread_id=thread_id
+            host,
+            job.make_runner,
+            job.settings,
+            Journal(uid),
+            run_id=uid,
+            thread_id=thread_id,
+            scratch=folder,
         )
-        attempt.scratch = folder
         if job.on_attempt is not None:
             job.on_attempt(attempt)
         attempt.start(job.spec, *arguments)
@@ -143,19 +147,22 @@ async def load_attempt(
     is_blank = taken.is_new and parent is None
     stored, last_seq, previous = nothing if is_blank else await host.read(saver, load)
     journal = Journal(run.uid, stored)
-    attempt = Attempt(
-        *(host, job.make_runner, job.settings, journal),
+    return Attempt(
+        host,
+        job.make_runner,
+        job.settings,
+        journal,
         run_id=run.uid,
         thread_id=run.thread,
         codec=codec,
         lease=lease,
-        mail=Mail(journal, taken.waits, taken.messages),
+        mail=Mail(journal, taken.waits, taken.messages, expects_answers=lease is None),
         last_seq=last_seq,
         run=run,
+        input=taken.input,
+        previous=None if previous is None else previous.saved or previous.value,
+        scratch=run.scratch,
     )
-    attempt.input, attempt.run_notes = taken.input, run.notes
-    attempt.previous = None if previous is None else previous.saved or previous.value
-    return attempt
 
 
 def stored_arguments(attempt: Attempt) -> Arguments:
@@ -193,11 +200,10 @@ def _judge(attempt: Attempt, job: FlowCall, ending: Ending, asks: list[Ask]) -> 
                 f"{attempt.about}, the flow's result: {problem}. Its steps are kept, so return "
                 "data that can be stored, and run it again."
             )
-    if attempt.error is not None and attempt.top.abandoned:
+    if attempt.error is not None and attempt.is_aborted:
         return _Verdict("running", Ending(error=error), preview_error(error), keeps_waits=True)
     if attempt.error is None and attempt.root.tries:
-        with attempt.lock:
-            attempt.writer.add(attempt.root, records.REOPENED)
+        attempt.reopen_root()
     failures.note(attempt, error)
     return _failed(codec, error, keeps_waits=attempt.error is not None)
 
@@ -237,14 +243,14 @@ async def _give_back(host: Host, codec: Values, lease: Lease, error: BaseExcepti
     if isinstance(error, SerializationError):
         verdict = _failed(codec, error, keeps_waits=True)
     with suppress(StorageError):
-        nothing = Batch()
+        nothing = Commit()
         await commit(
             host, lease.saver, partial(_conclude, lease=lease, batch=nothing, verdict=verdict)
         )
 
 
 async def _conclude(
-    tables: Tables, lease: Lease, batch: Batch, verdict: _Verdict
+    tables: Tables, lease: Lease, batch: Commit, verdict: _Verdict
 ) -> Snapshot | Taken | None:
     """None if the lease is lost. A `Taken` if there is more to do at once."""
     run = await tables.lock(lease.run.thread)

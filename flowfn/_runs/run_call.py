@@ -9,7 +9,7 @@ from typing import Any
 from flowfn._codec.calls import Binder, Call
 from flowfn._codec.identity.pins import Pins
 from flowfn._codec.identity.rules import Format2Rules
-from flowfn._engine.claims import warn
+from flowfn._engine.doubts import warn
 from flowfn._engine.journal import DIGEST_SIZE
 from flowfn._model.records import Run
 

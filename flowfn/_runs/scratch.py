@@ -59,10 +59,7 @@ def remove(paths: Iterable[str]) -> None:
 
 
 def folder_of(attempt: Attempt) -> str:
-    with attempt.lock:
-        if attempt.scratch is None:
-            attempt.scratch = _new_folder(attempt)
-        return attempt.scratch
+    return attempt.scratch_folder(lambda: _new_folder(attempt))
 
 
 def _new_folder(attempt: Attempt) -> str:

@@ -22,7 +22,6 @@ from flowfn import (
     sleep,
     task,
 )
-from flowfn._engine import perform
 from flowfn._engine.scope import current_scope
 from flowfn.graph import START, StateGraph
 from flowfn.testing import FakeClock
@@ -153,7 +152,7 @@ def test_a_task_that_times_out_gives_back_its_message_and_repeats_no_step():
     async def handle():
         await charge(order := receive("order"))
         if is_slow:
-            perform._time_out(current_scope.get())
+            current_scope.get().time_out()
             await asyncio.Event().wait()
         return order
 
@@ -273,7 +272,7 @@ WAITS = {
 @pytest.mark.parametrize("threads", [32, 1])
 @pytest.mark.parametrize(("first", "second"), list(itertools.permutations(WAITS, 2)))
 def test_what_came_first_wins_however_late_the_run_goes_on(first, second, threads, monkeypatch):
-    monkeypatch.setattr("flowfn._hosts.runner.THREADS", threads)
+    monkeypatch.setattr("flowfn._engine.lanes.THREADS", threads)
     has_ended = threading.Event()
 
     @task

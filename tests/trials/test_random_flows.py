@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 from flowfn import InMemorySaver, entrypoint, interrupt, race, task
-from flowfn._engine import catching_up, claims, journal, mail, writer
+from flowfn._engine import calls, catching_up, journal, mail, sleeping, writer
 from flowfn._model import records
 from flowfn._runs import history
 from tests.trials.random_flows.trial import random_flows
@@ -21,14 +21,14 @@ def test_a_stopped_flow_ends_as_an_undisturbed_one_does():
 
 
 def identify_steps_by_position(monkeypatch):
-    monkeypatch.setattr(claims, "step_key", lambda scope, *_: journal.step_key(scope, "", b""))
-    monkeypatch.setattr(claims.Claims, "_check_namesake", lambda *_: None)
+    monkeypatch.setattr(calls, "step_key", lambda scope, *_: journal.step_key(scope, "", b""))
+    monkeypatch.setattr(calls, "warn", lambda *_: None)
     return "the wrong result"
 
 
 def release_results_before_their_commit(monkeypatch):
-    def defer(self, step):
-        self._attempt.release(step)
+    def defer(self, release):
+        release()
         return self._durability == "sync"
 
     monkeypatch.setattr(writer.Writer, "defer", defer)
@@ -55,7 +55,7 @@ def let_redo_keep_messages(monkeypatch):
 
 def ignore_what_came_first(monkeypatch):
     monkeypatch.setattr(catching_up, "end_in_turn", lambda *_: False)
-    monkeypatch.setattr(catching_up, "_is_timed", lambda step: True)
+    monkeypatch.setattr(sleeping, "_is_timed", lambda step: True)
     return "not won by what came first"
 
 

@@ -20,7 +20,6 @@ from flowfn._engine.host import Ending
 from flowfn._engine.spec import BUILT_IN
 from flowfn._engine.tracking import blame, class_state, draws, messages, outputs, results
 from flowfn._engine.tracking.tracker import Known, Leniency, State, Tracker, token_of
-from flowfn._model.tracebacks import call_site
 
 if TYPE_CHECKING:
     from flowfn._engine.step import Step
@@ -36,8 +35,8 @@ _CELL = Data(lambda cell: cell.cell_contents)
 def reader_for(step: Step, tracker: Tracker) -> Reader:
     if step.spec.name == BUILT_IN + "interrupt":  # An answer goes only to the question shown.
         return ContentReader(tracker.pins, QuestionWalk)
-    step.reading = Reading(step, tracker)
-    return step.reading
+    step.watch_arguments(reading := Reading(step, tracker))
+    return reading
 
 
 class Passed(NamedTuple):
@@ -139,7 +138,7 @@ class Reading(ContentReader):
     def _inherited(self, obj: object) -> Known | None:
         """What a task was given, it may pass on without the cost of reading it again."""
         outer = self._step.scope.step.reading
-        if outer is None or (passed := outer._passed.get(id(obj))) is None:
+        if not isinstance(outer, Reading) or (passed := outer._passed.get(id(obj))) is None:
             return None
         known = Known(passed.known.kind, passed.known.token)
         known.large, known.has_outlived = passed.known.large, self._has_outlived(obj)
@@ -245,7 +244,7 @@ class Reading(ContentReader):
         step = self._step
         self._forget_states()
         if self._passed or self._classes or self._rows or self._outputs or self._doubts:
-            step.site = step.site or call_site()
+            step.note_site()
         if self._passed and draws.has_them_to_itself(step):
             self._chance = draws.states()
         if self._drift:

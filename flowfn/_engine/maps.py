@@ -5,22 +5,31 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from flowfn._concurrency.signal import Signal
-from flowfn._engine.host import Ending, Pause
+from flowfn._engine import calls
+from flowfn._engine.host import Ending
+from flowfn._engine.identity import identity_of
 from flowfn._engine.scope import Scope, feeding
-from flowfn._engine.spec import Spec
-from flowfn._engine.step import HELD, PAUSED, RUNNING, Step
+from flowfn._engine.step import HELD, PAUSED, RUNNING, Spec, Step
 from flowfn._model import records
 
 _PLAIN = (str, int, float, bytes)
 
 
-class Batch:
-    """Items do not pass the scope's gate. A stand-in for all of them does, in the last one's place.
+class _MapCount:
+    """How many maps a scope has called."""
 
+    value = 0
+
+
+class MapCall:
+    """One call of `map`, and its items that are under way.
+
+    Items do not pass the scope's gate. A stand-in for all of them does, in the last one's place.
     Until then the stand-in also keeps the scope from being unwound between two items. It steps
     aside while the iterable waits for a step of its own, which may pause.
     """
@@ -34,11 +43,13 @@ class Batch:
         self._failed: list[Step] = []
         self._last_item: Any = None
         self.in_flight: dict[int, Step] = {}
-        self.stand_in = Step(scope, spec, (), {})
-        self.stand_in.gated = True
+        self._last_seq = 0
+        self.stand_in = Step(scope, replace(spec, inline=False) if spec.inline else spec, (), {})
         with scope.attempt.lock:
             scope.admit(self.stand_in)
-            self._number = scope.memo[Batch] = scope.memo.get(Batch, 0) + 1
+            self.stand_in.identify(b"", None)
+            maps = scope.local(_MapCount)
+            self._number = maps.value = maps.value + 1
             scope.move(self.stand_in, RUNNING)
 
     def count_recorded(self) -> int:
@@ -61,12 +72,8 @@ class Batch:
         self._step_back_in()
 
     def _step_back_in(self) -> None:
-        scope = self._scope
-        if self.stand_in not in scope.active:
-            with scope.attempt.lock:
-                if scope.abandoned or self.stand_in.state is not RUNNING:
-                    raise Pause
-                scope.move(self.stand_in, RUNNING)
+        if self.stand_in not in self._scope.active:
+            self._scope.readmit(self.stand_in)
 
     def add(
         self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any], spec: Spec | None = None
@@ -75,9 +82,9 @@ class Batch:
         scope, spec = self._scope, spec or self._spec
         self._step_back_in()
         if type(args[-1]) not in _PLAIN and scope.attempt.stores and not spec.binder.has_key:
-            scope.identity.expect_item(args[-1], is_repeat=args[-1] is self._last_item)
+            identity_of(scope).expect_item(args[-1], is_repeat=args[-1] is self._last_item)
             self._last_item = args[-1]
-        step = scope.call(spec, args, kwargs, self._number)
+        step = calls.call(scope, spec, args, kwargs, self._number)
         if step.is_set:
             return self._note(step)
         self.in_flight[index] = step
@@ -89,7 +96,7 @@ class Batch:
         self._news.set()
 
     def _note(self, step: Step) -> Step:
-        self.stand_in.seq = max(self.stand_in.seq, step.seq)
+        self._last_seq = max(self._last_seq, step.seq)
         if step.state is PAUSED:
             self._has_paused = True
         elif step.ending is not None and step.ending.error is not None:
@@ -127,7 +134,7 @@ class Batch:
                 scope.move(stand_in, PAUSED)
                 scope.nudge()
             else:
-                stand_in.ending = Ending()
+                stand_in.end(Ending(), self._last_seq)
                 scope.release(stand_in)
 
     def give_up(self, *, cancel: bool) -> None:
