@@ -1,5 +1,7 @@
 """Where our own classes live now, for stored values that name the modules of an earlier release."""
 
+from functools import lru_cache
+
 # A package's entry holds for the modules in it too. A class's goes before its module's.
 _MOVED = {
     "flowfn._api.cache": "flowfn._cache",
@@ -28,6 +30,7 @@ RENAMED = {
 }
 
 
+@lru_cache(maxsize=1024)  # Each class in each pickle that is loaded comes here.
 def present_name(module: str, name: str) -> str:
     """The module that has this class now."""
     package, _, inner = module.rpartition(".")
