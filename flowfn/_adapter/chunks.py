@@ -10,6 +10,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from flowfn._adapter import langchain
+from flowfn._adapter.channel import Channel
 from flowfn._adapter.request import Request, StreamMode
 from flowfn._adapter.state.shapes import StateSnapshot
 from flowfn._lowlevel import BUILT_IN, Spec
@@ -45,7 +46,7 @@ class Translator:
     The streamed flow's own end comes through `close`, as it counts only once it is committed.
     """
 
-    def __init__(self, flow: Spec, request: Request, put: Callable[[Any], None]) -> None:
+    def __init__(self, flow: Spec, request: Request, channel: Channel | None) -> None:
         self.request = request
         self.wanted = {*request.modes, *request.printed}
         self.wants_checkpoints = not self.wanted.isdisjoint(("checkpoints", "debug"))
@@ -57,7 +58,7 @@ class Translator:
         # For each graph that is running, by the id of its step:
         self.graph_steps: dict[str, int] = {}
         self.on_graph_pause: dict[str, Callable[[Translator, Path], None]] = {}
-        self._put = put
+        self._channel = channel  # None if its chunks are only printed.
         self._was_cached = False
         self._running: set[str] = set()
         self._inner_flows: Counter[str] = Counter()
@@ -68,6 +69,12 @@ class Translator:
 
     def open(self, task_id: str, step: int = 0) -> None:
         self.root, self.step = Frame(self.root.name, task_id, self.root.tag), step
+
+    def feed(self, event: Event) -> None:
+        """Translate an event, and hold up the body that it comes from if the reader is behind."""
+        self(event)
+        if self._channel is not None and event.kind in ("started", "custom"):
+            self._channel.wait_for_room()
 
     def __call__(self, event: Event) -> None:
         path = (self.root, *event.path)
@@ -121,10 +128,8 @@ class Translator:
         self.send((), "values", values)
 
     def on_checkpoint(self, snapshot: StateSnapshot) -> None:
-        payload = {
-            name: getattr(snapshot, name)
-            for name in ("config", "parent_config", "values", "metadata")
-        }
+        names = "config", "parent_config", "values", "metadata"
+        payload = {name: getattr(snapshot, name) for name in names}
         tasks = [
             {
                 "id": t.id,
@@ -259,15 +264,15 @@ class Translator:
             data = {**data, INTERRUPT: interrupts}
         if mode in request.printed:
             print(f"[{mode}]", *([f"[graph={namespace}]"] if namespace else []), repr(data))
-        if mode not in request.modes:
+        if self._channel is None or mode not in request.modes:
             return
         if request.is_v2:
             extra = {"interrupts": interrupts or ()} if mode == "values" else {}
-            self._put({"type": mode, "ns": namespace, "data": data, **extra})
+            self._channel.put({"type": mode, "ns": namespace, "data": data, **extra})
             return
         chunk = (mode, data) if request.names_modes else (data,)
         chunk = (namespace, *chunk) if request.options.get("subgraphs") else chunk  # type: ignore[assignment]
-        self._put(chunk if len(chunk) > 1 else data)
+        self._channel.put(chunk if len(chunk) > 1 else data)
 
 
 class _Messages:

@@ -11,14 +11,13 @@ import itertools
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from flowfn._adapter.canceller import StreamCanceller
 from flowfn._adapter.chunks import GraphEvent
 from flowfn._adapter.langchain import Token
 from flowfn._adapter.request import Config, thread_of
@@ -27,7 +26,7 @@ from flowfn._api.operations import Operations
 from flowfn._api.program import INJECTED
 from flowfn._codec.format1.fingerprint import fingerprint
 from flowfn._concurrency import locks
-from flowfn._lowlevel import Host, Settings, running_step
+from flowfn._lowlevel import AttemptHandle, Host, Settings, running_step
 from flowfn._model.errors import InterruptClosed, InvalidAnswer, RunPaused, UsageError
 from flowfn._model.events import Event
 from flowfn._model.outcome import Interrupt, Outcome
@@ -89,20 +88,20 @@ class EnclosingNode:
         flow: AnyFlow,
         arguments: Arguments,
         settings: Settings,
-        canceller: StreamCanceller,
+        on_attempt: Callable[[AttemptHandle], object] | None = None,
     ) -> Outcome[Any]:
         # LangGraph passes these to a node. The flow gets them from its resources, unstored.
         arguments = arguments[0], {k: v for k, v in arguments[1].items() if k not in INJECTED}
         settings = self._extended(settings)
         if self._config["configurable"].get("__pregel_checkpointer") is None:
-            outcome = await flow._run_unstored(host, arguments, settings, None, canceller.attach)
+            outcome = await flow._run_unstored(host, arguments, settings, None, on_attempt)
             if outcome.interrupts:
                 _ask(outcome.interrupts[0])
         else:
             digest = flow._program.identify(flow._receiver, arguments).digest + flow.name.encode()
             with self._calling(digest) as call:
                 thread = self._thread_for(digest, call)
-                do = flow._operations(thread, settings=settings, on_attempt=canceller.attach)
+                do = flow._operations(thread, settings=settings, on_attempt=on_attempt)
                 outcome = await _converse(host, do, call, await do.run(host, arguments))
         if outcome.status in ("paused", "sleeping"):  # The graph must not go on without its value.
             raise RunPaused(

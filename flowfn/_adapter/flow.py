@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 from flowfn._adapter import batches
-from flowfn._adapter.canceller import StreamCanceller
 from flowfn._adapter.channel import Channel
 from flowfn._adapter.chunks import INTERRUPT, Translator
 from flowfn._adapter.command import edits_state
@@ -18,7 +17,6 @@ from flowfn._adapter.nested import InnerCall, is_nested
 from flowfn._adapter.request import Config, Request, RunOptions, StreamMode, merged, to_request
 from flowfn._adapter.state.methods import StateMethods
 from flowfn._adapter.streams import AsyncStream, sync_stream
-from flowfn._api.operations import Operations
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._lowlevel import Host, Settings
 from flowfn._model.errors import UsageError
@@ -49,9 +47,6 @@ class GraphOutput(Generic[T]):
 
 class Flow(StateMethods[P, T, R]):
     """A function under `@entrypoint`."""
-
-    config: Config | None = None
-    """What `with_config` has bound."""
 
     @overload
     def __get__(self, instance: None, owner: type | None = None, /) -> Flow[P, T, R]: ...
@@ -189,32 +184,24 @@ class Flow(StateMethods[P, T, R]):
         requests = [self._request("batch()", *pair, options, "values") for pair in pairs]
         if any(map(_is_streamed, requests)):
             raise UsageError("batch() does not stream. Call stream() for each input.")
-        return list(map(self._call_for, requests))
+        return [self._call_for(request, None) for request in requests]
 
-    def _on_thread(self, config: Config) -> Operations:
-        return super()._on_thread(merged(self.config, config))
+    def _call_for(self, request: Request, translator: Translator | None) -> Invocation | InnerCall:
+        kind = InnerCall if is_nested(self, request) else self._invocation
+        return kind(self, request, translator)
 
-    def _call_for(self, request: Request) -> Invocation | InnerCall:
-        return (InnerCall if is_nested(self, request) else self._invocation)(self, request)
-
-    def _connect(self, request: Request, channel: Channel) -> Invocation | InnerCall:
-        call = self._call_for(request)
-        call.listen(self._translator_for(request, channel.put), channel.wait_for_room)
-        return call
+    def _connect(self, request: Request, channel: Channel | None) -> Invocation | InnerCall:
+        return self._call_for(request, self._translator(self._program.spec, request, channel))
 
     async def _invoke(self, host: Host, request: Request) -> Any:
-        call = self._call_for(request)
-        if request.printed and isinstance(call, Invocation):
-            call.listen(self._translator_for(request, lambda chunk: None), lambda: None)
+        prints = request.printed and not is_nested(self, request)
+        call = self._connect(request, None) if prints else self._call_for(request, None)
         return self._output(request, *await call.result(host))
-
-    def _translator_for(self, request: Request, put: Callable[[Any], None]) -> Translator:
-        return self._translator(self._program.spec, request, put)
 
     async def _run_directly(self, host: Host, arguments: Arguments) -> Any:
         if (node := enclosing_node(self, {})) is None:
             return await super()._run_directly(host, arguments)
-        return (await node.run(host, self, arguments, Settings(), StreamCanceller())).value
+        return (await node.run(host, self, arguments, Settings())).value
 
 
 def _is_streamed(request: Request) -> bool:

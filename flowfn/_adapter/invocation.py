@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from flowfn._adapter import langchain
@@ -27,7 +28,7 @@ from flowfn._model.records import Run
 from flowfn._runs.runs import Taken, new_uid
 
 Reply = tuple[Any, Sequence[Interrupt] | None]
-"""A run's value, and if it waits instead, its interrupts."""
+"""A run's value, or if it waits, its output so far and its interrupts."""
 
 _WAITING = ("paused", "sleeping")
 
@@ -38,25 +39,21 @@ _leaving: dict[tuple[int, str], tuple[Signal, Any]] = {}
 class Invocation:
     """A request that is served by a run of its own."""
 
-    def __init__(self, flow: AnyFlow, request: Request) -> None:
+    def __init__(self, flow: AnyFlow, request: Request, translator: Translator | None) -> None:
         self.flow = flow
         self.request = request
         self.canceller = StreamCanceller()
-        self._translator: Translator | None = None
+        self._translator = translator
         self._settings = request.settings()
         self._run: Run | None = None
         self._place = id(flow.checkpointer), str(request.thread_id)
+        if translator is not None:
+            self._settings = replace(self._settings, listeners=(partial(self._listen, translator),))
 
-    def listen(self, translator: Translator, wait_for_room: Callable[[], None]) -> None:
-        def listener(event: Event) -> None:
-            translator(event)
-            if event.kind in ("started", "custom"):
-                wait_for_room()
-            if event.kind == "custom":
-                self.canceller.check()
-
-        self._translator = translator
-        self._settings = replace(self._settings, listeners=(listener,))
+    def _listen(self, translator: Translator, event: Event) -> None:
+        translator.feed(event)
+        if event.kind == "custom":
+            self.canceller.check()
 
     def leave(self, ended: Signal, loop: Any) -> None:
         """Wind down. The next invocation on this thread waits for that."""
@@ -66,7 +63,9 @@ class Invocation:
 
     async def result(self, host: Host) -> Reply:
         outcome = await self.run(host)
-        return ({}, outcome.interrupts) if outcome.status in _WAITING else (outcome.value, None)
+        if outcome.status not in _WAITING:
+            return outcome.value, None
+        return self.request.progress.so_far() if self.request.progress else {}, outcome.interrupts
 
     async def run(self, host: Host) -> Outcome[Any]:
         translator = self._translator
@@ -83,14 +82,12 @@ class Invocation:
         return outcome
 
     async def _dispatch(self, host: Host) -> Outcome[Any]:
-        flow, request = self.flow, self.request
+        flow, request, attach = self.flow, self.request, self.canceller.attach
         if self._translator is not None:
             self._translator.open(new_uid())
         if (node := enclosing_node(flow, request.config)) is not None:
             arguments = flow._arguments(request.input)
-            return self._closed(
-                await node.run(host, flow, arguments, self._settings, self.canceller)
-            )
+            return self._closed(await node.run(host, flow, arguments, self._settings, attach))
         if flow.checkpointer is None:
             return self._closed(await self._run_unstored(host))
         if request.thread_id is None:
@@ -105,7 +102,7 @@ class Invocation:
             request.thread_id,
             settings=self._settings,
             if_unfinished="cancel",
-            on_attempt=self.canceller.attach,
+            on_attempt=attach,
             announce=None if self._translator is None else self._announce,
             notes=notes_of(request.config),
         )
@@ -124,10 +121,8 @@ class Invocation:
                 "input, or give it one, as in @entrypoint(checkpointer='runs.db')."
             )
         thread_id = None if request.thread_id is None else str(request.thread_id)
-        arguments = flow._arguments(request.input)
-        return await flow._run_unstored(
-            host, arguments, self._settings, thread_id, self.canceller.attach
-        )
+        arguments, attach = flow._arguments(request.input), self.canceller.attach
+        return await flow._run_unstored(host, arguments, self._settings, thread_id, attach)
 
     async def _run_stored(self, host: Host, do: Operations) -> Outcome[Any]:
         flow, request = self.flow, self.request

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -33,7 +33,7 @@ def is_nested(flow: AnyFlow, request: Request) -> bool:
 class InnerCall:
     """A request that is served by a step of the calling flow."""
 
-    def __init__(self, flow: AnyFlow, request: Request) -> None:
+    def __init__(self, flow: AnyFlow, request: Request, translator: Translator | None) -> None:
         if is_command(request.input):
             raise UsageError(
                 f"{flow.__name__} runs here as a step of another flow. Give the Command to the "
@@ -41,15 +41,7 @@ class InnerCall:
             )
         self._flow = flow
         self.request = request
-        self._translator: Translator | None = None
-        self._wait_for_room: Callable[[], None] = lambda: None
-
-    def listen(self, translator: Translator, wait_for_room: Callable[[], None]) -> None:
-        self._translator, self._wait_for_room = translator, wait_for_room
-
-    def close(self, ending: Ending) -> None:
-        if self._translator is not None:
-            self._translator.close(*ending)
+        self.translator = translator
 
     def start(self, *, inline: bool = False) -> Future[Any]:
         flow = self._flow
@@ -70,23 +62,21 @@ class InnerCall:
         if (thread := thread_of(outer.config)) is not None:
             config = merged(config, {"thread_id": thread})
         step.provide(replace(outer, context=context, config=config))
-        streams_tokens = self._translator is not None and "messages" in self._translator.wanted
+        streams_tokens = self.translator is not None and "messages" in self.translator.wanted
         with langchain.reaching_models(config, streams_tokens=streams_tokens), self._tap(step):
             return await proceed()
 
     @contextmanager
     def _tap(self, step: RunningStep) -> Iterator[None]:
         """Give the translator the events under this step, as if it were the whole run."""
-        if (translator := self._translator) is None:
+        if (translator := self.translator) is None:
             yield
             return
         own = step.path()
 
         def listener(event: Event) -> None:
             if event.path[: len(own)] == own:
-                translator(replace(event, path=event.path[len(own) :]))
-                if event.kind in ("started", "custom"):
-                    self._wait_for_room()
+                translator.feed(replace(event, path=event.path[len(own) :]))
 
         translator.open(step.id)
         translator(Event("started", (), step.try_number, step.args, step.kwargs))

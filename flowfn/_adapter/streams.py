@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -25,7 +24,7 @@ Connect = Callable[[Channel], Invocation | InnerCall]
 """Makes the call that is to write its chunks to a channel."""
 
 
-class _Feed(ABC):
+class _Feed:
     """A run that has begun, and the channel that it writes to."""
 
     def __init__(self, host: Host, channel: Channel) -> None:
@@ -50,12 +49,11 @@ class _Feed(ABC):
     def leave(self, error: BaseException | None = None) -> None:
         self.channel.close()
 
-    @abstractmethod
     async def settle(self) -> None:
         """Wait for what is to stop, now that the reader has left."""
 
-    @abstractmethod
-    async def conclude(self) -> None: ...
+    async def conclude(self) -> None:
+        """Raise the failure, if there is one."""
 
 
 class _RunFeed(_Feed):
@@ -92,7 +90,7 @@ class _StepFeed(_Feed):
 
     def __init__(self, host: Host, channel: Channel, call: InnerCall) -> None:
         super().__init__(host, channel)
-        self._call = call
+        self._translator = call.translator
         self._future = call.start()
         self._step = CalledStep.of(self._future)
         self._step.on_end(self._end)
@@ -104,12 +102,9 @@ class _StepFeed(_Feed):
         await super()._wait(news)
 
     def _end(self) -> None:
-        if (ending := self._step.ending) is not None:
-            self._call.close(ending)
+        if self._translator is not None and self._step.ending is not None:
+            self._translator.close(*self._step.ending)
         self.channel.end()
-
-    async def settle(self) -> None:
-        pass
 
     async def conclude(self) -> None:
         await result_of(self.host, self._future)

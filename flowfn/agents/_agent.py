@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -18,7 +18,6 @@ from flowfn._concurrency.signal import run_now
 from flowfn._hosts.loops import running_asyncio
 from flowfn._lowlevel import Host, step_in_flow
 from flowfn._model.errors import UsageError
-from flowfn._model.outcome import Interrupt
 from flowfn._model.policies import Final
 from flowfn._model.records import Run
 from flowfn._savers.tables import Tables
@@ -98,13 +97,6 @@ class Agent(Flow[..., dict[str, Any], dict[str, Any]]):
         return await Flow._invoke(self._for_caller() if host.loop else self, host, request)
 
     # Its state, as LangGraph's methods show it
-
-    def _output(
-        self, request: Request, value: Any, interrupts: Sequence[Interrupt] | None = None
-    ) -> Any:
-        if interrupts is not None and request.progress is not None:
-            value = request.progress.so_far()
-        return super()._output(request, value, interrupts)
 
     async def _checkpoints(self, tables: Tables, do: Operations, run: Run) -> list[Checkpoint]:
         *earlier, last = await super()._checkpoints(tables, do, run)

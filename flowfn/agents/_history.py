@@ -78,7 +78,7 @@ async def _updates_of(tables: Tables, do: Operations, run: Run) -> Loader:
     codec = do.checkpointer._codec
     journal = Journal(run.uid, await tables.records_to_replay(run.id))
     entries = finished_in_order(journal.scopes.get(records.ROOT, {}).values())
-    done = [each.end for each in entries if each.end]
+    done = [each.done for each in entries if each.done]
     if done:
         return lambda state: [
             update for end in done for update in updates_in(codec.load(end.value or b"", end.step))
@@ -102,8 +102,7 @@ async def values_of(
     if run.status == "done":
         result = await tables.result(run.id)
         return lambda: State(schema, saved_in(do, result)).read()
-    before = await result_before(tables, run)
-    updates = await _updates_of(tables, do, run)
+    before, updates = await result_before(tables, run), await _updates_of(tables, do, run)
 
     def load() -> Update:
         state = State(schema, saved_in(do, before))

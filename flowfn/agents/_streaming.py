@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
+from flowfn._adapter.channel import Channel
 from flowfn._adapter.chunks import Namespace, Path, Translator
 from flowfn._adapter.request import Request
 from flowfn._concurrency import locks
@@ -19,8 +19,8 @@ from flowfn.agents._steps import NODE
 class AgentTranslator(Translator):
     """An agent's chunks. A step sends the state if it finds it changed, so replay sends none."""
 
-    def __init__(self, flow: Spec, request: Request, put: Callable[[Any], None]) -> None:
-        super().__init__(flow, request, put)
+    def __init__(self, flow: Spec, request: Request, channel: Channel | None) -> None:
+        super().__init__(flow, request, channel)
         self._lock = locks.Lock()
         self._states: dict[Namespace, tuple[State, int]] = {}
         self._has_resumed = False

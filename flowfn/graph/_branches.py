@@ -91,12 +91,9 @@ class BranchPoint:
         return checkpoint_id(await do.write(host, transaction), 0)
 
     async def answer_again(self, host: Host, given: list[Answer]) -> None:
-        async def transaction(tables: Tables) -> None:
-            assert self.checkpoint is not None
-            branch = Branch(tables, self.do, self.config, self.checkpoint)
-            await branch.answer(self.checkpoint, given)
-
-        await self.do.write(host, transaction)
+        do, base = self.do, self.checkpoint
+        assert base is not None
+        await do.write(host, lambda t: Branch(t, do, self.config, base).answer(base, given))
 
     async def command(self, host: Host, record: NodeRecord, given: list[Answer]) -> None:
         """Put an update and a `goto` before the superstep that waits, together with the answers."""

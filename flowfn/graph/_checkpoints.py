@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import inf
 from typing import Any
-from uuid import UUID
 
 from flowfn._adapter.state.checkpoints import (
     Checkpoint,
     Origin,
+    inner_id,
     interrupts,
     origin_of,
     result_before,
@@ -20,13 +21,13 @@ from flowfn._adapter.state.checkpoints import (
 from flowfn._adapter.state.shapes import PregelTask, StateSnapshot
 from flowfn._adapter.state.snapshots import config_of, inner_config, to_snapshot
 from flowfn._api.operations import Operations
-from flowfn._lowlevel import Entry, detail_of
+from flowfn._lowlevel import Entry, History, detail_of
 from flowfn._model import records
 from flowfn._model.errors import SerializationError
 from flowfn._model.outcome import Interrupt
 from flowfn._model.records import Record, Result, Run, Wait
 from flowfn._runs.execution import INPUT, Arguments
-from flowfn._runs.history import History, Question
+from flowfn._runs.history import Question
 from flowfn._runs.runs import NO_CALL
 from flowfn._savers.tables import Tables
 from flowfn.graph._frontier import NO_SEND, START, Frontier, Task, from_saved
@@ -71,6 +72,10 @@ class GraphCheckpoint(Checkpoint):
     view: RunView
     superstep: Superstep
 
+    def amended(self, shown: StateSnapshot, *, subgraphs: bool, is_newest: bool) -> StateSnapshot:
+        shown = self.view.as_it_stands(self.superstep, shown) if is_newest else shown
+        return self.view.with_subgraphs(self.superstep, shown) if subgraphs else shown
+
 
 async def of_graph(plan: GraphPlan, tables: Tables, do: Operations, run: Run) -> list[Checkpoint]:
     """A run's checkpoints. One that only hands a state on to a branch has none."""
@@ -83,9 +88,7 @@ async def of_graph(plan: GraphPlan, tables: Tables, do: Operations, run: Run) ->
         first = notes.get(LAST_STEP, first + supersteps[-1].position) - supersteps[-1].position
     for superstep in supersteps[-1 if view.has_only_end else origin.position if origin else 0 :]:
         source = source_of(origin, superstep.position, START in superstep.frontier.nodes)
-        asked = _latest(
-            [each for task in superstep.entries for each in view.asked(superstep, task)]
-        )
+        asked = [each for task in superstep.entries for each in view.asked(superstep, task)]
         checkpoint = GraphCheckpoint(
             run=run,
             position=superstep.position,
@@ -94,7 +97,7 @@ async def of_graph(plan: GraphPlan, tables: Tables, do: Operations, run: Run) ->
             at=superstep.at,
             cut=0,
             load=partial(view.load, superstep),
-            questions=asked,
+            questions=_latest(asked),
             view=view,
             superstep=superstep,
         )
@@ -171,7 +174,7 @@ class RunView:
             if entry and is_question and wait.id == history.journal.step_id(wait.step):
                 within = tuple(outer.first for outer in history.ancestors(entry))[::-1]
                 if any(r.step in keys for r in within) and (wait.state == "open" or not is_waiting):
-                    found.append(Question(wait, within, entry.end.seq if entry.end else _NEVER))
+                    found.append(Question(wait, within, entry.end.seq if entry.end else inf))
         return _latest(found)
 
     def _task(self, superstep: Superstep, task: Task) -> PregelTask:
@@ -226,24 +229,19 @@ class RunView:
             return None
         first = Superstep(0, Frontier().restarted(), calls[-1].at)
         recorded = RecordedGraph(graph, history, calls[-1].step, self.recorded.load, {}, first)
-        view = RunView(
-            self.do, recorded, self.waits, namespace=self._namespace(task.node, shown.id)
-        )
-        return view._newest(outer)
+        namespace = self._namespace(task.node, shown.id)
+        return RunView(self.do, recorded, self.waits, namespace=namespace)._newest(outer)
 
     def _newest(self, outer: StateSnapshot) -> StateSnapshot:
         """A subgraph's snapshot. It has no runs of its own, so its id is made from its caller's."""
         superstep, above = self.recorded.supersteps[-1], outer.config["configurable"]
         parents = above.get("checkpoint_map") or {"": above["checkpoint_id"]}
-        id = str(UUID(int=UUID(above["checkpoint_id"]).int ^ (superstep.position + 1)))
+        id = inner_id(above["checkpoint_id"], superstep.position + 1)
         config = inner_config(above["thread_id"], id, self.namespace, parents)
         source = source_of(None, superstep.position, START in superstep.frontier.nodes)
         metadata = {"source": source, "step": superstep.position - 1, "parents": parents}
         snapshot = to_snapshot(*self.load(superstep), config, metadata, at=superstep.at)
         return self.with_subgraphs(superstep, self.as_it_stands(superstep, snapshot))
-
-
-_NEVER = float("inf")
 
 
 def _latest(asked: Sequence[Question]) -> tuple[Question, ...]:

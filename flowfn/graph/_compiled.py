@@ -12,8 +12,7 @@ from flowfn._adapter.flow import Flow
 from flowfn._adapter.nested import is_nested
 from flowfn._adapter.request import Config, Request
 from flowfn._adapter.state.checkpoints import Checkpoint
-from flowfn._adapter.state.shapes import StateSnapshot
-from flowfn._adapter.state.snapshots import Linked, config_of, present
+from flowfn._adapter.state.snapshots import config_of
 from flowfn._api.flow import FlowOptions
 from flowfn._api.operations import Operations
 from flowfn._api.task import clear_cache
@@ -25,7 +24,7 @@ from flowfn._model.outcome import Interrupt
 from flowfn._model.records import Run
 from flowfn._savers.tables import Tables
 from flowfn.graph._branches import BranchPoint
-from flowfn.graph._checkpoints import GraphCheckpoint, of_graph, questions_among
+from flowfn.graph._checkpoints import of_graph, questions_among
 from flowfn.graph._drawing import draw
 from flowfn.graph._frontier import START
 from flowfn.graph._invocation import GraphInvocation
@@ -105,8 +104,8 @@ class CompiledStateGraph(Flow[[Any], Any, Any]):
         self, request: Request, value: Any, interrupts: Sequence[Interrupt] | None = None
     ) -> Any:
         output = self._plan.output
-        if interrupts is not None:
-            value = request.progress.so_far() if request.progress else output.plain({})
+        if interrupts is not None and request.progress is None:
+            value = output.plain({})
         value = output.typed(value) if request.is_v2 else value
         return super()._output(request, value, questions_among(interrupts or ()) or None)
 
@@ -114,16 +113,6 @@ class CompiledStateGraph(Flow[[Any], Any, Any]):
 
     async def _checkpoints(self, tables: Tables, do: Operations, run: Run) -> list[Checkpoint]:
         return await of_graph(self._plan, tables, do, run)
-
-    def _present(
-        self, do: Operations, found: Linked, *, subgraphs: bool, is_newest: bool
-    ) -> StateSnapshot:
-        checkpoint, snapshot = found.checkpoint, present(do, found, subgraphs=subgraphs)
-        assert isinstance(checkpoint, GraphCheckpoint)
-        view, superstep = checkpoint.view, checkpoint.superstep
-        if is_newest:
-            snapshot = view.as_it_stands(superstep, snapshot)
-        return view.with_subgraphs(superstep, snapshot) if subgraphs else snapshot
 
     async def _update_state(
         self, host: Host, config: Config, values: Any, as_node: str | None

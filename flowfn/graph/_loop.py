@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -98,8 +98,7 @@ class SuperstepLoop:
         return entry is not None and entry.done is not None
 
     def _apply_commands(self) -> None:
-        at = self._at
-        count = 0
+        at, count = self._at, 0
         while self._entry(EDIT.name, count) is not None:
             record = self._step.start(EDIT, (at.position, count), {}).result()
             at.values = self._plan.keys.merged(at.values, [(EDIT.label, record)])
@@ -147,12 +146,12 @@ class SuperstepLoop:
         events = self._events if self._last_allowed is not None else None
         if events:
             events.starting([call for call in calls if not self._is_done(call.task)])
-        await self._run_steps(calls, events.ended if events else None, routes=False)
+        await self._run_steps(calls, routes=False)
         if unrouted := [call for call in calls if "unrouted" in (call.record or ())]:
             for call in unrouted:
                 if call.routing_error is not None:
                     raise call.routing_error
-            await self._run_steps(unrouted, None, routes=True)
+            await self._run_steps(unrouted, routes=True)
         written = [(call.task.node, call.record or {}) for call in calls]
         if commands := [each for _, record in written for each in record.get("parent", ())]:
             raise ParentCommand(*commands)
@@ -185,7 +184,7 @@ class SuperstepLoop:
         return self._steps[name].spec(routes=routes, is_alone=is_alone, has_async_caller=is_async)
 
     def _removed(self, name: str, task: Task) -> Spec:
-        """The records of a node that is gone still replay."""
+        """The spec of a node that is gone, whose records still replay."""
         if not self._is_done(task._replace(node=name)):
             self._step.halt(
                 ReplayMismatch(
@@ -196,23 +195,19 @@ class SuperstepLoop:
             )
         return graph_step(name)
 
-    async def _run_steps(
-        self,
-        calls: list[NodeCall],
-        on_end: Callable[[NodeCall, CalledStep], None] | None,
-        *,
-        routes: bool,
-    ) -> None:
+    async def _run_steps(self, calls: list[NodeCall], *, routes: bool) -> None:
+        """Run the nodes' own steps, or those that follow their edges."""
+        events = None if routes or self._last_allowed is None else self._events
+
         def collect(index: int, step: CalledStep) -> None:
             call, ending = calls[index], step.ending
             if step.is_settled and ending is not None and ending.error is None:
-                call.record = (
-                    with_routes(call.record or {}, ending.value) if routes else ending.value
-                )
-                if "input" in ending.value:
-                    call.record = self._plan.with_input(ending.value, self._input)
-            if on_end is not None:
-                on_end(call, step)
+                value = ending.value
+                call.record = with_routes(call.record or {}, value) if routes else value
+                if "input" in value:
+                    call.record = self._plan.with_input(value, self._input)
+            if events:
+                events.ended(call, step)
 
         position, is_alone = self._at.position, len(calls) == 1
         steps = [

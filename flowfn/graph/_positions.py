@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping
 from typing import Any
 
 from flowfn._codec.calls import Binder, Call
@@ -34,13 +33,7 @@ class Position(Call):
 
 
 class _PositionBinder(Binder):
-    def call(
-        self,
-        args: tuple[Any, ...],
-        kwargs: Mapping[str, Any],
-        rules: Any = None,
-        caller: Any = None,
-    ) -> Call:
+    def call(self, args: tuple[Any, ...], *unused: Any, **also_unused: Any) -> Call:
         return Position(*args)
 
 

@@ -57,14 +57,12 @@ class RecordedGraph:
         self._entries = history.journal.scopes.get(scope, {})
         self._states: list[Values] | None = None
         self._was_asked = False
-        self.supersteps = [superstep := self._filled(first)]
-        while superstep.is_complete:
-            ends = (e.end for entries in superstep.entries.values() for e in entries if e.end)
-            at = max(superstep.at, *(end.at + (end.took or 0) for end in ends))
-            superstep = self._filled(
-                Superstep(superstep.position + 1, superstep.frontier.after(superstep.written), at)
-            )
-            self.supersteps.append(superstep)
+        self.supersteps = [self._filled(first)]
+        while (last := self.supersteps[-1]).is_complete:
+            ends = (e.end for entries in last.entries.values() for e in entries if e.end)
+            at = max(last.at, *(end.at + (end.took or 0) for end in ends))
+            frontier = last.frontier.after(last.written)
+            self.supersteps.append(self._filled(Superstep(last.position + 1, frontier, at)))
 
     def _entry(self, name: str, superstep: Superstep, *send: int) -> Entry | None:
         return self._entries.get(key_at(self._scope, name, superstep.position, *send))
@@ -80,9 +78,8 @@ class RecordedGraph:
             superstep.frontier = superstep.frontier.besides(command)
         superstep.has_stopped = self._entry(STOP.name, superstep) is not None
         for task in superstep.frontier.tasks():
-            superstep.keys[task] = key = key_at(
-                self._scope, task.node, superstep.position, task.send
-            )
+            key = key_at(self._scope, task.node, superstep.position, task.send)
+            superstep.keys[task] = key
             if (entry := self._entries.get(key)) is None:
                 continue
             superstep.entries[task], record = [entry], self._value(entry)

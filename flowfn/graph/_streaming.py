@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from flowfn._adapter.chunks import INTERRUPT, GraphEvent, Path, Translator, plain_interrupts
-from flowfn._adapter.state.checkpoints import checkpoint_id, origin_of, run_metadata
+from flowfn._adapter.state.checkpoints import checkpoint_id, metadata_of, origin_of
 from flowfn._adapter.state.shapes import PregelTask
 from flowfn._adapter.state.snapshots import config_of, to_snapshot
 from flowfn._lowlevel import CalledStep, RunningStep
@@ -89,7 +89,7 @@ class GraphEvents:
         ordered = sorted(tasks, key=lambda task: task.send == NO_SEND)
         listed = tuple(PregelTask(ids[task], task.node, path_of(task)) for task in ordered)
         config = config_of(run.thread, checkpoint_id(run, position))
-        metadata = run_metadata(run, source, at.first_step + position)
+        metadata = metadata_of(run, source, at.first_step + position)
         values = self._snapshot(at.values)
         to.on_checkpoint(to_snapshot(values, listed, config, metadata, parent=parent))
 

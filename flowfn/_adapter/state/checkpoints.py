@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from flowfn._adapter.request import Config
-from flowfn._adapter.state.shapes import PregelTask
+from flowfn._adapter.state.shapes import PregelTask, StateSnapshot
 from flowfn._api import outcomes
 from flowfn._api.operations import Operations
 from flowfn._model.errors import UsageError
@@ -48,6 +48,14 @@ class Checkpoint:
     @property
     def id(self) -> str:
         return checkpoint_id(self.run, self.position)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return metadata_of(self.run, self.source, self.step)
+
+    def amended(self, shown: StateSnapshot, *, subgraphs: bool, is_newest: bool) -> StateSnapshot:
+        """Its snapshot, with what `get_state` shows and the history does not."""
+        return shown
 
 
 Supplier = Callable[[Tables, Operations, Run], Awaitable[list[Checkpoint]]]
@@ -114,11 +122,7 @@ def origin_of(run: Run) -> Origin | None:
     return Origin(*found) if found and found[0] == run.uid else None
 
 
-def metadata_of(checkpoint: Checkpoint) -> dict[str, Any]:
-    return run_metadata(checkpoint.run, checkpoint.source, checkpoint.step)
-
-
-def run_metadata(run: Run, source: str, step: int) -> dict[str, Any]:
+def metadata_of(run: Run, source: str, step: int) -> dict[str, Any]:
     own = {"source": source, "step": step, "parents": {}}
     return {**own, **json.loads(run.notes or "{}").get("metadata", {}), **own}
 
@@ -204,5 +208,6 @@ def as_uuid(digits: str) -> str:
     return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
 
 
-def as_number(uuid: str) -> int:
-    return int(uuid.replace("-", ""), 16)
+def inner_id(outer: str, salt: int) -> str:
+    """The id of a checkpoint that has no run of its own, made from that of its caller."""
+    return as_uuid(f"{int(outer.replace('-', ''), 16) ^ salt:032x}")

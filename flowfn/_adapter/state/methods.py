@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any, ParamSpec, TypeVar
 
-from flowfn._adapter.request import Config
+from flowfn._adapter.request import Config, merged
 from flowfn._adapter.state.branches import update
 from flowfn._adapter.state.checkpoints import (
     END,
@@ -42,6 +42,9 @@ R = TypeVar("R")
 
 class StateMethods(BaseFlow[P, T, R]):
     """`get_state`, `get_state_history` and `update_state`. None of them runs the flow."""
+
+    config: Config | None = None
+    """What `with_config` has bound."""
 
     def __init__(
         self, fn: Callable[P, Any], remake: Callable[..., Any], options: FlowOptions
@@ -113,11 +116,6 @@ class StateMethods(BaseFlow[P, T, R]):
         """A run's checkpoints. A subclass that has others overrides this and `_update_state`."""
         return await of_flow(tables, do, run)
 
-    def _present(
-        self, do: Operations, found: Linked, *, subgraphs: bool, is_newest: bool
-    ) -> StateSnapshot:
-        return present(do, found, subgraphs=subgraphs)
-
     async def _get_state(self, host: Host, config: Config, subgraphs: bool) -> StateSnapshot:
         do, settings = self._on_thread(config), configurable(config)
         namespace, wanted = settings.get("checkpoint_ns") or "", wanted_checkpoint(config)
@@ -125,7 +123,8 @@ class StateMethods(BaseFlow[P, T, R]):
         if namespace:
             wanted = settings.get("checkpoint_map", {}).get("")
         for found in await Pages(do, self._checkpoints, wanted, limit=1).next(host):
-            whole = self._present(do, found, subgraphs=expands, is_newest=wanted is None)
+            whole = present(do, found, subgraphs=expands)
+            whole = found.checkpoint.amended(whole, subgraphs=expands, is_newest=wanted is None)
             if state := inner_state(whole, namespace):
                 return state
         asked = {**config, "configurable": {**settings, "thread_id": do.address.thread}}
@@ -167,6 +166,7 @@ class StateMethods(BaseFlow[P, T, R]):
         return Pages(do, self._checkpoints, wanted_checkpoint(config), bound, filter, limit)
 
     def _on_thread(self, config: Config) -> Operations:
+        config = merged(self.config, config)
         if self.checkpointer is None:
             raise UsageError(
                 f"{self.__name__} has no checkpointer, so it keeps no state. Give it one, as in "

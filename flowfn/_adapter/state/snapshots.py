@@ -10,11 +10,10 @@ from flowfn._adapter.state.checkpoints import (
     PULL,
     Checkpoint,
     Supplier,
-    as_number,
     as_uuid,
+    inner_id,
     interrupts,
     locate,
-    metadata_of,
     origin_of,
 )
 from flowfn._adapter.state.shapes import PregelTask, StateSnapshot
@@ -134,7 +133,7 @@ class Pages:
         return [] if first is None else [first]
 
     def _wants(self, checkpoint: Checkpoint) -> bool:
-        metadata = metadata_of(checkpoint)
+        metadata = checkpoint.metadata
         return (
             self.only in (None, checkpoint.id)
             and (self.before is None or checkpoint.id < self.before)
@@ -147,7 +146,7 @@ def present(operations: Operations, found: Linked, *, subgraphs: bool = False) -
     values, tasks = checkpoint.load()
     inner = _InnerFlows(operations, checkpoint, subgraphs)
     tasks = tuple(inner.add_to(task, {"": checkpoint.id}) for task in tasks)
-    config, metadata = config_of(thread, checkpoint.id), metadata_of(checkpoint)
+    config, metadata = config_of(thread, checkpoint.id), checkpoint.metadata
     return to_snapshot(values, tasks, config, metadata, at=checkpoint.at, parent=found.parent)
 
 
@@ -172,7 +171,7 @@ class _InnerFlows:
         call, name = calls[0], flow_labels[calls[0].name]
         within = tuple(each for each in asked if call in each.within)
         waiting = interrupts(self.operations, self.checkpoint.run, within)
-        own_id = as_uuid(f"{as_number(self.checkpoint.id) ^ int(call.step.hex()[:14], 16):032x}")
+        own_id = inner_id(self.checkpoint.id, int(call.step.hex()[:14], 16))
         config = inner_config(thread, own_id, namespace, parents)
         own = PregelTask(as_uuid(call.step.hex()), name, (PULL, name), None, waiting)
         metadata = {"source": "input", "step": -1, "parents": parents}

@@ -42,11 +42,6 @@ async def invoke(runnable: Any, input: Any, config: Any = None) -> Any:
     return runnable.invoke(input, config)
 
 
-async def invoke_once(name: str, runnable: Any, input: Any, config: Any = None) -> Any:
-    """`invoke` as a step, known by its name and by how many of that name came before it."""
-    return await _steps.run(name, None, lambda: invoke(runnable, input, config))
-
-
 async def wait(seconds: float) -> None:
     """A durable sleep."""
     if _steps.on_loop():
