@@ -16,6 +16,7 @@ from flowfn._engine.calls import call
 from flowfn._engine.host import Host
 from flowfn._engine.journal import step_key as step_key
 from flowfn._engine.maps import MapCall
+from flowfn._engine.scope import current_scope
 from flowfn._engine.spec import BUILT_IN
 from flowfn._engine.step import Spec, Step
 from flowfn._hosts.calling import Raised
@@ -39,6 +40,12 @@ def positional(name: str, binder: Binder, work: Work | None = None, **options: A
         options["body"] = as_body(lambda step: step.run(lambda: run_now(work(step))))
     options = {"label": name, "tag": BUILT_IN, **options}
     return Spec(name=name, binder=binder, on_mismatch="run", **options)
+
+
+def on_loop() -> bool:
+    """Whether the running step is async."""
+    scope = current_scope.get()
+    return scope is not None and scope.host.loop is not None
 
 
 async def result_of(host: Host, future: Future[T]) -> T:

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 from flowfn._codec.calls import Binder
 from flowfn._hosts.future import Future
-from flowfn._lowlevel import CalledStep, Spec, positions, running_step, step_in_flow, steps
+from flowfn._lowlevel import CalledStep, Spec, positions, step_in_flow, steps
+from flowfn._lowlevel.positions import on_loop as on_loop
 
 T = TypeVar("T")
 Work = Callable[[], Coroutine[Any, Any, T]]
@@ -17,17 +18,12 @@ NODE = "agent node"
 """The tag of a step of the loop: the model, a tool call or a hook. Streams leave out the rest."""
 
 
-def on_loop() -> bool:
-    """Whether the running step is async."""
-    return (step := running_step()) is not None and step.on_loop
-
-
 def start(
     name: str,
     at: Any,
     work: Work[T],
     *,
-    is_async: bool,
+    is_async: bool | None = None,
     alone: bool = True,
     state: object = None,
     **options: Any,
@@ -35,12 +31,13 @@ def start(
     """Start a step that only `name` and `at` identify.
 
     Args:
+        is_async: The default is the caller's kind.
         alone: The caller waits for it next, so it may run on the caller's thread.
         state: The agent's state, for whoever streams the run.
         options: Fields of its `Spec`.
     """
-    inline = alone and is_async == on_loop()
-    spec = _spec(name, is_async=is_async, inline=inline, **options)
+    is_async = on_loop() if is_async is None else is_async
+    spec = _spec(name, is_async=is_async, inline=alone and is_async == on_loop(), **options)
     return steps.start(spec, (at, work, state), {})
 
 
@@ -49,8 +46,7 @@ async def result_of(future: Future[T]) -> T:
 
 
 async def run(name: str, at: Any, work: Work[T], **options: Any) -> T:
-    """Run a step and wait for it. By default it is async if its caller is."""
-    return await result_of(start(name, at, work, **{"is_async": on_loop(), **options}))
+    return await result_of(start(name, at, work, **options))
 
 
 def _arguments(at: Any, work: Work[Any], state: object) -> None:
