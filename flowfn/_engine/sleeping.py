@@ -120,29 +120,35 @@ class _Sleepers:
         def look() -> None:
             with self._attempt.lock:
                 self._look = None
-                if self._long and self._does_no_work(self._attempt.root):
+                if self._long and self._does_no_work(
+                    root := self._attempt.root, _stopped_loops(root)
+                ):
                     self._wake_all()
                 elif self._long:
                     self._look = self._look_after(min(2 * delay, _LAST_LOOK))
 
         return crew.after(delay, look)
 
-    def _does_no_work(self, step: Step) -> bool:
+    def _does_no_work(self, step: Step, stopped_loops: list[object]) -> bool:
         if step in self._long:
             return True
-        if step.state is not RUNNING or step in self._wakes:
+        is_stopped = step.spec.is_async and step.loop_token in stopped_loops
+        if not is_stopped and (step.state is not RUNNING or step in self._wakes):
             return False
         inner = step.inner  # None: it waits for a thread, which a sleeper may be holding.
         if inner is None:
             return True
-        able = list(filter(_blocks_loop, inner.active)) or inner.active
-        return bool(able) and all(map(self._does_no_work, able))
+        able = [each for each in inner.active if each.state is RUNNING or not is_stopped]
+        return (is_stopped or bool(able)) and all(
+            self._does_no_work(each, stopped_loops) for each in able
+        )
 
 
-def _blocks_loop(step: Step) -> bool:
-    """Whether its scope's loop stands still until this step ends or pauses."""
-    if step.scope.gate is None:
-        return False
-    if step.spec.is_async:
-        return step.inner is not None and any(map(_blocks_loop, step.inner.active))
-    return not step.gated and step.batch is None
+def _stopped_loops(root: Step) -> list[object]:
+    """The event loops that stand still until a sync step ends or pauses."""
+    return [
+        step.scope.step.loop_token
+        for step in root.with_inner_steps()
+        if step.state is RUNNING and step.scope.gate is not None and not step.is_root
+        if not (step.spec.is_async or step.gated) and step.batch is None
+    ]

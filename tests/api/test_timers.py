@@ -262,3 +262,30 @@ def test_a_short_sleep_ends_when_the_thread_is_cancelled(saver):
     thread.cancel()
     runner.join(PATIENCE)
     assert [outcome.status for outcome in outcomes] == ["cancelled"]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_long_sleep_that_stops_a_loop_parks_though_other_tasks_are_on_that_loop(is_async):
+    nap = task(lambda: sleep(3600), inline=True, name="nap")
+    has_begun = threading.Event()
+
+    @task
+    async def bystander():
+        has_begun.set()
+        await asyncio.sleep(0.05)
+
+    @task
+    async def sleeper():
+        while not has_begun.is_set():
+            await asyncio.sleep(0)
+        nap()
+
+    def body():
+        return [each.result() for each in (sleeper(), bystander())]
+
+    async def async_body():
+        beside = bystander()
+        await sleeper.fn()
+        await beside
+
+    assert entrypoint(async_body if is_async else body).thread("t").run().status == "sleeping"
