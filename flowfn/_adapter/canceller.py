@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from flowfn._concurrency import crew
+from flowfn._concurrency import background
 from flowfn._lowlevel import AttemptHandle, running_step
 from flowfn._lowlevel.stopping import Stopper
 
@@ -22,7 +22,7 @@ class StreamCanceller(Stopper):
 
     def _drain(self, attempt: AttemptHandle) -> None:
         super()._drain(attempt)
-        crew.after(GRACE_SECONDS, lambda: self._cut_short(attempt))
+        background.after(GRACE_SECONDS, lambda: self._cut_short(attempt))
 
     def _cut_short(self, attempt: AttemptHandle) -> None:
         self._is_out_of_grace = True

@@ -7,7 +7,7 @@ from collections.abc import Awaitable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from flowfn._concurrency import crew
+from flowfn._concurrency import background
 from flowfn._lowlevel import Ending, Proceed, RunningStep, Spec, as_wrapper
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import TaskTimeout, UsageError
@@ -81,7 +81,7 @@ class IdleWatch:
 
     async def over(self, proceed: Proceed, seconds: float, refresh_on: RefreshOn) -> Ending:
         self._seconds, self._needs_heartbeat = seconds, refresh_on == "heartbeat"
-        self._timer = crew.after(seconds, self._check)
+        self._timer = background.after(seconds, self._check)
         ending = await proceed()
         self._timer.cancel()
         if self._fired and isinstance(ending.error, TaskTimeout):
@@ -92,7 +92,7 @@ class IdleWatch:
         if not self._step.is_going_on:
             return
         if (left := self._progressed + self._seconds - time.monotonic()) > 0:
-            self._timer = crew.after(left, self._check)
+            self._timer = background.after(left, self._check)
         else:
             self._fired = True
             self._step.time_out()

@@ -24,7 +24,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
-from flowfn._concurrency import crew, locks
+from flowfn._concurrency import background, locks
 from flowfn._concurrency.signal import Pending, Signal
 from flowfn._engine import doubts
 from flowfn._engine.backlog import Backlog
@@ -179,7 +179,7 @@ class Attempt:
         self.next_number = itertools.count(1).__next__
         self.top = Scope(self, None, host)
         self.runner = make_runner(self)
-        self._keeper: crew.Timer | None = None
+        self._keeper: background.Timer | None = None
 
     def _enter(self, stage: Stage) -> None:
         if stage not in STAGES[self.stage]:
@@ -359,7 +359,7 @@ class Attempt:
                     "%s was cancelled, though %s was answered.", step.about(), wait.preview
                 )
         if self.settings.durability == "sync":
-            crew.submit(self.writer.flush)
+            background.submit(self.writer.flush)
 
     async def make_durable(self, host: Host) -> None:
         if self.settings.durability == "sync":
@@ -399,7 +399,9 @@ class Attempt:
     def _keep_lease(self) -> None:
         with self.lock:
             if self.lease is not None and self.stage is Stage.STARTED and not self.is_aborted:
-                self._keeper = crew.after(min(_POLL_SECONDS, self.lease.seconds / 4), self._tick)
+                self._keeper = background.after(
+                    min(_POLL_SECONDS, self.lease.seconds / 4), self._tick
+                )
 
     def _tick(self) -> None:
         if (loop := self.top.host.loop) is not None:

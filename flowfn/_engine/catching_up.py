@@ -9,7 +9,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from flowfn._concurrency import crew
+from flowfn._concurrency import background
 from flowfn._engine.backlog import NEVER, head_start
 from flowfn._engine.scope import CUT_SHORT, OPEN, Scope
 from flowfn._engine.spec import BUILT_IN
@@ -51,7 +51,7 @@ class _Line:
         self._ended[step] = end
         if not self._is_looking:
             self._is_looking = True
-            crew.submit(self._look)
+            background.submit(self._look)
         return True
 
     def _look(self) -> None:
@@ -68,7 +68,7 @@ class _Line:
             needs_flush = [end() for step, end in ends if step.state is RUNNING]
             self._is_looking = bool(self._ended)
             if self._is_looking:
-                crew.after(min(max(waited / 4, _FIRST_LOOK), _LAST_LOOK), self._look)
+                background.after(min(max(waited / 4, _FIRST_LOOK), _LAST_LOOK), self._look)
         if any(needs_flush):
             scope.attempt.writer.flush()
 

@@ -85,7 +85,7 @@ class Claims:
     def holds_something(self, entry: Entry) -> bool:
         """Whether work or an answer would be lost if nothing claimed this record."""
         key = entry.first.step
-        return not entry.excused and (
+        return not entry.is_accepted and (
             entry.end is not None
             or entry.armed is not None
             or bool(self._journal.scopes.get(key))
@@ -95,11 +95,13 @@ class Claims:
     def accept_mismatch(self, entry: Entry, alias: bytes | None = None) -> None:
         """Record that the user has accepted a difference, so that it is not reported again."""
         detail = {} if alias is None else {"alias": alias.hex()}
-        self._writer.remark(records.EXCUSED, entry.first.step, self._scope, detail)
+        self._writer.remark(records.ACCEPTED, entry.first.step, self._scope, detail)
 
     def expects_more(self) -> bool:
         """Whether a step that was under way in an earlier attempt has not been called again."""
-        return any(entry.last is None and not entry.excused for entry in self.unclaimed.values())
+        return any(
+            entry.last is None and not entry.is_accepted for entry in self.unclaimed.values()
+        )
 
     def _repeat(self, first: bytes) -> bytes:
         occurrence = self._repeats[first] = self._repeats.get(first, 0) + 1

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Generic, Protocol, TypeVar
 
-from flowfn._concurrency import crew
+from flowfn._concurrency import background
 from flowfn._engine.host import EventLoop
 from flowfn._engine.journal import Entry
 from flowfn._model import clock
@@ -106,7 +106,7 @@ class Gate(Generic[S]):
             return False
         left = step.timed_from + 0.95 * (record.took or 0) - clock.current.monotonic()
         if (left := clock.current.real_wait(max(left, 0))) > 0:
-            step.on_set(crew.after(left, self._nudge_later).cancel)
+            step.on_set(background.after(left, self._nudge_later).cancel)
         return left > 0
 
     def _nudge_later(self) -> None:

@@ -30,7 +30,7 @@ def detail_of(record: Record | None) -> dict[str, Any]:
 class Entry:
     """What the journal says of one step."""
 
-    __slots__ = ("alias", "armed", "cancel", "end", "excused", "first", "retried", "tries")
+    __slots__ = ("alias", "armed", "cancel", "end", "first", "is_accepted", "retried", "tries")
 
     def __init__(self, first: Record) -> None:
         self.first = first
@@ -39,7 +39,7 @@ class Entry:
         self.armed: int | None = None
         self.retried: Record | None = None
         self.tries = 0
-        self.excused = False
+        self.is_accepted = False  # Whether the user has let it go unclaimed.
         self.alias: bytes | None = None  # The key of the call that reuses it.
 
     @property
@@ -83,9 +83,9 @@ class Entry:
                 self.end = None
         elif kind == records.UNFINISHED:
             self.end, self.cancel, self.tries = None, None, 0
-        elif kind == records.EXCUSED:
+        elif kind == records.ACCEPTED:
             alias = detail_of(record).get("alias")
-            self.excused, self.alias = alias is None, alias and bytes.fromhex(alias)
+            self.is_accepted, self.alias = alias is None, alias and bytes.fromhex(alias)
         elif kind == records.ARMED:
             self.armed = record.seq
         elif kind == records.DISARMED:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from flowfn._concurrency import crew
+from flowfn._concurrency import background
 from flowfn._concurrency.signal import run_now
 from flowfn._engine.attempt import Attempt
 from flowfn._engine.host import Host
@@ -52,7 +52,7 @@ class Lanes:
         elif not lane.awaits_worker:
             # The caller will most likely wait for it next, and then run it itself.
             lane.awaits_worker = True
-            crew.offer(partial(self._start_worker_later, lane))
+            background.offer(partial(self._start_worker_later, lane))
 
     def run_here(self, step: Step, loop_token: object, *, past_limit: bool = False) -> None:
         """Run a sync step on this thread, if it has not begun and may begin now."""
@@ -125,7 +125,7 @@ class Lanes:
             return
         if self._has_room(lane):
             lane.awaits_worker = True
-            crew.submit(partial(self._work, lane))
+            background.submit(partial(self._work, lane))
         else:
             self._blocked[lane] = None
 

@@ -8,7 +8,7 @@ from functools import partial
 
 from flowfn._codec.pickling import credentials_in
 from flowfn._codec.preview import preview, preview_error
-from flowfn._concurrency import crew
+from flowfn._concurrency import background
 from flowfn._engine import catching_up, closing, mismatch, once, retrying, sleeping, waits
 from flowfn._engine.attempt import RUNNING as HEALTHY
 from flowfn._engine.calls import MAX_DEPTH
@@ -67,7 +67,7 @@ async def _run(scope: Scope) -> Ending:
     spec = step.spec
     ending = await once.arm(scope) if spec.at_most_once else None
     if ending is None:
-        timer = None if spec.timeout is None else crew.after(spec.timeout, scope.time_out)
+        timer = None if spec.timeout is None else background.after(spec.timeout, scope.time_out)
         ending = await spec.body(scope, host)
         if timer is not None:
             timer.cancel()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from flowfn._concurrency import crew
+from flowfn._concurrency import background
 from flowfn._engine import mismatch
 from flowfn._engine.host import Ending
 from flowfn._engine.journal import Entry, detail_of
@@ -86,7 +86,7 @@ def _await_cancel(step: Step) -> None:
     scope.await_cancel(step)
     # Its timeout may also cover earlier steps, which took time live and take none now.
     seconds = scope.seconds_saved + scope.attempt.settings.quiet_seconds
-    step.on_set(crew.after(seconds, partial(give_up_on_cancel, step)).cancel)
+    step.on_set(background.after(seconds, partial(give_up_on_cancel, step)).cancel)
 
 
 def give_up_on_cancel(step: Step) -> None:

@@ -32,7 +32,7 @@ from contextvars import ContextVar
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar
 
-from flowfn._concurrency import crew, forks
+from flowfn._concurrency import background, forks
 from flowfn._concurrency.signal import Signal
 from flowfn._engine import mismatch
 from flowfn._engine.claims import Claims
@@ -159,7 +159,7 @@ class Scope:
         # What it waits for
         self.pending_cleanups = 0  # Cancelled bodies and callbacks, which must end before it does.
         self._idle: Signal | None = None
-        self._quiet: crew.Timer | None = None
+        self._quiet: background.Timer | None = None
         self._was_quiet = False  # Whether the quiet time has passed since its last call.
 
         # Most bodies call no step, so these are made on demand.
@@ -543,10 +543,10 @@ class Scope:
         if self.active:
             is_ending = self.parked or self.paused or self.closed
             if is_ending and _HoldupsNamed not in self._locals:
-                self._quiet = crew.after(quiet_seconds, self._name_holdups)
+                self._quiet = background.after(quiet_seconds, self._name_holdups)
             return
         if self._may_yet_claim():
-            self._quiet = crew.after(quiet_seconds, self._end_quiet)
+            self._quiet = background.after(quiet_seconds, self._end_quiet)
             return
         for step in list(self.held):
             self.give_up_holding(step)
@@ -565,7 +565,7 @@ class Scope:
                 self._idle.set()
         elif self.paused and self.gate is not None and not (self.closed or self.stop.is_set):
             # The body may be cleaning up, or be waiting in vain for a branch that has paused.
-            self._quiet = crew.after(quiet_seconds, self.stop.set)
+            self._quiet = background.after(quiet_seconds, self.stop.set)
             self.gate.loop.stop_when_stuck(self.stop, is_idle=lambda: not self.active)
 
     def _name_holdups(self) -> None:

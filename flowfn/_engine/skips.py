@@ -67,7 +67,7 @@ def at_end(scope: Scope) -> None:
         if _is_watched(scope, holder):
             _doubt(scope, holder, "ends", site)
             keep_answers(scope.attempt, holder)
-        if holder.end is not None and holder.end.changes and not holder.excused:
+        if holder.end is not None and holder.end.changes and not holder.is_accepted:
             scope.attempt.doubt(
                 f"lacks changes of {holder.first.name}",
                 f"{scope.attempt.about} recorded changes that {holder.describe()} made to its "
@@ -79,7 +79,7 @@ def at_end(scope: Scope) -> None:
 
 def skipped(scope: Scope, holder: Entry) -> list[Entry]:
     """The replies that go unread if a scope does not claim this record, unless the user let it."""
-    if holder.excused or not _is_watched(scope, holder):
+    if holder.is_accepted or not _is_watched(scope, holder):
         return []
     replies = list(_replies(scope.attempt, holder))
     if replies and (scope.attempt.settings.on_mismatch or scope.on_mismatch) in ("run", "reuse"):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from flowfn._concurrency import crew
+from flowfn._concurrency import background
 from flowfn._concurrency.signal import Signal
 from flowfn._engine import waits
 from flowfn._engine.attempt import Attempt
@@ -90,7 +90,7 @@ class _Sleepers:
         self._attempt = attempt
         self._wakes: dict[Step, Signal] = {}
         self._long: set[Step] = set()
-        self._look: crew.Timer | None = None
+        self._look: background.Timer | None = None
         attempt.drained.on_set(self._wake_all)
 
     async def wait(self, step: Step, host: Host, seconds: float, is_long: bool) -> bool:
@@ -116,7 +116,7 @@ class _Sleepers:
         for wake in list(self._wakes.values()):
             wake.set()
 
-    def _look_after(self, delay: float) -> crew.Timer:
+    def _look_after(self, delay: float) -> background.Timer:
         def look() -> None:
             with self._attempt.lock:
                 self._look = None
@@ -127,7 +127,7 @@ class _Sleepers:
                 elif self._long:
                     self._look = self._look_after(min(2 * delay, _LAST_LOOK))
 
-        return crew.after(delay, look)
+        return background.after(delay, look)
 
     def _does_no_work(self, step: Step, stopped_loops: list[object]) -> bool:
         if step in self._long:

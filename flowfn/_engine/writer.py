@@ -9,7 +9,7 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from flowfn._concurrency import crew
+from flowfn._concurrency import background
 from flowfn._concurrency.signal import Pending, Signal
 from flowfn._engine.journal import Journal
 from flowfn._model import clock
@@ -67,7 +67,7 @@ class Writer:
         self._next = Commit()
         self._in_flight: Commit | None = None
         self._wanted = self._sealed = self._broken = False
-        self._timer: crew.Timer | None = None
+        self._timer: background.Timer | None = None
 
     def add_start(self, step: bytes, make_record: Callable[[int], Record]) -> int:
         """A start goes into the next commit, unless the step's end gets there too."""
@@ -84,7 +84,7 @@ class Writer:
         if self._durability is not None:
             self._next.records.append(record)
             if self._durability == "async" and self._timer is None:
-                self._timer = crew.after(_BACKGROUND_DELAY, self.flush)
+                self._timer = background.after(_BACKGROUND_DELAY, self.flush)
 
     def remark(
         self,

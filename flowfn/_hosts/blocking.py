@@ -8,7 +8,7 @@ from threading import get_ident
 from types import CoroutineType
 from typing import Any, TypeVar
 
-from flowfn._concurrency import crew
+from flowfn._concurrency import background
 from flowfn._concurrency.signal import Pending, Signal
 from flowfn._engine.host import Ending, Pause, Try
 from flowfn._model.errors import UsageError
@@ -39,7 +39,7 @@ class BlockingHost:
             ended.set()
 
         scope.stop.on_set(ended.set)
-        crew.submit(work)
+        background.submit(work)
         ended.block()
         return ended.value
 
@@ -49,15 +49,15 @@ class BlockingHost:
 
 def call_here(scope: Try, body: Callable[[], Any]) -> Ending:
     thread = get_ident()
-    is_outermost = thread not in crew.in_user_code
-    crew.in_user_code.add(thread)
+    is_outermost = thread not in background.in_user_code
+    background.in_user_code.add(thread)
     try:
         value = body()
     except BaseException as error:
         return Ending(error=error)
     finally:
         if is_outermost:
-            crew.in_user_code.discard(thread)
+            background.in_user_code.discard(thread)
     if type(value) is CoroutineType:
         value.close()
         return Ending(

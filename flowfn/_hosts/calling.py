@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from flowfn._concurrency import crew
+from flowfn._concurrency import background
 from flowfn._concurrency.signal import run_now
 from flowfn._engine.host import Host
 from flowfn._hosts.blocking import BLOCKING
@@ -26,24 +26,24 @@ class Raised(Exception):
 
 
 def blocking(operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    crew.hold()
+    background.hold()
     try:
         return run_now(operation(BLOCKING, *args, **kwargs))
     except BaseException as caught:
         error = _for_user(caught)
     finally:
-        crew.release()
+        background.release()
     raise error
 
 
 async def awaiting(operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    crew.hold()
+    background.hold()
     try:
         return await operation(running_host(), *args, **kwargs)
     except BaseException as caught:
         error = _for_user(caught)
     finally:
-        crew.release()
+        background.release()
     raise error
 
 

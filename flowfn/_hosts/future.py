@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from flowfn._concurrency import crew, locks
+from flowfn._concurrency import background, locks
 from flowfn._concurrency.signal import Signal
 from flowfn._engine.host import Ending, Pause
 from flowfn._engine.result_timeout import wait_at_most
@@ -145,7 +145,7 @@ class Future(FutureProtocol, _Base[T]):
                         "on, for good. Use `await asyncio.wait(...)` instead."
                     )
                 # From another thread, as the engine's lock must never be taken under this one.
-                crew.submit(lambda: step.scope.block_on(step, blocks_loop=True))
+                background.submit(lambda: step.scope.block_on(step, blocks_loop=True))
             self._waiters = []
             self._when_done().on_set(self._publish)
         return self._published
@@ -213,7 +213,7 @@ class _Callback:
         loop, scope = self.loop, self.future._step.scope
         if loop is None:
             scope.count_cleanups(1)
-            crew.submit(self._run_on_thread)
+            background.submit(self._run_on_thread)
         elif loop is running_asyncio():
             loop.call_soon(self.fn, self.future, context=self.context)
         elif not loop.is_closed():

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import Context, copy_context
 from typing import Any, TypeVar
 
-from flowfn._concurrency import crew
+from flowfn._concurrency import background
 from flowfn._concurrency.signal import Pending, Signal
 from flowfn._engine.host import Ending, Try
 from flowfn._hosts.asyncio_internals import (
@@ -216,7 +216,7 @@ class SideLoop:
                 started.set()
                 self._closed.set()
 
-        crew.submit(run)
+        background.submit(run)
         started.block()
         self.host = started.result()
 

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING
 
-from flowfn._concurrency import crew
+from flowfn._concurrency import background
 from flowfn._engine.attempt import Attempt
 from flowfn._engine.host import Host
 from flowfn._engine.lanes import Lanes
@@ -54,7 +54,7 @@ class Runner:
             self.block(step)
             return
         if step in self._lanes.for_waiters:
-            crew.submit(partial(self._lanes.run_here, step, None))
+            background.submit(partial(self._lanes.run_here, step, None))
         await host.wait(step)
 
     def block(self, step: Step, timeout: float | None = None) -> None:

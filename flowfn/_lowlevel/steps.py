@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from flowfn._codec.calls import Binder
-from flowfn._concurrency import crew, forks, locks
+from flowfn._concurrency import background, forks, locks
 from flowfn._concurrency.signal import run_now
 from flowfn._engine import calls
 from flowfn._engine.attempt import Attempt
@@ -154,7 +154,7 @@ async def _run_alone(host: Host, spec: Spec, args: tuple[Any, ...], kwargs: dict
 
 def _start_alone(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step:
     attempt = _attempt_alone(BLOCKING, spec)
-    crew.hold()
+    background.hold()
     step = attempt.start(spec, args, kwargs)
     if spec.is_async:
         step.on_set(lambda: _finishers.add(attempt))
@@ -177,7 +177,7 @@ class _Finishers:
             if self._threads >= THREADS:
                 return
             self._threads += 1
-        crew.submit(self._serve)
+        background.submit(self._serve)
 
     def _serve(self) -> None:
         while True:
@@ -189,7 +189,7 @@ class _Finishers:
             try:
                 run_now(attempt.finish())
             finally:
-                crew.release()
+                background.release()
 
 
 _finishers = _Finishers()

@@ -31,7 +31,7 @@ VOIDED: Final = 7  # Takes back the whole step.
 ARMED: Final = 8  # The body of an `at_most_once` step may be running.
 DISARMED: Final = 9
 UNFINISHED: Final = 10  # Takes back any ending, as a step inside it was voided.
-EXCUSED: Final = 11  # The user let a mismatch with it pass. The detail may give it a second key.
+ACCEPTED: Final = 11  # The user let a mismatch with it pass. The detail may give it a second key.
 NOTED: Final = 12  # Its detail is about the run as a whole.
 
 

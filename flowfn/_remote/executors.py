@@ -19,7 +19,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
-from flowfn._concurrency import crew, locks
+from flowfn._concurrency import background, locks
 from flowfn._concurrency.forks import ForkAware
 from flowfn._concurrency.signal import Pending, Signal
 from flowfn._hosts.asyncio_internals import running_asyncio
@@ -68,7 +68,7 @@ def _watch_client(executor: Executor, weak: weakref.ref[Future[Any]]) -> None:
         with suppress(InvalidStateError):
             future.set_exception(BrokenExecutor("the Dask client was closed"))
     else:
-        crew.after(_WATCH_SECONDS, partial(_watch_client, executor, weak))
+        background.after(_WATCH_SECONDS, partial(_watch_client, executor, weak))
 
 
 class ExecutorSource(ForkAware):
@@ -164,15 +164,15 @@ def in_background(job: Callable[[], T]) -> Pending[T]:
     context = contextvars.copy_context()
 
     def work() -> None:
-        crew.in_user_code.add(thread := threading.get_ident())
+        background.in_user_code.add(thread := threading.get_ident())
         try:
             pending.value = context.run(job)
         except BaseException as error:
             pending.error = error
-        crew.in_user_code.discard(thread)
+        background.in_user_code.discard(thread)
         pending.set()
 
-    crew.submit(work)
+    background.submit(work)
     return pending
 
 

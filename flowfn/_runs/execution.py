@@ -86,8 +86,8 @@ async def execute(host: Host, codec: Values, lease: Lease, taken: Taken, job: Fl
             raise
         attempt.start(job.spec, *arguments)
         verdict = _judge(attempt, job, *await attempt.finish())
-        batch = attempt.writer.last_commit()
-        conclusion = partial(_conclude, lease=lease, batch=batch, verdict=verdict)
+        last = attempt.writer.last_commit()
+        conclusion = partial(_conclude, lease=lease, last=last, verdict=verdict)
         write = commit if job.keeps_scratch else scratch.commit
         try:
             after = await write(host, lease.saver, conclusion)
@@ -245,12 +245,12 @@ async def _give_back(host: Host, codec: Values, lease: Lease, error: BaseExcepti
     with suppress(StorageError):
         nothing = Commit()
         await commit(
-            host, lease.saver, partial(_conclude, lease=lease, batch=nothing, verdict=verdict)
+            host, lease.saver, partial(_conclude, lease=lease, last=nothing, verdict=verdict)
         )
 
 
 async def _conclude(
-    tables: Tables, lease: Lease, batch: Commit, verdict: _Verdict
+    tables: Tables, lease: Lease, last: Commit, verdict: _Verdict
 ) -> Snapshot | Taken | None:
     """None if the lease is lost. A `Taken` if there is more to do at once."""
     run = await tables.lock(lease.run.thread)
@@ -258,8 +258,8 @@ async def _conclude(
         scratch.release(lease.run)  # Whoever ended the run may be on another machine.
         ours = await tables.run(lease.run.id)
         return await runs.snapshot(tables, ours) if ours and ours.status == "cancelled" else None
-    await batch.write(run.id, lease.token, tables)
-    run.scratch = lease.run.scratch  # The batch may only now have stored it.
+    await last.write(run.id, lease.token, tables)
+    run.scratch = lease.run.scratch  # That commit may only now have stored it.
     if verdict.status == "paused" and await _publish(tables, run, verdict.asks):
         return await runs.take(tables, run, lease, {}, has_args=True)
     waits = [ask.wait for ask in verdict.asks]

@@ -14,7 +14,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from flowfn._concurrency import crew
+from flowfn._concurrency import background
 from flowfn._concurrency.signal import Signal
 from flowfn._engine import host as hosts
 from flowfn._engine.attempt import Attempt
@@ -175,5 +175,5 @@ async def remove_aside(host: hosts.Host, paths: list[str]) -> None:
         finally:
             removed.set()
 
-    crew.submit(work)
+    background.submit(work)
     await host.wait(removed, shield=True)

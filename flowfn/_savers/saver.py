@@ -11,7 +11,7 @@ from functools import partial
 from operator import methodcaller
 from typing import Any, ClassVar, TypeVar
 
-from flowfn._concurrency import crew, locks
+from flowfn._concurrency import background, locks
 from flowfn._concurrency.forks import ForkAware
 from flowfn._concurrency.signal import Pending
 from flowfn._model.errors import StorageError
@@ -139,7 +139,7 @@ class Saver(ABC, ForkAware):
         if may_block or self.never_blocks:
             work()
         else:
-            crew.submit(work)
+            background.submit(work)
         return pending
 
     def write(
@@ -164,7 +164,7 @@ class Saver(ABC, ForkAware):
                 self._commit_queue()
         finally:
             if self._leader is write:  # More has come, or a Ctrl-C has left some.
-                crew.submit(partial(self._commit_all, write))
+                background.submit(partial(self._commit_all, write))
         return write
 
     def append(
@@ -180,7 +180,7 @@ class Saver(ABC, ForkAware):
                 self._commit_queue()
         finally:
             if self._leader is leader:
-                crew.submit(partial(self._commit_all, leader))
+                background.submit(partial(self._commit_all, leader))
 
     def _commit_queue(self) -> None:
         # Writes leave the queue last, so that after a Ctrl-C another thread commits those not set.

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from operator import mul
 from typing import Any
 
-from flowfn._concurrency import crew
+from flowfn._concurrency import background
 from flowfn._concurrency.signal import Pending
 from flowfn._lowlevel import Host
 from flowfn._lowlevel.decorated import is_async
@@ -99,7 +99,7 @@ async def _call(host: Host, embed: Any, argument: Any) -> Any:
             pending.error = error
         pending.set()
 
-    crew.submit(work)
+    background.submit(work)
     await host.wait(pending)
     result = pending.result()
     return await result if inspect.isawaitable(result) else result

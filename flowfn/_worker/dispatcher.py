@@ -15,7 +15,7 @@ from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, TypeVar
 
 from flowfn._api.operations import Operations
-from flowfn._concurrency import crew
+from flowfn._concurrency import background
 from flowfn._concurrency.signal import Pending, run_now
 from flowfn._hosts.blocking import BLOCKING
 from flowfn._hosts.loops import LoopHost
@@ -244,7 +244,7 @@ class Dispatcher:
         if loop := self._loop_for(operations):
             loop.spawn(partial(work, loop), context, loop_is_gone)
         else:
-            crew.submit(lambda: context.run(run_now, work(BLOCKING)))
+            background.submit(lambda: context.run(run_now, work(BLOCKING)))
         return assignment
 
     def _loop_for(self, operations: Operations) -> LoopHost | None:

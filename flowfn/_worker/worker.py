@@ -12,7 +12,7 @@ from flowfn._api.flow import AnyFlow, BaseFlow
 from flowfn._api.operations import Operations
 from flowfn._checkpointers.base import Checkpointer
 from flowfn._checkpointers.opening import CheckpointerLike, to_checkpointer
-from flowfn._concurrency import crew
+from flowfn._concurrency import background
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._hosts.loops import LoopHost, running_host
 from flowfn._lowlevel import Host, Settings
@@ -121,13 +121,13 @@ class Worker:
             self._dispatcher.stop(self._options.grace)
 
     async def __aenter__(self) -> Worker:
-        crew.hold()
+        background.hold()
         try:
             dispatcher = await awaiting(self._prepare, running_host(), False)
         except BaseException:
-            crew.release()
+            background.release()
             raise
-        crew.submit(dispatcher.serve)
+        background.submit(dispatcher.serve)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -135,13 +135,13 @@ class Worker:
             self.stop()
             await awaiting(self._join)
         finally:
-            crew.release()
+            background.release()
 
     async def _run(self, host: Host, until_idle: bool) -> None:
         dispatcher = await self._prepare(host, None, until_idle)
         graces = iter([self._options.grace])
         with _handling_signals(lambda: dispatcher.stop(next(graces, 0))):
-            crew.submit(dispatcher.serve)
+            background.submit(dispatcher.serve)
             try:
                 # A signal that the system gives to another thread does not wake this one.
                 while not dispatcher.ended.is_set:

@@ -108,8 +108,8 @@ async def test_progress_puts_off_an_idle_timeout(monkeypatch, refresh_on, beat, 
     now, checks = [time.monotonic()], []
     monkeypatch.setattr(timeouts, "time", type("Time", (), {"monotonic": lambda: now[0]}))
     timer = type("Timer", (), {"cancel": lambda: None})
-    crew = type("Crew", (), {"after": lambda _, check: checks.append(check) or timer})
-    monkeypatch.setattr(timeouts, "crew", crew)
+    background = type("Background", (), {"after": lambda _, check: checks.append(check) or timer})
+    monkeypatch.setattr(timeouts, "background", background)
 
     @task(timeout=TimeoutPolicy(idle_timeout=10, refresh_on=refresh_on))
     async def work():

@@ -11,7 +11,7 @@ from contextlib import suppress
 import pytest
 
 from flowfn import InMemorySaver, entrypoint, task
-from flowfn._concurrency import crew, locks
+from flowfn._concurrency import background, locks
 from flowfn._hosts.turns import Turns
 from tests.trials.processes import wait_until
 
@@ -74,7 +74,7 @@ def test_no_write_is_committed_twice(saver):
 
     db = saver._saver
     db.write(send(0), may_block=True).result()
-    crew.hold()
+    background.hold()
     try:
         for moment in itertools.count(1):
             press = CtrlC(moment)
@@ -90,7 +90,7 @@ def test_no_write_is_committed_twice(saver):
             if press.place is None:
                 break
     finally:
-        crew.release()
+        background.release()
     assert len(sent) > 20
     gc.collect()
 

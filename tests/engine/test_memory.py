@@ -6,7 +6,7 @@ import weakref
 import pytest
 
 from flowfn import entrypoint, interrupt, task
-from flowfn._concurrency import crew
+from flowfn._concurrency import background
 
 
 class Payload:
@@ -22,7 +22,7 @@ def test_a_run_that_has_returned_keeps_none_of_its_values(saver, pauses):
 
     @entrypoint(checkpointer=saver)
     def job(payload):
-        weight = sum(weigh().result() for _ in range(200))  # The crew is at work meanwhile.
+        weight = sum(weigh().result() for _ in range(200))  # Background threads work meanwhile.
         return interrupt(weight) if pauses else weight
 
     for number in range(10):
@@ -34,14 +34,14 @@ def test_a_run_that_has_returned_keeps_none_of_its_values(saver, pauses):
 
 
 @pytest.mark.parametrize("in_time", [True, False])
-@pytest.mark.parametrize("give", [crew.offer, lambda job: crew.after(3600, job)])
-def test_the_crew_drops_the_jobs_that_it_will_never_run(give, in_time):
+@pytest.mark.parametrize("give", [background.offer, lambda job: background.after(3600, job)])
+def test_the_pool_drops_the_jobs_that_it_will_never_run(give, in_time):
     job = Payload()
     left = weakref.ref(job)
-    crew.hold()
+    background.hold()
     if in_time:
         give(job)
-    crew.release()
+    background.release()
     if not in_time:
         give(job)
     del job

@@ -12,11 +12,11 @@ from queue import Empty, SimpleQueue
 
 from flowfn._concurrency import forks, locks
 
-Job = Callable[[], object]
+Work = Callable[[], object]
 
-# Each waking takes the GIL from the code that makes the offers, so naps grow while those are idle.
-_SHORTEST_NAP, _LONGEST_NAP = 0.001, 0.004
-_NAPS_BEFORE_SLEEP = 20
+# Each poll takes the GIL from the code that makes the offers, so polls slow down while in vain.
+_FASTEST_POLL, _SLOWEST_POLL = 0.001, 0.004
+_POLLS_BEFORE_SLEEP = 20
 _LONGEST_JOIN = 2.0
 
 in_user_code: set[int] = set()
@@ -26,29 +26,29 @@ in_user_code: set[int] = set()
 class Timer:
     __slots__ = ("job",)
 
-    def __init__(self, job: Job) -> None:
-        self.job: Job | None = job
+    def __init__(self, job: Work) -> None:
+        self.job: Work | None = job
 
     def cancel(self) -> None:
         self.job = None
 
 
-class _Shift:
-    """The threads of one unbroken stretch of use."""
+class _ThreadPool:
+    """The workers and the timer thread, from the first `hold` to the last `release`."""
 
     def __init__(self) -> None:
         self.lock = locks.Lock()
         self.over = False
         self.threads: list[threading.Thread] = []
-        self.jobs: SimpleQueue[Job | None] = SimpleQueue()
+        self.jobs: SimpleQueue[Work | None] = SimpleQueue()
         self.idle = 0
-        self.offers: list[Job] = []
+        self.offers: list[Work] = []
         self.timers: list[tuple[float, int, Timer]] = []
         self.sweep_at = 64
-        self.nudges: SimpleQueue[None] | None = None
-        self.napping = False
+        self.wakeups: SimpleQueue[None] | None = None
+        self.is_polling = False
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: Work) -> None:
         with self.lock:
             if self.idle:
                 self.idle -= 1
@@ -56,17 +56,17 @@ class _Shift:
                 return
         self._start(self._work, [job])
 
-    def offer(self, job: Job) -> None:
+    def offer(self, job: Work) -> None:
         with self.lock:
             if self.over:
                 return
             self.offers.append(job)
-            if self.napping:
+            if self.is_polling:
                 return
-            self.napping = True
-        self._nudge()
+            self.is_polling = True
+        self._wake_timer_thread()
 
-    def after(self, seconds: float, job: Job) -> Timer:
+    def after(self, seconds: float, job: Work) -> Timer:
         timer = Timer(job)
         with self.lock:
             if self.over:
@@ -75,9 +75,9 @@ class _Shift:
                 self.timers = sorted(entry for entry in self.timers if entry[2].job)
                 self.sweep_at = 64 + 2 * len(self.timers)
             heapq.heappush(self.timers, (time.monotonic() + seconds, next(_order), timer))
-            if self.napping or self.timers[0][2] is not timer:
+            if self.is_polling or self.timers[0][2] is not timer:
                 return timer
-        self._nudge()
+        self._wake_timer_thread()
         return timer
 
     def end(self) -> None:
@@ -86,11 +86,11 @@ class _Shift:
             for _ in range(self.idle):
                 self.jobs.put(None)
             self.idle = 0
-            # Jobs that will never run would keep their attempts, and so users' values, in memory.
+            # Works that will never run would keep their attempts, and so users' values, in memory.
             dropped, self.offers, self.timers = (self.offers, self.timers), [], []
         del dropped  # Not under the lock, as this may run users' finalizers.
-        if self.nudges is not None:
-            self.nudges.put(None)
+        if self.wakeups is not None:
+            self.wakeups.put(None)
         threads, self.threads = self.threads, []
         for thread in threads:
             if thread is not threading.current_thread() and thread.ident not in in_user_code:
@@ -102,16 +102,16 @@ class _Shift:
         if not self.over:
             self.threads.append(thread)
 
-    def _nudge(self) -> None:
+    def _wake_timer_thread(self) -> None:
         with self.lock:
-            if self.nudges is not None:
-                self.nudges.put(None)
+            if self.wakeups is not None:
+                self.wakeups.put(None)
                 return
-            self.nudges = SimpleQueue()
-        self._start(self._look_out, self.nudges)
+            self.wakeups = SimpleQueue()
+        self._start(self._run_timers, self.wakeups)
 
-    def _work(self, first: list[Job]) -> None:
-        job: Job | None = first.pop()  # The thread's own arguments would keep it alive.
+    def _work(self, first: list[Work]) -> None:
+        job: Work | None = first.pop()  # The thread's own arguments would keep it alive.
         while job is not None:
             _run(job)
             del job
@@ -121,31 +121,31 @@ class _Shift:
                 self.idle += 1
             job = self.jobs.get()
 
-    def _look_out(self, nudges: SimpleQueue[None]) -> None:
-        naps, nap = 0, _SHORTEST_NAP
+    def _run_timers(self, wakeups: SimpleQueue[None]) -> None:
+        empty_polls, interval = 0, _FASTEST_POLL
         while not self.over:
             with self.lock:
                 offers, self.offers, due = self.offers, [], []
-                naps = 0 if offers else naps + 1
-                self.napping = self.napping and naps < _NAPS_BEFORE_SLEEP
+                empty_polls = 0 if offers else empty_polls + 1
+                self.is_polling = self.is_polling and empty_polls < _POLLS_BEFORE_SLEEP
                 now = time.monotonic()
                 while self.timers and self.timers[0][0] <= now:
                     if job := heapq.heappop(self.timers)[2].job:
                         due.append(job)
-                pause = None if self.napping else self.timers[0][0] - now if self.timers else 60
+                pause = None if self.is_polling else self.timers[0][0] - now if self.timers else 60
             were_idle = bool(offers) and not any(list(map(_run, offers)))
-            nap = min(2 * nap, _LONGEST_NAP) if were_idle else _SHORTEST_NAP
+            interval = min(2 * interval, _SLOWEST_POLL) if were_idle else _FASTEST_POLL
             while due:
                 _run(due.pop(0))
             job, offers = None, []
             try:
-                nudges.get(timeout=nap if pause is None else min(pause, 60))
-                naps = 0
+                wakeups.get(timeout=interval if pause is None else min(pause, 60))
+                empty_polls = 0
             except Empty:
                 pass
 
 
-def _run(job: Job) -> object:
+def _run(job: Work) -> object:
     try:
         return job()
     except BaseException:
@@ -154,25 +154,25 @@ def _run(job: Job) -> object:
 
 
 def _reset() -> None:
-    global _lock, _shift, _users
-    _lock, _users, _shift = locks.Lock(), 0, _Shift()
-    _shift.over = True
+    global _lock, _pool, _users
+    _lock, _users, _pool = locks.Lock(), 0, _ThreadPool()
+    _pool.over = True
 
 
 _order = itertools.count()
 _lock: locks.Lock
 _users: int
-_shift: _Shift
+_pool: _ThreadPool
 _reset()
 forks.in_child(_reset)
 
 
 def hold() -> None:
-    global _shift, _users
+    global _pool, _users
     with _lock:
         _users += 1
         if _users == 1:
-            _shift = _Shift()
+            _pool = _ThreadPool()
 
 
 def release() -> None:
@@ -181,23 +181,23 @@ def release() -> None:
         _users = max(0, _users - 1)
         if _users:
             return
-        shift = _shift
-    shift.end()
+        pool = _pool
+    pool.end()
 
 
-def submit(job: Job) -> None:
+def submit(job: Work) -> None:
     """Run a job that may block, at once, on a thread of its own."""
-    _shift.submit(job)
+    _pool.submit(job)
 
 
-def offer(job: Job) -> None:
+def offer(job: Work) -> None:
     """Run a quick job, which returns whether it found work, in a millisecond or a few.
 
     Unlike `submit`, this seldom wakes a thread.
     """
-    _shift.offer(job)
+    _pool.offer(job)
 
 
-def after(seconds: float, job: Job) -> Timer:
-    """Run a quick job later, if the crew is still held then."""
-    return _shift.after(seconds, job)
+def after(seconds: float, job: Work) -> Timer:
+    """Run a quick job later, if anything still holds the pool then."""
+    return _pool.after(seconds, job)
