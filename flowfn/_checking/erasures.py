@@ -173,7 +173,7 @@ class Watch:
                         _tap(raw, functools.partial(self._note_write_here, path))
 
     def _note_write_here(self, path: str) -> None:
-        if (step := running_step()) is not None and step.attempt == self.attempt:
+        if (step := running_step()) is not None and step.attempt is self.attempt:
             self._note_write(step, path)
 
 
@@ -185,7 +185,7 @@ def _install_hook() -> None:
 def _audit(event: str, args: tuple[Any, ...]) -> None:
     if event in _AUDITED and _watches and (step := running_step()) is not None:
         for watch in tuple(_watches):
-            if step.attempt == watch.attempt:
+            if step.attempt is watch.attempt:
                 watch.audit(step, event, args)
 
 

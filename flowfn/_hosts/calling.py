@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextvars
+import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from flowfn._concurrency import background
-from flowfn._concurrency.signal import run_now
+from flowfn._concurrency.signal import Pending, run_now
 from flowfn._engine.host import Host
 from flowfn._hosts.blocking import BLOCKING
 from flowfn._hosts.loops import running_host
@@ -45,6 +47,24 @@ async def awaiting(operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwa
     finally:
         background.release()
     raise error
+
+
+def in_background(job: Callable[[], T]) -> Pending[T]:
+    """Run slow code on a background thread, so that a loop or a timeout need not wait for it."""
+    pending: Pending[T] = Pending()
+    context = contextvars.copy_context()
+
+    def work() -> None:
+        background.in_user_code.add(thread := threading.get_ident())
+        try:
+            pending.value = context.run(job)
+        except BaseException as error:
+            pending.error = error
+        background.in_user_code.discard(thread)
+        pending.set()
+
+    background.submit(work)
+    return pending
 
 
 def _for_user(caught: BaseException) -> BaseException:

@@ -6,8 +6,13 @@ It offers three things:
 - Control of an attempt: `AttemptHandle`.
 - A reader of a stored run: `History`, whose `Journal` has an `Entry` for each step.
 
-The handles are views. They hold no state, take the engine's lock where that is needed, and are made
-only when they are asked for, so a plain task pays nothing for them. The other names are plain data.
+The handles are read-only views, which are made only when they are asked for, so a plain task pays
+nothing for them. `as_body`, `as_wrapper` and `as_hook` turn a function of a handle into what the
+engine calls. The other names here are the plain vocabulary.
+
+A feature that needs more has a module of its own in this package, which only it imports: `window`
+for maps, `order` for races, `branches` for thread pools, `changes`, `dry_run` for checks, and
+`positions` for graphs and agents.
 """
 
 from flowfn._engine.attempt import Values
@@ -20,15 +25,8 @@ from flowfn._engine.sleeping import sleep as sleep_body
 from flowfn._engine.spec import BUILT_IN, Settings
 from flowfn._engine.step import Spec, call_function
 from flowfn._engine.waits import MESSAGE, stored_interrupt
-from flowfn._lowlevel.handles import (
-    AttemptHandle,
-    CalledStep,
-    Proceed,
-    RunningStep,
-    as_body,
-    as_hook,
-    as_wrapper,
-)
+from flowfn._lowlevel.attempts import AttemptHandle, as_hook
+from flowfn._lowlevel.handles import CalledStep, Proceed, RunningStep, as_body, as_wrapper
 from flowfn._lowlevel.steps import built_in, call, running_step, start, step_in_flow
 from flowfn._runs.history import History
 

@@ -15,7 +15,8 @@ from flowfn._engine.spec import BUILT_IN
 from flowfn._engine.spec import task_names as task_names
 from flowfn._engine.step import Step
 from flowfn._hosts.runner import Runner
-from flowfn._lowlevel.handles import AttemptHandle, CalledStep, Proceed
+from flowfn._lowlevel.attempts import handle_of
+from flowfn._lowlevel.handles import CalledStep, Proceed
 from flowfn._model.outcome import Doubt
 from flowfn._model.records import Run
 from flowfn._model.resources import FLOW
@@ -41,7 +42,7 @@ class DryRun:
     """An attempt that runs only flows' bodies, and `now()` and its like. Close it after use."""
 
     def __init__(self, attempt: Attempt, job: FlowCall) -> None:
-        self.attempt = AttemptHandle(attempt)
+        self.attempt = handle_of(attempt)
         self._attempt, self._job = attempt, job
         self._known = doubts.recorded(attempt.journal)
 

@@ -1,27 +1,24 @@
-"""Views of the engine's objects. They show what the layers above may read, and what they may do."""
+"""The views of a step that the layers above get: from inside it, and from its caller."""
 
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractContextManager
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Final, NoReturn, TypeVar
 
 from flowfn._engine import calls, once, waits
-from flowfn._engine.attempt import Attempt
-from flowfn._engine.host import Ending, Host, Pause
-from flowfn._engine.journal import Entry, Journal
+from flowfn._engine.host import Ending, Pause
+from flowfn._engine.journal import Entry
 from flowfn._engine.scope import Scope
 from flowfn._engine.step import SETTLED, Around, Body, Spec, Step
 from flowfn._hosts.blocking import call_here
 from flowfn._hosts.future import Future
 from flowfn._hosts.loops import is_on_loop_of, keep_pause_quiet, running_host
+from flowfn._lowlevel.attempts import AttemptHandle, handle_of, may_run_again
 from flowfn._model.errors import SerializationError
-from flowfn._model.events import Frame, Listener
+from flowfn._model.events import Frame
 from flowfn._model.outcome import CurrentStep, Interrupt
 from flowfn._model.policies import OnMismatch
-from flowfn._model.records import Run
 from flowfn._model.resources import Resources
-from flowfn._runs import scratch
 from flowfn._runs.execution import RESULT, Arguments, stored_arguments
 from flowfn._savers.saver import Transaction
 
@@ -31,142 +28,6 @@ Proceed = Callable[[], Awaitable[Ending]]
 """What a wrapper calls to run the try that it wraps."""
 
 
-class AttemptHandle:
-    """One attempt of a run: what it knows of the run, and the ways to watch it and to stop it."""
-
-    __slots__ = ("_attempt",)
-
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt = attempt
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, AttemptHandle) and other._attempt is self._attempt
-
-    @property
-    def run_id(self) -> str:
-        return self._attempt.run_id
-
-    @property
-    def thread_id(self) -> str | None:
-        return self._attempt.thread_id
-
-    @property
-    def about(self) -> str:
-        """How a message about it begins."""
-        return self._attempt.about
-
-    @property
-    def in_flow(self) -> bool:
-        """False for a task that was called outside any flow."""
-        return self._attempt.in_flow
-
-    @property
-    def stores(self) -> bool:
-        """Whether the run has a checkpointer."""
-        return self._attempt.stores
-
-    @property
-    def is_dry(self) -> bool:
-        """Whether it only checks that the run replays. It then runs no task and writes nothing."""
-        return self._attempt.is_dry
-
-    @property
-    def held_run(self) -> Run | None:
-        """The stored run, if this attempt holds its lease. One that only replays does not."""
-        lease = self._attempt.lease
-        return None if lease is None else lease.run
-
-    @property
-    def has_stored_input(self) -> bool:
-        return self._attempt.input is not None
-
-    @property
-    def has_listeners(self) -> bool:
-        return bool(self._attempt.listeners)
-
-    @property
-    def on_loop(self) -> bool:
-        """Whether its caller awaits it."""
-        return self._attempt.top.host.loop is not None
-
-    @property
-    def journal(self) -> Journal:
-        return self._attempt.journal
-
-    @property
-    def run_notes(self) -> str | None:
-        """The JSON that its run was stored with."""
-        return self._attempt.run.notes if self._attempt.run else None
-
-    @property
-    def stored_previous(self) -> bytes | None:
-        """The last run's saved value, as it is stored."""
-        return self._attempt.previous
-
-    @property
-    def messages_taken(self) -> int:
-        return self._attempt.mail.count_taken
-
-    @property
-    def left_unclaimed(self) -> list[Entry]:
-        """The recorded steps that the bodies which have ended did not call again."""
-        return list(self._attempt.unclaimed)
-
-    def stored_arguments(self) -> Arguments:
-        """A new copy of the flow's arguments, if it `has_stored_input`."""
-        return stored_arguments(self._attempt)
-
-    def scratch_folder(self) -> str:
-        """The path of the run's scratch folder, which is made when it is first asked for."""
-        return scratch.folder_of(self._attempt)
-
-    def result_of(self, ending: Ending) -> tuple[str, BaseException | None]:
-        """The status that this ending of the root step leads to, and the failure if it is one."""
-        attempt = self._attempt
-        failure = attempt.error or (None if isinstance(ending.error, Pause) else ending.error)
-        if ending.error is None:
-            return "done", failure
-        if attempt.draining:
-            return "queued", failure
-        kinds = {ask.wait.kind for ask in attempt.root.asks or ()}
-        if not kinds and attempt.next_arguments is not None:
-            return "continued", failure
-        return "sleeping" if kinds == {"sleep"} else "paused", failure
-
-    def recorded_under(self, key: bytes) -> list[Entry]:
-        """The recorded steps inside a step, at any depth."""
-        return self._attempt.recorded_under(key)
-
-    def note(self, name: str, value: Any) -> None:
-        """Keep a JSON value in `journal.notes`, for this attempt and later ones."""
-        self._attempt.note(name, value)
-
-    def doubt(self, place: str, message: str, site: tuple[str, int] | None) -> None:
-        """Issue a `FlowWarning` at the user's line and record it, once for a run and a `place`."""
-        self._attempt.doubt(place, message, site)
-
-    def listen(self, listener: Listener) -> None:
-        """Hear its events from now until it ends."""
-        self._attempt.listen(listener)
-
-    def listening(self, listener: Listener) -> AbstractContextManager[None]:
-        return self._attempt.listening(listener)
-
-    def drain(self) -> None:
-        """Let the steps in flight finish and be recorded, and start no other."""
-        self._attempt.drain()
-
-    def abort(self, error: BaseException) -> None:
-        """Stop now. Async bodies are cancelled, and sync ones are left to end unrecorded."""
-        self._attempt.abort(error)
-
-    def pause_async_bodies(self) -> None:
-        """Cancel the async bodies that may run again, so that their steps pause."""
-        self._attempt.pause_bodies(
-            where=lambda scope: scope.step.spec.is_async and RunningStep(scope).may_run_again
-        )
-
-
 class _RootTries:
     """Whether the flow's body has had its arguments in this attempt."""
 
@@ -174,26 +35,15 @@ class _RootTries:
 
 
 class _StepView:
-    __slots__ = ("_step",)
-    _step: Step
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self.spec: Final = step.spec
+        self.key: Final = step.key  # In the journal, it is also the scope of the steps it calls.
+        self.entry: Final = step.entry  # What earlier attempts recorded of it.
 
     @property
     def id(self) -> str:
         return self._step.id
-
-    @property
-    def key(self) -> bytes:
-        """Its key in the journal, which is also the scope of the steps that it calls."""
-        return self._step.key
-
-    @property
-    def spec(self) -> Spec:
-        return self._step.spec
-
-    @property
-    def entry(self) -> Entry | None:
-        """What earlier attempts recorded of it."""
-        return self._step.entry
 
     def describe(self) -> str:
         return self._step.describe()
@@ -201,11 +51,6 @@ class _StepView:
 
 class CalledStep(_StepView):
     """A step as its caller sees it. Nothing here waits for it, or counts as reading its result."""
-
-    __slots__ = ()
-
-    def __init__(self, step: Step) -> None:
-        self._step = step
 
     @classmethod
     def of(cls, future: Future[Any]) -> CalledStep:
@@ -247,16 +92,17 @@ class CalledStep(_StepView):
 class RunningStep(_StepView):
     """One try of a step, as the code inside it sees it. A flow's own body is the root step."""
 
-    __slots__ = ("_scope",)
-
     def __init__(self, scope: Scope) -> None:
-        self._scope, self._step = scope, scope.step
+        super().__init__(scope.step)
+        self._scope = scope
+        self.host: Final = scope.host
+        self.on_loop: Final = scope.host.loop is not None  # Whether its body runs on an event loop.
 
     # Where it is
 
     @property
     def attempt(self) -> AttemptHandle:
-        return AttemptHandle(self._scope.attempt)
+        return handle_of(self._scope.attempt)
 
     @property
     def is_root(self) -> bool:
@@ -270,15 +116,6 @@ class RunningStep(_StepView):
     @property
     def is_called_by_root(self) -> bool:
         return not self._step.is_root and self._step.scope.step.is_root
-
-    @property
-    def host(self) -> Host:
-        return self._scope.host
-
-    @property
-    def on_loop(self) -> bool:
-        """Whether its body runs on an event loop."""
-        return self._scope.host.loop is not None
 
     @property
     def is_on_own_loop(self) -> bool:
@@ -301,8 +138,7 @@ class RunningStep(_StepView):
     @property
     def may_run_again(self) -> bool:
         """False if it is `at_most_once`, or lies in a step that is."""
-        caller = self.caller
-        return not self.spec.at_most_once and (caller is None or caller.may_run_again)
+        return may_run_again(self._step)
 
     @property
     def is_going_on(self) -> bool:
@@ -489,8 +325,3 @@ def as_body(body: Callable[[RunningStep], Awaitable[Ending]]) -> Body:
 def as_wrapper(wrapper: Callable[[RunningStep, Proceed], Awaitable[Ending]]) -> Around:
     """Make an item of `Spec.around`, which wraps each try and the wait for its inner steps."""
     return lambda scope, proceed: wrapper(RunningStep(scope), proceed)
-
-
-def as_hook(hook: Callable[[AttemptHandle], object]) -> Callable[[Attempt], object]:
-    """Make a `FlowCall.on_attempt`, which gets each attempt before it starts."""
-    return lambda attempt: hook(AttemptHandle(attempt))

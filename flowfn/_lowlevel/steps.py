@@ -53,8 +53,8 @@ def refuse_if_remote(caller: str) -> None:
         )
 
 
-def flow_scope(caller: str) -> Scope:
-    """The running scope, for the calls that mean nothing outside a flow."""
+def step_in_flow(caller: str) -> RunningStep:
+    """The running step, for the calls that mean nothing outside a flow."""
     scope = current_scope.get()
     if scope is None or not scope.attempt.in_flow:
         refuse_if_remote(caller)
@@ -63,7 +63,7 @@ def flow_scope(caller: str) -> Scope:
             "task that one calls. For threads, use flowfn.ThreadPoolExecutor, or go through "
             "contextvars.copy_context().run."
         )
-    return scope
+    return RunningStep(scope)
 
 
 def running_step() -> RunningStep | None:
@@ -72,20 +72,15 @@ def running_step() -> RunningStep | None:
     return None if scope is None else RunningStep(scope)
 
 
-def step_in_flow(caller: str) -> RunningStep:
-    """The running step, for the calls that mean nothing outside a flow."""
-    return RunningStep(flow_scope(caller))
-
-
-def open_scope() -> Scope | None:
-    """Outside a flow nothing is recorded, so a branch may outlive the task that began it."""
+def _open_scope() -> Scope | None:
+    """The scope for a new call. Outside a flow, a branch may outlive the task that began it."""
     scope = current_scope.get()
     return None if scope is None or (scope.closed and not scope.attempt.in_flow) else scope
 
 
 def open_step() -> RunningStep | None:
     """The step that a call from here would be inside of."""
-    scope = open_scope()
+    scope = _open_scope()
     return None if scope is None else RunningStep(scope)
 
 
@@ -96,7 +91,7 @@ def enter_worker(step: CurrentStep) -> None:
 
 
 def start(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Future[Any]:
-    scope = open_scope()
+    scope = _open_scope()
     if scope is None:
         return Future(_start_alone(spec, args, kwargs))
     try:
@@ -110,7 +105,7 @@ def call(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call an inline step: this returns its value, or a coroutine if it is async."""
     if spec.is_async:
         return named(_call_async(spec, args, kwargs), spec)
-    if open_scope() is None:
+    if _open_scope() is None:
         return blocking(_run_alone, spec, args, kwargs)
     return start(spec, args, kwargs).result()
 
@@ -122,7 +117,7 @@ def named(coroutine: Any, spec: Spec) -> Any:
 
 
 async def _call_async(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if open_scope() is None:
+    if _open_scope() is None:
         return await awaiting(_run_alone, spec, args, kwargs)
     return await start(spec, args, kwargs)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from flowfn._lowlevel.handles import AttemptHandle
+from flowfn._lowlevel.attempts import AttemptHandle
 
 
 class Stopper:

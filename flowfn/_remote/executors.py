@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextvars
 import os
 import signal
-import threading
 import weakref
 from collections.abc import Callable, Coroutine, Hashable
 from concurrent.futures import (
@@ -21,8 +19,9 @@ from typing import Any, Protocol, TypeVar
 
 from flowfn._concurrency import background, locks
 from flowfn._concurrency.forks import ForkAware
-from flowfn._concurrency.signal import Pending, Signal
+from flowfn._concurrency.signal import Signal
 from flowfn._hosts.asyncio_internals import running_asyncio
+from flowfn._hosts.calling import in_background
 from flowfn._lowlevel import Ending, Host, Pause, RunningStep
 from flowfn._model.errors import UsageError
 
@@ -156,24 +155,6 @@ def source_of(given: object) -> ExecutorSource:
     return _sources.setdefault(
         given if isinstance(given, Hashable) else id(given), ExecutorSource(given)
     )
-
-
-def in_background(job: Callable[[], T]) -> Pending[T]:
-    """Starting an executor and pickling take time, which a loop or a timeout cannot spare."""
-    pending: Pending[T] = Pending()
-    context = contextvars.copy_context()
-
-    def work() -> None:
-        background.in_user_code.add(thread := threading.get_ident())
-        try:
-            pending.value = context.run(job)
-        except BaseException as error:
-            pending.error = error
-        background.in_user_code.discard(thread)
-        pending.set()
-
-    background.submit(work)
-    return pending
 
 
 class CancelFile:

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from flowfn._codec.classes import is_a, name_of
 from flowfn._codec.exceptions import link, links_of, reduced_to_outline
 from flowfn._codec.preview import preview_error
+from flowfn._hosts.calling import in_background
 from flowfn._lowlevel import THREADS, Ending, Host, RunningStep, Spec, as_body, steps
 from flowfn._model.errors import SerializationError, UsageError, WorkerDied
 from flowfn._model.outcome import CurrentStep
@@ -26,7 +27,6 @@ from flowfn._remote.executors import (
     CancelFile,
     ExecutorOption,
     ExecutorSource,
-    in_background,
     is_dask,
     is_under_trio,
     on_new_loop,

@@ -14,10 +14,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from flowfn._concurrency import background
-from flowfn._concurrency.signal import Signal
 from flowfn._engine import host as hosts
 from flowfn._engine.attempt import Attempt
+from flowfn._hosts.calling import in_background
 from flowfn._model.errors import StorageError
 from flowfn._model.records import Run
 from flowfn._model.tracebacks import warn_caller
@@ -167,13 +166,4 @@ async def commit(host: hosts.Host, saver: Saver, transaction: Transaction[T]) ->
 
 async def remove_aside(host: hosts.Host, paths: list[str]) -> None:
     """Remove folders, which may be large, without blocking an event loop."""
-    removed = Signal()
-
-    def work() -> None:
-        try:
-            remove(paths)
-        finally:
-            removed.set()
-
-    background.submit(work)
-    await host.wait(removed, shield=True)
+    await host.wait(in_background(lambda: remove(paths)), shield=True)

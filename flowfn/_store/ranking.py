@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 import inspect
 import json
 import math
@@ -12,8 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from operator import mul
 from typing import Any
 
-from flowfn._concurrency import background
-from flowfn._concurrency.signal import Pending
+from flowfn._hosts.calling import in_background
 from flowfn._lowlevel import Host
 from flowfn._lowlevel.decorated import is_async
 from flowfn._model.errors import UsageError
@@ -89,18 +87,7 @@ async def _call(host: Host, embed: Any, argument: Any) -> Any:
         return embed(argument)
     if is_async(embed):
         return await embed(argument)
-    pending: Pending[Any] = Pending()
-    context = contextvars.copy_context()
-
-    def work() -> None:
-        try:
-            pending.value = context.run(embed, argument)
-        except BaseException as error:
-            pending.error = error
-        pending.set()
-
-    background.submit(work)
-    await host.wait(pending)
+    await host.wait(pending := in_background(lambda: embed(argument)))
     result = pending.result()
     return await result if inspect.isawaitable(result) else result
 

@@ -1,0 +1,115 @@
+"""The view of an attempt that the layers above get."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Final
+
+from flowfn._engine.attempt import Attempt
+from flowfn._engine.host import Ending, Pause
+from flowfn._engine.journal import Entry
+from flowfn._engine.step import Step
+from flowfn._model.events import Listener
+from flowfn._runs import scratch
+from flowfn._runs.execution import Arguments, stored_arguments
+
+
+class AttemptHandle:
+    """One attempt of a run: what it knows of the run, and the ways to watch it and to stop it."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self.run_id: Final = attempt.run_id
+        self.thread_id: Final = attempt.thread_id
+        self.about: Final = attempt.about  # How a message about it begins.
+        self.in_flow: Final = attempt.in_flow  # False for a task called outside any flow.
+        self.on_loop: Final = attempt.top.host.loop is not None  # Whether its caller awaits it.
+        self.stores: Final = attempt.stores  # Whether the run has a checkpointer.
+        self.is_dry: Final = attempt.is_dry  # Whether it only checks that the run replays.
+        self.held_run: Final = None if attempt.lease is None else attempt.lease.run
+        self.run_notes: Final = None if attempt.run is None else attempt.run.notes
+        self.has_stored_input: Final = attempt.input is not None
+        self.stored_previous: Final = attempt.previous  # The last run's saved value, as bytes.
+        self.journal: Final = attempt.journal
+
+    @property
+    def has_listeners(self) -> bool:
+        return bool(self._attempt.listeners)
+
+    @property
+    def messages_taken(self) -> int:
+        return self._attempt.mail.count_taken
+
+    @property
+    def left_unclaimed(self) -> list[Entry]:
+        """The recorded steps that the bodies which have ended did not call again."""
+        return list(self._attempt.unclaimed)
+
+    def stored_arguments(self) -> Arguments:
+        """A new copy of the flow's arguments, if it `has_stored_input`."""
+        return stored_arguments(self._attempt)
+
+    def scratch_folder(self) -> str:
+        """The path of the run's scratch folder, which is made when it is first asked for."""
+        return scratch.folder_of(self._attempt)
+
+    def result_of(self, ending: Ending) -> tuple[str, BaseException | None]:
+        """The status that this ending of the root step leads to, and the failure if it is one."""
+        attempt = self._attempt
+        failure = attempt.error or (None if isinstance(ending.error, Pause) else ending.error)
+        if ending.error is None:
+            return "done", failure
+        if attempt.draining:
+            return "queued", failure
+        kinds = {ask.wait.kind for ask in attempt.root.asks or ()}
+        if not kinds and attempt.next_arguments is not None:
+            return "continued", failure
+        return "sleeping" if kinds == {"sleep"} else "paused", failure
+
+    def recorded_under(self, key: bytes) -> list[Entry]:
+        """The recorded steps inside a step, at any depth."""
+        return self._attempt.recorded_under(key)
+
+    def note(self, name: str, value: Any) -> None:
+        """Keep a JSON value in `journal.notes`, for this attempt and later ones."""
+        self._attempt.note(name, value)
+
+    def doubt(self, place: str, message: str, site: tuple[str, int] | None) -> None:
+        """Issue a `FlowWarning` at the user's line and record it, once for a run and a `place`."""
+        self._attempt.doubt(place, message, site)
+
+    def listen(self, listener: Listener) -> None:
+        """Hear its events from now until it ends."""
+        self._attempt.listen(listener)
+
+    def listening(self, listener: Listener) -> AbstractContextManager[None]:
+        return self._attempt.listening(listener)
+
+    def drain(self) -> None:
+        """Let the steps in flight finish and be recorded, and start no other."""
+        self._attempt.drain()
+
+    def abort(self, error: BaseException) -> None:
+        """Stop now. Async bodies are cancelled, and sync ones are left to end unrecorded."""
+        self._attempt.abort(error)
+
+    def pause_async_bodies(self) -> None:
+        """Cancel the async bodies that may run again, so that their steps pause."""
+        self._attempt.pause_bodies(
+            where=lambda scope: scope.step.spec.is_async and may_run_again(scope.step)
+        )
+
+
+def handle_of(attempt: Attempt) -> AttemptHandle:
+    """An attempt has one handle, so `is` tells attempts apart."""
+    return attempt.top.local(AttemptHandle, attempt)
+
+
+def as_hook(hook: Callable[[AttemptHandle], object]) -> Callable[[Attempt], object]:
+    """Make a `FlowCall.on_attempt`, which gets each attempt before it starts."""
+    return lambda attempt: hook(handle_of(attempt))
+
+
+def may_run_again(step: Step) -> bool:
+    return not step.spec.at_most_once and (step.is_root or may_run_again(step.scope.step))
