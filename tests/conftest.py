@@ -1,11 +1,33 @@
+import gc
 import os
 import signal
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 
 from flowfn import InMemorySaver, PostgresSaver, SqliteSaver
 from tests.savers import servers
+
+TESTS = Path(__file__).parent
+
+# Every test in these files and folders is slow. Elsewhere, a slow test has the mark.
+SLOW = {
+    TESTS / name
+    for name in (
+        "api/test_worker_processes.py",
+        "cli/test_advice.py",
+        "cli/test_code_commands.py",
+        "compatibility/test_upgrade.py",
+        "differential",
+        "hosts/test_executors.py",
+        "libraries",
+        "trials",
+        "type_checks",
+        *(path.name for path in TESTS.glob("test_*.py")),  # The docs, examples and benchmarks.
+    )
+}
 
 # These use `saver` on PostgreSQL too. With --all-on-postgres, every test does.
 ON_POSTGRES = {
@@ -25,12 +47,55 @@ ON_POSTGRES = {
 
 def pytest_addoption(parser):
     parser.addoption("--all-on-postgres", action="store_true", help="not only a sample of tests")
+    parser.addoption("--quick", action="store_true", help="leave out slow and PostgreSQL tests")
 
 
 def pytest_configure():
+    # With no cached bytecode, each of hundreds of child processes would compile all it imports.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
     # A shell starts background jobs with Ctrl-C ignored, which the tests' children would inherit.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Some slow tests are slow even to import."""
+    return True if config.getoption("--quick") and collection_path in SLOW else None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # Imports make many objects and little garbage.
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def is_slow(item):
+    starts_python = "python" in item.fixturenames
+    return starts_python or not SLOW.isdisjoint([item.path, *item.path.parents])
+
+
+def uses_postgres(item):
+    """By a fixture, or by a parameter such as "postgres" or "sqlite-postgres"."""
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    words = [word for each in parameters if type(each) is str for word in each.split("-")]
+    return "postgres" in (*item.fixturenames, *words)
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m reads the marks.
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if is_slow(item):
+            item.add_marker("slow")
+        if uses_postgres(item):
+            item.add_marker("postgres")
+    if config.getoption("--quick"):
+        also = f" and ({config.option.markexpr})" if config.option.markexpr else ""
+        config.option.markexpr = f"not slow and not postgres{also}"
 
 
 def pytest_generate_tests(metafunc):
@@ -69,6 +134,13 @@ def schema(postgres):
 @pytest.fixture
 def postgres_url(postgres, schema):
     return postgres.url(schema)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def earlier_objects_are_frozen():
+    """A full garbage collection takes a second if it must visit every library imported so far."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -93,6 +93,7 @@ async def test_a_writer_on_the_readers_own_loop_holds_bounded_memory():
     assert max(peaks) <= IN_MEMORY + 5
 
 
+@pytest.mark.slow
 async def test_a_writer_does_not_wait_for_a_loop_that_waits_for_it():
     @entrypoint()
     async def flow(peaks):
@@ -242,6 +243,7 @@ async def test_cancelling_a_batch_stops_its_runs():
 
 
 @pytest.mark.parametrize("call", ["list(flow.stream(1))", "flow.batch([1, 2])"])
+@pytest.mark.slow
 def test_ctrl_c_does_not_wait_for_a_sync_task(call):
     script = f"""
 import signal, threading
@@ -285,6 +287,7 @@ def test_a_run_that_is_cancelled_says_so(saver):
         list(flow.stream(1, CONFIG))
 
 
+@pytest.mark.slow
 def test_a_stream_that_is_never_closed_lets_the_process_end():
     script = """
 import sys

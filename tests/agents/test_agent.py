@@ -310,6 +310,7 @@ def test_an_earlier_checkpoint_branches():
 
 
 @pytest.mark.parametrize("grows_by", ["rounds", "turns"])
+@pytest.mark.slow
 def test_storage_is_in_proportion_to_the_conversation(tmp_path, grows_by):
     class Noted(AgentState):
         note: Annotated[int, PrivateStateAttr]
@@ -376,6 +377,7 @@ def test_misuse(make, message):
         create_agent(ScriptedModel([ADD]), **make()).invoke(HI)
 
 
+@pytest.mark.slow
 def test_the_import_names_the_extra():
     source = "import sys; sys.modules['langchain_core'] = None; import flowfn.agents"
     done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)

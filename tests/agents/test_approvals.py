@@ -191,6 +191,7 @@ def payer(folder, is_killed=False):
     return agent.thread("1")
 
 
+@pytest.mark.slow
 def test_an_approved_tool_that_is_killed_does_not_run_again_unasked(tmp_path):
     thread, payments = payer(tmp_path), tmp_path / "payments"
     thread.run({"messages": "Pay"})

@@ -246,6 +246,7 @@ print(agent.thread("1").run({"messages": "Go"}).value["messages"][-1].text)
 """
 
 
+@pytest.mark.slow
 def test_sigkill_in_a_subagent_and_then_in_an_edit_repeats_nothing_finished(tmp_path):
     (tmp_path / "files").mkdir()
     (tmp_path / "files" / "f").write_text("x")

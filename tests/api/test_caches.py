@@ -281,6 +281,7 @@ def test_a_cached_flow_heeds_self():
     assert [Greeter(name).greet() for name in "ab"] == ["a", "b"]
 
 
+@pytest.mark.slow
 def test_a_script_finds_its_own_entries_and_no_others(tmp_path):
     script = """
 import flowfn

@@ -463,6 +463,7 @@ print(job.thread(sys.argv[1]).run().value)
 """
 
 
+@pytest.mark.slow
 def test_killed_between_tasks_and_between_tries(tmp_path):
     (script := tmp_path / "app.py").write_text(SCRIPT)
 
@@ -475,6 +476,7 @@ def test_killed_between_tasks_and_between_tries(tmp_path):
     assert (last.stdout, last.stderr) == (undisturbed.stdout, "") and last.stdout.count("(") == 7
 
 
+@pytest.mark.slow
 def test_a_program_without_the_option_does_not_import_it():
     code = "import sys, flowfn; flowfn.task(len)([]).result(); print(*sys.modules)"
     loaded = subprocess.run(

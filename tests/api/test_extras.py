@@ -32,6 +32,7 @@ def test_the_command_names_where_flowfn_came_from(origin, requirement, tmp_path,
     assert how_to_install("otel").endswith(f": pip install {requirement}")
 
 
+@pytest.mark.slow
 def test_streaming_tokens_names_the_command(tmp_path):
     source = """
         import sys

@@ -192,6 +192,7 @@ INTERRUPTED = """
 
 
 @pytest.mark.parametrize("caller", ["sync", *LOOPS])
+@pytest.mark.slow
 def test_ctrl_c_stops_a_map_and_keeps_what_is_done(tmp_path, caller):
     with script(tmp_path, INTERRUPTED, caller, "3") as process:
         assert [process.stdout.readline() for _ in range(4)][-1] == "3\n"
@@ -218,6 +219,7 @@ def on_terminal(folder, source, *args):
     return re.split(r"[\r\n]+", re.sub(r"\x1b\[[\d;?]*[A-Za-z]", "", sent.decode()).strip()), sent
 
 
+@pytest.mark.slow
 def test_the_bar_starts_from_what_is_done(tmp_path):
     source = r"""
         import os, sys
@@ -244,6 +246,7 @@ def test_the_bar_starts_from_what_is_done(tmp_path):
     assert sent.rindex(b"\x1b[?25h") > sent.rindex(b"\x1b[?25l"), "the cursor is left hidden"
 
 
+@pytest.mark.slow
 def test_the_bars_of_inner_maps_do_not_pile_up(tmp_path):
     source = """
         from flowfn import task

@@ -174,7 +174,7 @@ def test_messages_carry_over_to_the_run_that_continues(saver, caller, durability
     assert (len(thread.runs()), len(thread.steps())) == (4, 1)
 
 
-def test_continuing_waits_for_tasks_and_does_not_grow_the_stack(saver):
+def test_continuing_waits_for_tasks(saver):
     ran = []
 
     @entrypoint(checkpointer=saver)
@@ -184,7 +184,16 @@ def test_continuing_waits_for_tasks_and_does_not_grow_the_stack(saver):
 
     assert count(3) == "done"
     assert ran == [3, 2, 1, 0]
-    assert entrypoint()(count.__wrapped__)(1100) == "done"
+
+
+@pytest.mark.slow
+def test_continuing_does_not_grow_the_stack():
+    @entrypoint()
+    def count(left):
+        task(abs)(left)
+        return continue_as_new(left=left - 1) if left else "done"
+
+    assert count(1100) == "done"
 
 
 def test_a_branch_may_continue_as_new(saver, caplog):

@@ -172,6 +172,7 @@ TRACED = """
 """
 
 
+@pytest.mark.slow
 def test_a_run_is_one_trace_across_crashes_pauses_and_processes(tmp_path):
     outputs = [output_of(tmp_path, TRACED, what) for what in ("die at 1", "run", "answer")]
     found = [list(map(json.loads, output.splitlines())) for output in outputs]
@@ -203,6 +204,7 @@ def test_the_log_has_attempts_and_failures_and_at_debug_every_step(saver, caplog
     assert "step flaky (try 2) replayed" in caplog.text
 
 
+@pytest.mark.slow
 def test_nothing_is_logged_or_imported_unless_it_is_asked_for(tmp_path):
     source = """
         import sys

@@ -62,6 +62,7 @@ def run_script(path, kill_at=""):
     return ended.stdout.split()
 
 
+@pytest.mark.slow
 def test_a_killed_command_resumes_with_its_files_and_is_not_taken_for_another(tmp_path):
     export, purge = tmp_path / "export.py", tmp_path / "purge.py"
     export.write_text(SCRIPT)
@@ -255,6 +256,7 @@ def test_namesakes_keep_to_their_own_runs(name, saver):
         ("job", False, None),
     ],
 )
+@pytest.mark.slow
 def test_a_flow_in_another_script(tmp_path, name, is_still_there, told):
     old, new = tmp_path / "old.py", tmp_path / "new.py"
     source = f"import flowfn\n@flowfn.entrypoint\ndef {name}(): return __file__\n"
@@ -268,6 +270,7 @@ def test_a_flow_in_another_script(tmp_path, name, is_still_there, told):
     assert told in ended.stderr if told else not ended.stderr
 
 
+@pytest.mark.slow
 def test_flowfn_run_continues_a_resumable_call(tmp_path):
     (tmp_path / "app.py").write_text(
         "from flowfn import entrypoint, interrupt, task\n"

@@ -214,6 +214,7 @@ with FakeClock():
 """
 
 
+@pytest.mark.slow
 def test_a_kill_neither_cuts_the_wait_short_nor_spends_a_try(db, tmp_path):
     (script := tmp_path / "script.py").write_text(KILLED)
     command = [sys.executable, script, db]

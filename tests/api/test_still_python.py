@@ -139,6 +139,7 @@ def test_a_traceback_has_the_users_frames_and_few_of_ours(saver, is_async, calle
     assert caught.value.__context__ is None
 
 
+@pytest.mark.slow
 def test_pdb_stops_in_a_task_and_sees_its_locals(tmp_path):
     source = """
         from flowfn import entrypoint, task
@@ -206,6 +207,7 @@ STUCK = """
 @pytest.mark.parametrize(
     "style", ["sync", "pooled", "async-flow", "asyncio", "asyncio-thread", "trio"]
 )
+@pytest.mark.slow
 def test_ctrl_c_stops_at_once_and_the_run_can_continue(tmp_path, style):
     with script(tmp_path, STUCK, style, "600") as process:
         assert [process.stdout.readline() for _ in range(2)] == ["first\n", "slow\n"]

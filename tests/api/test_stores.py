@@ -252,6 +252,7 @@ def test_bad_input(call, error, hint):
         call(InMemoryStore())
 
 
+@pytest.mark.slow
 def test_threads_and_another_process_share_a_file(tmp_path):
     path = str(tmp_path / "s.db")
     script = "import flowfn, sys; flowfn.SqliteStore(sys.argv[1]).put(('notes',), 'other', {})"

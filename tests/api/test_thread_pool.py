@@ -226,6 +226,7 @@ def test_arguments_are_not_kept_once_their_work_is_done():
     assert thread.run().value < 10
 
 
+@pytest.mark.slow
 def test_the_checks_follow_work_into_the_pool(tmp_path):
     factor = [1]
 
@@ -275,6 +276,7 @@ KILLED = """
 """
 
 
+@pytest.mark.slow
 def test_a_killed_pool_repeats_only_what_was_in_flight(tmp_path):
     (tmp_path / "crawl.py").write_text(inspect.cleandoc(KILLED))
     for victim, code in ("fetch20", -signal.SIGKILL), ("parse25", -signal.SIGKILL), ("", 0):

@@ -88,6 +88,7 @@ def take_a_nap(parent, path):
     napper(path).run()
 
 
+@pytest.mark.slow
 def test_a_short_sleep_keeps_its_wake_up_time_through_a_kill(tmp_path):
     thread = napper(tmp_path / "runs.db")
     thread.enqueue()
@@ -106,6 +107,7 @@ def park_many(parent, path):
     return statuses
 
 
+@pytest.mark.slow
 def test_parked_runs_hold_no_thread(tmp_path):
     assert call_in_child(park_many, tmp_path / "runs.db") == {"sleeping"}
 
@@ -240,6 +242,7 @@ def answer_when_told(parent, path):
                 parent.send("no")
 
 
+@pytest.mark.slow
 def test_an_answer_that_races_its_deadline_has_one_winner(tmp_path, clock):
     flow = approval(tmp_path / "runs.db", default="no")
     with Child(answer_when_told, tmp_path / "runs.db") as child:
@@ -252,6 +255,7 @@ def test_an_answer_that_races_its_deadline_has_one_winner(tmp_path, clock):
             assert flow.thread(round).resume().value == child.receive()
 
 
+@pytest.mark.slow
 def test_a_short_sleep_ends_when_the_thread_is_cancelled(saver):
     thread = entrypoint(checkpointer=saver)(lambda: sleep(29)).thread("t")
     thread.enqueue()

@@ -185,6 +185,7 @@ ticks.thread("t").run()
 """
 
 
+@pytest.mark.slow
 def test_another_process_is_followed_live_until_it_is_killed(tmp_path):
     path = str(tmp_path / "runs.db")
     thread = entrypoint(checkpointer=path, name="ticks")(lambda: None).thread("t")

@@ -5,12 +5,11 @@ from tests.cli.support import ROOT, Ran
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, tmp_path_factory, monkeypatch):
+def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.getbasetemp() / "bytecode"))
     monkeypatch.setenv("TERM", "xterm")
-    for name in ("PYTHONDONTWRITEBYTECODE", "NO_COLOR", "FLOWFN_SECRET", "COLUMNS"):
+    for name in ("NO_COLOR", "FLOWFN_SECRET", "COLUMNS"):
         monkeypatch.delenv(name, raising=False)
     return tmp_path
 

@@ -170,6 +170,7 @@ def test_stored_text_stays_text(cli, nasty):
         assert is_harmless(out + err), command
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_color_unless_it_is_refused(nasty):
     _, colored = Terminal("show", NASTY).finish()
     assert "\x1b[33mpaused" in colored
@@ -177,6 +178,7 @@ def test_a_terminal_gets_color_unless_it_is_refused(nasty):
     assert is_harmless(Terminal("ls", NO_COLOR="1").finish()[1])
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_is_quiet():
     order.thread("t").run(1)
     reader, writer = os.pipe()

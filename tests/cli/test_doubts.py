@@ -1,5 +1,7 @@
 """`check` foretells a skipped answer, and `show` keeps it with its doubt."""
 
+import pytest
+
 from tests.cli.support import flowfn, write
 
 PAYING = """
@@ -17,6 +19,7 @@ PAYING = """
 """
 
 
+@pytest.mark.slow
 def test_a_skipped_answer(cli):
     write("app.py", PAYING.replace("LIMIT", "100"))
     flowfn("run", "app.py", "-t", "t")

@@ -5,10 +5,13 @@ import re
 import shlex
 import subprocess
 
+import pytest
+
 from tests.cli.support import COMMAND, ROOT
 from tests.test_docs import BLOCK, matches, read
 
 
+@pytest.mark.slow
 def test_the_commands_print_what_is_shown(folder, monkeypatch):
     page = read(ROOT / "docs" / "cli.md")
     (folder / "shop.py").write_text(BLOCK.search(page)["code"], encoding="utf-8")

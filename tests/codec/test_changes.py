@@ -139,6 +139,7 @@ ALL += [collections.Counter, lambda: collections.deque(maxlen=4)]
 
 
 @pytest.mark.parametrize(("codec", "makers"), [(PICKLE, ALL), (JSON, [list, dict, set])])
+@pytest.mark.slow
 def test_random_changes_to_random_graphs_are_replayed(codec, makers):
     def graph(seed):
         rng, nodes = random.Random(seed), [[], {}]

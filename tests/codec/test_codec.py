@@ -69,6 +69,7 @@ def copy(value, codec=PICKLE):
 
 @settings(derandomize=True, deadline=None, database=None)
 @given(values)
+@pytest.mark.slow
 def test_values_come_back_as_they_were(value):
     assert repr(copy(value)) == repr(copy(value, JSON)) == repr(value)
 

@@ -88,6 +88,7 @@ def test_goldens_hold_under_every_hash_seed(python, seed):
 
 @quick
 @given(st.lists(values, max_size=6))
+@pytest.mark.slow
 def test_fingerprints_agree_only_where_values_do(samples):
     for left, right in itertools.combinations(samples, 2):
         assert (fingerprint(left) == fingerprint(right)) == (spelled(left) == spelled(right))

@@ -264,6 +264,7 @@ def test_a_recursive_union_does_not_double_its_work_at_each_level():
     assert conform(answer, {"oneOf": [option("a"), option("b")]}) is answer
 
 
+@pytest.mark.slow
 def test_an_endless_answer_is_refused_wherever_the_stack_runs_out():
     tree = {}
     tree["children"] = [tree]

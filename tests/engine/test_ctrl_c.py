@@ -33,6 +33,7 @@ class CtrlC:
 # A Ctrl-C may well come between the making of a coroutine and its start.
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.slow
 def test_the_run_stops_and_can_continue(saver):
     ran, presses = [], []
 

@@ -332,7 +332,7 @@ async def in_a_branch():
         through_an_import,
         in_a_handler,
         in_a_generator,
-        in_a_branch,
+        pytest.param(in_a_branch, marks=pytest.mark.slow),
     ],
 )
 def test_a_step_added_ahead_of_the_question_is_no_alarm(thread_of, check, edited):

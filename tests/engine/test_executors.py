@@ -55,6 +55,7 @@ def test_a_cancelled_run_records_nothing_more_and_starts_nothing(busy, ran):
     assert thread.start().status == "done"
 
 
+@pytest.mark.slow
 def test_cancel_stops_an_async_task_that_would_never_end(flow, ran, on_loop):
     @task
     async def endless():

@@ -127,6 +127,7 @@ def test_records_are_plain_data(tmp_path):
         assert graph.invoke(None, THREAD) == {"log": ["a", "w", "z", "end"], "n": 1}
 
 
+@pytest.mark.slow
 def test_no_turn_stores_the_whole_state(tmp_path):
     """Not even one that is edited, or left unfinished."""
     with SqliteSaver(path := tmp_path / "runs.db", fsync=False) as saver:
@@ -138,6 +139,7 @@ def test_no_turn_stores_the_whole_state(tmp_path):
     assert path.stat().st_size < 1_000_000  # The state takes 160 kB.
 
 
+@pytest.mark.slow
 def test_only_messages_need_langchain():
     script = """
 import sys

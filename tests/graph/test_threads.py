@@ -137,6 +137,7 @@ graph = wired("^>a a>b", a=note("a"), b=note("b")).compile("runs.db")
 """
 
 
+@pytest.mark.slow
 def test_the_command_continues_a_killed_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))

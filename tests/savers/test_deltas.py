@@ -81,6 +81,7 @@ def test_only_the_newest_is_whole_and_all_load(saver, final):
     assert values(thread) == expected
 
 
+@pytest.mark.slow
 def test_a_whole_history_takes_few_deltas_for_each_result(monkeypatch):
     thread, expected = chat_of(InMemorySaver(), 200)
     applied, apply = [], deltas.apply

@@ -87,6 +87,7 @@ def test_a_bad_schema_is_refused(schema):
         PostgresSaver("postgresql:///unused", schema=schema)
 
 
+@pytest.mark.slow
 def test_without_psycopg_the_error_says_what_to_install(tmp_path):
     source = """
         import sys

@@ -6,6 +6,7 @@ from tests.savers.servers import why_missing
 from tests.trials.postgres_restarts import postgres_restarts
 
 
+@pytest.mark.postgres
 def test_workers_finish_every_run_through_kills_and_restarts(tmp_path):
     if reason := why_missing():
         pytest.skip(reason)
