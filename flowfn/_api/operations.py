@@ -196,14 +196,15 @@ class Operations(Records):
                 self.on_attempt(attempt)
 
         job = self.program.job(self.receiver, arguments, self.settings, on_attempt)
-        job = replace(job, keeps_scratch=self.keeps_scratch)
+        if self.keeps_scratch:
+            job = replace(job, keeps_scratch=True)
         report = await execute(host, self.checkpointer._codec, lease, taken, job)
         return outcomes.from_report(report)
 
     def _new_run(self, arguments: Arguments, *, must_store: bool) -> tuple[RunCall, NewRun]:
         call = self.program.run_call(self.receiver, arguments)
         new = self.program.new_run(self.checkpointer._codec, call, arguments, must_store=must_store)
-        return call, replace(new, notes=self.notes)
+        return call, new if self.notes is None else replace(new, notes=self.notes)
 
     async def run(self, host: Host, arguments: Arguments, *, anew: bool = False) -> Outcome[Any]:
         """Make sure that this call has happened. With `anew`, one that has ended is made again."""

@@ -184,7 +184,8 @@ class Program:
         def successor(codec: Values, given: Arguments) -> NewRun:
             return self.new_run(codec, self.run_call(receiver, given), given, must_store=True)
 
-        settings = replace(settings, quiet_seconds=self.quiet_seconds)
+        if settings.quiet_seconds != self.quiet_seconds:  # A `replace` is slow.
+            settings = replace(settings, quiet_seconds=self.quiet_seconds)
         body = as_body(lambda step: step.run(lambda: call(step)))
         spec = replace(self.spec, body=body, around=(_OBSERVED, *self.spec.around))
         return FlowCall(spec, settings, successor, arguments, on_attempt and as_hook(on_attempt))
