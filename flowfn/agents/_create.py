@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from difflib import get_close_matches
 from typing import Any, Literal
@@ -97,16 +96,16 @@ def _warn_of_typos(middleware: Sequence[object], tools: Collection[str]) -> None
 
 
 def _check_middleware(middleware: Sequence[object]) -> None:
-    names: Counter[str] = Counter()
+    names: set[str] = set()
     for each in middleware:
         if not isinstance(each, AgentMiddleware):
             raise UsageError(
                 "middleware= takes instances of the classes in flowfn.agents.middleware, and "
                 f"functions under its decorators, not {each!r}."
             )
-        names[each.name] += 1
-        if names[each.name] > 1:
+        if each.name in names:
             raise UsageError(
                 f"Two middleware are named {each.name!r}, so their steps cannot be told apart. "
                 "Give one another `name`, in a subclass or with its decorator's name=."
             )
+        names.add(each.name)

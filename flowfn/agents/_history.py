@@ -7,14 +7,8 @@ from itertools import dropwhile
 from typing import Any
 
 from flowfn._adapter.request import Config
-from flowfn._adapter.state.checkpoints import (
-    find,
-    of_flow,
-    origin_of,
-    result_before,
-    saved_in,
-    wanted_checkpoint,
-)
+from flowfn._adapter.state import checkpoints
+from flowfn._adapter.state.checkpoints import origin_of, result_before, saved_in
 from flowfn._api.operations import Operations
 from flowfn._lowlevel import Journal
 from flowfn._model import records
@@ -116,7 +110,8 @@ async def values_at(
 ) -> Callable[[], Update]:
     """The state at the config's checkpoint, or at the thread's newest."""
     current = await tables.current_run(do.address.thread)
-    found = current and await find(tables, do, of_flow, current, wanted_checkpoint(config))
+    wanted = checkpoints.wanted_checkpoint(config)
+    found = current and await checkpoints.find(tables, do, checkpoints.of_flow, current, wanted)
     if not found:
         return dict
     if found.cut is None or found.run.status != "done":

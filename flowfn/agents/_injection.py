@@ -15,6 +15,7 @@ from typing_extensions import get_type_hints
 from flowfn._api.runtime import Runtime, get_config, get_runtime
 from flowfn._codec.classes import lineage
 from flowfn._model.errors import UsageError
+from flowfn._model.options import NOTHING
 from flowfn.agents.middleware._base import StateT
 from flowfn.agents.middleware._requests import ContextT, ToolCallRequest
 
@@ -66,7 +67,9 @@ class Hidden:
 
     def __init__(self, tool: BaseTool) -> None:
         fn = getattr(tool, "func", None) or getattr(tool, "coroutine", None) or tool._run
-        hints = {**_hints_of(fn), **get_all_basemodel_annotations(tool.get_input_schema())}
+        hints = get_all_basemodel_annotations(tool.get_input_schema())
+        with suppress(NameError, TypeError):  # Then its schema is all that there is to go by.
+            hints = get_type_hints(fn, include_extras=True) | hints
         if hints.get("runtime") is Any:  # It has no annotation, so it is known by its name.
             hints["runtime"] = ToolRuntime
         self.names: set[str] = set()
@@ -85,15 +88,9 @@ class Hidden:
                     self.names.add(name)
 
     def values(self, request: ToolCallRequest) -> dict[str, Any]:
-        found = {}
-        for name, source in self._sources.items():
-            with suppress(_Absent):  # Then the parameter has its default.
-                found[name] = source(request)
-        return found
-
-
-class _Absent(Exception):
-    pass
+        """What the run has for them. A parameter that it has nothing for keeps its default."""
+        found = {name: source(request) for name, source in self._sources.items()}
+        return {name: value for name, value in found.items() if value is not NOTHING}
 
 
 def _marks(hint: Any) -> Iterator[Any]:
@@ -104,13 +101,6 @@ def _marks(hint: Any) -> Iterator[Any]:
         yield from (mark for each in args for mark in _marks(each))
     else:
         yield origin or hint
-
-
-def _hints_of(fn: Any) -> dict[str, Any]:
-    try:
-        return get_type_hints(fn, include_extras=True)
-    except (NameError, TypeError):  # Then its schema is all that there is to go by.
-        return {}
 
 
 def _runtime_as(kind: type, request: ToolCallRequest) -> Any:
@@ -127,7 +117,7 @@ def _part_of_state(field: str | None, request: ToolCallRequest) -> Any:
     try:
         return state[field] if isinstance(state, Mapping) else getattr(state, field)
     except (KeyError, AttributeError):
-        raise _Absent from None
+        return NOTHING
 
 
 def _store(request: ToolCallRequest) -> Any:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.runnables.config import var_child_runnable_config
 
 from flowfn._model.errors import UsageError
 from flowfn.agents import _steps
@@ -20,7 +22,6 @@ from flowfn.agents._structured import (
     strategy_for,
 )
 from flowfn.agents.middleware._base import Chain, Hook
-from flowfn.agents.middleware._portable import invoke
 from flowfn.agents.middleware._requests import ExtendedModelResponse, ModelRequest, ModelResponse
 
 MODEL = "model"
@@ -93,17 +94,14 @@ class ModelCaller:
         """A response, or the messages that ask for a better one."""
         message = await self._ask(model, messages)
         try:
-            response: ModelResponse[Any] = (
-                ModelResponse([message]) if strategy is None else strategy._read(message)
-            )
+            return ModelResponse([message]) if strategy is None else strategy._read(message)
         except StructuredOutputError as error:
             if not may_retry:
                 raise
             return [message, HumanMessage(error_text(True, error))]
-        return response
 
     async def _ask(self, model: Any, messages: list[Any]) -> AIMessage:
-        message: AIMessage = await invoke(model, messages)
+        message: AIMessage = await _steps.invoke(model, messages)
         message.name = self._speaker or message.name
         # A repeated id would replace an earlier message, or give two calls one decision.
         if self._is_known(message.id):
@@ -130,3 +128,14 @@ class ModelCaller:
             bound = request.model.bind_tools(tools, **settings)
             self._last_binding = parts, settings, bound
         return bound
+
+
+@contextmanager
+def unstreamed() -> Iterator[None]:
+    """The tokens of models that are called in here reach no stream."""
+    config = var_child_runnable_config.get() or {}
+    token = var_child_runnable_config.set({**config, "tags": [*config.get("tags", ()), "nostream"]})
+    try:
+        yield
+    finally:
+        var_child_runnable_config.reset(token)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, is_dataclass
 from typing import Annotated, Any, Generic, Literal
@@ -25,7 +25,7 @@ from flowfn._codec.classes import is_a
 from flowfn._model.errors import UsageError
 from flowfn.graph import add_messages
 from flowfn.graph._messages import to_messages
-from flowfn.graph._schema import empty_maker, split_hint
+from flowfn.graph._schema import Key, Keys, empty_maker, split_hint
 
 ResponseT = TypeVar("ResponseT", default=Any)
 Update = dict[str, Any]
@@ -60,9 +60,7 @@ class Schema:
     """The keys of an agent's state, from its own schema and those of its middleware."""
 
     def __init__(self, schemas: Iterable[type]) -> None:
-        self.keys: set[str] = set()
-        self.reducers: dict[str, Callable[[Any, Any], Any]] = {}
-        self.blanks: dict[str, Callable[[], Any]] = {}
+        self.keys = Keys()
         self.not_input: set[str] = set()
         self.not_output: set[str] = set()
         for schema in dict.fromkeys([AgentState, *schemas]):
@@ -70,24 +68,29 @@ class Schema:
                 raise UsageError(f"state_schema takes a subclass of AgentState, not {schema!r}.")
             for key, hint in get_type_hints(schema, include_extras=True).items():
                 self._add(key, hint)
-        self.keys.discard(JUMP)
+        self.keys.pop(JUMP, None)
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        if "reducers" in stored:  # The agent was stored by the first release.
+            reducers, blanks = stored.pop("reducers"), stored.pop("blanks")
+            stored["keys"] = Keys({k: Key(reducers.get(k), blanks.get(k)) for k in stored["keys"]})
+        vars(self).update(stored)
 
     def _add(self, key: str, hint: Any) -> None:
-        self.keys.add(key)
+        """Unlike in a graph, a class is no reducer, and a later schema's reducer wins."""
+        self.keys.setdefault(key, Key())
         base, marks = split_hint(hint)
         for mark in marks:
             if is_a(mark, "flowfn.OmitFromSchema", "langchain.OmitFromSchema"):
                 self.not_input.update([key] if mark.input else [])
                 self.not_output.update([key] if mark.output else [])
             elif callable(mark) and not isinstance(mark, type):
-                self.reducers[key] = mark
-                if (blank := empty_maker(base)) is not None:
-                    self.blanks[key] = blank
+                self.keys[key] = Key(mark, empty_maker(base) or self.keys[key].empty)
 
     def to_input(self, given: Any) -> Update:
         if isinstance(given, BaseModel) or is_dataclass(given):  # The state of a graph.
             given = {key: getattr(given, key) for key in self.keys if hasattr(given, key)}
-        taken = self.keys - self.not_input
+        taken = self.keys.keys() - self.not_input
         if not isinstance(given, Mapping) or (given and taken.isdisjoint(given)):
             raise UsageError(
                 f"An agent takes a dict, as in {{'messages': [('user', 'Hi')]}}, not {given!r}. "
@@ -107,12 +110,12 @@ class State:
         self.version = 0
         self.unmerged: Callable[[], Iterable[Update | None]] = tuple
         """The results that have come, of tool calls that are still waited for together."""
-        self._values = {key: blank() for key, blank in schema.blanks.items()} | dict(saved or {})
-        self._set_messages(list(self._values.get("messages", ())))
+        self._values = schema.keys.initial(dict(saved or {}))
+        self._set_messages(self._values.get("messages", ()))
 
-    def _set_messages(self, messages: list[Any]) -> None:
-        self.messages = self._values["messages"] = messages
-        self._ids = {message.id for message in messages}
+    def _set_messages(self, messages: Iterable[Any]) -> None:
+        self.messages = self._values["messages"] = list(messages)
+        self._ids = {message.id for message in self.messages}
 
     def has_message(self, id: str | None) -> bool:
         return id in self._ids
@@ -141,18 +144,17 @@ class State:
                 self._write(key, update[key])
 
     def _write(self, key: str, value: Any) -> None:
-        reducer = self.schema.reducers.get(key)
-        if key == "messages" and reducer is add_messages and self._are_new(value):
+        keys = self.schema.keys
+        if key == "messages" and keys[key].reducer is add_messages and self._are_new(value):
             self.messages += value  # A round must not cost more as the conversation grows.
             self._ids.update(message.id for message in value)
             return
         if is_a(value, *_OVERWRITES):
-            value = value.value
-        elif reducer is not None and key in self._values:
-            value = reducer(self._values[key], value)
-        self._values[key] = value
+            self._values[key] = value.value
+        else:
+            keys.reduce(self._values, key, value)
         if key == "messages":
-            self._set_messages(list(value))
+            self._set_messages(self._values[key])
 
     def _are_new(self, messages: Any) -> bool:
         if not isinstance(messages, list):
@@ -171,13 +173,12 @@ def with_ids(update: Mapping[str, Any]) -> Update:
     if given is None:
         return {key: value for key, value in update.items() if key != "messages"}
     if is_a(given, *_OVERWRITES):
-        return {**update, "messages": type(given)(list(_identified(given.value)))}
-    return {**update, "messages": list(_identified(given))}
+        return {**update, "messages": type(given)(_identified(given.value))}
+    return {**update, "messages": _identified(given)}
 
 
-def _identified(given: Any) -> Iterator[BaseMessage]:
-    for message in to_messages(given):
-        yield message if message.id else message.model_copy(update={"id": new_id()})
+def _identified(given: Any) -> list[BaseMessage]:
+    return [m if m.id else m.model_copy(update={"id": new_id()}) for m in to_messages(given)]
 
 
 def last_turn(messages: list[Any]) -> tuple[AIMessage | None, list[ToolMessage]]:

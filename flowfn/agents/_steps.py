@@ -72,3 +72,10 @@ def finished(futures: list[Future[T]]) -> list[T]:
     """The results that there are, with no wait and no pause."""
     endings = (CalledStep.of(future).ending for future in futures)
     return [ending.value for ending in endings if ending is not None and ending.error is None]
+
+
+async def invoke(runnable: Any, input: Any, config: Any = None) -> Any:
+    """Call a model, a tool or an agent, in the way of the running step."""
+    if on_loop():
+        return await runnable.ainvoke(input, config)
+    return runnable.invoke(input, config)

@@ -54,9 +54,9 @@ class ToolNode:
         def tools(input: Any) -> Any:
             return run_now(self._run(input))
 
-        return (
-            tools(input) if _is_in_step(on_loop=False) else entrypoint(tools).invoke(input, config)
-        )
+        if _is_in_step(on_loop=False):
+            return tools(input)
+        return entrypoint(tools).invoke(input, config)
 
     async def ainvoke(self, input: Any, config: Config | None = None) -> Any:
         if _is_in_step(on_loop=True):

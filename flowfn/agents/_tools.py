@@ -21,7 +21,6 @@ from flowfn.agents._injection import Hidden, tool_runtime
 from flowfn.agents._state import feedback
 from flowfn.agents._tool_results import check_is_answered, is_result, to_result
 from flowfn.agents.middleware._base import Chain, Hook
-from flowfn.agents.middleware._portable import invoke
 from flowfn.agents.middleware._requests import ToolCallRequest
 
 T = TypeVar("T")
@@ -34,15 +33,12 @@ if not issubclass(Command, ToolOutputMixin):
     Command.__bases__ += (ToolOutputMixin,)
 
 
-def to_tool(given: Any) -> BaseTool:
-    if not isinstance(given, BaseTool):
-        if not callable(given):
-            raise UsageError(f"A tool is a function or a LangChain tool, not {given!r}.")
-        given = make_tool(given)
-    tool: BaseTool = given
-    if isinstance(fn := getattr(tool, "func", None), Task):
-        return tool.model_copy(update=_waiting_for(fn))
-    return tool
+def to_tool(given: BaseTool | Callable[..., Any]) -> BaseTool:
+    if not (isinstance(given, BaseTool) or callable(given)):
+        raise UsageError(f"A tool is a function or a LangChain tool, not {given!r}.")
+    tool = given if isinstance(given, BaseTool) else make_tool(given)
+    fn = getattr(tool, "func", None)
+    return tool.model_copy(update=_waiting_for(fn)) if isinstance(fn, Task) else tool
 
 
 def _waiting_for(task: Any) -> dict[str, Any]:
@@ -159,7 +155,7 @@ class Toolbox:
         call, hidden = request.tool_call, self._hidden_of(tool)
         given = {**call, "args": {**call["args"], **hidden.values(request)}, "type": "tool_call"}
         try:
-            return await invoke(tool, given, request.runtime.config)
+            return await _steps.invoke(tool, given, request.runtime.config)
         except Exception as error:
             text = _complaint(tool, error, hidden.names) or self._on_error(error)
             if text is None:

@@ -150,8 +150,8 @@ class RunView:
     def state(self, superstep: Superstep) -> tuple[Values, Frontier]:
         if self.result is None or superstep is not self.recorded.supersteps[-1]:
             return self.recorded.values_at(superstep.position), superstep.frontier
-        saved = saved_in(self.do, self.result)
-        return {**self.recorded.plan.keys.initial(), **from_saved(saved)[0]}, superstep.frontier
+        saved, _ = from_saved(saved_in(self.do, self.result))
+        return self.recorded.plan.keys.initial(saved), superstep.frontier
 
     def load(self, superstep: Superstep) -> tuple[Any, tuple[PregelTask, ...]]:
         tasks = tuple(self._task(superstep, task) for task in self._listed(superstep))

@@ -35,7 +35,7 @@ class SuperstepLoop:
         self._step, self._attempt = step, step.attempt
         self._previous = step.previous()
         saved, frontier = from_saved(self._previous)
-        self._at = GraphProgress(plan, {**plan.keys.initial(), **saved}, frontier)
+        self._at = GraphProgress(plan, plan.keys.initial(saved), frontier)
         self._input: Any = None
         self._ran: list[str] = []
         self._limit = _recursion_limit(step)

@@ -103,7 +103,7 @@ class RecordedGraph:
 
     def _fold(self, last: int, *, keeps_all: bool) -> list[Values]:
         keys, states = self.plan.keys, []
-        values = {**keys.initial(), **isolated(self._start)}
+        values = keys.initial(isolated(self._start))
         for superstep in self.supersteps[: last + 1]:
             for command in superstep.commands:
                 values = keys.merged(values, [(EDIT.label, isolated(command))])

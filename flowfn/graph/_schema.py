@@ -160,7 +160,7 @@ def empty_maker(kind: Any) -> Callable[[], Any] | None:
 
 
 class Keys(dict[str, Key]):
-    """The keys of all of a graph's schemas."""
+    """The keys of a graph's or an agent's state, and how updates are folded into it."""
 
     def include(self, schema: Schema) -> Schema:
         for name, key in schema.keys.items():
@@ -171,8 +171,17 @@ class Keys(dict[str, Key]):
                 raise InvalidGraphError(f"Two schemas give the key {name!r} different reducers.")
         return schema
 
-    def initial(self) -> Values:
-        return {name: key.empty() for name, key in self.items() if key.empty is not None}
+    def initial(self, saved: Mapping[str, Any] | None = None) -> Values:
+        """The state that a run starts from: what was saved, and empty values for the rest."""
+        empty = {name: key.empty() for name, key in self.items() if key.empty is not None}
+        return {**empty, **(saved or {})}
+
+    def reduce(self, values: Values, name: str, value: Any) -> None:
+        """Fold an update into one key. With no reducer or no value yet, it becomes the value."""
+        reducer = self[name].reducer
+        if reducer is not None and name in values:
+            value = reducer(values[name], value)
+        values[name] = value
 
     def merged(self, values: Values, written: Iterable[tuple[str, NodeRecord]]) -> Values:
         """The state after one superstep, given its nodes' names and records in their order."""
@@ -180,9 +189,9 @@ class Keys(dict[str, Key]):
         for node, record in written:
             if "seed" in record:
                 with ids_from(record["seed"]):
-                    self._write(values, node, record, setters)
+                    self._merge(values, node, record, setters)
             else:
-                self._write(values, node, record, setters)
+                self._merge(values, node, record, setters)
         return values
 
     def preview(self, values: Values, written: Sequence[tuple[str, NodeRecord]]) -> Values:
@@ -192,22 +201,20 @@ class Keys(dict[str, Key]):
             return self.merged(isolated(values), isolated(routed)) if routed else values
         return values
 
-    def _write(
+    def _merge(
         self, values: Values, node: str, record: NodeRecord, setters: dict[str, str]
     ) -> None:
+        """A superstep may set a key once, and that wins over the updates for its reducer."""
         for update in updates_in(record):
             for name, value in update.items():
-                reducer = self[name].reducer if name in self else None
                 overwrites = type(value) is dict and len(value) == 1 and OVERWRITE in value
-                if reducer is None or overwrites:
+                if overwrites or name not in self or self[name].reducer is None:
                     if name in setters:
                         raise _conflict(name, setters[name], node)
                     values[name], setters[name] = value[OVERWRITE] if overwrites else value, node
-                elif name not in values:
-                    values[name] = value
                 elif name not in setters:
                     try:
-                        values[name] = reducer(values[name], value)
+                        self.reduce(values, name, value)
                     except Exception as error:
                         add_note(error, f"flowfn: in the reducer of {name!r}, after {node!r}.")
                         raise

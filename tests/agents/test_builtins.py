@@ -19,7 +19,7 @@ from flowfn.agents.middleware import (
     ToolCallLimitMiddleware,
     ToolRetryMiddleware,
 )
-from flowfn.agents.middleware._builtin import detectors, history
+from flowfn.agents.middleware._builtin import detectors, summarization
 from flowfn.testing import FakeClock
 
 HI = {"messages": "Hi"}
@@ -191,7 +191,9 @@ def test_a_cut_is_the_latest_that_splits_no_call_from_its_result(order, wanted):
         return AIMessage("", tool_calls=[{"name": "t", "args": {}, "id": str(n)}])
 
     safe = [cut for cut in range(wanted + 1) if set(order[:cut]) & set(order[cut:]) <= {None}]
-    assert history.safe_cut([message(*each) for each in enumerate(order)], wanted) == max(safe)
+    assert summarization.safe_cut([message(*each) for each in enumerate(order)], wanted) == max(
+        safe
+    )
 
 
 def summarizing(writer, **options):

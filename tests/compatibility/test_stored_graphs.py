@@ -3,8 +3,8 @@
 from typing import TypedDict
 
 from flowfn import CachePolicy, RetryPolicy, entrypoint, interrupt, task
-from flowfn.agents import ScriptedModel, create_agent
-from flowfn.agents.middleware import ModelCallLimitMiddleware
+from flowfn.agents import ScriptedModel, create_agent, create_deep_agent
+from flowfn.agents.middleware import ModelCallLimitMiddleware, dynamic_prompt
 from flowfn.graph import END, START, StateGraph
 from tests.compatibility.released import released
 
@@ -35,11 +35,24 @@ def agent():
     return create_agent(model, [look], middleware=[ModelCallLimitMiddleware(run_limit=5)])
 
 
+def prompt(request):
+    return "Be brief."
+
+
+def deep_agent():
+    writer = ScriptedModel([("write_file", {"file_path": "/a", "content": "A"}), "Written"])
+    subagent = {"name": "writer", "description": "Writes.", "model": writer}
+    model = ScriptedModel([("task", {"description": "Write", "subagent_type": "writer"}), "Done"])
+    return create_deep_agent(model, subagents=[subagent], middleware=[dynamic_prompt(prompt)])
+
+
 def thread(path):
     @entrypoint(checkpointer=path, name="builds")
     def flow():
         built = task(graph)().result(), task(agent)().result()
+        deep = task(deep_agent)().result()
         interrupt("Go on?")
+        assert deep.invoke({"messages": "Hi"})["files"]["/a"]["content"] == "A"
         messages = built[1].invoke({"messages": "Hi"})["messages"]
         drawn = built[0].get_graph(xray=True)
         return built[0].invoke({"n": 0}), [each.text for each in messages], list(drawn.nodes)

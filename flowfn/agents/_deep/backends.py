@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from flowfn import UsageError, task
 from flowfn._concurrency import locks
@@ -18,27 +18,14 @@ Changes = dict[str, Any]
 """An update of `files` in the state."""
 
 
-class Files(Protocol):
+class StateFiles:
     """Text files by their normal paths. What cannot be done raises `FileProblem`."""
 
-    def entries(self, folder: str) -> list[str]:
-        """What is right inside a folder. The paths of folders end in a slash."""
-
-    def walk(self, path: str) -> list[str]:
-        """Every file at or below a path."""
-
-    def read(self, path: str) -> str: ...
-
-    def write(self, path: str, text: str) -> Changes: ...
-
-    def edit(self, path: str, change: Callable[[str], str]) -> Changes: ...
-
-
-class StateFiles:
     def __init__(self, files: Mapping[str, Any]) -> None:
         self._files = files
 
     def entries(self, folder: str) -> list[str]:
+        """What is right inside a folder. The paths of folders end in a slash."""
         found = set()
         for path in self.walk(folder):
             _, slash, deeper = (below(folder, path) or "").partition("/")
@@ -46,6 +33,7 @@ class StateFiles:
         return sorted(found)
 
     def walk(self, path: str) -> list[str]:
+        """Every file at or below a path."""
         found = sorted(each for each in self._files if each == path or below(path, each))
         if not found and path != "/":
             raise FileProblem(f"{path} does not exist.")
@@ -189,3 +177,4 @@ def _replace(target: Path, data: bytes) -> None:
 
 
 Backend = StateBackend | FilesystemBackend
+Files = StateFiles | FilesystemBackend

@@ -75,8 +75,13 @@ def create_deep_agent(
     """
     shared = {"model": to_model(model), "tools": tools or (), "interrupt_on": interrupt_on}
     for each in middleware:
-        if isinstance(each, FilesystemMiddleware):
-            backend = _shared_backend(backend, each._backend)
+        if isinstance(each, FilesystemMiddleware):  # The subagents must see the same files.
+            if each._backend is None and isinstance(backend, FilesystemBackend):
+                raise UsageError(
+                    "Your FilesystemMiddleware keeps files in the state, and backend= names a "
+                    "folder. Give the middleware that backend too."
+                )
+            backend = each._backend or backend
     team = {}
     for name, spec in _by_name(subagents or ()).items():
         own = {"system_prompt": _SUBAGENT_PROMPT, **shared, **spec}
@@ -84,16 +89,6 @@ def create_deep_agent(
         team[name] = about, spec["runnable"] if "runnable" in spec else _assemble(backend, **own)
     main = {**shared, "tools": [task_tool(team), *(tools or ())]}
     return _assemble(backend, system_prompt=system_prompt, middleware=middleware, **main, **options)
-
-
-def _shared_backend(given: Backend | None, own: Backend | None) -> Backend | None:
-    """The main agent and its subagents must see the same files."""
-    if own is None and isinstance(given, FilesystemBackend):
-        raise UsageError(
-            "Your FilesystemMiddleware keeps files in the state, and backend= names a folder. "
-            "Give the middleware that backend too."
-        )
-    return own or given
 
 
 def _by_name(subagents: Sequence[Any]) -> dict[str, dict[str, Any]]:

@@ -1,19 +1,20 @@
-"""The file tools. Their docstrings are what the model reads."""
+"""The file tools. Their docstrings are what the model reads.
+
+They answer in pages and capped lists, so that no file floods its context.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool, StructuredTool
 
 from flowfn import Command
-from flowfn.agents._deep import reading
 from flowfn.agents._deep.backends import Backend, Changes, Files, StateBackend
-from flowfn.agents._deep.paths import FileProblem, below, checked, normal
-from flowfn.agents._deep.reading import GrepMode
+from flowfn.agents._deep.paths import FileProblem, below, checked, fits, normal
 from flowfn.agents._injection import ToolRuntime
 from flowfn.agents._state import open_calls
 
@@ -21,6 +22,12 @@ LARGE_RESULTS = "/large_tool_results"
 """Always in the state, so that it litters no folder and goes when its thread does."""
 
 _CHANGING = ("write_file", "edit_file")
+
+GrepMode = Literal["files_with_matches", "content", "count"]
+
+LINE_WIDTH = 2_000
+PAGE_SIZE = 40_000
+"""In characters."""
 
 
 class FileTools:
@@ -41,7 +48,7 @@ class FileTools:
     def ls(self, runtime: ToolRuntime, path: str = "/") -> str:
         """List what is in a folder. Paths begin at /, and those of folders end in a slash."""
         files, path = self._open(path, runtime)
-        return reading.listing(files.entries(path))
+        return _listing(files.entries(path))
 
     def read_file(
         self, file_path: str, runtime: ToolRuntime, offset: int = 0, limit: int = 100
@@ -49,7 +56,7 @@ class FileTools:
         """Read `limit` lines of a text file, skipping the first `offset`. A heading says which
         lines they are. A line of over 2,000 characters is shown as several."""
         files, path = self._open(file_path, runtime)
-        return reading.page(files.read(path), offset, limit)
+        return _page(files.read(path), offset, limit)
 
     def write_file(self, file_path: str, content: str, runtime: ToolRuntime) -> Any:
         """Create a text file and its folders, or replace all of it. Change a file once a turn."""
@@ -75,7 +82,7 @@ class FileTools:
     def glob(self, pattern: str, runtime: ToolRuntime, path: str | None = None) -> str:
         """Find files below `path` by name. `*.md` matches at any depth, and in `src/**/*.py`,
         `**` is any number of folders."""
-        return reading.listing(reading.matching(*self._open(path, runtime), pattern))
+        return _listing(_matching(*self._open(path, runtime), pattern))
 
     def grep(
         self,
@@ -88,8 +95,8 @@ class FileTools:
         """Find exact text, not a regular expression, in the files at or below `path` whose names
         match `glob`. With output_mode "content", each hit is `path:line: text`."""
         files, path = self._open(path, runtime)
-        paths = reading.matching(files, path, glob)
-        return reading.listing(list(reading.search(files, paths, pattern, output_mode)))
+        paths = _matching(files, path, glob)
+        return _listing(list(_search(files, paths, pattern, output_mode)))
 
 
 def _check_is_first(path: str, runtime: ToolRuntime) -> None:
@@ -119,3 +126,74 @@ def _edited(text: str, *, old: str, new: str, everywhere: bool) -> str:
 def _reply(text: str, changes: Changes, runtime: ToolRuntime) -> Any:
     message = ToolMessage(text, tool_call_id=runtime.tool_call_id)
     return Command(update={"files": changes, "messages": [message]}) if changes else text
+
+
+def _lines(text: str) -> list[str]:
+    """A very long line counts as several, so that every part of a file can be paged to."""
+    whole = text.removesuffix("\n").split("\n") if text else []
+    return [
+        line[at : at + LINE_WIDTH] for line in whole for at in range(0, len(line) or 1, LINE_WIDTH)
+    ]
+
+
+def _fitting(lines: Sequence[str]) -> Sequence[str]:
+    size = 0
+    for count, line in enumerate(lines):
+        size += len(line) + 1
+        if size > PAGE_SIZE:
+            return lines[:count]
+    return lines
+
+
+def _listing(lines: Sequence[str]) -> str:
+    shown = _fitting(lines)
+    left = len(lines) - len(shown)
+    more = f"\n[{left} more are left out. Narrow the search.]" if left else ""
+    return "\n".join(shown) + more if lines else "Nothing was found."
+
+
+def _page(text: str, offset: int, limit: int) -> str:
+    lines = _lines(text)
+    if not lines:
+        return "The file is empty."
+    if not 0 <= offset < len(lines) or limit < 1:
+        raise FileProblem(f"Give an offset from 0 to {len(lines) - 1}, and a limit of 1 or more.")
+    shown = _fitting(lines[offset : offset + limit])
+    return "\n".join([f"@@ lines {offset + 1}-{offset + len(shown)} of {len(lines)} @@", *shown])
+
+
+def _matching(files: Files, folder: str, pattern: str | None) -> list[str]:
+    def is_wanted(path: str) -> bool:
+        if pattern is None:
+            return True
+        relative = below(folder, path) or path.rpartition("/")[2]
+        return fits(pattern, path[1:] if pattern.startswith("/") else relative)
+
+    return [path for path in files.walk(folder) if is_wanted(path)]
+
+
+def _search(files: Files, paths: Sequence[str], wanted: str, mode: GrepMode) -> Iterator[str]:
+    for path in paths:
+        try:
+            text = files.read(path)
+        except FileProblem:
+            if len(paths) == 1:
+                raise
+            continue  # It is binary, or too large.
+        if wanted not in text:
+            continue
+        if mode == "files_with_matches":
+            yield path
+        elif mode == "count":
+            yield f"{path}: {sum(wanted in line for line in text.split(chr(10)))}"
+        else:
+            yield from _hits(path, text, wanted)
+
+
+def _hits(path: str, text: str, wanted: str) -> Iterator[str]:
+    number = 1  # As `_page` counts, so that it leads to the right offset.
+    for line in text.split("\n"):
+        if (at := line.find(wanted)) >= 0:
+            start = max(at - 200, 0)
+            yield f"{path}:{number + at // LINE_WIDTH}: {line[start : start + 500]}"
+        number += max(len(line) - 1, 0) // LINE_WIDTH + 1

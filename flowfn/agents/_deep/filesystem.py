@@ -12,8 +12,7 @@ from flowfn.agents._deep.backends import Backend, Changes, StateBackend
 from flowfn.agents._deep.file_tools import LARGE_RESULTS, FileTools
 from flowfn.agents._deep.merging import CONFLICT, FilesState, digest, file_of
 from flowfn.agents._tool_results import with_results_changed
-from flowfn.agents.middleware._base import AsyncToolHandler
-from flowfn.agents.middleware._portable import PortableMiddleware
+from flowfn.agents.middleware._base import AsyncToolHandler, PortableMiddleware
 from flowfn.agents.middleware._requests import ToolCallRequest
 
 _CHARACTERS_PER_TOKEN = 4

@@ -17,7 +17,7 @@ from flowfn.agents._deep.merging import merge_files, replacing
 from flowfn.agents._deep.paths import below
 from flowfn.agents._injection import ToolRuntime
 from flowfn.agents._state import STRUCTURED, feedback, last_turn
-from flowfn.agents.middleware._portable import invoke
+from flowfn.agents._steps import invoke
 
 _DESCRIPTION = """\
 Hand a piece of work to a subagent, and get its report. It shares your files but sees nothing of \

@@ -89,6 +89,30 @@ class AgentMiddleware(Generic[StateT, ContextT, ResponseT]):
         return await handler(request)
 
 
+class PortableMiddleware(AgentMiddleware):
+    """Middleware that has only `async` hooks written, from which the sync ones are made.
+
+    For a sync caller there is no event loop, so they may await only their handler and what
+    suspends only `on_loop()`, as the functions of `_steps` do.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name in (*NODE_HOOKS, *WRAP_HOOKS):
+            if "a" + name in vars(cls) and name not in vars(cls):
+                setattr(cls, name, _sync_twin(vars(cls)["a" + name], wraps=name in WRAP_HOOKS))
+
+
+def _sync_twin(hook: Callable[..., Any], *, wraps: bool) -> Callable[..., Any]:
+    def twin(self: Any, first: Any, second: Any) -> Any:
+        async def handler(request: Any) -> Any:
+            return second(request)
+
+        return run_now(hook(self, first, handler if wraps else second))
+
+    return twin
+
+
 @dataclass(frozen=True)
 class Hook:
     """One hook of one middleware, in whichever kinds it has."""

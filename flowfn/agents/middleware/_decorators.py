@@ -10,8 +10,7 @@ from typing import Any, Protocol, TypeVar, overload
 from flowfn._lowlevel.decorated import is_async, names_of
 from flowfn._model.policies import check_choice
 from flowfn.agents._state import AgentState, JumpTo
-from flowfn.agents.middleware._base import AgentMiddleware
-from flowfn.agents.middleware._portable import PortableMiddleware
+from flowfn.agents.middleware._base import AgentMiddleware, PortableMiddleware
 from flowfn.agents.middleware._requests import ModelRequest, to_system_message
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -17,8 +17,7 @@ from flowfn.agents import _steps
 from flowfn.agents._injection import tool_runtime
 from flowfn.agents._state import AgentState, PrivateStateAttr, feedback, last_turn, open_calls
 from flowfn.agents._tool_results import with_results_changed
-from flowfn.agents.middleware._base import AsyncToolHandler
-from flowfn.agents.middleware._portable import PortableMiddleware
+from flowfn.agents.middleware._base import AsyncToolHandler, PortableMiddleware
 from flowfn.agents.middleware._requests import ToolCallRequest
 
 DecisionType = Literal["approve", "edit", "reject", "respond"]

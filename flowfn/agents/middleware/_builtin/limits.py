@@ -5,7 +5,6 @@ The counts are in the agent's state, so a replay finds them as they were.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from langchain_core.messages import AIMessage
@@ -14,7 +13,7 @@ from typing_extensions import NotRequired
 from flowfn import FlowError, UsageError
 from flowfn._model.policies import check_choice
 from flowfn.agents._state import AgentState, PrivateStateAttr, feedback, open_calls
-from flowfn.agents.middleware._portable import PortableMiddleware
+from flowfn.agents.middleware._base import PortableMiddleware
 
 ModelExit = Literal["end", "error"]
 ToolExit = Literal["continue", "end", "error"]
@@ -33,20 +32,10 @@ def _check_limits(thread_limit: int | None, run_limit: int | None) -> None:
             raise UsageError(f"A limit is a whole number of calls, 0 or more, not {limit!r}.")
 
 
-@dataclass
-class _Usage:
-    thread_count: int
-    run_count: int
-    thread_limit: int | None
-    run_limit: int | None
-
-    def beyond(self, more: int = 0) -> list[tuple[str, int, int]]:
-        """Each limit that so many more calls would pass, with its scope and its count."""
-        both = (
-            ("thread", self.thread_count, self.thread_limit),
-            ("run", self.run_count, self.run_limit),
-        )
-        return [(s, n, limit) for s, n, limit in both if limit is not None and n + more > limit]
+def _passed(limits: Any, on_thread: int, in_run: int, more: int) -> list[tuple[str, int, int]]:
+    """Each limit that so many more calls would pass, with its scope and its count."""
+    both = ("thread", on_thread, limits.thread_limit), ("run", in_run, limits.run_limit)
+    return [(s, n, limit) for s, n, limit in both if limit is not None and n + more > limit]
 
 
 class ModelCallLimitExceededError(FlowError):
@@ -55,7 +44,7 @@ class ModelCallLimitExceededError(FlowError):
     ) -> None:
         self.thread_count, self.run_count = thread_count, run_count
         self.thread_limit, self.run_limit = thread_limit, run_limit
-        reached = _Usage(thread_count, run_count, thread_limit, run_limit).beyond(1)
+        reached = _passed(self, thread_count, run_count, more=1)
         listed = ", ".join(f"{scope} limit ({count}/{limit})" for scope, count, limit in reached)
         super().__init__(f"Model call limits exceeded: {listed}")
 
@@ -72,7 +61,7 @@ class ToolCallLimitExceededError(FlowError):
         self.thread_count, self.run_count = thread_count, run_count
         self.thread_limit, self.run_limit = thread_limit, run_limit
         self.tool_name = tool_name
-        passed = _Usage(thread_count, run_count, thread_limit, run_limit).beyond()
+        passed = _passed(self, thread_count, run_count, more=0)
         listed = " and ".join(f"{s} limit exceeded ({n}/{limit} calls)" for s, n, limit in passed)
         subject = f"'{tool_name}' tool" if tool_name else "Tool"
         super().__init__(f"{subject} call limit reached: {listed}.")
@@ -100,28 +89,21 @@ class ModelCallLimitMiddleware(PortableMiddleware):
         self.thread_limit, self.run_limit = thread_limit, run_limit
         self.exit_behavior = exit_behavior
 
-    def _usage(self, state: Any) -> _Usage:
-        counts = state.get("thread_model_call_count", 0), state.get("run_model_call_count", 0)
-        return _Usage(*counts, self.thread_limit, self.run_limit)
-
     async def abefore_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
         return {"run_model_call_count": 0} if state.get("run_model_call_count") else None
 
     async def abefore_model(self, state: Any, runtime: Any) -> dict[str, Any] | None:
-        usage = self._usage(state)
-        if not usage.beyond(1):
+        counts = state.get("thread_model_call_count", 0), state.get("run_model_call_count", 0)
+        if not _passed(self, *counts, more=1):
             return None
-        error = ModelCallLimitExceededError(**vars(usage))
+        error = ModelCallLimitExceededError(*counts, self.thread_limit, self.run_limit)
         if self.exit_behavior == "error":
             raise error
         return {"jump_to": "end", "messages": [AIMessage(str(error))]}
 
     async def aafter_model(self, state: Any, runtime: Any) -> dict[str, Any] | None:
-        usage = self._usage(state)
-        return {
-            "thread_model_call_count": usage.thread_count + 1,
-            "run_model_call_count": usage.run_count + 1,
-        }
+        keys = "thread_model_call_count", "run_model_call_count"
+        return {key: state.get(key, 0) + 1 for key in keys}
 
 
 class _ToolCounts(AgentState):
@@ -168,10 +150,9 @@ class ToolCallLimitMiddleware(PortableMiddleware):
         key = self.tool_name or "__all__"
         on_thread = state.get("thread_tool_call_count", {})
         in_run = state.get("run_tool_call_count", {})
-        before = _Usage(
-            on_thread.get(key, 0), in_run.get(key, 0), self.thread_limit, self.run_limit
-        )
-        blocked = [call for more, call in enumerate(counted, 1) if before.beyond(more)]
+        thread_count, run_count = on_thread.get(key, 0), in_run.get(key, 0)
+        numbered = enumerate(counted, 1)
+        blocked = [call for more, call in numbered if _passed(self, thread_count, run_count, more)]
         advice = (
             f"call '{self.tool_name}' again" if self.tool_name else "make additional tool calls"
         )
@@ -181,7 +162,7 @@ class ToolCallLimitMiddleware(PortableMiddleware):
         update: dict[str, Any] = {"messages": replies} if blocked else {}
         allowed = len(counted) - len(blocked)
         if blocked and self.exit_behavior != "continue":
-            asked = before.thread_count + len(counted), before.run_count + len(counted)
+            asked = thread_count + len(counted), run_count + len(counted)
             error = ToolCallLimitExceededError(
                 *asked, self.thread_limit, self.run_limit, self.tool_name
             )
@@ -191,6 +172,6 @@ class ToolCallLimitMiddleware(PortableMiddleware):
             replies.append(AIMessage(str(error)))
             update["jump_to"], allowed = "end", 0
         # A run counts what the model asked for, and the thread only what was let through.
-        update["thread_tool_call_count"] = {**on_thread, key: before.thread_count + allowed}
-        update["run_tool_call_count"] = {**in_run, key: before.run_count + len(counted)}
+        update["thread_tool_call_count"] = {**on_thread, key: thread_count + allowed}
+        update["run_tool_call_count"] = {**in_run, key: run_count + len(counted)}
         return update

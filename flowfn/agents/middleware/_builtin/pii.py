@@ -14,13 +14,12 @@ from typing_extensions import NotRequired
 
 from flowfn import FlowError, UsageError
 from flowfn._model.policies import check_choice
+from flowfn.agents._model import unstreamed
 from flowfn.agents._state import AgentState, PrivateStateAttr
 from flowfn.agents._tool_results import with_results_changed
-from flowfn.agents.middleware._base import AsyncModelHandler, AsyncToolHandler
+from flowfn.agents.middleware._base import AsyncModelHandler, AsyncToolHandler, PortableMiddleware
 from flowfn.agents.middleware._builtin import detectors
 from flowfn.agents.middleware._builtin.detectors import PIIMatch, Span, Strategy
-from flowfn.agents.middleware._builtin.results import unstreamed
-from flowfn.agents.middleware._portable import PortableMiddleware
 from flowfn.agents.middleware._requests import ModelCallResult, ModelRequest, ToolCallRequest
 
 Detector = Callable[[str], Iterable[Mapping[str, Any]]]

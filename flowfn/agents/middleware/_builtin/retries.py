@@ -7,13 +7,13 @@ from typing import Any, Literal
 
 from langchain_core.language_models import BaseChatModel
 
-from flowfn import UsageError, random
+from flowfn import UsageError, asleep, random, sleep
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.policies import check_choice
 from flowfn.agents._model import to_model
 from flowfn.agents._state import feedback
-from flowfn.agents.middleware._base import AsyncModelHandler, AsyncToolHandler
-from flowfn.agents.middleware._portable import PortableMiddleware, wait
+from flowfn.agents._steps import on_loop
+from flowfn.agents.middleware._base import AsyncModelHandler, AsyncToolHandler, PortableMiddleware
 from flowfn.agents.middleware._requests import ModelCallResult, ModelRequest, ToolCallRequest
 
 ErrorFilter = type[Exception] | Sequence[type[Exception]] | Callable[[Exception], bool]
@@ -25,10 +25,9 @@ def is_retryable(error: Exception) -> bool:
     return bool(getattr(error, "is_retryable", not isinstance(error, UsageError)))
 
 
-def _to_test(option: str, given: Any) -> Callable[[Exception], bool]:
+def _to_test(option: str, given: ErrorFilter) -> Callable[[Exception], bool]:
     if callable(given) and not isinstance(given, type):
-        test: Callable[[Exception], bool] = given
-        return test
+        return given
     kinds = tuple(given) if isinstance(given, tuple | list) else (given,)
     if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
         raise UsageError(f"{option}= takes exception classes or a function, not {given!r}.")
@@ -113,7 +112,11 @@ class ToolRetryMiddleware(PortableMiddleware):
                 if is_last:
                     return feedback(call, self._report(call["name"], tries, error))
             if delay := min(delay, self.max_delay):
-                await wait(delay * (0.75 + random() / 2) if self.jitter else delay)
+                seconds = delay * (0.75 + random() / 2) if self.jitter else delay
+                if on_loop():
+                    await asleep(seconds)
+                else:
+                    sleep(seconds)
             delay *= self.backoff_factor or 1
 
     def _report(self, name: str, tries: int, error: Exception) -> str:

@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, Literal
 
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import BaseMessage, HumanMessage, RemoveMessage, get_buffer_string
-from langchain_core.messages.utils import count_tokens_approximately
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, RemoveMessage, ToolMessage
+from langchain_core.messages.utils import count_tokens_approximately, get_buffer_string
 from langchain_core.runnables import Runnable, RunnableLambda
 
 from flowfn import FlowError, RetryPolicy, UsageError
 from flowfn._codec.classes import is_a
-from flowfn._lowlevel.decorated import is_async
+from flowfn._lowlevel import decorated
 from flowfn.agents import _steps
-from flowfn.agents._model import to_model
+from flowfn.agents._model import to_model, unstreamed
 from flowfn.agents._state import last_turn
-from flowfn.agents.middleware._builtin import history
-from flowfn.agents.middleware._builtin.results import unstreamed
+from flowfn.agents.middleware._base import PortableMiddleware
 from flowfn.agents.middleware._builtin.retries import is_retryable
-from flowfn.agents.middleware._portable import PortableMiddleware, invoke
 from flowfn.graph import REMOVE_ALL_MESSAGES
 
 ContextSize = tuple[Literal["messages", "tokens", "fraction"], float]
 Trigger = ContextSize | Mapping[str, float]
+TokenCounter = Callable[[Sequence[BaseMessage]], int]
 
 _PROMPT = """\
 The conversation below is about to be deleted. Write the notes that will stand in its place, for \
@@ -78,7 +79,7 @@ class SummarizationMiddleware(PortableMiddleware):
         self._keep = self._size(keep)
         writer = self.model if summarizer is None else summarizer
         self._is_prompted = summarizer is None or isinstance(writer, str | BaseChatModel)
-        self._needs_loop = not isinstance(writer, str | Runnable) and is_async(writer)
+        self._needs_loop = not isinstance(writer, str | Runnable) and decorated.is_async(writer)
         self._writer = (
             to_model(writer) if isinstance(writer, str | Runnable) else RunnableLambda(writer)
         )
@@ -102,7 +103,7 @@ class SummarizationMiddleware(PortableMiddleware):
         messages = state["messages"]
         if not any(all(self._reaches(messages, *s) for s in sizes) for sizes in self._triggers):
             return None
-        cut = history.safe_cut(messages, self._start_of_kept(messages))
+        cut = safe_cut(messages, self._start_of_kept(messages))
         if all(_MARK.items() <= old.additional_kwargs.items() for old in messages[:cut]):
             return None  # There is nothing new to sum up.
         summary = HumanMessage(
@@ -121,15 +122,15 @@ class SummarizationMiddleware(PortableMiddleware):
         unit, amount = self._keep
         if unit == "messages":
             return len(messages) - amount
-        return history.start_of_tail(messages, amount, self.token_counter)
+        return _start_of_tail(messages, amount, self.token_counter)
 
     async def _sum_up(self, old: list[BaseMessage]) -> str:
         if self.trim_tokens_to_summarize is not None:
-            old = history.shortened(old, self.trim_tokens_to_summarize, self.token_counter)
-        options: dict[str, Any] = {"is_async": self._needs_loop or _steps.on_loop()}
+            old = _shortened(old, self.trim_tokens_to_summarize, self.token_counter)
+        is_async = self._needs_loop or _steps.on_loop()
         with unstreamed():
             work = partial(self._write, old)
-            return await _steps.run("summarize", None, work, retries=_RETRIES, **options)
+            return await _steps.run("summarize", None, work, retries=_RETRIES, is_async=is_async)
 
     async def _write(self, old: Sequence[BaseMessage]) -> str:
         try:
@@ -139,11 +140,11 @@ class SummarizationMiddleware(PortableMiddleware):
             if not is_a(error, "langchain_core.ContextOverflowError"):
                 raise
         half = self.token_counter(old) // 2
-        return await self._ask(history.shortened(old, half, self.token_counter))
+        return await self._ask(_shortened(old, half, self.token_counter))
 
     async def _ask(self, old: Sequence[BaseMessage]) -> str:
         prompt = self.summary_prompt.format(messages=get_buffer_string(old))
-        reply = await invoke(self._writer, prompt if self._is_prompted else list(old))
+        reply = await _steps.invoke(self._writer, prompt if self._is_prompted else list(old))
         if text := str(reply.text if isinstance(reply, BaseMessage) else reply or "").strip():
             return text
         raise FlowError("The summary came back empty, so the conversation is left as it was.")
@@ -154,9 +155,47 @@ def input_limit(model: BaseChatModel) -> int | None:
 
 
 def _checked_prompt(prompt: str) -> str:
-    try:
+    with suppress(LookupError, ValueError):
         if prompt.format(messages="a") != prompt.format(messages="b"):
             return prompt
-    except (LookupError, ValueError):
-        pass
     raise UsageError("summary_prompt= must hold {messages}, and have any other brace doubled.")
+
+
+def safe_cut(messages: Sequence[BaseMessage], wanted: int) -> int:
+    """The last index up to `wanted` that has no tool call before it and its result after it."""
+    asked_at: dict[str | None, int] = {}
+    pairs = []
+    for index, message in enumerate(messages):
+        if isinstance(message, AIMessage):
+            calls = (*message.tool_calls, *message.invalid_tool_calls)
+            asked_at.update({call["id"]: index for call in calls})
+        elif isinstance(message, ToolMessage) and message.tool_call_id in asked_at:
+            pairs.append((asked_at[message.tool_call_id], index))
+    cut = max(wanted, 0)
+    for asked, answered in reversed(pairs):
+        if asked < cut <= answered:
+            cut = asked
+    return cut
+
+
+def _start_of_tail(messages: Sequence[BaseMessage], tokens: float, count: TokenCounter) -> int:
+    """Where the longest tail that fits in `tokens` begins. The last message is always in it."""
+    starts = range(len(messages) - 1)
+    return bisect_left(starts, True, key=lambda start: count(messages[start:]) <= tokens)
+
+
+def _shortened(
+    messages: Sequence[BaseMessage], tokens: int, count: TokenCounter
+) -> list[BaseMessage]:
+    """About `tokens` of a history. Its first message, the request or the last summary, stays."""
+    if count(messages) <= tokens:
+        return list(messages)
+    first, *rest = (_clipped(message, tokens // 2, count) for message in messages)
+    return [first, *rest[_start_of_tail(rest, tokens - count([first]), count) :]]
+
+
+def _clipped(message: BaseMessage, tokens: int, count: TokenCounter) -> BaseMessage:
+    if (size := count([message])) <= tokens:
+        return message
+    text = str(message.text)
+    return message.model_copy(update={"content": text[: len(text) * tokens // size] + " [cut]"})
