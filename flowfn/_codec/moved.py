@@ -19,6 +19,8 @@ _MOVED = {
     "flowfn._api.threads": "flowfn._thread_pool",
     "flowfn._api.timers": "flowfn._api.waits",
     "flowfn._api.worker": "flowfn._worker",
+    "flowfn._engine.spec.Spec": "flowfn._engine.step",
+    "flowfn._engine.spec.call_function": "flowfn._engine.step",
     "flowfn.agents.middleware._portable": "flowfn.agents.middleware._base",
     "flowfn.agents.middleware._portable.invoke": "flowfn.agents._steps",
 }

@@ -52,7 +52,7 @@ def thread(path):
         built = task(graph)().result(), task(agent)().result()
         deep = task(deep_agent)().result()
         interrupt("Go on?")
-        assert deep.invoke({"messages": "Hi"})["files"]["/a"]["content"] == "A"
+        assert deep.invoke({"messages": "Write"})["files"]["/a"]["content"] == "A"
         messages = built[1].invoke({"messages": "Hi"})["messages"]
         drawn = built[0].get_graph(xray=True)
         return built[0].invoke({"n": 0}), [each.text for each in messages], list(drawn.nodes)
