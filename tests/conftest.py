@@ -16,6 +16,7 @@ TESTS = Path(__file__).parent
 SLOW = {
     TESTS / name
     for name in (
+        "agents/test_openai.py",
         "api/test_worker_processes.py",
         "cli/test_advice.py",
         "cli/test_code_commands.py",
@@ -59,6 +60,11 @@ def pytest_configure():
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_xdist_auto_num_workers(config):
+    """On two cores, a third worker uses the time that slow tests spend waiting."""
+    return 3 if os.cpu_count() == 2 and not config.getoption("--quick") else None
+
+
 def pytest_ignore_collect(collection_path, config):
     """Some slow tests are slow even to import."""
     return True if config.getoption("--quick") and collection_path in SLOW else None
@@ -86,8 +92,14 @@ def uses_postgres(item):
     return "postgres" in (*item.fixturenames, *words)
 
 
+def applies(item):
+    return all(mark.args[0] for mark in item.iter_markers("only_if"))
+
+
 @pytest.hookimpl(tryfirst=True)  # Before -m reads the marks.
 def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)
     for item in items:
         if is_slow(item):
             item.add_marker("slow")

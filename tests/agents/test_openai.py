@@ -22,7 +22,6 @@ def words(chunks):
     return [message.text for message, _ in chunks if message.type != "tool" and message.text]
 
 
-@pytest.mark.slow
 def test_no_completed_request_is_repeated_after_faults_and_a_kill(tmp_path):
     with Provider({0: ["429"], 1: ["dropped"], 2: ["stalled"]}) as server:
         command = [sys.executable, "-m", "tests.agents.provider", server.url, tmp_path]

@@ -226,6 +226,7 @@ def nest(kind):
 
 
 @pytest.mark.parametrize("kind", ["future", "inline", "async", "alternating"])
+@pytest.mark.slow
 def test_tasks_nest_200_deep_and_no_deeper(kind):
     assert nest(kind).thread("deep").run(200).value == 200
     with pytest.raises(LimitExceeded, match="200"):

@@ -152,6 +152,7 @@ def processes():
 
 
 @pytest.mark.parametrize("serializer", [None, JsonSerializer()])
+@pytest.mark.slow
 def test_a_flow_sees_a_workers_chain_live_and_on_replay(tmp_path, processes, serializer):
     remote, seen = task(fail, executor=processes), []
 

@@ -69,6 +69,7 @@ def test_keys_and_members_keep_their_types():
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(st.lists(values, min_size=1, max_size=3), values, st.sampled_from(SHAPES))
+@pytest.mark.slow
 def test_only_content_counts(items, other, shape):
     value, edited = shape(items * 64), shape([other, *(items * 64)[1:]])
     assert fingerprint(value) == fingerprint(reordered(value))

@@ -18,7 +18,7 @@ from flowfn.graph import START, StateGraph
 if TYPE_CHECKING:
     from decimal import Decimal as Never
 
-pytestmark = pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are read at once")
+pytestmark = pytest.mark.only_if(sys.version_info >= (3, 14))
 # ruff: noqa: F821, F841 (it reads this file as Python 3.10 would)
 
 

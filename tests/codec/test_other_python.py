@@ -87,7 +87,7 @@ def test_a_refused_run_continues_on_its_own_python(monkeypatch):
     assert (thread.run().value, ran) == (2, [1])
 
 
-@pytest.mark.skipif("OTHER_PYTHON" not in os.environ, reason="needs another version of Python")
+@pytest.mark.only_if("OTHER_PYTHON" in os.environ)
 def test_what_another_interpreter_stored():
     def stored(source):
         program = f"import flowfn; print(flowfn.PickleSerializer().dumps({source}).hex())"

@@ -15,6 +15,7 @@ class Payload:
 
 
 @pytest.mark.parametrize("pauses", [False, True])
+@pytest.mark.slow
 def test_a_run_that_has_returned_keeps_none_of_its_values(saver, pauses):
     @task
     def weigh():

@@ -61,10 +61,11 @@ def test_what_a_task_waits_for_is_seen():
     assert not asyncio.run(is_stuck(lambda: asyncio.sleep(60)))
 
 
-@pytest.mark.parametrize("kind", ["asyncio", "anyio", "none"])
+since_3_11 = pytest.mark.only_if(hasattr(asyncio, "TaskGroup"))
+
+
+@pytest.mark.parametrize("kind", [pytest.param("asyncio", marks=since_3_11), "anyio", "none"])
 def test_a_task_group_is_found_through_the_tasks_that_wait(kind):
-    if kind == "asyncio" and not hasattr(asyncio, "TaskGroup"):
-        pytest.skip("Python 3.10 has no TaskGroup.")
     found = []
 
     async def leaf():

@@ -156,6 +156,7 @@ def test_a_damaged_result_spoils_no_later_turn(saver):
 
 
 @pytest.mark.parametrize("variant", chat_size.VARIANTS)
+@pytest.mark.slow
 def test_a_chat_takes_bytes_in_proportion(tmp_path, variant):
     options = chat_size.VARIANTS[variant]
     first, whole = (chat_size.measure(tmp_path / str(n), n, **options) for n in (1, 61))

@@ -21,7 +21,7 @@ PATIENCE = 60
 
 # A fork server starts a clean process in milliseconds, where a new interpreter takes hundreds.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["asyncio", "aiosqlite", "flowfn", "psycopg", __name__])
+_context.set_forkserver_preload(["asyncio", "aiosqlite", "flowfn", "psycopg", "pytest", __name__])
 
 
 def sqlite_path(location):

@@ -24,7 +24,7 @@ def assert_only_the_wrong_lines(errors):
 
 
 def test_mypy():
-    report = check("mypy", "--strict", "--follow-imports=silent")
+    report = check("mypy", "--strict")  # With the options of `mypy` itself, it shares its cache.
     errors = re.findall(r"usage\.py:(\d+): error: (.*)", report)
     assert_only_the_wrong_lines([(int(line), text) for line, text in errors])
 
