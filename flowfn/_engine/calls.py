@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from flowfn._engine import replay, skips
 from flowfn._engine.doubts import warn
 from flowfn._engine.identity import identity_of
-from flowfn._engine.journal import step_key
+from flowfn._engine.journal import Entry, step_key
 from flowfn._engine.scope import GOING, Scope
 from flowfn._engine.step import Spec, Step
 from flowfn._model.errors import LimitExceeded
@@ -27,16 +28,16 @@ def call(
         scope.admit(step)
         if spec.claim is not None:
             step.track_changes(spec.claim(step))
-        has_unclaimed = claim_record(step)
+        unclaimed = claim_record(step)
         if step.entry is not None:
             replay.resume(step, step.entry)
         elif scope.course is not GOING:
             scope.unwind()
-        elif has_unclaimed and _must_hold(step):
+        elif unclaimed and _must_hold(step):
             step.note_site()
             scope.hold(step)
         else:
-            if has_unclaimed and spec.has_effects:
+            if unclaimed and spec.has_effects:
                 skips.before_new_call(step)
             scope.launch(step)
         if scope.held or scope.parked:
@@ -65,8 +66,8 @@ def prepare(
     return step
 
 
-def claim_record(step: Step) -> bool:
-    """Give a step its key, and its record if it has one. True if the scope has records left."""
+def claim_record(step: Step) -> Mapping[bytes, Entry]:
+    """Give a step its key, and its record if it has one. Returns the records that are left."""
     scope, spec, call, entry = step.scope, step.spec, step.call, None
     claims = scope.claims
     first = step_key(scope.key, spec.name, call.digest if call else b"")
@@ -85,7 +86,7 @@ def claim_record(step: Step) -> bool:
     if claims.recorded:
         key, entry = claims.claim(first, key, spec, may_reuse=step.on_mismatch == "reuse")
     step.identify(key, entry)
-    return bool(claims.unclaimed)
+    return claims.unclaimed
 
 
 def _must_hold(step: Step) -> bool:

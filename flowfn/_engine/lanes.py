@@ -45,9 +45,10 @@ class Lanes:
 
     def add(self, step: Step, spawn: Spawn | None = None) -> None:
         """Queue a step. This is called under the lock."""
-        lane = self._waiting[step] = step.scope.local(_Lane)
+        scope = step.scope
+        lane = self._waiting[step] = scope.local_if_made(_Lane) or scope.local(_Lane)
         lane.queue.append((step, spawn))
-        if step.scope.gate is not None:
+        if scope.gate is not None:
             self._start_worker(lane)
         elif not lane.awaits_worker:
             # The caller will most likely wait for it next, and then run it itself.
@@ -60,7 +61,8 @@ class Lanes:
             if (lane := self._waiting.get(step)) is not None:
                 if not past_limit:
                     # Only in its turn: it may wait for an earlier one, which must have begun.
-                    if not (self._has_room(lane) and self._first(lane) is step):
+                    is_first = lane.queue[0][0] is step or self._first(lane) is step
+                    if not is_first or (lane.running and not self._has_room(lane)):
                         return
                     lane.queue.popleft()
                 del self._waiting[step]

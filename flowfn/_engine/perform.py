@@ -11,6 +11,7 @@ from flowfn._codec.preview import preview, preview_error
 from flowfn._concurrency import background
 from flowfn._engine import catching_up, closing, mismatch, once, retrying, sleeping, waits
 from flowfn._engine.attempt import RUNNING as HEALTHY
+from flowfn._engine.backlog import NEVER
 from flowfn._engine.calls import MAX_DEPTH
 from flowfn._engine.host import Ending, Host, Pause
 from flowfn._engine.scope import ABANDONED, Scope, current_scope
@@ -39,14 +40,15 @@ async def _try(step: Step, host: Host) -> Ending:
     attempt, spec = step.scope.attempt, step.spec
     if spec.pace is not None and (delay := spec.pace()):
         await sleeping.wait_in_place(step, host, delay)
-    if not step.is_root and (lateness := step.scope.step.moment - attempt.backlog.first_timer) > 0:
-        await sleeping.give_way(step, host, lateness)
+    if attempt.backlog.first_timer is not NEVER and not step.is_root:
+        await sleeping.give_way(step, host, step.scope.step.moment - attempt.backlog.first_timer)
     if attempt.lease is not None and attempt.lease.is_stale():
         await host.wait(attempt.tend_lease(), shield=True)
     scope = Scope(attempt, step, host)
     with attempt.lock:
-        may_begin = attempt.health is HEALTHY or step.is_root or spec.is_branch
-        if step.state is not RUNNING or not may_begin:
+        if step.state is not RUNNING:
+            return _PAUSED
+        if attempt.health is not HEALTHY and not (step.is_root or spec.is_branch):
             return _PAUSED
         step.begin_try(scope)
     if scope.depth == 25:
@@ -88,7 +90,7 @@ async def _run(scope: Scope) -> Ending:
 
 
 def _finish(step: Step, host: Host, ending: Ending) -> None:
-    scope, attempt = step.scope, step.scope.attempt
+    attempt = step.scope.attempt
     paused = isinstance(ending.error, Pause)
     recorded = step.call is not None and step.state is RUNNING and not paused
     value = shown = None
@@ -107,10 +109,13 @@ def _finish(step: Step, host: Host, ending: Ending) -> None:
             if is_continued or (ending.error is None if step.is_root else not paused):
                 waits.give_back_unread(inner)
         if paused:
-            scope.park(step)
+            step.scope.park(step)
             return
-        end = step, ending, recorded, value, shown
-        if (step.moment and catching_up.end_in_turn(step, partial(_end, *end))) or not _end(*end):
+        if step.moment:
+            end = partial(_end, step, ending, recorded, value, shown)
+            if catching_up.end_in_turn(step, end):
+                return
+        if not _end(step, ending, recorded, value, shown):
             return
     attempt.writer.flush(may_block=host.loop is None)
 

@@ -249,12 +249,13 @@ class Scope:
             self.gate = Gate(loop, lock, unclaimed, settle=self.settle, review=self.review)
         if self.thread != threading.get_ident():
             self.thread = None
-        if step.batch is None and (stand_in := feeding.get()) is not None:
-            self.active.pop(stand_in, None)  # Its map now waits for this step, which may pause.
         if self.unrecorded_cancels:
             self.record_cancels()
-        if step.batch is None and step.spec.has_effects:
-            self.calls += 1
+        if step.batch is None:
+            if (stand_in := feeding.get()) is not None:
+                self.active.pop(stand_in, None)  # Its map now waits for this step, which may pause.
+            if step.spec.has_effects:
+                self.calls += 1
         self.has_called, self._was_quiet = True, False
 
     def readmit(self, stand_in: Step) -> None:
@@ -301,11 +302,9 @@ class Scope:
     # Its steps' states
 
     def move(self, step: Step, state: State) -> None:
-        before = step.state
         step.move(state)
-        if before is PAUSED:
-            del self.parked[step]
-        elif self.held and before is HELD:
+        if self.parked or self.held:
+            self.parked.pop(step, None)
             self.held.pop(step, None)
         if state < PAUSED:
             self.active[step] = None

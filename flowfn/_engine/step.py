@@ -69,6 +69,7 @@ TRANSITIONS = {
     CANCELLED: {CANCELLED},
 }
 
+_ENDS = records.DONE, records.FAILED
 _SPENT = contextvars.Context()
 
 Body = Callable[["Scope", Host], Awaitable[Ending]]
@@ -350,7 +351,7 @@ class Step(Signal):
         """Add a record of it to the journal."""
         scope, writer = self.scope, self.scope.attempt.writer
         seq, took = writer.next_seq(), (at or clock.current.monotonic()) - self.timed_from
-        ends = kind in (records.DONE, records.FAILED)
+        ends = kind in _ENDS
         if self.moment:
             self.note("moment", self.moment)
         if ends and writer.take_back_start(self.key):

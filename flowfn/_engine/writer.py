@@ -107,9 +107,10 @@ class Writer:
 
     def defer(self, release: Callable[[], None]) -> bool:
         """Keep an ending from its scope until the next flush has committed, if that is asked."""
-        if self._durability == "sync":
-            self._next.waiting.append(release)
-        return self._durability == "sync"
+        if self._durability != "sync":
+            return False
+        self._next.waiting.append(release)
+        return True
 
     def flush_all(self, *, may_block: bool = False) -> Signal:
         """The signal is set when all that was added is committed, or the attempt has failed."""

@@ -61,12 +61,12 @@ class Runner:
         """Wait on this thread. A step that has not begun is run here, which saves a switch."""
         if step.is_set:
             return
-        scope, here = step.scope, running_token()
-        blocks_loop = here is not None and is_on_loop_of(scope)
-        if blocks_loop and step.spec.is_async:
-            raise _deadlock(step, step)
+        here = running_token()
+        blocks_loop = here is not None and is_on_loop_of(step.scope)
         if blocks_loop or step.state is HELD:
-            scope.block_on(step, blocks_loop=blocks_loop)
+            if blocks_loop and step.spec.is_async:
+                raise _deadlock(step, step)
+            step.scope.block_on(step, blocks_loop=blocks_loop)
         may_steal = timeout is None and not step.spec.is_async
         if may_steal and (not blocks_loop or step in self._lanes.for_waiters):
             self._lanes.run_here(step, here)
