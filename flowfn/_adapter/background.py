@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine
 from contextvars import copy_context
 from typing import Any, TypeVar
 
-from flowfn._concurrency.signal import Pending, Signal
+from flowfn._concurrency.signal import Pending, Signal, run_now
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._hosts.loops import LoopHost
 from flowfn._lowlevel import Host
@@ -27,16 +27,9 @@ def in_background(host: Host, operation: Callable[[Host], Coroutine[Any, Any, T]
     """Start an operation that no cancellation of the caller reaches."""
     ended: Pending[T] = Pending()
 
-    def on_thread() -> None:
+    async def run() -> None:
         try:
-            ended.value = blocking(operation)
-        except BaseException as error:
-            ended.error = error
-        ended.set()
-
-    async def on_loop() -> None:
-        try:
-            ended.value = await awaiting(operation)
+            ended.value = await awaiting(operation) if host.loop else blocking(operation)
         except BaseException as error:
             ended.error = error
         ended.set()
@@ -47,7 +40,8 @@ def in_background(host: Host, operation: Callable[[Host], Coroutine[Any, Any, T]
 
     context = copy_context()
     if isinstance(host, LoopHost):
-        host.spawn(on_loop, context, too_late)
+        host.spawn(run, context, too_late)
     else:
-        threading.Thread(target=context.run, args=[on_thread], name="flowfn", daemon=True).start()
+        args = run_now, run()
+        threading.Thread(target=context.run, args=args, name="flowfn", daemon=True).start()
     return ended

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from flowfn._adapter.background import in_background, wait_after_abort
@@ -13,7 +13,6 @@ from flowfn._adapter.nested import InnerCall
 from flowfn._concurrency.signal import Signal
 from flowfn._hosts.calling import Raised
 from flowfn._lowlevel import THREADS, Ending, Host
-from flowfn._lowlevel.positions import result_of
 
 
 async def batch(
@@ -23,17 +22,24 @@ async def batch(
     return_exceptions: bool,
 ) -> list[Any]:
     """What `output` makes of each call's reply. Every call is seen through, even if one fails."""
-    futures = {n: each.start() for n, each in enumerate(calls) if isinstance(each, InnerCall)}
-    own = {n: each for n, each in enumerate(calls) if isinstance(each, Invocation)}
-    limit = calls[0].request.config.get("max_concurrency") if calls else None
-    needs_threads = host.loop is None or not all(each.flow._awaits for each in own.values())
-    endings = await _run_all(host, own, output, limit or (THREADS if needs_threads else len(own)))
-    for number, future in futures.items():
+    endings: dict[Invocation | InnerCall, Ending] = {}
+
+    async def finish(host: Host, call: Invocation | InnerCall) -> None:
         try:
-            endings[number] = Ending(output(calls[number].request, await result_of(host, future)))
+            endings[call] = Ending(output(call.request, *await call.result(host)))
         except Exception as error:
-            endings[number] = _failure(error)
-    ordered = [endings[number] for number in range(len(calls))]
+            endings[call] = Ending(error=error.error if isinstance(error, Raised) else error)
+
+    inner = [call for call in calls if isinstance(call, InnerCall)]
+    own = [call for call in calls if isinstance(call, Invocation)]
+    for call in inner:
+        call.start()
+    limit = calls[0].request.config.get("max_concurrency") if calls else None
+    needs_threads = host.loop is None or not all(each.flow._awaits for each in own)
+    await _run_all(host, own, finish, limit or (THREADS if needs_threads else len(own)))
+    for call in inner:
+        await finish(host, call)
+    ordered = [endings[call] for call in calls]
     for _, failure in ordered:
         if failure is not None and not return_exceptions:
             raise Raised(failure)
@@ -47,26 +53,18 @@ def _all_of(signals: Sequence[Signal]) -> Signal:
     return every
 
 
-def _failure(error: Exception) -> Ending:
-    return Ending(error=error.error if isinstance(error, Raised) else error)
-
-
 async def _run_all(
-    host: Host, invocations: dict[int, Invocation], output: Callable[..., Any], limit: int
-) -> dict[int, Ending]:
-    endings: dict[int, Ending] = {}
-    queue = deque(invocations.items())
+    host: Host, invocations: list[Invocation], finish: Callable[..., Awaitable[None]], limit: int
+) -> None:
+    queue = deque(invocations)
 
     async def serve(host: Host) -> None:
         while True:
             try:
-                number, each = queue.popleft()
+                each = queue.popleft()
             except IndexError:
                 return
-            try:
-                endings[number] = Ending(output(each.request, *await each.result(host)))
-            except Exception as error:
-                endings[number] = _failure(error)
+            await finish(host, each)
 
     servers = [in_background(host, serve) for _ in range(min(limit, len(queue)))]
     try:
@@ -75,8 +73,7 @@ async def _run_all(
             server.result()
     except BaseException as error:
         queue.clear()
-        for each in invocations.values():
+        for each in invocations:
             each.canceller.abort(error)
         await wait_after_abort(host, _all_of(servers))
         raise
-    return endings

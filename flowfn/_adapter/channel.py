@@ -81,7 +81,7 @@ class Channel:
             with self._lock:
                 if not self._items and self._overflow is not None:
                     self._items.append(self._overflow.pop())
-                    if not self._overflow.size:
+                    if self._overflow.read_at == self._overflow.write_at:
                         self._drop_overflow()
                 if self._items:
                     item = self._items.popleft()
@@ -127,9 +127,8 @@ class _Overflow:
         import tempfile
 
         self.file: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
-        self.size = 0
         self._kept: deque[Any] = deque()
-        self._read_at = self._write_at = 0
+        self.read_at = self.write_at = 0
 
     def append(self, item: Any) -> None:
         try:
@@ -138,13 +137,11 @@ class _Overflow:
         except Exception:
             data = b""
             self._kept.append(item)
-        self.file.seek(self._write_at)
-        self._write_at += self.file.write(len(data).to_bytes(8, "big") + data)
-        self.size += 1
+        self.file.seek(self.write_at)
+        self.write_at += self.file.write(len(data).to_bytes(8, "big") + data)
 
     def pop(self) -> Any:
-        self.file.seek(self._read_at)
+        self.file.seek(self.read_at)
         data = self.file.read(int.from_bytes(self.file.read(8), "big"))
-        self._read_at += 8 + len(data)
-        self.size -= 1
+        self.read_at += 8 + len(data)
         return pickle.loads(data) if data else self._kept.popleft()

@@ -82,7 +82,8 @@ class Translator:
         if frame.tag == FLOW and event.path and frame.id not in self._ordinals:
             self._ordinals[frame.id] = self._inner_flows[path[-2].id]
             self._inner_flows[path[-2].id] += 1
-        if (frame.tag == BUILT_IN and kind != "custom") or not self.shows(path):
+        is_shown = self.request.subgraphs or all(each.tag != FLOW for each in event.path)
+        if not is_shown or (frame.tag == BUILT_IN and kind != "custom"):
             return
         if kind == "custom":
             self.on_write(path, event)
@@ -130,16 +131,11 @@ class Translator:
     def on_checkpoint(self, snapshot: StateSnapshot) -> None:
         names = "config", "parent_config", "values", "metadata"
         payload = {name: getattr(snapshot, name) for name in names}
-        tasks = [
-            {
-                "id": t.id,
-                "name": t.name,
-                "interrupts": plain_interrupts(t.interrupts),
-                "state": t.state,
-            }
-            for t in snapshot.tasks
-        ]
-        payload |= {"next": list(snapshot.next), "tasks": tasks}
+        payload |= {"next": list(snapshot.next), "tasks": []}
+        for task in snapshot.tasks:
+            shown: dict[str, Any] = {"id": task.id, "name": task.name}
+            shown |= {"interrupts": plain_interrupts(task.interrupts), "state": task.state}
+            payload["tasks"].append(shown)
         self.send((), "checkpoints", payload)
         self.send_debug((), "checkpoint", (snapshot.metadata or {}).get("step", 0), payload)
 
@@ -167,13 +163,13 @@ class Translator:
             self.messages.add(path, event.value)
 
     def on_end(self, path: Path, value: Any, error: BaseException | None) -> None:
-        frame, namespace = path[-1], self.flow_namespace(path)
         if error is not None:
             self.send_result(path, error=error)
-            return
-        self.send_update(path, value, {"__end__" if frame.tag == FLOW else "__return__": value})
-        if frame.tag == FLOW:
-            self.send(namespace, "values", value)
+        elif path[-1].tag == FLOW:
+            self.send_update(path, value, {"__end__": value})
+            self.send(self.flow_namespace(path), "values", value)
+        else:
+            self.send_update(path, value, {"__return__": value})
 
     def on_cached(self, path: Path, value: Any) -> None:
         frame, namespace = path[-1], self.flow_namespace(path)
@@ -190,9 +186,6 @@ class Translator:
         self.send_result(path, interrupts=list(plain_interrupts(interrupts)))
 
     # Where a chunk comes from
-
-    def shows(self, path: Path) -> bool:
-        return self.request.options.get("subgraphs") or all(f.tag != FLOW for f in path[1:])
 
     def namespace(self, path: Path) -> Namespace:
         """The callers of a step. Inner flows after a caller's first also have their number."""
@@ -271,7 +264,7 @@ class Translator:
             self._channel.put({"type": mode, "ns": namespace, "data": data, **extra})
             return
         chunk = (mode, data) if request.names_modes else (data,)
-        chunk = (namespace, *chunk) if request.options.get("subgraphs") else chunk  # type: ignore[assignment]
+        chunk = (namespace, *chunk) if request.subgraphs else chunk  # type: ignore[assignment]
         self._channel.put(chunk if len(chunk) > 1 else data)
 
 

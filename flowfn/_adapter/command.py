@@ -13,7 +13,6 @@ from flowfn._runs.answers import Answer
 
 _INTERRUPT_ID = re.compile("[0-9a-f]{32}")
 
-
 N = TypeVar("N")
 
 
@@ -66,10 +65,7 @@ def answers_in(command: Command[Any]) -> list[Answer]:
     resume = command.resume
     if resume is NOTHING or (resume is None and is_langgraphs(command, "Command")):
         return []
-    if isinstance(resume, dict) and resume and all(map(_is_interrupt_id, resume)):
+    keys = list(resume) if isinstance(resume, dict) else []
+    if keys and all(isinstance(key, str) and _INTERRUPT_ID.fullmatch(key) for key in keys):
         return [Answer(value, to) for to, value in resume.items()]
     return [Answer(resume)]
-
-
-def _is_interrupt_id(key: object) -> bool:
-    return isinstance(key, str) and bool(_INTERRUPT_ID.fullmatch(key))

@@ -59,90 +59,76 @@ _executions: WeakKeyDictionary[object, dict[int, _Execution]] = WeakKeyDictionar
 _lock = locks.Lock()
 
 
-def enclosing_node(flow: AnyFlow, given: Config) -> EnclosingNode | None:
-    """The calling node, unless the flow has a checkpointer and is given a thread of its own."""
+def enclosing_node(flow: AnyFlow, given: Config) -> Config | None:
+    """The calling node's config, unless the flow has a checkpointer and a thread of its own."""
     module = sys.modules.get("langgraph.config")
     if module is None or running_step() is not None:
         return None
     try:
-        config = module.get_config()
+        config: Config = module.get_config()
     except RuntimeError:
         return None
     is_own = flow.checkpointer is not None and thread_of(given) not in (None, thread_of(config))
     in_node = "__pregel_task_id" in config.get("configurable", {})
-    return EnclosingNode(config) if in_node and not is_own else None
+    return config if in_node and not is_own else None
 
 
-class EnclosingNode:
-    """The node of a LangGraph graph that is calling a flow."""
+async def run_in_node(
+    host: Host,
+    node: Config,
+    flow: AnyFlow,
+    arguments: Arguments,
+    settings: Settings,
+    on_attempt: Callable[[AttemptHandle], object] | None = None,
+) -> Outcome[Any]:
+    from langgraph.runtime import get_runtime
 
-    def __init__(self, config: Config) -> None:
-        from langgraph.runtime import get_runtime
+    runtime, own = get_runtime(), settings.resources or Resources()
 
-        self._config = config
-        self._runtime = get_runtime()
+    def forward(event: Event) -> None:
+        if event.kind == "custom" and not isinstance(event.value, Token | GraphEvent):
+            runtime.stream_writer(event.value)
 
-    async def run(
-        self,
-        host: Host,
-        flow: AnyFlow,
-        arguments: Arguments,
-        settings: Settings,
-        on_attempt: Callable[[AttemptHandle], object] | None = None,
-    ) -> Outcome[Any]:
-        # LangGraph passes these to a node. The flow gets them from its resources, unstored.
-        arguments = arguments[0], {k: v for k, v in arguments[1].items() if k not in INJECTED}
-        settings = self._extended(settings)
-        if self._config["configurable"].get("__pregel_checkpointer") is None:
-            outcome = await flow._run_unstored(host, arguments, settings, None, on_attempt)
-            if outcome.interrupts:
-                _ask(outcome.interrupts[0])
-        else:
-            digest = flow._program.identify(flow._receiver, arguments).digest + flow.name.encode()
-            with self._calling(digest) as call:
-                thread = self._thread_for(digest, call)
-                do = flow._operations(thread, settings=settings, on_attempt=on_attempt)
-                outcome = await _converse(host, do, call, await do.run(host, arguments))
-        if outcome.status in ("paused", "sleeping"):  # The graph must not go on without its value.
-            raise RunPaused(
-                f"{flow.__name__} waits for a time or a message, which its LangGraph graph cannot "
-                f"do. When thread {outcome.thread_id!r} can go on, invoke the graph with None.",
-                outcome,
-            )
-        return outcome
+    # LangGraph passes these to a node. The flow gets them from its resources, unstored.
+    arguments = arguments[0], {k: v for k, v in arguments[1].items() if k not in INJECTED}
+    context = runtime.context if own.context is None else own.context
+    resources = Resources(context, runtime.store, config={**node, **own.config})
+    settings = replace(settings, resources=resources, listeners=(*settings.listeners, forward))
+    if node["configurable"].get("__pregel_checkpointer") is None:
+        outcome = await flow._run_unstored(host, arguments, settings, None, on_attempt)
+        if outcome.interrupts:
+            _ask(outcome.interrupts[0])
+    else:
+        digest = flow._program.identify(flow._receiver, arguments).digest + flow.name.encode()
+        with _calling(node, getattr(runtime.execution_info, "node_attempt", 1), digest) as call:
+            name = fingerprint((node["configurable"]["checkpoint_ns"], digest, call.number))
+            thread = f"{str(thread_of(node))[:200]}|{name.hex()[:32]}"
+            do = flow._operations(thread, settings=settings, on_attempt=on_attempt)
+            outcome = await _converse(host, do, call, await do.run(host, arguments))
+    if outcome.status in ("paused", "sleeping"):  # The graph must not go on without its value.
+        raise RunPaused(
+            f"{flow.__name__} waits for a time or a message, which its LangGraph graph cannot "
+            f"do. When thread {outcome.thread_id!r} can go on, invoke the graph with None.",
+            outcome,
+        )
+    return outcome
 
-    def _extended(self, settings: Settings) -> Settings:
-        runtime, own = self._runtime, settings.resources or Resources()
 
-        def forward(event: Event) -> None:
-            if event.kind == "custom" and not isinstance(event.value, Token | GraphEvent):
-                runtime.stream_writer(event.value)
-
-        context = runtime.context if own.context is None else own.context
-        resources = Resources(context, runtime.store, config={**self._config, **own.config})
-        return replace(settings, resources=resources, listeners=(*settings.listeners, forward))
-
-    @contextmanager
-    def _calling(self, digest: bytes) -> Iterator[_Call]:
-        # Of all that a node's threads share, only this can be referred to weakly.
-        node = self._config["configurable"]["__pregel_send"]
-        attempt = getattr(self._runtime.execution_info, "node_attempt", 1)
+@contextmanager
+def _calling(node: Config, try_number: int, digest: bytes) -> Iterator[_Call]:
+    # Of all that a node's threads share, only this can be referred to weakly.
+    key = node["configurable"]["__pregel_send"]
+    with _lock:
+        execution = _executions.setdefault(key, {}).setdefault(try_number, _Execution())
+        execution.counts[digest] += 1
+        execution.under_way.append(call := _Call(execution.counts[digest]))
+        if len(execution.under_way) > 1:
+            execution.under_way[0].overlaps = call.overlaps = True
+    try:
+        yield call
+    finally:
         with _lock:
-            execution = _executions.setdefault(node, {}).setdefault(attempt, _Execution())
-            execution.counts[digest] += 1
-            execution.under_way.append(call := _Call(execution.counts[digest]))
-            if len(execution.under_way) > 1:
-                execution.under_way[0].overlaps = call.overlaps = True
-        try:
-            yield call
-        finally:
-            with _lock:
-                execution.under_way.remove(call)
-
-    def _thread_for(self, digest: bytes, call: _Call) -> str:
-        place = self._config["configurable"]["checkpoint_ns"]
-        name = fingerprint((place, digest, call.number)).hex()[:32]
-        return f"{str(thread_of(self._config))[:200]}|{name}"
+            execution.under_way.remove(call)
 
 
 async def _converse(host: Host, do: Operations, call: _Call, outcome: Outcome[Any]) -> Outcome[Any]:
@@ -171,19 +157,13 @@ async def _converse(host: Host, do: Operations, call: _Call, outcome: Outcome[An
         if position >= len(shown):
             await do.write(host, partial(_note_shown, do, shown := showing))
         if any(question.id == shown[position] for question in waiting):
-            outcome = await _answer(host, do, Answer(value, shown[position], _ANSWERER), outcome)
+            try:
+                with suppress(InterruptClosed):
+                    await do.answer(host, [Answer(value, shown[position], _ANSWERER)])
+            except InvalidAnswer:
+                continue  # LangGraph keeps that answer for good, so the question is asked anew.
+            outcome = await do.resume(host, [])
     return outcome
-
-
-async def _answer(
-    host: Host, do: Operations, answer: Answer, outcome: Outcome[Any]
-) -> Outcome[Any]:
-    try:
-        with suppress(InterruptClosed):
-            await do.answer(host, [answer])
-    except InvalidAnswer:
-        return outcome  # LangGraph keeps that answer for good, so the question is asked anew.
-    return await do.resume(host, [])
 
 
 async def _shown(tables: Tables, run: Run) -> list[str]:

@@ -11,10 +11,10 @@ from flowfn._adapter import batches
 from flowfn._adapter.channel import Channel
 from flowfn._adapter.chunks import INTERRUPT, Translator
 from flowfn._adapter.command import edits_state
-from flowfn._adapter.embedding import enclosing_node
+from flowfn._adapter.embedding import enclosing_node, run_in_node
 from flowfn._adapter.invocation import Invocation
 from flowfn._adapter.nested import InnerCall, is_nested
-from flowfn._adapter.request import Config, Request, RunOptions, StreamMode, merged, to_request
+from flowfn._adapter.request import Config, Request, RunOptions, StreamMode, merged
 from flowfn._adapter.state.methods import StateMethods
 from flowfn._adapter.streams import AsyncStream, sync_stream
 from flowfn._hosts.calling import awaiting, blocking
@@ -67,7 +67,7 @@ class Flow(StateMethods[P, T, R]):
         the list of that stream's chunks.
         """
         request = self._request("invoke()", input, config, options, "values")
-        if _is_streamed(request):
+        if request.wants_chunks:
             return list(sync_stream(partial(self._connect, request)))
         return blocking(self._invoke, request)
 
@@ -75,7 +75,7 @@ class Flow(StateMethods[P, T, R]):
         self, input: Any, config: Config | None = None, **options: Unpack[RunOptions]
     ) -> Any:
         request = self._request("ainvoke()", input, config, options, "values")
-        if _is_streamed(request):
+        if request.wants_chunks:
             return [chunk async for chunk in AsyncStream(partial(self._connect, request))]
         return await awaiting(self._invoke, request)
 
@@ -169,7 +169,7 @@ class Flow(StateMethods[P, T, R]):
     def _request(
         self, taker: str, input: Any, config: Config | None, options: RunOptions, mode: StreamMode
     ) -> Request:
-        request = to_request(taker, input, merged(self.config, config), options, mode)
+        request = Request(taker, input, merged(self.config, config), options, mode)
         self._check(request)
         return request
 
@@ -182,7 +182,7 @@ class Flow(StateMethods[P, T, R]):
             raise UsageError(f"batch() has {len(inputs)} inputs, but {len(configs)} configs.")
         pairs = zip(inputs, configs, strict=True)
         requests = [self._request("batch()", *pair, options, "values") for pair in pairs]
-        if any(map(_is_streamed, requests)):
+        if any(request.wants_chunks for request in requests):
             raise UsageError("batch() does not stream. Call stream() for each input.")
         return [self._call_for(request, None) for request in requests]
 
@@ -201,8 +201,4 @@ class Flow(StateMethods[P, T, R]):
     async def _run_directly(self, host: Host, arguments: Arguments) -> Any:
         if (node := enclosing_node(self, {})) is None:
             return await super()._run_directly(host, arguments)
-        return (await node.run(host, self, arguments, Settings())).value
-
-
-def _is_streamed(request: Request) -> bool:
-    return request.names_modes or request.modes != ("values",)
+        return (await run_in_node(host, node, self, arguments, Settings())).value

@@ -3,37 +3,60 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from flowfn._adapter import langchain
-from flowfn._adapter.canceller import StreamCanceller
 from flowfn._adapter.chunks import Translator
 from flowfn._adapter.command import EmptyInputError, answers_in, is_command
-from flowfn._adapter.embedding import enclosing_node
-from flowfn._adapter.request import Request
+from flowfn._adapter.embedding import enclosing_node, run_in_node
+from flowfn._adapter.request import Request, RequestResources
 from flowfn._adapter.state.branches import branch_if_asked
-from flowfn._adapter.state.checkpoints import notes_of, step_of, task_id
+from flowfn._adapter.state.checkpoints import Checkpoint, notes_of, step_of, task_id
 from flowfn._adapter.state.methods import AnyFlow
+from flowfn._adapter.state.snapshots import linked, present
 from flowfn._api.operations import Operations
+from flowfn._concurrency import background
 from flowfn._concurrency.signal import Signal
 from flowfn._hosts.calling import Raised
 from flowfn._hosts.loops import running_token
-from flowfn._lowlevel import Host
+from flowfn._lowlevel import AttemptHandle, Host, Settings, running_step
+from flowfn._lowlevel.stopping import Stopper
 from flowfn._model.errors import UnknownThread, UsageError
 from flowfn._model.events import Event
 from flowfn._model.outcome import Interrupt, Outcome
 from flowfn._model.records import Run
 from flowfn._runs.runs import Taken, new_uid
+from flowfn._savers.tables import Tables
 
 Reply = tuple[Any, Sequence[Interrupt] | None]
 """A run's value, or if it waits, its output so far and its interrupts."""
 
+GRACE_SECONDS = 1.0
 _WAITING = ("paused", "sleeping")
 
 _leaving: dict[tuple[int, str], tuple[Signal, Any]] = {}
 """The threads whose readers have left: when each will be free, and the loop that it runs on."""
+
+
+class StreamCanceller(Stopper):
+    """Stops a streamed run. Its steps in flight get a moment to finish, and are then paused."""
+
+    _is_out_of_grace = False
+
+    def check(self) -> None:
+        """Called by a body that writes to the stream: the one place to stop a sync one."""
+        is_due = self._is_out_of_grace or self.error is not None
+        if is_due and (step := running_step()) is not None and step.may_run_again:
+            step.pause()
+
+    def _drain(self, attempt: AttemptHandle) -> None:
+        super()._drain(attempt)
+        background.after(GRACE_SECONDS, lambda: self._cut_short(attempt))
+
+    def _cut_short(self, attempt: AttemptHandle) -> None:
+        self._is_out_of_grace = True
+        attempt.pause_async_bodies()
 
 
 class Invocation:
@@ -44,11 +67,14 @@ class Invocation:
         self.request = request
         self.canceller = StreamCanceller()
         self._translator = translator
-        self._settings = request.settings()
         self._run: Run | None = None
         self._place = id(flow.checkpointer), str(request.thread_id)
-        if translator is not None:
-            self._settings = replace(self._settings, listeners=(partial(self._listen, translator),))
+        self._settings = Settings(
+            request.durability,
+            max_concurrency=request.config.get("max_concurrency"),
+            listeners=() if translator is None else (partial(self._listen, translator),),
+            resources=RequestResources(request.context, config=request.config, request=request),
+        )
 
     def _listen(self, translator: Translator, event: Event) -> None:
         translator.feed(event)
@@ -85,11 +111,26 @@ class Invocation:
         flow, request, attach = self.flow, self.request, self.canceller.attach
         if self._translator is not None:
             self._translator.open(new_uid())
-        if (node := enclosing_node(flow, request.config)) is not None:
-            arguments = flow._arguments(request.input)
-            return self._closed(await node.run(host, flow, arguments, self._settings, attach))
-        if flow.checkpointer is None:
-            return self._closed(await self._run_unstored(host))
+        node = enclosing_node(flow, request.config)
+        if node is None and flow.checkpointer is not None:
+            return await self._run_stored(host, await self._on_thread(host))
+        if node is None and not request.has_new_input:
+            raise (EmptyInputError if request.input is None else UsageError)(
+                f"{flow.__name__} has no checkpointer, so there is no run to resume. Pass an "
+                "input, or give it one, as in @entrypoint(checkpointer='runs.db')."
+            )
+        arguments = flow._arguments(request.input)
+        if node is None:
+            thread_id = None if request.thread_id is None else str(request.thread_id)
+            outcome = await flow._run_unstored(host, arguments, self._settings, thread_id, attach)
+        else:
+            outcome = await run_in_node(host, node, flow, arguments, self._settings, attach)
+        if self._translator is not None and outcome.status == "done":
+            self._translator.close(outcome.value)
+        return outcome
+
+    async def _on_thread(self, host: Host) -> Operations:
+        flow, request = self.flow, self.request
         if request.thread_id is None:
             raise UsageError(
                 f"{flow.__name__} has a checkpointer, so it needs a thread: pass "
@@ -98,31 +139,14 @@ class Invocation:
         ended, loop = _leaving.get(self._place, (None, None))
         if ended is not None and (host.loop or loop is None or loop is not running_token()):
             await host.wait(ended)
-        do = flow._operations(
+        return flow._operations(
             request.thread_id,
             settings=self._settings,
             if_unfinished="cancel",
-            on_attempt=attach,
+            on_attempt=self.canceller.attach,
             announce=None if self._translator is None else self._announce,
             notes=notes_of(request.config),
         )
-        return await self._run_stored(host, do)
-
-    def _closed(self, outcome: Outcome[Any]) -> Outcome[Any]:
-        if self._translator is not None and outcome.status == "done":
-            self._translator.close(outcome.value)
-        return outcome
-
-    async def _run_unstored(self, host: Host) -> Outcome[Any]:
-        flow, request = self.flow, self.request
-        if not request.has_new_input:
-            raise (EmptyInputError if request.input is None else UsageError)(
-                f"{flow.__name__} has no checkpointer, so there is no run to resume. Pass an "
-                "input, or give it one, as in @entrypoint(checkpointer='runs.db')."
-            )
-        thread_id = None if request.thread_id is None else str(request.thread_id)
-        arguments, attach = flow._arguments(request.input), self.canceller.attach
-        return await flow._run_unstored(host, arguments, self._settings, thread_id, attach)
 
     async def _run_stored(self, host: Host, do: Operations) -> Outcome[Any]:
         flow, request = self.flow, self.request
@@ -152,7 +176,7 @@ class Invocation:
         translator.open(task_id(taken.run), step_of(taken.run, 0) + 1)
         resumes = not taken.is_new and "values" in translator.wanted
         if resumes or translator.wants_checkpoints:
-            snapshot = await self.flow._last_snapshot(host, do, taken.run.id)
+            snapshot = present(do, (await self._checkpoints_of(host, do, taken.run))[-1])
             if resumes:
                 translator.on_resume(snapshot.values)
             translator.on_checkpoint(snapshot)
@@ -165,9 +189,16 @@ class Invocation:
         else:
             translator.close(outcome.value)
         if translator.wants_checkpoints:
+            run = self._run if self._run and self._run.uid == outcome.run_id else None
+            translator.on_checkpoint(present(do, (await self._checkpoints_of(host, do, run))[-1]))
 
-            async def find(tables: Any, current: Run) -> Run:
-                return self._run if self._run and self._run.uid == outcome.run_id else current
+    async def _checkpoints_of(
+        self, host: Host, do: Operations, run: Run | None
+    ) -> list[Checkpoint]:
+        """Those of a run as it is stored now, or else those of the thread's current run."""
 
-            run = await do.read(host, find)
-            translator.on_checkpoint(await self.flow._last_snapshot(host, do, run.id))
+        async def look(tables: Tables, current: Run) -> list[Checkpoint]:
+            stored = run and await tables.run(run.id)
+            return await linked(tables, do, self.flow._checkpoints, stored or current)
+
+        return await do.read(host, look)

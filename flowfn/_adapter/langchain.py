@@ -26,24 +26,15 @@ class Token(NamedTuple):
 
 
 @contextmanager
-def _holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
-@contextmanager
 def reaching_models(config: Config, *, streams_tokens: bool) -> Iterator[None]:
     """Have models that are called in here get the config's callbacks, tags and metadata."""
     with ExitStack() as stack:
         if streams_tokens:
-            stack.enter_context(_holding(_handler, _handler_class()()))
+            stack.callback(_handler.reset, _handler.set(_handler_class()()))
         if config and (module := sys.modules.get("langchain_core.runnables.config")):
             variable = module.var_child_runnable_config
             own = {key: config[key] for key in config.keys() - {"run_id", "run_name"}}
-            stack.enter_context(_holding(variable, {**(variable.get() or {}), **own}))
+            stack.callback(variable.reset, variable.set({**(variable.get() or {}), **own}))
         yield
 
 

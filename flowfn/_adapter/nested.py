@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from flowfn._adapter import langchain
-from flowfn._adapter.chunks import Translator
+from flowfn._adapter.chunks import Path, Translator
 from flowfn._adapter.command import is_command
 from flowfn._adapter.invocation import Reply
 from flowfn._adapter.request import Request, merged, thread_of
@@ -42,13 +41,17 @@ class InnerCall:
         self._flow = flow
         self.request = request
         self.translator = translator
+        self._future: Future[Any] | None = None
 
     def start(self, *, inline: bool = False) -> Future[Any]:
-        flow = self._flow
-        args, kwargs = flow._arguments(self.request.input)
-        spec, kwargs = flow._program.as_step(args := flow._receiver + args, kwargs)
-        spec = replace(spec, inline=inline, around=(as_wrapper(self._around), *spec.around))
-        return steps.start(spec, args, kwargs)
+        """Start the step, unless that has been done."""
+        if self._future is None:
+            flow = self._flow
+            args, kwargs = flow._arguments(self.request.input)
+            spec, kwargs = flow._program.as_step(args := flow._receiver + args, kwargs)
+            spec = replace(spec, inline=inline, around=(as_wrapper(self._around), *spec.around))
+            self._future = steps.start(spec, args, kwargs)
+        return self._future
 
     async def result(self, host: Host) -> Reply:
         # A sync flow stays on a sync caller's thread, and off an async caller's loop.
@@ -56,29 +59,23 @@ class InnerCall:
         return await result_of(host, self.start(inline=inline)), None
 
     async def _around(self, step: RunningStep, proceed: Proceed) -> Ending:
-        request, outer = self.request, step.resources or Resources()
+        request, translator, outer = self.request, self.translator, step.resources or Resources()
         context = outer.context if request.context is None else request.context
         config = merged(outer.config, request.config)
         if (thread := thread_of(outer.config)) is not None:
             config = merged(config, {"thread_id": thread})
         step.provide(replace(outer, context=context, config=config))
-        streams_tokens = self.translator is not None and "messages" in self.translator.wanted
-        with langchain.reaching_models(config, streams_tokens=streams_tokens), self._tap(step):
-            return await proceed()
+        streams_tokens = translator is not None and "messages" in translator.wanted
+        with langchain.reaching_models(config, streams_tokens=streams_tokens):
+            if translator is None:
+                return await proceed()
+            translator.open(step.id)
+            translator(Event("started", (), step.try_number, step.args, step.kwargs))
+            with step.attempt.listening(partial(_feed_under, step.path(), translator)):
+                return await proceed()
 
-    @contextmanager
-    def _tap(self, step: RunningStep) -> Iterator[None]:
-        """Give the translator the events under this step, as if it were the whole run."""
-        if (translator := self.translator) is None:
-            yield
-            return
-        own = step.path()
 
-        def listener(event: Event) -> None:
-            if event.path[: len(own)] == own:
-                translator.feed(replace(event, path=event.path[len(own) :]))
-
-        translator.open(step.id)
-        translator(Event("started", (), step.try_number, step.args, step.kwargs))
-        with step.attempt.listening(listener):
-            yield
+def _feed_under(path: Path, translator: Translator, event: Event) -> None:
+    """Give the translator the events under one step, as if that were the whole run."""
+    if event.path[: len(path)] == path:
+        translator.feed(replace(event, path=event.path[len(path) :]))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypedDict
 
 from flowfn._adapter.command import is_command
-from flowfn._lowlevel import RunningStep, Settings
+from flowfn._lowlevel import RunningStep
 from flowfn._model.errors import UsageError
 from flowfn._model.options import check_options
 from flowfn._model.policies import Durability, check_choice
@@ -40,48 +40,43 @@ class Progress(Protocol):
         """Its output as it stands, with the steps that have finished but are not merged yet."""
 
 
-@dataclass
 class Request:
-    """One call of `invoke` or `stream`."""
+    """One call of `invoke` or `stream`, checked. `taker` names the method in errors."""
 
-    input: Any
-    config: Config
-    options: RunOptions
-    durability: Durability
-    modes: tuple[StreamMode, ...]
-    printed: tuple[StreamMode, ...]
-    names_modes: bool
-    """Whether each chunk says which mode it is of."""
     progress: Progress | None = None
     """The body leaves its state here, as `invoke` returns that even if the run pauses."""
 
-    @property
-    def thread_id(self) -> Any:
-        return thread_of(self.config)
-
-    @property
-    def context(self) -> Any:
-        return self.options.get("context")
-
-    @property
-    def is_v2(self) -> bool:
-        return self.options.get("version") == "v2"
-
-    @property
-    def has_new_input(self) -> bool:
+    def __init__(
+        self, taker: str, input: Any, config: Config, options: RunOptions, default_mode: StreamMode
+    ) -> None:
+        check_options(taker, options, RunOptions)
+        check_choice("version", options.get("version", "v1"), Version)
+        self.input, self.config = input, config
+        self.has_new_input = input is not None and not is_command(input)
         """Whether it begins a run. Otherwise it continues one."""
-        return self.input is not None and not is_command(self.input)
+        self.thread_id = thread_of(config)
+        self.context = options.get("context")
+        self.is_v2 = options.get("version") == "v2"
+        self.subgraphs = options.get("subgraphs")
+        self.breakpoints = options.get("interrupt_before"), options.get("interrupt_after")
 
-    @property
-    def breakpoints(self) -> tuple[Any, Any]:
-        return self.options.get("interrupt_before"), self.options.get("interrupt_after")
+        durability = options.get("durability")
+        if (during := options.get("checkpoint_during")) is not None:
+            message = "checkpoint_during= is deprecated. Write durability=."
+            warnings.warn(message, DeprecationWarning, stacklevel=4)
+            durability = durability or ("async" if during else "exit")
+        self.durability: Durability = durability or "sync"
+        check_choice("durability", self.durability, Durability)
 
-    def settings(self) -> Settings:
-        return Settings(
-            self.durability,
-            max_concurrency=self.config.get("max_concurrency"),
-            resources=RequestResources(self.context, config=self.config, request=self),
-        )
+        mode = options.get("stream_mode")
+        self.modes = _modes("stream_mode", default_mode if mode is None else mode)
+        self.names_modes = isinstance(mode, list | tuple)
+        """Whether each chunk says which mode it is of."""
+        self.wants_chunks = self.names_modes or self.modes != ("values",)
+        """Whether even `invoke` is to return a stream's chunks."""
+        self.printed = _modes("print_mode", options.get("print_mode", ()))
+        if options.get("debug"):
+            self.printed += ("updates", "values")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,26 +90,6 @@ def request_of(step: RunningStep) -> Request | None:
     """The request that a flow's body serves, if it is the run's own flow."""
     given = step.resources
     return given.request if step.is_root and isinstance(given, RequestResources) else None
-
-
-def to_request(
-    taker: str, input: Any, config: Config, options: RunOptions, default_mode: StreamMode
-) -> Request:
-    check_options(taker, options, RunOptions)
-    check_choice("version", options.get("version", "v1"), Version)
-    durability = options.get("durability")
-    if (during := options.get("checkpoint_during")) is not None:
-        message = "checkpoint_during= is deprecated. Write durability=."
-        warnings.warn(message, DeprecationWarning, stacklevel=4)
-        durability = durability or ("async" if during else "exit")
-    check_choice("durability", durability or "sync", Durability)
-    mode = options.get("stream_mode")
-    modes = _modes("stream_mode", default_mode if mode is None else mode)
-    printed = _modes("print_mode", options.get("print_mode", ()))
-    if options.get("debug"):
-        printed += ("updates", "values")
-    names_modes = isinstance(mode, list | tuple)
-    return Request(input, config, options, durability or "sync", modes, printed, names_modes)
 
 
 def _modes(option: str, given: Any) -> tuple[StreamMode, ...]:

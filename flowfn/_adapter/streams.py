@@ -15,7 +15,6 @@ from flowfn._concurrency.signal import Signal, run_now
 from flowfn._hosts.blocking import BLOCKING
 from flowfn._hosts.loops import running_host
 from flowfn._lowlevel import CalledStep, Host
-from flowfn._lowlevel.positions import result_of
 from flowfn._model.tracebacks import trim
 
 _RECHECK_SECONDS = 0.05
@@ -61,7 +60,6 @@ class _RunFeed(_Feed):
 
     def __init__(self, host: Host, channel: Channel, invocation: Invocation) -> None:
         super().__init__(host, channel)
-        self._is_aborted = False
         self._invocation = invocation
         self._ended = in_background(host, self._invocation.run)
         self._ended.on_set(self.channel.end)
@@ -70,12 +68,11 @@ class _RunFeed(_Feed):
         if not self._ended.is_set:
             self._invocation.leave(self._ended, getattr(self.host, "token", None))
             if error is not None:
-                self._is_aborted = True
                 self._invocation.canceller.abort(error)
         super().leave()
 
     async def settle(self) -> None:
-        if self._is_aborted:
+        if self._invocation.canceller.error is not None:
             await wait_after_abort(self.host, self._ended)
         else:
             await self.host.wait(self._ended, shield=True)
@@ -90,9 +87,8 @@ class _StepFeed(_Feed):
 
     def __init__(self, host: Host, channel: Channel, call: InnerCall) -> None:
         super().__init__(host, channel)
-        self._translator = call.translator
-        self._future = call.start()
-        self._step = CalledStep.of(self._future)
+        self._call = call
+        self._step = CalledStep.of(call.start())
         self._step.on_end(self._end)
 
     async def _wait(self, news: Signal) -> None:
@@ -102,12 +98,12 @@ class _StepFeed(_Feed):
         await super()._wait(news)
 
     def _end(self) -> None:
-        if self._translator is not None and self._step.ending is not None:
-            self._translator.close(*self._step.ending)
+        if self._call.translator is not None and self._step.ending is not None:
+            self._call.translator.close(*self._step.ending)
         self.channel.end()
 
     async def conclude(self) -> None:
-        await result_of(self.host, self._future)
+        await self._call.result(self.host)
 
 
 def _begin(connect: Connect, host: Host) -> _Feed:
@@ -147,13 +143,11 @@ class AsyncStream:
             raise StopAsyncIteration
         self._feed = self._feed or _begin(self._connect, running_host())
         try:
-            chunk = await self._feed.next()
+            if (chunk := await self._feed.next()) is END:
+                raise StopAsyncIteration
         except BaseException as error:
             self._is_over = True
             raise trim(error)  # noqa: B904
-        if chunk is END:
-            self._is_over = True
-            raise StopAsyncIteration
         return chunk
 
     async def aclose(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -143,7 +143,7 @@ class Graph:
             wrap_label_n_words: How many words of an edge's label go on one line.
             frontmatter_config: Mermaid's front matter, such as `{"title": "Orders"}`.
         """
-        body = [*_node_lines(self._nested(), "", with_styles)]
+        body = [*_node_lines(self.nodes.values(), "", with_styles)]
         body += (_edge_line(edge, wrap_label_n_words) for edge in self.edges)
         head = []
         if with_styles:
@@ -151,34 +151,24 @@ class Graph:
             body += (f"classDef {x} {getattr(node_colors, x, _COLORS[x])}" for x in _COLORS)
         return "\n".join([*head, "graph TD;", *(f"\t{line}" for line in body), ""])
 
-    def _nested(self) -> _Subgraph:
-        top = _Subgraph()
-        for node in self.nodes.values():
-            inner, path = top, node.id.removesuffix(f":{node.name}")
-            for name in path.split(":") if path != node.id else ():
-                inner = inner.subgraphs.setdefault(name, _Subgraph())
-            inner.nodes.append(node)
-        return top
-
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         return notebook_bundle(self.draw_mermaid(), repr(self))
 
 
-@dataclass
-class _Subgraph:
-    nodes: list[Node] = field(default_factory=list)
-    subgraphs: dict[str, _Subgraph] = field(default_factory=dict)
-
-
-def _node_lines(graph: _Subgraph, path: str, with_styles: bool) -> Iterator[str]:
-    for node in graph.nodes:
+def _node_lines(nodes: Iterable[Node], path: str, with_styles: bool) -> Iterator[str]:
+    """The nodes of the subgraph whose ids begin with `path`, and then the subgraphs in it."""
+    subgraphs: dict[str, list[Node]] = {}
+    for node in nodes:
+        if node.id.endswith(f":{node.name}") and node.id != path + node.name:
+            subgraphs.setdefault(node.id.removeprefix(path).partition(":")[0], []).append(node)
+            continue
         notes = [f"{key} = {value}" for key, value in (node.metadata or {}).items()]
         label = mermaid_label(node.name, *notes) if notes else _word(node.name)
         if node.id in _CLASSES:
             yield f"{node.id}([{label}])" + (f":::{_CLASSES[node.id]}" if with_styles else "")
         else:
             yield f"{_mermaid_id(node.id)}({label})"
-    for name, inner in graph.subgraphs.items():
+    for name, inner in subgraphs.items():
         yield f"subgraph {_mermaid_id(f'{path}{name}:')} [{mermaid_label(name)}]"
         yield from _node_lines(inner, f"{path}{name}:", with_styles)
         yield "end"

@@ -10,30 +10,42 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from flowfn._adapter.entrypoint import entrypoint
 from flowfn._adapter.request import Config
 from flowfn._adapter.state.branches import Branch, leave_to_caller, run_with
-from flowfn._adapter.state.checkpoints import (
-    Origin,
-    checkpoint_id,
-    notes_of,
-    wanted_checkpoint,
-)
+from flowfn._adapter.state.checkpoints import Origin, checkpoint_id, notes_of, wanted_checkpoint
 from flowfn._api.operations import Operations
 from flowfn._codec.preview import preview
-from flowfn._lowlevel import Host
+from flowfn._lowlevel import Host, Settings, steps
 from flowfn._model import clock, records
 from flowfn._model.errors import SerializationError, ThreadConflict
 from flowfn._model.records import Record, Result, Run
+from flowfn._model.resources import Resources
 from flowfn._runs import answers, history, runs
 from flowfn._runs.answers import Answer
 from flowfn._runs.execution import RESULT
 from flowfn._runs.runs import NewRun
 from flowfn._savers.tables import Tables
 from flowfn.graph._checkpoints import GraphCheckpoint, of_graph
-from flowfn.graph._frontier import Frontier, NodeRecord, to_saved
+from flowfn.graph._copies import isolated
+from flowfn.graph._errors import InvalidUpdateError
+from flowfn.graph._frontier import (
+    END,
+    NO_SEND,
+    START,
+    Frontier,
+    NodeRecord,
+    Task,
+    to_saved,
+    with_routes,
+)
+from flowfn.graph._loop import RECURSION_LIMIT
+from flowfn.graph._nodes import NodeCall, NodeSteps
 from flowfn.graph._plan import GraphPlan
 from flowfn.graph._positions import EDIT, Position, key_at
 from flowfn.graph._schema import Values
+
+COPY = "__copy__"
 
 
 @dataclass
@@ -72,9 +84,8 @@ class BranchPoint:
         """Queue the branch for the caller to run. Returns the id of its first checkpoint."""
         do, base = self.do, self.checkpoint
         new = run_with(do, ((input,), {}))
-        new = replace(
-            new, notes=notes_of(self.config, Origin(new.uid, source, base.id if base else None))
-        )
+        origin = Origin(new.uid, source, base.id if base else None)
+        new = replace(new, notes=notes_of(self.config, origin))
         result = Result(self._dump(to_saved(values, frontier), RESULT))
         depth = base.step + 2 if base else int(source == "update")
 
@@ -89,6 +100,40 @@ class BranchPoint:
             return run
 
         return checkpoint_id(await do.write(host, transaction), 0)
+
+    async def update(
+        self, host: Host, nodes: dict[str, NodeSteps], store: Any, given: Any, node: str | None
+    ) -> str:
+        """Branch as if `node` had returned `given`, and wait there as at a breakpoint."""
+        plan, base, (values, frontier) = self.plan, self.checkpoint, self.state()
+        if node in (END, COPY) and given is not None:
+            raise InvalidUpdateError(f"as_node={node!r} takes no values. Pass None.")
+        if node == END:
+            written = base.superstep.written if base else []
+            values, frontier = plan.keys.merged(values, written), Frontier()
+        elif node != COPY:
+            node = _writer(plan, frontier, node)
+            record = isolated(plan.record(node, given))
+            call = NodeCall(Task(node), values, (), 0, RECURSION_LIMIT, True, record=record)
+            record = with_routes(record, await self._routes(host, nodes[node], store, call))
+            values = plan.keys.merged(values, [(node, record)])
+            frontier = frontier.instead(node, record)
+        input = base.view.input if base and START in frontier.nodes else None
+        source = "fork" if node == COPY else "update"
+        id = await self.branch(host, source, values, replace(frontier, is_held=True), input)
+        await self.do.resume(host, [])
+        return id
+
+    async def _routes(self, host: Host, node: NodeSteps, store: Any, call: NodeCall) -> NodeRecord:
+        """Run the node's routers, in a flow of their own so that a failure changes no thread."""
+
+        @entrypoint(store=store)
+        def update_state() -> Any:
+            return steps.start(node.spec(routes=True), (0, NO_SEND), {"call": call}).result()
+
+        settings = Settings(resources=Resources(config=self.config))
+        outcome = await update_state._run_unstored(host, ((), {}), settings, self.do.address.thread)
+        return dict(outcome.value)
 
     async def answer_again(self, host: Host, given: list[Answer]) -> None:
         do, base = self.do, self.checkpoint
@@ -133,3 +178,15 @@ class BranchPoint:
             raise ThreadConflict(
                 f"Thread {thread!r} moved on meanwhile. Nothing changed: try again."
             )
+
+
+def _writer(plan: GraphPlan, frontier: Frontier, named: str | None) -> str:
+    candidates = [named] if named is not None else frontier.last or [START]
+    if len(candidates) > 1:
+        raise InvalidUpdateError(
+            f"The update is ambiguous, as {' and '.join(map(repr, candidates))} ran last. Say "
+            "with as_node= whose it is."
+        )
+    if candidates[0] not in plan.nodes:
+        raise InvalidUpdateError(f"as_node={candidates[0]!r} is no node. {plan.hint()}")
+    return candidates[0]

@@ -67,7 +67,7 @@ async def first_step(tables: Tables, run: Run) -> int:
     return step_of(run, 0)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class GraphCheckpoint(Checkpoint):
     view: RunView
     superstep: Superstep

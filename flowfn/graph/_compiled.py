@@ -31,7 +31,6 @@ from flowfn.graph._invocation import GraphInvocation
 from flowfn.graph._loop import SuperstepLoop
 from flowfn.graph._nodes import NodeSteps
 from flowfn.graph._plan import GraphPlan, Names, Node
-from flowfn.graph._updating import update
 
 if TYPE_CHECKING:
     from flowfn._drawing.diagram import Graph
@@ -81,8 +80,7 @@ class CompiledStateGraph(Flow[[Any], Any, Any]):
 
     async def _clear_cache(self, host: Host, nodes: Sequence[str] | None) -> None:
         for name in self._plan.named("*" if nodes is None else nodes):
-            spec = self._steps[name].spec(routes=False, is_alone=False, has_async_caller=False)
-            await clear_cache(host, self.cache, spec)
+            await clear_cache(host, self.cache, self._steps[name].spec(routes=False))
 
     def __get__(self, instance: object, owner: type | None = None, /) -> CompiledStateGraph:  # type: ignore[override]
         """A graph in a class's body is no method."""
@@ -119,7 +117,7 @@ class CompiledStateGraph(Flow[[Any], Any, Any]):
     ) -> dict[str, Any]:
         do = self._on_thread(config)
         base = await BranchPoint(self._plan, do, config).read(host)
-        id = await update(host, base, self._steps, self.store, values, as_node)
+        id = await base.update(host, self._steps, self.store, values, as_node)
         return config_of(do.address.thread, id)
 
 

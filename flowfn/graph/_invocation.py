@@ -5,25 +5,21 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from flowfn._adapter.chunks import Translator
 from flowfn._adapter.command import Command, EmptyInputError, answers_in, edits_state
 from flowfn._adapter.invocation import Invocation
 from flowfn._adapter.state.checkpoints import configurable, task_id, wanted_checkpoint
-from flowfn._adapter.state.snapshots import linked
 from flowfn._api.operations import Operations
 from flowfn._lowlevel import Host
 from flowfn._model.errors import UsageError
 from flowfn._model.outcome import Outcome
-from flowfn._model.records import Run
 from flowfn._runs.answers import Answer
 from flowfn._runs.runs import Taken
-from flowfn._savers.tables import Tables
 from flowfn.graph._branches import BranchPoint
 from flowfn.graph._checkpoints import questions_among
 from flowfn.graph._copies import isolated
 from flowfn.graph._frontier import START, NodeRecord
 from flowfn.graph._positions import BREAKPOINT, EDIT
-from flowfn.graph._progress import GraphProgress
+from flowfn.graph._streaming import GraphProgress
 
 if TYPE_CHECKING:
     from flowfn.graph._compiled import CompiledStateGraph
@@ -66,10 +62,12 @@ class GraphInvocation(Invocation):
         outcome = await self._current(host, do)
         if outcome.status in ("done", "cancelled") and not given:
             if self._translator is not None and outcome.status == "done":
-                await self._report_unchanged(host, self._translator)
+                snapshot = await self.flow._get_state(host, self.request.config, subgraphs=False)
+                self._translator.on_resume(snapshot.values)
+                self._translator.on_checkpoint(snapshot)
             return outcome
-        passes = _passes(outcome)
-        if not (passes and _is_bare(given)) or questions_among(outcome.interrupts):
+        passes, is_bare = _passes(outcome), len(given) == 1 and given[0].to is None
+        if not (passes and is_bare) or questions_among(outcome.interrupts):
             return await do.resume(host, passes + given)
         # An edit or a breakpoint came before the question, which the node has yet to ask.
         outcome, at = await do.resume(host, passes), self.request.progress
@@ -108,20 +106,8 @@ class GraphInvocation(Invocation):
         assert self._translator is not None
         self._translator.open(task_id(taken.run))
         if self._translator.wants_checkpoints:
-
-            async def parent(tables: Tables, current: Run) -> str | None:
-                return (await linked(tables, do, self.flow._checkpoints, taken.run))[0].parent
-
-            self._translator.parent_checkpoint = await do.read(host, parent)
-
-    async def _report_unchanged(self, host: Host, translator: Translator) -> None:
-        snapshot = await self.flow._get_state(host, self.request.config, False)
-        translator.on_resume(snapshot.values)
-        translator.on_checkpoint(snapshot)
-
-
-def _is_bare(given: list[Answer]) -> bool:
-    return len(given) == 1 and given[0].to is None
+            checkpoints = await self._checkpoints_of(host, do, taken.run)
+            self._translator.parent_checkpoint = checkpoints[0].parent
 
 
 def _passes(outcome: Outcome[Any]) -> list[Answer]:

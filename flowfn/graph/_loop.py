@@ -21,8 +21,7 @@ from flowfn.graph._frontier import NO_SEND, START, Task, from_saved, to_saved, w
 from flowfn.graph._nodes import NodeCall, NodeSteps
 from flowfn.graph._plan import GraphPlan
 from flowfn.graph._positions import BREAKPOINT, EDIT, STOP, graph_step, key_at, routing_name
-from flowfn.graph._progress import GraphProgress
-from flowfn.graph._streaming import GraphEvents
+from flowfn.graph._streaming import GraphEvents, GraphProgress
 
 RECURSION_LIMIT = 10_007
 
@@ -50,11 +49,10 @@ class SuperstepLoop:
             self._apply_commands()
             tasks = self._at.frontier.tasks()
             self._arrive(tasks)
-            if not tasks and self._step.is_root:
-                if self._events and self._is_stop(tasks):
-                    self._events.stopped()
-                return self._end()
-            self._stop_if_asked(tasks)
+            if tasks or not self._step.is_root:
+                self._stop_if_asked(tasks)
+            elif self._events and self._is_stop(tasks):
+                self._events.stopped()
             if not tasks:
                 return self._end()
             await self._superstep(tasks)
@@ -177,18 +175,15 @@ class SuperstepLoop:
         return NodeCall(task, at.values, given, step, remaining, self._stores)
 
     def _spec(self, call: NodeCall, routes: bool, is_alone: bool) -> Spec:
-        name = call.task.node
-        if name not in self._steps:
-            return self._removed(routing_name(name) if routes else name, call.task)
-        is_async = self._has_async_caller
-        return self._steps[name].spec(routes=routes, is_alone=is_alone, has_async_caller=is_async)
-
-    def _removed(self, name: str, task: Task) -> Spec:
-        """The spec of a node that is gone, whose records still replay."""
-        if not self._is_done(task._replace(node=name)):
+        node, is_async = call.task.node, self._has_async_caller
+        if node in self._steps:
+            return self._steps[node].spec(routes, is_alone=is_alone, has_async_caller=is_async)
+        # The node is gone, but its records still replay.
+        name = routing_name(node) if routes else node
+        if not self._is_done(call.task._replace(node=name)):
             self._step.halt(
                 ReplayMismatch(
-                    f"{self._attempt.about} is to run the node {task.node!r} next, which the "
+                    f"{self._attempt.about} is to run the node {node!r} next, which the "
                     "graph no longer has. The run is unharmed. Put the node back, or lead past it "
                     "with update_state(config, None, as_node=...)."
                 )

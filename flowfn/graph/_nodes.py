@@ -61,12 +61,11 @@ class NodeSteps:
         is_async = routes_async if node.action is None else node.action.is_async
         twins = (is_async, is_async or bool(node.action and node.action.has_twin))
         self._specs = [self._variants(self._node_spec(each)) for each in twins]
-        options = {"is_async": routes_async, "retries": self._retries}
-        self._routing = self._variants(
-            graph_step(routing_name(node.name), self._route_alone, **options)
-        )
+        name = routing_name(node.name)
+        routing = graph_step(name, self._route_alone, is_async=routes_async, retries=self._retries)
+        self._routing = self._variants(routing)
 
-    def spec(self, *, routes: bool, is_alone: bool, has_async_caller: bool) -> Spec:
+    def spec(self, routes: bool, *, is_alone: bool = False, has_async_caller: bool = False) -> Spec:
         return (self._routing if routes else self._specs[has_async_caller])[is_alone]
 
     def _variants(self, spec: Spec) -> tuple[Spec, Spec]:
@@ -111,19 +110,16 @@ class NodeSteps:
                 f"{self._who} returned a Command for the parent graph, but this graph has no "
                 "parent. Leave out graph=."
             )
-        record = await self._routed(step, call, record)
+        record["unrouted"] = True
+        if self._follows_edges(step.spec):
+            try:
+                record = with_routes(record, await self._route(step, call, record))
+            except Exception as error:  # The node has finished all the same.
+                call.routing_error = error
         is_input = node.name == START and step.is_called_by_root
         if is_input and step.attempt.has_stored_input and record.pop("update", None):
             record["input"] = True
         return record
-
-    async def _routed(self, step: RunningStep, call: NodeCall, record: NodeRecord) -> NodeRecord:
-        if self._follows_edges(step.spec):
-            try:
-                return with_routes(record, await self.route(step, call, record))
-            except Exception as error:  # The node has finished all the same.
-                call.routing_error = error
-        return {**record, "unrouted": True}
 
     def _follows_edges(self, spec: Spec) -> bool:
         """Whether the node's own step routes. Routes are never cached, and are retried alone."""
@@ -133,9 +129,9 @@ class NodeSteps:
 
     async def _route_alone(self, step: RunningStep) -> NodeRecord:
         call = step.kwargs["call"]
-        return await self.route(step, call, call.record or {})
+        return await self._route(step, call, call.record or {})
 
-    async def route(self, step: RunningStep, call: NodeCall, record: NodeRecord) -> NodeRecord:
+    async def _route(self, step: RunningStep, call: NodeCall, record: NodeRecord) -> NodeRecord:
         plan, name = self._plan, self._node.name
         routes = plan.fixed_routes(name, record)
         if not self._routers or "parent" in record:

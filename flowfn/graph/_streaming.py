@@ -1,10 +1,11 @@
-"""What a graph's loop sends to its streams. Nothing is sent of the supersteps that only replay."""
+"""What a running graph shows its caller. Nothing is sent of the supersteps that only replay."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,11 +18,36 @@ from flowfn._lowlevel.positions import next_ids
 from flowfn._model.events import Frame
 from flowfn.graph._checkpoints import questions_among, source_of
 from flowfn.graph._copies import isolated
-from flowfn.graph._frontier import NO_SEND, START, Task, updates_in
+from flowfn.graph._frontier import NO_SEND, START, Frontier, Task, updates_in
 from flowfn.graph._nodes import NodeCall, input_of, path_of
+from flowfn.graph._plan import GraphPlan
 from flowfn.graph._positions import Position
-from flowfn.graph._progress import GraphProgress
 from flowfn.graph._schema import Values
+
+
+@dataclass(slots=True)
+class GraphProgress:
+    """How far a graph has come. Its loop writes this, and its streams and `invoke` read it."""
+
+    plan: GraphPlan
+    values: Values
+    frontier: Frontier
+    position: int = 0
+    """How many supersteps the run has finished."""
+    resumed_at: int = 0
+    """The position at which this attempt's replay caught up."""
+    first_step: int = -1
+    """The number of the run's first checkpoint. Those of a thread count on from run to run."""
+    calls: Sequence[NodeCall] = ()
+    """Those of the superstep that is under way."""
+
+    def with_finished(self) -> Values:
+        """The state with the updates of the nodes that have finished in this superstep."""
+        done = [(call.task.node, call.record) for call in self.calls if call.record is not None]
+        return self.plan.keys.preview(self.values, done)
+
+    def so_far(self) -> Any:
+        return self.plan.output.plain(self.with_finished())
 
 
 class GraphEvents:

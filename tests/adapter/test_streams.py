@@ -21,7 +21,7 @@ from flowfn import (
     interrupt,
     task,
 )
-from flowfn._adapter import canceller
+from flowfn._adapter import invocation
 from flowfn._adapter.channel import CAPACITY, IN_MEMORY
 
 CONFIG = {"configurable": {"thread_id": "t"}}
@@ -30,7 +30,7 @@ MANY = 3 * IN_MEMORY
 
 @pytest.fixture
 def short_grace(monkeypatch):
-    monkeypatch.setattr(canceller, "GRACE_SECONDS", 0.01)
+    monkeypatch.setattr(invocation, "GRACE_SECONDS", 0.01)
 
 
 IN_RAM = weakref.WeakSet()
@@ -117,9 +117,9 @@ def counting(saver, ran, gate):
 @pytest.fixture
 def gate(monkeypatch):
     """It opens once a reader has left."""
-    opened, drain = threading.Event(), canceller.StreamCanceller.drain
+    opened, drain = threading.Event(), invocation.StreamCanceller.drain
     monkeypatch.setattr(
-        canceller.StreamCanceller, "drain", lambda self: (drain(self), opened.set())
+        invocation.StreamCanceller, "drain", lambda self: (drain(self), opened.set())
     )
     return opened
 
@@ -160,10 +160,10 @@ def test_leaving_stops_a_sync_task_that_writes_for_ever(saver, short_grace):
 
 
 def test_leaving_never_cuts_an_at_most_once_task_short(saver, monkeypatch):
-    is_due, cut_short = threading.Event(), canceller.StreamCanceller._cut_short
-    monkeypatch.setattr(canceller, "GRACE_SECONDS", 0.01)
+    is_due, cut_short = threading.Event(), invocation.StreamCanceller._cut_short
+    monkeypatch.setattr(invocation, "GRACE_SECONDS", 0.01)
     monkeypatch.setattr(
-        canceller.StreamCanceller, "_cut_short", lambda *a: (cut_short(*a), is_due.set())
+        invocation.StreamCanceller, "_cut_short", lambda *a: (cut_short(*a), is_due.set())
     )
 
     @task(at_most_once=True)

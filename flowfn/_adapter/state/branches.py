@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from flowfn._adapter.command import answers_in, is_command
@@ -88,14 +88,14 @@ async def update(
     return await operations.write(host, transaction)
 
 
+@dataclass
 class Branch:
     """Adds the runs that follow one checkpoint, its `base`, within a transaction."""
 
-    def __init__(
-        self, tables: Tables, operations: Operations, config: Config, base: Checkpoint | None
-    ) -> None:
-        self._tables, self._operations, self._config = tables, operations, config
-        self.base = base
+    tables: Tables
+    do: Operations
+    config: Config
+    base: Checkpoint | None
 
     @classmethod
     async def at(
@@ -122,30 +122,27 @@ class Branch:
             parent = base.run.id if base.cut is None else base.run.parent
             depth = base.step + 2 - position
         origin = Origin(new.uid, source, base.id if base else None, position)
-        notes = notes_of(self._config, origin)
-        address = self._operations.address
-        return await runs.add_branch(
-            self._tables, address, replace(new, notes=notes), parent, depth
-        )
+        new = replace(new, notes=notes_of(self.config, origin))
+        return await runs.add_branch(self.tables, self.do.address, new, parent, depth)
 
     async def add_done(self, source: str, result: Result | None, summary: str | None) -> Run:
-        new = NewRun(runs.NO_CALL, "", None, module=self._operations.program.origin.module)
+        new = NewRun(runs.NO_CALL, "", None, module=self.do.program.origin.module)
         run = await self.add(new, source, END)
-        await runs.store_done(self._tables, run, result, summary)
+        await runs.store_done(self.tables, run, result, summary)
         return run
 
     async def replay(self, base: Checkpoint) -> None:
-        tables = self._tables
+        tables = self.tables
         if base.cut is None:
             await self.add_done("fork", await tables.result(base.run.id), base.run.summary)
             return
         run = await self.add(await history.again(tables, base.run), "fork")
         await history.branch(tables, base.run, run, base.cut)
-        await leave_to_caller(tables, self._operations, run)
+        await leave_to_caller(tables, self.do, run)
 
     async def answer(self, base: Checkpoint, given: list[Answer]) -> None:
         """Answer a checkpoint's questions anew. The steps that led to them are kept."""
-        tables, do = self._tables, self._operations
+        tables, do = self.tables, self.do
         if not base.questions:
             raise InterruptClosed(
                 f"Thread {do.address.thread!r} had no interrupt waiting at checkpoint {base.id}, "

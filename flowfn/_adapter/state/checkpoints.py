@@ -25,11 +25,11 @@ START, END = 0, 1
 """The positions of a flow's two checkpoints."""
 PULL = "__pregel_pull"
 
-_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+CHECKPOINT_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _NOT_METADATA = {"thread_id", "checkpoint_id", "checkpoint_ns", "checkpoint_map"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Checkpoint:
     """A place in a run that can be shown as a snapshot, or gone on from."""
 
@@ -44,6 +44,8 @@ class Checkpoint:
     """Its values and its tasks. This runs users' code, so it is called outside the transaction."""
     questions: tuple[Question, ...] = ()
     """What its run last waited for here."""
+    parent: str | None = None
+    """The id of the checkpoint before it, once `linked` has looked that up."""
 
     @property
     def id(self) -> str:
@@ -65,10 +67,6 @@ Supplier = Callable[[Tables, Operations, Run], Awaitable[list[Checkpoint]]]
 def checkpoint_id(run: Run, position: int) -> str:
     """A UUID. Those of one thread sort from old to new."""
     return as_uuid(f"{run.id:010x}{position:08x}{run.uid[:14]}")
-
-
-def is_checkpoint_id(text: str) -> bool:
-    return bool(_ID.fullmatch(text))
 
 
 def step_of(run: Run, position: int) -> int:
@@ -140,7 +138,7 @@ async def find(
 
 async def locate(tables: Tables, thread: str, wanted: str) -> tuple[Run | None, str]:
     """A checkpoint's run, and its id here: a copy to this database may have renumbered the run."""
-    if not is_checkpoint_id(wanted):
+    if not CHECKPOINT_ID.fullmatch(wanted):
         return None, wanted
     digits = wanted.replace("-", "")
     number, position, uid = int(digits[:10], 16), int(digits[10:18], 16), digits[18:]
@@ -165,10 +163,8 @@ async def of_flow(tables: Tables, operations: Operations, run: Run) -> list[Chec
         return outcome(result, "done"), ()
 
     def load_start() -> tuple[Any, tuple[PregelTask, ...]]:
-        name = operations.program.spec.label
-        task = PregelTask(
-            task_id(run), name, (PULL, name), None, interrupts(operations, run, asked)
-        )
+        name, waiting = operations.program.spec.label, interrupts(operations, run, asked)
+        task = PregelTask(task_id(run), name, (PULL, name), interrupts=waiting)
         if has_value:
             task = task._replace(result=outcome(result, "done"))
         elif result is not None:

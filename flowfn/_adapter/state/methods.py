@@ -8,24 +8,16 @@ from typing import Any, ParamSpec, TypeVar
 from flowfn._adapter.request import Config, merged
 from flowfn._adapter.state.branches import update
 from flowfn._adapter.state.checkpoints import (
+    CHECKPOINT_ID,
     END,
     Checkpoint,
     checkpoint_id,
     configurable,
-    is_checkpoint_id,
     of_flow,
     wanted_checkpoint,
 )
 from flowfn._adapter.state.shapes import StateSnapshot
-from flowfn._adapter.state.snapshots import (
-    Linked,
-    Pages,
-    config_of,
-    flow_labels,
-    inner_state,
-    linked,
-    present,
-)
+from flowfn._adapter.state.snapshots import Pages, config_of, flow_labels, inner_state, present
 from flowfn._api.flow import BaseFlow, FlowOptions
 from flowfn._api.operations import Operations
 from flowfn._hosts.calling import awaiting, blocking
@@ -124,18 +116,11 @@ class StateMethods(BaseFlow[P, T, R]):
             wanted = settings.get("checkpoint_map", {}).get("")
         for found in await Pages(do, self._checkpoints, wanted, limit=1).next(host):
             whole = present(do, found, subgraphs=expands)
-            whole = found.checkpoint.amended(whole, subgraphs=expands, is_newest=wanted is None)
+            whole = found.amended(whole, subgraphs=expands, is_newest=wanted is None)
             if state := inner_state(whole, namespace):
                 return state
         asked = {**config, "configurable": {**settings, "thread_id": do.address.thread}}
         return StateSnapshot({}, (), asked, None, None, None, (), ())
-
-    async def _last_snapshot(self, host: Host, do: Operations, run_id: int) -> StateSnapshot:
-        async def look(tables: Tables) -> list[Linked]:
-            run = await tables.run(run_id)
-            return [] if run is None else await linked(tables, do, self._checkpoints, run)
-
-        return present(do, (await host.read(do.checkpointer._saver, look))[-1])
 
     async def _update_state(
         self, host: Host, config: Config, values: Any, as_node: str | None
@@ -159,7 +144,7 @@ class StateMethods(BaseFlow[P, T, R]):
         if filter is not None and not isinstance(filter, Mapping):
             raise UsageError(f"filter= takes a dict such as {{'source': 'loop'}}, not {filter!r}.")
         bound = None if before is None else wanted_checkpoint(before)
-        if bound is not None and not is_checkpoint_id(bound):
+        if bound is not None and not CHECKPOINT_ID.fullmatch(bound):
             raise UsageError(f"before= takes a snapshot's config, and {bound!r} is no checkpoint.")
         if configurable(config).get("checkpoint_ns"):
             raise UsageError("An inner flow has no history of its own. See the thread's steps().")

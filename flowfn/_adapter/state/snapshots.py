@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from flowfn._adapter.state.checkpoints import (
     PULL,
@@ -20,22 +20,14 @@ from flowfn._adapter.state.shapes import PregelTask, StateSnapshot
 from flowfn._api.operations import Operations
 from flowfn._lowlevel import Host
 from flowfn._model.outcome import to_datetime
-from flowfn._model.records import Record, Run
+from flowfn._model.records import Run
 from flowfn._runs import runs
-from flowfn._runs.history import Question
 from flowfn._savers.tables import Tables
 
 _RUNS_PER_PAGE = 8
 
 flow_labels: dict[str | None, str] = {}
 """The flows of this process, by their names in journals, where they look like tasks."""
-
-
-class Linked(NamedTuple):
-    """A checkpoint, with the id of the one before it."""
-
-    checkpoint: Checkpoint
-    parent: str | None
 
 
 def config_of(thread: str, checkpoint_id: str | None, namespace: str = "") -> dict[str, Any]:
@@ -71,17 +63,17 @@ def to_snapshot(
     )
 
 
-async def linked(
-    tables: Tables, operations: Operations, supply: Supplier, run: Run
-) -> list[Linked]:
-    """A run's checkpoints, oldest first."""
-    own, parent = await supply(tables, operations, run), None
+async def linked(tables: Tables, do: Operations, supply: Supplier, run: Run) -> list[Checkpoint]:
+    """A run's checkpoints, oldest first, each with its `parent`."""
+    own, parent = await supply(tables, do, run), None
     if origin := origin_of(run):
         parent = origin.parent
     elif earlier := await tables.runs_before(run, 1):
-        before = await supply(tables, operations, earlier[0])
+        before = await supply(tables, do, earlier[0])
         parent = before[-1].id if before else None
-    return list(map(Linked, own, [parent, *(each.id for each in own)]))
+    for checkpoint in own:
+        checkpoint.parent, parent = parent, checkpoint.id
+    return own
 
 
 @dataclass
@@ -96,11 +88,11 @@ class Pages:
     limit: int | None = None
     _last: Run | None = None
 
-    async def next(self, host: Host) -> list[Linked]:
+    async def next(self, host: Host) -> list[Checkpoint]:
         """The next page, which is empty at the end."""
         while self.limit != 0:
             self._last, page = await host.read(self.operations.checkpointer._saver, self._read)
-            page = [each for each in page if self._wants(each.checkpoint)][: self.limit]
+            page = [each for each in page if self._wants(each)][: self.limit]
             if self._last is None or self.only is not None:
                 self.limit = 0
             elif self.limit is not None:
@@ -109,13 +101,13 @@ class Pages:
                 return page
         return []
 
-    async def _read(self, tables: Tables) -> tuple[Run | None, list[Linked]]:
+    async def _read(self, tables: Tables) -> tuple[Run | None, list[Checkpoint]]:
         if self._last is None:
             found = await self._first(tables)
         else:
             size = min(self.limit or _RUNS_PER_PAGE, _RUNS_PER_PAGE)
             found = await tables.runs_before(self._last, size)
-        page: list[Linked] = []
+        page: list[Checkpoint] = []
         for run in found:
             if run.current or run.status != "queued":  # One that waits its turn has not begun.
                 page += reversed(await linked(tables, self.operations, self.supply, run))
@@ -141,46 +133,34 @@ class Pages:
         )
 
 
-def present(operations: Operations, found: Linked, *, subgraphs: bool = False) -> StateSnapshot:
-    checkpoint, thread = found.checkpoint, found.checkpoint.run.thread
-    values, tasks = checkpoint.load()
-    inner = _InnerFlows(operations, checkpoint, subgraphs)
-    tasks = tuple(inner.add_to(task, {"": checkpoint.id}) for task in tasks)
-    config, metadata = config_of(thread, checkpoint.id), checkpoint.metadata
-    return to_snapshot(values, tasks, config, metadata, at=checkpoint.at, parent=found.parent)
+def present(do: Operations, checkpoint: Checkpoint, *, subgraphs: bool = False) -> StateSnapshot:
+    thread = checkpoint.run.thread
 
-
-@dataclass
-class _InnerFlows:
-    """The inner flows of a snapshot. One has no runs, so it shows only while it has a question."""
-
-    operations: Operations
-    checkpoint: Checkpoint
-    expand: bool
-
-    def add_to(self, task: PregelTask, parents: dict[str, str]) -> PregelTask:
+    def with_inner_flow(task: PregelTask, parents: dict[str, str]) -> PregelTask:
+        """An inner flow has no runs, so a task shows one only while that has a question."""
         depth, ids = len(parents) - 1, {each.id for each in task.interrupts}
-        asked = [each for each in self.checkpoint.questions if each.wait.id in ids]
-        calls = [call for each in asked for call in _flow_calls(each)[depth : depth + 1]]
-        if not calls or task.state is not None:
+        asked = [each for each in checkpoint.questions if each.wait.id in ids]
+        flow_calls = ([call for call in each.within if call.name in flow_labels] for each in asked)
+        call = next((calls[depth] for calls in flow_calls if len(calls) > depth), None)
+        if call is None or task.state is not None:
             return task
         namespace = f"{[*parents][-1]}|{task.name}:{task.id}".removeprefix("|")
-        thread = self.checkpoint.run.thread
-        if not self.expand:
+        if not subgraphs:
             return task._replace(state=config_of(thread, None, namespace))
-        call, name = calls[0], flow_labels[calls[0].name]
+        name = flow_labels[call.name]
         within = tuple(each for each in asked if call in each.within)
-        waiting = interrupts(self.operations, self.checkpoint.run, within)
-        own_id = inner_id(self.checkpoint.id, int(call.step.hex()[:14], 16))
+        waiting = interrupts(do, checkpoint.run, within)
+        own_id = inner_id(checkpoint.id, int(call.step.hex()[:14], 16))
         config = inner_config(thread, own_id, namespace, parents)
         own = PregelTask(as_uuid(call.step.hex()), name, (PULL, name), None, waiting)
         metadata = {"source": "input", "step": -1, "parents": parents}
-        tasks = (self.add_to(own, config["configurable"]["checkpoint_map"]),)
+        tasks = (with_inner_flow(own, config["configurable"]["checkpoint_map"]),)
         return task._replace(state=to_snapshot(None, tasks, config, metadata, at=call.at))
 
-
-def _flow_calls(question: Question) -> list[Record]:
-    return [record for record in question.within if record.name in flow_labels]
+    values, tasks = checkpoint.load()
+    tasks = tuple(with_inner_flow(task, {"": checkpoint.id}) for task in tasks)
+    config, metadata = config_of(thread, checkpoint.id), checkpoint.metadata
+    return to_snapshot(values, tasks, config, metadata, at=checkpoint.at, parent=checkpoint.parent)
 
 
 def inner_state(state: StateSnapshot, namespace: str) -> StateSnapshot | None:
