@@ -8,9 +8,10 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 
 from flowfn._concurrency import forks, locks
+from flowfn._concurrency.signal import Wakeup
 
 Work = Callable[[], object]
 
@@ -45,7 +46,7 @@ class _ThreadPool:
         self.offers: list[Work] = []
         self.timers: list[tuple[float, int, Timer]] = []
         self.sweep_at = 64
-        self.wakeups: SimpleQueue[None] | None = None
+        self.wakeup: Wakeup | None = None
         self.is_polling = False
 
     def submit(self, job: Work) -> None:
@@ -86,11 +87,11 @@ class _ThreadPool:
             for _ in range(self.idle):
                 self.jobs.put(None)
             self.idle = 0
-            # Works that will never run would keep their attempts, and so users' values, in memory.
+            # Jobs that will never run would keep their attempts, and so users' values, in memory.
             dropped, self.offers, self.timers = (self.offers, self.timers), [], []
         del dropped  # Not under the lock, as this may run users' finalizers.
-        if self.wakeups is not None:
-            self.wakeups.put(None)
+        if self.wakeup is not None:
+            self.wakeup.set()
         threads, self.threads = self.threads, []
         for thread in threads:
             if thread is not threading.current_thread() and thread.ident not in in_user_code:
@@ -104,11 +105,11 @@ class _ThreadPool:
 
     def _wake_timer_thread(self) -> None:
         with self.lock:
-            if self.wakeups is not None:
-                self.wakeups.put(None)
+            if self.wakeup is not None:
+                self.wakeup.set()
                 return
-            self.wakeups = SimpleQueue()
-        self._start(self._run_timers, self.wakeups)
+            self.wakeup = Wakeup()
+        self._start(self._run_timers, self.wakeup)
 
     def _work(self, first: list[Work]) -> None:
         job: Work | None = first.pop()  # The thread's own arguments would keep it alive.
@@ -121,7 +122,7 @@ class _ThreadPool:
                 self.idle += 1
             job = self.jobs.get()
 
-    def _run_timers(self, wakeups: SimpleQueue[None]) -> None:
+    def _run_timers(self, wakeup: Wakeup) -> None:
         empty_polls, interval = 0, _FASTEST_POLL
         while not self.over:
             with self.lock:
@@ -138,11 +139,8 @@ class _ThreadPool:
             while due:
                 _run(due.pop(0))
             job, offers = None, []
-            try:
-                wakeups.get(timeout=interval if pause is None else min(pause, 60))
+            if wakeup.wait(interval if pause is None else min(pause, 60)):
                 empty_polls = 0
-            except Empty:
-                pass
 
 
 def _run(job: Work) -> object:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -74,6 +75,26 @@ class Pending(Signal, Generic[T]):
         if self.error is not None:
             raise self.error
         return self.value
+
+
+class Wakeup:
+    """Wakes one thread that waits with a timeout, again and again. A signal handler may use it.
+
+    A `SimpleQueue` would not do: on Python 3.11, its `get` waits for good if the timeout runs out
+    just as the call begins.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._lock.acquire()
+
+    def set(self) -> None:
+        with suppress(RuntimeError):  # It is set already.
+            self._lock.release()
+
+    def wait(self, seconds: float) -> bool:
+        """Whether it was set since the last wait."""
+        return self._lock.acquire(timeout=max(seconds, 0))
 
 
 def run_now(coroutine: Coroutine[Any, Any, T]) -> T:

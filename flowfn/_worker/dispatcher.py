@@ -7,16 +7,15 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import partial
-from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, TypeVar
 
 from flowfn._api.operations import Operations
 from flowfn._concurrency import background
-from flowfn._concurrency.signal import Pending, run_now
+from flowfn._concurrency.signal import Pending, Wakeup, run_now
 from flowfn._hosts.blocking import BLOCKING
 from flowfn._hosts.loops import LoopHost
 from flowfn._lowlevel import Host, commit
@@ -97,7 +96,7 @@ class Dispatcher:
             until_idle,
         )
         self._context = copy_context()
-        self._wakes: SimpleQueue[None] = SimpleQueue()  # It is safe in a signal handler.
+        self._wakeup = Wakeup()
         self._active: dict[Assignment, Source] = {}
         self._alone: Assignment | None = None
         self._making_room_for: tuple[Source, int] | None = None
@@ -106,8 +105,7 @@ class Dispatcher:
         self._may_have_missed = False
 
     def wake(self) -> None:
-        if self._wakes.empty():
-            self._wakes.put(None)
+        self._wakeup.set()
 
     def stop(self, grace: float) -> None:
         self._deadlines.append(time.monotonic() + grace)
@@ -138,11 +136,9 @@ class Dispatcher:
             if self._until_idle and not self._active and not self._may_have_missed:
                 return
             ticks = [ticker.next_tick - clock.current.now() for ticker in self._tickers]
-            self._wait(min([self._options.poll_interval, *(left for left in ticks if left > 0)]))
-
-    def _wait(self, seconds: float) -> None:
-        with suppress(Empty):
-            self._wakes.get(timeout=max(0, seconds))
+            self._wakeup.wait(
+                min([self._options.poll_interval, *(left for left in ticks if left > 0)])
+            )
 
     # Faults
 
@@ -290,5 +286,5 @@ class Dispatcher:
 
     def _wait_for_runs(self, until: Callable[[], float]) -> None:
         while self._active and (left := until() - time.monotonic()) > 0:
-            self._wait(left)
+            self._wakeup.wait(left)
             self._reap()
