@@ -63,17 +63,11 @@ class Reader:
 
 
 class Rules:
-    """How one storage format tells calls apart. `caller` is what `Binder.call` was given."""
+    """How calls are told apart. `caller` is what `Binder.call` was given.
 
-    def is_default(self, caller: Any, name: str, value: Any, default: Any) -> bool:
-        raise NotImplementedError
-
-    def reader(self, caller: Any) -> Reader:
-        raise NotImplementedError
-
-
-class Format1Rules(Rules):
-    """The rules of format 1, which also give names that must last, as of a schedule's threads."""
+    These are the rules of format 1, which also give names that must last, as of a schedule's
+    threads. Format 2 and the cache override them.
+    """
 
     def is_default(self, caller: Any, name: str, value: Any, default: Any) -> bool:
         return is_default(value, default)
@@ -96,7 +90,7 @@ class Format1Reader(Reader):
         return encoded
 
 
-FORMAT_1_RULES = Format1Rules()
+FORMAT_1_RULES = Rules()
 
 
 class Call:

@@ -146,12 +146,13 @@ class Codec:
         except Exception as reason:
             pickling.fail("the stored error cannot be rebuilt", reason)
 
-    def _error_form(self, error: BaseException) -> object:
+    def _error_form(self, error: BaseException, *, whole: bool = True) -> object:
         if isinstance(self._serializer, PickleSerializer):
-            return error
+            return error if whole else exceptions.reduced_to_outline(error)
         from flowfn._codec import tagged_json
 
-        form = tagged_json.error_to_data(pickling.credentials_in(error).copy_without())
+        stored = pickling.credentials_in(error).copy_without() if whole else error
+        form = tagged_json.error_to_data(stored, whole=whole)
         # A custom serializer may be there to encrypt, so errors go through it too, as a string.
         return form if self._format == _JSON else tagged_json.dumps(form).decode()
 
@@ -161,11 +162,7 @@ class Codec:
 
         tag = self._tag
         try:
-            if isinstance(self._serializer, PickleSerializer):
-                payload = self._serialize(exceptions.reduced_to_outline(error))
-            else:
-                form = tagged_json.dumps(tagged_json.error_to_data(error, whole=False))
-                payload = form if self._format == _JSON else self._serialize(form.decode())
+            payload = self._serialize(self._error_form(error, whole=False))
         except Exception:
             # Every codec reads JSON. The text is left out, as the serializer cannot encrypt it.
             tag = _JSON.upper() if self._secret else _JSON

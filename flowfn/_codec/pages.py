@@ -256,10 +256,6 @@ def attributes_from(items: list[tuple[str, str]]) -> Any:
 # Regular expressions
 
 
-def _reduce_match(match: Any, _: Pages) -> _Reduced:
-    return match_again, (match.re, match.string, match.pos, match.endpos, match.regs)
-
-
 def match_again(pattern: Any, text: Any, pos: int, endpos: int, spans: Any) -> re.Match[Any]:
     """Rebuild a match by matching again, with each method that may have found it."""
 
@@ -282,7 +278,7 @@ _REDUCERS: dict[str, Callable[[Any, Pages], _Reduced]] = {
     "lxml._ElementTree": lambda tree, _: (tree_of, (tree.getroot(),)),
     "lxml._ElementUnicodeResult": _reduce_string,
     "lxml._Attrib": lambda attributes, _: (attributes_from, (attributes.items(),)),
-    "re.Match": _reduce_match,
+    "re.Match": lambda it, _: (match_again, (it.re, it.string, it.pos, it.endpos, it.regs)),
 }
 
 

@@ -14,8 +14,11 @@ import pickle
 import sys
 import types
 import weakref
+from collections.abc import Callable
 from typing import Any, ForwardRef, NoReturn
 
+from flowfn._codec import references
+from flowfn._codec.annotations import annotations_of
 from flowfn._codec.classes import name_of, per_class
 from flowfn._codec.credentials import Credentials
 from flowfn._codec.exceptions import Storable, reduce_error
@@ -23,14 +26,7 @@ from flowfn._codec.moved import RENAMED, present_name
 from flowfn._codec.pages import Page, Pages, reducer_of
 from flowfn._codec.preview import preview_error
 from flowfn._codec.records import is_restorable, reduce_record
-from flowfn._codec.references import (
-    SCRIPT_MODULES,
-    from_script,
-    is_running_script,
-    look_up,
-    redefined_class,
-    script_name,
-)
+from flowfn._codec.references import SCRIPT_MODULES, from_script, look_up, script_name
 from flowfn._model.errors import SerializationError
 
 _PROTOCOL = 5
@@ -143,11 +139,36 @@ class _Pickler(_Rules, pickle.Pickler):
     pass
 
 
+def reduce_by_value(obj: Any, reduce: Callable[[Any], Any]) -> Any:
+    """Reduce a class or a function with `reduce`, cloudpickle's own rule, and fix what it gives."""
+    try:
+        reduced = reduce(obj)
+    except Exception:
+        if type(obj) is not types.FunctionType:
+            raise
+        return reduce(_with_readable_annotations(obj))
+    if reduced is not NotImplemented and len(reduced) > 2 and isinstance(obj, type):
+        attributes = reduced[2][0]
+        # A pydantic class keeps all locals of the function that defined it, secrets among them.
+        if "__pydantic_parent_namespace__" in attributes:
+            attributes["__pydantic_parent_namespace__"] = None
+        if sys.version_info >= (3, 14):  # cloudpickle drops those that nobody has read yet.
+            attributes["__annotations__"] = annotations_of(obj)
+    return reduced
+
+
+def _with_readable_annotations(fn: types.FunctionType) -> types.FunctionType:
+    """A copy, as on Python 3.14 cloudpickle fails on an annotation that names what is missing."""
+    copy = types.FunctionType(fn.__code__, fn.__globals__, closure=fn.__closure__)
+    for name in ("name", "qualname", "module", "doc", "defaults", "kwdefaults", "dict"):
+        setattr(copy, f"__{name}__", getattr(fn, f"__{name}__"))
+    copy.__annotations__ = annotations_of(fn)
+    return copy
+
+
 @functools.cache
 def _cloud_pickler() -> Any:
     import cloudpickle  # type: ignore[import-untyped]
-
-    from flowfn._codec.by_value import reduce_by_value
 
     class CloudPickler(_Rules, cloudpickle.Pickler):  # type: ignore[misc]
         def reduce_code(self, obj: Any) -> Any:
@@ -174,7 +195,7 @@ def _dump_class(cls: type) -> bytes:
 def local_class(token: bytes, qualname: str, definition: bytes) -> type:
     """The class itself if this process has it. cloudpickle would overwrite its attributes."""
     cls = _class_of_token.get(token)
-    cls = redefined_class(qualname, anywhere=cls is None) or cls
+    cls = references.redefined_class(qualname, anywhere=cls is None) or cls
     if cls is None:
         cls = _class_of_token[token] = _load(definition)
         cls.__qualname__ = qualname  # cloudpickle loses it, and fingerprints need it
@@ -184,10 +205,9 @@ def local_class(token: bytes, qualname: str, definition: bytes) -> type:
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if module not in sys.modules and is_running_script(module):
-            found = look_up(sys.modules["__main__"], name)
-            if found is not None:
-                return found
+        is_script = module not in sys.modules and references.is_running_script(module)
+        if is_script and (found := look_up(sys.modules["__main__"], name)) is not None:
+            return found
         if name == "subimport" and module.startswith("cloudpickle"):  # A function names a module.
             return lambda imported: importlib.import_module(present_name(imported, ""))
         try:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from flowfn._codec.calls import Call, Format1Reader, Format1Rules, Reader
+from flowfn._codec.calls import Call, Format1Reader, Reader, Rules
 from flowfn._codec.format1.fingerprint import fingerprint
 from flowfn._engine.host import Ending
 from flowfn._engine.scope import Scope
@@ -22,7 +22,7 @@ from flowfn._model.errors import ReplayMismatch
 _log = logging.getLogger("flowfn")
 
 
-class Objects(Format1Rules):
+class Objects(Rules):
     """An object counts by the state that it had when the scope first passed it."""
 
     def __init__(self, scope: Scope) -> None:

@@ -20,8 +20,7 @@ from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 
-from flowfn._codec.by_value import reduce_by_value
-from flowfn._codec.pickling import Reducers
+from flowfn._codec.pickling import Reducers, reduce_by_value
 from flowfn._codec.references import SCRIPT_MODULES, from_script, look_up, script_name
 from flowfn._concurrency import forks
 from flowfn._lowlevel import steps

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flowfn._codec.calls import Binder, Format1Reader, Format1Rules
+from flowfn._codec.calls import Binder, Format1Reader, Rules
 from flowfn._model.errors import UsageError
 
 
@@ -152,7 +152,7 @@ def test_self_counts_and_is_not_shown():
 
 def test_a_mutable_self_is_no_data_even_if_it_is_a_dataclass():
     asked = []
-    rules = Format1Rules()
+    rules = Rules()
     rules.reader = lambda caller: Format1Reader(lambda *it: asked.append(it[1]) or b"")
     made = Binder(Service.get).call((Service(), "/"), {}, rules)
     assert (asked, made.watches) == (["Service"], False)

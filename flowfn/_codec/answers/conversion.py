@@ -49,7 +49,7 @@ def _convert_key(key: Any, hint: Any, path: str) -> Any:
 
 
 def _convert_union(value: Any, options: tuple[Any, ...], path: str) -> Any:
-    refused = refusal(path, "one of its types", value)
+    refused = InvalidAnswer(refusal(path, "one of its types", value))
     for option in sorted(options, key=lambda option: _closeness(value, option), reverse=True):
         if not problem(value, schema_of(option)):
             try:

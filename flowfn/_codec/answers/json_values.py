@@ -13,7 +13,6 @@ from uuid import UUID
 
 from flowfn._codec.classes import MISSING, fields_of
 from flowfn._codec.preview import preview
-from flowfn._model.errors import InvalidAnswer
 
 
 def _iso(cls: Any) -> Callable[[str], Any]:
@@ -34,8 +33,8 @@ FORMATS: dict[str, tuple[type, Callable[[str], Any]]] = {
 }
 
 
-def refusal(path: str, expected: str, value: object) -> InvalidAnswer:
-    return InvalidAnswer(f"{path} must be {expected}, not {preview(value, 60)}")
+def refusal(path: str, expected: str, value: object) -> str:
+    return f"{path} must be {expected}, not {preview(value, 60)}"
 
 
 def inside(path: str, key: object) -> str:

@@ -39,8 +39,13 @@ def explain(error: Any, path: str) -> str:
     for key in error.relative_path:
         path = f"a key of {path}" if key is KEY else inside(path, key)
     keyword, wanted, value = error.validator or "not", error.validator_value, plain(error.instance)
-    if expected := _kinds(error) or _detail(error):
-        return str(refusal(path, " or ".join(dict.fromkeys(expected)), value))
+    if expected := _kinds(error):
+        return refusal(path, " or ".join(dict.fromkeys(expected)), value)
+    if keyword in _EXPECTED:
+        return refusal(path, _EXPECTED[keyword].format(wanted), value)
+    if keyword == "format":
+        name = format_of(wanted)
+        return refusal(path, f"a valid {name}{_EXAMPLES.get(name, '')}", value)
     if error.context:  # Those options say most that at least have the value's kind.
         near = [each for each in error.context if each.relative_path or not _kinds(each)]
         return ", or ".join(dict.fromkeys(explain(each, path) for each in near))
@@ -73,14 +78,6 @@ def _kinds(error: Any) -> list[str]:
         return [preview(option, 40) for option in options[:20]] + ["..."] * (len(options) > 20)
     each = [[] if inner.relative_path else _kinds(inner) for inner in error.context]
     return [kind for kinds in each for kind in kinds] if all(each) else []
-
-
-def _detail(error: Any) -> list[str]:
-    if error.validator == "format":
-        name = format_of(error.validator_value)
-        return [f"a valid {name}{_EXAMPLES.get(name, '')}"]
-    words = _EXPECTED.get(error.validator)
-    return [words.format(error.validator_value)] if words else []
 
 
 def format_of(name: object) -> str:

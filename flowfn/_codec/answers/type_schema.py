@@ -177,7 +177,8 @@ class _Describer:
 
     def _describe(self, hint: Any) -> dict[str, Any]:
         sort, cls, args = shape = shape_of(hint)
-        if sort in ("record", "model") or (sort == "literal" and cls) or _is_type_statement(hint):
+        is_type_statement = is_a(hint, "typing.TypeAliasType", "typing_extensions.TypeAliasType")
+        if sort in ("record", "model") or (sort == "literal" and cls) or is_type_statement:
             return self._reference(hint, shape)
         if sort == "alias":
             return _constrained(self._describe(cls), args)
@@ -239,10 +240,6 @@ class _Describer:
         if (default := as_json(member.default)) is not MISSING:
             schema["default"] = default
         return schema
-
-
-def _is_type_statement(hint: Any) -> bool:
-    return is_a(hint, "typing.TypeAliasType", "typing_extensions.TypeAliasType")
 
 
 def _choices(options: tuple[Any, ...]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from flowfn._codec.classes import name_of
 from flowfn._codec.format1.fingerprint import fingerprint
 from flowfn._codec.identity.entries import Data
 from flowfn._codec.identity.table import entry_of
+from flowfn._codec.identity.views import tensors
 
 _BLOCK = 64
 _FAN = 64
@@ -42,13 +43,6 @@ def changed_spans(old: bytes, new: bytes) -> list[list[Any]]:
     return [[start, new[start:end]] for start, end in spans]
 
 
-def patched(old: bytes, size: int, spans: list[list[Any]]) -> bytearray:
-    new = bytearray(old[:size])
-    for start, data in spans:
-        new[start : start + len(data)] = data
-    return new
-
-
 class Bytes(Content):
     """Content that can be read as bytes, of which only the blocks that differ are stored."""
 
@@ -74,7 +68,10 @@ class Bytes(Content):
 
     def apply(self, node: Any, edit: Edit) -> None:
         _, _, form, size, spans = edit.how
-        self.write(node, form, patched(self.save(node)[1], size, spans))
+        data = bytearray(self.save(node)[1][:size])
+        for start, block in spans:
+            data[start : start + len(block)] = block
+        self.write(node, form, data)
 
 
 def _describe(form: Any, size: int) -> str:
@@ -85,8 +82,6 @@ def _describe(form: Any, size: int) -> str:
 class Buffer(Bytes):
     """A `bytearray` or an `array.array`."""
 
-    name = "buffer"
-
     def save(self, node: Any) -> tuple[Any, bytes]:
         return None, bytes(node)
 
@@ -96,8 +91,6 @@ class Buffer(Bytes):
 
 class MemoryFile(Bytes):
     """A `StringIO` or a `BytesIO`."""
-
-    name = "memory file"
 
     def save(self, node: Any) -> tuple[Any, bytes]:
         if node.closed:
@@ -121,8 +114,6 @@ class MemoryFile(Bytes):
 
 class Array(Bytes):
     """A numpy array of anything but objects."""
-
-    name = "array"
 
     def save(self, node: Any) -> tuple[Any, bytes]:
         plain = _plain_array(node)
@@ -149,16 +140,29 @@ def _plain_array(node: Any) -> Any:
     return sys.modules["numpy"].asarray(node)
 
 
-class RandomState(Content):
-    """A `random.Random`."""
+class Tensor(Bytes):
+    """A PyTorch tensor. It is filled in place, so its model and its optimizer both see that."""
 
-    name = "random"
+    def save(self, node: Any) -> tuple[Any, bytes]:
+        return [str(node.dtype).removeprefix("torch."), list(node.shape)], bytes(tensors.raw(node))
+
+    def write(self, node: Any, form: Any, data: bytearray) -> None:
+        torch = sys.modules["torch"]
+        dtype = getattr(torch, form[0])
+        flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
+        if (node.dtype, list(node.shape)) == (dtype, form[1]):
+            node.data.copy_(flat.reshape(form[1]))
+        else:
+            node.data = flat.reshape(form[1]).to(node.device, copy=True)
+
+
+class RandomState(Content):
+    """A `random.Random`. Its whole state is stored, as an unseeded one has another on replay."""
 
     def save(self, node: Any) -> Any:
         return random.Random.getstate(node)[1]
 
     def edit(self, saved: Any, node: Any) -> Edit | None:
-        # The whole table is stored, as one that was not seeded has another on replay.
         words = self.save(node)
         return None if words == saved else Edit([hash(saved), _TABLE.pack(*words)])
 
@@ -171,8 +175,6 @@ class RandomState(Content):
 
 class NumpyRandomState(Content):
     """A numpy `Generator`, `RandomState` or bit generator."""
-
-    name = "numpy random"
 
     def save(self, node: Any) -> Any:
         if hasattr(node, "get_state"):
@@ -205,8 +207,6 @@ def _without_arrays(state: Any) -> Any:
 class Columns(Content):
     """A SQLAlchemy row. Its columns are assigned, so that its session hears of them."""
 
-    name = "columns"
-
     def save(self, node: Any) -> Any:
         loaded = vars(node)
         names = node._sa_instance_state.mapper.column_attrs.keys()
@@ -222,9 +222,6 @@ class Columns(Content):
         }
         return Edit(changed) if changed else None
 
-    def check(self, node: Any, edit: Edit) -> bool:
-        return True
-
     def apply(self, node: Any, edit: Edit) -> None:
         for name, value in edit.how.items():
             setattr(node, name, value)
@@ -232,8 +229,6 @@ class Columns(Content):
 
 class Opaque(Content):
     """Any other object with state in C. If pickle sets that with `__setstate__`, so does replay."""
-
-    name = "state"
 
     def save(self, node: Any) -> Any:
         return _digest(node)
@@ -268,8 +263,6 @@ def _digest(node: Any) -> Any:
 
 class QueueItems(Content):
     """A queue's items. Other threads may put and get too, so a change is noticed but not kept."""
-
-    name = "backlog"
 
     def save(self, node: Any) -> Any:
         puts = getattr(node, "unfinished_tasks", None) or getattr(node, "_unfinished_tasks", None)

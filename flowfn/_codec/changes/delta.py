@@ -23,7 +23,6 @@ from typing import Any, NamedTuple
 
 from flowfn._codec.changes import paths
 from flowfn._codec.changes.holders import CONTAINERS
-from flowfn._codec.changes.iterators import Counted
 from flowfn._codec.changes.kind import Edit, Parts, UnrecordableError, is_hashed_by_value
 from flowfn._codec.changes.snapshot import Change, Snapshot
 from flowfn._codec.changes.table import holders_of, is_value, plain_base
@@ -223,5 +222,4 @@ class _Encoder:
 
 def class_name(node: object) -> str:
     """The name to check on replay. All iterators have one, as a task may have had a stand-in."""
-    is_iterator = type(node) is Counted or hasattr(type(node), "__next__")
-    return "iterator" if is_iterator else type(node).__name__
+    return "iterator" if hasattr(type(node), "__next__") else type(node).__name__

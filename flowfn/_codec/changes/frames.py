@@ -16,8 +16,6 @@ class Frame(Content):
     After any other change, such as a sort, the whole frame is.
     """
 
-    name = "frame"
-
     def save(self, node: Any) -> Any:
         return node.copy(deep=True), _labels(node), _nested(node)
 

@@ -11,6 +11,7 @@ from zlib import crc32
 
 from flowfn._codec.changes.kind import Edit, Holder, MisfitError, Parts
 from flowfn._codec.classes import MISSING, all_slots_of, filled
+from flowfn._codec.identity.views import tensors
 from flowfn._codec.preview import preview
 
 _ABSENT, _ANY_OBJECT = -1, -2
@@ -29,8 +30,9 @@ def differences(old: Iterable[Any], new: Iterable[Any]) -> Iterator[int]:
 class _Container(Holder):
     """The content of a built-in container, which is read through the methods of that `base`."""
 
-    def __init__(self, base: Any) -> None:
-        self.name, self.base = base.__name__, base
+    def __init__(self, base: Any, name: str = "") -> None:
+        super().__init__(name or base.__name__)
+        self.base = base
 
 
 class Items(_Container):
@@ -100,9 +102,6 @@ def _common_run(old: list[Any], i: int, new: list[Any], j: int) -> int:
 
 class Cells(Items):
     """A numpy array of objects."""
-
-    def __init__(self) -> None:
-        self.name = "cells"
 
     def read(self, nodes: Sequence[Any]) -> Parts:
         return Parts([node.size for node in nodes], [], _joined(node.flat for node in nodes))
@@ -219,8 +218,6 @@ class Entries(_Container, Keyed):
 class Attributes(Keyed):
     """An object's `__dict__` and slots."""
 
-    name = "attributes"
-
     def read(self, nodes: Sequence[Any]) -> Parts:
         """Read objects that are all of one class."""
         cls: Any = type(nodes[0])
@@ -254,8 +251,6 @@ class Attributes(Keyed):
 class Variable(Keyed):
     """The cell in which a closure keeps a variable."""
 
-    name = "variable"
-
     def read(self, nodes: Sequence[Any]) -> Parts:
         held = [self.get(node, "value") for node in nodes]
         return DICT.read([{} if value is MISSING else {"value": value} for value in held])
@@ -273,12 +268,25 @@ class Variable(Keyed):
         del node.cell_contents
 
 
+class Gradient(Keyed):
+    """The gradient of a PyTorch tensor."""
+
+    def read(self, nodes: Sequence[Any]) -> Parts:
+        return Parts([1] * len(nodes), ["grad"] * len(nodes), list(map(tensors.gradient, nodes)))
+
+    def get(self, node: Any, key: Any) -> Any:
+        return tensors.gradient(node)
+
+    def put(self, node: Any, key: Any, value: Any) -> None:
+        node.grad = value
+
+
 def _dict_of(node: object) -> dict[str, Any]:
     return object.__getattribute__(node, "__dict__") if type(node).__dictoffset__ else {}
 
 
-LIST, DICT, ATTRIBUTES, CELLS = Items(list), Entries(dict), Attributes(), Cells()
-VARIABLE = Variable()
+LIST, DICT, CELLS = Items(list), Entries(dict), Cells(list, "cells")
+ATTRIBUTES, VARIABLE = Attributes("attributes"), Variable("variable")
 CONTAINERS: dict[type, Holder] = {
     list: LIST,
     deque: Items(deque),

@@ -43,8 +43,6 @@ class Counted:
 class IteratorPosition(Content):
     """An iterator. One that does not tell its position can only be seen to have moved."""
 
-    name = "iterator"
-
     def save(self, node: Any) -> Any:
         return _position(node), _trace(node, _DEPTH)
 
@@ -103,8 +101,6 @@ def _trace(node: Any, depth: int) -> Any:
 class FilePosition(Content):
     """A file that is open for reading. One that is written is a handle."""
 
-    name = "file"
-
     def save(self, node: Any) -> Any:
         try:
             return node.tell() if node.readable() and not node.writable() else "unread"
@@ -132,4 +128,4 @@ class FilePosition(Content):
         node.seek(edit.how[1])
 
 
-ITERATOR, FILE = IteratorPosition(), FilePosition()
+ITERATOR, FILE = IteratorPosition("iterator"), FilePosition("file")

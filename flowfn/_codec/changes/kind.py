@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from flowfn._codec.classes import MISSING
+
+BY_NAME: dict[str, Kind] = {}
+"""Every kind, by its name in stored deltas."""
 
 
 class MisfitError(Exception):
@@ -37,12 +40,13 @@ class Parts(NamedTuple):
 class Kind:
     """One side of an object. A subclass of list has two: its items and its attributes."""
 
-    name: str
-    """Its name in stored deltas."""
+    def __init__(self, name: str) -> None:
+        self.name = name
+        BY_NAME[name] = self
 
     def check(self, node: Any, edit: Edit) -> bool:
         """Whether the edit finds what it first replaced. It raises if it cannot be applied."""
-        raise NotImplementedError
+        return True
 
     def apply(self, node: Any, edit: Edit) -> None:
         raise NotImplementedError
@@ -58,10 +62,9 @@ class Holder(Kind):
         """How one object came from one state to the other."""
         raise NotImplementedError
 
-    def members(self, node: Any) -> Iterator[Any]:
+    def members(self, node: Any) -> list[Any]:
         _, keys, values = self.read([node])
-        yield from keys
-        yield from values
+        return keys + values
 
 
 class Content(Kind):

@@ -11,8 +11,8 @@ from flowfn._codec.changes import paths
 from flowfn._codec.changes.delta import Others, class_name
 from flowfn._codec.changes.holders import ATTRIBUTES, CONTAINERS, Keyed
 from flowfn._codec.changes.iterators import ITERATOR
-from flowfn._codec.changes.kind import Edit, Kind, MisfitError
-from flowfn._codec.changes.table import BY_NAME, kinds_of, plain_base
+from flowfn._codec.changes.kind import BY_NAME, Edit, Kind, MisfitError
+from flowfn._codec.changes.table import kinds_of, plain_base
 from flowfn._codec.classes import MISSING
 from flowfn._codec.format1.fingerprint import fingerprint
 from flowfn._codec.preview import preview_error

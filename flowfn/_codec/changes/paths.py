@@ -11,8 +11,8 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 from flowfn._codec.changes.holders import ATTRIBUTES, DICT, VARIABLE, Items, Keyed
-from flowfn._codec.changes.kind import Holder, MisfitError
-from flowfn._codec.changes.table import BY_NAME, holders_of, is_value, kinds_of
+from flowfn._codec.changes.kind import BY_NAME, Holder, MisfitError
+from flowfn._codec.changes.table import holders_of, is_value, kinds_of
 from flowfn._codec.classes import MISSING, name_of
 from flowfn._codec.identity.table import ignored_in
 from flowfn._codec.preview import preview

@@ -15,10 +15,9 @@ from typing import Any
 
 from flowfn._codec.changes import contents
 from flowfn._codec.changes.frames import Frame
-from flowfn._codec.changes.holders import ATTRIBUTES, CELLS, CONTAINERS, VARIABLE
+from flowfn._codec.changes.holders import ATTRIBUTES, CELLS, CONTAINERS, VARIABLE, Gradient
 from flowfn._codec.changes.iterators import FILE, ITERATOR, Counted
 from flowfn._codec.changes.kind import Holder, Kind
-from flowfn._codec.changes.tensors import Gradient, Tensor
 from flowfn._codec.classes import all_slots_of, lineage, nearest_in, per_class
 from flowfn._codec.identity.table import is_handle
 from flowfn._codec.identity.views import tensors
@@ -34,10 +33,12 @@ _NAMED_ATOMS = {
 _CODE = (types.FunctionType, types.MethodType, types.BuiltinFunctionType)
 _HEAP_TYPE = 1 << 9
 
-_ARRAY, _OPAQUE, _COLUMNS = contents.Array(), contents.Opaque(), contents.Columns()
-_BUFFER, _MEMORY_FILE, _RANDOM = contents.Buffer(), contents.MemoryFile(), contents.RandomState()
-_NUMPY_RANDOM, _FRAME = contents.NumpyRandomState(), Frame()
-_TENSOR, _QUEUE = (Tensor(), Gradient()), (contents.QueueItems(),)
+_ARRAY, _OPAQUE = contents.Array("array"), contents.Opaque("state")
+_BUFFER, _MEMORY_FILE = contents.Buffer("buffer"), contents.MemoryFile("memory file")
+_RANDOM, _NUMPY_RANDOM = contents.RandomState("random"), contents.NumpyRandomState("numpy random")
+_COLUMNS, _FRAME = contents.Columns("columns"), Frame("frame")
+_TENSOR = (contents.Tensor("tensor"), Gradient("gradient"))
+_QUEUE = (contents.QueueItems("backlog"),)
 _OF_LIBRARIES: dict[str, tuple[Kind, ...]] = {
     "flowfn.Future": (),
     "flowfn.Decorated": (),
@@ -53,14 +54,6 @@ _OF_LIBRARIES: dict[str, tuple[Kind, ...]] = {
     "polars.Series": (_OPAQUE,),
     "PIL.Image": (_OPAQUE,),
     "torch.Tensor": _TENSOR,
-}
-
-BY_NAME: dict[str, Kind] = {
-    kind.name: kind
-    for kind in (
-        *(*CONTAINERS.values(), ATTRIBUTES, CELLS, ITERATOR, FILE, _ARRAY, _OPAQUE, _COLUMNS),
-        *(_BUFFER, _MEMORY_FILE, _RANDOM, _NUMPY_RANDOM, _FRAME, *_TENSOR, VARIABLE),
-    )
 }
 
 

@@ -77,19 +77,3 @@ def pandas_index(value: Any, values: Callable[[Any], Any] = pandas_values) -> St
 
 def pandas_array(value: Any, values: Callable[[Any], Any] = pandas_values) -> Steps:
     return each(b"P", ["array", values(value)])
-
-
-def polars_frame(value: Any) -> Steps:
-    return each(b"L", value.get_columns())
-
-
-def polars_series(value: Any) -> Steps:
-    return each(b"L", [value.name, str(value.dtype), value.to_list()])
-
-
-def arrow_table(value: Any) -> Steps:
-    return each(b"W", [value.schema.names, *value.columns])
-
-
-def arrow_array(value: Any) -> Steps:
-    return each(b"W", [str(value.type), value.to_pylist()])

@@ -20,6 +20,7 @@ from flowfn._codec.classes import (
 from flowfn._codec.encoding import SCALARS, Steps, as_steps, each, sized, text
 from flowfn._codec.format1 import arrays, objects
 from flowfn._codec.format1.containers import mapping, sequence, unordered
+from flowfn._codec.format1.objects import Receiver
 
 Encoder = Callable[[Any], bytes | Steps]
 
@@ -52,10 +53,6 @@ def _member(value: Any) -> str:
     return f"{name_of(type(value))}.{label}"
 
 
-def _row(value: Any) -> Steps:
-    return each(b"w", [tuple(value.keys()), tuple(value)])
-
-
 def _alias(value: Any) -> Steps:
     origin = typing.get_origin(value)
     name = "Union" if name_of(origin) == "UnionType" else name_of(origin)
@@ -78,13 +75,15 @@ _ALIAS = Kind(SEALED, _alias)
 _NAMED = Kind(FROZEN, objects.named)
 _ADDRESS = _spelled(b"@")
 _PRINTED = _spelled(b"R", repr)
+_ARROW_TABLE = Kind(SEALED, lambda value: each(b"W", [value.schema.names, *value.columns]))
+_ARROW_ARRAY = Kind(SEALED, lambda value: each(b"W", [str(value.type), value.to_pylist()]))
 
 # Keyed as `lineage` spells them, so that no package has to be imported. Subclasses count alike.
 _BY_NAME: dict[str, Kind] = {
     "builtins.type": Kind(FROZEN, lambda value: b"c" + text(name_of(value))),
     "builtins.module": _spelled(b"I", lambda value: value.__name__),
     "builtins.function": Kind(SEALED, objects.function),
-    "builtins.method": Kind(SEALED, objects.method),
+    "builtins.method": Kind(SEALED, lambda it: each(b"h", [it.__func__, Receiver(it.__self__)])),
     "builtins.builtin_function_or_method": Kind(SEALED, objects.builtin),
     "builtins.method-wrapper": Kind(SEALED, objects.builtin),
     "builtins.method_descriptor": _NAMED,
@@ -125,7 +124,7 @@ _BY_NAME: dict[str, Kind] = {
     "pydantic._BaseUrl": _ADDRESS,
     "pydantic._BaseMultiHostUrl": _ADDRESS,
     "pydantic_core.Url": _ADDRESS,
-    "sqlite3.Row": Kind(FROZEN, _row),
+    "sqlite3.Row": Kind(FROZEN, lambda value: each(b"w", [tuple(value.keys()), tuple(value)])),
     "sqlalchemy.Row": Kind(FROZEN, lambda value: each(b"w", [value._fields, tuple(value)])),
     "sqlalchemy.RowMapping": _VIEW,
     "django.Model": Kind(OTHER, objects.django_instance),
@@ -142,12 +141,12 @@ _BY_NAME: dict[str, Kind] = {
     "pandas.NaTType": _PRINTED,
     "pandas.Period": _PRINTED,
     "pandas.Interval": _PRINTED,
-    "polars.DataFrame": Kind(MUTABLE, arrays.polars_frame),
-    "polars.Series": Kind(MUTABLE, arrays.polars_series),
-    "pyarrow.Table": Kind(SEALED, arrays.arrow_table),
-    "pyarrow.RecordBatch": Kind(SEALED, arrays.arrow_table),
-    "pyarrow.Array": Kind(SEALED, arrays.arrow_array),
-    "pyarrow.ChunkedArray": Kind(SEALED, arrays.arrow_array),
+    "polars.DataFrame": Kind(MUTABLE, lambda value: each(b"L", value.get_columns())),
+    "polars.Series": Kind(MUTABLE, lambda it: each(b"L", [it.name, str(it.dtype), it.to_list()])),
+    "pyarrow.Table": _ARROW_TABLE,
+    "pyarrow.RecordBatch": _ARROW_TABLE,
+    "pyarrow.Array": _ARROW_ARRAY,
+    "pyarrow.ChunkedArray": _ARROW_ARRAY,
 }
 
 _OBJECT = Kind(OTHER, objects.state)

@@ -58,10 +58,6 @@ def wrapper(value: Any) -> Steps:
     return (yield value.__wrapped__)
 
 
-def method(value: Any) -> Steps:
-    return each(b"h", [value.__func__, Receiver(value.__self__)])
-
-
 def builtin(value: Any) -> bytes | Steps:
     owner = value.__self__
     if owner is None or isinstance(owner, types.ModuleType):

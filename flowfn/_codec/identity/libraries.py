@@ -12,22 +12,13 @@ from typing import Any
 
 from flowfn._codec.classes import lineage
 from flowfn._codec.identity.entries import Data, Entry, Handle, Ignoring
-from flowfn._codec.identity.views import (
-    data,
-    files,
-    images,
-    lazy_frames,
-    markup,
-    queries,
-    rows,
-    targets,
-    tensors,
-)
+from flowfn._codec.identity.views import data, files, frames, images, markup, orm, targets, tensors
 from flowfn._codec.identity.views.targets import at, by_attributes, by_path, by_url
 
 _Listed = Entry | Callable[[Any], Entry | None]
 
 _HANDLE = Handle()
+_TEXT = Data(str.__str__)
 _DISPLAY = Handle(is_cacheable=True)
 _RESPONSE = data.response(status="status_code", body="_content")
 # An address in memory, the machine's number of cores, and an index that counts its uses.
@@ -62,16 +53,16 @@ _PACKAGES: dict[str, dict[str, _Listed]] = {
         "Engine Connection Session sessionmaker scoped_session": Handle(targets.sqlalchemy),
         "AsyncEngine AsyncConnection AsyncSession async_sessionmaker": Handle(targets.sqlalchemy),
         "Pool Transaction SessionTransaction async_scoped_session": _HANDLE,
-        "Executable ColumnElement Subquery": queries.SQLALCHEMY,
-        "Query": queries.SQLALCHEMY_QUERY,
+        "Executable ColumnElement Subquery": Data(orm.statement, is_cacheable=False),
+        "Query": Data(lambda query: orm.statement(query.statement), is_cacheable=False),
         "Table": Data(lambda table: {"name": table.fullname}, is_cacheable=False),
         "QueryableAttribute": Data(str, is_cacheable=False),
     },
     "django": {
-        "Model": rows.DJANGO,
-        "QuerySet": queries.DJANGO,
-        "RawQuerySet": queries.DJANGO_RAW,
-        "BaseManager": queries.DJANGO_MANAGER,
+        "Model": orm.DJANGO_ROW,
+        "QuerySet": Data(orm.query_set, is_cacheable=False),
+        "RawQuerySet": Data(orm.raw_query_set, is_cacheable=False),
+        "BaseManager": Data(lambda it: orm.query_set(it.get_queryset()), is_cacheable=False),
         "File": files.upload("file", "name"),
         "FieldFile": Data(lambda file: {"name": file.name}, is_cacheable=False),
         "BaseDatabaseWrapper": Handle(targets.django),
@@ -146,18 +137,22 @@ _PACKAGES: dict[str, dict[str, _Listed]] = {
     "tqdm": {"tqdm": _DISPLAY},
     "rich": {"Console Progress Live Status": _DISPLAY},
     "click": {
-        "Context": targets.COMMAND_LINE,
+        "Context": Handle(targets.command_line),
         "ProgressBar": _DISPLAY,
         "LazyFile _LazyFile": by_path("name"),
     },
     # Documents and data
-    "bs4": {"Tag": markup.soup, "NavigableString": markup.TEXT},
-    "lxml": {
-        "_Element": markup.lxml_element,
-        "_ElementTree": markup.LXML_TREE,
-        "_ElementUnicodeResult": markup.TEXT,
+    # From a part of a document a task can reach the rest, which the view does not hold.
+    "bs4": {
+        "Tag": lambda tag: Data(markup.soup, is_cacheable=tag.parent is None),
+        "NavigableString": _TEXT,
     },
-    "xml": {"Element": markup.standard_element, "ElementTree": markup.STANDARD_TREE},
+    "lxml": {
+        "_Element": lambda node: Data(markup.lxml, is_cacheable=node.getparent() is None),
+        "_ElementTree": Data(markup.lxml),
+        "_ElementUnicodeResult": _TEXT,
+    },
+    "xml": {"Element": markup.standard_element, "ElementTree": Data(markup.standard_tree)},
     "re": {"Match": data.match},
     "openpyxl": {
         "Workbook": Data(data.workbook),
@@ -165,7 +160,7 @@ _PACKAGES: dict[str, dict[str, _Listed]] = {
         "Cell MergedCell ReadOnlyCell": Data(data.cell),
     },
     "PIL": {"Image": images.entry},
-    "polars": {"LazyFrame": lazy_frames.entry},
+    "polars": {"LazyFrame": frames.lazy_frame},
     "scipy": {"_spbase spmatrix": Data(data.sparse)},
     "torch": {"Tensor": Data(tensors.view), "Generator": Data(tensors.generator)},
     "sklearn": {
@@ -196,7 +191,7 @@ def look_up(cls: type) -> _Listed | None:
     if issubclass(cls, BaseException):
         return None  # urllib's errors are responses too.
     if any("_sa_class_manager" in vars(base) for base in cls.__mro__):
-        return rows.sqlalchemy  # Mapped classes share no base.
+        return orm.sqlalchemy_row  # Mapped classes share no base.
     foreign: list[type] = []
     for base, name in zip(cls.__mro__, lineage(cls), strict=True):
         if entry := TABLE.get(name):

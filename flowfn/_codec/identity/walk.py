@@ -147,13 +147,10 @@ class StrictWalk(Walk):
         entry, kind = entry_for(value), kind_of(value)
         if isinstance(entry, Data) and isinstance(value, str) and entry.view is str.__str__:
             return Kind(FROZEN, text)  # A page's text is text, whichever page it is from.
-        if entry is not None and not (
-            isinstance(entry, Ignoring) and has_named_fields(type(value))
-        ):
+        is_record = isinstance(entry, Ignoring) and has_named_fields(type(value))
+        if kind.nature is OTHER or (entry is not None and not is_record):
             return Kind(OTHER, self._object)
         encode = kind.encode
-        if kind.nature is OTHER:
-            return Kind(OTHER, self._object)
         if isinstance(encode, objects.RecordEncoder):
             return Kind(kind.nature, self._record)
         if encode is objects.function:

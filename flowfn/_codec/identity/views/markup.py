@@ -22,7 +22,7 @@ def _soup_attribute(value: Any) -> object:
     return " ".join(map(str, value)) if isinstance(value, list | tuple) else value or ""
 
 
-def _soup(root: Any) -> object:
+def soup(root: Any) -> object:
     written: list[str] = []
     pending: list[Any] = [root]
     follows_doctype = False
@@ -57,7 +57,7 @@ def _element(root: Any) -> object:
     return {"markup": "".join(written), "tail": _tail(root)}
 
 
-def _lxml(node: Any) -> object:
+def lxml(node: Any) -> object:
     text = sys.modules["lxml.etree"].tostring(node, encoding="unicode", with_tail=False)
     return {"markup": text, "tail": _tail(node)}
 
@@ -67,20 +67,10 @@ def _tail(node: object) -> str:
     return str(getattr(node, "tail", None) or "").strip()
 
 
-def soup(tag: Any) -> Entry:
-    # From a part of a document a task can reach the rest, which the view does not hold.
-    return Data(_soup, is_cacheable=tag.parent is None)
-
-
-def lxml_element(element: Any) -> Entry:
-    return Data(_lxml, is_cacheable=element.getparent() is None)
-
-
 def standard_element(element: Any) -> Entry | None:
     """The entry of an element of ElementTree. Those of minidom have the same name, and no entry."""
     return None if hasattr(element, "nodeType") else Data(_element)
 
 
-TEXT = Data(str.__str__)
-LXML_TREE = Data(_lxml)
-STANDARD_TREE = Data(lambda tree: _element(tree.getroot()))
+def standard_tree(tree: Any) -> object:
+    return _element(tree.getroot())

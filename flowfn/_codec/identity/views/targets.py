@@ -207,7 +207,7 @@ def with_settings(handle: Handle, subclasses: list[type]) -> Handle:
     return Handle(target, handle.is_cacheable)
 
 
-def _command_line(context: Any) -> dict[str, object]:
+def command_line(context: Any) -> dict[str, object]:
     """A command's name, and its options with those of its groups, which may choose its database."""
     found = {"command.name": at(context, "command.name")}
     while context is not None:
@@ -216,6 +216,3 @@ def _command_line(context: Any) -> dict[str, object]:
                 found.setdefault(f"params.{name}", value)
         context = context.parent
     return found
-
-
-COMMAND_LINE = Handle(_command_line)

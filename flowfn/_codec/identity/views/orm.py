@@ -1,4 +1,4 @@
-"""Views of an ORM's rows. None of them runs a query."""
+"""Views of an ORM's rows, and of its queries by their text and parameters. None runs a query."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def _note_django_save(instance: Any = None, **_: object) -> None:
         _saves[state] += 1
 
 
-DJANGO = Row(_django_key, _django_columns, lambda row: False, count_saves=_count_django_saves)
+DJANGO_ROW = Row(_django_key, _django_columns, lambda row: False, count_saves=_count_django_saves)
 
 
 def _sqlalchemy_key(row: Any) -> object:
@@ -76,6 +76,31 @@ _SQLALCHEMY = Row(
 )
 
 
-def sqlalchemy(value: object) -> Row | None:
+def sqlalchemy_row(value: object) -> Row | None:
     """The entry of a mapped object. One that was made before its class was mapped is no row."""
     return _SQLALCHEMY if "_sa_instance_state" in getattr(value, "__dict__", ()) else None
+
+
+def statement(query: Any) -> object:
+    compiled = query.compile()
+    return {"sql": str(compiled), "parameters": dict(compiled.params or {})}
+
+
+def query_set(rows: Any) -> object:
+    query = rows.query.chain()  # Compiling changes a query.
+    query.select_for_update = False  # It would refuse to compile outside a transaction.
+    try:
+        sql, parameters = query.get_compiler(rows.db).as_sql()
+    except sys.modules["django.core.exceptions"].EmptyResultSet:
+        sql, parameters = None, ()
+    return {
+        "database": rows.db,
+        "table": rows.model._meta.db_table,
+        "sql": sql,
+        "parameters": list(parameters),
+        "yields": rows._iterable_class.__name__,
+    }
+
+
+def raw_query_set(rows: Any) -> object:
+    return {"database": rows.db, "sql": rows.raw_query, "parameters": rows.params}
