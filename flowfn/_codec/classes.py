@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import re
 import types
@@ -76,8 +77,6 @@ def fields_of(cls: Any) -> tuple[Field, ...] | None:
         declared = cls.model_fields if hasattr(cls, "model_fields") else cls.__fields__
         return tuple(_pydantic_field(name, info) for name, info in declared.items())
     if hasattr(cls, "__dataclass_fields__"):
-        import dataclasses
-
         return tuple(map(_dataclass_field, dataclasses.fields(cls)))
     if hasattr(cls, "__attrs_attrs__"):
         return tuple(map(_attrs_field, cls.__attrs_attrs__))
@@ -93,8 +92,6 @@ def has_named_fields(cls: type) -> bool:
 
 
 def _dataclass_field(field: Any) -> Field:
-    import dataclasses
-
     if is_a(field.default, "pydantic.FieldInfo"):
         return _pydantic_field(field.name, field.default)
     # By type, since a class that cloudpickle has loaded holds a copy of the marker.

@@ -16,17 +16,10 @@ from functools import partial
 from typing import Any
 from uuid import UUID
 
-from flowfn._codec import exceptions
+from flowfn._codec import exceptions, references
 from flowfn._codec.classes import attributes_of, name_of
 from flowfn._codec.moved import present_name
 from flowfn._codec.pickling import fail
-from flowfn._codec.references import (
-    SCRIPT_MODULES,
-    from_script,
-    is_running_script,
-    look_up,
-    script_name,
-)
 from flowfn._model.errors import SerializationError
 from flowfn._model.file import File
 
@@ -227,7 +220,7 @@ def _one_to_data(error: BaseException, places: dict[int, int], whole: bool) -> d
 
 
 def class_to_data(cls: type) -> dict[str, Any]:
-    script = script_name() if cls.__module__ in SCRIPT_MODULES else None
+    script = references.script_name() if cls.__module__ in references.SCRIPT_MODULES else None
     return {"module": str(cls.__module__), "script": script, "class": cls.__qualname__}
 
 
@@ -299,17 +292,18 @@ def _blank(form: dict[str, Any], group: list[Any], is_raised: bool) -> BaseExcep
         if is_raised:
             raise
     form["text"] = form.get("shown", form.get("text"))
-    return exceptions.blank(look_up(builtins, form.get("base", "Exception")) or Exception, *group)
+    base = references.look_up(builtins, form.get("base", "Exception"))
+    return exceptions.blank(base or Exception, *group)
 
 
 def _error_class(form: dict[str, Any], base: type[BaseException]) -> type[BaseException]:
     module, script, qualname = form["module"], form["script"], form["class"]
     if script is not None:
-        cls = from_script(script, qualname)
-    elif module not in sys.modules and is_running_script(module):
-        cls = look_up(sys.modules["__main__"], qualname)
+        cls = references.from_script(script, qualname)
+    elif module not in sys.modules and references.is_running_script(module):
+        cls = references.look_up(sys.modules["__main__"], qualname)
     else:
-        cls = look_up(sys.modules.get(present_name(module, qualname)), qualname)
+        cls = references.look_up(sys.modules.get(present_name(module, qualname)), qualname)
     if isinstance(cls, type) and issubclass(cls, base):
         return cls
     raise SerializationError(
