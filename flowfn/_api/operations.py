@@ -26,7 +26,6 @@ from flowfn._runs.answers import Answer
 from flowfn._runs.execution import Arguments, execute
 from flowfn._runs.run_call import RunCall
 from flowfn._runs.runs import UNDER_WAY, Address, NewRun, Snapshot, Taken, poll_delays
-from flowfn._savers import due
 from flowfn._savers.lease import Lease
 from flowfn._savers.saver import Transaction
 from flowfn._savers.tables import Tables
@@ -58,7 +57,7 @@ class Records:
 
     async def write(self, host: Host, transaction: Transaction[T]) -> T:
         value = await scratch.commit(host, self.checkpointer._saver, transaction)
-        due.announce(self.checkpointer._saver)
+        self.checkpointer._saver.announce()
         return value
 
     async def read(self, host: Host, look: Callable[[Tables, Run], Awaitable[T]]) -> T:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, get_args
 
 from flowfn._api.flow import AnyFlow, BaseFlow
@@ -16,7 +17,6 @@ from flowfn._lowlevel.dry_run import DryRun, ReplayedBody, task_names
 from flowfn._model.errors import ReplayMismatch, SerializationError, UsageError
 from flowfn._model.records import ROOT, Run
 from flowfn._runs.namesakes import FlowOrigin, flow_for_run
-from flowfn._savers.pruning import unfinished_runs
 from flowfn._savers.tables import Tables
 
 Verdict = Literal["mismatch", "fails", "skips", "repeats", "doubts", "unchecked", "ok"]
@@ -71,12 +71,8 @@ async def _check_storage(
     host: Host, storage: Checkpointer, flows: Mapping[FlowOrigin, AnyFlow], others: bool
 ) -> list[Finding]:
     findings: list[Finding] = []
-    after = 0
-
-    async def next_page(tables: Tables) -> list[Run]:
-        return await unfinished_runs(tables, after, _RUNS_PER_READ)
-
-    while page := await host.read(storage._saver, next_page):
+    read_page, after = partial(Tables.unfinished_runs, limit=_RUNS_PER_READ), 0
+    while page := await host.read(storage._saver, partial(read_page, after=after)):
         after = page[-1].id
         for run in page:
             if origin := flow_for_run(run, flows):

@@ -45,19 +45,20 @@ class PostgresSaver(Checkpointer):
         lease: Duration = LEASE_SECONDS,
         timeout: Duration = 60.0,
     ) -> None:
-        _require_psycopg()
+        try:
+            from psycopg import RawCursor  # noqa: F401
+        except ImportError as error:
+            raise UsageError(
+                f"PostgreSQL needs psycopg 3.2 or later. {how_to_install('postgres')}"
+            ) from error
         from flowfn._savers.postgres.driver import Postgres
 
         timeout = to_seconds(timeout, "timeout=")
         connections, where = _connections_to(database, schema, timeout)
         self.schema = connections.schema
         self._shown = f"{where}, schema={self.schema!r}"
-        self._postgres = Postgres(
-            connections,
-            f"{where} (schema {self.schema!r})",
-            timeout,
-            to_seconds(lease, "lease="),
-        )
+        description = f"{where} (schema {self.schema!r})"
+        self._postgres = Postgres(connections, description, timeout, to_seconds(lease, "lease="))
         codec = Codec(serializer, secret=secret, max_bytes=max_value_bytes)
         super().__init__(self._postgres, codec, lease)
 
@@ -71,20 +72,8 @@ class PostgresSaver(Checkpointer):
         self._saver.migrate()
         return super().setup()
 
-    def _has_tables(self) -> bool:
-        return self._postgres.has_tables()
-
     def __repr__(self) -> str:
         return f"PostgresSaver({self._shown})"
-
-
-def _require_psycopg() -> None:
-    try:
-        from psycopg import RawCursor  # noqa: F401
-    except ImportError as error:
-        raise UsageError(
-            f"PostgreSQL needs psycopg 3.2 or later. {how_to_install('postgres')}"
-        ) from error
 
 
 def _connections_to(database: Any, schema: str | None, timeout: float) -> tuple[Connections, str]:

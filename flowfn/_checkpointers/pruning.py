@@ -19,7 +19,6 @@ from flowfn._model.errors import UsageError
 from flowfn._model.records import Run, Status
 from flowfn._runs import scratch
 from flowfn._runs.runs import as_stored, status_of, to_statuses
-from flowfn._savers.pruning import has_message_since, is_previous, threads_with_old_runs
 from flowfn._savers.tables import Tables
 
 FINISHED: tuple[Status, ...] = ("done", "cancelled")
@@ -54,7 +53,7 @@ def prune(
     A thread goes when all of its runs do. Otherwise it keeps its current run, and each run that a
     remaining one has as its `previous`.
     """
-    return blocking(_prune, checkpointer, older_than, status, flow, dry_run)
+    return blocking(_prune, checkpointer, _Rule(older_than, status, flow), dry_run)
 
 
 async def aprune(
@@ -66,26 +65,12 @@ async def aprune(
     dry_run: bool = False,
 ) -> Pruned:
     """`prune`, for async callers."""
-    return await awaiting(_prune, checkpointer, older_than, status, flow, dry_run)
+    return await awaiting(_prune, checkpointer, _Rule(older_than, status, flow), dry_run)
 
 
-async def _prune(
-    host: Host,
-    checkpointer: CheckpointerLike,
-    older_than: Duration,
-    status: Status | Iterable[Status],
-    flow: str | None,
-    dry_run: bool,
-) -> Pruned:
-    wanted = _prunable(status)
-    if flow is not None and not isinstance(flow, str):
-        raise UsageError(f"flow= takes a flow's name, such as order.name, not {flow!r}.")
-    before = clock.current.now() - to_seconds(older_than, "older_than=")
-
-    saver, rule = to_checkpointer(checkpointer)._saver, _Rule(before, wanted)
-    threads = await host.read(
-        saver, lambda tables: threads_with_old_runs(tables, before, as_stored(wanted), flow)
-    )
+async def _prune(host: Host, checkpointer: CheckpointerLike, rule: _Rule, dry_run: bool) -> Pruned:
+    saver = to_checkpointer(checkpointer)._saver
+    threads = await host.read(saver, rule.threads)
     counts, gone, rest = Counter[str](), list[str](), 0.0
     for start in range(0, len(threads), _THREADS_PER_PLAN):
         page = threads[start : start + _THREADS_PER_PLAN]
@@ -107,15 +92,6 @@ async def _prune(
     return Pruned(counts.total(), tuple(gone), tuple(each for each in counts if each not in whole))
 
 
-def _prunable(given: Status | Iterable[Status]) -> set[Status]:
-    wanted = to_statuses(given)
-    if not wanted:
-        raise UsageError("status= is empty. Name the statuses to prune, such as 'done'.")
-    if "running" in wanted:
-        raise UsageError("A run that is being executed cannot be pruned. Cancel it first.")
-    return wanted
-
-
 class _Deletion(NamedTuple):
     """One earlier run, or else the last runs of a thread, which need each other."""
 
@@ -126,10 +102,23 @@ class _Deletion(NamedTuple):
     """The id of the thread's newest run, when this was planned."""
 
 
-@dataclass(frozen=True)
 class _Rule:
-    before: float
-    statuses: set[Status]
+    """Which runs go."""
+
+    def __init__(
+        self, older_than: Duration, status: Status | Iterable[Status], flow: str | None
+    ) -> None:
+        self.statuses, self.flow = to_statuses(status), flow
+        if not self.statuses:
+            raise UsageError("status= is empty. Name the statuses to prune, such as 'done'.")
+        if "running" in self.statuses:
+            raise UsageError("A run that is being executed cannot be pruned. Cancel it first.")
+        if flow is not None and not isinstance(flow, str):
+            raise UsageError(f"flow= takes a flow's name, such as order.name, not {flow!r}.")
+        self.before = clock.current.now() - to_seconds(older_than, "older_than=")
+
+    async def threads(self, tables: Tables) -> list[str]:
+        return await tables.threads_with_old_runs(self.before, as_stored(self.statuses), self.flow)
 
     async def plan(self, tables: Tables, threads: list[str]) -> list[_Deletion]:
         """Oldest first. A thread is sound after each deletion, so pruning may stop at any."""
@@ -167,7 +156,7 @@ class _Rule:
             await tables.delete_thread(deletion.thread)
         else:
             [run] = runs = deletion.runs
-            if await tables.run(run.id) != run or await is_previous(tables, run, deletion.newest):
+            if await tables.run(run.id) != run or await tables.is_previous(run, deletion.newest):
                 return 0
             await tables.delete_run(run.id)
         for run in runs:
@@ -183,4 +172,4 @@ class _Rule:
         """Whether the thread that has these runs goes altogether."""
         if not runs or len(await self._old(tables, runs)) < len(runs):
             return False
-        return not await has_message_since(tables, runs[0].thread, self.before)
+        return not await tables.has_message_since(runs[0].thread, self.before)

@@ -1,20 +1,20 @@
 """The `flowfn` command.
 
 reading, changing   The commands that need only the database. They load no pickle.
-copying             The commands that take a whole database to another place or format.
 running, deploying  The commands that import the user's code.
 terminal            All output goes through it, so that stored text stays text.
 """
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 from typing import NoReturn
 
 import click
 
-from flowfn._cli import changing, copying, deploying, reading, running, terminal
+from flowfn._cli import changing, deploying, reading, running, terminal
 from flowfn._cli.options import Exit
 from flowfn._model.errors import FlowError, StorageError
 
@@ -29,14 +29,16 @@ def flowfn() -> None:
     """
 
 
-for _module in (reading, changing, copying, running, deploying):
+for _module in (reading, changing, running, deploying):
     for _command in vars(_module).values():
         if isinstance(_command, click.Command):
             flowfn.add_command(_command)
 
 
 def main() -> NoReturn:
-    terminal.prepare()
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     try:
         code = _run(sys.argv[1:])
         sys.stdout.flush()

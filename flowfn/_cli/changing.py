@@ -8,24 +8,21 @@ import click
 
 from flowfn._api.operations import Records
 from flowfn._checkpointers import pruning
+from flowfn._checkpointers.opening import to_checkpointer
 from flowfn._cli import options, showing, terminal
-from flowfn._cli.database import (
-    open_database,
-    open_thread,
-    read_answer,
-    snapshot_of,
-    whole_step_id,
-)
+from flowfn._cli.database import open_database, open_thread, read_answer, snapshot_of, whole_id
 from flowfn._cli.options import Refusal, TakesValues
+from flowfn._cli.showing import counted
 from flowfn._cli.values import read_value
 from flowfn._codec.preview import preview
 from flowfn._hosts.calling import blocking
 from flowfn._lowlevel import MESSAGE
 from flowfn._model.errors import SerializationError
-from flowfn._model.records import Status
+from flowfn._model.records import FORMAT, Status
 from flowfn._model.thread_ids import to_thread_id
 from flowfn._runs.execution import INPUT
 from flowfn._runs.runs import Address
+from flowfn._savers import copying
 
 _THREADS_SHOWN = 20
 
@@ -108,9 +105,9 @@ def redo(thread: str, step: str | None, failed: bool, db: str | None, as_json: b
         raise click.UsageError("Give either a STEP or --failed.")
     records = open_thread(db, thread)
     before = {each.id for each in blocking(records.steps)}
-    blocking(records.redo, None if step is None else whole_step_id(records, step))
+    blocking(records.redo, None if step is None else _whole_step_id(records, step))
     voided = before - {each.id for each in blocking(records.steps)}
-    _report(records, as_json, f"Voided {showing.counted(len(voided), 'step')}.")
+    _report(records, as_json, f"Voided {counted(len(voided), 'step')}.")
 
 
 @click.command()
@@ -122,7 +119,7 @@ def redo(thread: str, step: str | None, failed: bool, db: str | None, as_json: b
 def fork(thread: str, new_thread: str, before: str | None, db: str | None, as_json: bool) -> None:
     """Copy a thread's current run to a new thread."""
     records, new = open_thread(db, thread), Address(to_thread_id(new_thread))
-    blocking(records.fork, new.thread, None if before is None else whole_step_id(records, before))
+    blocking(records.fork, new.thread, None if before is None else _whole_step_id(records, before))
     _report(replace(records, address=new), as_json, "Forked.")
 
 
@@ -163,6 +160,52 @@ def prune(
         terminal.write([line] for line in lines[:_THREADS_SHOWN])
         if more := lines[_THREADS_SHOWN:]:
             terminal.say(f"... and {len(more):,} more, which --json lists")
-    runs, threads = showing.counted(pruned.runs, "run"), len(pruned.threads)
+    runs, threads = counted(pruned.runs, "run"), len(pruned.threads)
     verb = "Would delete" if dry_run else "Deleted"
-    terminal.say(f"{verb} {runs}, and with that {showing.counted(threads, 'whole thread')}.")
+    terminal.say(f"{verb} {runs}, and with that {counted(threads, 'whole thread')}.")
+
+
+@click.command()
+@click.argument("source")
+@click.argument("target")
+@options.as_json
+def copy(source: str, target: str, as_json: bool) -> None:
+    """Copy all runs, messages, the store and the cache. Each side is a path or a URL.
+
+    Stop the workers of both first. SOURCE is left as it is, and TARGET gets everything or nothing.
+    """
+    for name, location in (("SOURCE", source), ("TARGET", target)):
+        if getattr(to_checkpointer(location), "path", None) == ":memory:":
+            raise Refusal(
+                f"{name} takes a file's path, or a URL such as postgresql://user@host/database."
+            )
+    copied = copying.copy(open_database(source)._saver, to_checkpointer(target)._saver)
+    if as_json:
+        terminal.write_json(copied._asdict())
+        return
+    runs, messages = counted(copied.runs, "run"), counted(copied.messages, "message")
+    terminal.say(f"Copied {runs}, {messages} and {counted(copied.items, 'store item')}.")
+
+
+@click.command()
+@options.db
+@options.as_json
+def migrate(db: str | None, as_json: bool) -> None:
+    """Bring the database to this version's storage format, as its first write otherwise does.
+
+    On PostgreSQL, connect as the role that owns the tables. Older versions of flowfn cannot open
+    the database afterwards, but their processes that are running may go on.
+    """
+    migrated = open_database(db)._saver.migrate()
+    if as_json:
+        terminal.write_json({"format": FORMAT, "migrated": migrated})
+    elif migrated:
+        terminal.say(f"Migrated to storage format {FORMAT}.")
+    else:
+        terminal.say(f"The database has storage format {FORMAT} already.")
+
+
+def _whole_step_id(records: Records, given: str) -> str:
+    steps = blocking(records.steps)
+    is_name = any(given in (step.name, step.name.rpartition(".")[2]) for step in steps)
+    return given if is_name else whole_id(given, (step.id for step in steps))

@@ -32,7 +32,7 @@ _SHORTEST_ID = 4
 
 def require_runs(checkpointer: Checkpointer) -> None:
     """Refuse a checkpointer that does not exist. Opening it would make its file and its tables."""
-    if isinstance(checkpointer, PostgresSaver) and not checkpointer._has_tables():
+    if isinstance(checkpointer, PostgresSaver) and not checkpointer._postgres.has_tables():
         raise Refusal(
             f"There is no checkpointer at {checkpointer!r}. Check the URL, which may end in "
             "?schema=NAME."
@@ -84,12 +84,6 @@ def whole_id(given: str, ids: Iterable[str]) -> str:
     """The one id that begins so. Anything else is left for the library to find or refuse."""
     found = [each for each in ids if len(given) >= _SHORTEST_ID and each.startswith(given)]
     return found[0] if len(found) == 1 else given
-
-
-def whole_step_id(records: Records, given: str) -> str:
-    steps = blocking(records.steps)
-    is_name = any(given in (step.name, step.name.rpartition(".")[2]) for step in steps)
-    return given if is_name else whole_id(given, (step.id for step in steps))
 
 
 def schema_of(wait: Wait) -> Any:

@@ -68,7 +68,7 @@ def worker(
     schedules = {
         id(schedule): schedule
         for target in loaded
-        for schedule in target.every(Schedule)
+        for schedule in targets.every(target.module, Schedule)
         if (target.is_whole_module and db is None)
         or any(schedule.flow._program is flow._program for flow in target.flows)
     }

@@ -107,23 +107,19 @@ def doubt_line(doubt: Doubt) -> Line:
 def wait_lines(waits: Sequence[Wait]) -> Iterator[Line]:
     names = names_of(waits)
     for wait in waits:
-        by_id = wait.id[:SHORT_ID] + (f" ({wait.key})" if wait.key else "")
-        yield from _lines_of_wait(wait, names.get(wait.id, by_id))
-
-
-def _lines_of_wait(wait: Wait, name: str) -> Iterator[Line]:
-    until = None if wait.deadline is None else local_time(to_datetime(wait.deadline))
-    if wait.kind == "sleep":
-        yield [("Sleeps", STYLES["sleeping"]), f" until {until}"]
-        return
-    if wait.kind == "receive":
-        yield [("Waits", STYLES["waiting"]), f" for {wait.preview}"]
-    else:
-        yield [("Question", STYLES["waiting"]), f" {name}: {wait.preview}"]
-    if wait.schema is not None:
-        yield [f"  takes {expected(schema_of(wait))}"]
-    if until is not None:
-        yield [f"  times out at {until}"]
+        until = None if wait.deadline is None else local_time(to_datetime(wait.deadline))
+        if wait.kind == "sleep":
+            yield [("Sleeps", STYLES["sleeping"]), f" until {until}"]
+            continue
+        if wait.kind == "receive":
+            yield [("Waits", STYLES["waiting"]), f" for {wait.preview}"]
+        else:
+            by_id = wait.id[:SHORT_ID] + (f" ({wait.key})" if wait.key else "")
+            yield [("Question", STYLES["waiting"]), f" {names.get(wait.id, by_id)}: {wait.preview}"]
+        if wait.schema is not None:
+            yield [f"  takes {expected(schema_of(wait))}"]
+        if until is not None:
+            yield [f"  times out at {until}"]
 
 
 def tree_lines(graph: RunGraph) -> Iterator[Line]:

@@ -37,9 +37,6 @@ class Target:
             )
         return self.flows[0]
 
-    def every(self, kind: type[T]) -> list[T]:
-        return _every(self.module, kind)
-
 
 def load(typed: str, db: str | None) -> Target:
     """Import a target. `db` becomes the checkpointer of the flows that name none."""
@@ -49,7 +46,7 @@ def load(typed: str, db: str | None) -> Target:
     found = re.fullmatch(r"(.+):([\w.]+)", typed)
     place, name = found.groups() if found else (typed, None)
     module = _import(place)
-    flows = _every(module, BaseFlow) if name is None else [_named(module, place, name)]
+    flows = every(module, BaseFlow) if name is None else [_named(module, place, name)]
     if not flows:
         raise Refusal(f"{place} has no flow at its top level. Put @entrypoint on a function.")
     if db is not None:
@@ -57,7 +54,7 @@ def load(typed: str, db: str | None) -> Target:
     return Target(typed, module, flows, name is None)
 
 
-def _every(module: ModuleType, kind: type[T]) -> list[T]:
+def every(module: ModuleType, kind: type[T]) -> list[T]:
     """A module's objects of a kind, with those in its collections, where schedules tend to be."""
     found = [
         each

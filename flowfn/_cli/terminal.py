@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import json
 import logging
 import os
@@ -49,12 +48,6 @@ def in_cli_terms(message: str) -> str:
     for pattern, ours in _CLI_TERMS.items():
         message = re.sub(pattern, ours, message)
     return message
-
-
-def prepare() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
 
 
 def status(name: str) -> Piece:

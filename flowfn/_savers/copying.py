@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from flowfn._model.errors import StorageError
+from flowfn._model import clock
+from flowfn._model.errors import StorageError, ThreadBusy, ThreadConflict, UsageError
 from flowfn._model.records import Run
 from flowfn._savers import store_items
+from flowfn._savers.lease import is_executing
 from flowfn._savers.saver import Saver
-from flowfn._savers.schema import column_types
+from flowfn._savers.schema import columns
 from flowfn._savers.tables import Tables, journal_range, placeholders
 
-T = TypeVar("T")
-
+_SHOWN = 5
+_NOT_ALLOWED = "42501"
 _ROWS_PER_PAGE = 200
 _BYTES_PER_PAGE = 8 * 2**20
 _SKIP = "ON CONFLICT DO NOTHING"
@@ -66,26 +69,74 @@ class _Source:
         raise AssertionError("A copy leaves its source as it is.")
 
 
-def with_snapshot(saver: Saver, work: Callable[[Tables], T]) -> T:
-    """A reading transaction that, unlike `Saver.read`, is never run again."""
+class Copied(NamedTuple):
+    runs: int
+    messages: int
+    items: int
 
-    async def read(tables: Tables) -> T:
-        await tables.change(saver.begin_read)
-        source = _Source(saver, await saver.readable(tables))
+
+def copy(old: Saver, new: Saver) -> Copied:
+    """One snapshot of the source goes into the target in one transaction, or nothing does."""
+    if old is new:
+        raise UsageError("The source and the target are the same checkpointer.")
+
+    async def read(tables: Tables) -> Copied:
+        await tables.change(old.begin_read)
+        source = _Source(old, await old.readable(tables))
         try:
-            return work(Tables(source))
+            written = new.write(partial(_copy, Tables(source)), may_block=True)
+            written.block()
+            return written.result()
         finally:
             source.is_open = False
-            with suppress(saver.faults):
+            with suppress(old.faults):
                 await tables.change("ROLLBACK")
 
     try:
-        return saver.use(read, writing=False)
-    except saver.faults as fault:
-        raise saver.explain(fault, "read") from fault
+        return old.use(read, writing=False)  # Not `Saver.read`, which may run it again.
+    except old.faults as fault:
+        raise old.explain(fault, "read") from fault
 
 
-async def shared_threads(source: Tables, target: Tables) -> list[str]:
+async def _copy(source: Tables, target: Tables) -> Copied:
+    now = await source.now()
+    running = await source.current_runs(statuses=["running"])
+    if busy := [run.thread for run in running if is_executing(run, now)]:
+        raise ThreadBusy(
+            f"Nothing was copied, as these threads are being executed: {_listed(busy)}. Stop the "
+            "source's workers first."
+        )
+    await target.lock_all()
+    if shared := await _shared_threads(source, target):
+        raise ThreadConflict(
+            f"Nothing was copied, as the target has these threads already: {_listed(shared)}. "
+            "If they were copied before, or both sides name one database, there is nothing to do. "
+            "Otherwise delete them on one side, or copy to another schema or file."
+        )
+    try:
+        counts = await _copy_rows(source, target)
+    except Exception as fault:
+        if getattr(fault, "sqlstate", None) != _NOT_ALLOWED:
+            raise
+        raise StorageError(
+            f"Nothing was copied: {fault}. Copy as the role that owns the target's tables."
+        ) from fault
+    items, taken = counts["flowfn_items"]
+    if taken < items:
+        raise UsageError(
+            f"Nothing was copied, as the target's store has {items - taken:,} of the source's "
+            "keys already. If they were copied before, or both sides name one database, there is "
+            "nothing to do. Otherwise delete them on one side, or copy to another schema or file."
+        )
+    return Copied(counts["flowfn_runs"][0], counts["flowfn_messages"][0], items)
+
+
+def _listed(threads: Sequence[str]) -> str:
+    more = f" and {len(threads) - _SHOWN:,} more" if len(threads) > _SHOWN else ""
+    return ", ".join(map(repr, threads[:_SHOWN])) + more
+
+
+async def _shared_threads(source: Tables, target: Tables) -> list[str]:
     """The threads that both databases have. A thread may have messages before it has a run."""
     shared: set[str] = set()
     names = "flowfn_runs", "flowfn_messages"
@@ -98,7 +149,7 @@ async def shared_threads(source: Tables, target: Tables) -> list[str]:
     return sorted(shared)
 
 
-async def copy_rows(source: Tables, target: Tables, now: float) -> dict[str, tuple[int, int]]:
+async def _copy_rows(source: Tables, target: Tables) -> dict[str, tuple[int, int]]:
     """How many rows each table has, and how many of them the target took, not having their keys.
 
     Runs keep their ids, which are part of their checkpoints' ids, if the target has no run.
@@ -111,7 +162,7 @@ async def copy_rows(source: Tables, target: Tables, now: float) -> dict[str, tup
     if target.dialect.skip_run_ids is not None:  # First, as it needs the most rights.
         [(last,)] = await source.rows("SELECT coalesce(max(id), 0) FROM flowfn_runs")
         await target.rows(target.dialect.skip_run_ids, [max(marker.id, shift + last)])
-    await store_items.sweep(target, now)  # A key that has expired is free.
+    await store_items.sweep(target, clock.current.now())  # A key that has expired is free.
     counts = {table.name: await _copy_table(source, target, table, shift) for table in _TABLES}
     if target.dialect.notify is not None:
         await target.change(target.dialect.notify)
@@ -119,7 +170,7 @@ async def copy_rows(source: Tables, target: Tables, now: float) -> dict[str, tup
 
 
 async def _copy_table(source: Tables, target: Tables, table: _Table, shift: int) -> tuple[int, int]:
-    names = [name for name in column_types(table.name) if name != "id" or not table.gets_new_ids]
+    names = [c.name for c in columns(table.name) if c.name != "id" or not table.gets_new_ids]
     shifts = {"place": journal_range(shift)[0], **dict.fromkeys(table.run_ids, shift)}
     selected = [f"{name} + {shifts[name]}" if name in shifts else name for name in names]
     found = taken = 0
@@ -135,7 +186,7 @@ async def _pages(
     source: Tables, table: _Table, selected: Sequence[str]
 ) -> AsyncIterator[list[Any]]:
     key, width = ", ".join(table.key), len(table.key)
-    blobs = [name for name, kind in column_types(table.name).items() if kind == "{blob}"]
+    blobs = [column.name for column in columns(table.name) if column.type == "{blob}"]
     size = " + ".join(
         ["0", *(f"coalesce(length({name}), 0)" for name in blobs if name in selected)]
     )

@@ -67,14 +67,12 @@ class _Matcher:
             if start < 0:
                 skip = 2 * skip or 8
                 continue
-            back = _in_common(self._target[done:at][::-1], 0, self._before(start, skip), 0)
+            before = self._base[max(0, start - skip) : start]
+            back = _in_common(self._target[done:at][::-1], 0, before[::-1], 0)
             length = back + _in_common(self._target, at, self._base, start)
             yield at - back, start - back, length
             done, expected = at - back + length, start - back + length
             skip, pieces = 0, pieces + 1
-
-    def _before(self, end: int, size: int) -> bytes:
-        return self._base[max(0, end - size) : end][::-1]
 
     def _find(self, anchor: bytes, expected: int, skip: int) -> int:
         base = self._base

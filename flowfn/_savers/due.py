@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 
-from flowfn._concurrency import locks
 from flowfn._model.records import DONE, FORMAT, Run
-from flowfn._savers.saver import Saver
 from flowfn._savers.schema import stored_flow
 from flowfn._savers.tables import Tables, journal_range, placeholders
 
@@ -80,26 +77,3 @@ async def rewind_ticks(tables: Tables, schedule: str, last: float, to: float) ->
 
 async def was_rewound_from(tables: Tables, schedule: str, tick: float) -> bool:
     return await has_ticks(tables, f"{schedule} {tick}")
-
-
-_listeners: dict[Saver, tuple[Callable[[], object], ...]] = {}
-_changing = locks.Lock()
-
-
-@contextmanager
-def listening(saver: Saver, wake: Callable[[], object]) -> Iterator[None]:
-    """Call `wake`, on any thread, when a run may have become due. Polling finds what it misses."""
-    with _changing:
-        _listeners[saver] = (*_listeners.get(saver, ()), wake)
-    try:
-        with saver.listen(wake):
-            yield
-    finally:
-        with _changing:
-            if others := tuple(each for each in _listeners.pop(saver) if each != wake):
-                _listeners[saver] = others
-
-
-def announce(saver: Saver) -> None:
-    for wake in _listeners.get(saver, ()):
-        wake()

@@ -8,14 +8,7 @@ from typing import Any, NamedTuple
 
 from flowfn._model.errors import StorageError
 from flowfn._model.records import FORMAT
-from flowfn._savers.schema import (
-    FIRST_TABLES,
-    MIGRATION,
-    Connection,
-    Dialect,
-    added_columns,
-    first_columns,
-)
+from flowfn._savers.schema import FIRST_TABLES, MIGRATION, Connection, Dialect, columns
 
 _TABLE_READ = re.compile(r"\b(FROM|JOIN) (flowfn_\w+)(?: AS (\w+))?")
 
@@ -76,14 +69,14 @@ def _widened(sql: str, dialect: Dialect, applied: int) -> str:
 
     def widen(read: re.Match[str]) -> str:
         clause, table, alias = read.groups()
+        present = columns(table, MIGRATION[:applied])
         missing = [
             f"CAST({column.default} AS {column.type.format_map(types)}) AS {column.name}"
-            for column in added_columns(table, MIGRATION[applied:])
+            for column in columns(table, MIGRATION)[len(present) :]
         ]
         if not missing:
             return read[0]
         # Not `*`: on PostgreSQL, that has the columns of a migration that commits meanwhile.
-        present = first_columns(table) + added_columns(table, MIGRATION[:applied])
         selected = ", ".join([*(column.name for column in present), *missing])
         alias = alias or table.removeprefix("flowfn_")
         return f"{clause} (SELECT {selected} FROM {table}) AS {alias}"

@@ -23,6 +23,7 @@ _LEVELS = ["g", *("0" * zeros + digit for zeros in range(5) for digit in "41")]
 
 class ResultsTable:
     def __init__(self, connection: Connection) -> None:
+        self.dialect = connection.dialect
         self.rows = connection.rows
         self.change = connection.change
 

@@ -56,6 +56,7 @@ class Saver(ABC, ForkAware):
         self._timeout = timeout
         self._is_migrated = False  # Until that is known, each transaction looks at the format.
         self.leases: weakref.WeakSet[Any] = weakref.WeakSet()  # Of the runs now executing here.
+        self.workers: list[Callable[[], object]] = []  # What wakes each of this process.
         self._lock = locks.Lock()
         self._queue: list[_Write[Any]] = []
         self._leader: _Write[Any] | None = None  # Its caller sees to it that the queue commits.
@@ -89,6 +90,11 @@ class Saver(ABC, ForkAware):
     def listen(self, wake: Callable[[], object]) -> AbstractContextManager[None]:
         """Meanwhile call `wake` when another process queues a run, if the database tells."""
         return nullcontext()
+
+    def announce(self) -> None:
+        """Tell this process's workers that a run may have become due. Polling finds the rest."""
+        for wake in self.workers[:]:
+            wake()
 
     @abstractmethod
     def close(self) -> None:

@@ -167,18 +167,10 @@ class Column(NamedTuple):
 _COLUMN = r"([a-z_]+) (BIGINT|{\w+})"
 
 
-def first_columns(table: str) -> list[Column]:
-    """The columns that a table has in format 1."""
+def columns(table: str, statements: Iterable[str] = MIGRATION) -> list[Column]:
+    """The columns that a table has after these statements of the migration, oldest first."""
     body = _FORMAT_1.partition(f"CREATE TABLE {table} (")[2].partition(";")[0]
-    return [Column(*found) for found in re.findall(_COLUMN, body)]
-
-
-def added_columns(table: str, statements: Iterable[str]) -> list[Column]:
+    first = [Column(*found) for found in re.findall(_COLUMN, body)]
     pattern = re.compile(rf"ALTER TABLE {table} ADD COLUMN {_COLUMN}(?:.* DEFAULT (.+))?")
-    found = filter(None, map(pattern.match, statements))
-    return [Column(*each.groups("NULL")) for each in found]
-
-
-def column_types(table: str) -> dict[str, str]:
-    """The type of each column that a table has now."""
-    return {each.name: each.type for each in first_columns(table) + added_columns(table, MIGRATION)}
+    added = filter(None, map(pattern.match, statements))
+    return first + [Column(*each.groups("NULL")) for each in added]

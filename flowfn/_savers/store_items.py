@@ -5,16 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from flowfn._savers.namespaces import (
-    LIVE,
-    Namespace,
-    pack,
-    pack_text,
-    place,
-    span,
-    unpack,
-    unpack_text,
-)
+from flowfn._savers.namespaces import LIVE, Namespace, pack, place, span, unpack, unpack_text
 from flowfn._savers.tables import Tables
 
 
@@ -102,7 +93,7 @@ async def put(tables: Tables, row: Row) -> None:
         "VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (namespace, key) DO UPDATE SET "
         "updated = excluded.updated, ttl = excluded.ttl, value = excluded.value, "
         "vectors = excluded.vectors, expires = excluded.expires",
-        [pack(row.namespace), pack_text(row.key), *row[3:], expires],
+        [*place(row.namespace, row.key), *row[3:], expires],
     )
 
 

@@ -26,15 +26,7 @@ from flowfn._model.records import (
     as_record,
 )
 from flowfn._savers.results import ResultsTable
-from flowfn._savers.schema import (
-    DELETING,
-    Connection,
-    Dialect,
-    column_types,
-    flow_from,
-    stored_flow,
-    stored_flows,
-)
+from flowfn._savers.schema import DELETING, Dialect, columns, flow_from, stored_flow, stored_flows
 
 T = TypeVar("T")
 
@@ -111,7 +103,8 @@ def _to_bind(run: int, records: Sequence[Record], has_rare: bool) -> list[Any]:
 @cache
 def _append_sql(dialect: Dialect, count: int, has_rare: bool) -> str:
     """The insert. It locks the run's row, so a takeover sees these records or bars them."""
-    types, names = column_types("flowfn_journal"), _USUAL_FIELDS + _RARE_FIELDS * has_rare
+    types = {column.name: column.type for column in columns("flowfn_journal")}
+    names = _USUAL_FIELDS + _RARE_FIELDS * has_rare
     first = [dialect.typed.format(kind) for kind in ("BIGINT", *map(types.get, names))]
     rows = f"({', '.join(first)})".format_map(vars(dialect))
     rows += f", ({placeholders(len(first))})" * (count - 1)
@@ -137,10 +130,6 @@ def _inserts(records: Sequence[Record]) -> Iterator[Sequence[Record]]:
 
 class Tables(ResultsTable):
     """The saver contract: what one transaction can do."""
-
-    def __init__(self, connection: Connection) -> None:
-        super().__init__(connection)
-        self.dialect = connection.dialect
 
     async def now(self) -> float:
         """The clock that leases go by."""
@@ -221,6 +210,25 @@ class Tables(ResultsTable):
         if limit is not None:
             where, parameters = f"{where} LIMIT ?", [*parameters, min(limit, 2**62)]
         return await self.select_runs(where, parameters)
+
+    async def threads_with_old_runs(
+        self, before: float, statuses: Collection[str], flow: str | None
+    ) -> list[str]:
+        test, flows = ("", ()) if flow is None else ("AND flow IN (?, ?)", stored_flows(flow))
+        sql = (
+            f"SELECT DISTINCT thread FROM flowfn_runs WHERE updated <= ? {test} "
+            f"AND status IN ({placeholders(len(statuses))}) ORDER BY thread"
+        )
+        return [thread for (thread,) in await self.rows(sql, [before, *flows, *statuses])]
+
+    async def is_previous(self, run: Run, after: int) -> bool:
+        """Whether a run with an id past `after` goes on from this one."""
+        where = "thread = ? AND is_current IN (0, 1) AND id > ? AND parent = ? LIMIT 1"
+        return bool(await self.select_runs(where, [run.thread, after, run.id]))
+
+    async def unfinished_runs(self, after: int, limit: int) -> list[Run]:
+        where = "id > ? AND status NOT IN ('done', 'cancelled') ORDER BY id LIMIT ?"
+        return await self.select_runs(where, [after, limit])
 
     async def select_runs(self, where: str, parameters: Sequence[Any]) -> list[Run]:
         return list(map(_to_run, await self.rows(f"{_SELECT_RUNS} WHERE {where}", parameters)))
@@ -317,8 +325,8 @@ class Tables(ResultsTable):
     async def select_records(
         self, run: int, where: str, parameters: Sequence[Any], *, values: bool = True
     ) -> list[Record]:
-        columns = _RECORD_COLUMNS if values else _RECORD_COLUMNS.replace("value", "NULL")
-        sql = f"SELECT place - ?, {columns} FROM flowfn_journal WHERE {where}"
+        selected = _RECORD_COLUMNS if values else _RECORD_COLUMNS.replace("value", "NULL")
+        sql = f"SELECT place - ?, {selected} FROM flowfn_journal WHERE {where}"
         return list(map(as_record, await self.rows(sql, [journal_range(run)[0], *parameters])))
 
     async def last_seq(self, run: int) -> int:
@@ -404,6 +412,11 @@ class Tables(ResultsTable):
             f"WHERE thread = ? AND received IN ({placeholders(len(states))})"
         )
         return sorted(map(Message._make, await self.rows(sql, [thread, *states])))
+
+    async def has_message_since(self, thread: str, since: float) -> bool:
+        """Whether one that is still to be received came after that time."""
+        sql = "SELECT 1 FROM flowfn_messages WHERE thread = ? AND received = 0 AND at > ? LIMIT 1"
+        return bool(await self.rows(sql, [thread, since]))
 
     async def update_message(self, message: Message) -> None:
         sql = "UPDATE flowfn_messages SET received = ?, receipt = ? WHERE id = ?"

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import inspect
 from dataclasses import fields
+from functools import cache
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from flowfn._lowlevel import RunningStep, Spec, built_in, running_step, steps
 from flowfn._lowlevel.decorated import function_of
@@ -109,33 +110,17 @@ async def _aperform(call: Any, /, *args: Any, **options: Any) -> Any:
     return _target(args), _as_data(await call(*args, **options))
 
 
-class _Specs(NamedTuple):
-    by_order: Spec
-    by_arguments: Spec
-    in_branch: Spec
-
-
-def _specs(method: str, *, is_async: bool) -> _Specs:
-    def spec(name: str, on_mismatch: OnMismatch) -> Spec:
-        perform = _aperform if is_async else _perform
-        return built_in(name, perform, ignore=["call"], is_async=is_async, on_mismatch=on_mismatch)
-
-    name = f"store.{method}"
-    return _Specs(spec(name, "reuse"), spec(name, "run"), spec(f"branch.{name}", "run"))
-
-
-_SPECS = {
-    prefix + method: _specs(prefix + method, is_async=bool(prefix))
-    for method in _METHODS
-    for prefix in ("", "a")
-}
+@cache
+def _spec(name: str, on_mismatch: OnMismatch, is_async: bool) -> Spec:
+    perform = _aperform if is_async else _perform
+    return built_in(name, perform, ignore=["call"], is_async=is_async, on_mismatch=on_mismatch)
 
 
 def _spec_for(step: RunningStep, method: str) -> Spec:
-    specs = _SPECS[method]
+    is_async = method not in _METHODS
     if _is_in_branch(step, inspect.currentframe()):
-        return specs.in_branch
-    return specs.by_arguments if step.on_mismatch == "run" else specs.by_order
+        return _spec(f"branch.store.{method}", "run", is_async)
+    return _spec(f"store.{method}", "run" if step.on_mismatch == "run" else "reuse", is_async)
 
 
 def _is_in_branch(step: RunningStep, frame: FrameType | None) -> bool:

@@ -10,10 +10,12 @@ from flowfn._hosts.calling import Raised
 from flowfn._lowlevel import Host
 from flowfn._lowlevel.stopping import Stopper
 from flowfn._model.errors import LeaseLost, StorageError
+from flowfn._model.records import Run
 from flowfn._model.tracebacks import trim
-from flowfn._runs.runs import Taken
+from flowfn._runs.runs import Address, Taken, set_status
+from flowfn._savers import due
 from flowfn._savers.lease import Lease
-from flowfn._worker import claiming
+from flowfn._savers.tables import Tables
 
 _log = logging.getLogger("flowfn")
 
@@ -31,12 +33,13 @@ class Assignment(Stopper):
         self.taken = taken
         self.is_over = False
         self.met_fault = False
-        self._do = replace(operations, on_attempt=self.attach)
+        address = Address(taken.run.thread, taken.run.flow)
+        self.operations = replace(operations, address=address, on_attempt=self.attach)
 
     async def execute(self, host: Host) -> None:
         """Whatever the run raises is logged, and ends nothing else."""
         try:
-            outcome = await self._do.execute(host, self.lease, self.taken)
+            outcome = await self.operations.execute(host, self.lease, self.taken)
             _log.debug("The worker left thread %r %s.", outcome.thread_id, outcome.status)
         except BaseException as caught:
             if self.error is None:
@@ -49,7 +52,29 @@ class Assignment(Stopper):
             _log.warning("The worker let go of thread %r. %s", thread, error)
             return
         try:
-            exited = await self._do.write(host, lambda t: claiming.note_exit(t, self.lease))
+            exited = await self.operations.write(host, lambda t: _note_exit(t, self.lease))
         except StorageError:
             exited, self.met_fault = False, True
         _log.error("Thread %r %s.", thread, "exited" if exited else "failed", exc_info=trim(error))
+
+
+async def _left_running(tables: Tables, lease: Lease) -> Run | None:
+    run = await tables.lock(lease.run.thread)
+    is_ours = run is not None and run.id == lease.run.id and run.token in (None, lease.token)
+    return run if run is not None and is_ours and run.status == "running" else None
+
+
+async def _note_exit(tables: Tables, lease: Lease) -> bool:
+    """If the attempt broke off without a verdict, as at `sys.exit()`, count that as a crash."""
+    run = await _left_running(tables, lease)
+    if run is not None and run.token is None:
+        run.crashes = 1 if await due.has_progressed(tables, lease.run) else run.crashes + 1
+        await tables.update_run(run)
+    return run is not None
+
+
+async def hand_back(tables: Tables, lease: Lease) -> None:
+    """Queue a run that the worker has aborted, even if a sync step of it has yet to return."""
+    if run := await _left_running(tables, lease):
+        set_status(run, "queued")
+        await tables.update_run(run)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from flowfn._api.operations import Operations
 from flowfn._checkpointers.base import Checkpointer
 from flowfn._codec.preview import preview_error
 from flowfn._model import clock
@@ -14,10 +15,10 @@ from flowfn._model.records import Result, Run
 from flowfn._runs import runs
 from flowfn._runs.execution import RESULT
 from flowfn._runs.namesakes import FlowOrigin, flow_for_run
-from flowfn._runs.runs import Taken
 from flowfn._savers import due
 from flowfn._savers.lease import Lease, is_executing
 from flowfn._savers.tables import Tables
+from flowfn._worker.assignment import Assignment
 
 _log = logging.getLogger("flowfn")
 
@@ -28,10 +29,8 @@ _SPARE_RUNS = 16  # To fall back on, as other workers may be claiming the most u
 class Claim:
     """What one claiming transaction came to."""
 
-    taken: list[Taken] = field(default_factory=list)
+    taken: list[Assignment] = field(default_factory=list)
     """One for each of the first leases."""
-    flows: list[FlowOrigin] = field(default_factory=list)
-    """The flow that is to execute each."""
     suspect: Run | None = None
     """A run that must have the worker to itself. If any run was taken, it is this one."""
     refused: list[tuple[Run, Exception]] = field(default_factory=list)
@@ -49,7 +48,8 @@ class Source:
     """A checkpointer, and the flows that a worker serves from it."""
 
     checkpointer: Checkpointer
-    flows: Collection[FlowOrigin]
+    flows: Mapping[FlowOrigin, Operations]
+    """The operations are for no thread yet."""
     max_crashes: int
     _others: set[tuple[str, str]] = field(default_factory=set)
     """The name and the module of each namesake whose runs it has met, and must leave alone."""
@@ -92,9 +92,10 @@ class Source:
                 claim.suspect = run
                 if not is_idle:
                     break
+            lease = leases[len(claim.taken)]
             try:
-                claim.taken.append(await runs.take(tables, run, leases[len(claim.taken)], {}))
-                claim.flows.append(flow)
+                taken = await runs.take(tables, run, lease, {})
+                claim.taken.append(Assignment(self.flows[flow], lease, taken))
             except ThreadConflict as error:
                 run.due = None  # It stays as it is, for the caller who has its arguments.
                 await tables.update_run(run)
@@ -123,25 +124,3 @@ async def _count_crashes(tables: Tables, run: Run) -> int:
     if await due.has_progressed(tables, run):
         run.crashes = 0
     return run.crashes + (run.token is not None)
-
-
-async def _left_running(tables: Tables, lease: Lease) -> Run | None:
-    run = await tables.lock(lease.run.thread)
-    is_ours = run is not None and run.id == lease.run.id and run.token in (None, lease.token)
-    return run if run is not None and is_ours and run.status == "running" else None
-
-
-async def note_exit(tables: Tables, lease: Lease) -> bool:
-    """If the attempt broke off without a verdict, as at `sys.exit()`, count that as a crash."""
-    run = await _left_running(tables, lease)
-    if run is not None and run.token is None:
-        run.crashes = 1 if await due.has_progressed(tables, lease.run) else run.crashes + 1
-        await tables.update_run(run)
-    return run is not None
-
-
-async def hand_back(tables: Tables, lease: Lease) -> None:
-    """Queue a run that the worker has aborted, even if a sync step of it has yet to return."""
-    if run := await _left_running(tables, lease):
-        runs.set_status(run, "queued")
-        await tables.update_run(run)

@@ -6,14 +6,13 @@ import logging
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from contextvars import copy_context
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from flowfn._api.operations import Operations
 from flowfn._concurrency import background
 from flowfn._concurrency.signal import Pending, Wakeup, run_now
 from flowfn._hosts.blocking import BLOCKING
@@ -22,13 +21,11 @@ from flowfn._lowlevel import Host, commit
 from flowfn._model import clock
 from flowfn._model.errors import StorageError
 from flowfn._model.records import Run
-from flowfn._runs.namesakes import FlowOrigin
-from flowfn._runs.runs import Address, Taken
 from flowfn._savers import due
 from flowfn._savers.lease import Lease
 from flowfn._savers.saver import Saver, Transaction
 from flowfn._worker import claiming
-from flowfn._worker.assignment import Aborted, Assignment
+from flowfn._worker.assignment import Aborted, Assignment, hand_back
 from flowfn._worker.claiming import Source
 from flowfn._worker.schedules import Ticker
 
@@ -48,8 +45,7 @@ _UNWIND_SECONDS = 1.0
 class WorkerOptions:
     """A worker's options, once they are checked."""
 
-    operations: Mapping[Source, Mapping[FlowOrigin, Operations]]
-    """For each flow, but for no thread yet."""
+    sources: Sequence[Source]
     concurrency: int
     grace: float
     poll_interval: float
@@ -89,12 +85,8 @@ class Dispatcher:
         self.ended: Pending[None] = Pending()
         self.ended.value = None
         self._deadlines: list[float] = []  # Only added to, as one stop() may interrupt another.
-        self._options, self._tickers, self._loop, self._until_idle = (
-            options,
-            tickers,
-            loop,
-            until_idle,
-        )
+        self._options, self._tickers = options, tickers
+        self._loop, self._until_idle = loop, until_idle
         self._context = copy_context()
         self._wakeup = Wakeup()
         self._active: dict[Assignment, Source] = {}
@@ -115,9 +107,11 @@ class Dispatcher:
         try:
             with ExitStack() as stack:
                 stack.callback(self._shut_down)
-                for source in self._options.operations:
+                for source in self._options.sources:
                     saver = source.checkpointer._saver
-                    stack.enter_context(due.listening(saver, self.wake))
+                    saver.workers.append(self.wake)
+                    stack.callback(saver.workers.remove, self.wake)
+                    stack.enter_context(saver.listen(self.wake))
                 self._dispatch()
         except BaseException as error:
             self.ended.error = error
@@ -168,7 +162,7 @@ class Dispatcher:
         if not room or self._is_reserved():
             return False
         found: list[tuple[Source, Run]] = []
-        for source in self._options.operations:
+        for source in self._options.sources:
             runs = self._read(source, partial(source.due, limit=room, busy=self._busy(source)))
             found += [(source, run) for run in runs or ()]
         if self._active and any((s, run.id) == self._making_room_for for s, run in found):
@@ -201,24 +195,21 @@ class Dispatcher:
             return False
         for run, error in claim.refused:
             _log.error("The worker does not take thread %r. %s", run.thread, error)
-        claimed = zip(claim.flows, leases, claim.taken, strict=False)
-        started = [self._start(source, *each) for each in claimed]
+        for assignment in claim.taken:
+            self._start(source, assignment)
         self._making_room_for = None
-        if claim.suspect is not None and started:
-            [self._alone] = started
+        if claim.suspect is not None and claim.taken:
+            [self._alone] = claim.taken
         elif claim.suspect is not None:
             self._making_room_for = source, claim.suspect.id
             for assignment in self._active:
                 assignment.drain()
         return claim.suspect is None
 
-    def _start(self, source: Source, flow: FlowOrigin, lease: Lease, taken: Taken) -> Assignment:
-        run = taken.run
+    def _start(self, source: Source, assignment: Assignment) -> None:
+        run = assignment.taken.run
         if run.crashes:
             _log.warning("The worker recovers thread %r after crash %d.", run.thread, run.crashes)
-        address = Address(run.thread, run.flow)
-        operations = replace(self._options.operations[source][flow], address=address)
-        assignment = Assignment(operations, lease, taken)
         self._active[assignment] = source
 
         def end() -> None:
@@ -237,15 +228,14 @@ class Dispatcher:
                 end()
 
         context = self._context.copy()
-        if loop := self._loop_for(operations):
+        if loop := self._loop_for(assignment):
             loop.spawn(partial(work, loop), context, loop_is_gone)
         else:
             background.submit(lambda: context.run(run_now, work(BLOCKING)))
-        return assignment
 
-    def _loop_for(self, operations: Operations) -> LoopHost | None:
+    def _loop_for(self, assignment: Assignment) -> LoopHost | None:
         """Async flows share one loop, so that they can share clients and locks."""
-        if self._loop is None and operations.program.spec.is_async:
+        if self._loop is None and assignment.operations.program.spec.is_async:
             from flowfn._hosts.on_asyncio import SideLoop
 
             self._side_loop = self._side_loop or SideLoop()
@@ -261,7 +251,7 @@ class Dispatcher:
     def _release(self, assignment: Assignment) -> None:
         source = self._active.pop(assignment)
         if assignment.error is not None:
-            self._write(source, partial(claiming.hand_back, lease=assignment.lease))
+            self._write(source, partial(hand_back, lease=assignment.lease))
         assignment.lease.__exit__()
         if assignment.met_fault:
             self._backoffs[source.checkpointer._saver].begin()

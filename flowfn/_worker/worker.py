@@ -7,6 +7,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from flowfn._api.flow import AnyFlow, BaseFlow
 from flowfn._api.operations import Operations
@@ -68,21 +69,16 @@ class Worker:
         self._schedules = _to_schedules(schedules)
         self._fallback = None if checkpointer is None else to_checkpointer(checkpointer)
         grouped = self._by_checkpointer([*flows, *(each.flow for each in self._schedules)])
-        operations = {
-            Source(storage, list(served), max_crashes): {
-                origin: Operations(
-                    storage,
-                    Address(""),
-                    program=f._program,
-                    receiver=f._receiver,
-                    settings=settings,
-                )
-                for origin, f in served.items()
+        sources = []
+        for storage, served in grouped.items():
+            make = partial(Operations, storage, Address(""), settings=settings)
+            operations = {
+                origin: make(program=flow._program, receiver=flow._receiver)
+                for origin, flow in served.items()
             }
-            for storage, served in grouped.items()
-        }
+            sources.append(Source(storage, operations, max_crashes))
         grace = to_seconds(grace, "grace=")
-        self._options = WorkerOptions(operations, concurrency, grace, interval)
+        self._options = WorkerOptions(sources, concurrency, grace, interval)
         self._dispatcher: Dispatcher | None = None
 
     def _storage_of(self, flow: AnyFlow) -> Checkpointer:
@@ -152,7 +148,7 @@ class Worker:
 
     async def _prepare(self, host: Host, loop: LoopHost | None, until_idle: bool) -> Dispatcher:
         # A wrong path is raised to the caller, not retried.
-        for source in self._options.operations:
+        for source in self._options.sources:
             await host.read(source.checkpointer._saver, lambda tables: tables.run(0))
         if self._dispatcher is not None and not self._dispatcher.ended.is_set:
             raise UsageError("This Worker is at work already. Make another, or raise concurrency=.")

@@ -8,6 +8,9 @@ import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
+from flowfn._checkpointers.opening import to_checkpointer
+from flowfn._savers import copying
+
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "flowfn"]
 NASTY = "[red]x[/] \x1b]0;title\x07\x1b[2J\x9b1m\u202e\r:smile:"
@@ -76,3 +79,7 @@ class Terminal:
             pass
         os.close(self._fd)
         return self.process.wait(), self._seen.decode()
+
+
+def copy(source, target):
+    return copying.copy(to_checkpointer(source)._saver, to_checkpointer(target)._saver)

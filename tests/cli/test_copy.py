@@ -16,9 +16,9 @@ from flowfn import (
     receive,
     task,
 )
-from flowfn._checkpointers.copying import copy
 from flowfn._checkpointers.opening import to_checkpointer
 from flowfn._savers import copying, due
+from tests.cli.support import copy
 from tests.savers.servers import quoted
 from tests.savers.test_contract import Database
 from tests.trials.processes import open_saver

@@ -9,10 +9,9 @@ from pathlib import Path
 import pytest
 
 from flowfn import PostgresSaver, SqliteSaver, StorageError, Worker, prune
-from flowfn._checkpointers.copying import copy
 from flowfn._savers import migration
 from flowfn._savers.schema import MIGRATION
-from tests.cli.support import flowfn
+from tests.cli.support import copy, flowfn
 from tests.compatibility import upgraded_programs as programs
 from tests.compatibility.released import ReleaseRaised, released
 from tests.compatibility.upgraded_programs import BEFORE_THE_STOP, RESULT, STATUSES

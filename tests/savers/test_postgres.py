@@ -72,7 +72,7 @@ def test_each_way_to_name_a_database(postgres, schema, postgres_url):
 async def test_langgraphs_way_to_open_one(postgres_url):
     async with AsyncPostgresSaver.from_conn_string(postgres_url) as saver:
         await saver.setup()
-        assert saver._has_tables()
+        assert saver._postgres.has_tables()
         await asyncio.to_thread(check_works, saver)
     with PostgresStore.from_conn_string(postgres_url) as store:
         store.setup()

@@ -106,9 +106,8 @@ class OwnConnections(Connections):
         finally:
             # A standby is not kept even for reads: it may follow a primary that is gone.
             raw = session.raw
-            if raw.pgconn.transaction_status == _IDLE and not self._address.is_unwanted_standby(
-                raw
-            ):
+            is_idle = raw.pgconn.transaction_status == _IDLE
+            if is_idle and not self._address.is_unwanted_standby(raw):
                 self._idle.append(session)
             else:
                 self.discard(raw)
