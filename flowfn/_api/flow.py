@@ -24,7 +24,7 @@ from flowfn._lowlevel.decorated import (
 )
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import RunPaused, UsageError
-from flowfn._model.options import check_counts
+from flowfn._model.options import check_counts, to_thread_id
 from flowfn._model.outcome import Outcome
 from flowfn._model.policies import (
     Durability,
@@ -36,7 +36,6 @@ from flowfn._model.policies import (
 )
 from flowfn._model.records import Run, Status
 from flowfn._model.resources import FLOW, Resources
-from flowfn._model.thread_ids import to_thread_id
 from flowfn._runs.execution import Arguments, execute_unstored
 from flowfn._runs.namesakes import FlowOrigin
 from flowfn._runs.runs import Address, Snapshot, as_stored, new_uid, read_statuses, to_statuses

@@ -11,9 +11,8 @@ from flowfn._hosts.calling import awaiting, blocking
 from flowfn._lowlevel import Host
 from flowfn._model.clock import Duration
 from flowfn._model.errors import UsageError
-from flowfn._model.options import NOTHING, check_text
+from flowfn._model.options import NOTHING, check_text, to_thread_id
 from flowfn._model.outcome import Doubt, Interrupt, Outcome, RunEvent, StepEvent, StepInfo
-from flowfn._model.thread_ids import to_thread_id
 from flowfn._runs.answers import Answer
 
 if TYPE_CHECKING:

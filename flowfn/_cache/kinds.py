@@ -74,15 +74,10 @@ class BaseCache:
         return values
 
     async def _set(self, host: Host, entries: Entries) -> None:
-        now = clock.current.now()
-        rows = [
-            (
-                key,
-                self._codec.dump(value, seal(b"cache", *key)),
-                None if ttl is None else now + to_seconds(ttl, "ttl"),
-            )
-            for key, (value, ttl) in entries.items()
-        ]
+        now, rows = clock.current.now(), []
+        for key, (value, ttl) in entries.items():
+            data = self._codec.dump(value, seal(b"cache", *key))
+            rows.append((key, data, None if ttl is None else now + to_seconds(ttl, "ttl")))
         await commit(host, self._saver, lambda tables: cache_entries.put(tables, rows, now))
 
     async def _clear(self, host: Host, namespaces: Iterable[Namespace] | None) -> None:

@@ -53,7 +53,8 @@ class _Caching:
 
     async def __call__(self, step: RunningStep, proceed: Proceed) -> Ending:
         cache = step.resources.cache
-        if cache is None or not self._applies(step):
+        # A step that is continued must use its own records and answers, and its result is its own.
+        if cache is None or step.attempt.is_dry or step.attempt.journal.scopes.get(step.key):
             return await proceed()
         try:
             check_cache(cache)
@@ -72,24 +73,17 @@ class _Caching:
         taken = step.attempt.messages_taken
         ending = await proceed()
         may_have_received = taken != step.attempt.messages_taken
-        if ending.error is None and not (
-            may_have_received or step.has_changed_arguments(ending.value)
+        if (
+            ending.error is not None
+            or may_have_received
+            or step.has_changed_arguments(ending.value)
         ):
-            await self._keep(step, cache, key, ending)
-        return ending
-
-    def _applies(self, step: RunningStep) -> bool:
-        # A step that is continued must use its own records and answers, and its result is its own.
-        is_continued = bool(step.attempt.journal.scopes.get(step.key))
-        return not (step.attempt.is_dry or is_continued)
-
-    async def _keep(
-        self, step: RunningStep, cache: BaseCache, key: FullKey, ending: Ending
-    ) -> None:
+            return ending
         try:
             await cache._set(step.host, {key: (ending.value, self._policy.ttl)})
         except (SerializationError, StorageError) as error:
             _log.warning("The result of %s is not cached: %s", step.about(), error)
+        return ending
 
 
 async def _look_up(step: RunningStep, cache: BaseCache, key: FullKey) -> Ending | None:

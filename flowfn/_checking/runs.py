@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal, get_args
 
 from flowfn._api.flow import AnyFlow, BaseFlow
-from flowfn._checkpointers.base import Checkpointer
 from flowfn._codec.preview import preview_error
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._lowlevel import BUILT_IN, CalledStep, Entry, Host, Journal, Pause, Settings
 from flowfn._lowlevel.dry_run import DryRun, ReplayedBody, task_names
 from flowfn._model.errors import ReplayMismatch, SerializationError, UsageError
 from flowfn._model.records import ROOT, Run
-from flowfn._runs.namesakes import FlowOrigin, flow_for_run
+from flowfn._runs.namesakes import flow_for_run
 from flowfn._savers.tables import Tables
 
 Verdict = Literal["mismatch", "fails", "skips", "repeats", "doubts", "unchecked", "ok"]
@@ -61,15 +60,12 @@ async def _check_all(host: Host, flows: Iterable[AnyFlow], others: bool) -> list
         by_storage.setdefault(getattr(storage, "path", storage), {})[identity] = flow
     findings = []
     for by_name in by_storage.values():
-        storage = next(iter(by_name.values()))._storage()
-        by_origin = {flow._program.origin: flow for flow in by_name.values()}
-        findings += await _check_storage(host, storage, by_origin, others)
+        findings += await _check_storage(host, list(by_name.values()), others)
     return findings
 
 
-async def _check_storage(
-    host: Host, storage: Checkpointer, flows: Mapping[FlowOrigin, AnyFlow], others: bool
-) -> list[Finding]:
+async def _check_storage(host: Host, given: list[AnyFlow], others: bool) -> list[Finding]:
+    storage, flows = given[0]._storage(), {flow._program.origin: flow for flow in given}
     findings: list[Finding] = []
     read_page, after = partial(Tables.unfinished_runs, limit=_RUNS_PER_READ), 0
     while page := await host.read(storage._saver, partial(read_page, after=after)):

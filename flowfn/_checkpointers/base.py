@@ -15,7 +15,7 @@ from flowfn._hosts.calling import awaiting, blocking
 from flowfn._lowlevel import Host
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
-from flowfn._model.thread_ids import to_thread_id
+from flowfn._model.options import to_thread_id
 from flowfn._runs import runs, scratch
 from flowfn._savers.memory import SqliteMemory
 from flowfn._savers.saver import Saver

@@ -18,8 +18,8 @@ from flowfn._codec.preview import preview
 from flowfn._hosts.calling import blocking
 from flowfn._lowlevel import MESSAGE
 from flowfn._model.errors import SerializationError
+from flowfn._model.options import to_thread_id
 from flowfn._model.records import FORMAT, Status
-from flowfn._model.thread_ids import to_thread_id
 from flowfn._runs.execution import INPUT
 from flowfn._runs.runs import Address
 from flowfn._savers import copying

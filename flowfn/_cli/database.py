@@ -18,9 +18,8 @@ from flowfn._cli.values import read_value
 from flowfn._codec.codec import Codec
 from flowfn._codec.serializers import JsonSerializer
 from flowfn._hosts.calling import blocking
-from flowfn._model.options import check_text
+from flowfn._model.options import check_text, to_thread_id
 from flowfn._model.records import Run, Wait
-from flowfn._model.thread_ids import to_thread_id
 from flowfn._runs.answers import Answer
 from flowfn._runs.runs import Address, Snapshot, status_of
 from flowfn._savers.sqlite import SQLITE, is_read_only

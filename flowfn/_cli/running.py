@@ -276,9 +276,8 @@ class _Session:
             return
         if not is_current:
             ahead = describe_call(snapshot.run.flow, snapshot.run.args)
-            terminal.tell(
-                f"It waits behind {ahead}, which is ", terminal.status(snapshot.status), "."
-            )
+            status = terminal.status(snapshot.status)
+            terminal.tell(f"It waits behind {ahead}, which is ", status, ".")
         terminal.write(showing.wait_lines(snapshot.waits), sys.stderr)
         if snapshot.status != "running":
             self._tell_how_to_continue(snapshot.waits)
@@ -296,9 +295,8 @@ class _Session:
             # It imports no code, so it must be told of a checkpointer that the flow names.
             db = self._db or getattr(self._flow.checkpointer, "path", None)
             if db is not None or self._flow.checkpointer is None:
-                command = (
-                    f"{showing.command('send', thread, topics[0], 'VALUE', db=db)} && {command}"
-                )
+                send = showing.command("send", thread, topics[0], "VALUE", db=db)
+                command = f"{send} && {command}"
         terminal.tell(f"{preface}To continue: ", command)
 
 

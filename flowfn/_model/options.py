@@ -1,4 +1,4 @@
-"""Check the options that a decorator or a method was given."""
+"""Check the options and the ids that a decorator or a method was given."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import warnings
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from flowfn._model.errors import UsageError
-from flowfn._model.thread_ids import is_storable
+from flowfn._model.errors import LimitExceeded, UsageError
 
 Options = TypeVar("Options")
+
+MAX_THREAD_ID_BYTES = 1024
 
 NOTHING: Any = type("Nothing", (), {"__repr__": lambda self: "..."})()
 """The default of parameters for which None is a value."""
@@ -48,3 +49,27 @@ def check_counts(**counts: int) -> None:
 def check_at_least(name: str, number: object, least: int) -> None:
     if type(number) is not int or number < least:
         raise UsageError(f"{name}= takes a whole number from {least} up, not {number!r}.")
+
+
+def is_storable(text: str) -> bool:
+    """No database takes a lone surrogate, and PostgreSQL takes no NUL."""
+    return "\0" not in text and text.encode(errors="replace").decode() == text
+
+
+def to_thread_id(given: object) -> str:
+    is_number = isinstance(given, int) and not isinstance(given, bool)
+    # Several libraries have a UUID class of their own.
+    is_uuid = hasattr(given, "urn") and given.urn == f"urn:uuid:{given}"
+    text = str(given) if is_number or is_uuid else given
+    if not isinstance(text, str) or not text:
+        raise UsageError(
+            f"A thread id is text that is not empty, a number or a UUID, not {given!r}."
+        )
+    if (size := len(text.encode(errors="replace"))) > MAX_THREAD_ID_BYTES:
+        raise LimitExceeded(
+            f"The thread id {text[:30]!r}... has {size:,} bytes, over the limit of "
+            f"{MAX_THREAD_ID_BYTES:,}. Use a hash of it."
+        )
+    if not is_storable(text):
+        raise UsageError(f"The thread id {text!r} has a NUL or a lone surrogate. Leave that out.")
+    return str.__str__(text)

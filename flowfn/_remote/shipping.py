@@ -59,12 +59,8 @@ class _Pickler(Reducers, cloudpickle.Pickler):  # type: ignore[misc]
         return reduce_by_value(obj, super().reducer_override)
 
     def _reduce_class(self, cls: type) -> Any:
-        in_script = cls.__module__ in SCRIPT_MODULES
-        if (
-            self.is_reply
-            and in_script
-            and look_up(sys.modules["__main__"], cls.__qualname__) is cls
-        ):
+        is_going_home = self.is_reply and cls.__module__ in SCRIPT_MODULES
+        if is_going_home and look_up(sys.modules["__main__"], cls.__qualname__) is cls:
             return from_script, (script_name(), cls.__qualname__)
         reduced = reduce_by_value(cls, super().reducer_override)
         if reduced is NotImplemented or len(reduced) < 6:

@@ -187,9 +187,8 @@ def _collect(step: RunningStep, future: Future[Ending | _Reply]) -> Ending:
         reply = future.result()
         return reply if isinstance(reply, Ending) else _unpack(step, reply)
     step.lose_sight()
-    if isinstance(error, BrokenExecutor | CancelledError) or is_a(
-        error, "distributed.KilledWorker"
-    ):
+    is_lost = isinstance(error, BrokenExecutor | CancelledError)
+    if is_lost or is_a(error, "distributed.KilledWorker"):
         error = WorkerDied(
             f"{step.about()} was lost with its worker ({preview_error(error)}). A "
             "retry_policy or a resume runs it again."

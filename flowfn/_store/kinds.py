@@ -110,7 +110,7 @@ class DatabaseStore(BaseStore, Closing):
         if row is None:
             return None
         await self._refresh(host, [row], refresh_ttl)
-        return Item(**self._fields(row))
+        return Item(**self._item_fields(row))
 
     async def _delete(self, host: Host, namespace: Namespace, key: str) -> None:
         place = _labels(namespace), str(key)
@@ -135,7 +135,7 @@ class DatabaseStore(BaseStore, Closing):
         vector = await self._index.query(host, query) if query and self._index else None
         found = (await self._best(host, prefix, passes, vector, offset + limit))[offset:]
         await self._refresh(host, [row for row, _ in found], refresh_ttl)
-        return [SearchItem(**self._fields(row), score=nearness) for row, nearness in found]
+        return [SearchItem(**self._item_fields(row), score=nearness) for row, nearness in found]
 
     async def _best(
         self,
@@ -204,7 +204,7 @@ class DatabaseStore(BaseStore, Closing):
                 f"The item {row.key!r} in {row.namespace!r}: {error}. Put it again, or delete it."
             ) from error
 
-    def _fields(self, row: Row) -> dict[str, Any]:
+    def _item_fields(self, row: Row) -> dict[str, Any]:
         times = {"created_at": to_datetime(row.created), "updated_at": to_datetime(row.updated)}
         return {"namespace": row.namespace, "key": row.key, "value": self._value(row), **times}
 

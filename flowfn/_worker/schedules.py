@@ -15,7 +15,7 @@ from flowfn._api.flow import BaseFlow
 from flowfn._checkpointers.base import Checkpointer
 from flowfn._model import clock
 from flowfn._model.errors import ThreadConflict, UsageError
-from flowfn._model.thread_ids import to_thread_id
+from flowfn._model.options import to_thread_id
 from flowfn._runs import runs
 from flowfn._runs.namesakes import COMMON_NAME
 from flowfn._runs.runs import Address, NewRun
