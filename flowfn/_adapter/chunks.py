@@ -82,8 +82,9 @@ class Translator:
         if frame.tag == FLOW and event.path and frame.id not in self._ordinals:
             self._ordinals[frame.id] = self._inner_flows[path[-2].id]
             self._inner_flows[path[-2].id] += 1
-        is_shown = self.request.subgraphs or all(each.tag != FLOW for each in event.path)
-        if not is_shown or (frame.tag == BUILT_IN and kind != "custom"):
+        if frame.tag == BUILT_IN and kind != "custom":
+            return
+        if not self.request.subgraphs and any(each.tag == FLOW for each in event.path):
             return
         if kind == "custom":
             self.on_write(path, event)

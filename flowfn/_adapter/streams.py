@@ -61,7 +61,7 @@ class _RunFeed(_Feed):
     def __init__(self, host: Host, channel: Channel, invocation: Invocation) -> None:
         super().__init__(host, channel)
         self._invocation = invocation
-        self._ended = in_background(host, self._invocation.run)
+        self._ended = in_background(host, invocation.run)
         self._ended.on_set(self.channel.end)
 
     def leave(self, error: BaseException | None = None) -> None:

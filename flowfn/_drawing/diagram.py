@@ -43,12 +43,6 @@ def notebook_bundle(mermaid: str, text: str) -> dict[str, str]:
     return {"text/markdown": f"```mermaid\n{mermaid}```", "text/plain": text}
 
 
-def _word(text: str) -> str:
-    """A plain word stays bare. Anything else is quoted."""
-    label = mermaid_label(text)
-    return text if label[1:-1] == text and _is_plain(text) else label
-
-
 def _is_plain(text: str) -> bool:
     return bool(_PLAIN_ID.fullmatch(text)) and not _RESERVED.fullmatch(text)
 
@@ -147,7 +141,10 @@ class Graph:
         body += (_edge_line(edge, wrap_label_n_words) for edge in self.edges)
         head = []
         if with_styles:
-            head = _front_matter(frontmatter_config or {}, curve_style)
+            matter, curve = frontmatter_config or {}, getattr(curve_style, "value", curve_style)
+            config = dict(matter.get("config", {}))
+            config["flowchart"] = {**config.get("flowchart", {}), "curve": curve}
+            head = ["---", *_yaml_lines({**matter, "config": config}), "---"]
             body += (f"classDef {x} {getattr(node_colors, x, _COLORS[x])}" for x in _COLORS)
         return "\n".join([*head, "graph TD;", *(f"\t{line}" for line in body), ""])
 
@@ -163,7 +160,9 @@ def _node_lines(nodes: Iterable[Node], path: str, with_styles: bool) -> Iterator
             subgraphs.setdefault(node.id.removeprefix(path).partition(":")[0], []).append(node)
             continue
         notes = [f"{key} = {value}" for key, value in (node.metadata or {}).items()]
-        label = mermaid_label(node.name, *notes) if notes else _word(node.name)
+        label = mermaid_label(node.name, *notes)
+        if label[1:-1] == node.name and _is_plain(node.name):
+            label = node.name  # A plain word needs no quotes.
         if node.id in _CLASSES:
             yield f"{node.id}([{label}])" + (f":::{_CLASSES[node.id]}" if with_styles else "")
         else:
@@ -181,12 +180,6 @@ def _edge_line(edge: Edge, words_per_line: int) -> str:
         lines = (" ".join(words[at : at + size]) for at in range(0, len(words), size))
         arrow += f"|{mermaid_label(*lines)}|"
     return f"{_mermaid_id(edge.source)} {arrow} {_mermaid_id(edge.target)};"
-
-
-def _front_matter(given: Mapping[str, Any], curve: Any) -> list[str]:
-    config = dict(given.get("config", {}))
-    config["flowchart"] = {**config.get("flowchart", {}), "curve": getattr(curve, "value", curve)}
-    return ["---", *_yaml_lines({**given, "config": config}), "---"]
 
 
 def _yaml_lines(settings: Mapping[str, Any]) -> Iterator[str]:

@@ -216,9 +216,8 @@ def _fold_loops(series: list[Part]) -> Iterator[Part]:
     at = 0
     while at < len(series):
         length, rounds = _longest_loop(shapes, at)
-        yield (
-            Part("loop", _steps_of(series[at : at + length]), [], rounds) if rounds else series[at]
-        )
+        parts = series[at : at + length]
+        yield Part("loop", _steps_of(parts), rounds=rounds) if rounds else parts[0]
         at += length
 
 

@@ -157,7 +157,8 @@ class GraphPlan:
             if key in known:
                 if (reducer := self.keys[key].reducer) is not None and node != START:
                     give_ids(reducer, value)
-                update[key] = {OVERWRITE: value.value} if _is_overwrite(value) else value
+                overwrites = type(value) is Overwrite or is_langgraphs(value, "Overwrite")
+                update[key] = {OVERWRITE: value.value} if overwrites else value
         return update
 
     def fixed_routes(self, node: str, record: NodeRecord) -> NodeRecord:
@@ -228,7 +229,3 @@ def _is_stranger(value: Any, keys: Mapping[str, Any]) -> bool:
     if isinstance(value, Mapping) or WHOLE in keys:
         return False
     return not any(hasattr(value, key) for key in keys)
-
-
-def _is_overwrite(value: Any) -> bool:
-    return type(value) is Overwrite or is_langgraphs(value, "Overwrite")

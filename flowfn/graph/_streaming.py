@@ -91,10 +91,8 @@ class GraphEvents:
         """A copy of the state. The reader may look later, when a reducer has worked in place."""
         if self._step.attempt.stores:
             return self._plan.shown(isolated(values))
-        keys = self._plan.keys
-        return self._plan.shown(
-            {k: copy.copy(v) if keys[k].reducer else v for k, v in values.items()}
-        )
+        copies = {k: copy.copy(v) if self._plan.keys[k].reducer else v for k, v in values.items()}
+        return self._plan.shown(copies)
 
     def _send_values(self, to: Translator, path: Path, values: Values) -> None:
         if "values" in to.wanted:

@@ -8,16 +8,8 @@ from typing import Any
 
 from flowfn._adapter.command import answers_in, is_command
 from flowfn._adapter.request import Config, Request
-from flowfn._adapter.state.checkpoints import (
-    END,
-    Checkpoint,
-    Origin,
-    Supplier,
-    configurable,
-    find,
-    notes_of,
-    wanted_checkpoint,
-)
+from flowfn._adapter.state import checkpoints
+from flowfn._adapter.state.checkpoints import Checkpoint, Origin, Supplier, find, wanted_checkpoint
 from flowfn._api.operations import Operations
 from flowfn._codec.preview import preview
 from flowfn._lowlevel import Host
@@ -101,7 +93,7 @@ class Branch:
     async def at(
         cls, tables: Tables, do: Operations, config: Config, supply: Supplier, current: Run | None
     ) -> Branch:
-        wanted, settings = wanted_checkpoint(config), configurable(config)
+        wanted, settings = wanted_checkpoint(config), checkpoints.configurable(config)
         if settings.get("checkpoint_ns"):
             raise UsageError(
                 "An inner flow is one step of its caller, so it cannot be edited or branched "
@@ -122,12 +114,12 @@ class Branch:
             parent = base.run.id if base.cut is None else base.run.parent
             depth = base.step + 2 - position
         origin = Origin(new.uid, source, base.id if base else None, position)
-        new = replace(new, notes=notes_of(self.config, origin))
+        new = replace(new, notes=checkpoints.notes_of(self.config, origin))
         return await runs.add_branch(self.tables, self.do.address, new, parent, depth)
 
     async def add_done(self, source: str, result: Result | None, summary: str | None) -> Run:
         new = NewRun(runs.NO_CALL, "", None, module=self.do.program.origin.module)
-        run = await self.add(new, source, END)
+        run = await self.add(new, source, checkpoints.END)
         await runs.store_done(self.tables, run, result, summary)
         return run
 

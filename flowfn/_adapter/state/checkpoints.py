@@ -159,9 +159,6 @@ async def of_flow(tables: Tables, operations: Operations, run: Run) -> list[Chec
         loaded = outcomes.from_snapshot(operations.checkpointer, Snapshot(run, status, [], stored))
         return stored and (loaded.value if status == "done" else loaded.error)
 
-    def load_end() -> tuple[Any, tuple[PregelTask, ...]]:
-        return outcome(result, "done"), ()
-
     def load_start() -> tuple[Any, tuple[PregelTask, ...]]:
         name, waiting = operations.program.spec.label, interrupts(operations, run, asked)
         task = PregelTask(task_id(run), name, (PULL, name), interrupts=waiting)
@@ -171,9 +168,11 @@ async def of_flow(tables: Tables, operations: Operations, run: Run) -> list[Chec
             task = task._replace(error=repr(outcome(result, "failed")))
         return outcome(before, "done"), (task,)
 
-    end = Checkpoint(
-        run, END, step_of(run, END), source if is_edit else "loop", run.updated, None, load_end
-    )
+    def load_end() -> tuple[Any, tuple[PregelTask, ...]]:
+        return outcome(result, "done"), ()
+
+    ended_by = source if is_edit else "loop"
+    end = Checkpoint(run, END, step_of(run, END), ended_by, run.updated, None, load_end)
     if is_edit:
         return [end]
     before = await result_before(tables, run)

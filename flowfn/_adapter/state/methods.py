@@ -6,16 +6,8 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any, ParamSpec, TypeVar
 
 from flowfn._adapter.request import Config, merged
-from flowfn._adapter.state.branches import update
-from flowfn._adapter.state.checkpoints import (
-    CHECKPOINT_ID,
-    END,
-    Checkpoint,
-    checkpoint_id,
-    configurable,
-    of_flow,
-    wanted_checkpoint,
-)
+from flowfn._adapter.state import branches, checkpoints
+from flowfn._adapter.state.checkpoints import Checkpoint, configurable, wanted_checkpoint
 from flowfn._adapter.state.shapes import StateSnapshot
 from flowfn._adapter.state.snapshots import Pages, config_of, flow_labels, inner_state, present
 from flowfn._api.flow import BaseFlow, FlowOptions
@@ -106,7 +98,7 @@ class StateMethods(BaseFlow[P, T, R]):
 
     async def _checkpoints(self, tables: Tables, do: Operations, run: Run) -> list[Checkpoint]:
         """A run's checkpoints. A subclass that has others overrides this and `_update_state`."""
-        return await of_flow(tables, do, run)
+        return await checkpoints.of_flow(tables, do, run)
 
     async def _get_state(self, host: Host, config: Config, subgraphs: bool) -> StateSnapshot:
         do, settings = self._on_thread(config), configurable(config)
@@ -128,8 +120,8 @@ class StateMethods(BaseFlow[P, T, R]):
         do, name = self._on_thread(config), self._program.spec.label
         if as_node not in (None, name):
             raise UsageError(f"A flow has one node, {name!r}, so leave out as_node={as_node!r}.")
-        run = await update(host, do, config, values, self._checkpoints)
-        return config_of(run.thread, checkpoint_id(run, END))
+        run = await branches.update(host, do, config, values, self._checkpoints)
+        return config_of(run.thread, checkpoints.checkpoint_id(run, checkpoints.END))
 
     def _pages(
         self,
@@ -144,7 +136,7 @@ class StateMethods(BaseFlow[P, T, R]):
         if filter is not None and not isinstance(filter, Mapping):
             raise UsageError(f"filter= takes a dict such as {{'source': 'loop'}}, not {filter!r}.")
         bound = None if before is None else wanted_checkpoint(before)
-        if bound is not None and not CHECKPOINT_ID.fullmatch(bound):
+        if bound is not None and not checkpoints.CHECKPOINT_ID.fullmatch(bound):
             raise UsageError(f"before= takes a snapshot's config, and {bound!r} is no checkpoint.")
         if configurable(config).get("checkpoint_ns"):
             raise UsageError("An inner flow has no history of its own. See the thread's steps().")

@@ -6,16 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from flowfn._adapter.state.checkpoints import (
-    PULL,
-    Checkpoint,
-    Supplier,
-    as_uuid,
-    inner_id,
-    interrupts,
-    locate,
-    origin_of,
-)
+from flowfn._adapter.state import checkpoints
+from flowfn._adapter.state.checkpoints import PULL, Checkpoint, Supplier, origin_of
 from flowfn._adapter.state.shapes import PregelTask, StateSnapshot
 from flowfn._api.operations import Operations
 from flowfn._lowlevel import Host
@@ -118,9 +110,9 @@ class Pages:
         current = runs.check_flow(address, await tables.current_run(address.thread))
         named = None
         if self.before is not None:
-            named, self.before = await locate(tables, address.thread, self.before)
+            named, self.before = await checkpoints.locate(tables, address.thread, self.before)
         if self.only is not None:
-            named, self.only = await locate(tables, address.thread, self.only)
+            named, self.only = await checkpoints.locate(tables, address.thread, self.only)
         first = named or current
         return [] if first is None else [first]
 
@@ -149,10 +141,10 @@ def present(do: Operations, checkpoint: Checkpoint, *, subgraphs: bool = False) 
             return task._replace(state=config_of(thread, None, namespace))
         name = flow_labels[call.name]
         within = tuple(each for each in asked if call in each.within)
-        waiting = interrupts(do, checkpoint.run, within)
-        own_id = inner_id(checkpoint.id, int(call.step.hex()[:14], 16))
+        waiting = checkpoints.interrupts(do, checkpoint.run, within)
+        own_id = checkpoints.inner_id(checkpoint.id, int(call.step.hex()[:14], 16))
         config = inner_config(thread, own_id, namespace, parents)
-        own = PregelTask(as_uuid(call.step.hex()), name, (PULL, name), None, waiting)
+        own = PregelTask(checkpoints.as_uuid(call.step.hex()), name, (PULL, name), None, waiting)
         metadata = {"source": "input", "step": -1, "parents": parents}
         tasks = (with_inner_flow(own, config["configurable"]["checkpoint_map"]),)
         return task._replace(state=to_snapshot(None, tasks, config, metadata, at=call.at))
