@@ -64,21 +64,18 @@ class ThreadPoolExecutor(concurrent.futures.ThreadPoolExecutor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Free the threads. If some of the work has paused, whoever waited for it pauses too."""
         super().shutdown(wait, cancel_futures=cancel_futures)
-        if wait and (step := running_step()) is not None:
-            step.local(Branches).pass_on_pause()
-            _doubt_replaced(step)
-
-
-def _doubt_replaced(step: RunningStep) -> None:
-    """New submissions in the place of recorded ones may be the same work, done twice."""
-    if (missed := step.local(Branches).replaced()) is not None:
-        step.attempt.doubt(
-            f"submit:{step.key.hex()}",
-            f"{step.about()} has submitted new work to a pool, but not the recorded "
-            f"{missed.describe()}. If they are the same work, its tasks have run twice. Submit "
-            "the same arguments in each attempt: take the time from flowfn.now(), say.",
-            call_site(),
-        )
+        if not wait or (step := running_step()) is None:
+            return
+        branches = step.local(Branches)
+        branches.pass_on_pause()
+        if (missed := branches.replaced()) is not None:
+            step.attempt.doubt(
+                f"submit:{step.key.hex()}",
+                f"{step.about()} has submitted new work to a pool, but not the recorded "
+                f"{missed.describe()}. If they are the same work, its tasks have run twice. Submit "
+                "the same arguments in each attempt: take the time from flowfn.now(), say.",
+                call_site(),
+            )
 
 
 def _value_of(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

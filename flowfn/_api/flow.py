@@ -17,11 +17,7 @@ from flowfn._checkpointers.base import Checkpointer
 from flowfn._checkpointers.opening import CheckpointerLike, default_checkpointer, to_checkpointer
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._lowlevel import Host, Settings, as_wrapper, running_step, steps
-from flowfn._lowlevel.decorated import (
-    Decorated,
-    spec_of,
-    unwrap_method,
-)
+from flowfn._lowlevel.decorated import Decorated, spec_of, unwrap_method
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import RunPaused, UsageError
 from flowfn._model.options import check_counts, to_thread_id
@@ -109,12 +105,9 @@ class BaseFlow(Decorated, Generic[P, T, R]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if self._awaits:
             return cast(R, steps.named(self._call_async(args, kwargs), self._program.spec))
-        return cast(R, self._call(args, kwargs))
-
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _in_flow():
-            return self._call_as_step(args, kwargs)
-        return blocking(self._run_directly, (args, kwargs))
+            return cast(R, self._call_as_step(args, kwargs))
+        return cast(R, blocking(self._run_directly, (args, kwargs)))
 
     async def _call_async(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _in_flow():

@@ -8,7 +8,7 @@ from datetime import datetime
 from functools import partial
 from pathlib import Path
 from random import SystemRandom
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 from flowfn._api.timeouts import idle_watches
 from flowfn._hosts.loops import keep_pause_quiet
@@ -25,9 +25,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-def await_reply(wait: Callable[[float | None], T], timeout: Duration | None, default: T) -> T:
+def await_reply(wait: Callable[..., T], timeout: Duration | None, default: T) -> T:
     try:
-        return wait(None if timeout is None else to_seconds(timeout, "timeout="))
+        return wait(timeout=None if timeout is None else to_seconds(timeout, "timeout="))
     except InterruptTimeout:
         if default is NOTHING:
             raise
@@ -79,12 +79,7 @@ def interrupt(
     if key is not None:
         check_text("key=", key)
     spec, identity = (_INTERRUPT, value) if key is None else (_KEYED_INTERRUPT, key)
-
-    def wait(seconds: float | None) -> Any:
-        return step.interrupt(
-            spec, identity, value, schema=response_schema, key=key, timeout=seconds
-        )
-
+    wait = partial(step.interrupt, spec, identity, value, schema=response_schema, key=key)
     return await_reply(wait, timeout, default)
 
 
@@ -137,20 +132,17 @@ _PATCHED = _recorded_value("patched", lambda name, is_new: is_new, ignore=["is_n
 
 def now() -> datetime:
     """The time, in UTC. It is recorded, so every attempt gets the same."""
-    time: datetime = steps.call(_NOW, (), {})
-    return time
+    return cast(datetime, steps.call(_NOW, (), {}))
 
 
 def uuid() -> UUID:
     """A random UUID. It is recorded, so every attempt gets the same."""
-    value: UUID = steps.call(_UUID, (), {})
-    return value
+    return cast("UUID", steps.call(_UUID, (), {}))
 
 
 def random() -> float:
     """A random number from 0 up to 1. It is recorded, so every attempt gets the same."""
-    number: float = steps.call(_RANDOM, (), {})
-    return number
+    return cast(float, steps.call(_RANDOM, (), {}))
 
 
 def patched(name: str) -> bool:

@@ -130,11 +130,10 @@ class Map:
 
     def _note_end(self, index: int, error: BaseException | None, was_replayed: bool) -> bool:
         """True if this item is one failure too many."""
-        self._progress.advance(replayed=was_replayed)
+        self._progress.advance(replayed=was_replayed, failed=error is not None)
         if error is None:
             return False
         self._failures[index] = error
-        self._progress.count_failure()
         limit = self._max_failures
         return not self._returns_exceptions if limit is None else len(self._failures) > limit
 

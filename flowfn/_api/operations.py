@@ -214,7 +214,12 @@ class Operations(Records):
                 host, lambda t: ensure(t, self.address, new, call.may_be_of, self.labels, lease)
             )
             if isinstance(found, Run):
-                raise _other_arguments(found, call)
+                raise ThreadConflict(
+                    f"Thread {found.thread!r} holds the run {describe_call(found.flow, found.args)}"
+                    f", but run() is given ({call.call.preview()}), which differs in "
+                    f"{call.differing(found)}. Pass the same arguments to continue it, or use "
+                    "start() or another thread id for a new run."
+                )
             call.warn_unless_of(found.run)
             if isinstance(found, Snapshot):
                 if doubt := self.program.origin.doubt_about(found.run):
@@ -254,11 +259,3 @@ class Operations(Records):
                 if outcome.error is not None:
                     raise Raised(outcome.error)
                 return outcome
-
-
-def _other_arguments(run: Run, own: RunCall) -> ThreadConflict:
-    return ThreadConflict(
-        f"Thread {run.thread!r} holds the run {describe_call(run.flow, run.args)}, but run() is "
-        f"given ({own.call.preview()}), which differs in {own.differing(run)}. Pass the same "
-        "arguments to continue it, or use start() or another thread id for a new run."
-    )

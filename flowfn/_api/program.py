@@ -46,8 +46,8 @@ INJECTED: dict[str, Callable[[RunningStep, Any], Any]] = {
 }
 """How to get each injected argument, given the step and the parameter's default."""
 
-
 OnAttempt = Callable[[AttemptHandle], object]
+_Bound = tuple[Binder, tuple[Any, ...], dict[str, Any]]
 
 _log = logging.getLogger("flowfn")
 
@@ -115,20 +115,18 @@ class Program:
             if name not in kwargs and (place is None or place >= len(args))
         )
 
-    def _binder(self, ignored: tuple[str, ...]) -> Binder:
-        if ignored not in self._binders:
-            self._binders[ignored] = Binder(self.spec.fn, ignore=ignored)
-        return self._binders[ignored]
-
-    def _bound(
-        self, receiver: tuple[Any, ...], arguments: Arguments
-    ) -> tuple[Binder, tuple[Any, ...], dict[str, Any]]:
-        """`self` is never stored, so it does not count."""
-        args, kwargs = receiver + arguments[0], arguments[1]
+    def _filled(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], *ignore: str) -> _Bound:
+        """A call with None for each argument that will be injected, and a binder that skips it."""
         missing = self._missing(args, kwargs)
+        if (ignored := missing + ignore) not in self._binders:
+            self._binders[ignored] = Binder(self.spec.fn, ignore=ignored)
+        return self._binders[ignored], args, {**kwargs, **dict.fromkeys(missing)}
+
+    def _bound(self, receiver: tuple[Any, ...], arguments: Arguments) -> _Bound:
+        """`self` is never stored, so it does not count."""
         own = (self._first,) if receiver and self._first else ()
         own = ("self",) if inspect.ismethod(self.spec.fn) else own
-        return self._binder(missing + own), args, {**kwargs, **dict.fromkeys(missing)}
+        return self._filled(receiver + arguments[0], arguments[1], *own)
 
     def identify(self, receiver: tuple[Any, ...], arguments: Arguments) -> Call:
         """The call by format 1's rules, for names that must stay as they are."""
@@ -140,9 +138,7 @@ class Program:
 
     def resumable_call(self, receiver: tuple[Any, ...], arguments: Arguments) -> Call:
         """The call with `self`, which counts where the caller gives no thread id."""
-        args, kwargs = receiver + arguments[0], arguments[1]
-        missing = self._missing(args, kwargs)
-        return RunCall(self._binder(missing), args, {**kwargs, **dict.fromkeys(missing)}).call
+        return RunCall(*self._filled(receiver + arguments[0], arguments[1])).call
 
     def new_run(
         self, codec: Values, own: RunCall, arguments: Arguments, *, must_store: bool
@@ -178,7 +174,7 @@ class Program:
         """The flow as the root step of a run. With no `arguments`, it gets the stored ones."""
 
         def call(step: RunningStep) -> Any:
-            args, kwargs = step.flow_arguments()
+            args, kwargs = step.attempt.arguments_for_try((step.args, step.kwargs))
             return self._call(step, receiver + args, kwargs)
 
         def successor(codec: Values, given: Arguments) -> NewRun:
@@ -192,11 +188,10 @@ class Program:
 
     def as_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Spec, dict[str, Any]]:
         """The spec and the keywords for a call from inside another flow."""
-        missing = self._missing(args, kwargs)
+        binder, _, filled = self._filled(args, kwargs)
 
         async def body(step: RunningStep) -> Ending:
             ending = await step.run(lambda: self._call(step, args, kwargs))
             return Ending(ending.value.value) if isinstance(ending.value, Final) else ending
 
-        spec = replace(self.spec, binder=self._binder(missing), body=as_body(body))
-        return spec, {**kwargs, **dict.fromkeys(missing)}
+        return replace(self.spec, binder=binder, body=as_body(body)), filled

@@ -71,14 +71,12 @@ class Progress:
                     _display.stop()
                     _display = None
 
-    def advance(self, *, replayed: bool) -> None:
+    def advance(self, *, replayed: bool, failed: bool) -> None:
         self._done += 1
+        self._failed += failed
         if replayed and self._counted_ahead:
             self._counted_ahead -= 1
         elif self._bar is not None:
             _display.advance(self._bar)
-
-    def count_failure(self) -> None:
-        self._failed += 1
-        if self._bar is not None:
+        if failed and self._bar is not None:
             _display.update(self._bar, failed=f"{self._failed} failed")

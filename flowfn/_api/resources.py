@@ -60,7 +60,7 @@ class Provider:
 
     async def _open_context(self, step: RunningStep, stack: AsyncExitStack) -> Any:
         made = self.make_context if _is_manager(self.make_context) else self.make_context()
-        on_loop = step.on_loop
+        on_loop = step.host.loop is not None
         if on_loop and inspect.isawaitable(made):
             made = await made
         if on_loop and hasattr(type(made), "__aenter__"):

@@ -54,7 +54,9 @@ def store_of(step: RunningStep, default: Any = None) -> Any:
 
 def config_of(step: RunningStep) -> dict[str, Any]:
     """A copy, so that no step's changes reach another."""
-    given = step.resources.config or _kept_config(step)
+    if not (given := step.resources.config):  # A worker, say, has none to give.
+        kept = json.loads(step.attempt.run_notes or "{}").get("metadata", {})
+        given = {"configurable": kept, "metadata": kept}
     configurable = dict(given.get("configurable") or {})
     metadata = dict(given.get("metadata") or {})
     if (thread_id := step.attempt.thread_id) is not None:
@@ -63,26 +65,16 @@ def config_of(step: RunningStep) -> dict[str, Any]:
     return {**given, "configurable": configurable, "metadata": metadata}
 
 
-def _kept_config(step: RunningStep) -> dict[str, Any]:
-    """For callers that have no config to give, such as a worker."""
-    kept = json.loads(step.attempt.run_notes or "{}").get("metadata", {})
-    return {"configurable": kept, "metadata": kept}
-
-
-def _nearest_flow(step: RunningStep) -> RunningStep:
-    while step.spec.tag != FLOW and (caller := step.caller) is not None:
-        step = caller
-    return step
-
-
 def runtime_of(step: RunningStep) -> Runtime[Any]:
-    attempt = step.attempt
+    attempt, flow = step.attempt, step
+    while flow.spec.tag != FLOW and (caller := flow.caller) is not None:
+        flow = caller
     return Runtime(
         context=step.resources.context,
         store=store_of(step),
         stream_writer=writer_of(step),
         heartbeat=partial(heartbeat, step),
-        previous=_nearest_flow(step).previous(),
+        previous=flow.previous(),
         execution_info=ExecutionInfo(step.id, attempt.thread_id, attempt.run_id, step.try_number),
     )
 

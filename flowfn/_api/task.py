@@ -23,11 +23,7 @@ from flowfn._api.timeouts import Timeout, with_timeout
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._hosts.future import Future
 from flowfn._lowlevel import Host, Spec, steps
-from flowfn._lowlevel.decorated import (
-    Decorated,
-    spec_of,
-    unwrap_method,
-)
+from flowfn._lowlevel.decorated import Decorated, spec_of, unwrap_method
 from flowfn._model.errors import UsageError
 from flowfn._model.options import check_options, respelled
 from flowfn._model.policies import OnMismatch, Retries

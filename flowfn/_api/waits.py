@@ -42,7 +42,7 @@ def receive(topic: str, *, timeout: Duration | None = None, default: Any = NOTHI
     """
     step = step_in_flow("receive()")
     check_text("receive()", topic)
-    return await_reply(lambda limit: step.receive(_RECEIVE, topic, limit), timeout, default)
+    return await_reply(lambda timeout: step.receive(_RECEIVE, topic, timeout), timeout, default)
 
 
 def continue_as_new(*args: Any, **kwargs: Any) -> NoReturn:

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any, Final
+from typing import Final
 
 from flowfn._engine.attempt import Attempt
 from flowfn._engine.host import Ending, Pause
 from flowfn._engine.journal import Entry
 from flowfn._engine.step import Step
-from flowfn._model.events import Listener
 from flowfn._runs import scratch
 from flowfn._runs.execution import Arguments, stored_arguments
 
@@ -32,6 +30,15 @@ class AttemptHandle:
         self.has_stored_input: Final = attempt.input is not None
         self.stored_previous: Final = attempt.previous  # The last run's saved value, as bytes.
         self.journal: Final = attempt.journal
+        self._has_begun = False
+        # These are the engine's own methods, and are documented there.
+        self.drain: Final = attempt.drain
+        self.abort: Final = attempt.abort
+        self.listen: Final = attempt.listen
+        self.listening: Final = attempt.listening
+        self.note: Final = attempt.note
+        self.doubt: Final = attempt.doubt
+        self.recorded_under: Final = attempt.recorded_under
 
     @property
     def has_listeners(self) -> bool:
@@ -50,9 +57,14 @@ class AttemptHandle:
         """A new copy of the flow's arguments, if it `has_stored_input`."""
         return stored_arguments(self._attempt)
 
+    def arguments_for_try(self, given: Arguments) -> Arguments:
+        """A retry of the flow gets its stored arguments, as a try may change the given ones."""
+        is_retry, self._has_begun = self._has_begun, True
+        return self.stored_arguments() if is_retry and self.has_stored_input else given
+
     def scratch_folder(self) -> str:
         """The path of the run's scratch folder, which is made when it is first asked for."""
-        return scratch.folder_of(self._attempt)
+        return self._attempt.scratch_folder(lambda: scratch.new_folder(self._attempt))
 
     def result_of(self, ending: Ending) -> tuple[str, BaseException | None]:
         """The status that this ending of the root step leads to, and the failure if it is one."""
@@ -66,33 +78,6 @@ class AttemptHandle:
         if not kinds and attempt.next_arguments is not None:
             return "continued", failure
         return "sleeping" if kinds == {"sleep"} else "paused", failure
-
-    def recorded_under(self, key: bytes) -> list[Entry]:
-        """The recorded steps inside a step, at any depth."""
-        return self._attempt.recorded_under(key)
-
-    def note(self, name: str, value: Any) -> None:
-        """Keep a JSON value in `journal.notes`, for this attempt and later ones."""
-        self._attempt.note(name, value)
-
-    def doubt(self, place: str, message: str, site: tuple[str, int] | None) -> None:
-        """Issue a `FlowWarning` at the user's line and record it, once for a run and a `place`."""
-        self._attempt.doubt(place, message, site)
-
-    def listen(self, listener: Listener) -> None:
-        """Hear its events from now until it ends."""
-        self._attempt.listen(listener)
-
-    def listening(self, listener: Listener) -> AbstractContextManager[None]:
-        return self._attempt.listening(listener)
-
-    def drain(self) -> None:
-        """Let the steps in flight finish and be recorded, and start no other."""
-        self._attempt.drain()
-
-    def abort(self, error: BaseException) -> None:
-        """Stop now. Async bodies are cancelled, and sync ones are left to end unrecorded."""
-        self._attempt.abort(error)
 
     def pause_async_bodies(self) -> None:
         """Cancel the async bodies that may run again, so that their steps pause."""

@@ -43,6 +43,7 @@ class DryRun:
 
     def __init__(self, attempt: Attempt, job: FlowCall) -> None:
         self.attempt = handle_of(attempt)
+        self.close = attempt.close
         self._attempt, self._job = attempt, job
         self._known = doubts.recorded(attempt.journal)
 
@@ -62,9 +63,6 @@ class DryRun:
         self._attempt.start(self._job.spec, *arguments)
         ending, _ = await self._attempt.finish()
         return self._attempt.error, ending.error
-
-    def close(self) -> None:
-        self._attempt.close()
 
     def bodies(self) -> list[ReplayedBody]:
         runner = self._attempt.runner

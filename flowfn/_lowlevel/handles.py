@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, Final, NoReturn, TypeVar
+from typing import Any, Concatenate, Final, NoReturn, ParamSpec, TypeVar
 
 from flowfn._engine import calls, once, waits
 from flowfn._engine.host import Ending, Pause
@@ -19,19 +19,21 @@ from flowfn._model.events import Frame
 from flowfn._model.outcome import CurrentStep, Interrupt
 from flowfn._model.policies import OnMismatch
 from flowfn._model.resources import Resources
-from flowfn._runs.execution import RESULT, Arguments, stored_arguments
+from flowfn._runs.execution import RESULT, Arguments
 from flowfn._savers.saver import Transaction
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 Proceed = Callable[[], Awaitable[Ending]]
 """What a wrapper calls to run the try that it wraps."""
 
 
-class _RootTries:
-    """Whether the flow's body has had its arguments in this attempt."""
-
-    has_begun = False
+def _on_scope(
+    function: Callable[Concatenate[Scope, P], T],
+) -> Callable[Concatenate[RunningStep, P], T]:
+    """Make a method of `RunningStep` from one of the engine's functions of a scope."""
+    return lambda step, /, *args, **kwargs: function(step._scope, *args, **kwargs)
 
 
 class _StepView:
@@ -67,13 +69,10 @@ class CalledStep(_StepView):
         return self._step.state is SETTLED
 
     @property
-    def was_replayed(self) -> bool:
-        entry = self._step.entry
-        return entry is not None and entry.end is not None
-
-    @property
-    def was_cached(self) -> bool:
-        return "cached" in (self._step.detail or ())
+    def was_reused(self) -> bool:
+        """Whether its ending came from the journal or from a cache."""
+        entry, detail = self._step.entry, self._step.detail
+        return (entry is not None and entry.end is not None) or "cached" in (detail or ())
 
     @property
     def interrupts(self) -> list[Interrupt]:
@@ -96,7 +95,7 @@ class RunningStep(_StepView):
         super().__init__(scope.step)
         self._scope = scope
         self.host: Final = scope.host
-        self.on_loop: Final = scope.host.loop is not None  # Whether its body runs on an event loop.
+        self.is_root: Final = scope.step.is_root
 
     # Where it is
 
@@ -105,17 +104,13 @@ class RunningStep(_StepView):
         return handle_of(self._scope.attempt)
 
     @property
-    def is_root(self) -> bool:
-        return self._step.is_root
-
-    @property
     def caller(self) -> RunningStep | None:
         """The step whose body called this one. The root has none."""
-        return None if self._step.is_root else RunningStep(self._step.scope)
+        return None if self.is_root else RunningStep(self._step.scope)
 
     @property
     def is_called_by_root(self) -> bool:
-        return not self._step.is_root and self._step.scope.step.is_root
+        return not self.is_root and self._step.scope.step.is_root
 
     @property
     def is_on_own_loop(self) -> bool:
@@ -174,17 +169,13 @@ class RunningStep(_StepView):
         """What it, or the nearest step around it, was given with `provide`."""
         return self._scope.resources or Resources()
 
-    def provide(self, resources: Resources) -> None:
-        self._scope.provide(resources)
-
     @property
     def on_mismatch(self) -> OnMismatch | None:
         """The setting for those of its calls that have none of their own."""
         return self._scope.attempt.settings.on_mismatch or self._scope.on_mismatch
 
-    def set_on_mismatch(self, choice: OnMismatch) -> None:
-        """Give it, and the steps inside it, a flow's setting."""
-        self._scope.choose_on_mismatch(choice)
+    provide = _on_scope(Scope.provide)
+    set_on_mismatch = _on_scope(Scope.choose_on_mismatch)  # For the steps inside it too.
 
     def local(self, kind: Callable[[RunningStep], T]) -> T:
         """This try's own `kind(step)`, which is made when it is first asked for."""
@@ -201,8 +192,7 @@ class RunningStep(_StepView):
         """The recorded steps that it has not called again, by key. To loop, use `yet_to_replay`."""
         return self._scope.claims.unclaimed
 
-    def yet_to_replay(self) -> list[Entry]:
-        return self._scope.unclaimed_records()
+    yet_to_replay = _on_scope(Scope.unclaimed_records)
 
     def previous(self, default: Any = None) -> Any:
         """The last run's saved value. A flow that runs as a step has no last run."""
@@ -215,15 +205,6 @@ class RunningStep(_StepView):
             return attempt.codec.load(attempt.previous or b"", RESULT)
         except SerializationError as error:
             self.halt(SerializationError(f"{attempt.about}, the last run's saved value: {error}."))
-
-    def flow_arguments(self) -> Arguments:
-        """The root step's arguments. A retry gets the stored ones, as a try may change them."""
-        attempt = self._scope.attempt
-        tries = attempt.top.local(_RootTries)
-        is_retry, tries.has_begun = tries.has_begun, True
-        if is_retry and attempt.input is not None:
-            return stored_arguments(attempt)
-        return self.args, self.kwargs
 
     def has_changed_arguments(self, result: Any) -> bool:
         """Whether its body is seen to have changed an argument in place."""
@@ -254,24 +235,9 @@ class RunningStep(_StepView):
         """Call a step inside this one."""
         return Future(calls.call(self._scope, spec, args, kwargs))
 
-    def interrupt(
-        self,
-        spec: Spec,
-        identity: Any,
-        value: Any,
-        *,
-        schema: Any = None,
-        key: str | None = None,
-        timeout: float | None = None,
-    ) -> Any:
-        """Return the answer to `value`, or pause. The step is recorded as `spec(identity)`."""
-        return waits.interrupt(
-            self._scope, spec, identity, value, schema=schema, key=key, timeout=timeout
-        )
-
-    def receive(self, spec: Spec, topic: str, timeout: float | None) -> Any:
-        """Return the next message on a topic, or pause."""
-        return waits.receive(self._scope, spec, topic, timeout)
+    interrupt = _on_scope(waits.interrupt)  # Return the answer to a question, or pause.
+    receive = _on_scope(waits.receive)  # Return the next message on a topic, or pause.
+    time_out = _on_scope(Scope.time_out)  # Fail this try with `TaskTimeout`, if it still goes on.
 
     def emit(self, value: object) -> None:
         """Send a "custom" event to the attempt's listeners."""
@@ -285,10 +251,6 @@ class RunningStep(_StepView):
     def halt(self, error: Exception) -> NoReturn:
         """Stop the attempt with an error that the flow cannot catch."""
         self._scope.halt(error)
-
-    def time_out(self) -> None:
-        """Fail this try with `TaskTimeout`, if it is still going on."""
-        self._scope.time_out()
 
     def continue_as_new(self, arguments: Arguments) -> NoReturn:
         """End the run, whose root step this is, and begin the next."""
@@ -312,9 +274,8 @@ class RunningStep(_StepView):
         self._scope.adopt_thread()
         return await running_host().call(self._scope, self._step.invoke)
 
-    def lose_sight(self) -> None:
-        """No word of its body's fate came back, so an `at_most_once` step stays in doubt."""
-        once.lose_sight(self._scope)
+    # No word of its body's fate came back, so an `at_most_once` step stays in doubt.
+    lose_sight = _on_scope(once.lose_sight)
 
 
 def as_body(body: Callable[[RunningStep], Awaitable[Ending]]) -> Body:

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from flowfn._concurrency import locks
 from flowfn._concurrency.signal import Signal
-from flowfn._engine.step import HELD, PAUSED, SETTLED, Step
+from flowfn._engine.step import HELD, PAUSED, SETTLED
 from flowfn._hosts.future import Future
 from flowfn._hosts.loops import is_on_loop_of, running_host
 from flowfn._model.errors import UsageError
@@ -69,9 +69,11 @@ class Completed(Generic[T]):
         if not self._left:
             raise StopIteration
         while isinstance(found := self._next_or_signal(), Signal):
-            _prepare_to_block(next(iter(self._left))._step, self._left)
+            self._prepare_to_block()
             found.block()
-        return _unless_paused(found)
+        if found._step.state is PAUSED:
+            found.result()
+        return found
 
     def __aiter__(self) -> Completed[T]:
         return self
@@ -85,23 +87,16 @@ class Completed(Generic[T]):
             await found
         return found
 
-
-def _prepare_to_block(any_step: Step, futures: Iterable[Future[Any]]) -> None:
-    scope = any_step.scope
-    if is_on_loop_of(scope):
-        raise UsageError(
-            "This would block the event loop for good. In async code, write "
-            "`async for future in as_completed(...)` or `await race(...)`."
-        )
-    if scope.held:
-        for step in [future._step for future in futures if future._step.state is HELD]:
-            scope.block_on(step, blocks_loop=False)
-
-
-def _unless_paused(future: Future[T]) -> Future[T]:
-    if future._step.state is PAUSED:
-        future.result()
-    return future
+    def _prepare_to_block(self) -> None:
+        scope = next(iter(self._left))._step.scope
+        if is_on_loop_of(scope):
+            raise UsageError(
+                "This would block the event loop for good. In async code, write "
+                "`async for future in as_completed(...)` or `await race(...)`."
+            )
+        if scope.held:
+            for step in [future._step for future in self._left if future._step.state is HELD]:
+                scope.block_on(step, blocks_loop=False)
 
 
 class Race(Generic[T]):

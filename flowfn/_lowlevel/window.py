@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, AsyncIterable, Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, aclosing, nullcontext
 from typing import Any
 
 from flowfn._concurrency.signal import Signal
@@ -36,6 +36,7 @@ class Window:
         self.results: list[Any] = []  # The value or the error of each item.
         self._scope, self._spec, self._on_end = caller._scope, spec, on_end
         self._batch = MapCall(self._scope, spec)
+        self.count_recorded = self._batch.count_recorded
         self._size, self._is_serial = size or THREADS, is_serial
         self._width = None if size else spec.width
         self._room = ExitStack()
@@ -53,21 +54,14 @@ class Window:
             if isinstance(error, Pause):
                 keep_pause_quiet()
 
-    def count_recorded(self) -> int:
-        return self._batch.count_recorded()
-
     async def feed(
         self, host: Host, items: Any, receiver: tuple[Any, ...], shared: dict[str, Any]
     ) -> None:
         """Start a step for each item, and wait until all have ended or paused."""
-        is_async = isinstance(items, AsyncIterable)
-        items = items if is_async else _each(items)
+        source = nullcontext(items) if isinstance(items, AsyncIterable) else aclosing(_each(items))
         with self._batch.reading():
-            try:
-                await self._start_all(host, items, receiver, shared)
-            finally:
-                if not is_async:
-                    await items.aclose()
+            async with source as each:
+                await self._start_all(host, each, receiver, shared)
         self._batch.stop_holding()
         await self._wait(host, running=0)
 

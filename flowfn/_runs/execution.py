@@ -20,7 +20,7 @@ from flowfn._hosts.runner import Runner
 from flowfn._model import clock, records
 from flowfn._model.errors import LeaseLost, SerializationError, StorageError
 from flowfn._model.policies import Final
-from flowfn._model.records import Message, Record, Result, Run, Status, Wait
+from flowfn._model.records import Message, Record, Result, Run, Status
 from flowfn._runs import failures, runs, scratch
 from flowfn._runs.runs import Address, NewRun, Snapshot, Taken
 from flowfn._savers.lease import Lease
@@ -127,7 +127,7 @@ async def execute_unstored(host: Host, job: FlowCall, flow: str, thread_id: str 
         await scratch.remove_aside(host, [folder])
     run = Run(uid, thread_id or uid, flow, b"", "", now, now, "done")
     if isinstance(ending.error, Pause):
-        _set_waiting(run, [ask.wait for ask in asks])
+        _set_waiting(run, asks)
         return Report(Snapshot(run, run.status, [], None), None, tuple(asks))
     run.status = "done" if ending.error is None else "failed"
     return Report(Snapshot(run, run.status, [], None), _unwrapped(ending))
@@ -243,10 +243,7 @@ async def _give_back(host: Host, codec: Values, lease: Lease, error: BaseExcepti
     if isinstance(error, SerializationError):
         verdict = _failed(codec, error, keeps_waits=True)
     with suppress(StorageError):
-        nothing = Commit()
-        await commit(
-            host, lease.saver, partial(_conclude, lease=lease, last=nothing, verdict=verdict)
-        )
+        await commit(host, lease.saver, lambda tables: _conclude(tables, lease, Commit(), verdict))
 
 
 async def _conclude(
@@ -262,7 +259,6 @@ async def _conclude(
     run.scratch = lease.run.scratch  # That commit may only now have stored it.
     if verdict.status == "paused" and await _publish(tables, run, verdict.asks):
         return await runs.take(tables, run, lease, {}, has_args=True)
-    waits = [ask.wait for ask in verdict.asks]
     runs.set_status(run, verdict.status, verdict.summary)
     if verdict.result is not None:
         await tables.set_result(run, verdict.result)
@@ -272,7 +268,7 @@ async def _conclude(
         await runs.store_finished(tables, run)
         return Snapshot(run, "done", [], verdict.result)
     if verdict.status == "paused":
-        _set_waiting(run, waits)
+        _set_waiting(run, verdict.asks)
     elif verdict.status == "running":
         run.due = await tables.now()
     elif not verdict.keeps_waits:
@@ -290,7 +286,8 @@ async def _continue_as_new(tables: Tables, run: Run, lease: Lease, successor: Ne
     return await runs.begin(tables, Address(run.thread, run.flow), successor, before, {}, lease)
 
 
-def _set_waiting(run: Run, waits: list[Wait]) -> None:
+def _set_waiting(run: Run, asks: list[Ask]) -> None:
+    waits = [ask.wait for ask in asks]
     awake = sorted((wait for wait in waits if wait.kind != "sleep"), key=lambda wait: wait.began)
     run.status = "paused" if awake else "sleeping" if waits else "queued"
     run.summary = awake[0].preview if awake else None

@@ -31,12 +31,8 @@ _PREFIX = "flowfn-scratch-"
 _OWN_NAME = re.compile(_PREFIX + "[0-9a-f]{32}")
 
 
-def path_in(parent: str, uid: str) -> str:
-    return os.path.join(os.path.abspath(parent), _PREFIX + uid)
-
-
 def _is_ours(path: str) -> bool:
-    """A path comes from the database, so only one that `path_in` could have given is touched."""
+    """A path comes from the database, so only one that `new_folder` could give is touched."""
     return bool(_OWN_NAME.fullmatch(os.path.basename(path))) and not os.path.islink(path)
 
 
@@ -57,16 +53,12 @@ def remove(paths: Iterable[str]) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def folder_of(attempt: Attempt) -> str:
-    return attempt.scratch_folder(lambda: _new_folder(attempt))
-
-
-def _new_folder(attempt: Attempt) -> str:
-    path, lease = path_in(_parent(attempt), attempt.run_id), attempt.lease
+def new_folder(attempt: Attempt) -> str:
+    path = os.path.join(os.path.abspath(_parent(attempt)), _PREFIX + attempt.run_id)
     if attempt.is_dry:
         return path
     make(path)
-    if lease is not None:
+    if (lease := attempt.lease) is not None:
         run = lease.run
         run.scratch = path
         # It is committed no later than the first record that could hold the path.

@@ -157,7 +157,9 @@ class Watcher:
         through = min(after + _PAGE, last)
         journal = JournalReader(tables, run.id)
         found = await journal.page(after, through, last)
-        unknown = _without_first(found) - (builder.under_way.keys() if builder else set())
+        earliest = {record.step: record for record in reversed(found)}
+        begun_before = {key for key, record in earliest.items() if record.name is None}
+        unknown = begun_before - {records.ROOT} - (builder.under_way.keys() if builder else set())
         status = runs.status_of(run, await tables.now()) if through == last else None
         voids = None if builder else await journal.voids(after)
         firsts = await journal.firsts(unknown, after)
@@ -198,12 +200,6 @@ async def _next_run(tables: Tables, run: Run, cursor: _Cursor) -> tuple[Run, _Cu
         passed = cursor.passed if was_continued else found.id
         return found, _Cursor(found.uid, passed, max(cursor.newest, found.id))
     return None
-
-
-def _without_first(found: list[Record]) -> set[bytes]:
-    """The steps of a page that began before it."""
-    earliest = {record.step: record for record in reversed(found)}
-    return {key for key, record in earliest.items() if record.name is None} - {records.ROOT}
 
 
 class _EventBuilder:

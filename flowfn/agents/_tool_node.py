@@ -93,7 +93,7 @@ def tools_condition(state: Any, messages_key: str = "messages") -> Literal["tool
 
 def _is_in_step(*, on_loop: bool) -> bool:
     step = running_step()
-    return step is not None and step.attempt.in_flow and step.on_loop == on_loop
+    return step is not None and step.attempt.in_flow and (step.host.loop is not None) == on_loop
 
 
 def _is_call(item: Any) -> bool:

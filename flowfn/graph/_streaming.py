@@ -140,7 +140,7 @@ class GraphEvents:
             return
         record = call.isolate(call.record)
         update = {call.task.node: self._plan.shown_update(record)}
-        if step.was_replayed or step.was_cached:
+        if step.was_reused:
             to.send(namespace, "updates", {**update, "__metadata__": {"cached": True}})
             return
         if to.messages is not None:
