@@ -90,7 +90,7 @@ class Map:
         self._progress = Progress(options.get("progress"), spec.label, items)
         self._receiver = receiver
         self._items = items
-        self._options = options
+        self._shared = options.get("shared") or {}
         self._returns_exceptions = return_exceptions
         self._max_failures = options.get("max_failures")
         self._results: list[Any] = []
@@ -123,8 +123,7 @@ class Map:
             caller, self._spec, self._note_end, size=self._concurrency, is_serial=self._is_serial
         )
         with window, self._progress.shown(window.count_recorded):
-            shared = dict(self._options.get("shared") or {})
-            await window.feed(host, self._items, self._receiver, shared)
+            await window.feed(host, self._items, self._receiver, dict(self._shared))
         self._results = window.results
         return window.finish(failed=self._error() is not None)
 

@@ -203,15 +203,16 @@ class Operations(Records):
     def _new_run(self, arguments: Arguments, *, must_store: bool) -> tuple[RunCall, NewRun]:
         call = self.program.run_call(self.receiver, arguments)
         new = self.program.new_run(self.checkpointer._codec, call, arguments, must_store=must_store)
-        return call, new if self.notes is None else replace(new, notes=self.notes)
+        if self.notes is not None or self.labels:
+            new = replace(new, notes=self.notes, labels=self.labels)
+        return call, new
 
     async def run(self, host: Host, arguments: Arguments, *, anew: bool = False) -> Outcome[Any]:
         """Make sure that this call has happened. With `anew`, one that has ended is made again."""
         call, new = self._new_run(arguments, must_store=False)
-        ensure = partial(runs.ensure, anew=anew)
         with self.lease() as lease:
             found = await self.write(
-                host, lambda t: ensure(t, self.address, new, call.may_be_of, self.labels, lease)
+                host, lambda t: runs.ensure(t, self.address, new, call.may_be_of, lease, anew=anew)
             )
             if isinstance(found, Run):
                 raise ThreadConflict(
@@ -232,16 +233,13 @@ class Operations(Records):
         _, new = self._new_run(arguments, must_store=True)
         with self.lease() as lease:
             taken = await self.write(
-                host,
-                lambda t: runs.start(t, self.address, new, self.labels, lease, self.if_unfinished),
+                host, lambda t: runs.start(t, self.address, new, lease, self.if_unfinished)
             )
             return await self.execute(host, lease, taken, arguments if taken.is_new else None)
 
     async def enqueue(self, host: Host, arguments: Arguments) -> Outcome[Any]:
         _, new = self._new_run(arguments, must_store=True)
-        return self.present(
-            await self.write(host, lambda t: runs.enqueue(t, self.address, new, self.labels))
-        )
+        return self.present(await self.write(host, lambda t: runs.enqueue(t, self.address, new)))
 
     async def resume(self, host: Host, given: Sequence[Answer]) -> Outcome[Any]:
         async def take(tables: Tables, lease: Lease) -> Taken | Snapshot:

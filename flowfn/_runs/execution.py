@@ -283,7 +283,7 @@ async def _continue_as_new(tables: Tables, run: Run, lease: Lease, successor: Ne
     # It stays the same call, so that the script that began it can still continue it with run().
     successor = replace(successor.as_same_call(run), is_continuation=True)
     before = replace(run, status="cancelled")  # It has no value to be the next one's `previous`.
-    return await runs.begin(tables, Address(run.thread, run.flow), successor, before, {}, lease)
+    return await runs.begin(tables, Address(run.thread, run.flow), successor, before, lease)
 
 
 def _set_waiting(run: Run, asks: list[Ask]) -> None:

@@ -156,9 +156,8 @@ async def redo(tables: Tables, address: Address, step: str | None) -> Snapshot:
         await tables.withdraw(run.id, list(map(history.journal.step_id, voided)))
         for message, receipt in await _received(tables, run):
             if kinds.get(receipt.path[-1]) == records.VOIDED:
-                await tables.update_message(
-                    message._replace(received=records.WAITING, receipt=None)
-                )
+                unread = message._replace(received=records.WAITING, receipt=None)
+                await tables.update_message(unread)
         await queue_with(tables, run, voids)
     elif run.status == "failed":  # The failure that ended it runs again without being voided.
         await runs.wake(tables, run)
@@ -198,10 +197,10 @@ async def fork(
     target, labels = Address(new_id, source.flow), {**source.labels, **labels}
     parent = None if source.parent is None else await tables.run(source.parent)
     if parent is not None:  # Its own copy of `previous` outlives the source's deletion.
-        copy = await runs.add(tables, target, await again(tables, parent), None, labels)
+        copy = await runs.add(tables, target, await again(tables, parent, labels=labels), None)
         await runs.store_done(tables, copy, await tables.result(parent.id), parent.summary)
         parent = copy
-    run = await runs.add(tables, target, await again(tables, source), parent, labels)
+    run = await runs.add(tables, target, await again(tables, source, labels=labels), parent)
     if source.call == runs.NO_CALL:
         await runs.store_done(tables, run, await tables.result(source.id), source.summary)
     else:
@@ -263,8 +262,8 @@ async def branch_to_ask(
     return ids
 
 
-async def again(tables: Tables, run: Run) -> NewRun:
-    new = NewRun(run.call, run.args, await tables.input(run.id))
+async def again(tables: Tables, run: Run, *, labels: Mapping[str, str] | None = None) -> NewRun:
+    new = NewRun(run.call, run.args, await tables.input(run.id), labels=labels or {})
     return replace(new.as_same_call(run), is_continuation=run.is_continuation)
 
 

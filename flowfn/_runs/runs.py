@@ -61,6 +61,7 @@ class NewRun:
     module: str | None = None
     defaults: str | None = None
     scratch: str | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
 
     def as_same_call(self, run: Run) -> NewRun:
         """With all that says which call `run` is and by which rules, and with its folder."""
@@ -178,21 +179,16 @@ def set_status(run: Run, status: Status, summary: str | None = None) -> None:
 
 
 async def add(
-    tables: Tables,
-    address: Address,
-    new: NewRun,
-    before: Run | None,
-    labels: Mapping[str, str],
-    lease: Lease | None = None,
+    tables: Tables, address: Address, new: NewRun, before: Run | None, lease: Lease | None = None
 ) -> Run:
     """Store a run: as the thread's current one, or behind `before` if that is unfinished."""
     now = clock.current.now()
     run = Run(new.uid, address.thread, address.flow or "", new.call, new.args, now, now)
-    run.notes, run.is_continuation, run.labels = new.notes, new.is_continuation, dict(labels)
+    run.notes, run.is_continuation, run.labels = new.notes, new.is_continuation, dict(new.labels)
     run.format, run.module, run.defaults = new.format, new.module, new.defaults
     run.scratch = new.scratch
     if before is not None:
-        run.labels = {**before.labels, **labels}
+        run.labels = {**before.labels, **new.labels}
         run.current = before.finished
         _follow(run, before)
         if before.finished:
@@ -224,7 +220,7 @@ async def add_branch(
     if before is not None:
         await check_free(tables, before)
         before = await _cancel_unfinished(tables, before)
-    run = await add(tables, address, new, before, {})
+    run = await add(tables, address, new, before)
     run.parent, run.depth = parent, depth
     await tables.update_run(run)
     return run
@@ -261,14 +257,9 @@ async def store_finished(tables: Tables, run: Run) -> Run:
 
 
 async def begin(
-    tables: Tables,
-    address: Address,
-    new: NewRun,
-    before: Run | None,
-    labels: Mapping[str, str],
-    lease: Lease,
+    tables: Tables, address: Address, new: NewRun, before: Run | None, lease: Lease
 ) -> Taken:
-    run = await add(tables, address, new, before, labels, lease)
+    run = await add(tables, address, new, before, lease)
     return Taken(run, new.input, True, (), tuple(await tables.messages(run.thread)))
 
 
@@ -309,7 +300,6 @@ async def ensure(
     address: Address,
     new: NewRun,
     is_same_call: Callable[[Run], bool],
-    labels: Mapping[str, str],
     lease: Lease,
     *,
     anew: bool,
@@ -321,26 +311,21 @@ async def ensure(
     run = check_flow(address, await tables.lock(address.thread))
     if run is None or (anew and run.finished):
         before = run and replace(run, status="cancelled", parent=None)
-        return await begin(tables, address, new, before, labels, lease)
+        return await begin(tables, address, new, before, lease)
     if not is_same_call(run):
         return run
     if run.finished:
         return await snapshot(tables, run)
-    return await take(tables, run, lease, labels, has_args=True)
+    return await take(tables, run, lease, new.labels, has_args=True)
 
 
 async def start(
-    tables: Tables,
-    address: Address,
-    new: NewRun,
-    labels: Mapping[str, str],
-    lease: Lease,
-    if_unfinished: IfUnfinished,
+    tables: Tables, address: Address, new: NewRun, lease: Lease, if_unfinished: IfUnfinished
 ) -> Taken:
     run = check_flow(address, await tables.lock(address.thread))
     if run is not None and not run.finished:
         if if_unfinished == "continue" or run.uid == new.uid:
-            return await take(tables, run, lease, labels)
+            return await take(tables, run, lease, new.labels)
         await check_free(tables, run)
         if if_unfinished == "error":
             raise ThreadConflict(
@@ -349,14 +334,12 @@ async def start(
                 'it first, or open the thread with if_unfinished="cancel" or "continue".'
             )
         run = await _cancel_unfinished(tables, run)
-    return await begin(tables, address, new, run, labels, lease)
+    return await begin(tables, address, new, run, lease)
 
 
-async def enqueue(
-    tables: Tables, address: Address, new: NewRun, labels: Mapping[str, str]
-) -> Snapshot:
+async def enqueue(tables: Tables, address: Address, new: NewRun) -> Snapshot:
     before = check_flow(address, await tables.lock(address.thread))
-    return Snapshot(await add(tables, address, new, before, labels), "queued", [], None)
+    return Snapshot(await add(tables, address, new, before), "queued", [], None)
 
 
 async def cancel_run(tables: Tables, run: Run) -> Run:

@@ -7,6 +7,7 @@ import json
 import logging
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import datetime, tzinfo
 from datetime import timezone as fixed_zone
 from typing import Any
@@ -173,7 +174,8 @@ class Ticker:
         if (last and not schedule.thread_id) or await due.was_rewound_from(tables, key, tick):
             return logging.WARNING, f"skipped its tick of {when}: a clock has shown that before."
         if last is None or last.finished:
-            await runs.enqueue(tables, address, new, {"schedule": schedule.cron, "tick": when})
+            labels = {"schedule": schedule.cron, "tick": when}
+            await runs.enqueue(tables, address, replace(new, labels=labels))
             return logging.INFO, f"enqueued thread {address.thread!r}."
         if last.status == "failed":
             await runs.wake(tables, last)

@@ -37,7 +37,7 @@ def pruning(location, folder, *, threads=10_000, steps=100):
         new = await history.again(tables, source)
         for number in range(1, threads):
             address = runs.Address(str(number), source.flow)
-            run = await runs.add(tables, address, replace(new, uid=runs.new_uid()), None, {})
+            run = await runs.add(tables, address, replace(new, uid=runs.new_uid()), None)
             await history.branch(tables, source, run, float("inf"))
             await runs.store_done(tables, run, await tables.result(source.id), source.summary)
 
