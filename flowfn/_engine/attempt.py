@@ -7,8 +7,8 @@ whether it is being stopped early, which any thread may ask for at any stage:
     NEW -> STARTED -> CLOSED            RUNNING -> DRAINING -> ABORTED
 
 To drain lets the steps in flight finish and starts no other: a mismatch and a worker's shutdown do
-this. To abort drops them unrecorded: Ctrl-C, a failed write and a lost lease do this. Its `Mode`
-never changes.
+this. To abort drops them unrecorded: Ctrl-C, a failed write and a lost lease do this. Whether it
+is live, unstored or dry never changes.
 
 The attempt owns the one lock that guards its own state and that of its scopes and steps. Only the
 engine takes it, and nothing waits while it holds it. Only an attempt's own methods assign to its
@@ -27,10 +27,9 @@ from typing import Any, Protocol
 from flowfn._concurrency import background, locks
 from flowfn._concurrency.signal import Pending, Signal
 from flowfn._engine import doubts
-from flowfn._engine.backlog import Backlog
 from flowfn._engine.host import Ending, Host, Pause, only_replaying
 from flowfn._engine.journal import Entry, Journal
-from flowfn._engine.mail import Mail
+from flowfn._engine.mail import Backlog, Mail
 from flowfn._engine.scope import Scope
 from flowfn._engine.spec import AT_MOST_ONCE, Settings
 from flowfn._engine.step import SETTLED, Ask, Spec, Step
@@ -39,12 +38,6 @@ from flowfn._model import records
 from flowfn._model.errors import LeaseLost
 from flowfn._model.events import Listener
 from flowfn._savers.lease import Lease, Moment
-
-
-class Mode(enum.Enum):
-    LIVE = enum.auto()  # It holds the run's lease, and writes its records.
-    UNSTORED = enum.auto()  # There is no checkpointer.
-    DRY = enum.auto()  # It has no lease and writes nothing. Its runner keeps tasks from running.
 
 
 class Stage(enum.Enum):
@@ -144,8 +137,9 @@ class Attempt:
         self.drained = Signal()
 
         # What it is given
-        self.mode = Mode.UNSTORED if codec is None else Mode.DRY if lease is None else Mode.LIVE
-        self.stores = self.mode is not Mode.UNSTORED
+        self.stores = codec is not None  # False if there is no checkpointer.
+        # A dry attempt writes nothing, and its runner keeps tasks from running.
+        self.is_dry = self.stores and lease is None
         self.settings = settings
         self.run = run  # None if it is not stored.
         self.run_id = run_id
@@ -198,10 +192,6 @@ class Attempt:
     @property
     def is_aborted(self) -> bool:
         return self.health is ABORTED
-
-    @property
-    def is_dry(self) -> bool:
-        return self.mode is Mode.DRY
 
     @property
     def about(self) -> str:
@@ -303,7 +293,8 @@ class Attempt:
             if doubts.NOTE + place not in self.journal.notes:
                 if not self.is_dry:
                     doubts.issue(message, site, is_recorded=self.stores)
-                self.note(doubts.NOTE + place, doubts.as_note(message, site))
+                file, line = site or (None, None)
+                self.note(doubts.NOTE + place, {"message": message, "file": file, "line": line})
 
     # Stopping early
 

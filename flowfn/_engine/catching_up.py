@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 
 from flowfn._concurrency import background
-from flowfn._engine.backlog import NEVER, head_start
+from flowfn._engine.mail import NEVER, head_start
 from flowfn._engine.scope import CUT_SHORT, OPEN, Scope
 from flowfn._engine.spec import BUILT_IN
 from flowfn._engine.step import HELD, RUNNING, Step

@@ -31,6 +31,7 @@ Arguments = dict[str, Any]
 Find = Callable[[tuple[Any, ...], dict[str, Any]], Arguments]
 """Picks a call's arguments by their parameters: those that `changes=` names, or the rest."""
 
+_SEAL = b"changes"
 _SPARE_SNAPSHOTS = 2
 _OBJECTS_REMEMBERED = 16_384
 
@@ -50,6 +51,8 @@ class Changes:
     def __init__(self, find: Find, find_others: Find, step: Step) -> None:
         """Claim the arguments. This runs under the lock, and raises if another step has one."""
         self._find, self._step = find, step
+        # Without a checkpointer a delta serves retries, and must still be a copy.
+        self._codec = step.scope.attempt.codec if step.scope.attempt.stores else _PICKLE
         self._others = find_others(step.args, step.kwargs)
         self._objects = dict(objects_in(find(step.args, step.kwargs)))
         self._snapshot: Snapshot | None = None
@@ -295,22 +298,14 @@ class Changes:
         where = f"changes:{step.spec.name}:{place.partition('[')[0]}"
         step.scope.attempt.doubt(where, f"{step.about()} {text}", step.site)
 
-    # Without a checkpointer a delta serves retries, and must still be a copy.
-
     def _dump(self, delta: Any) -> bytes:
-        attempt = self._step.scope.attempt
-        return (attempt.codec if attempt.stores else _PICKLE).dump(delta, self._seal)
+        return self._codec.dump(delta, self._step.key + _SEAL)
 
     def _load(self, data: bytes) -> Any:
-        attempt = self._step.scope.attempt
         try:
-            return (attempt.codec if attempt.stores else _PICKLE).load(data, self._seal)
+            return self._codec.load(data, self._step.key + _SEAL)
         except SerializationError as error:
             raise replay.unloadable(self._step, error) from error
-
-    @property
-    def _seal(self) -> bytes:
-        return self._step.key + b"changes"
 
 
 def objects_in(arguments: Arguments) -> Iterator[tuple[str, Any]]:

@@ -9,7 +9,6 @@ from operator import itemgetter
 
 from flowfn._codec.classes import is_a
 from flowfn._codec.exceptions import is_group
-from flowfn._concurrency.signal import Signal
 from flowfn._engine import mismatch, skips, waits
 from flowfn._engine.host import Ending, Pause
 from flowfn._engine.scope import CUT_SHORT, DONE, Scope
@@ -19,6 +18,7 @@ from flowfn._model.errors import FlowWarning
 from flowfn._model.tracebacks import add_note
 
 _log = logging.getLogger("flowfn")
+_CANCELLATIONS = "asyncio.CancelledError", "trio.Cancelled"
 
 
 async def close(scope: Scope, ending: Ending) -> Ending:
@@ -26,7 +26,7 @@ async def close(scope: Scope, ending: Ending) -> Ending:
     with scope.attempt.lock:
         failure = _failure(scope, ending.error)
         scope.end_body(has_returned=ending.error is None, has_failed=failure is not None)
-    while idle := _idle_signal(scope):
+    while idle := scope.when_idle_if_busy():
         await scope.host.wait(idle, shield=True)
         if not scope.active:
             break
@@ -43,7 +43,7 @@ def _failure(scope: Scope, error: BaseException | None) -> Exception | None:
     if any(isinstance(leaf, Pause) for leaf in leaves):
         scope.note_unwound(by_group=is_group(error))
     for leaf in leaves:
-        is_ours = isinstance(leaf, Pause) or (scope.paused and _is_cancellation(leaf))
+        is_ours = isinstance(leaf, Pause) or (scope.paused and is_a(leaf, *_CANCELLATIONS))
         if not is_ours and not isinstance(leaf, Exception):
             scope.attempt.abort(leaf)  # Ctrl-C, sys.exit(), or a loop that shuts down.
             return None
@@ -66,18 +66,9 @@ def _leaves(error: BaseException) -> Iterator[BaseException]:
         yield error
 
 
-def _is_cancellation(error: BaseException) -> bool:
-    return is_a(error, "asyncio.CancelledError", "trio.Cancelled")
-
-
 def _is_real_error(error: BaseException) -> bool:
     is_ordinary = isinstance(error, Exception) and not isinstance(error, CancelledError)
     return is_ordinary and not is_group(error)
-
-
-def _idle_signal(scope: Scope) -> Signal | None:
-    with scope.attempt.lock:
-        return scope.when_idle() if scope.is_busy() else None
 
 
 def _conclude(scope: Scope, ending: Ending, failure: Exception | None) -> Ending:
@@ -144,15 +135,13 @@ def reopen_failures(scope: Scope, failure: Exception) -> None:
         else:
             step.record(records.REOPENED)
     causes = set(map(id, _chain(failure)))
-    for step in acted_on:
+    for step in acted_on if scope.attempt.stores else ():
         if step.state is SETTLED and step.ending and id(step.ending.error) in causes:
-            if scope.attempt.stores:
-                add_note(
-                    failure,
-                    f"flowfn: the flow went on after {step.describe()} failed, so resuming "
-                    f"replays that failure. To run it again, first call redo({step.id!r}) on "
-                    "the thread.",
-                )
+            add_note(
+                failure,
+                f"flowfn: the flow went on after {step.describe()} failed, so resuming replays "
+                f"that failure. To run it again, first call redo({step.id!r}) on the thread.",
+            )
             break
 
 

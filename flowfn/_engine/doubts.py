@@ -33,11 +33,6 @@ def issue(message: str, site: Site | None, *, is_recorded: bool) -> None:
     warnings.warn_explicit(message, FlowWarning, *(site or ("flowfn", 0)), registry=registry)
 
 
-def as_note(message: str, site: Site | None) -> dict[str, Any]:
-    file, line = site or (None, None)
-    return {"message": message, "file": file, "line": line}
-
-
 def recorded(journal: Journal) -> dict[str, Doubt]:
     """A run's doubts by their places, in the order in which they were raised."""
     return {

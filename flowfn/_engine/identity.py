@@ -21,7 +21,7 @@ from flowfn._engine.step import Fingerprints, Spec, Step
 from flowfn._model.tracebacks import call_site
 
 if TYPE_CHECKING:
-    from flowfn._engine.tracking.module_state import Watch
+    from flowfn._engine.tracking.shared_state import Watch
     from flowfn._engine.tracking.tracker import Tracker
 
 
@@ -104,7 +104,7 @@ class Identity(Format2Rules):
         named = (fn.__globals__[each] for each in fn.__code__.co_names if each in fn.__globals__)
         if all(callable(held) or type(held) is types.ModuleType for held in named):
             return
-        from flowfn._engine.tracking.module_state import Watch, shared
+        from flowfn._engine.tracking.shared_state import Watch, shared
 
         if names := shared(fn, self._scope.step.spec.fn):
             self._global_watches[name] = partial(Watch, fn.__globals__, names)

@@ -67,15 +67,11 @@ def _parts(obj: object) -> Iterable[object]:
     if issubclass(kind, type) and _is_library(obj):
         return ()
     if _package(kind) == "flowfn":
-        return _specs_of(obj)
+        # A task holds its spec, and a flow holds a program that does.
+        held = [*getattr(obj, "__dict__", {}).values()]
+        specs = [getattr(each, "spec", each) for each in held if _package(type(each)) == "flowfn"]
+        return [spec for spec in specs if type(spec) is Spec]
     return gc.get_referents(obj)
-
-
-def _specs_of(ours: object) -> list[object]:
-    """A task holds its spec, and a flow holds a program that does."""
-    held = [*getattr(ours, "__dict__", {}).values()]
-    specs = [getattr(each, "spec", each) for each in held if _package(type(each)) == "flowfn"]
-    return [spec for spec in specs if type(spec) is Spec]
 
 
 def _named(names: set[str], *namespaces: Mapping[str, object]) -> Iterator[object]:

@@ -7,6 +7,7 @@ attempt all of this runs under the lock, and does no I/O.
 from __future__ import annotations
 
 import json
+import time
 from bisect import insort
 from collections import defaultdict, deque
 from collections.abc import Iterable
@@ -17,6 +18,8 @@ from flowfn._engine.journal import Journal
 from flowfn._engine.writer import Writer
 from flowfn._model import records
 from flowfn._model.records import Message, Wait
+
+NEVER = float("inf")
 
 
 class Receipt(NamedTuple):
@@ -119,3 +122,44 @@ class Mail:
             del self.held[key][message]
             if not self.held[key]:
                 del self.held[key]
+
+
+def head_start(seconds: float) -> float:
+    """How long what came first may take to act. There is a limit, as it may need what came next."""
+    return min(max(seconds, 1), 60)
+
+
+class Backlog:
+    """When the first waiting answer, message or timer came, and the first timer, if one ran out.
+
+    What follows a later event waits for the first, which may have it cancelled.
+    """
+
+    def __init__(self, journal: Journal, mail: Mail) -> None:
+        self._since = time.monotonic()
+        self.first_timer = self.first = NEVER
+        if not any(wait.state == "expired" for wait in mail.waits.values()):
+            return
+        unfinished: set[bytes] = set()
+        for entry in journal.under(records.ROOT):
+            key, scope = entry.first.step, entry.first.scope
+            if scope != records.ROOT and scope not in unfinished:
+                continue
+            if entry.last is None:
+                unfinished.add(key)
+            wait = mail.waits.get(key)
+            if wait is None or entry.cancel or (entry.end and scope == records.ROOT):
+                continue
+            queue = mail.messages[wait.key] if wait.kind == "receive" else None
+            reply = queue[0].at if queue else wait.answered_at or NEVER
+            timer = (wait.state == "expired" and wait.deadline) or NEVER
+            self.first = min(self.first, reply, timer)
+            if timer < reply:
+                self.first_timer = min(self.first_timer, timer)
+
+    def time_to_give(self, lateness: float) -> float:
+        """How much longer a step waits whose event came so much later than the first."""
+        return self._since + head_start(lateness) - time.monotonic() if lateness > 0 else 0
+
+    def clear(self) -> None:
+        self.first_timer = self.first = NEVER

@@ -41,10 +41,8 @@ def _listed(names: Iterable[str]) -> str:
 
 
 def changed_call(run: str, step: Described, similar: Iterable[Entry]) -> ReplayMismatch:
-    def differing(entry: Entry) -> list[str]:
-        return step.call.differing(entry.hints) if step.call else []
-
-    nearest = min(islice(similar, _MOST_COMPARED), key=lambda entry: len(differing(entry)))
+    differing = step.call.differing if step.call else lambda hints: []
+    nearest = min(islice(similar, _MOST_COMPARED), key=lambda entry: len(differing(entry.hints)))
     parts = step.call.differing_parts(nearest.hints) if step.call else []
     if step.spec.name == "flowfn.interrupt":
         parts = [part for part in parts if part not in ("value", "key")]
@@ -61,18 +59,17 @@ def changed_call(run: str, step: Described, similar: Iterable[Entry]) -> ReplayM
             'the answer all the same, with on_mismatch="reuse".'
         )
     else:
-        advice = f"{_cause(step, nearest)} {_WAYS_OUT}"
+        advice = f"{_cause(step, nearest, differing(nearest.hints), parts)} {_WAYS_OUT}"
     return ReplayMismatch(
         f"{run} recorded {nearest.describe()}, but {step.where()} now calls "
         f"{step.describe()}. The run is unharmed. {what}{advice}"
     )
 
 
-def _cause(step: Described, nearest: Entry) -> str:
+def _cause(step: Described, nearest: Entry, names: list[str], parts: list[str]) -> str:
     """The likeliest reason why an argument differs, and its cure."""
     import tempfile
 
-    names = step.call.differing(nearest.hints) if step.call else []
     values = [step.call.counted.get(name) for name in names if step.call]
     paths = [os.fsdecode(value) for value in values if isinstance(value, str | os.PathLike)]
     temporary = re.escape(os.path.join(tempfile.gettempdir(), "")) + r"[^/\\]*[a-z0-9_]{8}"
@@ -82,7 +79,6 @@ def _cause(step: Described, nearest: Entry) -> str:
             "A temporary path is another in each attempt, and what finished tasks put there is "
             "gone. Use flowfn.scratch_dir(), which stays until the run is done."
         )
-    parts = step.call.differing_parts(nearest.hints) if step.call else []
     is_file = any(isinstance(value, io.IOBase | os.PathLike) for value in values)
     if is_file and parts and all(part.endswith(".content") for part in parts):
         return "The file has been edited since. Put back what it held, or begin a new run."

@@ -11,9 +11,9 @@ from flowfn._codec.preview import preview, preview_error
 from flowfn._concurrency import background
 from flowfn._engine import catching_up, closing, mismatch, once, retrying, sleeping, waits
 from flowfn._engine.attempt import RUNNING as HEALTHY
-from flowfn._engine.backlog import NEVER
 from flowfn._engine.calls import MAX_DEPTH
 from flowfn._engine.host import Ending, Host, Pause
+from flowfn._engine.mail import NEVER
 from flowfn._engine.scope import ABANDONED, Scope, current_scope
 from flowfn._engine.step import RUNNING, Step
 from flowfn._model import records

@@ -24,7 +24,11 @@ def resume(step: Step, entry: Entry) -> None:
         return
     scope.count_replayed(last.took or 0)
     if last.kind == records.CANCELLED:
-        _await_cancel(step)
+        step.note_site()
+        scope.await_cancel(step)
+        # Its timeout may also cover earlier steps, which took time live and take none now.
+        seconds = scope.seconds_saved + scope.attempt.settings.quiet_seconds
+        step.on_set(background.after(seconds, partial(give_up_on_cancel, step)).cancel)
         return
     changed = None
     if last.detail:
@@ -78,15 +82,6 @@ def _no_longer_declared(step: Step) -> ReplayMismatch:
         "The run is unharmed. Restore that option. To run the task again, resume with on_mismatch="
         '"run"; to go on without its changes, with on_mismatch="reuse".'
     )
-
-
-def _await_cancel(step: Step) -> None:
-    scope = step.scope
-    step.note_site()
-    scope.await_cancel(step)
-    # Its timeout may also cover earlier steps, which took time live and take none now.
-    seconds = scope.seconds_saved + scope.attempt.settings.quiet_seconds
-    step.on_set(background.after(seconds, partial(give_up_on_cancel, step)).cancel)
 
 
 def give_up_on_cancel(step: Step) -> None:

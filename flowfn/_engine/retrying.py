@@ -43,8 +43,7 @@ async def keep_trying(
                 return ending
             step.emit("retrying", Ending(error=error))
             step.count_failed_try()
-            shown = preview_error(error)
-            step.record(records.RETRIED, preview=shown, detail={"until": wake_at})
+            step.record(records.RETRIED, preview=preview_error(error), detail={"until": wake_at})
         await attempt.make_durable(host)
     step.pause_for([waits.timer(step, wake_at)])
     return Ending(error=Pause())

@@ -497,9 +497,11 @@ class Scope:
             else:
                 self.give_up_holding(step)
 
-    def is_busy(self) -> bool:
-        branches_may_go_on = self.gate is not None and (self.paused or self.gate.is_turning)
-        return bool(self.active or self.pending_cleanups or branches_may_go_on)
+    def when_idle_if_busy(self) -> Signal | None:
+        with self.attempt.lock:
+            branches_may_go_on = self.gate is not None and (self.paused or self.gate.is_turning)
+            is_busy = self.active or self.pending_cleanups or branches_may_go_on
+            return self.when_idle() if is_busy else None
 
     def when_idle(self) -> Signal:
         """A signal for when its steps and branches have come to rest."""

@@ -118,11 +118,10 @@ class _Sleepers:
 
     def _look_after(self, delay: float) -> background.Timer:
         def look() -> None:
+            root = self._attempt.root
             with self._attempt.lock:
                 self._look = None
-                if self._long and self._does_no_work(
-                    root := self._attempt.root, _stopped_loops(root)
-                ):
+                if self._long and self._does_no_work(root, _stopped_loops(root)):
                     self._wake_all()
                 elif self._long:
                     self._look = self._look_after(min(2 * delay, _LAST_LOOK))

@@ -241,6 +241,9 @@ class Step(Signal):
         """The user's line that called it, or else the nearest that is known."""
         return self.site or call_site() or self.spec.site
 
+    def doubt(self, place: str, message: str) -> None:
+        self.scope.attempt.doubt(place, f"{self.about()}: {message}", self.user_site())
+
     def where(self) -> str:
         """Where it was called, for a message that any thread may write."""
         site = self.site or self.scope.step.spec.site

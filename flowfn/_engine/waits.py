@@ -58,7 +58,15 @@ def interrupt(
 
     def ask(step: Step) -> Ask:
         wait = _wait(step, "interrupt", key, timeout, preview(value))
-        _store_question(step, wait, value, schema, described)
+        if scope.attempt.stores:
+            try:
+                wait.question = scope.attempt.codec.dump(value, step.key)
+            except SerializationError as error:
+                scope.halt(SerializationError(f"{step.about()}: {error}. Ask with plain data."))
+            if described is not None:
+                wait.schema = json.dumps(described)
+                with suppress(SerializationError):
+                    wait.schema_type = scope.attempt.codec.dump(schema, step.key)
         return Ask(step, wait, _interrupt(wait, value, described), refused)
 
     step, answer = _reply(scope, spec, identity, take_reply, ask)
@@ -72,13 +80,14 @@ def receive(scope: Scope, spec: Spec, topic: str, timeout: float | None) -> Any:
     mail, writer = scope.attempt.mail, scope.attempt.writer
 
     def take_reply(step: Step) -> bytes | None:
-        path = [step.key]
-        for outer in _outwards(scope):
+        path, outer = [step.key], scope
+        while outer is not scope.attempt.top:
             path.append(outer.key)
             # A task that has run another since a message, and is back for more, is done with it.
             if not outer.step.is_root and (use := outer.local_if_made(MessageUse)):
                 mail.keep_handled(outer.key, use.last_work, writer)
                 use.last_work = 0
+            outer = outer.step.scope
         message = mail.next_for(step.key, topic, is_new=step.entry is None)
         deadline = _deadline(step, timeout)
         if message is None or (deadline is not None and message.at > deadline):
@@ -92,12 +101,6 @@ def receive(scope: Scope, spec: Spec, topic: str, timeout: float | None) -> Any:
         return Ask(step, _wait(step, "receive", topic, timeout, f"a message on {topic!r}"))
 
     return _reply(scope, spec, topic, take_reply, ask)[1]
-
-
-def _outwards(scope: Scope) -> Iterator[Scope]:
-    while scope is not scope.attempt.top:
-        yield scope
-        scope = scope.step.scope
 
 
 def give_back_unread(scope: Scope) -> None:
@@ -191,19 +194,3 @@ def _deadline(step: Step, timeout: float | None) -> float | None:
 def _wait(step: Step, kind: WaitKind, key: str | None, timeout: float | None, shown: str) -> Wait:
     path = json.dumps([(frame.name, frame.id) for frame in step.path()[:-1]])
     return Wait(step.id, step.key, step.began, kind, key, path, _deadline(step, timeout), shown)
-
-
-def _store_question(
-    step: Step, wait: Wait, value: Any, schema: Any, described: dict[str, Any] | None
-) -> None:
-    if not step.scope.attempt.stores:
-        return
-    codec = step.scope.attempt.codec
-    try:
-        wait.question = codec.dump(value, step.key)
-    except SerializationError as error:
-        step.scope.halt(SerializationError(f"{step.about()}: {error}. Ask with plain data."))
-    if described is not None:
-        wait.schema = json.dumps(described)
-        with suppress(SerializationError):
-            wait.schema_type = codec.dump(schema, step.key)

@@ -7,6 +7,7 @@ import contextvars
 import logging
 from collections.abc import Callable, Generator
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from flowfn._concurrency import background, locks
@@ -111,12 +112,28 @@ class Future(FutureProtocol, _Base[T]):
         if loop is None and self.done():
             _call_back(fn, self)
         else:
-            self._when_done().on_set(_Callback(self, fn, context, loop))
+            self._when_done().on_set(partial(self._schedule, fn, context, loop))
 
     def remove_done_callback(self, fn: Callable[[Future[T]], object]) -> int:
         signal = self._when_done()
-        found = [each for each in signal._callbacks if getattr(each, "fn", None) == fn]
+        found = [each for each in signal._callbacks if type(each) is partial and each.args[0] == fn]
         return sum(map(signal.forget, found))
+
+    def _schedule(self, fn: Callable[..., object], context: contextvars.Context, loop: Any) -> None:
+        """Users' callbacks must not run under the engine's lock."""
+        if loop is None:
+            self._step.scope.count_cleanups(1)
+            background.submit(partial(self._call_back_on_thread, fn, context))
+        elif loop is running_asyncio():
+            loop.call_soon(fn, self, context=context)
+        elif not loop.is_closed():
+            loop.call_soon_threadsafe(fn, self, context=context)
+
+    def _call_back_on_thread(self, fn: Callable[..., object], context: contextvars.Context) -> None:
+        try:
+            context.copy().run(_call_back, fn, self)
+        finally:
+            self._step.scope.count_cleanups(-1)
 
     def set_result(self, result: T) -> None:
         raise UsageError("A task's future gets its result from the task.")
@@ -193,37 +210,6 @@ class Future(FutureProtocol, _Base[T]):
 
     def __reduce__(self) -> Any:
         raise TypeError("write .result() or await, to get the task's value")
-
-
-class _Callback:
-    """Users' callbacks must not run under the engine's lock."""
-
-    __slots__ = ("context", "fn", "future", "loop")
-
-    def __init__(
-        self,
-        future: Future[Any],
-        fn: Callable[..., object],
-        context: contextvars.Context,
-        loop: Any,
-    ) -> None:
-        self.future, self.fn, self.context, self.loop = future, fn, context, loop
-
-    def __call__(self) -> None:
-        loop, scope = self.loop, self.future._step.scope
-        if loop is None:
-            scope.count_cleanups(1)
-            background.submit(self._run_on_thread)
-        elif loop is running_asyncio():
-            loop.call_soon(self.fn, self.future, context=self.context)
-        elif not loop.is_closed():
-            loop.call_soon_threadsafe(self.fn, self.future, context=self.context)
-
-    def _run_on_thread(self) -> None:
-        try:
-            self.context.copy().run(_call_back, self.fn, self.future)
-        finally:
-            self.future._step.scope.count_cleanups(-1)
 
 
 def _call_back(fn: Callable[..., object], future: Future[Any]) -> None:

@@ -95,18 +95,15 @@ def running_host() -> LoopHost:
         raise UsageError("This must be awaited under asyncio or trio.")
     host = _hosts.get(id(token))
     if host is None:
-        host = _hosts[id(token)] = _new_host(token)
+        if token is running_asyncio():
+            from flowfn._hosts.on_asyncio import AsyncioHost
+
+            host = _hosts[id(token)] = AsyncioHost(token)
+        else:
+            from flowfn._hosts.on_trio import TrioHost
+
+            host = _hosts[id(token)] = TrioHost(token)
     return host
-
-
-def _new_host(token: Any) -> LoopHost:
-    if token is running_asyncio():
-        from flowfn._hosts.on_asyncio import AsyncioHost
-
-        return AsyncioHost(token)
-    from flowfn._hosts.on_trio import TrioHost
-
-    return TrioHost(token)
 
 
 def keep_pause_quiet() -> None:

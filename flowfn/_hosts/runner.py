@@ -77,8 +77,10 @@ class Runner:
             return
         end = time.monotonic() + (float("inf") if timeout is None else timeout)
         while not step.block(min(_RECHECK_SECONDS, end - time.monotonic())):
-            if here is not None and (stuck := _find_on_loop(step, here)):
-                raise _deadlock(step, stuck)
+            if here is not None:
+                for inner in step.with_inner_steps():
+                    if inner.spec.is_async and inner.loop_token is here:
+                        raise _deadlock(step, inner)
             if time.monotonic() >= end:
                 return
             if may_steal:
@@ -137,11 +139,6 @@ class Runner:
 
         self._side_loops.append(SideLoop())
         return self._side_loops[-1].host
-
-
-def _find_on_loop(step: Step, token: object) -> Step | None:
-    inside = step.with_inner_steps()
-    return next((each for each in inside if each.spec.is_async and each.loop_token is token), None)
 
 
 def _deadlock(step: Step, stuck: Step) -> UsageError:

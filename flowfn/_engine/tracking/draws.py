@@ -9,22 +9,16 @@ import math
 import struct
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from contextlib import suppress
+from typing import Any
 
 from flowfn._codec.identity.walk import short_digest
-
-if TYPE_CHECKING:
-    from flowfn._engine.step import Step
+from flowfn._engine.step import Step
 
 _BLOCK = 128
 # A Mersenne Twister's table, its place in it, and a normal variate that it has kept, or NaN.
 _TWISTER = struct.Struct("<625Id")
 _TAIL = struct.Struct("<Id")
-
-
-class _Generator(NamedTuple):
-    read: Callable[[Any], bytes]
-    write: Callable[[Any, bytearray], None]
 
 
 def _read_standard(random: Any) -> bytes:
@@ -50,10 +44,11 @@ def _write_numpy(random: Any, data: bytearray) -> None:
     random.set_state(("MT19937", words, place, not math.isnan(kept), kept))
 
 
-_BY_MODULE = {
-    "random": _Generator(_read_standard, _write_standard),
-    "numpy.random": _Generator(_read_numpy, _write_numpy),
-    "torch": _Generator(
+# For each module, how to read its state and how to write it.
+_BY_MODULE: dict[str, tuple[Callable[[Any], bytes], Callable[[Any, bytearray], None]]] = {
+    "random": (_read_standard, _write_standard),
+    "numpy.random": (_read_numpy, _write_numpy),
+    "torch": (
         lambda torch: bytes(torch.get_rng_state().numpy()),
         lambda torch, data: torch.set_rng_state(torch.frombuffer(data, dtype=torch.uint8)),
     ),
@@ -71,12 +66,10 @@ def has_them_to_itself(step: Step) -> bool:
 
 def states() -> dict[str, bytes]:
     found = {}
-    for name, generator in _BY_MODULE.items():
+    for name, (read, _) in _BY_MODULE.items():
         if (module := sys.modules.get(name)) is not None:
-            try:
-                found[name] = generator.read(module)
-            except AttributeError:  # Another thread is still importing it.
-                continue
+            with suppress(AttributeError):  # Another thread is still importing it.
+                found[name] = read(module)
     return found
 
 
@@ -97,4 +90,5 @@ def repeat(moved: dict[str, Any]) -> None:
             data = bytearray(state)
             for at, block in moved[name][1]:
                 data[at : at + _BLOCK] = bytes.fromhex(block)
-            _BY_MODULE[name].write(sys.modules[name], data)
+            _, write = _BY_MODULE[name]
+            write(sys.modules[name], data)

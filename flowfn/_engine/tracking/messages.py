@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import types
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from flowfn._codec.format1.kinds import BUILTINS
 from flowfn._codec.identity.entries import Data
@@ -12,9 +11,6 @@ from flowfn._codec.identity.parts import WHOLE
 from flowfn._codec.identity.table import entry_of
 from flowfn._model.errors import ReplayMismatch
 from flowfn._model.file import File
-
-if TYPE_CHECKING:
-    from flowfn._engine.attempt import Attempt
 
 _MOST_NAMED = 4
 
@@ -37,13 +33,12 @@ def _parts(path: str, names: list[str]) -> str:
 
 def _how_to_ignore(obj: object, names: list[str]) -> str:
     cls, entry = type(obj), entry_of(obj)
+    by_parameter = "name the parameter in @task(ignore=[...])"
     if WHOLE in names or cls in BUILTINS or cls is types.CellType or isinstance(obj, Iterator):
-        return "name the parameter in @task(ignore=[...])"
+        return by_parameter
     if entry is None or hasattr(entry, "names"):
         return f"say so with flowfn.identify({cls.__name__}, ignore={names!r})"
-    return "name the parameter in @task(ignore=[...])" + (
-        ", or give the task a key=" if isinstance(entry, Data) else ""
-    )
+    return f"{by_parameter}, or give the task a key=" if isinstance(entry, Data) else by_parameter
 
 
 def taken_for_recorded(path: str, obj: object, names: list[str], *, is_only: bool) -> str:
@@ -121,11 +116,11 @@ def attached(row: object) -> str:
     )
 
 
-def mistaken(attempt: Attempt, kind: str, names: list[str]) -> ReplayMismatch:
+def mistaken(run: str, kind: str, names: list[str]) -> ReplayMismatch:
     name = kind.rpartition("<locals>.")[2]
     differs = " and ".join(f"`{each}`" for each in names[:_MOST_NAMED] if each) or "its content"
     return ReplayMismatch(
-        f"{attempt.about} recorded one {name}. Another was passed first this time and taken for "
+        f"{run} recorded one {name}. Another was passed first this time and taken for "
         f"it, though they differ in {differs}. Now a second is passed, so the first may have got "
         "results that are not its own. The run is unharmed, and from now on it tells them apart. "
         "If this is a loop over work that shrinks as it is done, call the task with .map(items), "

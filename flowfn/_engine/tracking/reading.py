@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import types
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from flowfn._codec.calls import Reader, Watched
 from flowfn._codec.format1.kinds import MUTABLE, kind_of
@@ -18,11 +18,9 @@ from flowfn._codec.identity.walk import NAMESPACE, StrictWalk, entry_for, short_
 from flowfn._engine import journal
 from flowfn._engine.host import Ending
 from flowfn._engine.spec import BUILT_IN
-from flowfn._engine.tracking import blame, class_state, draws, messages, outputs, results
+from flowfn._engine.step import Step
+from flowfn._engine.tracking import blame, draws, messages, outputs, results, shared_state
 from flowfn._engine.tracking.tracker import Known, Leniency, State, Tracker, token_of
-
-if TYPE_CHECKING:
-    from flowfn._engine.step import Step
 
 MOST_WATCHED = 200
 """How many of the objects in one call are looked at for changes."""
@@ -74,13 +72,13 @@ class Reading(ContentReader):
     def encode(self, name: str, value: Any, *, watch: bool) -> bytes:
         step, parameter = self._step, name.lstrip("*")
         watch = watch and step.scope.attempt.stores
-        if watch and (parameter in ("self", "cls") or parameter in step.spec.changes):
-            owner = value.obj if type(value) is Receiver else value
-            if shared := class_state.look_at(owner):
-                self._classes.append((parameter, owner, shared))
+        whole = value.obj if type(value) is Receiver else value
+        may_change = parameter in ("self", "cls") or parameter in step.spec.changes
+        if watch and may_change and (shared := shared_state.look_at_class(whole)):
+            self._classes.append((parameter, whole, shared))
         if parameter in step.spec.changes and type(value) is not Receiver:
             value = Receiver(value)
-        walk = StrictWalk(self._pins, partial(self._track, parameter, value, watch))
+        walk = StrictWalk(self._pins, partial(self._track, parameter, whole, watch))
         encoded = walk.encode(value)
         if watch and walk.found_mutable and type(value) is not Receiver:
             # A second walk skips functions, and so may enter a cycle at another place.
@@ -92,12 +90,9 @@ class Reading(ContentReader):
         self.hint_at_parts(name, value, walk, encoded)
         return encoded
 
-    def _track(
-        self, parameter: str, argument: Any, watch: bool, obj: Any, label: str
-    ) -> bytes | None:
+    def _track(self, parameter: str, whole: Any, watch: bool, obj: Any, label: str) -> bytes | None:
         entry = _CELL if type(obj) is types.CellType else entry_for(obj)
         known = self._tracker.find(obj)
-        whole = argument.obj if type(argument) is Receiver else argument
         path = messages.path_to(parameter, obj, label, is_whole=obj is whole)
         if watch and len(self._outputs) < MOST_WATCHED and len(self._passed) < MOST_WATCHED:
             self._outputs += outputs.among(obj)
@@ -114,9 +109,10 @@ class Reading(ContentReader):
         if known is None or isinstance(entry, Data):
             state = self._state_of(obj, entry)
             if obj is whole:
-                self._hint_at(parameter, state)
+                for name in [name for name in state if name != WHOLE][:_MOST_HINTS]:
+                    self.parts[f"{parameter}.{name}"] = state[name].encode()
         if known is None:
-            leniency = self._leniency(parameter, argument, obj, entry)
+            leniency = self._leniency(parameter, whole, obj, entry)
             known = self._meet(obj, entry, label, state, path, leniency)
         if watch and not isinstance(entry, Handle) and len(self._passed) < MOST_WATCHED:
             self._watch(Passed(parameter, path, obj, entry, known, state))
@@ -131,10 +127,6 @@ class Reading(ContentReader):
     def _forget_states(self) -> None:
         self._inner, self._data, self._states = StrictWalk(self._pins), StrictWalk(self._pins), {}
 
-    def _hint_at(self, parameter: str, state: State) -> None:
-        for name in [name for name in state if name != WHOLE][:_MOST_HINTS]:
-            self.parts[f"{parameter}.{name}"] = state[name].encode()
-
     def _inherited(self, obj: object) -> Known | None:
         """What a task was given, it may pass on without the cost of reading it again."""
         outer = self._step.scope.step.reading
@@ -148,12 +140,11 @@ class Reading(ContentReader):
         changes = sys.modules.get("flowfn._engine.changes")
         return changes is not None and changes.has_outlived(self._step.scope.attempt.run_id, obj)
 
-    def _leniency(
-        self, parameter: str, argument: Any, obj: object, entry: Entry | None
-    ) -> Leniency:
+    def _leniency(self, parameter: str, whole: Any, obj: object, entry: Entry | None) -> Leniency:
         step = self._step
         is_self = parameter == "self"
-        if step.batch is not None and not is_self and not self._is_shared(argument):
+        is_item = step.batch is not None and not any(whole is each for each in step.kwargs.values())
+        if is_item and not is_self:
             return Leniency()  # The items of a map come and go.
         if kind_of(obj).nature is MUTABLE and not is_self and parameter in step.spec.changes:
             return Leniency()  # A list that `changes=` names is still data.
@@ -162,10 +153,6 @@ class Reading(ContentReader):
             is_tool = step.scope.claims.count_recorded(step.spec.name) > 1
             return Leniency(if_only=is_tool)
         return Leniency(if_only=True, if_private=True)
-
-    def _is_shared(self, argument: Any) -> bool:
-        given = argument.obj if type(argument) is Receiver else argument
-        return any(given is value for value in self._step.kwargs.values())
 
     def _meet(
         self,
@@ -233,9 +220,7 @@ class Reading(ContentReader):
         place = f"{passed.known.kind}.{name}"
         if first and now and first[0] == now[0]:
             return
-        # A change that replay puts back is certain to be complete only at the next such task.
-        is_replayed = self._tracker.touched.get(place)
-        if is_replayed is None or (is_replayed and passed.parameter in self._step.spec.changes):
+        if self._is_comparable(passed, place):
             seen = self._drift.get(place, "").encode() + (now[0] if now else b"")
             self._drift[place] = short_digest(seen)[:8]
 
@@ -250,42 +235,39 @@ class Reading(ContentReader):
         if self._drift:
             step.note("drift", self._drift)
         for place, message in self._doubts:
-            self._doubt(place, message)
-
-    def _doubt(self, place: str, message: str) -> None:
-        step = self._step
-        step.scope.attempt.doubt(place, f"{step.about()}: {message}", step.user_site())
+            step.doubt(place, message)
 
     # In replay
 
     def compare(self, entry: journal.Entry) -> None:
         """The call has a record. Did the body bring its objects to the same state this time?"""
+        step = self._step
         if self._outputs:
-            self._check_outputs(journal.detail_of(entry.end).get("sizes", {}))
+            sizes = journal.detail_of(entry.end).get("sizes", {})
+            for name, size in outputs.sizes(self._outputs).items():
+                if size < sizes.get(name, 0):
+                    step.doubt(f"shrunk {name}", messages.erased(name, size, sizes[name]))
         if not self._passed:
             return
-        touched, recorded = self._tracker.touched, journal.detail_of(entry.first).get("drift", {})
+        recorded = journal.detail_of(entry.first).get("drift", {})
         for place in differing(recorded, self._drift):
             kind, _, name = place.rpartition(".")
             passed = next((p for p in self._passed.values() if p.known.kind == kind), None)
-            if passed is None or (place in touched and not self._is_declared(passed, place)):
+            if passed is None or not self._is_comparable(passed, place):
                 continue
             if passed.known.has_outlived and place in self._tracker.recorded_changes:
                 continue
             is_ignored = isinstance(passed.entry, Ignoring) and name in passed.entry.names
             if not is_ignored and name not in passed.known.differed:
-                self._doubt(f"drifts {place}", messages.drifted(passed.path, passed.obj, name))
+                step.doubt(f"drifts {place}", messages.drifted(passed.path, passed.obj, name))
         self._touch(journal.detail_of(entry.end).get("touched", {}))
         if moved := journal.detail_of(entry.end).get("draws"):
             draws.repeat(moved)
 
-    def _check_outputs(self, recorded: dict[str, int]) -> None:
-        for name, size in outputs.sizes(self._outputs).items():
-            if size < recorded.get(name, 0):
-                self._doubt(f"shrunk {name}", messages.erased(name, size, recorded[name]))
-
-    def _is_declared(self, passed: Passed, place: str) -> bool:
-        return self._tracker.touched[place] and passed.parameter in self._step.spec.changes
+    def _is_comparable(self, passed: Passed, place: str) -> bool:
+        """A change that replay puts back is certain to be complete only at the next such task."""
+        is_replayed = self._tracker.touched.get(place)
+        return is_replayed is None or (is_replayed and passed.parameter in self._step.spec.changes)
 
     def _touch(self, places: dict[str, bool]) -> None:
         touched = self._tracker.touched
@@ -324,15 +306,15 @@ class Reading(ContentReader):
             touched.update((f"{passed.known.kind}.{name}", is_replayed) for name in names)
             if names and not is_replayed and not results.is_read_through(passed.obj, names):
                 message = messages.changed(passed.parameter, passed.path, passed.obj, names)
-                self._doubt(f"changes {step.spec.name}({passed.parameter})", message)
+                step.doubt(f"changes {step.spec.name}({passed.parameter})", message)
         self._forget_states()
         for parameter, owner, shared in self._classes:
-            for name in self._blamed(owner, differing(shared, class_state.look_at(owner))):
-                self._doubt(f"changes class {name}", messages.changed_class(parameter, name))
+            for name in self._blamed(owner, differing(shared, shared_state.look_at_class(owner))):
+                step.doubt(f"changes class {name}", messages.changed_class(parameter, name))
         for path, row, entry, columns, saves in self._rows:
             is_kept = id(row) in places or entry.count_saves(row) > saves
             if not is_kept and (names := results.unsaved(step, row, entry, columns)):
-                self._doubt(f"changes {step.spec.name}({path})", messages.unsaved(path, names))
+                step.doubt(f"changes {step.spec.name}({path})", messages.unsaved(path, names))
         if sizes := outputs.sizes(self._outputs):
             step.note("sizes", sizes)
         if self._chance and ending.error is None and (moved := draws.since(self._chance)):

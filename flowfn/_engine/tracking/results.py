@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flowfn._codec.classes import attributes_of, fields_of, set_attributes
 from flowfn._codec.encoding import SCALARS
@@ -13,10 +13,8 @@ from flowfn._codec.identity.entries import Row
 from flowfn._codec.identity.parts import WHOLE
 from flowfn._codec.identity.table import entry_of
 from flowfn._codec.identity.views import files
+from flowfn._engine.step import Step
 from flowfn._engine.tracking import blame, messages
-
-if TYPE_CHECKING:
-    from flowfn._engine.step import Step
 
 _MOST_MEMBERS = 200
 _SAVING = {"save", "asave", "update", "aupdate", "bulk_update", "refresh_from_db", "delete"}
@@ -82,8 +80,7 @@ def doubt_attached_rows(step: Step, result: object) -> None:
     for value in islice(_sample(result, 3), _MOST_MEMBERS):
         entry = entry_of(value)
         if isinstance(entry, Row) and entry.is_attached(value):
-            message = f"{step.about()}: {messages.attached(value)}"
-            step.scope.attempt.doubt(f"attached {step.spec.name}", message, step.user_site())
+            step.doubt(f"attached {step.spec.name}", messages.attached(value))
             return
 
 

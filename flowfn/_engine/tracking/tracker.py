@@ -13,17 +13,15 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Container
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from flowfn._codec.encoding import digest
 from flowfn._codec.identity.looks import Look, differing
 from flowfn._codec.identity.parts import is_private
 from flowfn._codec.identity.pins import Pins
 from flowfn._engine.journal import detail_of
+from flowfn._engine.scope import Scope
 from flowfn._engine.tracking import messages
-
-if TYPE_CHECKING:
-    from flowfn._engine.scope import Scope
 
 State = dict[str, str]
 """A digest of each part of an object."""
@@ -147,7 +145,7 @@ class Tracker:
                 return recorded
             # What the first was given may not be its own. The next attempt must not repeat that.
             attempt.note(several, True)
-            self.scope.halt(messages.mistaken(attempt, kind, differing(recorded, own)))
+            self.scope.halt(messages.mistaken(attempt.about, kind, differing(recorded, own)))
         first: State = self.pins.pin(f"first {kind}", state)
         is_first = kind not in self._passed
         self._passed.add(kind)

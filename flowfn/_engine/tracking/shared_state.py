@@ -1,4 +1,4 @@
-"""The globals that a task changes and its caller reads. Replay does not put those back."""
+"""Globals and class attributes that a task changes. Replay does not put those back."""
 
 from __future__ import annotations
 
@@ -6,26 +6,15 @@ import dis
 import functools
 import types
 from collections import deque
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from flowfn._codec.classes import per_class
+from flowfn._codec.identity.table import ignored_in
+from flowfn._engine.step import Step
 from flowfn._engine.tracking import blame, messages
 
-if TYPE_CHECKING:
-    from flowfn._engine.step import Step
-
 _CONTAINERS = (list, dict, set, deque)
-_CHANGING = {
-    "append",
-    "appendleft",
-    "extend",
-    "insert",
-    "add",
-    "update",
-    "pop",
-    "popleft",
-    "remove",
-}
+_EDITS = {"append", "appendleft", "extend", "insert", "add", "update", "pop", "popleft", "remove"}
 
 
 class Watch:
@@ -43,8 +32,7 @@ class Watch:
         for name, (was, size) in self._before.items():
             held, now = self._look(name)
             if held is not was or now != size:
-                message = f"{step.about()}: {messages.changed_global(name)}"
-                step.scope.attempt.doubt(f"changes global {name}", message, step.user_site())
+                step.doubt(f"changes global {name}", messages.changed_global(name))
 
 
 def shared(task: types.FunctionType, caller: Any) -> list[str]:
@@ -52,26 +40,19 @@ def shared(task: types.FunctionType, caller: Any) -> list[str]:
     if not (written := _uses(task.__code__)[0]):
         return []
     read: set[str] = set()
-    for function in _with_helpers(blame.function_of(caller), task):
-        if function.__globals__ is task.__globals__:
-            writes, reads = _uses(function.__code__)
-            read |= reads - writes
-    return sorted(written & read)
-
-
-def _with_helpers(
-    start: types.FunctionType | None, task: types.FunctionType
-) -> Iterator[types.FunctionType]:
-    """Tasks are left out, since they may share a client that is made when first needed."""
+    start = blame.function_of(caller)
     found = [] if start is None else [start]
     for function in found:
-        yield function
-        for name in sorted(_uses(function.__code__)[1]):
-            held = function.__globals__.get(name)
+        writes, reads = _uses(function.__code__)
+        if function.__globals__ is task.__globals__:
+            read |= reads - writes
+        # Tasks are left out, since they may share a client that is made when first needed.
+        for held in map(function.__globals__.get, sorted(reads)):
             if not isinstance(held, types.FunctionType) or held is task or held in found:
                 continue
             if held.__globals__ is task.__globals__:
                 found.append(held)
+    return sorted(written & read)
 
 
 @functools.lru_cache(maxsize=256)
@@ -92,10 +73,33 @@ def _uses(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
             reads.add(each.argval)
             on_line.append(each.argval)
             following = instructions[at + 1]
-            if following.opname in ("LOAD_ATTR", "LOAD_METHOD") and following.argval in _CHANGING:
+            if following.opname in ("LOAD_ATTR", "LOAD_METHOD") and following.argval in _EDITS:
                 writes.add(each.argval)
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
             writes |= _uses(inner)[0]
             reads |= _uses(inner)[1]
     return frozenset(writes), frozenset(reads)
+
+
+def look_at_class(owner: object) -> dict[str, Any]:
+    """The numbers in a class, or in an object's class, and the lengths of its containers."""
+    cls = owner if isinstance(owner, type) else type(owner)
+    names = (name for name in _class_attributes(cls) if name not in ignored_in(cls))
+    return {name: _mark(getattr(cls, name, None)) for name in names}
+
+
+def _mark(value: object) -> object:
+    return (id(value), len(value)) if isinstance(value, _CONTAINERS) else repr(value)
+
+
+@per_class
+def _class_attributes(cls: type) -> list[str]:
+    """The bases from other modules are left out, as libraries keep caches in theirs."""
+    return [
+        name
+        for base in cls.__mro__
+        if base.__module__ == cls.__module__
+        for name, value in vars(base).items()
+        if issubclass(type(value), (*_CONTAINERS, int, float)) and not name.endswith("_")
+    ]
