@@ -143,7 +143,7 @@ class BaseFlow(Decorated, Generic[P, T, R]):
         on_attempt: OnAttempt | None = None,
     ) -> Outcome[T]:
         job = self._program.job(self._receiver, arguments, settings, on_attempt)
-        return outcomes.from_report(await execute_unstored(host, job, self.name, thread_id))
+        return await execute_unstored(host, job, self.name, thread_id)
 
     def _operations(self, thread_id: object, **options: Any) -> Operations:
         address = Address(to_thread_id(thread_id), self.name, self._program.origin)

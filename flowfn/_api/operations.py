@@ -197,8 +197,7 @@ class Operations(Records):
         job = self.program.job(self.receiver, arguments, self.settings, on_attempt)
         if self.keeps_scratch:
             job = replace(job, keeps_scratch=True)
-        report = await execute(host, self.checkpointer._codec, lease, taken, job)
-        return outcomes.from_report(report)
+        return await execute(host, self.checkpointer._codec, lease, taken, job)
 
     def _new_run(self, arguments: Arguments, *, must_store: bool) -> tuple[RunCall, NewRun]:
         call = self.program.run_call(self.receiver, arguments)

@@ -1,4 +1,4 @@
-"""Turn what the engine reports into an `Outcome`."""
+"""Turn a stored run into an `Outcome`."""
 
 from __future__ import annotations
 
@@ -7,13 +7,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from flowfn._checkpointers.base import Checkpointer
-from flowfn._hosts.calling import Raised
 from flowfn._lowlevel import stored_interrupt
 from flowfn._model.errors import SerializationError, ThreadConflict, UnknownThread
 from flowfn._model.outcome import Interrupt, Outcome
 from flowfn._model.records import Run, Wait
 from flowfn._runs import runs
-from flowfn._runs.execution import RESULT, Report
+from flowfn._runs.execution import RESULT
 from flowfn._runs.runs import Snapshot
 from flowfn._savers.tables import Tables
 
@@ -55,15 +54,6 @@ def _naming(run: Run, what: str) -> Iterator[None]:
         yield
     except SerializationError as error:
         raise SerializationError(f"Thread {run.thread!r}, {what}: {error}.") from error
-
-
-def from_report(report: Report) -> Outcome[Any]:
-    """What the caller of an attempt gets. The flow's own exception is raised."""
-    value, error = report.ending or (None, None)
-    if error is not None:
-        raise Raised(error)
-    asked = tuple(ask.interrupt for ask in report.asks if ask.interrupt)
-    return Outcome(report.snapshot.run, report.snapshot.status, lambda: value, lambda: asked)
 
 
 async def listing(tables: Tables, found: list[Run]) -> list[Snapshot]:

@@ -66,9 +66,8 @@ class Task(Decorated, Generic[P, T, R]):
 
     def __init__(self, fn: Callable[P, Any], inline: bool, options: TaskOptions) -> None:
         spec = _spec(unwrap_method(fn), inline, options)
-        super().__init__(
-            fn, partial(task, inline=inline, **options), awaits=inline and spec.is_async
-        )
+        remake = partial(task, inline=inline, **options)
+        super().__init__(fn, remake, awaits=inline and spec.is_async)
         self._definition = Definition(spec)
 
     @property

@@ -27,7 +27,7 @@ from flowfn._engine.step import Spec, call_function
 from flowfn._engine.waits import MESSAGE, stored_interrupt
 from flowfn._lowlevel.attempts import AttemptHandle, as_hook
 from flowfn._lowlevel.handles import CalledStep, Proceed, RunningStep, as_body, as_wrapper
-from flowfn._lowlevel.steps import built_in, running_step, step_in_flow
+from flowfn._lowlevel.steps import built_in, call, running_step, step_in_flow
 from flowfn._runs.history import History
 
 __all__ = [
@@ -51,6 +51,7 @@ __all__ = [
     "as_hook",
     "as_wrapper",
     "built_in",
+    "call",
     "call_function",
     "commit",
     "describe_call",

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from flowfn._codec.preview import preview, preview_error
 from flowfn._engine.attempt import Attempt, Values
@@ -16,9 +16,11 @@ from flowfn._engine.mail import Mail
 from flowfn._engine.spec import Settings
 from flowfn._engine.step import Ask, Spec
 from flowfn._engine.writer import Commit
+from flowfn._hosts.calling import Raised
 from flowfn._hosts.runner import Runner
 from flowfn._model import clock, records
 from flowfn._model.errors import LeaseLost, SerializationError, StorageError
+from flowfn._model.outcome import Outcome
 from flowfn._model.policies import Final
 from flowfn._model.records import Message, Record, Result, Run, Status
 from flowfn._runs import failures, runs, scratch
@@ -50,14 +52,6 @@ class FlowCall:
     make_runner: Callable[[Attempt], Runner] = Runner
 
 
-class Report(NamedTuple):
-    """How an execution ended. `ending` has the flow's own objects, not stored copies."""
-
-    snapshot: Snapshot
-    ending: Ending | None = None
-    asks: tuple[Ask, ...] = ()
-
-
 @dataclass
 class _Verdict:
     """What is to be stored of an attempt that has ended."""
@@ -71,8 +65,10 @@ class _Verdict:
     successor: NewRun | None = None
 
 
-async def execute(host: Host, codec: Values, lease: Lease, taken: Taken, job: FlowCall) -> Report:
-    """Make attempts until the run ends, or has to wait."""
+async def execute(
+    host: Host, codec: Values, lease: Lease, taken: Taken, job: FlowCall
+) -> Outcome[Any]:
+    """Make attempts until the run ends, or has to wait. The flow's own exception is raised."""
     while True:
         try:
             attempt = await load_attempt(host, lease.saver, codec, taken, job, lease)
@@ -101,7 +97,9 @@ async def execute(host: Host, codec: Values, lease: Lease, taken: Taken, job: Fl
             job = replace(job, arguments=None)
 
 
-async def execute_unstored(host: Host, job: FlowCall, flow: str, thread_id: str | None) -> Report:
+async def execute_unstored(
+    host: Host, job: FlowCall, flow: str, thread_id: str | None
+) -> Outcome[Any]:
     """Call a flow that has no checkpointer."""
     now, uid = clock.current.now(), runs.new_uid()
     arguments, folder = job.arguments or ((), {}), None
@@ -128,9 +126,8 @@ async def execute_unstored(host: Host, job: FlowCall, flow: str, thread_id: str 
     run = Run(uid, thread_id or uid, flow, b"", "", now, now, "done")
     if isinstance(ending.error, Pause):
         _set_waiting(run, asks)
-        return Report(Snapshot(run, run.status, [], None), None, tuple(asks))
-    run.status = "done" if ending.error is None else "failed"
-    return Report(Snapshot(run, run.status, [], None), _unwrapped(ending))
+        return _outcome(run, run.status, Ending(), asks)
+    return _outcome(run, "done", _unwrapped(ending), [])
 
 
 async def load_attempt(
@@ -221,7 +218,7 @@ def _failed(codec: Values, error: BaseException, *, keeps_waits: bool) -> _Verdi
     return _Verdict("failed", Ending(error=error), preview_error(error), result, [], keeps_waits)
 
 
-def _report(attempt: Attempt, verdict: _Verdict, after: Snapshot | None) -> Report:
+def _report(attempt: Attempt, verdict: _Verdict, after: Snapshot | None) -> Outcome[Any]:
     error = verdict.ending.error
     is_cancelled = after is not None and after.status == "cancelled"
     if after is None or is_cancelled:
@@ -229,12 +226,19 @@ def _report(attempt: Attempt, verdict: _Verdict, after: Snapshot | None) -> Repo
             raise error
         if after is None:
             raise error if isinstance(error, LeaseLost) else attempt.lost_lease()
-        return Report(after)
+        return _outcome(after.run, after.status, Ending(), [])
     if error is None:
         error = next((ask.refused for ask in verdict.asks if ask.refused), None)
-    has_ending = error is not None or verdict.status == "done"
-    ending = Ending(verdict.ending.value, error) if has_ending else None
-    return Report(after, ending, tuple(verdict.asks))
+    return _outcome(after.run, after.status, Ending(verdict.ending.value, error), verdict.asks)
+
+
+def _outcome(run: Run, status: Status, ending: Ending, asks: list[Ask]) -> Outcome[Any]:
+    """It has the flow's own objects, not stored copies."""
+    value, error = ending
+    if error is not None:
+        raise Raised(error)
+    asked = tuple(ask.interrupt for ask in asks if ask.interrupt)
+    return Outcome(run, status, lambda: value, lambda: asked)
 
 
 async def _give_back(host: Host, codec: Values, lease: Lease, error: BaseException) -> None:

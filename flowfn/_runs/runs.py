@@ -228,7 +228,8 @@ async def add_branch(
 
 async def _cancel_unfinished(tables: Tables, run: Run) -> Run:
     while not run.finished:
-        run = await cancel_run(tables, run)
+        set_status(run, "cancelled")
+        run = await store_finished(tables, run)
     return run
 
 
@@ -342,16 +343,11 @@ async def enqueue(tables: Tables, address: Address, new: NewRun) -> Snapshot:
     return Snapshot(await add(tables, address, new, before), "queued", [], None)
 
 
-async def cancel_run(tables: Tables, run: Run) -> Run:
-    """Its executor, if it has one, loses the lease. Returns the thread's current run."""
-    set_status(run, "cancelled")
-    return await store_finished(tables, run)
-
-
 async def cancel(tables: Tables, address: Address) -> Snapshot:
     run = await lock_existing(tables, address)
     if not run.finished:
-        await cancel_run(tables, run)
+        set_status(run, "cancelled")  # Its executor, if it has one, loses the lease.
+        await store_finished(tables, run)
     return await snapshot(tables, run)
 
 
