@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any, overload
 
 from flowfn._api.task import Task
 from flowfn._codec.classes import name_of
@@ -20,9 +20,7 @@ from flowfn._lowlevel import RunningStep, running_step, steps
 from flowfn._lowlevel.branches import Branches
 from flowfn._lowlevel.decorated import Decorated, names_of
 from flowfn._model.tracebacks import call_site
-
-P = ParamSpec("P")
-T = TypeVar("T")
+from flowfn._model.typevars import P, T
 
 _SCALARS = (type(None), bool, int, float, str, bytes)
 

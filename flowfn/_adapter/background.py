@@ -5,15 +5,14 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Coroutine
 from contextvars import copy_context
-from typing import Any, TypeVar
+from typing import Any
 
 from flowfn._concurrency.signal import Pending, Signal, run_now
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._hosts.loops import LoopHost
 from flowfn._lowlevel import Host
 from flowfn._model.errors import UsageError
-
-T = TypeVar("T")
+from flowfn._model.typevars import T
 
 _ABORT_TIMEOUT = 0.5
 

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Protocol, overload
 
 from flowfn._adapter.flow import Flow
 from flowfn._api.flow import FlowOptions
 from flowfn._model.options import check_options, respelled
 from flowfn._model.policies import Final
+from flowfn._model.typevars import P, T
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 class _Decorator(Protocol):

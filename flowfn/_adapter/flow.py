@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, overload
 
 from flowfn._adapter import batches
 from flowfn._adapter.channel import Channel
@@ -21,6 +21,7 @@ from flowfn._hosts.calling import awaiting, blocking
 from flowfn._lowlevel import Host, Settings
 from flowfn._model.errors import UsageError
 from flowfn._model.outcome import Interrupt
+from flowfn._model.typevars import P, Q, R, S, T
 from flowfn._runs.execution import Arguments
 
 if TYPE_CHECKING:
@@ -28,11 +29,6 @@ if TYPE_CHECKING:
 
     from flowfn._drawing.diagram import Graph
 
-P = ParamSpec("P")
-Q = ParamSpec("Q")
-T = TypeVar("T")
-R = TypeVar("R")
-S = TypeVar("S")
 
 Configs = Config | Sequence[Config] | None
 

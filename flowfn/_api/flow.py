@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, TypedDict, cast
 
 from flowfn._api import outcomes
 from flowfn._api.operations import Operations, to_labels
@@ -32,6 +32,7 @@ from flowfn._model.policies import (
 )
 from flowfn._model.records import Run, Status
 from flowfn._model.resources import FLOW, Resources
+from flowfn._model.typevars import P, R, T
 from flowfn._runs.execution import Arguments, execute_unstored
 from flowfn._runs.namesakes import FlowOrigin
 from flowfn._runs.runs import Address, Snapshot, as_stored, new_uid, read_statuses, to_statuses
@@ -41,10 +42,6 @@ if TYPE_CHECKING:
     from uuid import UUID
 
     from flowfn._cache.policy import CachePolicy
-
-P = ParamSpec("P")
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 class FlowOptions(TypedDict, total=False):

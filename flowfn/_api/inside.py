@@ -8,7 +8,7 @@ from datetime import datetime
 from functools import partial
 from pathlib import Path
 from random import SystemRandom
-from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, cast, overload
 
 from flowfn._api.timeouts import idle_watches
 from flowfn._hosts.loops import keep_pause_quiet
@@ -18,11 +18,10 @@ from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import InterruptTimeout, UsageError
 from flowfn._model.options import NOTHING, check_text
 from flowfn._model.outcome import CurrentStep, to_datetime
+from flowfn._model.typevars import T
 
 if TYPE_CHECKING:
     from uuid import UUID
-
-T = TypeVar("T")
 
 
 def await_reply(wait: Callable[..., T], timeout: Duration | None, default: T) -> T:

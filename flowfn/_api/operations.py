@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from flowfn._api import outcomes
 from flowfn._api.program import OnAttempt, Program
@@ -21,6 +21,7 @@ from flowfn._model.outcome import Doubt, Outcome, StepInfo
 from flowfn._model.policies import IfUnfinished
 from flowfn._model.records import Run, Status, Wait
 from flowfn._model.tracebacks import call_site, warn_caller
+from flowfn._model.typevars import T
 from flowfn._runs import answers, history, runs, scratch
 from flowfn._runs.answers import Answer
 from flowfn._runs.execution import Arguments, execute
@@ -33,8 +34,6 @@ from flowfn._savers.tables import Tables
 if TYPE_CHECKING:
     from flowfn._drawing.runs import RunGraph
     from flowfn._runs.watching import Watcher
-
-T = TypeVar("T")
 
 
 def to_labels(given: Mapping[str, str] | None) -> dict[str, str]:

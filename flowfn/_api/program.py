@@ -31,6 +31,7 @@ from flowfn._lowlevel import (
 )
 from flowfn._lowlevel.decorated import names_of
 from flowfn._model.errors import SerializationError
+from flowfn._model.log import log
 from flowfn._model.policies import Final, OnMismatch
 from flowfn._runs.execution import INPUT, Arguments, FlowCall
 from flowfn._runs.namesakes import FlowOrigin
@@ -49,8 +50,6 @@ INJECTED: dict[str, Callable[[RunningStep, Any], Any]] = {
 OnAttempt = Callable[[AttemptHandle], object]
 _Bound = tuple[Binder, tuple[Any, ...], dict[str, Any]]
 
-_log = logging.getLogger("flowfn")
-
 
 def _observed(step: RunningStep, proceed: Proceed) -> Awaitable[Ending]:
     """Wrap the root step in a trace and a log. Neither is imported unless it is turned on."""
@@ -60,7 +59,7 @@ def _observed(step: RunningStep, proceed: Proceed) -> Awaitable[Ending]:
         from flowfn._tracing.spans import traced
 
         proceed = partial(traced, step, proceed)
-    if _log.isEnabledFor(logging.INFO):
+    if log.isEnabledFor(logging.INFO):
         from flowfn._tracing.logs import logged
 
         proceed = partial(logged, step, proceed)

@@ -11,10 +11,8 @@ from typing import (
     Concatenate,
     Generic,
     Literal,
-    ParamSpec,
     Protocol,
     TypedDict,
-    TypeVar,
     overload,
 )
 
@@ -27,18 +25,13 @@ from flowfn._lowlevel.decorated import Decorated, spec_of, unwrap_method
 from flowfn._model.errors import UsageError
 from flowfn._model.options import check_options, respelled
 from flowfn._model.policies import OnMismatch, Retries
+from flowfn._model.typevars import P, Q, R, S, T
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from flowfn._cache.policy import CachePolicy
     from flowfn._remote.executors import ExecutorOption
-
-P = ParamSpec("P")
-Q = ParamSpec("Q")
-T = TypeVar("T")
-R = TypeVar("R")
-S = TypeVar("S")
 
 
 class TaskOptions(TypedDict, total=False):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Generic
 
 from flowfn._api.operations import Operations
 from flowfn._hosts.calling import awaiting, blocking
@@ -13,13 +13,12 @@ from flowfn._model.clock import Duration
 from flowfn._model.errors import UsageError
 from flowfn._model.options import NOTHING, check_text, to_thread_id
 from flowfn._model.outcome import Doubt, Interrupt, Outcome, RunEvent, StepEvent, StepInfo
+from flowfn._model.typevars import P, T
 from flowfn._runs.answers import Answer
 
 if TYPE_CHECKING:
     from flowfn._drawing.runs import RunGraph
 
-P = ParamSpec("P")
-T = TypeVar("T")
 
 To = Interrupt | str | None
 StepRef = StepInfo | str

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from flowfn._api.inside import await_reply
 from flowfn._hosts.future import Future
@@ -14,8 +14,7 @@ from flowfn._lowlevel.order import Completed, Race
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
 from flowfn._model.options import NOTHING, check_text
-
-T = TypeVar("T")
+from flowfn._model.typevars import T
 
 _SLEEP = built_in("sleep", lambda seconds: None, body=sleep_body)
 _SLEEP_ON_LOOP = replace(_SLEEP, body=partial(sleep_body, blocks_loop=True))

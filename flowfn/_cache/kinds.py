@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -15,13 +14,12 @@ from flowfn._lowlevel import Host, commit
 from flowfn._model import clock
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import SerializationError, UsageError
+from flowfn._model.log import log
 from flowfn._savers import cache_entries
 from flowfn._savers.cache_entries import FullKey
 from flowfn._savers.namespaces import Namespace, seal
 
 Entries = Mapping[FullKey, tuple[Any, Duration | None]]
-
-_log = logging.getLogger("flowfn")
 
 
 class BaseCache:
@@ -70,7 +68,7 @@ class BaseCache:
             try:
                 values[key] = self._codec.load(data, seal(b"cache", *key))
             except SerializationError as error:
-                _log.warning("A cached value of %s is passed over: %s.", ".".join(key[0]), error)
+                log.warning("A cached value of %s is passed over: %s.", ".".join(key[0]), error)
         return values
 
     async def _set(self, host: Host, entries: Entries) -> None:

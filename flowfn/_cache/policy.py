@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -11,9 +10,8 @@ from flowfn._cache.kinds import BaseCache, check_cache
 from flowfn._lowlevel import Ending, Proceed, RunningStep, Spec, as_wrapper
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import SerializationError, StorageError, UsageError
+from flowfn._model.log import log
 from flowfn._savers.cache_entries import FullKey
-
-_log = logging.getLogger("flowfn")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +60,7 @@ class _Caching:
         except Uncacheable as reason:
             if str(reason) not in self._told:
                 self._told.add(str(reason))
-                _log.warning("%s is not cached, as %s.", step.about(), reason)
+                log.warning("%s is not cached, as %s.", step.about(), reason)
             return await proceed()
         except Exception as error:
             return Ending(error=error)
@@ -82,7 +80,7 @@ class _Caching:
         try:
             await cache._set(step.host, {key: (ending.value, self._policy.ttl)})
         except (SerializationError, StorageError) as error:
-            _log.warning("The result of %s is not cached: %s", step.about(), error)
+            log.warning("The result of %s is not cached: %s", step.about(), error)
         return ending
 
 
@@ -90,6 +88,6 @@ async def _look_up(step: RunningStep, cache: BaseCache, key: FullKey) -> Ending 
     try:
         found = await cache._get(step.host, [key])
     except StorageError as error:
-        _log.warning("%s runs without the cache: %s", step.about(), error)
+        log.warning("%s runs without the cache: %s", step.about(), error)
         return None
     return Ending(found[key]) if key in found else None

@@ -11,14 +11,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from flowfn._api.flow import AnyFlow, BaseFlow
 from flowfn._checkpointers.opening import to_checkpointer
 from flowfn._cli import terminal
 from flowfn._cli.options import Refusal
-
-T = TypeVar("T")
+from flowfn._model.typevars import T
 
 
 @dataclass(frozen=True)

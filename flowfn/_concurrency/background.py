@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import heapq
 import itertools
-import logging
 import threading
 import time
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from queue import SimpleQueue
 
 from flowfn._concurrency import forks, locks
 from flowfn._concurrency.signal import Wakeup
+from flowfn._model.log import log
 
 Work = Callable[[], object]
 
@@ -147,7 +147,7 @@ def _run(job: Work) -> object:
     try:
         return job()
     except BaseException:
-        logging.getLogger("flowfn").exception("A background job failed.")
+        log.exception("A background job failed.")
         return None
 
 

@@ -6,9 +6,9 @@ import threading
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
-T = TypeVar("T")
+from flowfn._model.typevars import T
 
 # A wait for a lock overlooks a Ctrl-C that comes just before it, and on Windows any Ctrl-C.
 _LONGEST_BLOCK = 0.5

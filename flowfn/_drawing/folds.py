@@ -10,8 +10,8 @@ from itertools import pairwise
 from typing import Literal, TypeVar
 
 from flowfn._model.outcome import StepInfo, StepStatus
+from flowfn._model.typevars import T
 
-T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
 Kind = Literal[

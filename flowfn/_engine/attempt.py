@@ -19,7 +19,6 @@ from __future__ import annotations
 
 import enum
 import itertools
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
@@ -37,6 +36,7 @@ from flowfn._engine.writer import Writer
 from flowfn._model import records
 from flowfn._model.errors import LeaseLost
 from flowfn._model.events import Listener
+from flowfn._model.log import log
 from flowfn._savers.lease import Lease, Moment
 
 
@@ -65,7 +65,6 @@ HEALTHS: dict[Health, set[Health]] = {
     ABORTED: set(),
 }
 
-_log = logging.getLogger("flowfn")
 
 # How soon an executor hears of a cancel() from elsewhere, if it has nothing to write.
 _POLL_SECONDS = 0.5
@@ -346,9 +345,7 @@ class Attempt:
             run, ids = self.lease.run.id, [waits[key].id for key in keys if key in waits]
             self.writer.also(lambda tables: tables.withdraw(run, ids))
             for wait in (waits[key] for key in keys if self.mail.has_reply(key)):
-                _log.warning(
-                    "%s was cancelled, though %s was answered.", step.about(), wait.preview
-                )
+                log.warning("%s was cancelled, though %s was answered.", step.about(), wait.preview)
         if self.settings.durability == "sync":
             background.submit(self.writer.flush)
 
@@ -363,7 +360,7 @@ class Attempt:
 
     def warn_of_unclaimed(self) -> None:
         if self.unclaimed:
-            _log.warning(
+            log.warning(
                 "%s ended without calling %d of its recorded steps again, such as %s.",
                 self.about,
                 len(self.unclaimed),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from operator import itemgetter
@@ -15,9 +14,9 @@ from flowfn._engine.scope import CUT_SHORT, DONE, Scope
 from flowfn._engine.step import SETTLED, Step
 from flowfn._model import records
 from flowfn._model.errors import FlowWarning
+from flowfn._model.log import log
 from flowfn._model.tracebacks import add_note
 
-_log = logging.getLogger("flowfn")
 _CANCELLATIONS = "asyncio.CancelledError", "trio.Cancelled"
 
 
@@ -54,7 +53,7 @@ def _failure(scope: Scope, error: BaseException | None) -> Exception | None:
         if isinstance(real, Exception):
             return real
     elif _is_real_error(error):
-        _log.warning("%s raised %r while it paused. The pause stands.", scope.step.about(), error)
+        log.warning("%s raised %r while it paused. The pause stands.", scope.step.about(), error)
     return None
 
 
@@ -103,7 +102,7 @@ def _conclude(scope: Scope, ending: Ending, failure: Exception | None) -> Ending
     for step in scope.failed_or_cancelled:
         if step.seen_at is None and step.ending is not None:
             unseen = step.ending.error
-            _log.warning("%s failed with %r, and nothing looked at it.", step.about(), unseen)
+            log.warning("%s failed with %r, and nothing looked at it.", step.about(), unseen)
     scope.attempt.note_unclaimed(scope)
     return ending
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 from flowfn._concurrency.signal import Signal
+from flowfn._model.typevars import T
 from flowfn._savers.saver import Saver, Transaction
-
-T = TypeVar("T")
 
 only_replaying: ContextVar[bool] = ContextVar("flowfn_only_replaying", default=False)
 

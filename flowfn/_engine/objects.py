@@ -5,7 +5,6 @@ Such a run keeps these rules to its end, so they cannot change.
 
 from __future__ import annotations
 
-import logging
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -18,8 +17,7 @@ from flowfn._engine.host import Ending
 from flowfn._engine.scope import Scope
 from flowfn._engine.step import Step
 from flowfn._model.errors import ReplayMismatch
-
-_log = logging.getLogger("flowfn")
+from flowfn._model.log import log
 
 
 class Objects(Rules):
@@ -71,7 +69,7 @@ class Objects(Rules):
         if may_drift and len(known) == 1 and kind not in self._passed and state not in known:
             state = known[0]
             self._drifted.add(kind)
-            _log.warning(
+            log.warning(
                 "%s: a %s is passed in another state than was recorded, and is taken as the same "
                 "object. If its state does not matter, say so with @task(ignore=[...]). If it "
                 "does, give the class a __flowfn_key__() method.",

@@ -25,12 +25,11 @@ Those that are called from outside the engine take the lock themselves.
 from __future__ import annotations
 
 import enum
-import logging
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from flowfn._concurrency import background, forks
 from flowfn._concurrency.signal import Signal
@@ -55,7 +54,9 @@ from flowfn._engine.step import (
 )
 from flowfn._model import clock, records
 from flowfn._model.errors import UsageError
+from flowfn._model.log import log
 from flowfn._model.policies import OnMismatch
+from flowfn._model.typevars import P, T
 
 if TYPE_CHECKING:
     from flowfn._engine.attempt import Attempt
@@ -91,10 +92,7 @@ COURSES: dict[Course, set[Course]] = {
     ABANDONED: set(),
 }
 
-P = ParamSpec("P")
-T = TypeVar("T")
 
-_log = logging.getLogger("flowfn")
 _HOLDUPS_SHOWN = 5
 
 current_scope: ContextVar[Scope | None] = ContextVar("flowfn_scope", default=None)
@@ -581,7 +579,7 @@ class Scope:
                     step = next(iter(step.inner.active))
                 names.append(step.describe())
             names += ["..."] * (len(self.active) > _HOLDUPS_SHOWN)
-        _log.warning(
+        log.warning(
             "%s cannot %s until these tasks have ended: %s. One that waits for the code that has "
             "stopped, as on a queue, never will: pass a task its work as arguments.",
             self.attempt.about,

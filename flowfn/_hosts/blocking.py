@@ -6,15 +6,14 @@ import contextvars
 from collections.abc import Callable
 from threading import get_ident
 from types import CoroutineType
-from typing import Any, TypeVar
+from typing import Any
 
 from flowfn._concurrency import background
 from flowfn._concurrency.signal import Pending, Signal
 from flowfn._engine.host import Ending, Pause, Try
 from flowfn._model.errors import UsageError
+from flowfn._model.typevars import T
 from flowfn._savers.saver import Saver, Transaction
-
-T = TypeVar("T")
 
 
 class BlockingHost:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 import threading
 from collections.abc import Callable, Coroutine
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate
 
 from flowfn._concurrency import background
 from flowfn._concurrency.signal import Pending, run_now
@@ -13,9 +13,7 @@ from flowfn._engine.host import Host
 from flowfn._hosts.blocking import BLOCKING
 from flowfn._hosts.loops import running_host
 from flowfn._model.tracebacks import trim
-
-P = ParamSpec("P")
-T = TypeVar("T")
+from flowfn._model.typevars import P, T
 
 Operation = Callable[Concatenate[Host, P], Coroutine[Any, Any, T]]
 

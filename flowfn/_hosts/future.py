@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextvars
-import logging
 from collections.abc import Callable, Generator
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from flowfn._concurrency import background, locks
 from flowfn._concurrency.signal import Signal
@@ -18,9 +17,8 @@ from flowfn._engine.step import CANCELLED, PAUSED, RUNNING, SETTLED, Step
 from flowfn._hosts.asyncio_internals import FutureProtocol, running_asyncio
 from flowfn._hosts.loops import is_on_loop_of, keep_pause_quiet, running_host
 from flowfn._model.errors import UsageError
-
-T = TypeVar("T")
-
+from flowfn._model.log import log
+from flowfn._model.typevars import T
 
 if TYPE_CHECKING:
     import asyncio
@@ -218,4 +216,4 @@ def _call_back(fn: Callable[..., object], future: Future[Any]) -> None:
     except Pause:
         pass
     except Exception:
-        logging.getLogger("flowfn").exception("A callback of %r failed.", future)
+        log.exception("A callback of %r failed.", future)

@@ -6,7 +6,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextvars import Context
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakValueDictionary
 
 from flowfn._concurrency.signal import Signal
@@ -15,9 +15,8 @@ from flowfn._engine.scope import Scope, current_scope
 from flowfn._hosts.asyncio_internals import running_asyncio as running_asyncio
 from flowfn._hosts.turns import Turns
 from flowfn._model.errors import UsageError
+from flowfn._model.typevars import T
 from flowfn._savers.saver import Saver, Transaction
-
-T = TypeVar("T")
 
 
 class LoopHost(ABC):

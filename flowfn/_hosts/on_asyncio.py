@@ -8,7 +8,7 @@ import types
 from collections.abc import Awaitable, Callable, Generator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import Context, copy_context
-from typing import Any, TypeVar
+from typing import Any
 
 from flowfn._concurrency import background
 from flowfn._concurrency.signal import Pending, Signal
@@ -20,9 +20,8 @@ from flowfn._hosts.asyncio_internals import (
     running_asyncio,
 )
 from flowfn._hosts.loops import LoopHost, running_host
+from flowfn._model.typevars import T
 from flowfn._savers.saver import Saver, Transaction
-
-T = TypeVar("T")
 
 _LONGEST_CLOSE = 5.0
 _RECHECK_SECONDS = 0.02

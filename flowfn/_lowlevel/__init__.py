@@ -29,37 +29,3 @@ from flowfn._lowlevel.attempts import AttemptHandle, as_hook
 from flowfn._lowlevel.handles import CalledStep, Proceed, RunningStep, as_body, as_wrapper
 from flowfn._lowlevel.steps import built_in, call, running_step, step_in_flow
 from flowfn._runs.history import History
-
-__all__ = [
-    "BUILT_IN",
-    "MESSAGE",
-    "THREADS",
-    "AttemptHandle",
-    "CalledStep",
-    "Ending",
-    "Entry",
-    "History",
-    "Host",
-    "Journal",
-    "Pause",
-    "Proceed",
-    "RunningStep",
-    "Settings",
-    "Spec",
-    "Values",
-    "as_body",
-    "as_hook",
-    "as_wrapper",
-    "built_in",
-    "call",
-    "call_function",
-    "commit",
-    "describe_call",
-    "detail_of",
-    "read_doubts",
-    "running_step",
-    "sleep_body",
-    "step_in_flow",
-    "stored_interrupt",
-    "warn",
-]

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from flowfn._engine.host import Ending, Host, Pause
 from flowfn._engine.identity import Identity, identity_of
@@ -22,8 +22,7 @@ from flowfn._engine.tracking.tracker import Leniency
 from flowfn._hosts.loops import keep_pause_quiet, running_asyncio
 from flowfn._lowlevel import steps
 from flowfn._lowlevel.handles import RunningStep
-
-T = TypeVar("T")
+from flowfn._model.typevars import T
 
 # Like the items of a map, branches may come and go between attempts.
 _SPEC = steps.built_in(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, Concatenate, Final, NoReturn, ParamSpec, TypeVar
+from typing import Any, Concatenate, Final, NoReturn
 
 from flowfn._engine import calls, once, waits
 from flowfn._engine.host import Ending, Pause
@@ -19,11 +19,9 @@ from flowfn._model.events import Frame
 from flowfn._model.outcome import CurrentStep, Interrupt
 from flowfn._model.policies import OnMismatch
 from flowfn._model.resources import Resources
+from flowfn._model.typevars import P, T
 from flowfn._runs.execution import RESULT, Arguments
 from flowfn._savers.saver import Transaction
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 Proceed = Callable[[], Awaitable[Ending]]
 """What a wrapper calls to run the try that it wraps."""

@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Generator, Iterable
 from concurrent.futures import CancelledError
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 from flowfn._concurrency import locks
 from flowfn._concurrency.signal import Signal
@@ -14,8 +14,7 @@ from flowfn._engine.step import HELD, PAUSED, SETTLED
 from flowfn._hosts.future import Future
 from flowfn._hosts.loops import is_on_loop_of, running_host
 from flowfn._model.errors import UsageError
-
-T = TypeVar("T")
+from flowfn._model.typevars import T
 
 
 class Completed(Generic[T]):

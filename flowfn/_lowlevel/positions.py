@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from flowfn._codec.calls import Binder
 from flowfn._concurrency.signal import run_now
@@ -22,8 +22,7 @@ from flowfn._engine.step import Spec, Step
 from flowfn._hosts.calling import Raised
 from flowfn._hosts.future import Future
 from flowfn._lowlevel.handles import CalledStep, RunningStep, as_body
-
-T = TypeVar("T")
+from flowfn._model.typevars import T
 
 Work = Callable[[RunningStep], Coroutine[Any, Any, Any]]
 Call = tuple[Spec, tuple[Any, ...], dict[str, Any]]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -27,6 +26,7 @@ from flowfn._hosts.loops import keep_pause_quiet
 from flowfn._hosts.runner import Runner
 from flowfn._lowlevel.handles import RunningStep
 from flowfn._model.errors import UsageError
+from flowfn._model.log import log
 from flowfn._model.outcome import CurrentStep
 from flowfn._runs.runs import new_uid
 from flowfn._savers.lease import is_any_held_here
@@ -127,7 +127,7 @@ def _attempt_alone(host: Host, spec: Spec) -> Attempt:
     in_own_thread = threading.current_thread() is not threading.main_thread()
     if in_own_thread and is_any_held_here() and spec.name not in _reported:
         _reported.add(spec.name)
-        logging.getLogger("flowfn").warning(
+        log.warning(
             "%s() was called on a thread that is outside any flow, so it is not recorded. If a "
             "flow started that thread, use flowfn.ThreadPoolExecutor or %s.map(), or go through "
             "contextvars.copy_context().run.",

@@ -5,14 +5,12 @@ from __future__ import annotations
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, NamedTuple, TypeVar, get_args
+from typing import Any, Generic, Literal, NamedTuple, get_args
 
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
 from flowfn._model.transient import is_transient, retry_after
-
-R = TypeVar("R")
-S = TypeVar("S")
+from flowfn._model.typevars import R, S
 
 Durability = Literal["sync", "async", "exit"]
 OnMismatch = Literal["error", "run", "reuse"]

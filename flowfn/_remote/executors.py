@@ -15,7 +15,7 @@ from concurrent.futures import (
 )
 from contextlib import suppress
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from flowfn._concurrency import background, locks
 from flowfn._concurrency.forks import ForkAware
@@ -24,8 +24,7 @@ from flowfn._hosts.asyncio_internals import running_asyncio
 from flowfn._hosts.calling import in_background
 from flowfn._lowlevel import Ending, Host, Pause, RunningStep
 from flowfn._model.errors import UsageError
-
-T = TypeVar("T")
+from flowfn._model.typevars import T
 
 
 class Client(Protocol):

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from flowfn._engine.host import Host
 from flowfn._engine.journal import describe_call
@@ -14,6 +14,7 @@ from flowfn._model import clock, records
 from flowfn._model.errors import ThreadBusy, ThreadConflict, UnknownThread
 from flowfn._model.policies import IfUnfinished, check_choice
 from flowfn._model.records import Message, Record, Result, Run, Status, Wait
+from flowfn._model.typevars import T
 from flowfn._runs import scratch
 from flowfn._runs.namesakes import FlowOrigin
 from flowfn._savers.lease import Lease, is_executing
@@ -23,7 +24,6 @@ from flowfn._savers.tables import Tables
 NO_CALL = b""
 """The `call` of a run that was given its result, and has no arguments to run with."""
 
-T = TypeVar("T")
 
 UNDER_WAY = ("queued", "running", "crashed")
 

@@ -12,7 +12,6 @@ import weakref
 from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from flowfn._engine import host as hosts
 from flowfn._engine.attempt import Attempt
@@ -20,12 +19,11 @@ from flowfn._hosts.calling import in_background
 from flowfn._model.errors import StorageError
 from flowfn._model.records import Run
 from flowfn._model.tracebacks import warn_caller
+from flowfn._model.typevars import T
 from flowfn._savers.memory import SqliteMemory
 from flowfn._savers.saver import Saver, Transaction
 from flowfn._savers.sqlite import SqliteFile
 from flowfn._savers.tables import Tables
-
-T = TypeVar("T")
 
 _PREFIX = "flowfn-scratch-"
 _OWN_NAME = re.compile(_PREFIX + "[0-9a-f]{32}")

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
-
 from flowfn._concurrency.signal import Pending, run_now
 from flowfn._model.records import Record
+from flowfn._model.typevars import T
 from flowfn._savers.saver import Appended, Transaction
 from flowfn._savers.sqlite import LazyConnection, Sqlite, open_database
-
-T = TypeVar("T")
 
 # SQLite may refuse a huge value, and the step that made it must be the one to hear of that.
 _LARGEST_IN_BACKLOG = 2**16

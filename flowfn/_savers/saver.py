@@ -9,17 +9,16 @@ from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from operator import methodcaller
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from flowfn._concurrency import background, locks
 from flowfn._concurrency.forks import ForkAware
 from flowfn._concurrency.signal import Pending
 from flowfn._model.errors import StorageError
 from flowfn._model.records import Record
+from flowfn._model.typevars import T
 from flowfn._savers.migration import LATEST, AsIfMigrated, version_of
 from flowfn._savers.tables import Tables, fits_one_statement
-
-T = TypeVar("T")
 
 Transaction = Callable[[Tables], Coroutine[Any, Any, T]]
 """It is run again if a fault undoes it, so it changes nothing outside the database."""

@@ -9,19 +9,18 @@ from collections.abc import Callable, Coroutine
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from flowfn._concurrency import locks
 from flowfn._concurrency.forks import ForkAware
 from flowfn._concurrency.signal import run_now
 from flowfn._model.errors import StorageError
+from flowfn._model.typevars import T
 from flowfn._savers.migration import migrate, version_of
 from flowfn._savers.saver import Saver, Transaction
 from flowfn._savers.schema import REFUSAL, Dialect
 from flowfn._savers.sqlite_files import Files, Identity, identify
 from flowfn._savers.tables import Tables
-
-T = TypeVar("T")
 
 SQLITE = Dialect(
     serial_key="INTEGER PRIMARY KEY AUTOINCREMENT",

@@ -13,17 +13,16 @@ import asyncio
 import sqlite3
 import threading
 from collections.abc import AsyncIterator
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import aiosqlite
 
+from flowfn._model.typevars import T
 from flowfn._savers.saver import Saver, Transaction
 from flowfn._savers.sqlite import SQLITE
 from flowfn._savers.sqlite_files import Files
 from flowfn._savers.tables import Tables
-
-T = TypeVar("T")
 
 _BUSY_SECONDS = 30.0
 _LONGEST_JOIN = 2.0

@@ -7,13 +7,14 @@ import sqlite3
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any
+
+from flowfn._model.typevars import T
 
 _IS_LINUX = sys.platform == "linux"
 if _IS_LINUX:
     from flowfn._savers.sqlite_locks import Locks, can_lock, is_in_use
 
-T = TypeVar("T")
 
 Identity = tuple[int, int] | None
 

@@ -14,11 +14,9 @@ import struct
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
 
 from flowfn._concurrency.forks import in_child
-
-T = TypeVar("T")
+from flowfn._model.typevars import T
 
 # F_OFD_GETLK and F_OFD_SETLK. A Python that was built against an old C library lacks the names.
 _GET, _SET = 36, 37

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from functools import cache
 from operator import attrgetter, countOf
-from typing import Any, TypeVar
+from typing import Any
 
 from flowfn._model.errors import LimitExceeded
 from flowfn._model.records import (
@@ -25,10 +25,9 @@ from flowfn._model.records import (
     Wait,
     as_record,
 )
+from flowfn._model.typevars import T
 from flowfn._savers.results import ResultsTable
 from flowfn._savers.schema import DELETING, Dialect, columns, flow_from, stored_flow, stored_flows
-
-T = TypeVar("T")
 
 # A record's place is its run's id, then its seq. So a journal is one range of the table's own
 # key, and a commit touches no second index.

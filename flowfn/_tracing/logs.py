@@ -8,8 +8,7 @@ from functools import partial
 from flowfn._codec.preview import preview, preview_error
 from flowfn._lowlevel import AttemptHandle, Ending, Proceed, RunningStep
 from flowfn._model.events import Event
-
-_log = logging.getLogger("flowfn")
+from flowfn._model.log import log
 
 _PHRASES = {
     "done": "returned",
@@ -35,7 +34,7 @@ async def logged(step: RunningStep, proceed: Proceed) -> Ending:
 
 def _log_step(attempt: AttemptHandle, event: Event) -> None:
     level = logging.DEBUG if event.error is None or event.kind == "replayed" else logging.INFO
-    if event.path and event.kind != "custom" and _log.isEnabledFor(level):
+    if event.path and event.kind != "custom" and log.isEnabledFor(level):
         name = "/".join(frame.name for frame in event.path)
         why = "" if event.error is None else f": {preview(preview_error(event.error), 500)}"
         kind = "failed" if event.kind == "ended" and event.error is not None else event.kind
@@ -44,4 +43,4 @@ def _log_step(attempt: AttemptHandle, event: Event) -> None:
 
 def _write(level: int, attempt: AttemptHandle, text: str, step_id: str | None = None) -> None:
     ids = {"thread_id": attempt.thread_id, "run_id": attempt.run_id, "step_id": step_id}
-    _log.log(level, "%s: %s", attempt.about, text, extra={"flowfn": ids})
+    log.log(level, "%s: %s", attempt.about, text, extra={"flowfn": ids})

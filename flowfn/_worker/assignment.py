@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from dataclasses import replace
 
 from flowfn._api.operations import Operations
@@ -10,14 +9,13 @@ from flowfn._hosts.calling import Raised
 from flowfn._lowlevel import Host
 from flowfn._lowlevel.stopping import Stopper
 from flowfn._model.errors import LeaseLost, StorageError
+from flowfn._model.log import log
 from flowfn._model.records import Run
 from flowfn._model.tracebacks import trim
 from flowfn._runs.runs import Address, Taken, set_status
 from flowfn._savers import due
 from flowfn._savers.lease import Lease
 from flowfn._savers.tables import Tables
-
-_log = logging.getLogger("flowfn")
 
 
 class Aborted(BaseException):
@@ -40,7 +38,7 @@ class Assignment(Stopper):
         """Whatever the run raises is logged, and ends nothing else."""
         try:
             outcome = await self.operations.execute(host, self.lease, self.taken)
-            _log.debug("The worker left thread %r %s.", outcome.thread_id, outcome.status)
+            log.debug("The worker left thread %r %s.", outcome.thread_id, outcome.status)
         except BaseException as caught:
             if self.error is None:
                 await self._report(host, caught.error if isinstance(caught, Raised) else caught)
@@ -49,13 +47,13 @@ class Assignment(Stopper):
         thread = self.taken.run.thread
         if isinstance(error, LeaseLost | StorageError):
             self.met_fault = isinstance(error, StorageError)
-            _log.warning("The worker let go of thread %r. %s", thread, error)
+            log.warning("The worker let go of thread %r. %s", thread, error)
             return
         try:
             exited = await self.operations.write(host, lambda t: _note_exit(t, self.lease))
         except StorageError:
             exited, self.met_fault = False, True
-        _log.error("Thread %r %s.", thread, "exited" if exited else "failed", exc_info=trim(error))
+        log.error("Thread %r %s.", thread, "exited" if exited else "failed", exc_info=trim(error))
 
 
 async def _left_running(tables: Tables, lease: Lease) -> Run | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -11,6 +10,7 @@ from flowfn._checkpointers.base import Checkpointer
 from flowfn._codec.preview import preview_error
 from flowfn._model import clock
 from flowfn._model.errors import FlowError, ThreadConflict
+from flowfn._model.log import log
 from flowfn._model.records import Result, Run
 from flowfn._runs import runs
 from flowfn._runs.execution import RESULT
@@ -19,8 +19,6 @@ from flowfn._savers import due
 from flowfn._savers.lease import Lease, is_executing
 from flowfn._savers.tables import Tables
 from flowfn._worker.assignment import Assignment
-
-_log = logging.getLogger("flowfn")
 
 _SPARE_RUNS = 16  # To fall back on, as other workers may be claiming the most urgent ones.
 
@@ -63,7 +61,7 @@ class Source:
                 return found
             for name, module in met:
                 origin = f"the module {module}" if module else "an unknown module"
-                _log.info("The worker leaves the runs of the flow %r of %s alone.", name, origin)
+                log.info("The worker leaves the runs of the flow %r of %s alone.", name, origin)
             self._others.update(met)
 
     async def due(self, tables: Tables, limit: int, busy: Collection[str]) -> list[Run]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import time
 from collections import Counter, defaultdict
@@ -11,7 +10,7 @@ from contextlib import ExitStack
 from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from flowfn._concurrency import background
 from flowfn._concurrency.signal import Pending, Wakeup, run_now
@@ -20,7 +19,9 @@ from flowfn._hosts.loops import LoopHost
 from flowfn._lowlevel import Host, commit
 from flowfn._model import clock
 from flowfn._model.errors import StorageError
+from flowfn._model.log import log
 from flowfn._model.records import Run
+from flowfn._model.typevars import T
 from flowfn._savers import due
 from flowfn._savers.lease import Lease
 from flowfn._savers.saver import Saver, Transaction
@@ -32,9 +33,6 @@ from flowfn._worker.schedules import Ticker
 if TYPE_CHECKING:
     from flowfn._hosts.on_asyncio import SideLoop
 
-T = TypeVar("T")
-
-_log = logging.getLogger("flowfn")
 
 _LONGEST_BACKOFF = 10.0
 # How long cancelled async bodies get to clean up. A sync one cannot be stopped at all.
@@ -115,7 +113,7 @@ class Dispatcher:
                 self._dispatch()
         except BaseException as error:
             self.ended.error = error
-            _log.exception("The worker broke down.")
+            log.exception("The worker broke down.")
         finally:
             self.ended.set()
 
@@ -142,7 +140,7 @@ class Dispatcher:
             if not self._backoffs[saver].left():
                 return work()
         except StorageError as error:
-            _log.error("The worker tries again in %.1f s. %s", self._backoffs[saver].begin(), error)
+            log.error("The worker tries again in %.1f s. %s", self._backoffs[saver].begin(), error)
         self._may_have_missed = True
         return None
 
@@ -194,7 +192,7 @@ class Dispatcher:
             self._may_have_missed = True
             return False
         for run, error in claim.refused:
-            _log.error("The worker does not take thread %r. %s", run.thread, error)
+            log.error("The worker does not take thread %r. %s", run.thread, error)
         for assignment in claim.taken:
             self._start(source, assignment)
         self._making_room_for = None
@@ -209,7 +207,7 @@ class Dispatcher:
     def _start(self, source: Source, assignment: Assignment) -> None:
         run = assignment.taken.run
         if run.crashes:
-            _log.warning("The worker recovers thread %r after crash %d.", run.thread, run.crashes)
+            log.warning("The worker recovers thread %r after crash %d.", run.thread, run.crashes)
         self._active[assignment] = source
 
         def end() -> None:
@@ -260,12 +258,12 @@ class Dispatcher:
         self.stop(self._options.grace)
         self._reap()
         if self._active:
-            _log.info("The worker waits for the steps in flight of %d runs.", len(self._active))
+            log.info("The worker waits for the steps in flight of %d runs.", len(self._active))
         for assignment in self._active:
             assignment.drain()
         self._wait_for_runs(lambda: min(self._deadlines))
         for assignment in self._active:
-            _log.warning("The worker aborts thread %r.", assignment.taken.run.thread)
+            log.warning("The worker aborts thread %r.", assignment.taken.run.thread)
             assignment.abort(Aborted())
         unwound_at = time.monotonic() + _UNWIND_SECONDS
         self._wait_for_runs(lambda: unwound_at)

@@ -16,6 +16,7 @@ from flowfn._api.flow import BaseFlow
 from flowfn._checkpointers.base import Checkpointer
 from flowfn._model import clock
 from flowfn._model.errors import ThreadConflict, UsageError
+from flowfn._model.log import log
 from flowfn._model.options import to_thread_id
 from flowfn._runs import runs
 from flowfn._runs.namesakes import COMMON_NAME
@@ -23,8 +24,6 @@ from flowfn._runs.runs import Address, NewRun
 from flowfn._savers import due
 from flowfn._savers.tables import Tables
 from flowfn._worker.zones import RegularZone, to_zone
-
-_log = logging.getLogger("flowfn")
 
 # A last tick up to this far ahead is waited out, as workers' clocks differ. A later one is a fault.
 _LONGEST_LEAD = 3 * 3600.0
@@ -148,7 +147,7 @@ class Ticker:
         written = self.checkpointer._saver.write(transaction, may_block=True)
         written.block()
         for level, text in written.result():
-            _log.log(level, "%r %s", schedule, text)
+            log.log(level, "%r %s", schedule, text)
         self._looked, self.next_tick = now, schedule._after(now)
 
     async def _key(self, tables: Tables) -> str:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from typing import Any
 
 from flowfn._codec.calls import Binder
 from flowfn._hosts.future import Future
 from flowfn._lowlevel import CalledStep, Spec, positions, step_in_flow, steps
 from flowfn._lowlevel.positions import on_loop as on_loop
+from flowfn._model.typevars import T
 
-T = TypeVar("T")
 Work = Callable[[], Coroutine[Any, Any, T]]
 
 NODE = "agent node"

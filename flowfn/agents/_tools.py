@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, wraps
-from typing import Any, TypeVar
+from typing import Any
 
 from langchain_core.messages.tool import ToolOutputMixin
 from langchain_core.tools import BaseTool
@@ -16,14 +16,13 @@ from flowfn._api.task import Task
 from flowfn._hosts.future import Future
 from flowfn._lowlevel.decorated import is_async
 from flowfn._model.errors import UsageError
+from flowfn._model.typevars import T
 from flowfn.agents import _steps
 from flowfn.agents._injection import Hidden, tool_runtime
 from flowfn.agents._state import feedback
 from flowfn.agents._tool_results import check_is_answered, is_result, to_result
 from flowfn.agents.middleware._base import Chain, Hook
 from flowfn.agents.middleware._requests import ToolCallRequest
-
-T = TypeVar("T")
 
 TOOLS = "tools"
 

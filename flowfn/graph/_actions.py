@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from flowfn._adapter.command import Command
 from flowfn._api.flow import BaseFlow
@@ -19,10 +19,9 @@ from flowfn._codec.annotations import annotations_of, resolved, signature
 from flowfn._codec.calls import Binder
 from flowfn._lowlevel import RunningStep, steps
 from flowfn._lowlevel.decorated import function_of, is_async, names_of, refuse_generator
+from flowfn._model.typevars import T
 from flowfn.graph._errors import InvalidGraphError
 from flowfn.graph._schema import fields_of
-
-T = TypeVar("T")
 
 _UNHASHED = Binder(lambda *state, **injected: None, ignore=["state", "injected"])
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import Any
 
 from flowfn._api.flow import BaseFlow
 from flowfn._checking.erasures import Erasure, Watch, is_branch
@@ -13,10 +13,9 @@ from flowfn._lowlevel import AttemptHandle, Host, Settings
 from flowfn._model.errors import ReplayMismatch, RunPaused
 from flowfn._model.events import Event
 from flowfn._model.tracebacks import show_site
+from flowfn._model.typevars import T
 from flowfn._runs.execution import Arguments
 from flowfn.testing._script import Answers, Script, in_memory, play
-
-T = TypeVar("T")
 
 # A branch that a coin decides goes unnoticed once in a thousand checks.
 _FINAL_REPLAYS = 10

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from flowfn._api.flow import BaseFlow
 from flowfn._api.operations import Operations
@@ -14,12 +14,11 @@ from flowfn._lowlevel import Host
 from flowfn._model.errors import UsageError
 from flowfn._model.options import NOTHING
 from flowfn._model.outcome import Interrupt, Outcome
+from flowfn._model.typevars import T
 from flowfn._runs.answers import Answer
 from flowfn._runs.execution import Arguments
 from flowfn._runs.runs import Address
 from flowfn.testing._clock import skip_to
-
-T = TypeVar("T")
 
 Answers = Sequence[Any] | Mapping[Any, Any] | Callable[[Interrupt], Any]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from flowfn._adapter.request import Config, merged
 from flowfn._adapter.state import branches, checkpoints
@@ -16,12 +16,9 @@ from flowfn._hosts.calling import awaiting, blocking
 from flowfn._lowlevel import Host
 from flowfn._model.errors import UsageError
 from flowfn._model.records import Run
+from flowfn._model.typevars import P, R, T
 from flowfn._runs.execution import Arguments
 from flowfn._savers.tables import Tables
-
-P = ParamSpec("P")
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 class StateMethods(BaseFlow[P, T, R]):

@@ -5,13 +5,12 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from flowfn._codec.classes import lineage
 from flowfn._codec.identity.entries import Data, Entry, Handle, Ignoring, UnreadableError, View
 from flowfn._model.errors import UsageError
-
-T = TypeVar("T")
+from flowfn._model.typevars import T
 
 Choice = Callable[[Any], Entry | None]
 """Picks the entry where the class does not settle it, as with a file that is open for writing."""

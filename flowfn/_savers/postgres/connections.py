@@ -8,20 +8,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import psycopg
 from psycopg.pq import TransactionStatus
 
 from flowfn._concurrency.forks import ForkAware
 from flowfn._model.errors import StorageError
+from flowfn._model.typevars import T
 from flowfn._savers.postgres.address import Address
 from flowfn._savers.tables import Tables
 
 if TYPE_CHECKING:
     from psycopg_pool import ConnectionPool
 
-T = TypeVar("T")
 
 READERS = 4
 _SHORTEST_WAIT = 0.1  # With none at all, a pool does not even lend an idle connection.

@@ -13,12 +13,12 @@ import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import TypeVar
 
 import psycopg
 
 from flowfn._concurrency.signal import run_now
 from flowfn._model.errors import StorageError
+from flowfn._model.typevars import T
 from flowfn._savers.migration import LATEST, migrate, version_of
 from flowfn._savers.postgres.address import ConnectFailed, is_read_only
 from flowfn._savers.postgres.connections import Connections, Session
@@ -27,8 +27,6 @@ from flowfn._savers.postgres.listener import is_direct, listening
 from flowfn._savers.postgres.statements import OwnStatements, Statements
 from flowfn._savers.saver import Saver, Transaction
 from flowfn._savers.tables import Tables
-
-T = TypeVar("T")
 
 SHORTEST_STALL = 2.0
 _LONGEST_SETTING_MS = 2**31 - 1

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import selectors
 import socket
 import threading
@@ -13,14 +12,13 @@ from typing import Any
 import psycopg
 
 from flowfn._model.errors import StorageError
+from flowfn._model.log import log
 from flowfn._savers.postgres.address import is_read_only
 from flowfn._savers.postgres.connections import Connections
 from flowfn._savers.postgres.dialect import channel
 
 _RETRY_SECONDS = 1.0
 _LONGEST_JOIN = 2.0
-
-_log = logging.getLogger("flowfn")
 
 
 def is_direct(raw: psycopg.Connection[Any]) -> bool:
@@ -53,7 +51,7 @@ def _keep_listening(
             try:
                 return _listen(connections, wake, stopped)
             except (psycopg.Error, StorageError) as fault:
-                _log.debug("The worker only polls, until it can listen again: %s", fault)
+                log.debug("The worker only polls, until it can listen again: %s", fault)
             if _wait(stopped, timeout=_RETRY_SECONDS):
                 return None
 
