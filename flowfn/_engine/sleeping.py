@@ -54,6 +54,17 @@ async def wait_in_place(step: Step, host: Host, seconds: float, *, is_long: bool
     return await attempt.top.local(_Sleepers, attempt).wait(step, host, seconds, is_long)
 
 
+async def wait_for(scope: Scope, signal: Signal, seconds: float, *, may_park: bool) -> bool:
+    """Wait in place for the signal, or for so long. False if the step was dropped, or is to park.
+
+    With `may_park`, that is so as soon as no other step of the attempt works.
+    """
+    step, host, attempt = scope.step, scope.host, scope.attempt
+    if may_park and not signal.is_set and (step.blocks_loop(host) or _is_alone(step)):
+        return False
+    return await attempt.top.local(_Sleepers, attempt).wait(step, host, seconds, may_park, signal)
+
+
 async def give_way(step: Step, host: Host, lateness: float) -> None:
     """Let an earlier event act: until the step is cancelled, or the others have nothing to do."""
     backlog = step.scope.attempt.backlog
@@ -93,8 +104,10 @@ class _Sleepers:
         self._look: background.Timer | None = None
         attempt.drained.on_set(self._wake_all)
 
-    async def wait(self, step: Step, host: Host, seconds: float, is_long: bool) -> bool:
-        wake = Signal()
+    async def wait(
+        self, step: Step, host: Host, seconds: float, is_long: bool, signal: Signal | None = None
+    ) -> bool:
+        wake, signal = Signal(), signal or Signal()
         with self._attempt.lock:
             if self._attempt.draining:
                 return False
@@ -103,14 +116,16 @@ class _Sleepers:
                 self._long.add(step)
                 self._look = self._look or self._look_after(_FIRST_LOOK)
         step.on_set(wake.set)
+        signal.on_set(wake.set)
         try:
             await host.wait(wake, seconds)
         finally:
             step.forget(wake.set)
+            signal.forget(wake.set)
             with self._attempt.lock:
                 del self._wakes[step]
                 self._long.discard(step)
-        return not wake.is_set
+        return not wake.is_set or (signal.is_set and step.state is RUNNING)
 
     def _wake_all(self) -> None:
         for wake in list(self._wakes.values()):

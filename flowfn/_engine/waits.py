@@ -12,6 +12,7 @@ from flowfn._codec.answers.schema import conform, describe
 from flowfn._codec.preview import preview
 from flowfn._engine import calls, mismatch, replay
 from flowfn._engine.attempt import Values
+from flowfn._engine.host import Ending, Pause
 from flowfn._engine.journal import detail_of
 from flowfn._engine.scope import MessageUse, Scope
 from flowfn._engine.step import CANCELLED, Ask, Spec, Step
@@ -115,6 +116,12 @@ def give_back_unread(scope: Scope) -> None:
 
 def timer(step: Step, wake_at: float) -> Ask:
     return Ask(step, replace(_wait(step, "sleep", None, None, step.describe()), deadline=wake_at))
+
+
+def park(scope: Scope, kind: WaitKind, key: str, shown: str, until: float | None) -> Ending:
+    """The ending of a try that waits for something outside the run, at the latest `until`."""
+    scope.ask(Ask(scope.step, replace(_wait(scope.step, kind, key, None, shown), deadline=until)))
+    return Ending(error=Pause())
 
 
 def unreached(scope: Scope) -> Iterator[Ask]:

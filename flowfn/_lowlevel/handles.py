@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Concatenate, Final, NoReturn
 
-from flowfn._engine import calls, once, waits
+from flowfn._engine import calls, once, sleeping, waits
 from flowfn._engine.host import Ending, Pause
 from flowfn._engine.journal import Entry
 from flowfn._engine.scope import Scope
@@ -235,6 +235,8 @@ class RunningStep(_StepView):
 
     interrupt = _on_scope(waits.interrupt)  # Return the answer to a question, or pause.
     receive = _on_scope(waits.receive)  # Return the next message on a topic, or pause.
+    wait_for = _on_scope(sleeping.wait_for)  # Wait in place for a signal, unless it is to park.
+    park = _on_scope(waits.park)  # The `Ending` that then sets it aside.
     time_out = _on_scope(Scope.time_out)  # Fail this try with `TaskTimeout`, if it still goes on.
 
     def emit(self, value: object) -> None:

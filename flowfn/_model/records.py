@@ -106,7 +106,7 @@ class Result(NamedTuple):
     saved: bytes | None = None  # What the next run gets as `previous`, if that is not `value`.
 
 
-WaitKind = Literal["interrupt", "sleep", "receive"]
+WaitKind = Literal["interrupt", "sleep", "receive", "child", "limit"]
 WaitState = Literal["open", "answered", "expired", "withdrawn"]
 
 
