@@ -30,6 +30,7 @@ from flowfn._model.policies import (
     check_choice,
     check_on_mismatch,
 )
+from flowfn._model.queueing import Queueing, When
 from flowfn._model.records import Run, Status
 from flowfn._model.resources import FLOW, Resources
 from flowfn._model.typevars import P, R, T
@@ -164,6 +165,9 @@ class BaseFlow(Decorated, Generic[P, T, R]):
         durability: Durability = "sync",
         on_mismatch: OnMismatch | None = None,
         if_unfinished: IfUnfinished = "error",
+        priority: int | None = None,
+        delay: When | None = None,
+        deadline: When | None = None,
     ) -> Thread[P, T]:
         """A handle on a named series of runs.
 
@@ -176,7 +180,11 @@ class BaseFlow(Decorated, Generic[P, T, R]):
                 within 50 ms; "exit", when the attempt ends.
             on_mismatch: Overrides the flow's setting, but not a task's.
             if_unfinished: What `start()` does with an unfinished run: raise an "error", "cancel"
-                it, or "continue" it instead of beginning a new one.
+                it, or "continue" it instead of beginning a new one. Or what `enqueue()` does:
+                "skip" the new run, or "replace" one that has not begun.
+            priority: Workers take a higher one first. The default is 0.
+            delay: How long, or until when, workers leave an enqueued run alone.
+            deadline: After how long, or when, a new run is cancelled if it has not ended.
         """
         check_choice("durability", durability, Durability)
         check_choice("if_unfinished", if_unfinished, IfUnfinished)
@@ -184,7 +192,11 @@ class BaseFlow(Decorated, Generic[P, T, R]):
         settings = Settings(durability, on_mismatch, resources=Resources(context))
         return Thread(
             self._operations(
-                id, labels=to_labels(labels), settings=settings, if_unfinished=if_unfinished
+                id,
+                labels=to_labels(labels),
+                settings=settings,
+                if_unfinished=if_unfinished,
+                queueing=Queueing(priority, delay, deadline).checked(),
             )
         )
 

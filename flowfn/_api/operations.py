@@ -19,6 +19,7 @@ from flowfn._model.errors import SerializationError, ThreadConflict, UsageError
 from flowfn._model.options import check_text
 from flowfn._model.outcome import Doubt, Outcome, StepInfo
 from flowfn._model.policies import IfUnfinished
+from flowfn._model.queueing import Queueing
 from flowfn._model.records import Run, Status, Wait
 from flowfn._model.tracebacks import call_site, warn_caller
 from flowfn._model.typevars import T
@@ -53,6 +54,7 @@ class Records:
     checkpointer: Checkpointer
     address: Address
     labels: Mapping[str, str] = field(default_factory=dict)
+    queueing: Queueing = field(default_factory=Queueing)
 
     async def write(self, host: Host, transaction: Transaction[T]) -> T:
         value = await scratch.commit(host, self.checkpointer._saver, transaction)
@@ -150,6 +152,10 @@ class Records:
     async def cancel(self, host: Host) -> Outcome[Any]:
         return self.present(await self.write(host, lambda t: runs.cancel(t, self.address)))
 
+    async def retry(self, host: Host) -> Outcome[Any]:
+        turn = self.queueing.from_now()
+        return self.present(await self.write(host, lambda t: runs.retry(t, self.address, turn)))
+
     async def delete(self, host: Host) -> None:
         await self.write(host, lambda tables: runs.delete(tables, self.address))
 
@@ -203,10 +209,25 @@ class Operations(Records):
         new = self.program.new_run(self.checkpointer._codec, call, arguments, must_store=must_store)
         if self.notes is not None or self.labels:
             new = replace(new, notes=self.notes, labels=self.labels)
+        if self.queueing != Queueing():
+            new = replace(new, turn=self.queueing.from_now())
         return call, new
+
+    def _check_can_begin_here(self) -> None:
+        if self.queueing.delay is not None:
+            option = "delay="
+        elif self.if_unfinished in ("skip", "replace"):
+            option = f'if_unfinished="{self.if_unfinished}"'
+        else:
+            return
+        raise UsageError(
+            f"{option} is for enqueue(), as run() and start() execute the run here and now. Call "
+            "enqueue() and let a Worker take it, or open the thread without that option."
+        )
 
     async def run(self, host: Host, arguments: Arguments, *, anew: bool = False) -> Outcome[Any]:
         """Make sure that this call has happened. With `anew`, one that has ended is made again."""
+        self._check_can_begin_here()
         call, new = self._new_run(arguments, must_store=False)
         with self.lease() as lease:
             found = await self.write(
@@ -228,6 +249,7 @@ class Operations(Records):
             return await self.execute(host, lease, found, own)
 
     async def start(self, host: Host, arguments: Arguments) -> Outcome[Any]:
+        self._check_can_begin_here()
         _, new = self._new_run(arguments, must_store=True)
         with self.lease() as lease:
             taken = await self.write(
@@ -237,7 +259,8 @@ class Operations(Records):
 
     async def enqueue(self, host: Host, arguments: Arguments) -> Outcome[Any]:
         _, new = self._new_run(arguments, must_store=True)
-        return self.present(await self.write(host, lambda t: runs.enqueue(t, self.address, new)))
+        add = partial(runs.enqueue, address=self.address, new=new, if_unfinished=self.if_unfinished)
+        return self.present(await self.write(host, add))
 
     async def resume(self, host: Host, given: Sequence[Answer]) -> Outcome[Any]:
         async def take(tables: Tables, lease: Lease) -> Taken | Snapshot:

@@ -59,7 +59,7 @@ class Thread(Generic[P, T]):
         return await awaiting(self._do.start, (args, kwargs))
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Outcome[T]:
-        """Store a new run for a worker, behind any that is unfinished."""
+        """Store a new run for a worker, behind any that is unfinished. See `if_unfinished`."""
         return blocking(self._do.enqueue, (args, kwargs))
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Outcome[T]:
@@ -190,6 +190,16 @@ class Thread(Generic[P, T]):
 
     async def acancel(self) -> Outcome[T]:
         return await awaiting(self._do.cancel)
+
+    def retry(self) -> Outcome[T]:
+        """Hand a failed run back to the workers, with any priority, delay or deadline given here.
+
+        A run that is under way is left as it is. Any other raises `ThreadConflict`.
+        """
+        return blocking(self._do.retry)
+
+    async def aretry(self) -> Outcome[T]:
+        return await awaiting(self._do.retry)
 
     def delete(self) -> None:
         """Remove the thread and all of its runs, if it exists."""

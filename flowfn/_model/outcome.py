@@ -130,6 +130,8 @@ class Outcome(Generic[T_co]):
         self.created_at: datetime = to_datetime(run.created)
         self.updated_at: datetime = to_datetime(run.updated)
         self.wake_at: datetime | None = None if run.wake_at is None else to_datetime(run.wake_at)
+        self.priority: int = run.priority
+        self.deadline: datetime | None = None if run.deadline is None else to_datetime(run.deadline)
         self._load_result = load_result
         self._load_interrupts = load_interrupts
 
@@ -142,12 +144,15 @@ class Outcome(Generic[T_co]):
             raise self.error
         about = f"Thread {self.thread_id!r} has no value"
         if self.status == "cancelled":
-            raise RunCancelled(f"{about}: its run was cancelled. Begin another with start().")
+            why = f" ({self.summary})" if self.summary else ""
+            raise RunCancelled(f"{about}: its run was cancelled{why}. Begin another with start().")
         if self.status == "paused":
             advice = "Answer with resume(value)" if self.interrupts else "Send it a message"
             raise RunPaused(f"{about} yet: it waits for {self.summary}. {advice}.", self)
         if self.status == "sleeping":
             raise RunPaused(f"{about} yet: it sleeps until {self.wake_at}. Then resume() it.", self)
+        if self.status == "queued" and self.wake_at is not None:
+            raise ThreadConflict(f"{about} yet: it is delayed until {self.wake_at}. wait() for it.")
         advice = "wait() for it" if self.status == "running" else "resume() it"
         raise ThreadConflict(f"{about} yet: its status is {self.status!r}, so {advice}.")
 

@@ -14,7 +14,7 @@ from flowfn._model.typevars import R, S
 
 Durability = Literal["sync", "async", "exit"]
 OnMismatch = Literal["error", "run", "reuse"]
-IfUnfinished = Literal["error", "cancel", "continue"]
+IfUnfinished = Literal["error", "cancel", "continue", "skip", "replace"]
 
 
 def check_choice(option: str, value: object, choices: Any) -> None:

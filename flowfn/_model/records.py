@@ -78,7 +78,7 @@ class Run:
     token: str | None = None  # The lease's fencing token.
     holder: str | None = None
     due: float | None = None  # When a worker should take it. While it runs: the lease's end.
-    wake_at: float | None = None
+    wake_at: float | None = None  # When its sleep, its timeout or its delay ends.
     crashes: int = 0
     parent: int | None = None  # The run whose saved value is this one's `previous`.
     is_continuation: bool = False  # It was begun by `continue_as_new`, and has its origin's call.
@@ -88,6 +88,8 @@ class Run:
     module: str | None = None  # The module of the flow's function.
     defaults: str | None = None  # JSON about the defaults of the flow's parameters.
     scratch: str | None = None  # The path of its scratch folder, once it has one.
+    priority: int = 0
+    deadline: float | None = None  # When it is cancelled, unless it has ended or failed.
     id: int = 0
 
     @property
@@ -99,6 +101,23 @@ class Run:
     def finished(self) -> bool:
         """Whether it is over for good. A failed run is not, as it can be continued."""
         return self.status in ("done", "cancelled")
+
+    @property
+    def is_delayed(self) -> bool:
+        return self.status == "queued" and self.wake_at is not None
+
+    @property
+    def alarm(self) -> float | None:
+        """When a worker must see to it, even one with no room: to cancel it, or to queue it."""
+        if self.finished or self.status == "failed":
+            return None
+        is_queued_then = self.current and (self.is_delayed or self.priority != 0)
+        times = self.deadline, self.wake_at if is_queued_then else None
+        return min((time for time in times if time is not None), default=None)
+
+    def place_in_queue(self, since: float) -> float:
+        """Its `due` if it is queued at that time. A step of priority is a lead of 136 years."""
+        return since - self.priority * 2.0**32
 
 
 class Result(NamedTuple):

@@ -61,6 +61,7 @@ async def resume(
                 "with outcome(), or begin a new run with start()."
             )
     await _commit(tables, run, codec, answers)
+    run = await runs.enforce_deadline(tables, run)
     if run.finished or is_busy:
         return await runs.snapshot(tables, run)
     return await runs.take(tables, run, lease, labels)
@@ -80,6 +81,10 @@ async def _commit(tables: Tables, run: Run, codec: Codec, answers: Sequence[Answ
             continue
         if wait.state != "open" or runs.is_overdue(wait):
             raise InterruptClosed(f"{about} {_why_closed(wait)}. This answer was not used.")
+        if runs.is_past_deadline(run):
+            raise InterruptClosed(
+                f"{about}: its run is past its deadline. This answer was not used."
+            )
         try:
             _check(codec, wait, given.value)
             wait.answer = codec.dump_beside(given.value, wait.step, wait.question or b"", wait.step)

@@ -22,8 +22,9 @@ from flowfn._model import clock, records
 from flowfn._model.errors import LeaseLost, SerializationError, StorageError
 from flowfn._model.outcome import Outcome
 from flowfn._model.policies import Final
+from flowfn._model.queueing import Turn
 from flowfn._model.records import Message, Record, Result, Run, Status
-from flowfn._runs import failures, runs, scratch
+from flowfn._runs import deadlines, failures, runs, scratch
 from flowfn._runs.runs import Address, NewRun, Snapshot, Taken
 from flowfn._savers.lease import Lease
 from flowfn._savers.saver import Saver
@@ -77,6 +78,8 @@ async def execute(
                 job.on_attempt(attempt)
             if missing := scratch.check_present(taken.run):
                 attempt.drain(missing)
+            if taken.run.deadline is not None:
+                deadlines.enforce(attempt, lease)
         except BaseException as error:
             await _give_back(host, codec, lease, error)
             raise
@@ -255,6 +258,9 @@ async def _conclude(
 ) -> Snapshot | Taken | None:
     """None if the lease is lost. A `Taken` if there is more to do at once."""
     run = await tables.lock(lease.run.thread)
+    if run is not None and run.token == lease.token and runs.is_past_deadline(run):
+        await last.write(run.id, lease.token, tables)
+        run = await runs.enforce_deadline(tables, run)
     if run is None or run.token != lease.token:
         scratch.release(lease.run)  # Whoever ended the run may be on another machine.
         ours = await tables.run(lease.run.id)
@@ -286,6 +292,7 @@ async def _continue_as_new(tables: Tables, run: Run, lease: Lease, successor: Ne
     await tables.withdraw(run.id)
     # It stays the same call, so that the script that began it can still continue it with run().
     successor = replace(successor.as_same_call(run), is_continuation=True)
+    successor = replace(successor, turn=Turn(run.priority, deadline=run.deadline))
     before = replace(run, status="cancelled")  # It has no value to be the next one's `previous`.
     return await runs.begin(tables, Address(run.thread, run.flow), successor, before, lease)
 

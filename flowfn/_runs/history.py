@@ -179,6 +179,7 @@ async def replay_again(tables: Tables, address: Address) -> None:
 
 async def queue_with(tables: Tables, run: Run, added: list[Record]) -> None:
     scratch.revive(run)
+    run.deadline = None if run.finished else run.deadline  # It has met that one.
     run.token = token = runs.new_uid()  # This also fences off an executor that has stalled.
     await tables.update_run(run)
     await tables.append(run.id, token, added)

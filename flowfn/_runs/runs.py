@@ -13,6 +13,7 @@ from flowfn._engine.journal import describe_call
 from flowfn._model import clock, records
 from flowfn._model.errors import ThreadBusy, ThreadConflict, UnknownThread
 from flowfn._model.policies import IfUnfinished, check_choice
+from flowfn._model.queueing import Turn, show_time
 from flowfn._model.records import Message, Record, Result, Run, Status, Wait
 from flowfn._model.typevars import T
 from flowfn._runs import scratch
@@ -62,6 +63,7 @@ class NewRun:
     defaults: str | None = None
     scratch: str | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
+    turn: Turn = field(default_factory=Turn)
 
     def as_same_call(self, run: Run) -> NewRun:
         """With all that says which call `run` is and by which rules, and with its folder."""
@@ -175,30 +177,47 @@ def set_status(run: Run, status: Status, summary: str | None = None) -> None:
     run.status, run.summary, run.updated = status, summary, clock.current.now()
     run.token = run.holder = run.wake_at = None
     # Queued runs are due in the order of their queueing, whatever the clock of who takes them.
-    run.due = run.updated if status == "queued" and run.current else None
+    run.due = run.place_in_queue(run.updated) if status == "queued" and run.current else None
+
+
+def queue(run: Run, not_before: float | None) -> None:
+    """Queue a run, or have its alarm do so at that time. The caller stores the run."""
+    set_status(run, "queued")
+    if not_before is not None and not_before > run.updated:
+        run.summary = f"delayed until {show_time(not_before)}"
+        run.due, run.wake_at = None, not_before
+
+
+def _to_run(address: Address, new: NewRun) -> Run:
+    now = clock.current.now()
+    run = Run(new.uid, address.thread, address.flow or "", new.call, new.args, now, now)
+    run.notes, run.is_continuation, run.labels = new.notes, new.is_continuation, dict(new.labels)
+    run.format, run.module, run.defaults = new.format, new.module, new.defaults
+    run.scratch, run.priority, run.deadline = new.scratch, new.turn.priority or 0, new.turn.deadline
+    return run
+
+
+async def _begin_journal(tables: Tables, run: Run, arguments: bytes | None) -> None:
+    first = Record(0, records.STARTED, records.ROOT, records.TOP, run.created, run.flow)
+    await tables.set_input(run, first._replace(value=arguments))
 
 
 async def add(
     tables: Tables, address: Address, new: NewRun, before: Run | None, lease: Lease | None = None
 ) -> Run:
     """Store a run: as the thread's current one, or behind `before` if that is unfinished."""
-    now = clock.current.now()
-    run = Run(new.uid, address.thread, address.flow or "", new.call, new.args, now, now)
-    run.notes, run.is_continuation, run.labels = new.notes, new.is_continuation, dict(new.labels)
-    run.format, run.module, run.defaults = new.format, new.module, new.defaults
-    run.scratch = new.scratch
+    run = _to_run(address, new)
     if before is not None:
         run.labels = {**before.labels, **new.labels}
         run.current = before.finished
         _follow(run, before)
         if before.finished:
             await tables.set_current(before, False)
-    set_status(run, "queued")
+    queue(run, new.turn.not_before)
     if lease is not None:
         await lease.take(tables, run)
     await tables.add_run(run)
-    first = Record(0, records.STARTED, records.ROOT, records.TOP, now, run.flow, value=new.input)
-    await tables.set_input(run, first)
+    await _begin_journal(tables, run, new.input)
     return run
 
 
@@ -246,13 +265,13 @@ async def store_finished(tables: Tables, run: Run) -> Run:
     await tables.update_run(run)
     await tables.withdraw(run.id)
     scratch.release(run)
-    following = await tables.next_queued(run)
+    following = await tables.next_queued(run) if run.current else None
     if following is None:
         return run
     await tables.set_current(run, False)
     await tables.set_current(following, True)
     _follow(following, run)
-    set_status(following, "queued")
+    queue(following, following.wake_at)
     await tables.update_run(following)
     return following
 
@@ -315,6 +334,7 @@ async def ensure(
         return await begin(tables, address, new, before, lease)
     if not is_same_call(run):
         return run
+    run = await enforce_deadline(tables, run)
     if run.finished:
         return await snapshot(tables, run)
     return await take(tables, run, lease, new.labels, has_args=True)
@@ -323,7 +343,7 @@ async def ensure(
 async def start(
     tables: Tables, address: Address, new: NewRun, lease: Lease, if_unfinished: IfUnfinished
 ) -> Taken:
-    run = check_flow(address, await tables.lock(address.thread))
+    run = await _lock_in_time(tables, address)
     if run is not None and not run.finished:
         if if_unfinished == "continue" or run.uid == new.uid:
             return await take(tables, run, lease, new.labels)
@@ -338,17 +358,97 @@ async def start(
     return await begin(tables, address, new, run, lease)
 
 
-async def enqueue(tables: Tables, address: Address, new: NewRun) -> Snapshot:
-    before = check_flow(address, await tables.lock(address.thread))
+async def enqueue(
+    tables: Tables, address: Address, new: NewRun, if_unfinished: IfUnfinished = "error"
+) -> Snapshot:
+    before = await _lock_in_time(tables, address)
+    if before is not None and not before.finished:
+        if if_unfinished == "skip":
+            return await snapshot(tables, before)
+        if if_unfinished == "replace":
+            last = await tables.last_queued(before) or before
+            if not await _has_begun(tables, last):
+                return Snapshot(await _replace(tables, address, new, last), "queued", [], None)
     return Snapshot(await add(tables, address, new, before), "queued", [], None)
+
+
+async def _has_begun(tables: Tables, run: Run) -> bool:
+    if run.status != "queued" or run.is_continuation or run.scratch is not None:
+        return True
+    return bool(await tables.last_seq(run.id) or await tables.waits(run.id))
+
+
+async def _replace(tables: Tables, address: Address, new: NewRun, old: Run) -> Run:
+    """The run keeps its ids, so whoever waits for it or watches it follows the new call."""
+    run = _to_run(address, new)
+    run.id, run.uid, run.current = old.id, old.uid, old.current
+    run.parent, run.depth, run.labels = old.parent, old.depth, {**old.labels, **new.labels}
+    queue(run, new.turn.not_before)
+    await tables.rewrite_run(run)
+    await _begin_journal(tables, run, new.input)
+    return run
 
 
 async def cancel(tables: Tables, address: Address) -> Snapshot:
     run = await lock_existing(tables, address)
     if not run.finished:
-        set_status(run, "cancelled")  # Its executor, if it has one, loses the lease.
-        await store_finished(tables, run)
+        await cancel_run(tables, run)
     return await snapshot(tables, run)
+
+
+async def cancel_run(tables: Tables, run: Run, why: str | None = None) -> None:
+    """Cancel an unfinished run of a locked thread. It may be one that waits behind another."""
+    if run.deadline is not None:  # It must not cancel the run a second time.
+        run.deadline = None
+        await tables.set_alarm(run.id, None)
+    set_status(run, "cancelled", why)  # Its executor, if it has one, loses the lease.
+    await store_finished(tables, run)
+
+
+def is_past_deadline(run: Run) -> bool:
+    return run.deadline is not None and run.deadline <= clock.current.now() and not run.finished
+
+
+async def enforce_deadline(tables: Tables, run: Run) -> Run:
+    """Cancel a run of a locked thread if it is past its deadline, and return it as it then is."""
+    if run.deadline is None or not is_past_deadline(run):
+        return run
+    await cancel_run(tables, run, f"its deadline passed at {show_time(run.deadline)}")
+    return await tables.run(run.id) or run
+
+
+async def _lock_in_time(tables: Tables, address: Address) -> Run | None:
+    """Lock a thread, and return its current run once those past their deadline are cancelled."""
+    while (run := check_flow(address, await tables.lock(address.thread))) and is_past_deadline(run):
+        await enforce_deadline(tables, run)
+    return run
+
+
+async def retry(tables: Tables, address: Address, turn: Turn) -> Snapshot:
+    run = await lock_existing(tables, address)
+    if run.status not in UNDER_WAY:  # Else the workers have it already.
+        await retry_run(tables, run, turn)
+    return await snapshot(tables, run)
+
+
+async def retry_run(tables: Tables, run: Run, turn: Turn) -> None:
+    """Queue the failed run of a locked thread. If this refuses, it has stored nothing."""
+    about = f"Thread {run.thread!r} cannot be retried"
+    if run.status != "failed":
+        raise ThreadConflict(f"{about}: its run is {run.status}, and has not failed.")
+    if await tables.input(run.id) is None:
+        raise ThreadConflict(
+            f"{about} by a worker: it was begun with an argument that cannot be stored, so only "
+            "run() with the same arguments continues it."
+        )
+    run.priority = run.priority if turn.priority is None else turn.priority
+    run.deadline = run.deadline if turn.deadline is None else turn.deadline
+    if run.deadline is not None and run.deadline <= max(clock.current.now(), turn.not_before or 0):
+        raise ThreadConflict(
+            f"{about} before its deadline, {show_time(run.deadline)}. Give it a later deadline=."
+        )
+    queue(run, turn.not_before)
+    await tables.update_run(run)
 
 
 async def delete(tables: Tables, address: Address) -> None:

@@ -43,6 +43,7 @@ _TABLES = [
     _Table("flowfn_journal", ("place",)),
     _Table("flowfn_results", ("run",), ("run", "base")),
     _Table("flowfn_waits", ("run", "id"), ("run",)),
+    _Table("flowfn_alarms", ("run",), ("run",)),
     _Table("flowfn_messages", ("id",), gets_new_ids=True),
     _Table("flowfn_items", ("id",), gets_new_ids=True, on_conflict=_SKIP),
     _Table("flowfn_ticks", ("schedule",), on_conflict=_LATER_TICK),

@@ -79,6 +79,7 @@ def _widened(sql: str, dialect: Dialect, applied: int) -> str:
         # Not `*`: on PostgreSQL, that has the columns of a migration that commits meanwhile.
         selected = ", ".join([*(column.name for column in present), *missing])
         alias = alias or table.removeprefix("flowfn_")
-        return f"{clause} (SELECT {selected} FROM {table}) AS {alias}"
+        rows = f"FROM {table}" if present else "WHERE 1 = 0"  # The table is yet to be made.
+        return f"{clause} (SELECT {selected} {rows}) AS {alias}"
 
     return _TABLE_READ.sub(widen, sql)

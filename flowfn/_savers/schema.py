@@ -154,6 +154,10 @@ MIGRATION = [
     _fence("deletions", "DELETE", f"OLD.format > 1 AND OLD.revision <> {DELETING}"),
     "ALTER TABLE flowfn_waits ADD COLUMN answered_at {real}",
     "ALTER TABLE flowfn_messages ADD COLUMN receipt {text}",
+    "ALTER TABLE flowfn_runs ADD COLUMN priority BIGINT NOT NULL DEFAULT 0",
+    "ALTER TABLE flowfn_runs ADD COLUMN deadline {real}",
+    "CREATE TABLE flowfn_alarms (run {integer_key}, at {real} NOT NULL)",
+    "CREATE INDEX flowfn_alarms_by_time ON flowfn_alarms (at)",
 ]
 
 
@@ -169,7 +173,9 @@ _COLUMN = r"([a-z_]+) (BIGINT|{\w+})"
 
 def columns(table: str, statements: Iterable[str] = MIGRATION) -> list[Column]:
     """The columns that a table has after these statements of the migration, oldest first."""
-    body = _FORMAT_1.partition(f"CREATE TABLE {table} (")[2].partition(";")[0]
+    statements = list(statements)
+    created = ";".join([_FORMAT_1, *statements])
+    body = created.partition(f"CREATE TABLE {table} (")[2].partition(";")[0]
     first = [Column(*found) for found in re.findall(_COLUMN, body)]
     pattern = re.compile(rf"ALTER TABLE {table} ADD COLUMN {_COLUMN}(?:.* DEFAULT (.+))?")
     added = filter(None, map(pattern.match, statements))

@@ -43,6 +43,7 @@ _FLOW, _LABELS = _RUN_FIELDS.index("flow"), _RUN_FIELDS.index("labels")
 _run_values = attrgetter(*_RUN_FIELDS)
 # Naming an indexed column in an UPDATE rewrites its index, even if the value stays.
 _RUN_STATE = "updated status summary token holder due wake_at crashes parent depth notes".split()  # noqa: SIM905
+_RUN_STATE += ["priority", "deadline"]
 _run_state = attrgetter(*_RUN_STATE)
 _UPDATE_RUN = (
     f"UPDATE flowfn_runs SET {' = ?, '.join(_RUN_STATE)} = ?, labels = ?, "
@@ -77,6 +78,13 @@ def _to_run(row: Sequence[Any]) -> Run:
     run.flow = flow_from(run.flow, run.format)
     run.labels = dict(json.loads(line) for line in row[_LABELS].split("\n") if line)
     return run
+
+
+def _to_row(run: Run) -> list[Any]:
+    values = [int(value) if isinstance(value, bool) else value for value in _run_values(run)]
+    values[_FLOW] = stored_flow(run.flow, run.format)
+    values[_LABELS] = "".join(_label_lines(run.labels))
+    return values
 
 
 def journal_range(run: int) -> tuple[int, int]:
@@ -173,6 +181,10 @@ class Tables(ResultsTable):
         where = "thread = ? AND is_current = 0 AND status = 'queued' ORDER BY id"
         return await self._first_run(where, run.thread)
 
+    async def last_queued(self, run: Run) -> Run | None:
+        where = "thread = ? AND is_current = 0 AND status = 'queued' ORDER BY id DESC"
+        return await self._first_run(where, run.thread)
+
     async def runs(self, thread: str) -> list[Run]:
         return await self.select_runs("thread = ? ORDER BY id", [thread])
 
@@ -237,20 +249,35 @@ class Tables(ResultsTable):
         return found[0] if found else None
 
     async def add_run(self, run: Run) -> None:
-        values = [int(value) if isinstance(value, bool) else value for value in _run_values(run)]
-        values[_FLOW] = stored_flow(run.flow, run.format)
-        values[_LABELS] = "".join(_label_lines(run.labels))
+        values = _to_row(run)
         marks = placeholders(len(values))
         sql = f"INSERT INTO flowfn_runs ({_RUN_COLUMNS}) VALUES ({marks}) RETURNING id"
         [(run.id,)] = await self.rows(sql, values)
-        await self._notify_if_due(run)
+        await self._tell_workers(run)
+
+    async def rewrite_run(self, run: Run) -> None:
+        """Store all of a run, and empty its journal, as if it had just been added."""
+        changes = f"{_RUN_COLUMNS.replace(',', ' = ?,')} = ?, revision = revision + 1"
+        await self.change(f"UPDATE flowfn_runs SET {changes} WHERE id = ?", [*_to_row(run), run.id])
+        await self._delete_journal(run.id)
+        await self._tell_workers(run)
 
     async def update_run(self, run: Run) -> None:
         labels = "".join(_label_lines(run.labels))
         await self.change(_UPDATE_RUN, (*_run_state(run), labels, run.id))
-        await self._notify_if_due(run)
+        await self._tell_workers(run)
 
-    async def _notify_if_due(self, run: Run) -> None:
+    async def set_alarm(self, run: int, at: float | None) -> None:
+        if at is None:
+            await self.change("DELETE FROM flowfn_alarms WHERE run = ?", [run])
+        else:
+            sql = "INSERT INTO flowfn_alarms (run, at) VALUES (?, ?) ON CONFLICT (run) DO UPDATE"
+            await self.change(f"{sql} SET at = excluded.at", [run, at])
+
+    async def _tell_workers(self, run: Run) -> None:
+        # An alarm that is no longer needed may stay: the worker who hears it looks at the run.
+        if run.deadline is not None or (run.wake_at is not None and run.alarm is not None):
+            await self.set_alarm(run.id, run.alarm)
         if self.dialect.notify is not None and run.status == "queued" and run.due is not None:
             await self.change(self.dialect.notify)
 
@@ -289,13 +316,16 @@ class Tables(ResultsTable):
         # The row goes first, which waits for an append under way and bars any other.
         await self.change("UPDATE flowfn_runs SET revision = ? WHERE id = ?", [DELETING, run])
         await self.change("DELETE FROM flowfn_runs WHERE id = ?", [run])
-        await self.change(
-            "DELETE FROM flowfn_journal WHERE place BETWEEN ? AND ?", journal_range(run)
-        )
+        await self._delete_journal(run)
+        await self.set_alarm(run, None)
         await self.change("DELETE FROM flowfn_waits WHERE run = ?", [run])
         await self.drop_result(run)
 
     # Journals
+
+    async def _delete_journal(self, run: int) -> None:
+        sql = "DELETE FROM flowfn_journal WHERE place BETWEEN ? AND ?"
+        await self.change(sql, journal_range(run))
 
     async def append(self, run: int, token: str, records: Sequence[Record]) -> bool:
         """Add records if `token` still holds the run, and say so. Doing it twice is harmless."""

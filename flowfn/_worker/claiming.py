@@ -32,13 +32,16 @@ class Claim:
     suspect: Run | None = None
     """A run that must have the worker to itself. If any run was taken, it is this one."""
     refused: list[tuple[Run, Exception]] = field(default_factory=list)
+    cancelled: int = 0
+    """How many were past their deadline."""
 
 
 def urgency(run: Run) -> tuple[float, ...]:
     """Crashed runs come first, as they have had their turn in the queue."""
     if run.status == "running":
         return 0, -run.crashes, run.updated, run.id
-    return 1, 0, run.due or 0, run.id
+    at = run.due or 0
+    return 1, 0, at if run.status == "queued" else run.place_in_queue(at), run.id
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +81,10 @@ class Source:
         for run in await self.due(tables, len(leases) + _SPARE_RUNS, busy):
             flow = flow_for_run(run, self.flows)
             if flow is None or await tables.try_lock(run.thread) != run:  # Another came between.
+                continue
+            if runs.is_past_deadline(run):
+                await runs.enforce_deadline(tables, run)
+                claim.cancelled += 1
                 continue
             crashes = await _count_crashes(tables, run)
             if crashes >= self.max_crashes:

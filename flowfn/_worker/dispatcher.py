@@ -16,16 +16,18 @@ from flowfn._concurrency import background
 from flowfn._concurrency.signal import Pending, Wakeup, run_now
 from flowfn._hosts.blocking import BLOCKING
 from flowfn._hosts.loops import LoopHost
-from flowfn._lowlevel import Host, commit
+from flowfn._lowlevel import Host
 from flowfn._model import clock
 from flowfn._model.errors import StorageError
 from flowfn._model.log import log
 from flowfn._model.records import Run
 from flowfn._model.typevars import T
+from flowfn._runs import scratch
 from flowfn._savers import due
 from flowfn._savers.lease import Lease
 from flowfn._savers.saver import Saver, Transaction
 from flowfn._worker import claiming
+from flowfn._worker.alarms import Alarms
 from flowfn._worker.assignment import Aborted, Assignment, hand_back
 from flowfn._worker.claiming import Source
 from flowfn._worker.schedules import Ticker
@@ -93,6 +95,8 @@ class Dispatcher:
         self._side_loop: SideLoop | None = None
         self._backoffs: dict[Saver, _Backoff] = defaultdict(lambda: _Backoff(options.poll_interval))
         self._may_have_missed = False
+        savers = (source.checkpointer._saver for source in options.sources)
+        self._alarms = [Alarms(saver, options.poll_interval) for saver in savers]
 
     def wake(self) -> None:
         self._wakeup.set()
@@ -123,13 +127,17 @@ class Dispatcher:
             self._reap()
             for ticker in self._tickers:
                 self._guarded(ticker.checkpointer._saver, ticker.advance)
-            if self._fill():
+            may_end = self._until_idle and not self._active
+            rang = [self._guarded(a.saver, partial(a.ring, look=may_end)) for a in self._alarms]
+            if self._fill() or any(rang):
                 continue
-            if self._until_idle and not self._active and not self._may_have_missed:
+            is_behind = self._may_have_missed or any(each.is_ringing for each in self._alarms)
+            if may_end and not self._active and not is_behind:
                 return
-            ticks = [ticker.next_tick - clock.current.now() for ticker in self._tickers]
+            times = [each.next_tick for each in self._tickers] + [a.first for a in self._alarms]
+            lefts = (time - clock.current.now() for time in times)
             self._wakeup.wait(
-                min([self._options.poll_interval, *(left for left in ticks if left > 0)])
+                min([self._options.poll_interval, *(left for left in lefts if left > 0)])
             )
 
     # Faults
@@ -150,7 +158,7 @@ class Dispatcher:
 
     def _write(self, source: Source, transaction: Transaction[T]) -> T | None:
         saver = source.checkpointer._saver
-        return self._guarded(saver, lambda: run_now(commit(BLOCKING, saver, transaction)))
+        return self._guarded(saver, lambda: run_now(scratch.commit(BLOCKING, saver, transaction)))
 
     # Taking runs
 
