@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from flowfn._api import outcomes
 from flowfn._api.program import OnAttempt, Program
 from flowfn._checkpointers.base import Checkpointer
-from flowfn._concurrency.signal import Signal
 from flowfn._hosts.calling import Raised
 from flowfn._lowlevel import MESSAGE, AttemptHandle, Host, Settings, describe_call, read_doubts
 from flowfn._model.clock import Duration, to_seconds
@@ -26,8 +24,9 @@ from flowfn._model.typevars import T
 from flowfn._runs import answers, history, runs, scratch
 from flowfn._runs.answers import Answer
 from flowfn._runs.execution import Arguments, execute
+from flowfn._runs.polling import Polling
 from flowfn._runs.run_call import RunCall
-from flowfn._runs.runs import UNDER_WAY, Address, NewRun, Snapshot, Taken, poll_delays
+from flowfn._runs.runs import UNDER_WAY, Address, NewRun, Snapshot, Taken
 from flowfn._savers.lease import Lease
 from flowfn._savers.saver import Transaction
 from flowfn._savers.tables import Tables
@@ -108,8 +107,6 @@ class Records:
         self, host: Host, statuses: Sequence[str], timeout: float | None, run: Run | None = None
     ) -> Snapshot:
         """Follow one run, by default the current one, until it has none of these statuses."""
-        end = time.monotonic() + (float("inf") if timeout is None else timeout)
-        delays = poll_delays()
 
         async def look(tables: Tables, current: Run) -> Snapshot:
             followed = (run and await tables.run(run.id)) or current
@@ -117,12 +114,12 @@ class Records:
                 followed = await tables.continuation_of(followed) or current
             return await runs.snapshot(tables, followed)
 
-        while True:
-            snapshot = await self.read(host, look)
-            run, left = snapshot.run, end - time.monotonic()
-            if snapshot.status not in statuses or left <= 0:
-                return snapshot
-            await host.wait(Signal(), min(next(delays), left))
+        with Polling(host, timeout) as polling:
+            while (snapshot := await self.read(host, look)).status in statuses and polling.left > 0:
+                run = snapshot.run
+                await polling.rest(run, snapshot.status)
+            await polling.finish()
+        return snapshot
 
     async def answer(self, host: Host, given: Sequence[Answer]) -> Outcome[Any]:
         codec = self.checkpointer._codec
@@ -135,6 +132,8 @@ class Records:
         snapshot = await self.wait_while(host, UNDER_WAY, seconds)
         if snapshot.status in UNDER_WAY:
             advice = "" if snapshot.status == "running" else " Is a worker running?"
+            if snapshot.run.is_delayed:
+                advice = f" It is {snapshot.run.summary}."
             thread, status = self.address.thread, snapshot.status
             raise TimeoutError(f"Thread {thread!r} is still {status} after {seconds} s.{advice}")
         return self.present(snapshot)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 from flowfn._concurrency import background
 from flowfn._concurrency.signal import Signal
 from flowfn._engine import waits
@@ -77,6 +79,19 @@ async def give_way(step: Step, host: Host, lateness: float) -> None:
         backlog.clear()
 
 
+def only_waits(attempt: Attempt, waiting: Container[Step]) -> bool:
+    """Whether each step is one of these, sleeps, or waits for its inner steps or for a thread."""
+    sleepers = attempt.top.local(_Sleepers, attempt)
+
+    def is_idle(step: Step) -> bool:
+        if step.state is not RUNNING or step.inner is None or step in sleepers:
+            return True
+        return (step in waiting or bool(step.inner.active)) and all(map(is_idle, step.inner.active))
+
+    with attempt.lock:
+        return is_idle(attempt.root)
+
+
 def _is_timed(step: Step) -> bool:
     """Whether a wait of this step would count against the `timeout` of one around it."""
     return not step.is_root and (step.scope.timeout is not None or _is_timed(step.scope.step))
@@ -103,6 +118,9 @@ class _Sleepers:
         self._long: set[Step] = set()
         self._look: background.Timer | None = None
         attempt.drained.on_set(self._wake_all)
+
+    def __contains__(self, step: Step) -> bool:
+        return step in self._wakes
 
     async def wait(
         self, step: Step, host: Host, seconds: float, is_long: bool, signal: Signal | None = None

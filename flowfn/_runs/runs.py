@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -29,7 +29,6 @@ NO_CALL = b""
 UNDER_WAY = ("queued", "running", "crashed")
 
 _MOST_READS = 5
-_FIRST_POLL, _LAST_POLL = 0.005, 0.25
 
 
 def new_uid() -> str:
@@ -119,13 +118,6 @@ async def read_statuses(host: Host, saver: Saver, transaction: Transaction[T]) -
         if len(seen) == count:
             break
     return value
-
-
-def poll_delays() -> Iterator[float]:
-    delay = _FIRST_POLL
-    while True:
-        yield delay
-        delay = min(1.5 * delay, _LAST_POLL)
 
 
 async def snapshot(tables: Tables, run: Run) -> Snapshot:

@@ -7,13 +7,11 @@ is not in the journal: the cursor holds the last one that its reader was told.
 from __future__ import annotations
 
 import re
-import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple, cast, get_args
 
-from flowfn._concurrency.signal import Signal
 from flowfn._engine.host import Host
 from flowfn._engine.journal import Entry
 from flowfn._engine.spec import BUILT_IN
@@ -25,7 +23,8 @@ from flowfn._model.outcome import RunEvent, StepEvent, StepEventKind
 from flowfn._model.records import Record, Run, Status
 from flowfn._runs import runs
 from flowfn._runs.history import History
-from flowfn._runs.runs import UNDER_WAY, Address, poll_delays
+from flowfn._runs.polling import Polling
+from flowfn._runs.runs import UNDER_WAY, Address
 from flowfn._savers.journal_reader import JournalReader
 from flowfn._savers.saver import Saver
 from flowfn._savers.tables import Tables
@@ -123,7 +122,13 @@ class Watcher:
 
     async def _fill(self, host: Host) -> bool:
         """Wait for events. False if no more will come."""
-        end, delays = time.monotonic() + self._timeout, poll_delays()
+        with Polling(host, self._timeout) as polling:
+            await self._poll_for_events(host, polling)
+            if self._is_over:
+                await polling.finish()
+        return bool(self._ready)
+
+    async def _poll_for_events(self, host: Host, polling: Polling) -> None:
         while not self._is_over:
             page = await runs.read_statuses(host, self._saver, self._poll)
             if self._builder is None or page.earlier_voids is not None:
@@ -132,15 +137,14 @@ class Watcher:
             self._cursor = self._builder.cursor
             self._is_over = not self._follow and page.status not in (None, *UNDER_WAY)
             if self._ready:
-                return True
+                return
             if page.status is not None and not self._is_over:
-                if (left := end - time.monotonic()) <= 0:
+                if polling.left <= 0:
                     raise TimeoutError(
                         f"Thread {self._address.thread!r} is {page.status}, and has had no event "
                         f"for {self._timeout} s. To go on, watch after the last event's cursor."
                     )
-                await host.wait(Signal(), min(next(delays), left))
-        return False
+                await polling.rest(page.run, page.status)
 
     async def _poll(self, tables: Tables) -> _Page:
         """This changes nothing, as a read may be tried again or cancelled."""

@@ -55,6 +55,9 @@ class Source:
     _others: set[tuple[str, str]] = field(default_factory=set)
     """The name and the module of each namesake whose runs it has met, and must leave alone."""
 
+    def serves(self, run: Run) -> bool:
+        return flow_for_run(run, self.flows) is not None
+
     async def _candidates(self, tables: Tables, limit: int) -> list[Run]:
         names = {origin.name for origin in self.flows}
         while True:
@@ -75,10 +78,16 @@ class Source:
         return sorted(free, key=urgency)[:limit]
 
     async def claim(
-        self, tables: Tables, leases: Sequence[Lease], busy: Collection[str], is_idle: bool
+        self,
+        tables: Tables,
+        leases: Sequence[Lease],
+        busy: Collection[str],
+        is_idle: bool,
+        awaited: Sequence[Run] = (),
     ) -> Claim:
-        claim = Claim()
-        for run in await self.due(tables, len(leases) + _SPARE_RUNS, busy):
+        """Take the most urgent runs, or if any are `awaited`, those."""
+        claim, asked = Claim(), [run for run in awaited if run.thread not in busy]
+        for run in asked if awaited else await self.due(tables, len(leases) + _SPARE_RUNS, busy):
             flow = flow_for_run(run, self.flows)
             if flow is None or await tables.try_lock(run.thread) != run:  # Another came between.
                 continue

@@ -23,6 +23,7 @@ from flowfn._model.log import log
 from flowfn._model.records import Run
 from flowfn._model.typevars import T
 from flowfn._runs import scratch
+from flowfn._runs.polling import current_place
 from flowfn._savers import due
 from flowfn._savers.lease import Lease
 from flowfn._savers.saver import Saver, Transaction
@@ -30,6 +31,7 @@ from flowfn._worker import claiming
 from flowfn._worker.alarms import Alarms
 from flowfn._worker.assignment import Aborted, Assignment, hand_back
 from flowfn._worker.claiming import Source
+from flowfn._worker.places import Places
 from flowfn._worker.schedules import Ticker
 
 if TYPE_CHECKING:
@@ -95,11 +97,15 @@ class Dispatcher:
         self._side_loop: SideLoop | None = None
         self._backoffs: dict[Saver, _Backoff] = defaultdict(lambda: _Backoff(options.poll_interval))
         self._may_have_missed = False
+        self._places = Places(options.concurrency, self.wake, self._serves)
         savers = (source.checkpointer._saver for source in options.sources)
         self._alarms = [Alarms(saver, options.poll_interval) for saver in savers]
 
     def wake(self) -> None:
         self._wakeup.set()
+
+    def _serves(self, run: Run) -> bool:
+        return any(source.serves(run) for source in self._options.sources)
 
     def stop(self, grace: float) -> None:
         self._deadlines.append(time.monotonic() + grace)
@@ -127,18 +133,26 @@ class Dispatcher:
             self._reap()
             for ticker in self._tickers:
                 self._guarded(ticker.checkpointer._saver, ticker.advance)
-            may_end = self._until_idle and not self._active
-            rang = [self._guarded(a.saver, partial(a.ring, look=may_end)) for a in self._alarms]
-            if self._fill() or any(rang):
+            has_rung = self._ring(look=False)
+            if self._fill() or has_rung:
                 continue
-            is_behind = self._may_have_missed or any(each.is_ringing for each in self._alarms)
-            if may_end and not self._active and not is_behind:
-                return
+            if self._until_idle and not self._active:
+                if self._ring(look=True):
+                    continue
+                if not self._may_have_missed:
+                    return
             times = [each.next_tick for each in self._tickers] + [a.first for a in self._alarms]
             lefts = (time - clock.current.now() for time in times)
             self._wakeup.wait(
                 min([self._options.poll_interval, *(left for left in lefts if left > 0)])
             )
+
+    def _ring(self, *, look: bool) -> bool:
+        has_rung = False
+        for alarms in self._alarms:
+            has_rung |= bool(self._guarded(alarms.saver, partial(alarms.ring, look=look)))
+            self._may_have_missed |= alarms.is_ringing
+        return has_rung
 
     # Faults
 
@@ -164,18 +178,29 @@ class Dispatcher:
 
     def _fill(self) -> bool:
         """Take what there is room for. True if there may be more at once."""
-        room = self._options.concurrency - len(self._active)
+        room = self._places.give_back()
         if not room or self._is_reserved():
+            return False
+        if not self._is_making_room() and (awaited := self._places.take_awaited(room)):
+            for source in self._options.sources:
+                if own := list(filter(source.serves, awaited)):
+                    self._claim(source, len(own), own)
+            return True
+        if not (room := min(room, self._places.room_for_others)):
             return False
         found: list[tuple[Source, Run]] = []
         for source in self._options.sources:
             runs = self._read(source, partial(source.due, limit=room, busy=self._busy(source)))
             found += [(source, run) for run in runs or ()]
-        if self._active and any((s, run.id) == self._making_room_for for s, run in found):
+        if self._is_making_room() and any((s, run.id) == self._making_room_for for s, run in found):
             return False
         found.sort(key=lambda each: claiming.urgency(each[1]))
         shares = Counter(source for source, _ in found[:room])
         return bool(shares) and all(self._claim(*share) for share in shares.items())
+
+    def _is_making_room(self) -> bool:
+        """It does not wait for runs that wait for others, as they might never end."""
+        return self._making_room_for is not None and not self._places.are_all_free
 
     def _busy(self, source: Source) -> set[str]:
         return {each.taken.run.thread for each, its in self._active.items() if its is source}
@@ -183,17 +208,19 @@ class Dispatcher:
     def _is_reserved(self) -> bool:
         """A run that is tried alone shares the worker again once it has done a step."""
         alone = self._alone
-        if alone is None or alone not in self._active:
+        if alone is None or not self._places.is_working(alone):
             return False
         if self._read(self._active[alone], partial(due.has_progressed, run=alone.lease.run)):
             self._alone = None
         return self._alone is not None
 
-    def _claim(self, source: Source, count: int) -> bool:
+    def _claim(self, source: Source, count: int, awaited: Sequence[Run] = ()) -> bool:
         """False if nothing more should be taken for now."""
-        storage, busy, is_idle = source.checkpointer, self._busy(source), not self._active
+        storage, busy, is_idle = source.checkpointer, self._busy(source), self._places.are_all_free
         leases = [Lease(storage._saver, storage._lease_seconds).__enter__() for _ in range(count)]
-        claim = self._write(source, lambda tables: source.claim(tables, leases, busy, is_idle))
+        claim = self._write(
+            source, lambda tables: source.claim(tables, leases, busy, is_idle, awaited)
+        )
         for unused in leases[len(claim.taken) if claim else 0 :]:
             unused.__exit__()
         if claim is None or claim == claiming.Claim():  # Others have the due runs locked.
@@ -234,6 +261,7 @@ class Dispatcher:
                 end()
 
         context = self._context.copy()
+        context.run(current_place.set, self._places.open(assignment))
         if loop := self._loop_for(assignment):
             loop.spawn(partial(work, loop), context, loop_is_gone)
         else:
@@ -256,6 +284,7 @@ class Dispatcher:
 
     def _release(self, assignment: Assignment) -> None:
         source = self._active.pop(assignment)
+        self._places.close(assignment)
         if assignment.error is not None:
             self._write(source, partial(hand_back, lease=assignment.lease))
         assignment.lease.__exit__()
@@ -282,5 +311,6 @@ class Dispatcher:
 
     def _wait_for_runs(self, until: Callable[[], float]) -> None:
         while self._active and (left := until() - time.monotonic()) > 0:
+            self._places.give_back()
             self._wakeup.wait(left)
             self._reap()
