@@ -29,6 +29,7 @@ from flowfn._runs import runs
 from flowfn._runs.execution import RESULT, Arguments
 from flowfn._runs.namesakes import FlowOrigin
 from flowfn._savers.lease import is_executing
+from flowfn._savers.schema import stored_flows
 from flowfn._savers.tables import Tables
 
 _UNFINISHED = "is_current = 1 AND status NOT IN ('done', 'cancelled')"
@@ -158,10 +159,10 @@ class _Outline:
     async def alike(self, tables: Tables, origin: FlowOrigin) -> Run | None:
         """The newest run that has stopped short, and differs from this call only in its parts."""
         recent = "id > (SELECT max(id) FROM flowfn_runs) - ?"
-        where = f"{recent} AND {_UNFINISHED} AND notes LIKE ? ORDER BY id DESC"
-        found = await tables.select_runs(where, [_RUNS_COMPARED, f"%{self.shape}%"])
+        where = f"{recent} AND {_UNFINISHED} AND flow IN (?, ?) ORDER BY id DESC"
+        found = await tables.select_runs(where, [_RUNS_COMPARED, *stored_flows(origin.name)])
         now = await tables.now()
-        own = (run for run in found if run.flow == origin.name and origin.began(run))
+        own = (run for run in found if self.shape in (run.notes or "") and origin.began(run))
         return next((r for r in own if not is_executing(r, now) and self._differing(r)), None)
 
     def explain(self, run: Run) -> str:

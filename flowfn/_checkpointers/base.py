@@ -6,7 +6,7 @@ import inspect
 import os
 import re
 import sqlite3
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from flowfn._codec.codec import Codec
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     import aiosqlite
 
 C = TypeVar("C", bound="Closing")
+
+Keys = str | bytes | Sequence[str | bytes]
 
 MAX_VALUE_BYTES = 256 * 2**20
 LEASE_SECONDS = 30.0
@@ -61,12 +63,22 @@ class Closing:
 class Checkpointer(Closing):
     """The base of the savers. Each serves sync and async callers, and needs no setup or closing."""
 
-    def __init__(self, saver: Saver, codec: Codec, lease: Duration) -> None:
+    def __init__(
+        self, saver: Saver, codec: Codec, lease: Duration, encrypt: Keys | None = None
+    ) -> None:
         self._saver = saver
         self._codec = codec
         self._lease_seconds = to_seconds(lease, "lease=")
         if not self._lease_seconds:
             raise UsageError("lease= must be longer than zero.")
+        if encrypt is not None:
+            self._encrypt_with(encrypt, "encrypt=")
+
+    def _encrypt_with(self, keys: Keys, source: str) -> None:
+        from flowfn._encryption.keyring import Keyring
+        from flowfn._encryption.keys import to_keys
+
+        self._saver.encryption = Keyring(to_keys(keys, source), self._saver.description)
 
     def close(self) -> None:
         """Close its connections now. They open again if it is used again."""
@@ -99,10 +111,11 @@ class InMemorySaver(Checkpointer):
         *,
         serializer: Serializer | None = None,
         secret: str | bytes | None = None,
+        encrypt: Keys | None = None,
         max_value_bytes: int = MAX_VALUE_BYTES,
     ) -> None:
         codec = Codec(serializer, secret=secret, max_bytes=max_value_bytes)
-        super().__init__(SqliteMemory(), codec, LEASE_SECONDS)
+        super().__init__(SqliteMemory(), codec, LEASE_SECONDS, encrypt)
 
     def __repr__(self) -> str:
         return "InMemorySaver()"
@@ -117,6 +130,8 @@ class SqliteSaver(Checkpointer):
         fsync: With False, commits survive a killed process, but a power cut may lose the newest.
         serializer: How values become bytes. The default is `PickleSerializer()`.
         secret: Sign every value with this, and load none whose signature is wrong.
+        encrypt: Encrypt what is stored with this key, from `flowfn key`. While one key replaces
+            another, give a list, newest first.
         max_value_bytes: The largest value that may be stored.
         lease: How long an executor may stall before another may take its thread over.
         timeout: How long to wait for a database that another program keeps locked.
@@ -129,6 +144,7 @@ class SqliteSaver(Checkpointer):
         fsync: bool = True,
         serializer: Serializer | None = None,
         secret: str | bytes | None = None,
+        encrypt: Keys | None = None,
         max_value_bytes: int = MAX_VALUE_BYTES,
         lease: Duration = LEASE_SECONDS,
         timeout: Duration = 60.0,
@@ -152,7 +168,8 @@ class SqliteSaver(Checkpointer):
         else:
             self.path = os.path.abspath(os.path.expanduser(self.path))
             saver = SqliteFile(self.path, fsync=fsync, timeout=timeout)
-        super().__init__(saver, Codec(serializer, secret=secret, max_bytes=max_value_bytes), lease)
+        codec = Codec(serializer, secret=secret, max_bytes=max_value_bytes)
+        super().__init__(saver, codec, lease, encrypt)
 
     @classmethod
     def from_conn_string(cls, conn_string: str | os.PathLike[str]) -> SqliteSaver:

@@ -13,7 +13,7 @@ CheckpointerLike = Checkpointer | str | os.PathLike[str]
 
 
 # Flows that name one file or URL share its connections, and so its commits.
-_by_location: weakref.WeakValueDictionary[str, Checkpointer] = weakref.WeakValueDictionary()
+_shared: weakref.WeakValueDictionary[tuple[str, int], Checkpointer] = weakref.WeakValueDictionary()
 
 
 def to_checkpointer(given: CheckpointerLike) -> Checkpointer:
@@ -32,7 +32,7 @@ def to_checkpointer(given: CheckpointerLike) -> Checkpointer:
     if is_url and scheme in ("postgresql", "postgres"):
         from flowfn._checkpointers.postgres import PostgresSaver
 
-        return _by_location.setdefault(location, PostgresSaver(location))
+        return _share(location, PostgresSaver(location))
     if is_url and not location.startswith("sqlite:///"):
         raise UsageError(
             f"flowfn cannot open a {scheme}:// URL of this form. Use a path, sqlite:///runs.db or "
@@ -41,7 +41,14 @@ def to_checkpointer(given: CheckpointerLike) -> Checkpointer:
     made = SqliteSaver(location.removeprefix("sqlite:///"))
     if made.path == ":memory:":
         return made
-    return _by_location.setdefault(made.path, made)
+    return _share(made.path, made)
+
+
+def _share(location: str, made: Checkpointer) -> Checkpointer:
+    """A path or a URL has no room for options, so its keys come from the environment."""
+    if keys := os.environ.get("FLOWFN_KEY", ""):
+        made._encrypt_with(keys, "$FLOWFN_KEY")
+    return _shared.setdefault((location, hash(keys)), made)
 
 
 def default_checkpointer() -> Checkpointer:

@@ -6,12 +6,15 @@ import sys
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from flowfn._checkpointers.base import LEASE_SECONDS, MAX_VALUE_BYTES, Checkpointer
+from flowfn._checkpointers.base import LEASE_SECONDS, MAX_VALUE_BYTES, Checkpointer, Keys
 from flowfn._codec.codec import Codec
 from flowfn._codec.serializers import Serializer
+from flowfn._hosts.calling import blocking
+from flowfn._lowlevel import commit
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
 from flowfn._model.extras import how_to_install
+from flowfn._savers.tables import Tables
 
 if TYPE_CHECKING:
     from psycopg import BaseConnection
@@ -41,6 +44,7 @@ class PostgresSaver(Checkpointer):
         schema: str | None = None,
         serializer: Serializer | None = None,
         secret: str | bytes | None = None,
+        encrypt: Keys | None = None,
         max_value_bytes: int = MAX_VALUE_BYTES,
         lease: Duration = LEASE_SECONDS,
         timeout: Duration = 60.0,
@@ -60,7 +64,7 @@ class PostgresSaver(Checkpointer):
         description = f"{where} (schema {self.schema!r})"
         self._postgres = Postgres(connections, description, timeout, to_seconds(lease, "lease="))
         codec = Codec(serializer, secret=secret, max_bytes=max_value_bytes)
-        super().__init__(self._postgres, codec, lease)
+        super().__init__(self._postgres, codec, lease, encrypt)
 
     @classmethod
     def from_conn_string(cls, conn_string: str, *, pipeline: bool = False) -> PostgresSaver:
@@ -70,6 +74,8 @@ class PostgresSaver(Checkpointer):
     def setup(self) -> Awaitable[None]:
         """Make or migrate the tables now, awaited or not. Otherwise the first write does."""
         self._saver.migrate()
+        if self._saver.encryption is not None:  # Its triggers need the tables' owner too.
+            blocking(commit, self._saver, Tables.now)
         return super().setup()
 
     def __repr__(self) -> str:

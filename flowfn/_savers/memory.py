@@ -40,7 +40,7 @@ class SqliteMemory(Sqlite):
     def append(
         self, run: int, token: str, records: list[Record], then: Appended, *, may_block: bool
     ) -> None:
-        if self._defer(run, token, records):
+        if self.encryption is None and self._defer(run, token, records):
             then(_HELD)
         else:
             super().append(run, token, records, then, may_block=may_block)

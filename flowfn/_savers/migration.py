@@ -38,6 +38,12 @@ async def version_of(connection: Connection, where: str) -> Version | None:
     return found[0]
 
 
+async def key_ids(connection: Connection) -> list[str]:
+    """The ids of the keys that a database is encrypted with. Most have none."""
+    [(listed,)] = await connection.rows("SELECT key_ids FROM flowfn_meta")
+    return str(listed or "").split()
+
+
 async def migrate(connection: Connection, where: str) -> None:
     """Make the tables or migrate them, within a transaction that keeps other writers out."""
     version = await version_of(connection, where)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from operator import methodcaller
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from flowfn._concurrency import background, locks
 from flowfn._concurrency.forks import ForkAware
@@ -17,7 +17,7 @@ from flowfn._concurrency.signal import Pending
 from flowfn._model.errors import StorageError
 from flowfn._model.records import Record
 from flowfn._model.typevars import T
-from flowfn._savers.migration import LATEST, AsIfMigrated, version_of
+from flowfn._savers.migration import LATEST, AsIfMigrated, key_ids, version_of
 from flowfn._savers.tables import Tables, fits_one_statement
 
 Transaction = Callable[[Tables], Coroutine[Any, Any, T]]
@@ -27,6 +27,20 @@ Appended = Callable[[Pending[bool]], object]
 
 _FIRST_RETRY = 0.002
 _LAST_RETRY = 0.25
+
+
+class Encryption(Protocol):
+    """What `encrypt=` puts between a saver's transactions and its connections."""
+
+    async def readable(self, tables: Tables) -> Tables: ...
+
+    async def writable(self, tables: Tables) -> Tables: ...
+
+    def around(self, transaction: Transaction[T], atomic: bool) -> tuple[Transaction[T], bool]:
+        """The write to queue in this one's place, and whether that is atomic."""
+
+    def is_outdated(self, fault: Exception) -> bool:
+        """Whether the database has changed to another key, which the next try will use."""
 
 
 class _Write(Pending[T]):
@@ -52,6 +66,7 @@ class Saver(ABC, ForkAware):
 
     def __init__(self, description: str, timeout: float) -> None:
         self.description = description
+        self.encryption: Encryption | None = None
         self._timeout = timeout
         self._is_migrated = False  # Until that is known, each transaction looks at the format.
         self.leases: weakref.WeakSet[Any] = weakref.WeakSet()  # Of the runs now executing here.
@@ -111,19 +126,34 @@ class Saver(ABC, ForkAware):
         self._with_retries(partial(self.use, Tables.now, writing=True), "migrated")
         return True
 
+    def erase_deleted(self) -> None:
+        """Remove the traces of deleted and replaced rows from the files, if that can be done."""
+
     async def _migrate(self, begin: str, alter: Transaction[None], tables: Tables) -> None:
         if await version_of(tables, self.description) != LATEST:
             await self._within(begin, alter, tables)
+        await self._refuse_without_key(tables)
         self._is_migrated = True
+
+    async def _refuse_without_key(self, tables: Tables) -> None:
+        if self.encryption is None and await key_ids(tables):
+            raise StorageError(
+                f"{self.description} is encrypted, but was given no key. Nothing was changed. Pass "
+                "encrypt= to the saver, or set $FLOWFN_KEY for one that is named by its path or "
+                "URL. For a store or a cache there, write DatabaseStore(saver) or "
+                "DatabaseCache(saver)."
+            )
 
     async def readable(self, tables: Tables) -> Tables:
         """What a reading transaction that has begun reads through. It migrates nothing."""
         if not self._is_migrated:
             version = await version_of(tables, self.description)
             if version is not None and version < LATEST:
-                return Tables(AsIfMigrated(tables, version))
+                tables = Tables(AsIfMigrated(tables, version))
+            if version is not None:
+                await self._refuse_without_key(tables)
             self._is_migrated = version == LATEST
-        return tables
+        return tables if self.encryption is None else await self.encryption.readable(tables)
 
     def read(self, transaction: Transaction[T], *, may_block: bool) -> Pending[T]:
         pending: Pending[T] = Pending()
@@ -160,6 +190,8 @@ class Saver(ABC, ForkAware):
         A caller that may block, and finds nobody committing, commits the queue itself: a chain of
         steps then pays for no thread switch.
         """
+        if self.encryption is not None:
+            transaction, atomic = self.encryption.around(transaction, atomic)
         write = _Write(transaction, atomic, then)
         try:
             with self._lock:
@@ -268,7 +300,8 @@ class Saver(ABC, ForkAware):
             try:
                 return attempt()
             except self.faults as fault:
-                if not self.is_transient(fault) or time.monotonic() > give_up:
+                is_outdated = self.encryption is not None and self.encryption.is_outdated(fault)
+                if not (is_outdated or self.is_transient(fault)) or time.monotonic() > give_up:
                     raise self.explain(fault, verb) from fault
             time.sleep(delay)
             delay = min(2 * delay, _LAST_RETRY)

@@ -19,12 +19,14 @@ class Dialect:
     has_meta: str  # A query with a row if the table flowfn_meta exists.
     refuse: str  # The body of a trigger that fails its statement with `REFUSAL`.
     define_refusal: str = ""  # A statement that makes what that body needs.
+    drop_trigger: str = "DROP TRIGGER IF EXISTS {name}"
     now: str | None = None  # A query for the database's clock, if that is not this process's.
     text: str = "TEXT"  # It must sort by code point.
     typed: str = "?"  # A parameter whose type, `{}`, nothing else gives away.
     skip_run_ids: str | None = None  # Makes later runs' ids greater than its parameter.
     notify: str | None = None  # Wakes the workers of other processes, at the commit.
     # None of the rest is needed where one transaction writes at a time.
+    give_way: str | None = None  # Makes a transaction that alters tables wait only briefly.
     lock_all: str | None = None
     lock_thread: str | None = None
     try_lock_thread: str | None = None  # A query for whether it got the lock, without waiting.
@@ -158,6 +160,7 @@ MIGRATION = [
     "ALTER TABLE flowfn_runs ADD COLUMN deadline {real}",
     "CREATE TABLE flowfn_alarms (run {integer_key}, at {real} NOT NULL)",
     "CREATE INDEX flowfn_alarms_by_time ON flowfn_alarms (at)",
+    "ALTER TABLE flowfn_meta ADD COLUMN key_ids {text}",
 ]
 
 

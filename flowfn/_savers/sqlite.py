@@ -161,6 +161,14 @@ class SqliteFile(Sqlite):
         self._reader.close()
         self._writer.close()
 
+    def erase_deleted(self) -> None:
+        async def empty_log(tables: Tables) -> None:
+            if (await tables.rows("PRAGMA wal_checkpoint(TRUNCATE)"))[0][0]:
+                raise sqlite3.OperationalError("its log is locked by a reader")
+
+        for work in (lambda tables: tables.rows("VACUUM")), empty_log:
+            self._with_retries(partial(self.use, work, writing=True), "compacted")
+
     def read_on_asyncio(self, transaction: Transaction[T]) -> Coroutine[Any, Any, T] | None:
         files = self._writer.files or self._reader.files
         if not self._is_migrated or files is None or self._has_lost_file():

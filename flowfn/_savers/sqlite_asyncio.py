@@ -69,19 +69,19 @@ async def read(saver: Saver, files: Files, transaction: Transaction[T]) -> T:
         async with await _turn_at(files):
             with files.locked_for_reader() as is_safe:
                 if is_safe:
-                    return await _read(files, transaction)
+                    return await _read(saver, files, transaction)
     except sqlite3.Error as fault:
         raise saver.explain(fault, "read") from fault
     return await asyncio.to_thread(lambda: saver.read(transaction, may_block=True).result())
 
 
-async def _read(files: Files, transaction: Transaction[T]) -> T:
+async def _read(saver: Saver, files: Files, transaction: Transaction[T]) -> T:
     if (reader := files.take_reader()) is None:
         reader = _Reader(files.path)
         await reader.raw
     try:
         await reader.rows("BEGIN")
-        return await transaction(Tables(reader))
+        return await transaction(await saver.readable(Tables(reader)))
     finally:
         try:
             await reader.raw.rollback()

@@ -164,6 +164,12 @@ class Tables(ResultsTable):
         if self.dialect.lock_all is not None:
             await self.rows(self.dialect.lock_all)
 
+    async def lock_to_alter(self) -> None:
+        """Do as `lock_all` does. A wait for a table then soon fails, and is tried again."""
+        await self.lock_all()
+        if self.dialect.give_way is not None:
+            await self.change(self.dialect.give_way)
+
     async def current_run(self, thread: str, locking: str = "") -> Run | None:
         return await self._first_run("thread = ? AND is_current = 1", thread, locking=locking)
 

@@ -11,7 +11,9 @@ from flowfn._model.errors import UsageError
 from flowfn._savers.schema import REFUSAL, Dialect
 
 _LONGEST_NAME = 63
-_PIECES = re.compile(r"""'[^']*'|"[^"]*"|\?|(?<!INDEX )(?<!TRIGGER )\bflowfn_\w+""")
+_PIECES = re.compile(
+    r"""'[^']*'|"[^"]*"|\?|(?<!INDEX )(?<!TRIGGER )(?<!TRIGGER IF EXISTS )\bflowfn_\w+"""
+)
 
 
 def choose_schema(*given: str | None) -> str:
@@ -61,6 +63,10 @@ def dialect_of(schema: str) -> Dialect:
         refuse="EXECUTE FUNCTION flowfn_refuse()",
         define_refusal="CREATE OR REPLACE FUNCTION flowfn_refuse() RETURNS trigger "
         f"LANGUAGE plpgsql AS $$ BEGIN RAISE EXCEPTION '{REFUSAL}'; END $$",
+        drop_trigger="DROP TRIGGER IF EXISTS {name} ON {table}",
+        # Everyone queues behind a change that waits for a table, as it does during a backup. This
+        # is under the second after which a deadlock costs a victim.
+        give_way="SET LOCAL lock_timeout = 250",
         now="SELECT date_part('epoch', clock_timestamp())",
         skip_run_ids=f"SELECT setval(pg_get_serial_sequence({runs}, 'id'), ?)",
         notify=f"NOTIFY {channel(schema)}",

@@ -30,9 +30,6 @@ from flowfn._savers.tables import Tables
 
 SHORTEST_STALL = 2.0
 _LONGEST_SETTING_MS = 2**31 - 1
-# Everyone queues behind a migration that waits for a table, as it does during a backup. So it
-# soon gives way and tries again. This is under the second after which a deadlock costs a victim.
-_MIGRATION_WAITS = "SET LOCAL lock_timeout = 250"
 _ANY_TEXT = ("UTF8", "SQL_ASCII")
 
 # A lost connection, a deadlock, too many clients, a lock's timeout, a restart, a stalled session,
@@ -198,8 +195,7 @@ class Postgres(Saver):
             ) from error
 
     async def _alter(self, tables: Tables) -> None:
-        await tables.lock_all()
-        await tables.change(_MIGRATION_WAITS)
+        await tables.lock_to_alter()
         try:
             await migrate(tables, self.description)
         except psycopg.errors.InsufficientPrivilege as error:

@@ -1,0 +1,1 @@
+"""`encrypt=`: all that a saver stores is sealed between its SQL and its connection."""
