@@ -19,6 +19,8 @@ ROOT: Final = b""
 TOP: Final = b"\0"
 """The key of the scope that calls the flow."""
 CONTINUED: Final = "continued as new"
+UNDO_PENDING: Final = "pending"
+CANCELLING: Final = "cancelled:"
 
 # The kinds of record. The numbers are part of the storage format.
 STARTED: Final = 1
@@ -90,7 +92,13 @@ class Run:
     scratch: str | None = None  # The path of its scratch folder, once it has one.
     priority: int = 0
     deadline: float | None = None  # When it is cancelled, unless it has ended or failed.
+    rollback: str | None = None  # `UNDO_PENDING`; once cancelled there, `CANCELLING` and why.
     id: int = 0
+
+    @property
+    def is_cancelling(self) -> bool:
+        """Whether it was cancelled inside a rollback block, and goes on only to undo."""
+        return self.rollback not in (None, UNDO_PENDING)
 
     @property
     def was_continued(self) -> bool:

@@ -231,6 +231,11 @@ async def add_branch(
     if before is not None:
         await check_free(tables, before)
         before = await _cancel_unfinished(tables, before)
+        if not before.finished:
+            raise ThreadConflict(
+                f"Thread {address.thread!r} cannot branch yet: its run has calls to undo. cancel() "
+                "it, and let resume() or a worker roll it back."
+            )
     run = await add(tables, address, new, before)
     run.parent, run.depth = parent, depth
     await tables.update_run(run)
@@ -238,9 +243,10 @@ async def add_branch(
 
 
 async def _cancel_unfinished(tables: Tables, run: Run) -> Run:
-    while not run.finished:
-        set_status(run, "cancelled")
-        run = await store_finished(tables, run)
+    """Returns the thread's current run, which is unfinished only if it has to roll back."""
+    while not run.finished and not run.is_cancelling:
+        await cancel_run(tables, run)
+        run = await tables.current_run(run.thread) or run
     return run
 
 
@@ -256,6 +262,8 @@ async def store_finished(tables: Tables, run: Run) -> Run:
     """Store a run that has ended, and return the thread's current run, which may be the next."""
     await tables.update_run(run)
     await tables.withdraw(run.id)
+    if run.rollback is not None:
+        await tables.set_rollback(run, None)
     scratch.release(run)
     following = await tables.next_queued(run) if run.current else None
     if following is None:
@@ -347,6 +355,8 @@ async def start(
                 'it first, or open the thread with if_unfinished="cancel" or "continue".'
             )
         run = await _cancel_unfinished(tables, run)
+        if not run.finished:  # The caller rolls it back, and then starts again.
+            return await take(tables, run, lease, {})
     return await begin(tables, address, new, run, lease)
 
 
@@ -381,20 +391,35 @@ async def _replace(tables: Tables, address: Address, new: NewRun, old: Run) -> R
     return run
 
 
-async def cancel(tables: Tables, address: Address) -> Snapshot:
+async def cancel(tables: Tables, address: Address, *, undo: bool = True) -> Snapshot:
     run = await lock_existing(tables, address)
     if not run.finished:
-        await cancel_run(tables, run)
+        await cancel_run(tables, run, undo=undo)
     return await snapshot(tables, run)
 
 
-async def cancel_run(tables: Tables, run: Run, why: str | None = None) -> None:
-    """Cancel an unfinished run of a locked thread. It may be one that waits behind another."""
+async def cancel_run(
+    tables: Tables, run: Run, why: str | None = None, *, undo: bool = True
+) -> None:
+    """Cancel an unfinished run of a locked thread. It may be one that waits behind another.
+
+    One that is inside a rollback block stays unfinished, until an attempt has made its undo calls.
+    """
     if run.deadline is not None:  # It must not cancel the run a second time.
         run.deadline = None
         await tables.set_alarm(run.id, None)
-    set_status(run, "cancelled", why)  # Its executor, if it has one, loses the lease.
-    await store_finished(tables, run)
+    if run.rollback is None or not undo:
+        set_status(run, "cancelled", why)  # Its executor, if it has one, loses the lease.
+        await store_finished(tables, run)
+        return
+    is_new = not run.is_cancelling
+    if is_new:
+        await tables.set_rollback(run, records.CANCELLING + (why or ""))
+        await tables.withdraw(run.id)
+    # An executor keeps the lease, to record the steps in flight: they may have to be undone too.
+    if (is_new or run.status == "failed") and not is_executing(run, await tables.now()):
+        set_status(run, "queued")
+    await tables.update_run(run)
 
 
 def is_past_deadline(run: Run) -> bool:

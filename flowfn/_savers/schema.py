@@ -161,6 +161,7 @@ MIGRATION = [
     "CREATE TABLE flowfn_alarms (run {integer_key}, at {real} NOT NULL)",
     "CREATE INDEX flowfn_alarms_by_time ON flowfn_alarms (at)",
     "ALTER TABLE flowfn_meta ADD COLUMN key_ids {text}",
+    "ALTER TABLE flowfn_runs ADD COLUMN rollback {text}",
 ]
 
 

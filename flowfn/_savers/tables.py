@@ -303,6 +303,11 @@ class Tables(ResultsTable):
         run.scratch = path
         await self.change("UPDATE flowfn_runs SET scratch = ? WHERE id = ?", [path, run.id])
 
+    async def set_rollback(self, run: Run, state: str | None) -> None:
+        """Store whether the run has something to undo. `update_run` leaves that as it is."""
+        run.rollback = state
+        await self.change("UPDATE flowfn_runs SET rollback = ? WHERE id = ?", [state, run.id])
+
     async def holds(self, run: int, token: str) -> bool:
         sql = "SELECT 1 FROM flowfn_runs WHERE id = ? AND token = ?"
         return bool(await self.rows(sql, [run, token]))
