@@ -37,6 +37,7 @@ ON_POSTGRES = {
     "test_deltas",
     "test_messages",
     "test_prune",
+    "test_queueing",
     "test_schedules",
     "test_state",
     "test_thread",

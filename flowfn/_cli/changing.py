@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
 
 import click
 
@@ -11,7 +13,8 @@ from flowfn._checkpointers import pruning
 from flowfn._checkpointers.opening import to_checkpointer
 from flowfn._cli import options, showing, terminal
 from flowfn._cli.database import open_database, open_thread, read_answer, snapshot_of, whole_id
-from flowfn._cli.options import Refusal, TakesValues
+from flowfn._cli.matching import Action, Selection, takes_filters
+from flowfn._cli.options import Exit, Refusal, TakesValues
 from flowfn._cli.showing import counted
 from flowfn._cli.values import read_value
 from flowfn._codec.preview import preview
@@ -19,7 +22,9 @@ from flowfn._hosts.calling import blocking
 from flowfn._lowlevel import MESSAGE
 from flowfn._model.errors import SerializationError
 from flowfn._model.options import to_thread_id
+from flowfn._model.queueing import Queueing, When
 from flowfn._model.records import FORMAT, Status
+from flowfn._runs import bulk
 from flowfn._runs.execution import INPUT
 from flowfn._runs.runs import Address
 from flowfn._savers import copying
@@ -80,14 +85,50 @@ def send(
 
 
 @click.command()
-@click.argument("thread")
+@click.argument("thread", required=False)
+@takes_filters
 @options.db
 @options.as_json
-def cancel(thread: str, db: str | None, as_json: bool) -> None:
-    """End a thread's current run for good."""
+def cancel(thread: str | None, db: str | None, as_json: bool, **filters: Any) -> Exit:
+    """End a thread's current run for good, or all the unfinished runs that match the filters."""
+    (selection := Selection(**filters)).check_against(thread)
+    if thread is None:
+        action = Action("Cancel", "cancelled", bulk.CANCELLABLE, bulk.cancel)
+        return selection.act(action, db, as_json)
     records = open_thread(db, thread)
     is_cancelled = blocking(records.cancel).status == "cancelled"
     _report(records, as_json, "Cancelled its run." if is_cancelled else "Nothing to cancel.")
+    return Exit.DONE
+
+
+@click.command()
+@click.argument("thread", required=False)
+@takes_filters
+@options.priority
+@options.delay
+@options.deadline
+@options.db
+@options.as_json
+def retry(
+    thread: str | None,
+    priority: int | None,
+    delay: When | None,
+    deadline: When | None,
+    db: str | None,
+    as_json: bool,
+    **filters: Any,
+) -> Exit:
+    """Hand a thread's failed run back to the workers, or all that match the filters."""
+    (selection := Selection(**filters)).check_against(thread)
+    queueing = Queueing(priority, delay, deadline)
+    if thread is None:
+        action = Action("Retry", "retried", bulk.RETRIABLE, partial(bulk.retry, queueing=queueing))
+        return selection.act(action, db, as_json)
+    records = replace(open_thread(db, thread), queueing=queueing)
+    has_failed = snapshot_of(records).status == "failed"
+    blocking(records.retry)
+    _report(records, as_json, "Retried its run." if has_failed else "Nothing to retry.")
+    return Exit.DONE
 
 
 @click.command()

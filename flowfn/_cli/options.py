@@ -5,11 +5,13 @@ from __future__ import annotations
 import enum
 import re
 from collections.abc import Sequence
+from datetime import datetime, timedelta
 from typing import Any, get_args
 
 import click
 
 from flowfn._model.policies import OnMismatch
+from flowfn._model.queueing import HIGHEST_PRIORITY
 from flowfn._model.records import Status
 
 
@@ -61,6 +63,19 @@ def to_age(context: click.Context, parameter: click.Parameter, text: str) -> flo
     return seconds
 
 
+def _to_when(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
+    try:
+        if text is None:
+            return None
+        if (seconds := seconds_in(text)) is not None:
+            return timedelta(seconds=seconds)
+        return datetime.fromisoformat(re.sub("Z$", "+00:00", text)).astimezone()
+    except (ValueError, OverflowError):
+        raise click.BadParameter(
+            f"{text!r} is neither a duration nor a time. Write {DURATIONS}, or 2030-01-31T09:00."
+        ) from None
+
+
 def _to_labels(context: click.Context, parameter: click.Parameter, given: Sequence[str]) -> Any:
     for text in given:
         if "=" not in text:
@@ -93,6 +108,21 @@ statuses = click.option(
     metavar="STATUS,...",
     callback=_to_statuses,
     help=f"Any of {', '.join(get_args(Status))}.",
+)
+priority = click.option(
+    "--priority",
+    type=click.IntRange(-HIGHEST_PRIORITY, HIGHEST_PRIORITY),
+    metavar="N",
+    help="Workers take a higher one first.",
+)
+delay = click.option(
+    "--delay",
+    metavar="WHEN",
+    callback=_to_when,
+    help="Keep it from the workers for a time such as 15m, or until 2030-01-31T09:00.",
+)
+deadline = click.option(
+    "--deadline", metavar="WHEN", callback=_to_when, help="Cancel it if it has not ended by then."
 )
 to = click.option("--to", metavar="KEY_OR_ID", help="The question, if several wait.")
 by = click.option("--by", metavar="NAME", help="Who answers, for `show` to tell.")

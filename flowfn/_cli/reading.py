@@ -87,6 +87,10 @@ def show(
         terminal.say(*showing.headline(outcome))
         times = map(showing.local_time, (outcome.created_at, outcome.updated_at))
         terminal.say(("Began {}, last changed {}".format(*times), "dim"))
+        if outcome.priority:
+            terminal.say(f"Priority: {outcome.priority}")
+        if outcome.deadline is not None:
+            terminal.say(f"Deadline: {showing.local_time(outcome.deadline)}")
         if outcome.labels:
             terminal.say("Labels: ", ", ".join(map("=".join, outcome.labels.items())))
         terminal.write(showing.tree_lines(blocking(records.graph, not unfolded)))

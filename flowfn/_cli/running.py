@@ -32,6 +32,7 @@ from flowfn._model.errors import (
 )
 from flowfn._model.outcome import Interrupt, Outcome
 from flowfn._model.policies import OnMismatch
+from flowfn._model.queueing import Queueing, When
 from flowfn._model.records import Wait
 from flowfn._runs import runs
 from flowfn._runs.answers import Answer
@@ -56,6 +57,14 @@ _no_input = click.option("--no-input", is_flag=True, help="Ask nothing, even at 
 )
 @click.option("--new", is_flag=True, help="Begin another run on a thread that has one.")
 @click.option("--enqueue", is_flag=True, help="Leave the run to a worker, and run nothing.")
+@options.priority
+@options.delay
+@options.deadline
+@click.option(
+    "--if-unfinished",
+    type=click.Choice(["skip", "replace"]),
+    help="If the thread has an unfinished run: do nothing, or replace one that has not begun.",
+)
 @options.labels
 @options.by
 @options.on_mismatch
@@ -68,6 +77,10 @@ def run(
     thread: str | None,
     new: bool,
     enqueue: bool,
+    priority: int | None,
+    delay: When | None,
+    deadline: When | None,
+    if_unfinished: str | None,
     labels: dict[str, str],
     on_mismatch: OnMismatch | None,
     **settings: Any,
@@ -77,6 +90,10 @@ def run(
     TARGET is app.py, app.py:flow or package.module:flow. Each of the ARGUMENTS is VALUE or
     NAME=VALUE, and is read as the flow's annotation says.
     """
+    if not enqueue and (delay is not None or if_unfinished):
+        raise click.UsageError("--delay and --if-unfinished go with --enqueue.")
+    if if_unfinished and thread is None:
+        raise click.UsageError("--if-unfinished is about a thread's runs. Give --thread too.")
     session = _Session(target, **settings)
     flow = session.target.only_flow()
     given = read_arguments(flow.fn, len(flow._receiver), arguments)
@@ -86,14 +103,23 @@ def run(
         raise Refusal(f"{misfit}.") from None
     is_resumable = flow._options.get("resumable") and thread is None and not new
     thread = new_uid()[:12] if thread is None else thread
-    do = session.open(flow, thread, labels=labels, on_mismatch=on_mismatch)
+    do = session.open(
+        flow,
+        thread,
+        labels=labels,
+        on_mismatch=on_mismatch,
+        if_unfinished=if_unfinished or "error",
+        priority=priority,
+        delay=delay,
+        deadline=deadline,
+    )
     if enqueue:
         if _is_in_memory(do):
             raise Refusal(f"No worker would find the run. {_IN_MEMORY}")
         if on_mismatch is not None:
             terminal.tell("--on-mismatch is not stored with a run. Give it to `flowfn worker`.")
         own = blocking(resumable.address, do, given) if is_resumable else do
-        if not new and (unfinished := blocking(_hand_over, own, given)):
+        if not (new or if_unfinished) and (unfinished := blocking(_hand_over, own, given)):
             session.do = own
             terminal.tell("This run was begun already. To queue another as well, add --new.")
             session.report(unfinished)
@@ -145,7 +171,12 @@ async def _hand_over(host: Host, do: Operations, given: Arguments) -> Outcome[An
             return None
         run.labels = {**run.labels, **do.labels}
         if run.status == "failed":
-            runs.set_status(run, "queued")
+            await runs.retry_run(tables, run, do.queueing.from_now())
+        elif do.queueing != Queueing():
+            raise Refusal(
+                "This run is queued or under way already, and keeps its priority, delay and "
+                "deadline. Add --if-unfinished replace or skip, or --new to queue another."
+            )
         await tables.update_run(run)
         return await snapshot_in(tables, run)
 
@@ -181,8 +212,7 @@ class _Session:
             self.target = targets.load(target, db)
         terminal.show_log(logging.WARNING)
         self.by, self._db, self._as_json = by, db, as_json
-        has_person = sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
-        self._may_ask = has_person and not no_input
+        self._may_ask = terminal.has_person() and not no_input
         self._has_begun = False
         self._files = Watch(on_risk=self._doubt_erasure)
 
@@ -271,7 +301,9 @@ class _Session:
         if outcome.status == "done" and outcome.value is not None:
             terminal.write([line] for line in _lines_of(outcome.value))
         sys.stdout.flush()
-        terminal.tell(f"Thread {outcome.thread_id} is ", terminal.status(outcome.status), ".")
+        is_explained = outcome.status in ("queued", "cancelled") and outcome.summary
+        why = f": {showing.summary(outcome)}" if is_explained else ""
+        terminal.tell(f"Thread {outcome.thread_id} is ", terminal.status(outcome.status), f"{why}.")
         if outcome.status in ("done", "cancelled"):
             return
         if not is_current:

@@ -75,6 +75,8 @@ def _without_password(location: str) -> str:
 def summary(outcome: Outcome[Any]) -> str:
     if outcome.status == "sleeping" and outcome.wake_at is not None:
         return f"until {local_time(outcome.wake_at)}"
+    if outcome.status == "queued" and outcome.wake_at is not None:
+        return f"delayed until {local_time(outcome.wake_at)}"
     return outcome.summary or ""
 
 
@@ -156,6 +158,8 @@ def outcome_json(outcome: Outcome[Any]) -> dict[str, Any]:
         "created_at": _iso(outcome.created_at),
         "updated_at": _iso(outcome.updated_at),
         "wake_at": _iso(outcome.wake_at),
+        "priority": outcome.priority,
+        "deadline": _iso(outcome.deadline),
     }
 
 

@@ -40,6 +40,7 @@ _CLI_TERMS = {
     r"one of the thread's steps\(\), or its id": "an id that `flowfn show --all` lists",
     r"call redo\('(\w+)'\) on the thread": r"use `flowfn redo THREAD \1`",
     r"and resume\(\) it": "and use `flowfn resume`",
+    r"a later deadline=": "a later --deadline",
     r"no secret= is set": "$FLOWFN_SECRET is not set",
 }
 
@@ -48,6 +49,11 @@ def in_cli_terms(message: str) -> str:
     for pattern, ours in _CLI_TERMS.items():
         message = re.sub(pattern, ours, message)
     return message
+
+
+def has_person() -> bool:
+    """Whether someone can be asked."""
+    return sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
 
 
 def status(name: str) -> Piece:
