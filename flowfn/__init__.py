@@ -94,6 +94,8 @@ if _typing.TYPE_CHECKING:
         SqliteStore,
     )
     from flowfn._thread_pool import ThreadPoolExecutor
+    from flowfn._transactions.pruning import aprune_transactions, prune_transactions
+    from flowfn._transactions.tasks import current_transaction
     from flowfn._worker.schedules import Schedule
     from flowfn._worker.worker import Worker
 
@@ -178,11 +180,13 @@ __all__ = [
     "WorkerDied",
     "acheck_runs",
     "aprune",
+    "aprune_transactions",
     "as_completed",
     "asleep",
     "check_runs",
     "continue_as_new",
     "current_step",
+    "current_transaction",
     "entrypoint",
     "get_config",
     "get_runtime",
@@ -194,6 +198,7 @@ __all__ = [
     "now",
     "patched",
     "prune",
+    "prune_transactions",
     "race",
     "random",
     "receive",
@@ -214,6 +219,8 @@ _ON_DEMAND = {
     "_store.base": "BaseStore InvalidNamespaceError Item SearchItem",
     "_store.kinds": "AsyncPostgresStore DatabaseStore InMemoryStore PostgresStore SqliteStore",
     "_thread_pool": "ThreadPoolExecutor",
+    "_transactions.pruning": "aprune_transactions prune_transactions",
+    "_transactions.tasks": "current_transaction",
     "_worker.schedules": "Schedule",
     "_worker.worker": "Worker",
     "_codec.identity.table": "identify",

@@ -168,6 +168,7 @@ class BaseFlow(Decorated, Generic[P, T, R]):
         priority: int | None = None,
         delay: When | None = None,
         deadline: When | None = None,
+        connection: Any = None,
     ) -> Thread[P, T]:
         """A handle on a named series of runs.
 
@@ -185,20 +186,25 @@ class BaseFlow(Decorated, Generic[P, T, R]):
             priority: Workers take a higher one first. The default is 0.
             delay: How long, or until when, workers leave an enqueued run alone.
             deadline: After how long, or when, a new run is cancelled if it has not ended.
+            connection: Your open transaction on the checkpointer's database. `enqueue`, `send` and
+                `answer` become part of it, and nothing else can be done with this handle.
         """
         check_choice("durability", durability, Durability)
         check_choice("if_unfinished", if_unfinished, IfUnfinished)
         check_on_mismatch(on_mismatch)
         settings = Settings(durability, on_mismatch, resources=Resources(context))
-        return Thread(
-            self._operations(
-                id,
-                labels=to_labels(labels),
-                settings=settings,
-                if_unfinished=if_unfinished,
-                queueing=Queueing(priority, delay, deadline).checked(),
-            )
+        operations = self._operations(
+            id,
+            labels=to_labels(labels),
+            settings=settings,
+            if_unfinished=if_unfinished,
+            queueing=Queueing(priority, delay, deadline).checked(),
         )
+        if connection is not None:
+            from flowfn._api.joined import joined
+
+            operations = joined(operations, connection)
+        return Thread(operations)
 
     def threads(
         self,

@@ -45,6 +45,7 @@ class TaskOptions(TypedDict, total=False):
     on_mismatch: OnMismatch | None
     at_most_once: bool
     executor: ExecutorOption | None
+    transaction: object
 
 
 @dataclass
@@ -193,6 +194,10 @@ def _spec(fn: Callable[..., Any], inline: bool, options: TaskOptions) -> Spec:
         from flowfn._remote.tasks import with_executor
 
         spec = with_executor(spec, executor)
+    if (database := options.get("transaction")) is not None:
+        from flowfn._transactions.tasks import with_transaction
+
+        spec = with_transaction(spec, database, options)
     return with_cache(spec, options.get("cache_policy"))
 
 
@@ -260,6 +265,8 @@ def task(fn: Any = None, /, *, inline: bool = False, **options: Unpack[TaskOptio
         at_most_once: If a crash leaves its fate unknown, ask before running it again.
         executor: Where its body runs: a `concurrent.futures.Executor`, a Dask `Client`, or a
             function that returns one when it is first needed.
+        transaction: A SQLAlchemy engine or sessionmaker, a psycopg pool or a SQLite path. What it
+            writes through `current_transaction()` is committed with its result, exactly once.
     """
     options = respelled(options)
     check_options("@task", options, TaskOptions, "inline")

@@ -11,6 +11,8 @@ from flowfn._model.typevars import T
 from flowfn._savers.saver import Saver, Transaction
 
 only_replaying: ContextVar[bool] = ContextVar("flowfn_only_replaying", default=False)
+before_commit: ContextVar[Callable[[Saver], None] | None] = ContextVar("flowfn_guard", default=None)
+"""Raises for a saver that this code must not write to."""
 
 
 class Pause(BaseException):
@@ -82,6 +84,8 @@ class Host(Protocol):
 async def commit(host: Host, saver: Saver, transaction: Transaction[T]) -> T:
     if only_replaying.get():  # A flow's own code may write too: to a store, or another thread.
         raise Pause
+    if (check := before_commit.get()) is not None:
+        check(saver)
     pending = saver.write(transaction, may_block=host.loop is None)
     await host.wait(pending, shield=True)
     return pending.result()

@@ -119,10 +119,11 @@ class Scope:
     """Whose body this is. The attempt's top scope, which calls the flow, has none."""
 
     __slots__ = (
-        "_claims", "_idle", "_locals", "_quiet", "_was_quiet", "active", "asks", "attempt", "calls",
-        "course", "depth", "failed_or_cancelled", "gate", "has_called", "held", "host", "identity",
-        "keeps_records", "key", "on_mismatch", "parked", "pending_cleanups", "phase", "resources",
-        "seconds_saved", "step", "stop", "thread", "timeout", "unrecorded_cancels",
+        "_barred", "_claims", "_idle", "_locals", "_quiet", "_was_quiet", "active", "asks",
+        "attempt", "calls", "course", "depth", "failed_or_cancelled", "gate", "has_called", "held",
+        "host", "identity", "keeps_records", "key", "on_mismatch", "parked", "pending_cleanups",
+        "phase", "resources", "seconds_saved", "step", "stop", "thread", "timeout",
+        "unrecorded_cancels",
     )  # fmt: skip
 
     def __init__(self, attempt: Attempt, step: Step | None, host: Host) -> None:
@@ -145,6 +146,7 @@ class Scope:
 
         # Its steps
         self.has_called = False
+        self._barred: str | None = None  # Why it may call none.
         self.calls = 0  # Of tasks that have effects.
         self.active: dict[Step, None] = {}  # Those that can advance.
         self.held: dict[Step, None] = {}
@@ -233,8 +235,13 @@ class Scope:
 
     # Calls
 
+    def bar_calls(self, reason: str) -> None:
+        self._barred = reason
+
     def admit(self, step: Step) -> None:
         """Count a call, or raise if the scope takes no more."""
+        if self._barred is not None:
+            raise UsageError(f"{step.spec.label}() was called in {self.label}(), {self._barred}.")
         if self.phase >= DONE or self.course is ABANDONED:
             if self.phase is DONE and self.course is GOING:
                 raise UsageError(

@@ -21,7 +21,7 @@ def with_changes(spec: Spec, given: str | Iterable[str]) -> Spec:
         raise UsageError(
             f'changes= takes a parameter\'s name, such as "self", or a list of them, not {given!r}.'
         )
-    claim = _Claim(spec.fn, names)
+    claim = Claim(spec.fn, names)
     known = list(claim.signature.parameters)
     if unknown := [name for name in names if name not in known]:
         raise UsageError(
@@ -57,7 +57,7 @@ def check_executor(spec: Spec, executor: object) -> None:
 
 def shares_changed(spec: Spec, receiver: tuple[Any, ...], shared: dict[str, Any]) -> str | None:
     """The name of an argument that every item of a map would change, if there is one."""
-    assert isinstance(spec.claim, _Claim)
+    assert isinstance(spec.claim, Claim)
     return next((name for name, _ in objects_in(spec.claim.find((*receiver, None), shared))), None)
 
 
@@ -76,7 +76,7 @@ def _with_bindings(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield f"{name}.__self__", value.__self__
 
 
-class _Claim:
+class Claim:
     """Finds the named arguments of a call, those that a partial or a method binds included."""
 
     def __init__(self, fn: Any, names: list[str]) -> None:

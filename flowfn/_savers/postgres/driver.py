@@ -53,7 +53,7 @@ class Postgres(Saver):
 
     def __init__(self, connections: Connections, where: str, timeout: float, lease: float) -> None:
         super().__init__(f"The checkpointer {where}", timeout)
-        self._connections = connections
+        self._connections, self.schema = connections, connections.schema
         self._has_connected = self._is_ready = self._is_direct = False
         self._name, self._number = os.urandom(12).hex(), 0
         # Whoever waits for a frozen session's locks must get them before its own leases run out.

@@ -40,6 +40,10 @@ _ENCODERS: dict[int, Encoder] = {
 }
 
 
+def storable(parameters: Any) -> list[Any]:
+    return [x.replace("\0", _NUL_SIGN) if isinstance(x, str) else x for x in parameters]
+
+
 def _too_large(error: psycopg.Error) -> LimitExceeded:
     """The error for a row that is too large, which must not fail those who share its commit."""
     return LimitExceeded(
@@ -84,7 +88,7 @@ class Statements:
         return self._cursor.rowcount
 
     def _execute(self, sql: str, parameters: Any, *, binary: bool) -> None:
-        values = [x.replace("\0", _NUL_SIGN) if isinstance(x, str) else x for x in parameters]
+        values = storable(parameters)
         prepare = None if values and self._may_prepare else False
         query = translate(sql, self._schema)
         send = partial(self._cursor.execute, query, values or None, prepare=prepare, binary=binary)

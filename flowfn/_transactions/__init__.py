@@ -1,0 +1,1 @@
+"""Steps and thread operations that are part of a transaction of the application's."""
