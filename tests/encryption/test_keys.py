@@ -24,6 +24,7 @@ from flowfn.testing import FakeClock
 from tests.compatibility import stored_programs
 from tests.encryption.support import MARKER, NEW, OLD, WRONG, order_on, quote, ran
 from tests.hosts.support import PATIENCE, ROOT, script
+from tests.trials.encryption import rotate_under_load
 
 RAW = bytes.fromhex(OLD)
 
@@ -206,6 +207,11 @@ def test_a_key_is_replaced_between_two_steps(database, has_new_key):
         assert thread(NEW).outcome().status == "crashed"
     assert thread(NEW).run().value == "price of ink" and ran == ["pen", "ink"]
     assert [step.status for step in thread(NEW).steps()] == ["done"] * 3
+
+
+@pytest.mark.slow
+def test_workers_go_on_while_keys_are_replaced(database):
+    rotate_under_load(database.open, runs=12)
 
 
 KILLED = """

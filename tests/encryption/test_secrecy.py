@@ -73,7 +73,7 @@ def put_the_marker_everywhere(saver):
     with pytest.raises(ValueError, match=MARKER):
         thread.resume(MARKER, by=MARKER)
     assert MARKER in thread.outcome().summary and thread.doubts()
-    assert thread.fork("forked", before=fail).steps()[0].args == thread.steps()[0].args
+    assert thread.fork("forked", before="fail").steps()[0].args == thread.steps()[0].args
 
     store.put(("users",), "ada", {"word": MARKER})
     [found] = store.search(("users",), query="word", filter={"word": MARKER})
