@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from functools import partial
 
 from flowfn._model.records import DONE, FORMAT, Run
-from flowfn._savers.schema import stored_flow
+from flowfn._savers.schema import Dialect, stored_flow
 from flowfn._savers.tables import Tables, journal_range, placeholders
 
 
@@ -16,21 +17,17 @@ async def candidates(
     limit: int,
     others: Collection[tuple[str, str]] = (),
 ) -> list[Run]:
-    """The oldest that are queued, the oldest whose time has come, and all that are running.
+    """The first that are queued, the oldest whose time has come, and all that are running.
 
     SQL cannot tell whether a running run's holder lives. Each part reads only its own ranges of
     the index by `due`. `others` has the name and the module of each flow to leave out.
     """
-    ids = (
-        f"SELECT id FROM flowfn_runs WHERE flow IN ({placeholders(len(flows))}) AND due IS NOT NULL"
-    )
-    ids += " AND NOT (flow = ? AND coalesce(module, '') = ?)" * len(others)
-    oldest = "ORDER BY due, id LIMIT ?"
+    wanted = "due IS NOT NULL" + " AND NOT (flow = ? AND coalesce(module, '') = ?)" * len(others)
+    first = partial(_first_due, tables.dialect, len(flows))
     due = (
-        f"{ids} AND status = 'running' "
-        f"UNION ALL SELECT id FROM ({ids} AND status = 'queued' {oldest}) AS queued "
-        f"UNION ALL SELECT id FROM ({ids} AND status IN ('paused', 'sleeping') AND due <= ? "
-        f"{oldest}) AS woken"
+        f"SELECT id FROM flowfn_runs WHERE flow IN ({placeholders(len(flows))}) AND {wanted} "
+        f"AND status = 'running' UNION ALL {first(['queued'], wanted)} "
+        f"UNION ALL {first(['paused', 'sleeping'], f'{wanted} AND due <= ?')}"
     )
     parameters: list[object] = []
     for format in (1, FORMAT):  # Apart, as only the runs of one name are in the index's order.
@@ -38,6 +35,23 @@ async def candidates(
         names += [x for flow, module in others for x in (stored_flow(flow, format), module)]
         parameters += *names, *names, limit, *names, now, limit
     return await tables.select_runs(f"id IN ({due} UNION ALL {due})", parameters)
+
+
+def _first_due(dialect: Dialect, flows: int, statuses: Sequence[str], test: str) -> str:
+    """A query for the first ids. Its parameters are the flows, those of the test, and a limit."""
+    if not dialect.has_lateral:  # SQLite leaves each range of an IN once it can add nothing.
+        listed = ", ".join(map(repr, statuses))
+        where = f"flow IN ({placeholders(flows)}) AND status IN ({listed}) AND {test}"
+        ids = f"SELECT id FROM flowfn_runs WHERE {where} ORDER BY due, id LIMIT ?"
+        return f"SELECT id FROM ({ids}) AS found"
+    # PostgreSQL would sort all the rows of an IN, and with `id` in the order, all that tie.
+    names = ", ".join([f"({dialect.typed.format('TEXT')})"] * flows)
+    kinds = ", ".join(f"({status!r})" for status in statuses)
+    where = f"flow = f.column1 AND status = s.column1 AND {test}"
+    return (
+        f"SELECT id FROM (VALUES {names}) AS f, (VALUES {kinds}) AS s, "
+        f"LATERAL (SELECT id FROM flowfn_runs WHERE {where} ORDER BY due LIMIT ?) AS found"
+    )
 
 
 async def has_progressed(tables: Tables, run: Run) -> bool:

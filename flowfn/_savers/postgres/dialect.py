@@ -75,6 +75,7 @@ def dialect_of(schema: str) -> Dialect:
         f"pg_advisory_xact_lock({thread})",
         try_lock_thread=f"SELECT pg_try_advisory_xact_lock_shared({whole}) "
         f"AND pg_try_advisory_xact_lock({thread})",
+        has_lateral=True,
         for_share="FOR SHARE",
         for_update="FOR UPDATE",
         skip_locked="FOR UPDATE SKIP LOCKED",
