@@ -85,6 +85,7 @@ if _typing.TYPE_CHECKING:
     from flowfn._codec.identity.table import identify
     from flowfn._drawing.runs import RunGraph
     from flowfn._model.file import File
+    from flowfn._rollback.block import rollback
     from flowfn._store.base import BaseStore, InvalidNamespaceError, Item, SearchItem
     from flowfn._store.kinds import (
         AsyncPostgresStore,
@@ -202,6 +203,7 @@ __all__ = [
     "race",
     "random",
     "receive",
+    "rollback",
     "scratch_dir",
     "sleep",
     "task",
@@ -221,6 +223,7 @@ _ON_DEMAND = {
     "_thread_pool": "ThreadPoolExecutor",
     "_transactions.pruning": "aprune_transactions prune_transactions",
     "_transactions.tasks": "current_transaction",
+    "_rollback.block": "rollback",
     "_worker.schedules": "Schedule",
     "_worker.worker": "Worker",
     "_codec.identity.table": "identify",

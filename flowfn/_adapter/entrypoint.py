@@ -65,8 +65,16 @@ def entrypoint(fn: Any = None, /, **options: Unpack[FlowOptions]) -> Any:
         timeout: How long one try may take, before it fails with `TaskTimeout`.
         on_mismatch: What a call does that differs from the recorded one: "error", "run" or "reuse".
         quiet_seconds: How long replay waits for a slow branch to make its recorded calls.
+        on_failure: A function that gets the `Outcome` when a run fails, at least once.
     """
     options = respelled(options)
     check_options("@entrypoint", options, FlowOptions)
     remake = partial(entrypoint, **options)
-    return remake if fn is None else Flow(fn, remake, options)
+    if fn is None:
+        return remake
+    flow: Flow[..., Any, Any] = Flow(fn, remake, options)
+    if (handler := options.get("on_failure")) is not None:
+        from flowfn._rollback.on_failure import FailureHandler
+
+        flow._program.on_failure = FailureHandler(flow, handler)
+    return flow

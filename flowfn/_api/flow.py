@@ -15,7 +15,7 @@ from flowfn._api.thread import Thread
 from flowfn._api.timeouts import Timeout, with_timeout
 from flowfn._checkpointers.base import Checkpointer
 from flowfn._checkpointers.opening import CheckpointerLike, default_checkpointer, to_checkpointer
-from flowfn._hosts.calling import awaiting, blocking
+from flowfn._hosts.calling import Raised, awaiting, blocking
 from flowfn._lowlevel import Host, Settings, as_wrapper, running_step, steps
 from flowfn._lowlevel.decorated import Decorated, spec_of, unwrap_method
 from flowfn._model.clock import Duration, to_seconds
@@ -58,6 +58,7 @@ class FlowOptions(TypedDict, total=False):
     timeout: Timeout
     on_mismatch: OnMismatch | None
     quiet_seconds: Duration
+    on_failure: Callable[[Outcome[Any]], object] | None
 
 
 class BaseFlow(Decorated, Generic[P, T, R]):
@@ -141,7 +142,12 @@ class BaseFlow(Decorated, Generic[P, T, R]):
         on_attempt: OnAttempt | None = None,
     ) -> Outcome[T]:
         job = self._program.job(self._receiver, arguments, settings, on_attempt)
-        return await execute_unstored(host, job, self.name, thread_id)
+        try:
+            return await execute_unstored(host, job, self.name, thread_id)
+        except Raised as raised:
+            if (handler := self._program.on_failure) and isinstance(raised.error, Exception):
+                await handler.call_unstored(host, settings, self.name, thread_id, raised.error)
+            raise
 
     def _operations(self, thread_id: object, **options: Any) -> Operations:
         address = Address(to_thread_id(thread_id), self.name, self._program.origin)

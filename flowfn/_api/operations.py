@@ -5,20 +5,28 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from flowfn._api import outcomes
 from flowfn._api.program import OnAttempt, Program
 from flowfn._checkpointers.base import Checkpointer
 from flowfn._hosts.calling import Raised
-from flowfn._lowlevel import MESSAGE, AttemptHandle, Host, Settings, describe_call, read_doubts
+from flowfn._lowlevel import (
+    MESSAGE,
+    AttemptHandle,
+    Host,
+    Settings,
+    Values,
+    describe_call,
+    read_doubts,
+)
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import SerializationError, ThreadConflict, UsageError
 from flowfn._model.options import check_text
 from flowfn._model.outcome import Doubt, Outcome, StepInfo
 from flowfn._model.policies import IfUnfinished
 from flowfn._model.queueing import Queueing
-from flowfn._model.records import Run, Status, Wait
+from flowfn._model.records import Result, Run, Status, Wait
 from flowfn._model.tracebacks import call_site, warn_caller
 from flowfn._model.typevars import T
 from flowfn._runs import answers, history, runs, scratch
@@ -44,6 +52,22 @@ def to_labels(given: Mapping[str, str] | None) -> dict[str, str]:
     ):
         raise UsageError(f"labels= takes a dict of text to text, not {given!r}.")
     return dict(given)
+
+
+class FailureHandler(Protocol):
+    """A flow's `on_failure`. See `_rollback/on_failure.py`."""
+
+    def operations(self, do: Operations) -> Operations:
+        """Those with which a worker makes its calls."""
+
+    async def queue_call(self, codec: Values, tables: Tables, run: Run, result: Result) -> None: ...
+
+    async def make_calls(self, host: Host, do: Operations, run: Run) -> None:
+        """Make those that are queued for a run, unless another is making them."""
+
+    async def call_unstored(
+        self, host: Host, settings: Settings, flow: str, thread_id: str | None, error: Exception
+    ) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -148,8 +172,10 @@ class Records:
             raise SerializationError(f"The message on {topic!r} was not sent: {error}.") from error
         await self.write(host, lambda tables: runs.send(tables, self.address, topic, data, name))
 
-    async def cancel(self, host: Host) -> Outcome[Any]:
-        return self.present(await self.write(host, lambda t: runs.cancel(t, self.address)))
+    async def cancel(self, host: Host, undo: bool = True) -> Outcome[Any]:
+        return self.present(
+            await self.write(host, lambda t: runs.cancel(t, self.address, undo=undo))
+        )
 
     async def retry(self, host: Host) -> Outcome[Any]:
         turn = self.queueing.from_now()
@@ -201,7 +227,19 @@ class Operations(Records):
         job = self.program.job(self.receiver, arguments, self.settings, on_attempt)
         if self.keeps_scratch:
             job = replace(job, keeps_scratch=True)
-        return await execute(host, self.checkpointer._codec, lease, taken, job)
+        codec, handler = self.checkpointer._codec, self.program.on_failure
+        if handler is None:
+            return await execute(host, codec, lease, taken, job)
+        job = replace(job, on_failure=partial(handler.queue_call, codec))
+        try:
+            outcome = await execute(host, codec, lease, taken, job)
+        except Raised as raised:
+            if isinstance(raised.error, Exception):
+                await handler.make_calls(host, self, lease.run)
+            raise
+        if not taken.is_new:  # A crash may have come between an earlier failure and its call.
+            await handler.make_calls(host, self, taken.run)
+        return outcome
 
     def _new_run(self, arguments: Arguments, *, must_store: bool) -> tuple[RunCall, NewRun]:
         call = self.program.run_call(self.receiver, arguments)
@@ -250,11 +288,21 @@ class Operations(Records):
     async def start(self, host: Host, arguments: Arguments) -> Outcome[Any]:
         self._check_can_begin_here()
         _, new = self._new_run(arguments, must_store=True)
-        with self.lease() as lease:
-            taken = await self.write(
-                host, lambda t: runs.start(t, self.address, new, lease, self.if_unfinished)
-            )
-            return await self.execute(host, lease, taken, arguments if taken.is_new else None)
+        begin = partial(runs.start, address=self.address, new=new, if_unfinished=self.if_unfinished)
+        while True:
+            with self.lease() as lease:
+                taken = await self.write(host, partial(begin, lease=lease))
+                if self.if_unfinished != "cancel" or not taken.run.is_cancelling:
+                    return await self.execute(
+                        host, lease, taken, arguments if taken.is_new else None
+                    )
+                last = await replace(self, announce=None).execute(host, lease, taken)
+            if last.status != "cancelled":
+                raise ThreadConflict(
+                    f"Thread {last.thread_id!r} has begun no new run: its last is cancelled, but "
+                    f"that one's rollback is {last.status}. resume() it to its end first, or give "
+                    "up on it with cancel(rollback=False)."
+                )
 
     async def enqueue(self, host: Host, arguments: Arguments) -> Outcome[Any]:
         _, new = self._new_run(arguments, must_store=True)

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flowfn._api.inside import writer_of
 from flowfn._api.runtime import config_of, runtime_of, store_of
@@ -37,6 +37,9 @@ from flowfn._runs.execution import INPUT, Arguments, FlowCall
 from flowfn._runs.namesakes import FlowOrigin
 from flowfn._runs.run_call import RunCall
 from flowfn._runs.runs import NewRun
+
+if TYPE_CHECKING:
+    from flowfn._api.operations import FailureHandler
 
 INJECTED: dict[str, Callable[[RunningStep, Any], Any]] = {
     "config": lambda step, default: config_of(step),
@@ -88,6 +91,7 @@ class Program:
     on_mismatch: OnMismatch | None
     quiet_seconds: float
     last_default: Checkpointer | None = None
+    on_failure: FailureHandler | None = None
     _binders: dict[tuple[str, ...], Binder] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -184,12 +184,16 @@ class Thread(Generic[P, T]):
         await self._do.fork(host, address.thread, None if before is None else _step_id(before))
         return type(self)(replace(self._do, address=address))
 
-    def cancel(self) -> Outcome[T]:
-        """End the current run for good. Its executor, in any process, records nothing more."""
-        return blocking(self._do.cancel)
+    def cancel(self, *, rollback: bool = True) -> Outcome[T]:
+        """End the current run for good. Its executor, in any process, records nothing more.
 
-    async def acancel(self) -> Outcome[T]:
-        return await awaiting(self._do.cancel)
+        A run inside a `rollback()` block ends only when its executor, a worker or `resume()` has
+        made the undo calls. With `rollback=False`, it ends now and they are not made.
+        """
+        return blocking(self._do.cancel, rollback)
+
+    async def acancel(self, *, rollback: bool = True) -> Outcome[T]:
+        return await awaiting(self._do.cancel, rollback)
 
     def retry(self) -> Outcome[T]:
         """Hand a failed run back to the workers, with any priority, delay or deadline given here.

@@ -109,6 +109,22 @@ class Runner(Protocol):
     def close(self) -> None: ...
 
 
+class Guard(Protocol):
+    """Watches over the rollback blocks of an attempt. See `undoing/guard.py`."""
+
+    def note_call(self, step: Step) -> None: ...
+
+    def objection(self, step: Step) -> BaseException | None:
+        """What a step that is about to run gets instead: a `Pause` or an error."""
+
+    async def begin_try(self, scope: Scope) -> Ending | None:
+        """An ending takes the place of the body."""
+
+    async def end_try(self, scope: Scope, ending: Ending) -> Ending: ...
+    def poll(self) -> None: ...
+    def summary(self) -> str | None: ...
+
+
 class Attempt:
     def __init__(
         self,
@@ -141,6 +157,7 @@ class Attempt:
         self.is_dry = self.stores and lease is None
         self.settings = settings
         self.run = run  # None if it is not stored.
+        self.is_cancelling = run is not None and run.is_cancelling  # It is only there to undo.
         self.run_id = run_id
         self.thread_id = thread_id
         self.in_flow = in_flow
@@ -154,6 +171,7 @@ class Attempt:
         self.listeners = settings.listeners
         self.scratch = scratch
         self.unclaimed: list[Entry] = []
+        self.guard: Guard | None = None
         # What `continue_as_new` was given.
         self.next_arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None
 
@@ -261,6 +279,9 @@ class Attempt:
         with self.lock:
             self.scratch = self.scratch or make()
             return self.scratch
+
+    def set_guard(self, guard: Guard) -> None:
+        self.guard = guard
 
     def recorded_under(self, key: bytes) -> list[Entry]:
         with self.lock:
@@ -397,4 +418,6 @@ class Attempt:
             loop.after_turns(lambda is_quiet: None)
         if self.settings.durability != "exit" and self.stage is Stage.STARTED:
             self.writer.flush()  # So that readers see the start of a long step.
+        if self.guard is not None:
+            self.guard.poll()
         self.tend_lease().on_set(self._keep_lease)

@@ -22,7 +22,10 @@ def call(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     batch: int | None = None,
+    *,
+    is_cleanup: bool = False,
 ) -> Step:
+    """With `is_cleanup`, the step starts even in a scope that is pausing."""
     step = prepare(scope, spec, args, kwargs, batch)
     with scope.attempt.lock:
         scope.admit(step)
@@ -31,7 +34,7 @@ def call(
         unclaimed = claim_record(step)
         if step.entry is not None:
             replay.resume(step, step.entry)
-        elif scope.course is not GOING:
+        elif scope.course is not GOING and not is_cleanup:
             scope.unwind()
         elif unclaimed and _must_hold(step):
             step.note_site()
@@ -86,6 +89,8 @@ def claim_record(step: Step) -> Mapping[bytes, Entry]:
     if claims.recorded:
         key, entry = claims.claim(first, key, spec, may_reuse=step.on_mismatch == "reuse")
     step.identify(key, entry)
+    if (guard := scope.attempt.guard) is not None:
+        guard.note_call(step)
     return claims.unclaimed
 
 

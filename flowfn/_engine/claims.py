@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cached_property
 
 from flowfn._codec.calls import Call
@@ -62,11 +63,20 @@ class Claims:
                 key = namesakes[place]
                 if task.on_mismatch is None:  # A task's own setting holds in every attempt.
                     self.accept_mismatch(self.unclaimed[key], alias=own_key)
+        return key, self._take(key)
+
+    def retire(self, keys: Iterable[bytes], until: int) -> None:
+        """Keep those records that began by that place from all calls, which so get new keys."""
+        for key in keys:
+            if key in self.unclaimed and self.unclaimed[key].began <= until:
+                self._take(key)
+
+    def _take(self, key: bytes) -> Entry | None:
         entry = self.unclaimed.pop(key, None)
         if entry is not None and self._similar is not None:
             for group in _groups(entry):
                 self._similar[group].pop(key, None)
-        return key, entry
+        return entry
 
     def similar_records(self, name: str, call: Call | None, *, in_map: bool) -> dict[bytes, Entry]:
         """The unclaimed records that may be of this very call, made in another way before."""

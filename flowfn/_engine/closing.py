@@ -17,8 +17,6 @@ from flowfn._model.errors import FlowWarning
 from flowfn._model.log import log
 from flowfn._model.tracebacks import add_note
 
-_CANCELLATIONS = "asyncio.CancelledError", "trio.Cancelled"
-
 
 async def close(scope: Scope, ending: Ending) -> Ending:
     """Wait for the scope's steps, and say how it ended: by a value, a failure or a pause."""
@@ -38,11 +36,11 @@ def _failure(scope: Scope, error: BaseException | None) -> Exception | None:
     """The part of what the body raised that is its own failure, and no effect of a pause."""
     if error is None or scope.abandoned:
         return None
-    leaves = list(_leaves(error))
+    leaves = list(leaves_of(error))
     if any(isinstance(leaf, Pause) for leaf in leaves):
         scope.note_unwound(by_group=is_group(error))
     for leaf in leaves:
-        is_ours = isinstance(leaf, Pause) or (scope.paused and is_a(leaf, *_CANCELLATIONS))
+        is_ours = isinstance(leaf, Pause) or (scope.paused and is_cancel(leaf))
         if not is_ours and not isinstance(leaf, Exception):
             scope.attempt.abort(leaf)  # Ctrl-C, sys.exit(), or a loop that shuts down.
             return None
@@ -57,12 +55,16 @@ def _failure(scope: Scope, error: BaseException | None) -> Exception | None:
     return None
 
 
-def _leaves(error: BaseException) -> Iterator[BaseException]:
+def leaves_of(error: BaseException) -> Iterator[BaseException]:
     if is_group(error):
         for inner in error.exceptions:  # type: ignore[attr-defined]
-            yield from _leaves(inner)
+            yield from leaves_of(inner)
     else:
         yield error
+
+
+def is_cancel(error: BaseException) -> bool:
+    return is_a(error, "asyncio.CancelledError", "trio.Cancelled")
 
 
 def _is_real_error(error: BaseException) -> bool:
@@ -148,5 +150,5 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
-        yield from _leaves(error)
+        yield from leaves_of(error)
         error = error.__cause__ or error.__context__

@@ -67,6 +67,8 @@ async def _try(step: Step, host: Host) -> Ending:
 async def _run(scope: Scope) -> Ending:
     step, attempt, host = scope.step, scope.attempt, scope.host
     spec = step.spec
+    if attempt.guard is not None and (refusal := await attempt.guard.begin_try(scope)):
+        return refusal
     ending = await once.arm(scope) if spec.at_most_once else None
     if ending is None:
         timer = None if spec.timeout is None else background.after(spec.timeout, scope.time_out)
@@ -83,10 +85,10 @@ async def _run(scope: Scope) -> Ending:
         error = TaskTimeout(f"{step.about()} took longer than its timeout of {spec.timeout} s.")
         with attempt.lock:
             closing.reopen_failures(scope, error)
-        return Ending(error=error)
-    if spec.at_most_once:
+        ending = Ending(error=error)
+    elif spec.at_most_once:
         once.disarm(scope, ending)
-    return ending
+    return ending if attempt.guard is None else await attempt.guard.end_try(scope, ending)
 
 
 def _finish(step: Step, host: Host, ending: Ending) -> None:

@@ -36,7 +36,7 @@ from flowfn._concurrency.signal import Signal
 from flowfn._engine import mismatch
 from flowfn._engine.claims import Claims
 from flowfn._engine.gate import Gate
-from flowfn._engine.host import Host, Pause
+from flowfn._engine.host import Ending, Host, Pause
 from flowfn._engine.journal import Entry
 from flowfn._engine.spec import BUILT_IN
 from flowfn._engine.step import (
@@ -319,10 +319,19 @@ class Scope:
                 self.parked[step] = None
 
     def launch(self, step: Step) -> None:
+        attempt = self.attempt
+        objection = None if attempt.guard is None else attempt.guard.objection(step)
+        if isinstance(objection, Pause):
+            self.park(step)
+            return
         if not step.began:
             step.record_start()
         self.move(step, RUNNING)
-        self.attempt.runner.launch(step)
+        if objection is None:
+            attempt.runner.launch(step)
+        else:
+            step.end(Ending(error=objection), attempt.writer.next_seq())
+            self.release(step)
 
     def await_cancel(self, step: Step) -> None:
         self.move(step, AWAITING_CANCEL)

@@ -162,6 +162,11 @@ def _reply(
         calls.claim_record(step)
         record = step.entry.end if step.entry else None
         if record is None:
+            if attempt.guard is not None and (objection := attempt.guard.objection(step)):
+                if not isinstance(objection, Pause):
+                    raise objection
+                scope.pause()
+                scope.unwind()
             if step.entry is None:
                 step.record_start()
             data = take_reply(step)

@@ -29,6 +29,7 @@ class AttemptHandle:
         self.run_notes: Final = None if attempt.run is None else attempt.run.notes
         self.has_stored_input: Final = attempt.input is not None
         self.stored_previous: Final = attempt.previous  # The last run's saved value, as bytes.
+        self.codec: Final = attempt.codec
         self.journal: Final = attempt.journal
         self._has_begun = False
         # These are the engine's own methods, and are documented there.

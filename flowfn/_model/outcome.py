@@ -17,6 +17,8 @@ T_co = TypeVar("T_co", covariant=True)
 StepStatus = Literal["started", "waiting", "done", "failed", "cancelled"]
 StepEventKind = Literal["started", "retried", "waiting", "ended", "reopened", "voided"]
 
+_ROLLS_BACK = "cancelled, and yet to roll back"
+
 # Deadlines that mean "never" would overflow a datetime.
 _LAST_DAY = datetime(9999, 12, 30, tzinfo=timezone.utc).timestamp()
 
@@ -125,7 +127,7 @@ class Outcome(Generic[T_co]):
         self.flow: str = run.flow
         self.status: Status = status
         self.labels: Mapping[str, str] = run.labels
-        self.summary: str | None = run.summary
+        self.summary: str | None = run.summary or (_ROLLS_BACK if run.is_cancelling else None)
         """A preview of the value, the error or the first question."""
         self.created_at: datetime = to_datetime(run.created)
         self.updated_at: datetime = to_datetime(run.updated)

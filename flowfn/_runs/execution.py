@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -32,6 +32,8 @@ from flowfn._savers.tables import Tables
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
+OnFailure = Callable[[Tables, Run, Result], Awaitable[None]]
+
 # What the signatures of a run's own values are bound to.
 INPUT, RESULT = b"input", b"result"
 
@@ -51,6 +53,8 @@ class FlowCall:
     keeps_scratch: bool = False
     """Whether the scratch folder outlasts the run's end, since the run will be replayed."""
     make_runner: Callable[[Attempt], Runner] = Runner
+    on_failure: OnFailure | None = None
+    """Is part of the commit that stores a failure."""
 
 
 @dataclass
@@ -64,6 +68,8 @@ class _Verdict:
     asks: list[Ask] = field(default_factory=list)
     keeps_waits: bool = False
     successor: NewRun | None = None
+    heeds_cancel: bool = False
+    """Whether a cancellation that came meanwhile is to be rolled back at once."""
 
 
 async def execute(
@@ -81,17 +87,19 @@ async def execute(
             if taken.run.deadline is not None:
                 deadlines.enforce(attempt, lease)
         except BaseException as error:
-            await _give_back(host, codec, lease, error)
+            await _give_back(host, codec, lease, job, error)
             raise
         attempt.start(job.spec, *arguments)
         verdict = _judge(attempt, job, *await attempt.finish())
+        is_stopped = verdict.status == "running" and not isinstance(attempt.error, LeaseLost)
+        verdict.heeds_cancel = not attempt.is_cancelling and not is_stopped
         last = attempt.writer.last_commit()
-        conclusion = partial(_conclude, lease=lease, last=last, verdict=verdict)
+        conclusion = partial(_conclude, lease=lease, job=job, last=last, verdict=verdict)
         write = commit if job.keeps_scratch else scratch.commit
         try:
             after = await write(host, lease.saver, conclusion)
         except StorageError as error:
-            await _give_back(host, codec, lease, error)
+            await _give_back(host, codec, lease, job, error)
             raise (attempt.error if isinstance(attempt.error, StorageError) else error) from None
         if not isinstance(after, Taken):
             return _report(attempt, verdict, after)
@@ -147,7 +155,7 @@ async def load_attempt(
     is_blank = taken.is_new and parent is None
     stored, last_seq, previous = nothing if is_blank else await host.read(saver, load)
     journal = Journal(run.uid, stored)
-    return Attempt(
+    attempt = Attempt(
         host,
         job.make_runner,
         job.settings,
@@ -163,6 +171,11 @@ async def load_attempt(
         previous=None if previous is None else previous.saved or previous.value,
         scratch=run.scratch,
     )
+    if run.rollback is not None:
+        from flowfn._engine.undoing.guard import guard_of
+
+        guard_of(attempt)
+    return attempt
 
 
 def stored_arguments(attempt: Attempt) -> Arguments:
@@ -185,6 +198,8 @@ def _judge(attempt: Attempt, job: FlowCall, ending: Ending, asks: list[Ask]) -> 
     if isinstance(error, Pause):
         if attempt.draining:
             return _Verdict("queued", Ending(), keeps_waits=True)
+        if attempt.is_cancelling and not asks:
+            return _Verdict("cancelled", Ending(), attempt.guard and attempt.guard.summary())
         if asks or attempt.next_arguments is None:
             return _Verdict("paused", Ending(), asks=asks)
         try:
@@ -244,17 +259,19 @@ def _outcome(run: Run, status: Status, ending: Ending, asks: list[Ask]) -> Outco
     return Outcome(run, status, lambda: value, lambda: asked)
 
 
-async def _give_back(host: Host, codec: Values, lease: Lease, error: BaseException) -> None:
+async def _give_back(
+    host: Host, codec: Values, lease: Lease, job: FlowCall, error: BaseException
+) -> None:
     """Let go of the lease, if the database allows. Otherwise it runs out."""
     verdict = _Verdict("running", Ending(error=error), preview_error(error), keeps_waits=True)
     if isinstance(error, SerializationError):
         verdict = _failed(codec, error, keeps_waits=True)
     with suppress(StorageError):
-        await commit(host, lease.saver, lambda tables: _conclude(tables, lease, Commit(), verdict))
+        await commit(host, lease.saver, lambda t: _conclude(t, lease, job, Commit(), verdict))
 
 
 async def _conclude(
-    tables: Tables, lease: Lease, last: Commit, verdict: _Verdict
+    tables: Tables, lease: Lease, job: FlowCall, last: Commit, verdict: _Verdict
 ) -> Snapshot | Taken | None:
     """None if the lease is lost. A `Taken` if there is more to do at once."""
     run = await tables.lock(lease.run.thread)
@@ -267,11 +284,20 @@ async def _conclude(
         return await runs.snapshot(tables, ours) if ours and ours.status == "cancelled" else None
     await last.write(run.id, lease.token, tables)
     run.scratch = lease.run.scratch  # That commit may only now have stored it.
+    if run.is_cancelling and verdict.heeds_cancel:
+        return await runs.take(tables, run, lease, {}, has_args=True)
+    if verdict.status == "cancelled":
+        why = (run.rollback or "").removeprefix(records.CANCELLING)
+        summary = "; ".join(filter(None, [why, verdict.summary]))
+        await runs.cancel_run(tables, run, summary or None, undo=False)
+        return await runs.snapshot(tables, run)
     if verdict.status == "paused" and await _publish(tables, run, verdict.asks):
         return await runs.take(tables, run, lease, {}, has_args=True)
     runs.set_status(run, verdict.status, verdict.summary)
     if verdict.result is not None:
         await tables.set_result(run, verdict.result)
+        if verdict.status == "failed" and job.on_failure is not None:
+            await job.on_failure(tables, run, verdict.result)
     if verdict.successor is not None:
         return await _continue_as_new(tables, run, lease, verdict.successor)
     if verdict.status == "done":

@@ -16,6 +16,7 @@ from flowfn._model.records import (
     DONE,
     HELD,
     SPENT,
+    UNDO_PENDING,
     UNFINISHED,
     VOIDED,
     WAITING,
@@ -307,6 +308,18 @@ class Tables(ResultsTable):
         """Store whether the run has something to undo. `update_run` leaves that as it is."""
         run.rollback = state
         await self.change("UPDATE flowfn_runs SET rollback = ? WHERE id = ?", [state, run.id])
+
+    async def rollback_of(self, run: int) -> str | None:
+        found = await self.rows("SELECT rollback FROM flowfn_runs WHERE id = ?", [run])
+        return found[0][0] if found else None
+
+    async def mark_undo_pending(self, run: int, token: str, is_pending: bool) -> bool:
+        """Store an executor's word on that. False if the run was cancelled, or is another's."""
+        state = UNDO_PENDING if is_pending else None
+        sql = "UPDATE flowfn_runs SET rollback = ? WHERE id = ? AND token = ?"
+        sql += " AND (rollback IS NULL OR rollback = ?)"
+        is_stored = await self.rollback_of(run) == state
+        return is_stored or bool(await self.change(sql, [state, run, token, UNDO_PENDING]))
 
     async def holds(self, run: int, token: str) -> bool:
         sql = "SELECT 1 FROM flowfn_runs WHERE id = ? AND token = ?"

@@ -97,7 +97,7 @@ class Source:
                 continue
             crashes = await _count_crashes(tables, run)
             if crashes >= self.max_crashes:
-                claim.refused.append((run, await self._set_aside(tables, run, crashes)))
+                claim.refused.append((run, await self._set_aside(tables, flow, run, crashes)))
                 continue
             # Nobody can tell which run killed a worker, so the later tries are made alone.
             if 2 * crashes >= self.max_crashes:
@@ -119,7 +119,9 @@ class Source:
                 break
         return claim
 
-    async def _set_aside(self, tables: Tables, run: Run, crashes: int) -> FlowError:
+    async def _set_aside(
+        self, tables: Tables, flow: FlowOrigin, run: Run, crashes: int
+    ) -> FlowError:
         error = FlowError(
             f"Thread {run.thread!r} was set aside: it killed its worker, or exited, {crashes} "
             "times in a row without finishing a step. steps() shows where it was. Put the cause "
@@ -127,7 +129,10 @@ class Source:
         )
         runs.set_status(run, "failed", preview_error(error))
         await tables.update_run(run)
-        await tables.set_result(run, Result(self.checkpointer._codec.dump_error(error, RESULT)))
+        codec = self.checkpointer._codec
+        await tables.set_result(run, result := Result(codec.dump_error(error, RESULT)))
+        if (handler := self.flows[flow].program.on_failure) is not None:
+            await handler.queue_call(codec, tables, run, result)
         return error
 
 

@@ -76,6 +76,10 @@ class Worker:
                 origin: make(program=flow._program, receiver=flow._receiver)
                 for origin, flow in served.items()
             }
+            handlers = [
+                h.operations(do) for do in operations.values() if (h := do.program.on_failure)
+            ]
+            operations.update((do.program.origin, do) for do in handlers)
             sources.append(Source(storage, operations, max_crashes))
         grace = to_seconds(grace, "grace=")
         self._options = WorkerOptions(sources, concurrency, grace, interval)

@@ -1,0 +1,1 @@
+"""What happens when a run goes wrong: `rollback()` and `on_failure=`."""
