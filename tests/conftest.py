@@ -49,6 +49,7 @@ ON_POSTGRES = {
 
 def pytest_addoption(parser):
     parser.addoption("--all-on-postgres", action="store_true", help="not only a sample of tests")
+    parser.addoption("--encrypted", action="store_true", help="give each `saver` a key")
     parser.addoption("--quick", action="store_true", help="leave out slow and PostgreSQL tests")
 
 
@@ -121,10 +122,11 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def saver(saver_kind, request, tmp_path):
     """Each of the savers in turn."""
+    key = os.urandom(32) if request.config.getoption("--encrypted") else None
     makers = {
-        "memory": InMemorySaver,
-        "sqlite": lambda: SqliteSaver(tmp_path / "runs.db", fsync=False),
-        "postgres": lambda: PostgresSaver(request.getfixturevalue("postgres_url")),
+        "memory": lambda: InMemorySaver(encrypt=key),
+        "sqlite": lambda: SqliteSaver(tmp_path / "runs.db", fsync=False, encrypt=key),
+        "postgres": lambda: PostgresSaver(request.getfixturevalue("postgres_url"), encrypt=key),
     }
     with makers[saver_kind]() as saver:
         yield saver
@@ -159,6 +161,7 @@ def earlier_objects_are_frozen():
 @pytest.fixture(autouse=True)
 def default_checkpointer_is_temporary(tmp_path, monkeypatch):
     monkeypatch.setenv("FLOWFN_CHECKPOINTER", str(tmp_path / "default.db"))
+    monkeypatch.delenv("FLOWFN_KEY", raising=False)
 
 
 @pytest.fixture(autouse=True)

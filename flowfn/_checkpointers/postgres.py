@@ -9,12 +9,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from flowfn._checkpointers.base import LEASE_SECONDS, MAX_VALUE_BYTES, Checkpointer, Keys
 from flowfn._codec.codec import Codec
 from flowfn._codec.serializers import Serializer
-from flowfn._hosts.calling import blocking
-from flowfn._lowlevel import commit
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
 from flowfn._model.extras import how_to_install
-from flowfn._savers.tables import Tables
 
 if TYPE_CHECKING:
     from psycopg import BaseConnection
@@ -73,9 +70,7 @@ class PostgresSaver(Checkpointer):
 
     def setup(self) -> Awaitable[None]:
         """Make or migrate the tables now, awaited or not. Otherwise the first write does."""
-        self._saver.migrate()
-        if self._saver.encryption is not None:  # Its triggers need the tables' owner too.
-            blocking(commit, self._saver, Tables.now)
+        self._saver.set_up()
         return super().setup()
 
     def __repr__(self) -> str:

@@ -22,7 +22,9 @@ class Table(NamedTuple):
 
 
 TABLES = {
-    "flowfn_runs": Table("id", "uid thread flow status labels token holder module scratch"),
+    "flowfn_runs": Table(
+        "id", "uid thread flow status labels token holder module scratch spawned_by"
+    ),
     "flowfn_journal": Table("place", "step scope name"),
     "flowfn_results": Table("run"),
     "flowfn_waits": Table("run id", "id step kind key state"),

@@ -10,12 +10,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from flowfn._encryption import guards
 from flowfn._encryption.columns import TABLES
 from flowfn._encryption.connection import Cipher, SealingConnection
-from flowfn._encryption.keys import Key
+from flowfn._encryption.keys import Key, key_id_of
 from flowfn._model.errors import StorageError
 from flowfn._model.typevars import T
 from flowfn._savers.migration import key_ids
@@ -24,6 +24,7 @@ from flowfn._savers.tables import Tables
 
 PLAIN = "plain"
 """In the list, it stands for cells from before the database was encrypted."""
+_ELSEWHERE = b"result"
 
 
 def sealed(tables: Tables, cipher: Cipher) -> Tables:
@@ -39,7 +40,8 @@ class Keyring:
 
     def __init__(self, keys: Sequence[Key], where: str) -> None:
         self.keys, self.where = keys, where
-        self._last: Cipher | None = None
+        self._last: Cipher | None = None  # As of the last write, unless that is outdated.
+        self._sealing = keys[0]
 
     async def readable(self, tables: Tables) -> Tables:
         ids = await key_ids(tables)
@@ -47,6 +49,7 @@ class Keyring:
 
     async def writable(self, tables: Tables) -> Tables:
         self._last = cipher = self.cipher(await key_ids(tables) or await self._adopt(tables))
+        self._sealing = cipher.key
         return sealed(tables, cipher)
 
     def around(self, transaction: Transaction[T], atomic: bool) -> tuple[Transaction[T], bool]:
@@ -70,6 +73,15 @@ class Keyring:
             return False
         self._last = None
         return True
+
+    def seal(self, value: bytes) -> bytes:
+        return cast(bytes, self._sealing.seal(value, _ELSEWHERE))
+
+    def open(self, value: bytes) -> bytes:
+        key_id = key_id_of(value)
+        if key_id is None:  # It is from before the database was encrypted.
+            return value
+        return cast(bytes, self.cipher([key_id]).open(value, _ELSEWHERE))
 
     def cipher(self, ids: Sequence[str]) -> Cipher:
         own = {key.id: key for key in self.keys}

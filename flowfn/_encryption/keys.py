@@ -38,6 +38,11 @@ def prefix_of(key_id: str) -> str:
     return f"~{key_id}"
 
 
+def key_id_of(value: bytes) -> str | None:
+    """The key that a codec's value is sealed with. No codec's own tag is a tilde."""
+    return value[1:9].decode(errors="replace") if value.startswith(b"~") else None
+
+
 class Key:
     """One key. Only its `id`, which gives nothing away, is ever shown or stored."""
 

@@ -16,7 +16,7 @@ from flowfn._engine.host import Ending, Pause, before_commit
 from flowfn._engine.step import RUNNING
 from flowfn._lowlevel.changes import Claim
 from flowfn._lowlevel.handles import RunningStep
-from flowfn._model.errors import ReplayMismatch, SerializationError
+from flowfn._model.errors import ReplayMismatch, SerializationError, StorageError
 from flowfn._savers.saver import Saver
 
 _SEAL = b"effect's changes"
@@ -28,6 +28,9 @@ class Sealed(NamedTuple):
     value: bytes
     changes: bytes | None = None
 
+    def through(self, change: Callable[[bytes], bytes]) -> Sealed:
+        return Sealed(change(self.value), self.changes and change(self.changes))
+
 
 class Effect:
     """What the journal knows of one try's effect. Any thread may use it."""
@@ -38,6 +41,7 @@ class Effect:
         self._lease = scope.attempt.lease
         self._snapshot: Snapshot | None = None
         self.saver = None if self._lease is None else self._lease.saver
+        self._encryption = None if self.saver is None else self.saver.encryption
         self.may_have_happened = self._step.armed is not None
         """Whether an earlier attempt was cut off in this step."""
 
@@ -83,6 +87,10 @@ class Effect:
             self._snapshot = Snapshot(claim.find(self._step.args, self._step.kwargs))
 
     def seal(self, result: Any) -> Sealed:
+        dumped = self._dump(result)
+        return dumped if self._encryption is None else dumped.through(self._encryption.seal)
+
+    def _dump(self, result: Any) -> Sealed:
         step, codec = self._step, self._attempt.codec
         if not self._attempt.stores:  # No other attempt will come.
             return Sealed(b"")
@@ -98,6 +106,8 @@ class Effect:
         """End as another executor's try did, and put its changes back."""
         step, codec = self._step, self._attempt.codec
         try:
+            if self._encryption is not None:
+                sealed = sealed.through(self._encryption.open)
             result = codec.load(sealed.value, step.key)
             if sealed.changes is None:
                 return Ending(result)
@@ -107,6 +117,8 @@ class Effect:
             patch = Patch(delta, claim.find(*call), claim.others(*call))
             patch.apply()
             return Ending(result if patch.result is MISSING else patch.result)
+        except StorageError as error:  # Its key is missing.
+            return self.halt(error)
         except SerializationError as error:
             return self.halt(replay.unloadable(step, error))
         except MisfitError as error:

@@ -42,6 +42,11 @@ class Encryption(Protocol):
     def is_outdated(self, fault: Exception) -> bool:
         """Whether the database has changed to another key, which the next try will use."""
 
+    def seal(self, value: bytes) -> bytes:
+        """Encrypt a codec's value that is to be kept outside the saver's tables."""
+
+    def open(self, value: bytes) -> bytes: ...
+
 
 class _Write(Pending[T]):
     __slots__ = ("atomic", "transaction")
@@ -126,6 +131,14 @@ class Saver(ABC, ForkAware):
         self._with_retries(partial(self.use, Tables.now, writing=True), "migrated")
         return True
 
+    def set_up(self) -> None:
+        """Do now all that the first write would do to the tables, which needs their owner."""
+        self.migrate()
+        if self.encryption is not None:
+            written = self.write(Tables.now, may_block=True)
+            written.block()
+            written.result()
+
     def erase_deleted(self) -> None:
         """Remove the traces of deleted and replaced rows from the files, if that can be done."""
 
@@ -154,6 +167,12 @@ class Saver(ABC, ForkAware):
                 await self._refuse_without_key(tables)
             self._is_migrated = version == LATEST
         return tables if self.encryption is None else await self.encryption.readable(tables)
+
+    async def writable(self, tables: Tables) -> Tables:
+        """What to write through on a connection that is not the saver's, once it is migrated."""
+        if not self._is_migrated:
+            await self._refuse_without_key(tables)
+        return tables if self.encryption is None else await self.encryption.writable(tables)
 
     def read(self, transaction: Transaction[T], *, may_block: bool) -> Pending[T]:
         pending: Pending[T] = Pending()

@@ -106,7 +106,7 @@ async def write(
             await _prepare_sqlite(saver, tables)
         else:
             await _prepare_postgres(host, saver, tables, thread)
-        value = await transaction(tables)
+        value = await transaction(await saver.writable(tables))
     except BaseException:
         with suppress(Exception):  # The fault may have ended the whole transaction.
             await link.run("ROLLBACK TO SAVEPOINT flowfn_thread")
@@ -164,7 +164,7 @@ async def _prepare_postgres(host: Host, saver: Saver, tables: Tables, thread: st
     if _databases.get(saver) != database:  # It is the first time, or the server has restarted.
         if await host.read(saver, partial(_only_value, _WHICH_DATABASE, [])) != database:
             raise _other_database(saver)
-        await host.wait(migrated := in_background(saver.migrate), shield=True)
+        await host.wait(migrated := in_background(saver.set_up), shield=True)
         migrated.result()
         _databases[saver] = database
     if isolation in ("repeatable read", "serializable"):

@@ -23,6 +23,14 @@ class Database:
         saver = SqliteSaver(self.location, encrypt=keys, fsync=False, **options)
         return self._stack.enter_context(saver)
 
+    def connect(self):
+        """As an application does, which commits for itself."""
+        if not self._postgres:
+            return sqlite3.connect(self.location)
+        connection = self._postgres.connect()
+        connection.autocommit = False
+        return connection
+
     def sql(self, query):
         if self._postgres:
             query = query.replace("flowfn_", f"{servers.quoted(self._schema)}.flowfn_")

@@ -1,0 +1,60 @@
+"""Features that store more than a run's records, or store it elsewhere."""
+
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from flowfn import SqliteSaver, StorageError, current_transaction, entrypoint, task
+from flowfn._encryption.rewriting import rewrite
+from flowfn._lowlevel.effects import Effect
+from tests.encryption.support import MARKER, NEW, OLD, order_on
+
+
+def test_enqueueing_in_the_callers_transaction(database):
+    order = order_on(database.open(OLD))
+    with closing(database.connect()) as connection:
+        order.thread("undone", connection=connection).enqueue(MARKER)
+        connection.rollback()
+        order.thread("t", connection=connection).enqueue(MARKER)
+        order.thread("t", connection=connection).send("mail", MARKER)
+        connection.commit()
+        with pytest.raises(StorageError, match="was given no key"):
+            order_on(database.open()).thread("other", connection=connection).enqueue(MARKER)
+        connection.rollback()
+    assert [each.thread_id for each in order.threads()] == ["t"]
+    assert order.thread("t").resume().summary == repr(f"Pay price of {MARKER}?")
+    assert not database.shows(MARKER)
+
+
+def test_a_result_in_the_users_database(tmp_path, monkeypatch):
+    shop = tmp_path / "shop.db"
+
+    @task(transaction=shop, changes="receipts")
+    def pay(receipts):
+        current_transaction().execute("CREATE TABLE paid_once (amount)")
+        receipts.append(MARKER)
+        return MARKER.upper()
+
+    def flow():
+        return pay(receipts := []).result(), receipts
+
+    def run(keys):
+        with SqliteSaver(tmp_path / "runs.db", encrypt=keys) as saver:
+            return entrypoint(flow, checkpointer=saver).thread("t").run()
+
+    def die(self):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Effect, "note_known", die)  # After the commit, and before the journal's.
+        run(OLD)
+    with closing(sqlite3.connect(shop)) as connection:
+        [row] = connection.execute("SELECT * FROM flowfn_transactions")
+    assert MARKER.lower() not in repr(row).lower()
+
+    with SqliteSaver(tmp_path / "runs.db", encrypt=[NEW, OLD]) as saver:
+        rewrite(saver._saver, saver._saver.encryption)
+    with pytest.raises(StorageError, match="needs the key"):
+        run(NEW)
+    assert run([NEW, OLD]).value == (MARKER.upper(), [MARKER])
