@@ -35,8 +35,8 @@ class _Joined:
         if name.startswith("_"):
             raise AttributeError(name)
         raise UsageError(
-            f"Thread {self.address.thread!r} was opened with connection=, so it can only enqueue(), "
-            "send() and answer(). For anything else, commit, and open it without that option."
+            f"Thread {self.address.thread!r} was opened with connection=, so it can only "
+            "enqueue(), send() and answer(). For anything else, open it without that option."
         )
 
 

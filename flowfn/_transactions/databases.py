@@ -81,7 +81,7 @@ class _SqlitePath(Database):
             is_refused = is_commit and not opened.allows_commit()
             return sqlite3.SQLITE_DENY if is_refused else sqlite3.SQLITE_OK
 
-        await opened.link.join()
+        await opened.link.run("BEGIN IMMEDIATE")
         await done(raw.set_authorizer(authorize))
         return opened
 

@@ -72,22 +72,6 @@ class Link(ABC):
     async def change(self, sql: str, parameters: Any = ()) -> int:
         return (await self.run(sql, parameters))[1]
 
-    async def _join_sqlite(self, driver: Any) -> bool:
-        """sqlite3 begins only before a write, so a savepoint would be a transaction of its own."""
-        if not driver.in_transaction:
-            raw = getattr(driver, "_conn", driver)  # aiosqlite does not pass `autocommit` on.
-            if driver.isolation_level is None or _has_autocommit(raw):
-                return False
-            await self.run("BEGIN IMMEDIATE")
-        return True
-
-
-def _has_autocommit(raw: Any) -> bool:
-    try:
-        return getattr(raw, "autocommit", False) is True
-    except sqlite3.ProgrammingError:  # Only the connection's own thread may ask.
-        return False
-
 
 class SqliteLink(Link):
     """A connection of sqlite3's or aiosqlite's."""
@@ -110,7 +94,18 @@ class SqliteLink(Link):
             await done(cursor.close())
 
     async def join(self) -> bool:
-        return await self._join_sqlite(self._raw)
+        raw = self._raw
+        if raw.in_transaction:
+            return True
+        if raw.isolation_level is None:
+            return False
+        # aiosqlite does not show `autocommit=True`, under which rollback() does nothing.
+        await self.run("BEGIN")
+        await done(raw.rollback())
+        is_manual = not raw.in_transaction
+        # sqlite3 begins only before a write, so a savepoint would be a transaction of its own.
+        await self.run("BEGIN IMMEDIATE" if is_manual else "ROLLBACK")
+        return is_manual
 
 
 class PsycopgLink(Link):
@@ -121,7 +116,7 @@ class PsycopgLink(Link):
         self.is_async = is_from("psycopg", raw, "AsyncConnection")
 
     async def run(self, sql: str, parameters: Sequence[Any] = ()) -> Reply:
-        from psycopg import AsyncRawCursor, RawCursor, pq
+        from psycopg import AsyncRawCursor, RawCursor
         from psycopg.rows import tuple_row
 
         kind: Any = AsyncRawCursor if self.is_async else RawCursor
@@ -129,13 +124,13 @@ class PsycopgLink(Link):
         try:
             query = _restyled(sql, "numeric_dollar")
             await done(cursor.execute(query, parameters or None, prepare=False))
-            if self._raw.pgconn.pipeline_status != pq.PipelineStatus.OFF:
-                await done(self._raw._pipeline.sync())
             return await done(cursor.fetchall()) if cursor.description else [], cursor.rowcount
         finally:
             await done(cursor.close())
 
     async def join(self) -> bool:
+        if self._raw.pgconn.pipeline_status:
+            raise UsageError("connection= is in pipeline mode. Make this call outside that block.")
         return not self._raw.autocommit or self._raw.info.transaction_status.name != "IDLE"
 
 
@@ -155,7 +150,7 @@ class AlchemyLink(Link):
     @property
     def commits_at_once(self) -> bool:
         """Whether a PostgreSQL driver is in autocommit mode, however that was asked for."""
-        return _has_autocommit(self.sync.connection.dbapi_connection)
+        return getattr(self.sync.connection.dbapi_connection, "autocommit", False) is True
 
     async def run(self, sql: str, parameters: Sequence[Any] = ()) -> Reply:
         if parameters:
@@ -171,7 +166,7 @@ class AlchemyLink(Link):
         if self.is_sqlite:
             if not self._connection.in_transaction():
                 await done(self._connection.begin())  # A listener may send the BEGIN.
-            return await self._join_sqlite(self.driver)
+            return await SqliteLink(self.driver).join()
         return not self.commits_at_once
 
 

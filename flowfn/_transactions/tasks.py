@@ -32,7 +32,7 @@ from flowfn._savers.saver import Saver
 from flowfn._transactions import ledger
 from flowfn._transactions.databases import Database, Open, to_database
 from flowfn._transactions.ledger import Committed, Row
-from flowfn._transactions.links import code_of, done
+from flowfn._transactions.links import code_of, done, is_from
 
 _NOT_WITH = {
     "at_most_once": "which is for effects whose fate a crash leaves unknown. Drop that",
@@ -185,7 +185,7 @@ class _Try:
             ending = await self._call()
         finally:
             self.opened = None
-        if opened.has_refused_commit or "within a Transaction context" in str(ending.error):
+        if opened.has_refused_commit or _is_psycopgs_refusal(ending.error):
             raise self._has_ended_it() from ending.error
         if ending.error is not None:
             return ending
@@ -242,6 +242,10 @@ class _Try:
                 "to it would wait for good. Open the thread with connection=current_transaction(), "
                 "or make the write in another task."
             )
+
+
+def _is_psycopgs_refusal(error: BaseException | None) -> bool:
+    return is_from("psycopg", error, "ProgrammingError") and "Transaction context" in str(error)
 
 
 def _blocking(work: Callable[[], Coroutine[Any, Any, T]]) -> Callable[[], T]:
