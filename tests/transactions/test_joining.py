@@ -5,7 +5,6 @@ from contextlib import closing
 
 import psycopg
 import pytest
-from django.db.utils import ConnectionHandler
 
 from flowfn import (
     InMemorySaver,
@@ -20,6 +19,7 @@ from flowfn import (
 )
 from flowfn._transactions.links import done
 from tests.transactions.shops import AUTOCOMMIT, KINDS, execute, note
+from tests.trials.processes import call_in_child
 
 
 def order(item):
@@ -122,18 +122,24 @@ async def test_misuse(shop):
     assert flow.threads() == []
 
 
-def test_djangos_connection(tmp_path):
+def _enqueue_in_django(parent, path):
     from django.conf import settings
+    from django.db import connection, transaction
 
-    if not settings.configured:
-        pytest.importorskip("tests.libraries.table_django")
-    database = {"ENGINE": "django.db.backends.sqlite3", "NAME": tmp_path / "shop.db"}
-    flow = entrypoint(checkpointer=tmp_path / "shop.db")(order)
-    with closing(ConnectionHandler({"default": database})["default"]) as connection:
-        with pytest.raises(UsageError, match="no transaction to join"):
-            flow.thread("t", connection=connection).enqueue("tea")
-        connection.set_autocommit(False)
-        for end in (connection.rollback, connection.commit):
-            flow.thread("t", connection=connection).enqueue("tea")
-            end()
-    assert len(flow.thread("t").runs()) == 1
+    settings.configure(
+        DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": path}}
+    )
+    flow = entrypoint(checkpointer=path)(order)
+    thread = flow.thread("t", connection=connection)
+    with pytest.raises(UsageError, match="no transaction to join"):
+        thread.enqueue("tea")
+    for rolls_back in (True, False):
+        with transaction.atomic():
+            thread.enqueue("tea")
+            transaction.set_rollback(rolls_back)
+    return len(flow.thread("t").runs())
+
+
+@pytest.mark.slow
+def test_djangos_connection(tmp_path):
+    assert call_in_child(_enqueue_in_django, tmp_path / "shop.db") == 1

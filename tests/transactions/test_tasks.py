@@ -397,7 +397,9 @@ def _in_child(shop, runs, stop=None, durability="sync"):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "durability"), [("sqlite-raw", "exit"), ("postgres-raw", "async")])
+@pytest.mark.parametrize(
+    ("kind", "durability"), [("sqlite-raw", "exit"), ("postgres-raw", "async")]
+)
 async def test_a_kill_before_the_journal_has_the_result(shop, runs, durability):
     with _in_child(shop, runs, "after", durability) as first, pytest.raises(EOFError):
         first.receive()

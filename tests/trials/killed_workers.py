@@ -45,7 +45,7 @@ def serve(parent, checkpointer):
     Worker(*open_flows(checkpointer), concurrency=CONCURRENCY, max_crashes=1000).run()
 
 
-def kill_until_done(tally, checkpointer, log, is_done, workers, seconds):
+def kill_until_done(tally, checkpointer, log, is_done, workers, seconds, serve=serve):
     choose, executed, give_up = random.Random(0).randrange, 0, time.monotonic() + PATIENCE
     with ExitStack() as stack:
         children = [stack.enter_context(Child(serve, checkpointer)) for _ in range(workers)]

@@ -27,7 +27,9 @@ class Bank:
     def __init__(self, checkpointer, folder, has_transactions):
         self.checkpointer, self.has_transactions = checkpointer, has_transactions
         self.name, self.log = f"bank_{new_id()}", Log(folder)
-        self.url = str(checkpointer).partition("?")[0] if "postgres" in str(checkpointer)[:8] else ""
+        self.url = (
+            str(checkpointer).partition("?")[0] if "postgres" in str(checkpointer)[:8] else ""
+        )
 
     def connect(self):
         if self.url:
