@@ -63,7 +63,7 @@ async def _ring(tables: Tables) -> tuple[int, float]:
             if (current := await tables.try_lock(run.thread)) is None:
                 continue
             run = current if current.id == run_id else await tables.run(run_id)
-        alarm = run and run.alarm
+        alarm = None if run is None else run.alarm
         await tables.set_alarm(run_id, None)
         if run is not None and alarm is not None:
             await _see_to(tables, run, alarm)
