@@ -92,7 +92,7 @@ class Shop:
             make = AsyncConnectionPool if self.is_async else ConnectionPool
             self.db = make(self.url, min_size=1, max_size=4, kwargs=options, open=False)
             await done(self.db.open())
-            stack.push_async_callback(lambda: done(self.db.close()))
+            stack.push_async_callback(lambda pool=self.db: done(pool.close()))
         else:
             self.db = self.path
 

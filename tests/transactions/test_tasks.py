@@ -199,7 +199,7 @@ async def test_changes_come_back_with_the_result(shop):
         assert current_step().attempt == 2
         return basket.rows[-1]
 
-    with SqliteSaver(shop.path.with_name("runs.db"), encrypt=b"k" * 32, fsync=False) as saver:
+    with SqliteSaver(shop.path.with_name("runs.db"), encrypt=os.urandom(32), fsync=False) as saver:
 
         @entrypoint(checkpointer=saver)
         def flow():
