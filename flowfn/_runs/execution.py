@@ -275,14 +275,14 @@ async def _conclude(
 ) -> Snapshot | Taken | None:
     """None if the lease is lost. A `Taken` if there is more to do at once."""
     run = await tables.lock(lease.run.thread)
-    if run is not None and run.token == lease.token and runs.is_past_deadline(run):
+    if run is not None and run.token == lease.token:
         await last.write(run.id, lease.token, tables)
-        run = await runs.enforce_deadline(tables, run)
+        if runs.is_past_deadline(run):  # It is read again, as that commit may have changed it.
+            run = await runs.enforce_deadline(tables, await tables.run(run.id) or run)
     if run is None or run.token != lease.token:
         scratch.release(lease.run)  # Whoever ended the run may be on another machine.
         ours = await tables.run(lease.run.id)
         return await runs.snapshot(tables, ours) if ours and ours.status == "cancelled" else None
-    await last.write(run.id, lease.token, tables)
     run.scratch = lease.run.scratch  # That commit may only now have stored it.
     if run.is_cancelling and verdict.heeds_cancel:
         return await runs.take(tables, run, lease, {}, has_args=True)

@@ -14,6 +14,7 @@ from flowfn import (
     entrypoint,
     interrupt,
     receive,
+    rollback,
     sleep,
     task,
 )
@@ -236,7 +237,7 @@ def test_past_its_deadline_a_waiting_run_is_cancelled(saver, clock):
 
 def test_a_deadline_holds_with_no_worker(saver, clock):
     flow = asking(saver)
-    threads = [flow.thread(name, deadline=HOUR, if_unfinished="error") for name in "abcd"]
+    threads = [flow.thread(name, deadline=HOUR) for name in "abcd"]
     for thread in threads:
         assert thread.run().deadline == NOON + HOUR
     threads[0].answer("in time")
@@ -275,6 +276,27 @@ def test_a_running_run_is_cancelled_at_its_deadline(saver):
 def test_a_run_that_returns_too_late_is_cancelled(saver, clock):
     flow = entrypoint(checkpointer=saver)(lambda: clock.advance(HOUR))
     assert flow.thread("t", deadline=HOUR).run().summary == LATE
+
+
+@pytest.mark.parametrize("durability", ["sync", "exit"])
+@pytest.mark.parametrize("is_late_when", ["paused", "pausing"])
+def test_a_deadline_rolls_back(saver, clock, is_late_when, durability):
+    released = []
+    release = task(lambda seat: released.append(seat), name="release")
+
+    @entrypoint(checkpointer=saver)
+    def flow():
+        with rollback() as undo:
+            undo(release, "seat")
+            if is_late_when == "pausing":
+                clock.advance(HOUR)
+            interrupt("?")
+
+    thread = flow.thread("t", deadline=HOUR, durability=durability)
+    thread.run()
+    clock.advance(HOUR)
+    work(flow)
+    assert (statuses(thread), thread.outcome().summary, released) == (["cancelled"], LATE, ["seat"])
 
 
 def test_a_full_worker_enforces_deadlines(saver, clock):

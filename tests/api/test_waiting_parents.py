@@ -1,6 +1,7 @@
 """A run that waits for another thread lends its place in the worker."""
 
 import asyncio
+import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -154,6 +155,16 @@ def test_a_wait_times_out_though_the_child_holds_the_only_place():
     child.thread("c").enqueue()
     with working(parent, child, concurrency=1):
         assert parent.thread("p").wait(PATIENCE).value == "cancelled"
+
+
+def test_a_child_that_must_be_tried_alone_does_not_wait_for_its_parent_to_end():
+    saver = InMemorySaver()
+    child = entrypoint(checkpointer=saver, name="child")(lambda: sys.exit(1))
+    parent = entrypoint(checkpointer=saver)(lambda: child.thread("c").wait(PATIENCE).status)
+    parent.thread("p").enqueue()
+    child.thread("c").enqueue()
+    work(parent, child, concurrency=1, max_crashes=3)
+    assert parent.thread("p").outcome().value == "failed"
 
 
 def test_a_long_queue_of_parents_is_not_all_taken_at_once(monkeypatch):
