@@ -82,6 +82,7 @@ if _typing.TYPE_CHECKING:
     from flowfn._checking.runs import Finding, acheck_runs, check_runs
     from flowfn._checkpointers.postgres import AsyncPostgresSaver, PostgresSaver
     from flowfn._checkpointers.pruning import Pruned, aprune, prune
+    from flowfn._children.future import ChildFuture
     from flowfn._codec.identity.table import identify
     from flowfn._drawing.runs import RunGraph
     from flowfn._model.file import File
@@ -113,6 +114,7 @@ __all__ = [
     "BaseStore",
     "CachePolicy",
     "Checkpointer",
+    "ChildFuture",
     "Command",
     "CurrentStep",
     "DatabaseCache",
@@ -213,6 +215,7 @@ __all__ = [
 # Most programs use few of these, so each module is imported when one of its names is asked for.
 _ON_DEMAND = {
     "_checking.runs": "Finding acheck_runs check_runs",
+    "_children.future": "ChildFuture",
     "_drawing.runs": "RunGraph",
     "_cache.kinds": "BaseCache DatabaseCache InMemoryCache PostgresCache SqliteCache",
     "_cache.policy": "CachePolicy",

@@ -32,12 +32,14 @@ SLOW = {
 
 # These use `saver` on PostgreSQL too. With --all-on-postgres, every test does.
 ON_POSTGRES = {
+    "test_children",
     "test_contract",
     "test_ctrl_c",
     "test_deltas",
     "test_messages",
     "test_prune",
     "test_queueing",
+    "test_recorded_operations",
     "test_schedules",
     "test_state",
     "test_thread",

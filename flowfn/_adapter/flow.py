@@ -27,6 +27,7 @@ from flowfn._runs.execution import Arguments
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
+    from flowfn._children.future import ChildFuture
     from flowfn._drawing.diagram import Graph
 
 
@@ -52,6 +53,12 @@ class Flow(StateMethods[P, T, R]):
     ) -> Flow[Q, T, R]: ...
     def __get__(self, instance: object, owner: type | None = None, /) -> Any:
         return self._bind(instance, owner)
+
+    def spawn(self, /, *args: P.args, **kwargs: P.kwargs) -> ChildFuture[T]:
+        """In a flow, start a child run on a thread of its own, once. Any worker may execute it."""
+        from flowfn._children.spawning import spawn
+
+        return spawn(self, (args, kwargs))
 
     def invoke(
         self, input: Any, config: Config | None = None, **options: Unpack[RunOptions]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
@@ -31,7 +32,7 @@ from flowfn._model.tracebacks import call_site, warn_caller
 from flowfn._model.typevars import T
 from flowfn._runs import answers, history, runs, scratch
 from flowfn._runs.answers import Answer
-from flowfn._runs.execution import Arguments, execute
+from flowfn._runs.execution import Arguments, FlowCall, execute
 from flowfn._runs.polling import Polling
 from flowfn._runs.run_call import RunCall
 from flowfn._runs.runs import UNDER_WAY, Address, NewRun, Snapshot, Taken
@@ -78,8 +79,12 @@ class Records:
     address: Address
     labels: Mapping[str, str] = field(default_factory=dict)
     queueing: Queueing = field(default_factory=Queueing)
+    around: Callable[[Transaction[Any]], Transaction[Any]] | None = None
+    """Wraps the transaction of each write."""
 
     async def write(self, host: Host, transaction: Transaction[T]) -> T:
+        if self.around is not None:
+            transaction = self.around(transaction)
         value = await scratch.commit(host, self.checkpointer._saver, transaction)
         self.checkpointer._saver.announce()
         return value
@@ -130,12 +135,17 @@ class Records:
     async def wait_while(
         self, host: Host, statuses: Sequence[str], timeout: float | None, run: Run | None = None
     ) -> Snapshot:
-        """Follow one run, by default the current one, until it has none of these statuses."""
+        """Follow one run, by default the current one, until it has none of these statuses.
+
+        A parent whose children are under way counts as "queued".
+        """
 
         async def look(tables: Tables, current: Run) -> Snapshot:
             followed = (run and await tables.run(run.id)) or current
             while followed.was_continued:
                 followed = await tables.continuation_of(followed) or current
+            if "queued" in statuses and await runs.waits_for_busy_children(tables, followed):
+                return Snapshot(followed, "queued", [], None)
             return await runs.snapshot(tables, followed)
 
         with Polling(host, timeout) as polling:
@@ -158,7 +168,9 @@ class Records:
             advice = "" if snapshot.status == "running" else " Is a worker running?"
             if snapshot.run.is_delayed:
                 advice = f" It is {snapshot.run.summary}."
-            thread, status = self.address.thread, snapshot.status
+            thread, status = self.address.thread, str(snapshot.status)
+            if snapshot.run.status == "paused":
+                status = f"waiting for {snapshot.run.summary}"
             raise TimeoutError(f"Thread {thread!r} is still {status} after {seconds} s.{advice}")
         return self.present(snapshot)
 
@@ -194,6 +206,50 @@ class Records:
         await self.write(host, lambda t: history.fork(t, self.address, new_id, before, self.labels))
 
 
+class Sequel(Protocol):
+    """What a caller goes on with once the run's own attempt is over: the run's children."""
+
+    async def follow(
+        self, outcome: Outcome[Any], again: Callable[[Taken], Awaitable[Outcome[Any]]]
+    ) -> Outcome[Any]: ...
+
+    async def close(self, *, at_once: bool) -> None: ...
+
+
+class Execution:
+    """One call that executes a run, over all the attempts that it makes."""
+
+    attempt: AttemptHandle
+    """The latest."""
+    sequel: Sequel | None = None
+
+    def __init__(self, operations: Operations, host: Host, lease: Lease) -> None:
+        self.operations, self.host, self.lease = operations, host, lease
+        self.context = copy_context()
+
+    async def see_through(self, taken: Taken, job: FlowCall) -> Outcome[Any]:
+        checkpointer, is_orderly = self.operations.checkpointer, False
+        attempts = partial(execute, self.host, checkpointer._codec, self.lease)
+
+        def again(taken: Taken) -> Awaitable[Outcome[Any]]:
+            return attempts(taken, job if taken.input is None else replace(job, arguments=None))
+
+        try:
+            outcome = await attempts(taken, job)
+            if self.sequel is not None:
+                outcome = await self.sequel.follow(outcome, again)
+            is_orderly = outcome.status not in ("done", "cancelled")
+        except Raised:
+            is_orderly = True
+            raise
+        finally:
+            if self.sequel is not None:
+                await self.sequel.close(at_once=not is_orderly)
+        if self.lease.run.has_children and outcome._load_children is tuple:
+            outcome._load_children = partial(outcomes.children_of, checkpointer, self.lease.run)
+        return outcome
+
+
 @dataclass(frozen=True, kw_only=True)
 class Operations(Records):
     """The operations that may run the flow."""
@@ -207,6 +263,8 @@ class Operations(Records):
     """Is told of the run that has been taken, before that executes."""
     on_attempt: OnAttempt | None = None
     keeps_scratch: bool = False
+    is_child: bool = False
+    """Whether the thread came from the future of a `spawn`."""
 
     def lease(self) -> Lease:
         return Lease(self.checkpointer._saver, self.checkpointer._lease_seconds)
@@ -217,8 +275,10 @@ class Operations(Records):
         if self.announce is not None:
             await self.announce(host, self, taken)
         doubt = self.program.origin.doubt_about(taken.run)
+        execution = Execution(self, host, lease)
 
         def on_attempt(attempt: AttemptHandle) -> None:
+            execution.attempt, attempt.execution = attempt, execution
             if doubt is not None:
                 attempt.doubt("module", doubt, call_site())
             if self.on_attempt is not None:
@@ -229,10 +289,10 @@ class Operations(Records):
             job = replace(job, keeps_scratch=True)
         codec, handler = self.checkpointer._codec, self.program.on_failure
         if handler is None:
-            return await execute(host, codec, lease, taken, job)
+            return await execution.see_through(taken, job)
         job = replace(job, on_failure=partial(handler.queue_call, codec))
         try:
-            outcome = await execute(host, codec, lease, taken, job)
+            outcome = await execution.see_through(taken, job)
         except Raised as raised:
             if isinstance(raised.error, Exception):
                 await handler.make_calls(host, self, lease.run)

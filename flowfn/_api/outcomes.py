@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from flowfn._checkpointers.base import Checkpointer
+from flowfn._hosts.calling import blocking
 from flowfn._lowlevel import stored_interrupt
 from flowfn._model.errors import SerializationError, ThreadConflict, UnknownThread
 from flowfn._model.outcome import Interrupt, Outcome
@@ -39,7 +41,20 @@ def from_snapshot(checkpointer: Checkpointer, snapshot: Snapshot) -> Outcome[Any
         asked = (to_interrupt(checkpointer, run, wait) for wait in snapshot.waits)
         return tuple(filter(None, asked))
 
-    return Outcome(run, snapshot.status, load_result, load_interrupts)
+    load_children = partial(children_of, checkpointer, run)
+    return Outcome(run, snapshot.status, load_result, load_interrupts, load_children)
+
+
+def children_of(checkpointer: Checkpointer, run: Run) -> tuple[Outcome[Any], ...]:
+    if not run.has_children:
+        return ()
+    from flowfn._runs import family
+
+    async def look(tables: Tables) -> list[Snapshot]:
+        return await listing(tables, await family.children_of(tables, run))
+
+    found = blocking(runs.read_statuses, checkpointer._saver, look)
+    return tuple(from_snapshot(checkpointer, each) for each in found)
 
 
 def to_interrupt(checkpointer: Checkpointer, run: Run, wait: Wait) -> Interrupt | None:

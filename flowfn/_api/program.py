@@ -125,7 +125,7 @@ class Program:
             self._binders[ignored] = Binder(self.spec.fn, ignore=ignored)
         return self._binders[ignored], args, {**kwargs, **dict.fromkeys(missing)}
 
-    def _bound(self, receiver: tuple[Any, ...], arguments: Arguments) -> _Bound:
+    def bound(self, receiver: tuple[Any, ...], arguments: Arguments) -> _Bound:
         """`self` is never stored, so it does not count."""
         own = (self._first,) if receiver and self._first else ()
         own = ("self",) if inspect.ismethod(self.spec.fn) else own
@@ -133,11 +133,11 @@ class Program:
 
     def identify(self, receiver: tuple[Any, ...], arguments: Arguments) -> Call:
         """The call by format 1's rules, for names that must stay as they are."""
-        binder, args, kwargs = self._bound(receiver, arguments)
+        binder, args, kwargs = self.bound(receiver, arguments)
         return binder.call(args, kwargs)
 
     def run_call(self, receiver: tuple[Any, ...], arguments: Arguments) -> RunCall:
-        return RunCall(*self._bound(receiver, arguments))
+        return RunCall(*self.bound(receiver, arguments))
 
     def resumable_call(self, receiver: tuple[Any, ...], arguments: Arguments) -> Call:
         """The call with `self`, which counts where the caller gives no thread id."""

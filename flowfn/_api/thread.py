@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Generic
+from typing import TYPE_CHECKING, Any, Generic, cast
 
 from flowfn._api.operations import Operations
 from flowfn._hosts.calling import awaiting, blocking
-from flowfn._lowlevel import Host
+from flowfn._lowlevel import Host, running_step
 from flowfn._model.clock import Duration
 from flowfn._model.errors import UsageError
 from flowfn._model.options import NOTHING, check_text, to_thread_id
 from flowfn._model.outcome import Doubt, Interrupt, Outcome, RunEvent, StepEvent, StepInfo
+from flowfn._model.resources import FLOW
 from flowfn._model.typevars import P, T
 from flowfn._runs.answers import Answer
 
@@ -41,6 +42,21 @@ class Thread(Generic[P, T]):
     def __repr__(self) -> str:
         return f"<Thread {self.id!r} of {self._do.address.flow}>"
 
+    def _change(self, name: str, *given: Any) -> Any:
+        """Do an operation which, in a flow's body, is a recorded step."""
+        if _is_step(self._do):
+            from flowfn._api import recorded
+
+            return recorded.call(self._do, name, given, is_async=False)
+        return blocking(getattr(self._do, name), *given)
+
+    async def _achange(self, name: str, *given: Any) -> Any:
+        if _is_step(self._do):
+            from flowfn._api import recorded
+
+            return await recorded.call(self._do, name, given, is_async=True)
+        return await awaiting(getattr(self._do, name), *given)
+
     def run(self, /, *args: P.args, **kwargs: P.kwargs) -> Outcome[T]:
         """Make sure that this call has happened: start it, continue it, or return its outcome.
 
@@ -60,10 +76,10 @@ class Thread(Generic[P, T]):
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Outcome[T]:
         """Store a new run for a worker, behind any that is unfinished. See `if_unfinished`."""
-        return blocking(self._do.enqueue, (args, kwargs))
+        return cast("Outcome[T]", self._change("enqueue", (args, kwargs)))
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Outcome[T]:
-        return await awaiting(self._do.enqueue, (args, kwargs))
+        return cast("Outcome[T]", await self._achange("enqueue", (args, kwargs)))
 
     def answer(self, value: Any, *, to: To = None, by: str | None = None) -> Outcome[T]:
         """Check and commit an answer, and run nothing.
@@ -73,10 +89,10 @@ class Thread(Generic[P, T]):
                 `to` the same interrupt again does nothing, so callers that may retry pass it.
             by: Who answered, for `steps()` to show.
         """
-        return blocking(self._do.answer, _answers(value, to, by))
+        return cast("Outcome[T]", self._change("answer", _answers(value, to, by)))
 
     async def aanswer(self, value: Any, *, to: To = None, by: str | None = None) -> Outcome[T]:
-        return await awaiting(self._do.answer, _answers(value, to, by))
+        return cast("Outcome[T]", await self._achange("answer", _answers(value, to, by)))
 
     def resume(self, value: Any = NOTHING, *, to: To = None, by: str | None = None) -> Outcome[T]:
         """`answer`, if a value is given, and then continue the run.
@@ -93,10 +109,10 @@ class Thread(Generic[P, T]):
 
     def send(self, topic: str, value: Any, *, id: str | None = None) -> None:
         """Leave a message for `receive(topic)`, and run nothing. A repeated `id` does nothing."""
-        blocking(self._do.send, topic, value, id)
+        self._change("send", topic, value, id)
 
     async def asend(self, topic: str, value: Any, *, id: str | None = None) -> None:
-        await awaiting(self._do.send, topic, value, id)
+        await self._achange("send", topic, value, id)
 
     def wait(self, timeout: Duration | None = None) -> Outcome[T]:
         """Wait until the current run has ended, paused or gone to sleep. Another must execute it.
@@ -190,10 +206,10 @@ class Thread(Generic[P, T]):
         A run inside a `rollback()` block ends only when its executor, a worker or `resume()` has
         made the undo calls. With `rollback=False`, it ends now and they are not made.
         """
-        return blocking(self._do.cancel, rollback)
+        return cast("Outcome[T]", self._change("cancel", rollback))
 
     async def acancel(self, *, rollback: bool = True) -> Outcome[T]:
-        return await awaiting(self._do.cancel, rollback)
+        return cast("Outcome[T]", await self._achange("cancel", rollback))
 
     def retry(self) -> Outcome[T]:
         """Hand a failed run back to the workers, with any priority, delay or deadline given here.
@@ -211,6 +227,16 @@ class Thread(Generic[P, T]):
 
     async def adelete(self) -> None:
         await awaiting(self._do.delete)
+
+
+def _is_step(do: object) -> bool:
+    """Whether an operation is called in a flow's own body, and so is to be recorded."""
+    step = running_step()
+    if step is None or not step.records_calls or step.has_ended:
+        return False
+    # A run of format 1 must replay without such records. With `connection=`, the caller commits.
+    is_exempt = step.attempt.format == 1 or not isinstance(do, Operations)
+    return not is_exempt and (step.spec.tag == FLOW or step.spec.is_branch)
 
 
 def _answers(value: Any, to: To, by: str | None) -> list[Answer]:

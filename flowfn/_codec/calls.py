@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import struct
@@ -240,10 +241,18 @@ class Binder:
         self._ignored = self._check_ignored([ignore] if isinstance(ignore, str) else list(ignore))
         self.counts_self = not self.has_key and "self" not in self._ignored
         self.defaults = parameters.defaults
+        self._watches = True
         self.names = [*parameters.names, "*" + parameters.rest]
         # The commonest call has one argument, which needs no binding: this is its name.
         is_plain = not (self.has_key or self._args or self._kwargs or self._ignored)
         self._sole = parameters.sole if is_plain and not self._has_self else ""
+
+    @functools.cached_property
+    def unwatched(self) -> Binder:
+        """One for calls that copy their arguments at once, so that later changes do not matter."""
+        twin = copy.copy(self)
+        twin._watches, twin._sole = False, ""
+        return twin
 
     def _check_ignored(self, names: list[str]) -> frozenset[str]:
         parameters = self._parameters
@@ -288,7 +297,7 @@ class Binder:
             for name in defaults.keys() & bound.keys():
                 if rules.is_default(caller, name, bound[name], defaults[name]):
                     del bound[name]
-        return Call(self, bound, bound, rules, caller)
+        return Call(self, bound, bound if self._watches else dict(bound), rules, caller)
 
     def _ignores(self, name: str) -> bool:
         if name in self._ignored:

@@ -19,7 +19,7 @@ from __future__ import annotations
 
 import enum
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
@@ -38,6 +38,7 @@ from flowfn._model.errors import LeaseLost
 from flowfn._model.events import Listener
 from flowfn._model.log import log
 from flowfn._savers.lease import Lease, Moment
+from flowfn._savers.saver import Transaction
 
 
 class Stage(enum.Enum):
@@ -144,6 +145,7 @@ class Attempt:
         input: bytes | None = None,
         previous: bytes | None = None,
         scratch: str | None = None,
+        cancelling: Callable[[Sequence[str]], Transaction[None]] | None = None,
     ) -> None:
         self.lock = locks.RLock()
         self.stage = Stage.NEW
@@ -164,6 +166,7 @@ class Attempt:
         self.format = records.FORMAT if run is None else run.format
         self.codec: Values = codec or _Unserialized()
         self.lease = lease
+        self._cancelling = cancelling  # Makes the transaction that cancels these children.
         self.input = input  # The flow's stored arguments.
         self.previous = previous  # What the thread's last run saved.
 
@@ -361,6 +364,8 @@ class Attempt:
         self.mail.give_back(step.key, self.writer)
         step.record(records.CANCELLED, at=at)
         waits = self.mail.waits
+        if self._cancelling is not None and self.mail.children and step.id in self.mail.children:
+            self.writer.also(self._cancelling(self.mail.children[step.id][:]))
         if self.lease is not None and waits:
             keys = [step.key, *(entry.first.step for entry in self.journal.under(step.key))]
             run, ids = self.lease.run.id, [waits[key].id for key in keys if key in waits]
@@ -370,9 +375,23 @@ class Attempt:
         if self.settings.durability == "sync":
             background.submit(self.writer.flush)
 
+    def add_child(self, wait: records.Wait) -> None:
+        with self.lock:
+            self.mail.add_child(wait)
+
+    def commit_with(self, effect: Transaction[None]) -> None:
+        """Commit a change soon, after all that is recorded so far, unless the lease is lost."""
+        with self.lock:
+            self.writer.also(effect)
+        self.writer.flush()
+
+    async def commit_all(self, host: Host) -> None:
+        """Commit what is recorded so far, whatever the durability."""
+        await host.wait(self.writer.flush_all(may_block=host.loop is None), shield=True)
+
     async def make_durable(self, host: Host) -> None:
         if self.settings.durability == "sync":
-            await host.wait(self.writer.flush_all(may_block=host.loop is None), shield=True)
+            await self.commit_all(host)
 
     def note_unclaimed(self, scope: Scope) -> None:
         if scope.key in self.journal.scopes:

@@ -100,6 +100,7 @@ class Claims:
             or entry.armed is not None
             or bool(self._journal.scopes.get(key))
             or self._mail.has_reply(key)
+            or self._mail.has_child(key)
         )
 
     def accept_mismatch(self, entry: Entry, alias: bytes | None = None) -> None:

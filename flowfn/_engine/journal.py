@@ -30,7 +30,9 @@ def detail_of(record: Record | None) -> dict[str, Any]:
 class Entry:
     """What the journal says of one step."""
 
-    __slots__ = ("alias", "armed", "cancel", "end", "first", "is_accepted", "retried", "tries")
+    __slots__ = (
+        "alias", "armed", "cancel", "end", "failures", "first", "is_accepted", "retried", "tries",
+    )  # fmt: skip
 
     def __init__(self, first: Record) -> None:
         self.first = first
@@ -39,6 +41,7 @@ class Entry:
         self.armed: int | None = None
         self.retried: Record | None = None
         self.tries = 0
+        self.failures = 0  # With those that were reopened.
         self.is_accepted = False  # Whether the user has let it go unclaimed.
         self.alias: bytes | None = None  # The key of the call that reuses it.
 
@@ -73,6 +76,7 @@ class Entry:
             self.first = record
         if kind in (records.DONE, records.FAILED):
             self.end, self.armed = record, None
+            self.failures += kind == records.FAILED
         elif kind == records.CANCELLED:
             self.cancel = record
         elif kind == records.RETRIED:

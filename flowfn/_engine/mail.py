@@ -58,19 +58,30 @@ class Mail:
         self.messages: dict[str | None, deque[Message]] = defaultdict(deque)
         self.held: dict[bytes, dict[Message, Receipt]] = {}  # By each task that holds them.
         self.count_taken = 0
+        self.children: dict[str, list[str]] = {}  # Their threads, by each step that they lie in.
         self._run = journal.uid
+        for wait in [wait for wait in self.waits.values() if wait.kind == "child"]:
+            self.add_child(wait)
         for message in messages:
             if not message.received:
                 self.messages[message.topic].append(message)
             elif receipt := receipt_of(message, self._run):
                 self._hold(message, receipt)
 
+    def add_child(self, wait: Wait) -> None:
+        self.waits[wait.step] = wait
+        for step in (wait.id, *(id for _, id in json.loads(wait.path))):
+            self.children.setdefault(step, []).append(wait.id)
+
+    def has_child(self, key: bytes) -> bool:
+        return key in self.waits and self.waits[key].kind == "child"
+
     def state(self, key: bytes) -> str | None:
         wait = self.waits.get(key)
         return wait.state if wait else None
 
     def has_reply(self, key: bytes) -> bool:
-        state = self.state(key)
+        state = None if self.has_child(key) else self.state(key)
         is_to_come = state == "open" and self.waits[key].kind == "interrupt"
         return state == "answered" or (is_to_come and self._expects_answers)
 

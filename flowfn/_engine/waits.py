@@ -58,7 +58,7 @@ def interrupt(
         return wait.answer
 
     def ask(step: Step) -> Ask:
-        wait = _wait(step, "interrupt", key, timeout, preview(value))
+        wait = wait_of(step, "interrupt", key, timeout, preview(value))
         if scope.attempt.stores:
             try:
                 wait.question = scope.attempt.codec.dump(value, step.key)
@@ -99,7 +99,7 @@ def receive(scope: Scope, spec: Spec, topic: str, timeout: float | None) -> Any:
         return data
 
     def ask(step: Step) -> Ask:
-        return Ask(step, _wait(step, "receive", topic, timeout, f"a message on {topic!r}"))
+        return Ask(step, wait_of(step, "receive", topic, timeout, f"a message on {topic!r}"))
 
     return _reply(scope, spec, topic, take_reply, ask)[1]
 
@@ -115,12 +115,12 @@ def give_back_unread(scope: Scope) -> None:
 
 
 def timer(step: Step, wake_at: float) -> Ask:
-    return Ask(step, replace(_wait(step, "sleep", None, None, step.describe()), deadline=wake_at))
+    return Ask(step, replace(wait_of(step, "sleep", None, None, step.describe()), deadline=wake_at))
 
 
 def park(scope: Scope, kind: WaitKind, key: str, shown: str, until: float | None) -> Ending:
     """The ending of a try that waits for something outside the run, at the latest `until`."""
-    scope.ask(Ask(scope.step, replace(_wait(scope.step, kind, key, None, shown), deadline=until)))
+    scope.ask(Ask(scope.step, replace(wait_of(scope.step, kind, key, None, shown), deadline=until)))
     return Ending(error=Pause())
 
 
@@ -203,6 +203,6 @@ def _deadline(step: Step, timeout: float | None) -> float | None:
     return None if timeout is None else first_called(step) + timeout
 
 
-def _wait(step: Step, kind: WaitKind, key: str | None, timeout: float | None, shown: str) -> Wait:
+def wait_of(step: Step, kind: WaitKind, key: str | None, timeout: float | None, shown: str) -> Wait:
     path = json.dumps([(frame.name, frame.id) for frame in step.path()[:-1]])
     return Wait(step.id, step.key, step.began, kind, key, path, _deadline(step, timeout), shown)

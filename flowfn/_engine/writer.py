@@ -37,6 +37,9 @@ class Commit:
         """False if the lease is lost."""
         if not await tables.append(run, token, self.records):
             return False
+        is_unchecked = self.effects and not self.records
+        if is_unchecked and not await tables.holds(run, token, tables.dialect.for_share):
+            return False
         for effect in self.effects:
             await effect(tables)
         return True

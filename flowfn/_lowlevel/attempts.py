@@ -9,6 +9,7 @@ from flowfn._engine.attempt import Attempt
 from flowfn._engine.host import Ending, Pause
 from flowfn._engine.journal import Entry
 from flowfn._engine.step import Step
+from flowfn._model.typevars import T
 from flowfn._runs import scratch
 from flowfn._runs.execution import Arguments, stored_arguments
 
@@ -31,15 +32,36 @@ class AttemptHandle:
         self.stored_previous: Final = attempt.previous  # The last run's saved value, as bytes.
         self.codec: Final = attempt.codec
         self.journal: Final = attempt.journal
+        self.execution: object = None  # The `Execution` of `_api` that it belongs to, if any.
         self._has_begun = False
         # These are the engine's own methods, and are documented there.
         self.drain: Final = attempt.drain
         self.abort: Final = attempt.abort
+        self.commit_with: Final = attempt.commit_with
+        self.commit_all: Final = attempt.commit_all
         self.listen: Final = attempt.listen
         self.listening: Final = attempt.listening
         self.note: Final = attempt.note
         self.doubt: Final = attempt.doubt
         self.recorded_under: Final = attempt.recorded_under
+
+    def local(self, kind: Callable[[AttemptHandle], T]) -> T:
+        """This attempt's own `kind(attempt)`, which is made when it is first asked for."""
+        return self._attempt.top.local(kind, self)
+
+    @property
+    def is_draining(self) -> bool:
+        """Whether it was drained or aborted, even after it had ended."""
+        return self._attempt.draining
+
+    @property
+    def is_aborted(self) -> bool:
+        return self._attempt.is_aborted
+
+    @property
+    def format(self) -> int:
+        """The storage format that its run began under."""
+        return self._attempt.format
 
     @property
     def has_listeners(self) -> bool:

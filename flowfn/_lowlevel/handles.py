@@ -139,6 +139,11 @@ class RunningStep(_StepView):
         return not (self._scope.closed or self._scope.paused)
 
     @property
+    def has_ended(self) -> bool:
+        """Whether it is over, though code that it started may still run."""
+        return self._scope.closed
+
+    @property
     def is_pausing(self) -> bool:
         return self._scope.paused and not self._scope.abandoned
 

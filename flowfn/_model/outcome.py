@@ -115,12 +115,17 @@ class RunEvent:
 class Outcome(Generic[T_co]):
     """Where a run stands. Stored values are loaded only when they are asked for."""
 
+    parent: str | None = None
+    """The id of the thread that spawned it."""
+    _load_children: Callable[[], tuple[Outcome[Any], ...]] = tuple
+
     def __init__(
         self,
         run: Run,
         status: Status,
         load_result: Callable[[], Any],
         load_interrupts: Callable[[], tuple[Interrupt, ...]],
+        load_children: Callable[[], tuple[Outcome[Any], ...]] = tuple,
     ) -> None:
         self.thread_id: str = run.thread
         self.run_id: str = run.uid
@@ -136,6 +141,7 @@ class Outcome(Generic[T_co]):
         self.deadline: datetime | None = None if run.deadline is None else to_datetime(run.deadline)
         self._load_result = load_result
         self._load_interrupts = load_interrupts
+        self.parent, self._load_children = run.spawned_by, load_children
 
     @property
     def value(self) -> T_co:
@@ -150,6 +156,8 @@ class Outcome(Generic[T_co]):
             raise RunCancelled(f"{about}: its run was cancelled{why}. Begin another with start().")
         if self.status == "paused":
             advice = "Answer with resume(value)" if self.interrupts else "Send it a message"
+            if not self.interrupts and self.children:
+                advice = "The outcome's `children` say what they wait for"
             raise RunPaused(f"{about} yet: it waits for {self.summary}. {advice}.", self)
         if self.status == "sleeping":
             raise RunPaused(f"{about} yet: it sleeps until {self.wake_at}. Then resume() it.", self)
@@ -169,12 +177,17 @@ class Outcome(Generic[T_co]):
         return self._load_interrupts()
 
     @cached_property
+    def children(self) -> tuple[Outcome[Any], ...]:
+        """The runs that it has spawned, in that order, as they stand when this is first read."""
+        return self._load_children()
+
+    @cached_property
     def _result(self) -> Any:
         return self._load_result()
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if not name.startswith("_load")}
-        state["interrupts"] = self.interrupts
+        state["interrupts"], state["children"] = self.interrupts, self.children
         if self.status in ("done", "failed"):
             state["_result"] = self._result
         return state

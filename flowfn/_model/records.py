@@ -93,12 +93,18 @@ class Run:
     priority: int = 0
     deadline: float | None = None  # When it is cancelled, unless it has ended or failed.
     rollback: str | None = None  # `UNDO_PENDING`; once cancelled there, `CANCELLING` and why.
+    spawned_by: str | None = None  # The thread of its parent, if it is a child.
+    has_children: bool = False
     id: int = 0
 
     @property
     def is_cancelling(self) -> bool:
         """Whether it was cancelled inside a rollback block, and goes on only to undo."""
         return self.rollback not in (None, UNDO_PENDING)
+
+    @property
+    def is_in_family(self) -> bool:
+        return bool(self.has_children) or self.spawned_by is not None
 
     @property
     def was_continued(self) -> bool:
@@ -157,6 +163,8 @@ class Wait:
     answer_print: bytes | None = None
     answered_by: str | None = None
     answered_at: float | None = None
+    continued: int = 0
+    """After how many of its step's failures a child was last continued. -1: its parent failed."""
 
 
 # The states of a message. A spent one has only its name left, which so stays taken.

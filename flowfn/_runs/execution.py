@@ -170,6 +170,7 @@ async def load_attempt(
         input=taken.input,
         previous=None if previous is None else previous.saved or previous.value,
         scratch=run.scratch,
+        cancelling=runs.cancelling_children,
     )
     if run.rollback is not None:
         from flowfn._engine.undoing.guard import guard_of
@@ -274,7 +275,13 @@ async def _conclude(
     tables: Tables, lease: Lease, job: FlowCall, last: Commit, verdict: _Verdict
 ) -> Snapshot | Taken | None:
     """None if the lease is lost. A `Taken` if there is more to do at once."""
+    if lease.run.is_in_family:
+        from flowfn._runs import family
+
+        await family.lock_parent_first(tables, lease.run)
     run = await tables.lock(lease.run.thread)
+    if run is not None and run.id == lease.run.id:  # `last` may have its first child.
+        run.has_children = run.has_children or lease.run.has_children
     if run is not None and run.token == lease.token:
         await last.write(run.id, lease.token, tables)
         if runs.is_past_deadline(run):  # It is read again, as that commit may have changed it.
@@ -305,20 +312,26 @@ async def _conclude(
         return Snapshot(run, "done", [], verdict.result)
     if verdict.status == "paused":
         _set_waiting(run, verdict.asks)
+        if run.has_children:
+            await family.park(tables, run, [ask.wait for ask in verdict.asks])
     elif verdict.status == "running":
         run.due = await tables.now()
     elif not verdict.keeps_waits:
         await tables.withdraw(run.id)
     await tables.update_run(run)
+    if verdict.status == "failed":
+        await runs.tell_family(tables, run)
     return await runs.snapshot(tables, run)
 
 
 async def _continue_as_new(tables: Tables, run: Run, lease: Lease, successor: NewRun) -> Taken:
     await tables.update_run(run)
+    await runs.tell_family(tables, run)
     await tables.withdraw(run.id)
     # It stays the same call, so that the script that began it can still continue it with run().
     successor = replace(successor.as_same_call(run), is_continuation=True)
-    successor = replace(successor, turn=Turn(run.priority, deadline=run.deadline))
+    turn = Turn(run.priority, deadline=run.deadline)
+    successor = replace(successor, turn=turn, spawned_by=run.spawned_by)
     before = replace(run, status="cancelled")  # It has no value to be the next one's `previous`.
     return await runs.begin(tables, Address(run.thread, run.flow), successor, before, lease)
 
@@ -334,7 +347,9 @@ def _set_waiting(run: Run, asks: list[Ask]) -> None:
 
 async def _publish(tables: Tables, run: Run, asks: list[Ask]) -> bool:
     """Open the waits that were reached, and withdraw the rest. True if one has its reply."""
-    stored = {wait.id: wait for wait in await tables.waits(run.id)}
+    # The rows of children have rules of their own, in `family.park`.
+    stored = {wait.id: wait for wait in await tables.waits(run.id) if wait.kind != "child"}
+    asks = [ask for ask in asks if ask.wait.kind != "child"]
     first_messages: dict[str | None, Message] = {}
     if any(ask.wait.kind == "receive" for ask in asks):
         first_messages = {m.topic: m for m in reversed(await tables.messages(run.thread))}

@@ -153,7 +153,10 @@ async def redo(tables: Tables, address: Address, step: str | None) -> Snapshot:
             for seq, (key, kind) in enumerate(kinds.items(), history.last_seq + 1)
         ]
         voided = [key for key, kind in kinds.items() if kind == records.VOIDED]
-        await tables.withdraw(run.id, list(map(history.journal.step_id, voided)))
+        ids = list(map(history.journal.step_id, voided))
+        if run.has_children:  # A child's thread has the id of its step.
+            await runs.cancelling_children(ids)(tables)
+        await tables.withdraw(run.id, ids)
         for message, receipt in await _received(tables, run):
             if kinds.get(receipt.path[-1]) == records.VOIDED:
                 unread = message._replace(received=records.WAITING, receipt=None)

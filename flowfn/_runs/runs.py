@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -63,6 +63,7 @@ class NewRun:
     scratch: str | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
     turn: Turn = field(default_factory=Turn)
+    spawned_by: str | None = None
 
     def as_same_call(self, run: Run) -> NewRun:
         """With all that says which call `run` is and by which rules, and with its folder."""
@@ -185,6 +186,7 @@ def _to_run(address: Address, new: NewRun) -> Run:
     run = Run(new.uid, address.thread, address.flow or "", new.call, new.args, now, now)
     run.notes, run.is_continuation, run.labels = new.notes, new.is_continuation, dict(new.labels)
     run.format, run.module, run.defaults = new.format, new.module, new.defaults
+    run.spawned_by = new.spawned_by
     run.scratch, run.priority, run.deadline = new.scratch, new.turn.priority or 0, new.turn.deadline
     return run
 
@@ -258,9 +260,33 @@ async def store_done(tables: Tables, run: Run, result: Result | None, summary: s
         await tables.set_result(run, result)
 
 
+async def tell_family(tables: Tables, run: Run) -> None:
+    """A run has ended, has failed, or begins to roll back. That may concern parent and children."""
+    if run.is_in_family:
+        from flowfn._runs import family
+
+        await family.on_end(tables, run)
+
+
+async def waits_for_busy_children(tables: Tables, run: Run) -> bool:
+    """Whether it is paused, but will go on with nobody's help."""
+    if run.status != "paused" or not run.has_children:
+        return False
+    from flowfn._runs import family
+
+    return await family.goes_on(tables, run)
+
+
+def cancelling_children(threads: Sequence[str]) -> Transaction[None]:
+    from flowfn._runs import family
+
+    return lambda tables: family.cancel(tables, threads)
+
+
 async def store_finished(tables: Tables, run: Run) -> Run:
     """Store a run that has ended, and return the thread's current run, which may be the next."""
     await tables.update_run(run)
+    await tell_family(tables, run)
     await tables.withdraw(run.id)
     if run.rollback is not None:
         await tables.set_rollback(run, None)
@@ -375,7 +401,7 @@ async def enqueue(
 
 
 async def _has_begun(tables: Tables, run: Run) -> bool:
-    if run.status != "queued" or run.is_continuation or run.scratch is not None:
+    if run.status != "queued" or run.is_continuation or run.scratch or run.spawned_by:
         return True
     return bool(await tables.last_seq(run.id) or await tables.waits(run.id))
 
@@ -415,6 +441,7 @@ async def cancel_run(
     is_new = not run.is_cancelling
     if is_new:
         await tables.set_rollback(run, records.CANCELLING + (why or ""))
+        await tell_family(tables, run)
         await tables.withdraw(run.id)
     # An executor keeps the lease, to record the steps in flight: they may have to be undone too.
     if (is_new or run.status == "failed") and not is_executing(run, await tables.now()):
@@ -470,9 +497,15 @@ async def retry_run(tables: Tables, run: Run, turn: Turn) -> None:
 
 async def delete(tables: Tables, address: Address) -> None:
     check_flow(address, await tables.lock(address.thread))
-    for run in await tables.runs(address.thread):
+    gone = await tables.runs(address.thread)
+    if any(run.is_in_family for run in gone):
+        from flowfn._runs import family
+
+        gone = await family.with_descendants(tables, gone)
+    for run in gone:
         scratch.release(run)
-    await tables.delete_thread(address.thread)
+    for thread in {address.thread, *(run.thread for run in gone)}:
+        await tables.delete_thread(thread)
 
 
 async def wake(tables: Tables, run: Run) -> None:

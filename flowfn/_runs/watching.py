@@ -80,6 +80,7 @@ class _Page(NamedTuple):
     found: list[Record]
     firsts: dict[bytes, Record]  # For the steps in it that the watcher does not know.
     earlier_voids: list[Record] | None  # None unless the watcher is new to the run.
+    is_at_rest: bool
 
 
 class Watcher:
@@ -135,7 +136,7 @@ class Watcher:
                 self._builder = _EventBuilder(page.run, page.earlier_voids or [])
             self._ready += self._builder.events_of(page)
             self._cursor = self._builder.cursor
-            self._is_over = not self._follow and page.status not in (None, *UNDER_WAY)
+            self._is_over = not self._follow and page.is_at_rest
             if self._ready:
                 return
             if page.status is not None and not self._is_over:
@@ -167,7 +168,8 @@ class Watcher:
         status = runs.status_of(run, await tables.now()) if through == last else None
         voids = None if builder else await journal.voids(after)
         firsts = await journal.firsts(unknown, after)
-        return _Page(run, cursor, through, status, found, firsts, voids)
+        goes_on = status in (None, *UNDER_WAY) or await runs.waits_for_busy_children(tables, run)
+        return _Page(run, cursor, through, status, found, firsts, voids, not goes_on)
 
     async def _locate(self, tables: Tables) -> tuple[Run, _Cursor]:
         thread, cursor = self._address.thread, self._cursor

@@ -163,6 +163,9 @@ MIGRATION = [
     "CREATE INDEX flowfn_alarms_by_time ON flowfn_alarms (at)",
     "ALTER TABLE flowfn_meta ADD COLUMN key_ids {text}",
     "ALTER TABLE flowfn_runs ADD COLUMN rollback {text}",
+    "ALTER TABLE flowfn_runs ADD COLUMN spawned_by {text}",
+    "ALTER TABLE flowfn_runs ADD COLUMN has_children BIGINT NOT NULL DEFAULT 0",
+    "ALTER TABLE flowfn_waits ADD COLUMN continued BIGINT NOT NULL DEFAULT 0",
 ]
 
 

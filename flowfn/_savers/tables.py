@@ -65,7 +65,7 @@ def placeholders(count: int) -> str:
     return ", ".join("?" * count)
 
 
-def _chunks(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+def chunks(items: Sequence[T], size: int = _IDS_PER_QUERY) -> Iterator[Sequence[T]]:
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
@@ -132,8 +132,8 @@ def fits_one_statement(records: Sequence[Record]) -> bool:
 
 
 def _inserts(records: Sequence[Record]) -> Iterator[Sequence[Record]]:
-    for chunk in _chunks(records, _ROWS_PER_INSERT):
-        yield from [chunk] if fits_one_statement(chunk) else _chunks(chunk, 1)
+    for chunk in chunks(records, _ROWS_PER_INSERT):
+        yield from [chunk] if fits_one_statement(chunk) else chunks(chunk, 1)
 
 
 class Tables(ResultsTable):
@@ -321,8 +321,8 @@ class Tables(ResultsTable):
         is_stored = await self.rollback_of(run) == state
         return is_stored or bool(await self.change(sql, [state, run, token, UNDO_PENDING]))
 
-    async def holds(self, run: int, token: str) -> bool:
-        sql = "SELECT 1 FROM flowfn_runs WHERE id = ? AND token = ?"
+    async def holds(self, run: int, token: str, locking: str = "") -> bool:
+        sql = f"SELECT 1 FROM flowfn_runs WHERE id = ? AND token = ? {locking}"
         return bool(await self.rows(sql, [run, token]))
 
     async def renew(self, run: int, token: str, until: float) -> bool:
@@ -412,7 +412,7 @@ class Tables(ResultsTable):
 
     async def open_waits(self, runs: Sequence[int]) -> dict[int, list[Wait]]:
         found: dict[int, list[Wait]] = {run: [] for run in runs}
-        for chunk in _chunks(runs, _IDS_PER_QUERY):
+        for chunk in chunks(runs):
             where = f"run IN ({placeholders(len(chunk))}) AND state = 'open'"
             for run, wait in await self._select_waits(where, chunk):
                 found[run].append(wait)
@@ -436,7 +436,7 @@ class Tables(ResultsTable):
         sql = "UPDATE flowfn_waits SET state = 'withdrawn' WHERE run = ? AND state = 'open'"
         if ids is None:
             await self.change(sql, [run])
-        for chunk in _chunks(ids or (), _IDS_PER_QUERY):
+        for chunk in chunks(ids or ()):
             await self.change(f"{sql} AND id IN ({placeholders(len(chunk))})", [run, *chunk])
 
     # Messages

@@ -131,6 +131,7 @@ class Source:
         await tables.update_run(run)
         codec = self.checkpointer._codec
         await tables.set_result(run, result := Result(codec.dump_error(error, RESULT)))
+        await runs.tell_family(tables, run)
         if (handler := self.flows[flow].program.on_failure) is not None:
             await handler.queue_call(codec, tables, run, result)
         return error

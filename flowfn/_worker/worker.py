@@ -106,6 +106,11 @@ class Worker:
                     f"Two flows of one checkpointer are named {flow.name!r}, so their runs cannot "
                     "be told apart. Pass only one, or give each its own @entrypoint(name=...)."
                 )
+        # A flow that names no checkpointer is spawned in its parent's.
+        for flow in [flow for flow in flows if flow.checkpointer is None]:
+            for served in grouped.values():
+                if all(origin.name != flow.name for origin in served):
+                    served[flow._program.origin] = flow
         return grouped
 
     def run(self, until_idle: bool = False) -> None:
