@@ -255,6 +255,7 @@ async def list_threads(
     *,
     newest_first: bool = False,
     origin: FlowOrigin | None = None,
+    spawned_by: str | None = None,
 ) -> list[Outcome[Any]]:
     wanted = to_statuses(status)
     check_counts(limit=0 if limit is None else limit)
@@ -276,6 +277,7 @@ async def list_threads(
                 labels=checked,
                 limit=limit,
                 newest_first=newest_first,
+                spawned_by=spawned_by,
                 **start,
             )
             listed = await outcomes.listing(tables, list(filter(is_own, page)))

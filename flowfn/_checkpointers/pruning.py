@@ -17,7 +17,7 @@ from flowfn._model import clock
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
 from flowfn._model.records import Run, Status
-from flowfn._runs import scratch
+from flowfn._runs import family, scratch
 from flowfn._runs.runs import as_stored, status_of, to_statuses
 from flowfn._savers.tables import Tables
 
@@ -51,7 +51,7 @@ def prune(
     """Delete, in short transactions, the runs of these statuses that have not changed for so long.
 
     A thread goes when all of its runs do. Otherwise it keeps its current run, and each run that a
-    remaining one has as its `previous`.
+    remaining one has as its `previous`. A child stays for as long as its parent is unfinished.
     """
     return blocking(_prune, checkpointer, _Rule(older_than, status, flow), dry_run)
 
@@ -153,6 +153,9 @@ class _Rule:
             runs = await tables.runs(deletion.thread)
             if not await self._is_over(tables, runs):
                 return 0
+            for parent in [run for run in runs if run.has_children and not run.finished]:
+                children = await family.threads_under(tables, parent)
+                await family.cancel(tables, children, spares_failed=True)
             await tables.delete_thread(deletion.thread)
         else:
             [run] = runs = deletion.runs
@@ -166,6 +169,9 @@ class _Rule:
     async def _old(self, tables: Tables, runs: list[Run]) -> set[int]:
         now = await tables.now() if any(run.status == "running" for run in runs) else 0
         aged = (run for run in runs if run.updated <= self.before)
+        child = next((run for run in runs if run.spawned_by is not None), None)
+        if child is not None and await family.is_needed(tables, child):
+            aged = (run for run in aged if run.spawned_by is None or run.was_continued)
         return {run.id for run in aged if status_of(run, now) in self.statuses}
 
     async def _is_over(self, tables: Tables, runs: list[Run]) -> bool:

@@ -10,8 +10,10 @@ import click
 from flowfn._api.flow import list_threads
 from flowfn._cli import options, showing, terminal
 from flowfn._cli.database import open_database, open_thread, snapshot_of
+from flowfn._cli.families import family_lines
 from flowfn._cli.options import Exit
 from flowfn._hosts.calling import blocking
+from flowfn._model.options import to_thread_id
 from flowfn._model.records import Status
 from flowfn._runs.failures import traceback_of
 
@@ -20,6 +22,8 @@ from flowfn._runs.failures import traceback_of
 @options.statuses
 @options.flow
 @options.labels
+@click.option("--parent", metavar="THREAD", help="Only the children of this thread.")
+@click.option("--no-children", is_flag=True, help="Leave out the runs that others spawned.")
 @click.option(
     *("--limit", "-n"),
     type=click.IntRange(0, 2**31),
@@ -33,35 +37,45 @@ def ls(
     statuses: list[Status],
     flow: str | None,
     labels: dict[str, str],
+    parent: str | None,
+    no_children: bool,
     limit: int,
     db: str | None,
     as_json: bool,
 ) -> None:
     """List the threads, newest run first."""
+    if parent is not None and no_children:
+        raise click.UsageError("Choose one of --parent and --no-children.")
+    family = "" if no_children else None if parent is None else to_thread_id(parent)
     query = open_database(db), flow, statuses, labels, limit + 1 if limit else None, None
-    found = blocking(list_threads, *query, newest_first=True)
+    found = blocking(list_threads, *query, newest_first=True, spawned_by=family)
     listed = found[: limit or None]
+    has_parents = parent is None and any(each.parent is not None for each in listed)
     if as_json:
         terminal.write_json(list(map(showing.outcome_json, listed)))
     elif listed:
         rows = [
             [
-                *(each.thread_id, each.flow, terminal.status(each.status)),
+                each.thread_id,
+                *[each.parent or ""] * has_parents,
+                *(each.flow, terminal.status(each.status)),
                 *(showing.local_time(each.updated_at), showing.summary(each)),
             ]
             for each in listed
         ]
-        terminal.table(["THREAD", "FLOW", "STATUS", "UPDATED", "SUMMARY"], rows)
+        names = ["THREAD", *["PARENT"] * has_parents, "FLOW", "STATUS", "UPDATED", "SUMMARY"]
+        terminal.table(names, rows)
     else:
         terminal.tell("No threads found.")
     if len(found) > len(listed):
         sys.stdout.flush()
-        terminal.tell(f"These are the newest {limit:,}. For all, add --limit 0.")
+        advice = " To leave out children, add --no-children." * has_parents
+        terminal.tell(f"These are the newest {limit:,}. For all, add --limit 0.{advice}")
 
 
 @click.command()
 @click.argument("thread")
-@click.option("--all", "-a", "unfolded", is_flag=True, help="Fold no loop or map.")
+@click.option("--all", "-a", "unfolded", is_flag=True, help="Fold no loop, map or list.")
 @click.option("--mermaid", is_flag=True, help="Print a Mermaid diagram.")
 @click.option("--exit-status", is_flag=True, help="Exit with the code of the run's status.")
 @options.db
@@ -80,6 +94,7 @@ def show(
         steps = list(map(showing.step_json, blocking(records.steps)))
         doubts = list(map(asdict, blocking(records.doubts)))
         run = showing.run_json(outcome, snapshot)
+        run["children"] = list(map(showing.outcome_json, outcome.children))
         terminal.write_json({**run, "steps": steps, "doubts": doubts, "traceback": traceback})
     elif mermaid:
         sys.stdout.write(blocking(records.graph, not unfolded).draw_mermaid())
@@ -95,6 +110,7 @@ def show(
             terminal.say("Labels: ", ", ".join(map("=".join, outcome.labels.items())))
         terminal.write(showing.tree_lines(blocking(records.graph, not unfolded)))
         terminal.write(map(showing.doubt_line, blocking(records.doubts)))
+        terminal.write(family_lines(outcome, db, in_full=unfolded))
         terminal.write(showing.wait_lines(snapshot.waits))
         if traceback is not None:
             terminal.write([line] for line in terminal.in_cli_terms(traceback).split("\n"))

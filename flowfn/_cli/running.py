@@ -18,6 +18,7 @@ from flowfn._api.operations import Operations
 from flowfn._checking.erasures import Erasure, Watch
 from flowfn._cli import options, showing, targets, terminal
 from flowfn._cli.database import read_answer, require_runs, snapshot_in, snapshot_of
+from flowfn._cli.families import family_lines
 from flowfn._cli.options import Exit, Refusal, TakesValues
 from flowfn._cli.values import read_arguments, read_value
 from flowfn._codec.preview import preview
@@ -310,6 +311,8 @@ class _Session:
             ahead = describe_call(snapshot.run.flow, snapshot.run.args)
             status = terminal.status(snapshot.status)
             terminal.tell(f"It waits behind {ahead}, which is ", status, ".")
+        if is_current:
+            terminal.write(family_lines(outcome, self._db), sys.stderr)
         terminal.write(showing.wait_lines(snapshot.waits), sys.stderr)
         if snapshot.status != "running":
             self._tell_how_to_continue(snapshot.waits)

@@ -108,7 +108,15 @@ def doubt_line(doubt: Doubt) -> Line:
 
 def wait_lines(waits: Sequence[Wait]) -> Iterator[Line]:
     names = names_of(waits)
+    if children := [wait for wait in waits if wait.kind == "child"]:
+        what = children[0].preview if len(children) == 1 else f"{len(children):,} children"
+        yield [("Waits", STYLES["waiting"]), f" for {what}"]
     for wait in waits:
+        if wait.kind == "child":
+            continue
+        if wait.kind == "limit":  # Its deadline is only when it next looks for room.
+            yield [("Waits", STYLES["waiting"]), f" for {wait.preview}"]
+            continue
         until = None if wait.deadline is None else local_time(to_datetime(wait.deadline))
         if wait.kind == "sleep":
             yield [("Sleeps", STYLES["sleeping"]), f" until {until}"]
@@ -158,6 +166,7 @@ def outcome_json(outcome: Outcome[Any]) -> dict[str, Any]:
         "created_at": _iso(outcome.created_at),
         "updated_at": _iso(outcome.updated_at),
         "wake_at": _iso(outcome.wake_at),
+        "parent": outcome.parent,
         "priority": outcome.priority,
         "deadline": _iso(outcome.deadline),
     }

@@ -210,14 +210,20 @@ class Tables(ResultsTable):
         limit: int | None = None,
         newest_first: bool = False,
         before: int | None = None,
+        spawned_by: str | None = None,
     ) -> list[Run]:
-        """One run for each thread: by the threads' ids, or by their own from `before` down."""
+        """One run for each thread: by the threads' ids, or by their own from `before` down.
+
+        An empty `spawned_by` asks for those that have no parent.
+        """
         tests: list[tuple[str, Iterable[Any]]] = [("is_current = 1", ())]
         tests += [("replace(labels, ?, '') <> labels", [x]) for x in _label_lines(labels or {})]
         if flow is not None:
             tests.append(("flow IN (?, ?)", stored_flows(flow)))
         if statuses:
             tests.append((f"status IN ({placeholders(len(statuses))})", statuses))
+        if spawned_by is not None:
+            tests.append(("coalesce(spawned_by, '') = ?", [spawned_by]))
         if after is not None:
             tests.append(("thread > ?", [after]))
         if before is not None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from flowfn._api.flow import BaseFlow
-from flowfn._api.operations import Operations
+from flowfn._api.operations import Operations, Records
 from flowfn._checkpointers.base import InMemorySaver
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._lowlevel import Host
@@ -59,11 +59,17 @@ async def play(host: Host, do: Operations, arguments: Arguments, script: Script)
     while (outcome := await do.run(host, arguments)).status not in ("done", "cancelled"):
         if outcome.status == "queued":
             continue
-        replies = (Answer(script.answer_to(asked), asked.id) for asked in outcome.interrupts)
-        if reply := next((reply for reply in replies if reply.value is not NOTHING), None):
-            await do.answer(host, [reply])
-        elif outcome.wake_at is None or not skip_to(outcome.wake_at):
-            break
+        waiting = [outcome]
+        for each in waiting:
+            waiting += (child for child in each.children if child.status in ("paused", "sleeping"))
+        for id, asked in [(each.thread_id, q) for each in waiting for q in each.interrupts]:
+            if (value := script.answer_to(asked)) is not NOTHING:
+                await Records(do.checkpointer, Address(id)).answer(host, [Answer(value, asked.id)])
+                break
+        else:
+            times = [each.wake_at for each in waiting if each.wake_at is not None]
+            if not times or not skip_to(min(times)):
+                break
     if script.left:
         raise UsageError(f"The run is {outcome.status}, with answers unused: {list(script.left)}.")
     return outcome
@@ -72,7 +78,7 @@ async def play(host: Host, do: Operations, arguments: Arguments, script: Script)
 def run_flow(
     flow: BaseFlow[Any, T, Any], /, *args: Any, answers: Answers = (), **kwargs: Any
 ) -> Outcome[T]:
-    """Run a flow in memory, whatever its checkpointer, and answer its interrupts.
+    """Run a flow in memory, whatever its checkpointer, and answer its and its children's questions.
 
     `answers` is a list, in the order of asking; a dict by key or by question; or a function of the
     `Interrupt`. With no answer to give, a `FakeClock` skips to the next deadline. Failing that, the

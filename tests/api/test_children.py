@@ -17,13 +17,15 @@ from flowfn import (
     continue_as_new,
     entrypoint,
     interrupt,
+    prune,
     race,
     receive,
+    rollback,
     sleep,
     task,
 )
 from flowfn.graph import START, StateGraph
-from flowfn.testing import FakeClock
+from flowfn.testing import FakeClock, check_replay, run_flow
 from tests.api.test_worker import work, working
 from tests.trials.processes import PATIENCE, wait_until
 
@@ -410,3 +412,59 @@ def test_bad_use_is_refused_before_anything_is_stored(quick):
 
     assert parent.thread("p").run().children == ()
     assert parent.thread("p").steps() == quick.child.threads() == elsewhere.threads() == []
+
+
+def test_pruning_keeps_the_children_of_an_unfinished_parent(family):
+    saver = family.parent.checkpointer
+    family.thread.run(1, "ask")
+    assert prune(saver, older_than=0).runs == 0
+    family.of(1).resume(2)
+    family.thread.resume()
+    assert prune(saver, older_than=0).runs == 3
+    family.thread.run("ask")
+    assert prune(saver, older_than=0, status="paused").threads == ("p",)
+    assert [each.status for each in family.child.threads()] == ["cancelled"]
+
+
+@pytest.mark.parametrize("play", [lambda *a, **k: run_flow(*a, **k).value, check_replay])
+def test_the_helpers_for_tests_keep_a_family_in_memory_and_answer_its_questions(quick, play):
+    assert play(nest(quick), 2, answers=[10]) == 12
+    assert play(quick.parent, 1, "ask", 2, answers={"How much?": 5}) == [2, 5, 4]
+    assert quick.child.threads() == []
+
+
+def test_a_lone_parent_lets_the_child_that_it_cancels_roll_back(quick):
+    released = []
+    release = task(released.append, name="release")
+
+    @quick.flow
+    def booking():
+        with rollback() as undo:
+            undo(release, "seat")
+            interrupt("Confirm?")
+
+    @quick.flow
+    def parent():
+        return race(booking.spawn(), quick.child.spawn("ask")).result()
+
+    thread = parent.thread("p")
+    thread.run()
+    quick.of(1, thread).answer(1)
+    assert thread.resume().value == 1
+    assert (released, quick.statuses(thread)) == (["seat"], ["cancelled", "done"])
+
+
+def test_a_parent_that_is_cancelled_in_a_rollback_block_cancels_its_children_first(quick):
+    seen = []
+    look = task(lambda: seen.extend(quick.statuses(thread)), name="look")
+
+    @quick.flow
+    def parent():
+        with rollback() as undo:
+            undo(look)
+            quick.child.spawn("ask").result()
+
+    thread = parent.thread("p")
+    thread.run()
+    thread.cancel()
+    assert (thread.resume().status, seen) == ("cancelled", ["cancelled"])
