@@ -33,7 +33,7 @@ class BlockHandle:
         return next(each for each in around if each is own or not each.step.spec.is_branch) is own
 
     def add(self, spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._block.undo_calls.append(UndoCall(spec, args, kwargs))
+        self._block.add(UndoCall(spec, args, kwargs))
 
     async def leave(self, error: BaseException | None, host: Host) -> None:
         await self._guard.leave(self._block, error, host)

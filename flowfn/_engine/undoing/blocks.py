@@ -140,6 +140,18 @@ class Block:
     def save(self, state: State, **more: Any) -> None:
         self._ledger.put(self.number, state, **more)
 
+    def add(self, call: UndoCall) -> None:
+        with self.scope.attempt.lock:
+            self.undo_calls.append(call)
+            if len(self.undo_calls) > self._ledger.get(self.number).get("count", 0):
+                self.save(self.state, count=len(self.undo_calls))
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether replay has yet to bring back some of the undo calls of an earlier attempt."""
+        is_short: bool = len(self.undo_calls) < self._ledger.get(self.number).get("count", 0)
+        return is_short and (self.scope.abandoned or bool(self.scope.claims.unclaimed))
+
     def enter_context(self) -> None:
         _innermost.set(self)
 

@@ -7,12 +7,15 @@ follows in which no step starts but those that were in flight and the undo calls
 pauses where its records end, and each block that it pauses in rolls back.
 
 A block whose own code cannot roll it back, as its task was cancelled or has timed out, is rolled
-back at the end of that try or of one around it.
+back at the end of that try or of one around it. If replay had not yet brought back all of its undo
+calls, that task is first replayed as a cancelled run is.
 """
 
 from __future__ import annotations
 
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 
 from flowfn._concurrency.signal import Pending
@@ -30,6 +33,10 @@ from flowfn._model.tracebacks import add_note
 from flowfn._savers.tables import Tables
 
 _PAUSED = Ending(error=Pause())
+_CUT_OFF_EARLY = (
+    "flowfn: nothing was rolled back, as this came in replay, before the block had all of its undo "
+    "calls again. Put the cause right, and then resume() or cancel() the run."
+)
 
 
 def guard_of(attempt: Attempt) -> RollbackGuard:
@@ -45,8 +52,13 @@ class RollbackGuard:
         self._is_marked = attempt.run is not None and attempt.run.rollback is not None
         self._has_seen_cancel = False
         # The steps that may run though others may not: those with a block in them, or in flight.
-        paths = (note["path"] for note in self._ledger.pending.values())
-        self._admitted = {bytes.fromhex(key) for path in paths for key in path}
+        self._recorded_in: dict[bytes, list[int]] = {}  # Earlier attempts' blocks, by each step.
+        for number, note in self._ledger.pending.items():
+            for key in note["path"]:
+                self._recorded_in.setdefault(bytes.fromhex(key), []).append(number)
+        self._admitted = set(self._recorded_in)
+        self._carriers: dict[Scope, list[Step]] = {}  # The calls of those steps, by their callers.
+        self._stand_ins: set[Step] = set()  # These replay such a step, only to roll it back.
         self._in_body: set[Step] = set()
         self._entered: dict[int, Block] = {}
         self._left: dict[int, Block] = {}  # A cancellation may yet turn out to have come first.
@@ -78,6 +90,10 @@ class RollbackGuard:
                 scope.halt(UsageError(f"continue_as_new() inside a rollback block {advice}"))
             return
         is_cut_off = error is not None or is_cancelled
+        if is_cut_off and block.state != "kept" and block.is_behind and not self._is_busy(block):
+            if isinstance(error, Exception):
+                add_note(error, _CUT_OFF_EARLY)
+            return
         must_undo = is_cut_off and (bool(block.undo_calls) or self._is_busy(block))
         is_kept = not must_undo and not block.is_closing
         if is_kept:
@@ -134,7 +150,20 @@ class RollbackGuard:
                 add_note(error, f"flowfn: {step.ending.error}")
 
     def _is_cancelled(self, scope: Scope) -> bool:
-        return self._attempt.is_cancelling and not undo_step.is_within(scope)
+        """Whether a scope is replayed only to be rolled back. Its undo calls are not."""
+        if self._attempt.is_cancelling or self._stand_ins:
+            for each in scopes_around(scope):
+                if each.step in self._stand_ins or undo_step.is_one(each.step):
+                    return each.step in self._stand_ins
+        return self._attempt.is_cancelling
+
+    def _unreached(self, numbers: Iterable[int]) -> list[int]:
+        """Those blocks that are to be rolled back, but whose undo calls this attempt lacks."""
+        ledger, entered = self._ledger, self._entered
+        pending = (n for n in numbers if n in ledger.pending and n not in ledger.failed)
+        return [
+            n for n in pending if n not in self._left and (n not in entered or entered[n].is_behind)
+        ]
 
     def _is_busy(self, block: Block) -> bool:
         with self._attempt.lock:
@@ -152,6 +181,8 @@ class RollbackGuard:
     # What the engine calls
 
     def note_call(self, step: Step) -> None:
+        if step.key in self._recorded_in:
+            self._carriers.setdefault(step.scope, []).append(step)
         for block in blocks_around(step):
             block.has_steps = True
             if block.scope is step.scope:
@@ -211,6 +242,8 @@ class RollbackGuard:
         with attempt.lock:
             has_left = self._open_under.pop(scope, None) is not None and bool(self._left)
             undone = self._undone_in.pop(scope, [])
+            if step in self._stand_ins:
+                return _PAUSED
             if isinstance(ending.error, Exception):
                 self._spend([each for each in undone if each.calls_at_exit == scope.calls])
         if step.is_root:
@@ -237,50 +270,82 @@ class RollbackGuard:
 
     async def _sweep(self, scope: Scope, ending: Ending) -> Ending:
         """Roll back the blocks in a try that no later attempt will go on with."""
-        if not self._open_under.get(scope):
+        step, attempt, carriers = scope.step, self._attempt, self._carriers.pop(scope, [])
+        if not carriers and not self._open_under.get(scope):
             return ending
-        step, attempt = scope.step, self._attempt
+        if scope.abandoned and self._unreached(self._recorded_in.get(step.key, ())):
+            return ending  # Its caller replays it.
+        is_over = step in self._stand_ins or (step.is_root and attempt.is_cancelling)
         goes_on = isinstance(ending.error, Pause) and not scope.abandoned
-        if step.is_root and attempt.is_cancelling and not step.asks:
-            goes_on = False
+        goes_on = goes_on and (bool(step.asks) or not is_over)
+        for each in reversed(carriers):
+            is_dead = _is_given_up(each) or (each.state is CANCELLED and not goes_on)
+            if is_dead and self._unreached(self._recorded_in[each.key]):
+                stand_in = await self._replay_aside(each, scope)
+                if stand_in.asks or attempt.draining:
+                    return _paused_for(step, stand_in)
         with attempt.lock:
-            found = [b for b in self._open_under[scope] if not goes_on or _was_dropped(b, scope)]
+            found = list(self._open_under.get(scope, ()))
         for block in reversed(found):
-            is_needless = not block.undo_calls or (block.state == "kept" and not block.is_closing)
-            if is_needless:
+            steps = (each.step for each in scopes_around(block.scope) if each.depth > scope.depth)
+            if goes_on and not any(map(_is_given_up, steps)):
+                continue
+            if block.state == "kept" or not (block.undo_calls or block.is_behind):
                 self._keep(block)
-            elif not block.is_held_up and self._take(block):
+            elif not block.is_held_up and not block.is_behind and self._take(block):
                 undo = await self._roll_back_aside(block, scope, ending)
                 if undo.state is PAUSED:
-                    step.pause_for([*(step.asks or ()), *(undo.asks or ())])
-                    return _PAUSED
+                    return _paused_for(step, undo)
         return ending
 
-    async def _roll_back_aside(self, block: Block, within: Scope, ending: Ending) -> Step:
-        """The block's own scope takes no more calls, so its step gets a second one."""
-        attempt, host, outer = self._attempt, within.host, within.step.scope
-        aside = Scope(attempt, block.scope.step, host)
-        aside.provide(block.scope.resources)
+    @contextmanager
+    def _aside(self, closed: Scope, within: Scope) -> Iterator[Scope]:
+        """A second scope for the step of one that takes no more calls."""
+        aside, outer = Scope(self._attempt, closed.step, within.host), within.step.scope
+        aside.provide(closed.resources)
         outer.count_cleanups(1)
-        attempt.top.stop.on_set(aside.abandon)
+        self._attempt.top.stop.on_set(aside.abandon)
         try:
-            with attempt.lock:
-                step = block.context.run(undo_step.start, aside, host, block, lambda: False)
+            yield aside
+        finally:
+            self._attempt.top.stop.forget(aside.abandon)
+            outer.count_cleanups(-1)
+
+    async def _roll_back_aside(self, block: Block, within: Scope, ending: Ending) -> Step:
+        with self._aside(block.scope, within) as aside:
+            with self._attempt.lock:
+                step = block.context.run(undo_step.start, aside, aside.host, block, lambda: False)
                 step.bypass_gate()
                 if step.state is READY:
                     aside.settle(step)
-            await self._wait(step, host)
-        finally:
-            attempt.top.stop.forget(aside.abandon)
-            outer.count_cleanups(-1)
+            await self._wait(step, aside.host)
         self._conclude(block, step, ending.error)
-        with attempt.lock:
+        with self._attempt.lock:
             self._spend([block])
             if isinstance(ending.error, Exception):
                 closing.reopen_failures(aside, ending.error)
         return step
 
-    def _spend(self, blocks: list[Block]) -> None:
+    async def _replay_aside(self, step: Step, within: Scope) -> Step:
+        """Replay a task that has no result, in a stand-in of which nothing is recorded."""
+        spec = replace(step.spec, inline=True, retries=(), timeout=None, at_most_once=False)
+        numbers = self._recorded_in[step.key]
+        with self._aside(within, within) as aside:
+            stand_in = Step(aside, spec, step.args, step.kwargs)
+            with self._attempt.lock:
+                for block in filter(None, map(self._entered.get, numbers)):
+                    self._take(block)
+                self._stand_ins.add(stand_in)
+                stand_in.identify(step.key, step.entry)
+                stand_in.bypass_gate()
+                aside.launch(stand_in)
+            await self._attempt.runner.join(stand_in, aside.host)
+        with self._attempt.lock:
+            if not stand_in.asks:
+                self._spend(filter(None, map(self._entered.get, numbers)))
+        return stand_in
+
+    def _spend(self, blocks: Iterable[Block]) -> None:
         """Have blocks start over, unless a call in their step is yet to be undone."""
         for block in blocks:
             key, failed = block.scope.key.hex(), self._ledger.failed.values()
@@ -289,13 +354,13 @@ class RollbackGuard:
 
     async def _end_flow(self, scope: Scope, ending: Ending) -> Ending:
         attempt, pending = self._attempt, self._ledger.pending
-        unreached = pending.keys() - self._entered.keys() - self._ledger.failed.keys()
+        unreached = self._unreached(list(pending))
         if attempt.is_cancelling:
             with attempt.lock:
                 if not scope.step.asks and not attempt.draining:
                     self._spend(list(self._entered.values()))
                     if unreached:
-                        attempt.drain(_unreached(attempt, ending.error))
+                        attempt.drain(_not_reached(attempt, ending.error))
             return _PAUSED
         if ending.error is None:
             if unreached:
@@ -308,8 +373,7 @@ class RollbackGuard:
                     )
             return ending  # Until its last commit, a cancellation still undoes its last block.
         with attempt.lock:
-            blocks = (self._entered.get(number) for number in pending)
-            is_idle = all(each is not None and not each.undo_calls for each in blocks)
+            is_idle = not any("count" in pending[n] for n in pending.keys() - self._left.keys())
         await self._check_in(scope.host, is_idle=is_idle and not attempt.draining)
         return ending
 
@@ -356,13 +420,18 @@ def _is_exit(error: BaseException | None) -> bool:
     return any(not isinstance(e, Exception | Pause) and not closing.is_cancel(e) for e in leaves)
 
 
-def _was_dropped(block: Block, within: Scope) -> bool:
-    """Whether the block lies in a task that its caller, inside that scope, has cancelled."""
-    steps = (each.step for each in scopes_around(block.scope) if each.depth > within.depth)
-    return any(step.state is CANCELLED and step.seen_at is not None for step in steps)
+def _is_given_up(step: Step) -> bool:
+    """Whether a step has failed, or its caller has cancelled it. A pause only drops it."""
+    has_failed = step.state is SETTLED and step.ending is not None and step.ending.error is not None
+    return has_failed or (step.state is CANCELLED and step.seen_at is not None)
 
 
-def _unreached(attempt: Attempt, cause: BaseException | None) -> FlowError:
+def _paused_for(step: Step, other: Step) -> Ending:
+    step.pause_for([*(step.asks or ()), *(other.asks or ())])
+    return _PAUSED
+
+
+def _not_reached(attempt: Attempt, cause: BaseException | None) -> FlowError:
     error = FlowError(
         f"The run of {attempt.about} was cancelled inside a rollback block, but its replay did not "
         "reach that block, so the calls are not undone. Put the flow's code right and resume() "

@@ -11,7 +11,7 @@ from flowfn._engine import calls
 from flowfn._engine.host import Host, Pause
 from flowfn._engine.scope import Scope, current_scope
 from flowfn._engine.step import SETTLED, Step
-from flowfn._engine.undoing.blocks import Block, bookkeeping, leave_all_blocks, scopes_around
+from flowfn._engine.undoing.blocks import Block, bookkeeping, leave_all_blocks
 from flowfn._model.errors import FlowError
 from flowfn._model.log import log
 
@@ -81,10 +81,9 @@ def start(scope: Scope, host: Host, block: Block, is_busy: Callable[[], bool]) -
     return step
 
 
-def is_within(scope: Scope) -> bool:
-    """Whether a scope is that of an undo step, or lies in one."""
-    return any(each.step.spec.name == _SYNC.name for each in scopes_around(scope))
+def is_one(step: Step) -> bool:
+    return step.spec.name == _SYNC.name
 
 
 def is_of(step: Step, block: Block) -> bool:
-    return step.spec.name == _SYNC.name and step.args[1] is block
+    return is_one(step) and step.args[1] is block
