@@ -11,6 +11,7 @@ from flowfn._model.records import FORMAT
 from flowfn._savers.schema import FIRST_TABLES, MIGRATION, Connection, Dialect, columns
 
 _TABLE_READ = re.compile(r"\b(FROM|JOIN) (flowfn_\w+)(?: AS (\w+))?")
+_TABLE_MADE = re.compile(r"\s*CREATE TABLE (\w+)")
 
 
 class Version(NamedTuple):
@@ -53,7 +54,16 @@ async def migrate(connection: Connection, where: str) -> None:
     for statement in statements:
         if sql := statement.format_map(vars(connection.dialect)):
             await connection.change(sql)
+        if version is not None and (made := _TABLE_MADE.match(statement)):
+            await _share(connection, made[1])
     await connection.change("UPDATE flowfn_meta SET format = ?, applied = ?", LATEST)
+
+
+async def _share(connection: Connection, table: str) -> None:
+    """Give roles the rights to a new table that they have to the runs, so that they can go on."""
+    if connection.dialect.rights is not None:
+        for right, role in await connection.rows(connection.dialect.rights):
+            await connection.change(f"GRANT {right} ON {table} TO {role}")
 
 
 class AsIfMigrated:
@@ -71,7 +81,8 @@ class AsIfMigrated:
 @lru_cache(maxsize=256)
 def _widened(sql: str, dialect: Dialect, applied: int) -> str:
     """Put a subquery in each narrower table's place. Both databases still use its indexes."""
-    types = {**vars(dialect), "text": "TEXT"}  # A cast takes no collation.
+    # A cast takes no collation and no constraint.
+    types = {**vars(dialect), "text": "TEXT", "integer_key": "BIGINT", "serial_key": "BIGINT"}
 
     def widen(read: re.Match[str]) -> str:
         clause, table, alias = read.groups()

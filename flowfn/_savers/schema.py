@@ -25,6 +25,7 @@ class Dialect:
     typed: str = "?"  # A parameter whose type, `{}`, nothing else gives away.
     skip_run_ids: str | None = None  # Makes later runs' ids greater than its parameter.
     notify: str | None = None  # Wakes the workers of other processes, at the commit.
+    rights: str | None = None  # A query for each right to flowfn_runs, and its holder, as SQL.
     has_lateral: bool = False
     # None of the rest is needed where one transaction writes at a time.
     give_way: str | None = None  # Makes a transaction that alters tables wait only briefly.

@@ -75,6 +75,11 @@ def dialect_of(schema: str) -> Dialect:
         f"pg_advisory_xact_lock({thread})",
         try_lock_thread=f"SELECT pg_try_advisory_xact_lock_shared({whole}) "
         f"AND pg_try_advisory_xact_lock({thread})",
+        rights="SELECT a.privilege_type, "
+        """coalesce('"' || replace(r.rolname, '"', '""') || '"', 'PUBLIC') """
+        "FROM pg_catalog.pg_class AS c, "
+        "aclexplode(coalesce(c.relacl, acldefault('r', c.relowner))) AS a "
+        f"LEFT JOIN pg_catalog.pg_roles AS r ON r.oid = a.grantee WHERE c.oid = {runs}::regclass",
         has_lateral=True,
         for_share="FOR SHARE",
         for_update="FOR UPDATE",
