@@ -36,7 +36,8 @@ def takes_filters(command: Command) -> Command:
         metavar="N",
         help="Only the newest N of those that match. Default: all.",
     )
-    for add in (yes, limit, options.labels, options.flow, options.statuses):
+    filters = options.statuses, options.flow, options.labels, options.parent, options.no_children
+    for add in reversed([*filters, limit, yes]):
         command = add(command)
     return command
 
@@ -56,17 +57,20 @@ class Selection:
     statuses: list[Status]
     flow: str | None
     labels: dict[str, str]
+    parent: str | None
+    no_children: bool
     limit: int
     yes: bool
 
     def check_against(self, thread: str | None) -> None:
-        has_filter = bool(self.statuses or self.labels) or self.flow is not None
+        has_filter = any([self.statuses, self.labels, self.flow, self.parent, self.no_children])
+        for option, text in (("--flow", self.flow), ("--parent", self.parent)):
+            if text is not None:
+                check_text(option, text)
         if thread is None and not has_filter:
             raise click.UsageError("Give a THREAD, or choose runs by --status, --flow or --label.")
         if thread is not None and (has_filter or self.limit):
             raise click.UsageError("Give either a THREAD or filters, not both.")
-        if self.flow is not None:
-            check_text("--flow", self.flow)
 
     def act(self, action: Action, db: str | None, as_json: bool) -> Exit:
         statuses = [each for each in action.statuses if each in (self.statuses or [each])]
@@ -74,9 +78,16 @@ class Selection:
             raise Refusal(
                 f"Only runs that are {' or '.join(action.statuses)} can be {action.past}."
             )
+        family = options.spawned_by(self.parent, self.no_children)
         saver, limit = open_database(db)._saver, self.limit or None
         matches = blocking(
-            bulk.find, saver, statuses, flow=self.flow, labels=self.labels, limit=limit
+            bulk.find,
+            saver,
+            statuses,
+            flow=self.flow,
+            labels=self.labels,
+            spawned_by=family,
+            limit=limit,
         )
         terminal.tell(_describe(matches))
         if matches and not self.yes:

@@ -10,6 +10,7 @@ from typing import Any, get_args
 
 import click
 
+from flowfn._model.options import to_thread_id
 from flowfn._model.policies import OnMismatch
 from flowfn._model.queueing import HIGHEST_PRIORITY
 from flowfn._model.records import Status
@@ -63,6 +64,13 @@ def to_age(context: click.Context, parameter: click.Parameter, text: str) -> flo
     return seconds
 
 
+def spawned_by(parent: str | None, no_children: bool) -> str | None:
+    """These two filters, as `Tables.current_runs` takes them."""
+    if parent is not None and no_children:
+        raise click.UsageError("Choose one of --parent and --no-children.")
+    return "" if no_children else None if parent is None else to_thread_id(parent)
+
+
 def _to_when(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
     try:
         if text is None:
@@ -108,6 +116,10 @@ statuses = click.option(
     metavar="STATUS,...",
     callback=_to_statuses,
     help=f"Any of {', '.join(get_args(Status))}.",
+)
+parent = click.option("--parent", metavar="THREAD", help="Only the children of this thread.")
+no_children = click.option(
+    "--no-children", is_flag=True, help="Leave out the runs that others spawned."
 )
 priority = click.option(
     "--priority",

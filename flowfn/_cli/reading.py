@@ -13,7 +13,6 @@ from flowfn._cli.database import open_database, open_thread, snapshot_of
 from flowfn._cli.families import family_lines
 from flowfn._cli.options import Exit
 from flowfn._hosts.calling import blocking
-from flowfn._model.options import to_thread_id
 from flowfn._model.records import Status
 from flowfn._runs.failures import traceback_of
 
@@ -22,8 +21,8 @@ from flowfn._runs.failures import traceback_of
 @options.statuses
 @options.flow
 @options.labels
-@click.option("--parent", metavar="THREAD", help="Only the children of this thread.")
-@click.option("--no-children", is_flag=True, help="Leave out the runs that others spawned.")
+@options.parent
+@options.no_children
 @click.option(
     *("--limit", "-n"),
     type=click.IntRange(0, 2**31),
@@ -44,9 +43,7 @@ def ls(
     as_json: bool,
 ) -> None:
     """List the threads, newest run first."""
-    if parent is not None and no_children:
-        raise click.UsageError("Choose one of --parent and --no-children.")
-    family = "" if no_children else None if parent is None else to_thread_id(parent)
+    family = options.spawned_by(parent, no_children)
     query = open_database(db), flow, statuses, labels, limit + 1 if limit else None, None
     found = blocking(list_threads, *query, newest_first=True, spawned_by=family)
     listed = found[: limit or None]

@@ -61,6 +61,7 @@ async def find(
     *,
     flow: str | None = None,
     labels: Mapping[str, str] | None = None,
+    spawned_by: str | None = None,
     limit: int | None = None,
 ) -> list[Match]:
     """The matching runs, or the newest `limit` of them. The oldest is first, so parents lead."""
@@ -70,6 +71,7 @@ async def find(
             flow=flow,
             statuses=runs.as_stored(statuses),
             labels=labels,
+            spawned_by=spawned_by,
             limit=_PER_PAGE,
             newest_first=True,
             before=before,

@@ -299,6 +299,18 @@ def test_a_deadline_rolls_back(saver, clock, is_late_when, durability):
     assert (statuses(thread), thread.outcome().summary, released) == (["cancelled"], LATE, ["seat"])
 
 
+def test_a_deadline_cancels_children(saver, clock):
+    child = asking(saver)
+    parent = entrypoint(checkpointer=saver)(lambda: child.spawn().result())
+    parent.thread("p", deadline=HOUR).enqueue()
+    work(parent, child)
+    assert [run.status for run in child.threads()] == ["paused"]
+    clock.advance(HOUR)
+    work(parent, child)
+    assert parent.thread("p").outcome().summary == LATE
+    assert [run.status for run in child.threads()] == ["cancelled"]
+
+
 def test_a_full_worker_enforces_deadlines(saver, clock):
     began, release = threading.Event(), threading.Event()
     flow = entrypoint(checkpointer=saver)(lambda: (began.set(), release.wait(PATIENCE)))

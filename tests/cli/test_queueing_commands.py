@@ -52,6 +52,15 @@ def test_filters_choose_the_runs(cli):
     assert cli("cancel", "--flow", "none").err == "No runs match.\n"
 
 
+def test_families_are_chosen_and_cancelled_together(cli):
+    parent = entrypoint(lambda: job.spawn("paused").result(), name="parent")
+    for name in "pq":
+        parent.thread(name).run()
+    assert cli("cancel", "--parent", "p").err.startswith("1 run matches")
+    assert cli("cancel", "--no-children").err.startswith("2 runs match (2 paused): p, q")
+    assert cli("cancel", "-s", "paused", "--yes").out == "Cancelled 4 runs.\n"
+
+
 @pytest.mark.parametrize(
     ("words", "advice"),
     [
