@@ -29,14 +29,15 @@ def chain_on(saver):
     return chain
 
 
-def cpu_per_step(saver, steps):
-    """Microseconds of this process's time, at best."""
-    times = []
-    for name in "abcde":
-        began = time.process_time()
-        chain_on(saver).thread(name).run(name, steps)
-        times.append(time.process_time() - began)
-    return 1e6 * min(times) / steps
+def cpu_per_step(savers, steps=1000):
+    """Microseconds of this process's time on each saver, at best. They take turns."""
+    times = {saver: [] for saver in savers}
+    for name in "abcdefgh":
+        for saver in savers:
+            began = time.process_time()
+            chain_on(saver).thread(name).run(name, steps)
+            times[saver].append(time.process_time() - began)
+    return [1e6 * min(each) / steps for each in times.values()]
 
 
 def rotate_under_load(open_saver, runs, steps=10):
@@ -77,8 +78,8 @@ def main():
             return stack.enter_context(SqliteSaver(folder / name, encrypt=keys, fsync=False))
 
         key = new_key()
-        for name, keys in ("plain", None), ("encrypted", key):
-            print(f"{name}: {cpu_per_step(open_saver(name, keys), 2000):.0f} µs of CPU for a step")
+        plain, encrypted = cpu_per_step([open_saver("plain", None), open_saver("encrypted", key)])
+        print(f"{plain:.0f} µs of CPU for a step, and {encrypted:.0f} µs with a key")
         saver, began = open_saver("encrypted", [new_key(), key])._saver, time.process_time()
         rows = rewrite(saver, saver.encryption).rows
         print(f"{1e6 * (time.process_time() - began) / rows:.0f} µs of CPU to rewrite a row")
