@@ -28,7 +28,7 @@ def test_a_run_imports_no_feature_that_it_does_not_use(tmp_path):
 
         print(entrypoint(flow, checkpointer="runs.db").thread("t").run().value)
         features = "cache checking children drawing "
-        features += "encryption remote store thread_pool tracing worker"
+        features += "encryption remote rollback store thread_pool tracing worker"
         print([name for name in features.split() if f"flowfn._{name}" in sys.modules])
     """
     assert output_of(tmp_path, source) == "([1], None)\n[]\n"

@@ -87,16 +87,20 @@ def send(
 @click.command()
 @click.argument("thread", required=False)
 @takes_filters
+@click.option("--no-rollback", is_flag=True, help="End it now, and give up on its undo calls.")
 @options.db
 @options.as_json
-def cancel(thread: str | None, db: str | None, as_json: bool, **filters: Any) -> Exit:
+def cancel(
+    thread: str | None, no_rollback: bool, db: str | None, as_json: bool, **filters: Any
+) -> Exit:
     """End a thread's current run for good, or all the unfinished runs that match the filters."""
     (selection := Selection(**filters)).check_against(thread)
     if thread is None:
-        action = Action("Cancel", "cancelled", bulk.CANCELLABLE, bulk.cancel)
+        act = partial(bulk.cancel, undo=not no_rollback)
+        action = Action("Cancel", "cancelled", bulk.CANCELLABLE, act)
         return selection.act(action, db, as_json)
     records = open_thread(db, thread)
-    is_cancelled = blocking(records.cancel).status == "cancelled"
+    is_cancelled = blocking(records.cancel, not no_rollback).status != "done"
     _report(records, as_json, "Cancelled its run." if is_cancelled else "Nothing to cancel.")
     return Exit.DONE
 

@@ -40,6 +40,7 @@ _CLI_TERMS = {
     r"one of the thread's steps\(\), or its id": "an id that `flowfn show --all` lists",
     r"call redo\('(\w+)'\) on the thread": r"use `flowfn redo THREAD \1`",
     r"and resume\(\) it": "and use `flowfn resume`",
+    r"cancel\(rollback=False\)": "`flowfn cancel --no-rollback`",
     r"a later deadline=": "a later --deadline",
     r"no secret= is set": "$FLOWFN_SECRET is not set",
 }

@@ -7,8 +7,8 @@ So that call is leased, recovered after a crash and set aside as any run is.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -40,23 +40,19 @@ _SHARED_OPTIONS = "store", "cache", "context_schema", "context"
 class FailureHandler:
     """A flow's `on_failure`, and the flow that calls it."""
 
-    def __init__(self, flow: AnyFlow, handler: Callable[[Outcome[Any]], object]) -> None:
+    def __init__(self, flow: AnyFlow, handler: Callable[[Outcome[Any]], Any]) -> None:
         _check(handler)
 
         def call(facts: dict[str, Any], error: Any) -> None:
-            try:
+            with _exit_as_failure():
                 result = handler(_to_outcome(facts, error))
-            except SystemExit as exit:
-                raise FlowError("The handler called sys.exit().") from exit
             if inspect.iscoroutine(result):
                 result.close()
                 raise UsageError("The handler returned a coroutine. Write it with `async def`.")
 
         async def call_async(facts: dict[str, Any], error: Any) -> None:
-            try:
-                await handler(_to_outcome(facts, error))  # type: ignore[misc]
-            except SystemExit as exit:
-                raise FlowError("The handler called sys.exit().") from exit
+            with _exit_as_failure():
+                await handler(_to_outcome(facts, error))
 
         name, origin = f"{flow.name}.on_failure", flow._program.origin
         shared: Any = {key: value for key, value in flow._options.items() if key in _SHARED_OPTIONS}
@@ -74,7 +70,7 @@ class FailureHandler:
 
     async def queue_call(self, codec: Values, tables: Tables, run: Run, result: Result) -> None:
         program, address = self._flow._program, Address(_thread_for(run), self._flow.name)
-        arguments = ({name: getattr(run, name) for name in _FACTS}, result.value), {}
+        arguments = _arguments(run, result.value)
         new = program.new_run(
             codec, program.run_call((), ((run.uid, None), {})), arguments, must_store=True
         )
@@ -99,7 +95,7 @@ class FailureHandler:
     ) -> None:
         now, uid = clock.current.now(), runs.new_uid()
         run = Run(uid, thread_id or uid, flow, b"", "", now, now, summary=preview_error(error))
-        arguments = ({name: getattr(run, name) for name in _FACTS}, error), {}
+        arguments = _arguments(run, error)
         settings = Settings(resources=settings.resources)
         await _logged(run, self._flow._run_unstored(host, arguments, settings))
 
@@ -130,8 +126,21 @@ def _check(handler: Any) -> None:
         ) from None
 
 
+@contextmanager
+def _exit_as_failure() -> Iterator[None]:
+    try:
+        yield
+    except SystemExit as error:
+        raise FlowError("The handler called sys.exit().") from error
+
+
 def _thread_for(run: Run) -> str:
     return f"on_failure-{run.uid}"
+
+
+def _arguments(run: Run, error: bytes | Exception) -> Arguments:
+    """For `_to_outcome`. The run may have gone on by the time of the call."""
+    return ({name: getattr(run, name) for name in _FACTS}, error), {}
 
 
 def _to_outcome(facts: dict[str, Any], error: bytes | Exception) -> Outcome[Any]:

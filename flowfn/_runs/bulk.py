@@ -90,8 +90,8 @@ async def find(
     return matches[:limit][::-1]
 
 
-async def cancel(host: Host, saver: Saver, matches: Sequence[Match]) -> Report:
-    return await _act(host, saver, matches, runs.cancel_run, goal="cancelled")
+async def cancel(host: Host, saver: Saver, matches: Sequence[Match], undo: bool = True) -> Report:
+    return await _act(host, saver, matches, partial(runs.cancel_run, undo=undo), goal="cancelled")
 
 
 async def retry(host: Host, saver: Saver, matches: Sequence[Match], queueing: Queueing) -> Report:

@@ -199,8 +199,8 @@ def _judge(attempt: Attempt, job: FlowCall, ending: Ending, asks: list[Ask]) -> 
     if isinstance(error, Pause):
         if attempt.draining:
             return _Verdict("queued", Ending(), keeps_waits=True)
-        if attempt.is_cancelling and not asks:
-            return _Verdict("cancelled", Ending(), attempt.guard and attempt.guard.summary())
+        if attempt.is_cancelling and attempt.guard is not None and not asks:
+            return _Verdict("cancelled", Ending(), attempt.guard.summary())
         if asks or attempt.next_arguments is None:
             return _Verdict("paused", Ending(), asks=asks)
         try:
