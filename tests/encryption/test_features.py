@@ -5,10 +5,40 @@ from contextlib import closing
 
 import pytest
 
-from flowfn import SqliteSaver, StorageError, current_transaction, entrypoint, task
+from flowfn import (
+    SqliteSaver,
+    StorageError,
+    Worker,
+    current_transaction,
+    entrypoint,
+    rollback,
+    task,
+)
 from flowfn._encryption.rewriting import rewrite
 from flowfn._lowlevel.effects import Effect
-from tests.encryption.support import MARKER, NEW, OLD, order_on
+from tests.encryption.support import MARKER, NEW, OLD, order_on, quote, ran
+
+
+def test_a_family_that_is_queued_cancelled_and_rolled_back(database):
+    saver = database.open(OLD)
+    order = order_on(saver)
+
+    @entrypoint(checkpointer=saver)
+    def parent(item):
+        with rollback() as undo:
+            undo(quote, f"undo {item}")
+            return order.spawn(item).result()
+
+    thread, worker = parent.thread("t", priority=1, if_unfinished="replace"), Worker(parent, order)
+    ran.clear()
+    thread.enqueue("replaced")
+    thread.enqueue(MARKER)
+    worker.run(until_idle=True)
+    assert MARKER in order.threads()[0].summary
+    thread.cancel()
+    worker.run(until_idle=True)
+    assert thread.outcome().status == order.threads()[0].status == "cancelled"
+    assert ran == [MARKER, f"undo {MARKER}"] and not database.shows(MARKER)
 
 
 def test_enqueueing_in_the_callers_transaction(database):
