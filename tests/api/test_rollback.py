@@ -549,6 +549,81 @@ def test_a_cancelled_run_that_no_longer_reaches_its_block_fails(agency):
     assert (thread.resume().status, str(agency)) == ("cancelled", "+a -a")
 
 
+@pytest.mark.parametrize("child_is_done", [False, True])
+def test_a_cancelled_parent_and_its_child_both_roll_back(saver, agency, child_is_done):
+    @entrypoint(checkpointer=saver)
+    def child():
+        with rollback() as undo:
+            undo(agency.release, agency.book("b").result())
+            interrupt("Confirm?")
+        return "b"
+
+    @entrypoint(checkpointer=saver)
+    def parent():
+        with rollback() as undo:
+            undo(agency.release, agency.book("a").result())
+            undo(agency.release, child.spawn().result())
+
+    parent.thread("t").run()
+    [spawned] = (child.thread(each.thread_id) for each in child.threads())
+    if child_is_done:
+        spawned.resume(True)
+    parent.thread("t").cancel()
+    Worker(parent, child).run(until_idle=True)
+    assert (parent.thread("t").outcome().status, str(agency)) == ("cancelled", "+a +b -b -a")
+
+
+def test_a_cancel_ends_a_wait_in_place(agency):
+    def flow():
+        with rollback() as undo:
+            undo(agency.release, agency.book("a").result())
+            waiting = task(flowfn.sleep)(25)
+            agency.book("b").result()
+            waiting.result()
+
+    thread = thread_of(flow)
+    agency.hooks["+b"] = from_outside(thread.cancel)
+    assert (thread.run().status, str(agency)) == ("cancelled", "+a +b -a")
+    assert "done" not in [step.status for step in thread.steps() if step.name == "sleep"]
+
+
+def test_a_cancel_asks_about_an_at_most_once_step_that_was_cut_off(agency):
+    book = task(agency.book.fn, at_most_once=True)
+
+    def flow():
+        with rollback() as undo:
+            for thing in "ab":
+                undo(agency.release, book(thing).result(timeout=3600))
+
+    agency.hooks["+b"], thread = ctrl_c, thread_of(flow)
+    with pytest.raises(KeyboardInterrupt):
+        thread.run()
+    thread.cancel()
+    assert (thread.resume().status, str(agency)) == ("paused", "+a")
+    assert (thread.resume({"result": "b"}).status, str(agency)) == ("cancelled", "+a -b -a")
+
+
+def test_the_work_of_a_thread_pool_shares_a_block(agency):
+    def flow():
+        with rollback() as undo, flowfn.ThreadPoolExecutor(1) as pool:
+            list(pool.map(lambda thing: undo(agency.release, agency.book(thing).result()), "ab"))
+            interrupt("Confirm?")
+
+    thread = thread_of(flow)
+    thread.run()
+    thread.cancel()
+    assert (thread.resume().status, sorted(agency.log)) == ("cancelled", ["+a", "+b", "-a", "-b"])
+
+
+def test_a_shutdown_undoes_nothing(saver, agency):
+    trip = Trip("sync", saver, agency)
+    worker = Worker(trip.flow)
+    agency.hooks["+a"] = worker.stop
+    trip.thread.enqueue()
+    worker.run()
+    assert (trip.resume().status, str(agency)) == ("paused", "+a +b")
+
+
 def test_misuse_is_refused(agency):
     def flow():
         with rollback() as undo:

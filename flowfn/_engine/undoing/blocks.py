@@ -95,7 +95,7 @@ class Block:
         self.keys: set[bytes] = set()  # Of the steps that its own scope has called in it.
         self.is_restarted = self.has_steps = False
         self.is_over = False  # Whether it takes no more undo calls.
-        self.is_held_up = False  # Whether an undo call of it, or of a block in it, has paused.
+        self.is_held_up = False  # Whether its rollback, or that of a block in it, has to wait.
         self.calls_at_exit = 0
         first = self._begin(key)
         while self._is_spent():

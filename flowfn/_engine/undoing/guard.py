@@ -33,6 +33,7 @@ from flowfn._model.tracebacks import add_note
 from flowfn._savers.tables import Tables
 
 _PAUSED = Ending(error=Pause())
+_SLEEP = BUILT_IN + "sleep"
 _CUT_OFF_EARLY = (
     "flowfn: nothing was rolled back, as this came in replay, before the block had all of its undo "
     "calls again. Put the cause right, and then resume() or cancel() the run."
@@ -89,6 +90,9 @@ class RollbackGuard:
                 advice = "would lose its undo calls. Call it after the block."
                 scope.halt(UsageError(f"continue_as_new() inside a rollback block {advice}"))
             return
+        if is_cancelled and self._awaits_reply(block):
+            _hold_up(block)
+            return
         is_cut_off = error is not None or is_cancelled
         if is_cut_off and block.state != "kept" and block.is_behind and not self._is_busy(block):
             if isinstance(error, Exception):
@@ -142,8 +146,7 @@ class RollbackGuard:
         with self._attempt.lock:
             block.is_over, block.calls_at_exit = True, block.scope.calls
             if step.state is not SETTLED or step.ending is None:
-                for each in block.with_outer():
-                    each.is_held_up = True
+                _hold_up(block)
             elif step.ending.error is None:
                 self._undone_in.setdefault(block.scope, []).append(block)
             elif isinstance(error, Exception):
@@ -164,6 +167,12 @@ class RollbackGuard:
         return [
             n for n in pending if n not in self._left and (n not in entered or entered[n].is_behind)
         ]
+
+    def _awaits_reply(self, block: Block) -> bool:
+        """Whether a step in flight has paused: for a child, say, which has yet to roll back."""
+        with self._attempt.lock:
+            parked = (step for step in block.scope.parked if step.key in block.keys)
+            return block.scope.paused and any(step.asks for step in parked)
 
     def _is_busy(self, block: Block) -> bool:
         with self._attempt.lock:
@@ -215,9 +224,9 @@ class RollbackGuard:
                 return Ending(error=objection)
             if not self._ledger.pending and not self._is_marked:
                 return None
-            is_task = step.spec.tag != BUILT_IN
-            arms = is_task and not step.spec.at_most_once and step.key not in self._admitted
-            if is_task:
+            is_armed = step.spec.at_most_once or step.key in self._admitted
+            arms = not is_armed and step.spec.name != _SLEEP
+            if step.spec.tag != BUILT_IN:
                 self._in_body.add(step)
             if arms:
                 step.record(records.ARMED)
@@ -418,6 +427,11 @@ def _is_exit(error: BaseException | None) -> bool:
     """Whether the process is on its way out, as at Ctrl-C."""
     leaves = () if error is None else closing.leaves_of(error)
     return any(not isinstance(e, Exception | Pause) and not closing.is_cancel(e) for e in leaves)
+
+
+def _hold_up(block: Block) -> None:
+    for each in block.with_outer():
+        each.is_held_up = True
 
 
 def _is_given_up(step: Step) -> bool:
