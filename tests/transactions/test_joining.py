@@ -1,5 +1,6 @@
 """`flow.thread(id, connection=...)`, on each driver."""
 
+import os
 import sqlite3
 from contextlib import closing
 
@@ -143,3 +144,16 @@ def _enqueue_in_django(parent, path):
 @pytest.mark.slow
 def test_djangos_connection(tmp_path):
     assert call_in_child(_enqueue_in_django, tmp_path / "shop.db") == 1
+
+
+@pytest.mark.parametrize("kind", ["sqlite-raw", "postgres-session-async-asyncpg"])
+async def test_what_is_stored_there_is_encrypted(shop):
+    with shop.saver(encrypt=os.urandom(32)) as saver:
+        flow = entrypoint(checkpointer=saver, name="echo")(lambda text: text)
+        async with shop.connect() as connection:
+            await call(shop, flow.thread("t", connection=connection), "enqueue", "marker")
+            await done(connection.commit())
+        assert "marker" not in repr(
+            [shop.sql(f"SELECT * FROM flowfn_{t}") for t in ("runs", "journal")]
+        )
+        assert (await flow.thread("t").aresume()).value == "marker"
