@@ -75,7 +75,7 @@ class _Callers:
 
 
 def check_connection(given: object) -> None:
-    if (step := running_step()) is not None and step.spec.tag == FLOW:
+    if (step := running_step()) is not None and (step.spec.tag == FLOW or step.spec.is_branch):
         raise UsageError(
             "A flow's own body cannot use connection=, as it runs again at every resume. Move this "
             "into a task with transaction=, and pass connection=current_transaction()."

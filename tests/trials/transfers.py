@@ -59,7 +59,8 @@ class Bank:
         self.log.add("ran", number)
         yield f"INSERT INTO {self.name}_transfers VALUES ({number})"
         for account, amount in sorted(amounts(number).items()):  # In one order, for no deadlock.
-            yield f"UPDATE {self.name}_accounts SET balance = balance + {amount} WHERE id = {account}"
+            change = f"balance = balance + {amount} WHERE id = {account}"
+            yield f"UPDATE {self.name}_accounts SET {change}"
 
 
 def amounts(number):
