@@ -85,6 +85,7 @@ if _typing.TYPE_CHECKING:
     from flowfn._children.future import ChildFuture
     from flowfn._codec.identity.table import identify
     from flowfn._drawing.runs import RunGraph
+    from flowfn._limits.limit import Limit
     from flowfn._model.file import File
     from flowfn._rollback.block import rollback
     from flowfn._store.base import BaseStore, InvalidNamespaceError, Item, SearchItem
@@ -139,6 +140,7 @@ __all__ = [
     "Item",
     "JsonSerializer",
     "LeaseLost",
+    "Limit",
     "LimitExceeded",
     "MemorySaver",
     "NodeTimeoutError",
@@ -223,6 +225,7 @@ _ON_DEMAND = {
     "_checkpointers.pruning": "Pruned aprune prune",
     "_store.base": "BaseStore InvalidNamespaceError Item SearchItem",
     "_store.kinds": "AsyncPostgresStore DatabaseStore InMemoryStore PostgresStore SqliteStore",
+    "_limits.limit": "Limit",
     "_thread_pool": "ThreadPoolExecutor",
     "_transactions.pruning": "aprune_transactions prune_transactions",
     "_transactions.tasks": "current_transaction",

@@ -62,6 +62,7 @@ def entrypoint(fn: Any = None, /, **options: Unpack[FlowOptions]) -> Any:
         context: A function or context manager that supplies a context if the caller gave none.
         cache_policy: As for a task.
         retry_policy: As for a task. Steps that have finished are not run again.
+        limit: A `Limit` that each run waits for, or a list of them.
         timeout: How long one try may take, before it fails with `TaskTimeout`.
         on_mismatch: What a call does that differs from the recorded one: "error", "run" or "reuse".
         quiet_seconds: How long replay waits for a slow branch to make its recorded calls.

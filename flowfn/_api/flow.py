@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, cast
 
 from flowfn._api import outcomes
 from flowfn._api.operations import Operations, to_labels
-from flowfn._api.program import OnAttempt, Program
+from flowfn._api.program import INJECTED, OnAttempt, Program
 from flowfn._api.resources import Provider
 from flowfn._api.task import clear_cache, with_cache
 from flowfn._api.thread import Thread
@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from uuid import UUID
 
     from flowfn._cache.policy import CachePolicy
+    from flowfn._limits.limit import Limit
 
 
 class FlowOptions(TypedDict, total=False):
@@ -58,6 +59,7 @@ class FlowOptions(TypedDict, total=False):
     timeout: Timeout
     on_mismatch: OnMismatch | None
     quiet_seconds: Duration
+    limit: Limit | Sequence[Limit] | None
     on_failure: Callable[[Outcome[Any]], object] | None
 
 
@@ -314,7 +316,13 @@ def _program(fn: Callable[..., Any], options: FlowOptions) -> Program:
         make_context=options.get("context"),
     )
     spec = replace(spec, around=(as_wrapper(provider),), tag=FLOW)
-    spec = with_cache(with_timeout(spec, timeout), options.get("cache_policy"))
+    spec, limiter = with_cache(spec, options.get("cache_policy")), None
+    if (limit := options.get("limit")) is not None:
+        from flowfn._limits.steps import Limiter
+
+        limiter = Limiter(spec, limit, INJECTED)
+        spec = limiter.add_to(spec)
+    spec = with_timeout(spec, timeout)
     quiet = to_seconds(options.get("quiet_seconds", Settings().quiet_seconds), "quiet_seconds=")
     storage = None if checkpointer is None else to_checkpointer(checkpointer)
-    return Program(spec, storage, options.get("on_mismatch"), quiet)
+    return Program(spec, storage, options.get("on_mismatch"), quiet, limiter=limiter)

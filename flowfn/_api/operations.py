@@ -166,7 +166,7 @@ class Records:
         snapshot = await self.wait_while(host, UNDER_WAY, seconds)
         if snapshot.status in UNDER_WAY:
             advice = "" if snapshot.status == "running" else " Is a worker running?"
-            if snapshot.run.is_delayed:
+            if snapshot.status == "queued" and snapshot.run.summary:
                 advice = f" It is {snapshot.run.summary}."
             thread, status = self.address.thread, str(snapshot.status)
             if snapshot.run.status == "paused":
@@ -303,6 +303,8 @@ class Operations(Records):
 
     def _new_run(self, arguments: Arguments, *, must_store: bool) -> tuple[RunCall, NewRun]:
         call = self.program.run_call(self.receiver, arguments)
+        if self.program.limiter is not None:  # It refuses a call that could never start.
+            self.program.limiter.needs((self.receiver + arguments[0], arguments[1]))
         new = self.program.new_run(self.checkpointer._codec, call, arguments, must_store=must_store)
         if self.notes is not None or self.labels:
             new = replace(new, notes=self.notes, labels=self.labels)

@@ -40,6 +40,7 @@ from flowfn._runs.runs import NewRun
 
 if TYPE_CHECKING:
     from flowfn._api.operations import FailureHandler
+    from flowfn._limits.steps import Limiter
 
 INJECTED: dict[str, Callable[[RunningStep, Any], Any]] = {
     "config": lambda step, default: config_of(step),
@@ -92,6 +93,7 @@ class Program:
     quiet_seconds: float
     last_default: Checkpointer | None = None
     on_failure: FailureHandler | None = None
+    limiter: Limiter | None = None
     _binders: dict[tuple[str, ...], Binder] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -187,6 +189,8 @@ class Program:
             settings = replace(settings, quiet_seconds=self.quiet_seconds)
         body = as_body(lambda step: step.run(lambda: call(step)))
         spec = replace(self.spec, body=body, around=(_OBSERVED, *self.spec.around))
+        if receiver and self.limiter is not None:
+            spec = self.limiter.with_receiver(spec, receiver)
         return FlowCall(spec, settings, successor, arguments, on_attempt and as_hook(on_attempt))
 
     def as_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Spec, dict[str, Any]]:

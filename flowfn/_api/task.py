@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterable, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterable, Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import (
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from flowfn._cache.policy import CachePolicy
+    from flowfn._limits.limit import Limit
     from flowfn._remote.executors import ExecutorOption
 
 
@@ -46,6 +47,7 @@ class TaskOptions(TypedDict, total=False):
     at_most_once: bool
     executor: ExecutorOption | None
     transaction: object
+    limit: Limit | Sequence[Limit] | None
 
 
 @dataclass
@@ -189,6 +191,11 @@ def _spec(fn: Callable[..., Any], inline: bool, options: TaskOptions) -> Spec:
 
         spec = with_changes(spec, changes)
         check_companions(spec, options.get("cache_policy"), executor)
+    spec = with_cache(spec, options.get("cache_policy"))
+    if (limit := options.get("limit")) is not None:
+        from flowfn._limits.steps import Limiter
+
+        spec = Limiter(spec, limit).add_to(spec)
     spec = with_timeout(spec, timeout)
     if executor is not None:
         from flowfn._remote.tasks import with_executor
@@ -198,7 +205,7 @@ def _spec(fn: Callable[..., Any], inline: bool, options: TaskOptions) -> Spec:
         from flowfn._transactions.tasks import with_transaction
 
         spec = with_transaction(spec, database, options)
-    return with_cache(spec, options.get("cache_policy"))
+    return spec
 
 
 class _FutureDecorator(Protocol):
@@ -267,6 +274,7 @@ def task(fn: Any = None, /, *, inline: bool = False, **options: Unpack[TaskOptio
             function that returns one when it is first needed.
         transaction: A SQLAlchemy engine or sessionmaker, a psycopg pool or a SQLite path. What it
             writes through `current_transaction()` is committed with its result, exactly once.
+        limit: A `Limit` that each try waits for, or a list of them.
     """
     options = respelled(options)
     check_options("@task", options, TaskOptions, "inline")

@@ -31,7 +31,7 @@ class CachePolicy:
 
 
 def cached(spec: Spec, policy: CachePolicy) -> Spec:
-    """Add the wrapper that asks the cache. It goes innermost, after a flow has provided its own."""
+    """Add the wrapper that asks the cache. It goes after a flow has provided its own."""
     if isinstance(policy, type) or not (hasattr(policy, "key_func") and hasattr(policy, "ttl")):
         raise UsageError(
             f"cache_policy= takes a CachePolicy, such as CachePolicy(ttl=60), not {policy!r}."

@@ -75,7 +75,7 @@ def _without_password(location: str) -> str:
 def summary(outcome: Outcome[Any]) -> str:
     if outcome.status == "sleeping" and outcome.wake_at is not None:
         return f"until {local_time(outcome.wake_at)}"
-    if outcome.status == "queued" and outcome.wake_at is not None:
+    if outcome.wake_at is not None and (outcome.summary or "").startswith("delayed until"):
         return f"delayed until {local_time(outcome.wake_at)}"
     return outcome.summary or ""
 
@@ -114,7 +114,7 @@ def wait_lines(waits: Sequence[Wait]) -> Iterator[Line]:
     for wait in waits:
         if wait.kind == "child":
             continue
-        if wait.kind == "limit":  # Its deadline is only when it next looks for room.
+        if wait.kind == "limit":
             yield [("Waits", STYLES["waiting"]), f" for {wait.preview}"]
             continue
         until = None if wait.deadline is None else local_time(to_datetime(wait.deadline))

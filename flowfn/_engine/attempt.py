@@ -104,6 +104,9 @@ class Runner(Protocol):
     def block(self, step: Step, timeout: float | None = None) -> None:
         """`join`, for code that is no coroutine."""
 
+    async def wait_aside(self, step: Step, host: Host, signal: Signal, seconds: float) -> None:
+        """`host.wait`, for a try that has not begun its body, and so needs no thread meanwhile."""
+
     def room(self, threads: int) -> AbstractContextManager[None]:
         """Let so many more sync steps run at once, unless the user has set a limit."""
 

@@ -37,6 +37,8 @@ class Try(Protocol):
 
     def adopt_thread(self) -> None: ...
 
+    def outlived_by(self, ended: Signal) -> None: ...
+
 
 class EventLoop(Protocol):
     """An asyncio or trio loop, as a scope and its gate see it."""

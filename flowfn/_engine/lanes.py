@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import types
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
 
 from flowfn._concurrency import background
-from flowfn._concurrency.signal import run_now
+from flowfn._concurrency.signal import Signal
 from flowfn._engine.attempt import Attempt
 from flowfn._engine.host import Host
 from flowfn._engine.perform import perform
@@ -31,6 +32,23 @@ class _Lane:
         self.awaits_worker = False
 
 
+class _ReturnLane(_Lane):
+    """For the steps that had left their threads. Later ones may fill the lane, waiting for them."""
+
+    __slots__ = ()
+
+
+@types.coroutine
+def leave_thread(signal: Signal, seconds: float) -> Generator[Signal, None, None]:
+    """Suspend a step that a lane runs, until the signal or for so long."""
+    over = Signal()
+    timer = background.after(seconds, over.set)
+    signal.on_set(over.set)
+    yield over
+    timer.cancel()
+    signal.forget(over.set)
+
+
 class Lanes:
     """The lanes of an attempt's scopes, which share one limit. A worker is a background thread."""
 
@@ -41,6 +59,7 @@ class Lanes:
         self._running = 0
         self._waiting: dict[Step, _Lane] = {}  # A queue may still have steps that have left this.
         self._blocked: dict[_Lane, None] = {}  # The lanes that have work and no room.
+        self._suspended: dict[Step, Coroutine[Signal, None, None]] = {}
         self.for_waiters: set[Step] = set()  # Inline steps, which only their callers run.
 
     def add(self, step: Step, spawn: Spawn | None = None) -> None:
@@ -75,7 +94,7 @@ class Lanes:
             if loop_token is not None:
                 step.meet_loop(loop_token)
         try:
-            step.context.run(run_now, perform(step, self._blocking))
+            self._advance(step)
         finally:
             if lane is not None:
                 self._leave(lane)
@@ -90,6 +109,22 @@ class Lanes:
         finally:
             with self._lock:
                 self._limit -= more
+
+    def _advance(self, step: Step) -> None:
+        """Run a step until it is over, or leaves its thread."""
+        work = self._suspended.pop(step, None) or perform(step, self._blocking)
+        try:
+            over = step.context.run(work.send, None)
+        except StopIteration:
+            return
+        self._suspended[step] = work
+        over.on_set(partial(self._bring_back, step))
+
+    def _bring_back(self, step: Step) -> None:
+        with self._lock:
+            lane = self._waiting[step] = step.scope.local(_ReturnLane)
+            lane.queue.append((step, None))
+            self._start_worker(lane)
 
     def _first(self, lane: _Lane) -> Step | None:
         queue = lane.queue
@@ -136,7 +171,7 @@ class Lanes:
             lane.awaits_worker = False
             step = self._take_next(lane)
         while step is not None:
-            step.context.run(run_now, perform(step, self._blocking))
+            self._advance(step)
             with self._lock:
                 lane.running -= 1
                 self._running -= 1
@@ -146,7 +181,7 @@ class Lanes:
         while self._first(lane) is not None and self._has_room(lane):
             step, spawn = lane.queue.popleft()
             del self._waiting[step]
-            if step.state is not RUNNING:
+            if step.state is not RUNNING and step not in self._suspended:
                 continue
             lane.running += 1
             self._running += 1

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 from flowfn._concurrency.signal import Signal
 from flowfn._engine import calls
@@ -20,10 +21,18 @@ from flowfn._model import records
 _PLAIN = (str, int, float, bytes)
 
 
-class _MapCount:
-    """How many maps a scope has called."""
+class _Maps:
+    """The maps that a scope has called."""
 
-    value = 0
+    def __init__(self) -> None:
+        self.count = 0
+        self.going: WeakValueDictionary[int, MapCall] = WeakValueDictionary()
+
+
+def stepping_aside(step: Step) -> AbstractContextManager[None]:
+    """Goes around a wait of a step. If that is a map's item, further items may start meanwhile."""
+    batch = None if step.batch is None else step.scope.local(_Maps).going.get(step.batch)
+    return nullcontext() if batch is None else batch.setting_aside(step)
 
 
 class MapCall:
@@ -43,13 +52,15 @@ class MapCall:
         self._failed: list[Step] = []
         self._last_item: Any = None
         self.in_flight: dict[int, Step] = {}
+        self.aside: set[Step] = set()
         self._last_seq = 0
         self.stand_in = Step(scope, replace(spec, inline=False) if spec.inline else spec, (), {})
         with scope.attempt.lock:
             scope.admit(self.stand_in)
             self.stand_in.identify(b"", None)
-            maps = scope.local(_MapCount)
-            self._number = maps.value = maps.value + 1
+            maps = scope.local(_Maps)
+            self._number = maps.count = maps.count + 1
+            maps.going[self._number] = self
             scope.move(self.stand_in, RUNNING)
 
     def count_recorded(self) -> int:
@@ -70,6 +81,15 @@ class MapCall:
         finally:
             feeding.set(outer)
         self._step_back_in()
+
+    @contextmanager
+    def setting_aside(self, step: Step) -> Iterator[None]:
+        self.aside.add(step)
+        self._news.set()
+        try:
+            yield
+        finally:
+            self.aside.discard(step)
 
     def _step_back_in(self) -> None:
         if self.stand_in not in self._scope.active:

@@ -33,6 +33,7 @@ async def perform(step: Step, host: Host) -> None:
         _finish(step, host, await tries)
     except BaseException as error:
         step.scope.attempt.abort(error)
+        step.leave_body()
         step.set()  # A Ctrl-C may have come between its settling and its signal.
 
 
@@ -72,6 +73,8 @@ async def _run(scope: Scope) -> Ending:
     ending = await once.arm(scope) if spec.at_most_once else None
     if ending is None:
         timer = None if spec.timeout is None else background.after(spec.timeout, scope.time_out)
+        if spec.around and spec.width is None:  # An executor's queue comes before its body.
+            scope.note_begun()
         ending = await spec.body(scope, host)
         if timer is not None:
             timer.cancel()

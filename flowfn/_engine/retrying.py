@@ -50,16 +50,24 @@ async def keep_trying(
 
 
 async def _wait(step: Step, host: Host, wake_at: float) -> bool:
-    """False if the step is to park. A caller waits for its result, so only a worker parks it."""
-    outer, left = step, wake_at - clock.current.now()
-    may_park = step.scope.attempt.settings.is_worker
-    while may_park and not outer.is_root:
+    """False if the step is to park."""
+    parks = may_park(step, wake_at - clock.current.now())
+    return await sleeping.wait_until(step, host, wake_at, parks, step.blocks_loop(host))
+
+
+def may_park(step: Step, seconds: float) -> bool:
+    """For a wait before a try. A caller waits for its result, so only a worker parks the step."""
+    outer, parks = step, step.scope.attempt.settings.is_worker
+    while parks and not outer.is_root:
         # Parking would run that body twice, or hide the wait from its timeout.
         outer = outer.scope.step
-        may_park = not outer.spec.at_most_once and (outer.spec.timeout or left) >= left
-    return await sleeping.wait_until(step, host, wake_at, may_park, step.blocks_loop(host))
+        parks = not outer.spec.at_most_once and (outer.spec.timeout or seconds) >= seconds
+    return parks
 
 
 def awaits_retry(step: Step) -> bool:
     """Whether a step has paused since it, or one inside it, waits for its next try."""
-    return any(ask.wait.kind == "sleep" and ask.step.tries for ask in step.asks or ())
+    return any(
+        ask.wait.kind == "limit" or (ask.wait.kind == "sleep" and ask.step.tries)
+        for ask in step.asks or ()
+    )

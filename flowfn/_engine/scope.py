@@ -110,6 +110,27 @@ class MessageUse:
         self.last_work = 0  # Where the latest other task that ended began.
 
 
+class BodyWatch:
+    """When a scope's body begins, and when all code inside it is over. Few scopes have one."""
+
+    def __init__(self) -> None:
+        self.begun = Signal()
+        self.stragglers: list[Signal] = []
+
+    def when_over(self, callback: Callable[[], None]) -> bool:
+        """Call back once its stragglers have ended. True if that is yet to come."""
+        while self.stragglers:
+            if not (ended := self.stragglers.pop()).is_set:
+                ended.on_set(lambda: self.when_over(callback))
+                return True
+        callback()
+        return False
+
+
+class _TryOver(Signal):
+    """Set when the try of a step that was dropped has come to its end."""
+
+
 class _HoldupsNamed:
     """Marks a scope that has said which tasks keep it from ending."""
 
@@ -232,6 +253,21 @@ class Scope:
     def adopt_thread(self) -> None:
         """Its body runs on the calling thread, and not on the one that began the try."""
         self.thread = threading.get_ident()
+
+    def note_begun(self) -> None:
+        if (watch := self.local_if_made(BodyWatch)) is not None:
+            watch.begun.set()
+
+    def outlived_by(self, ended: Signal) -> None:
+        """Code that cannot be stopped may go on inside it, until this signal."""
+        scope = self
+        while scope.depth and not ended.is_set:
+            if (watch := scope.local_if_made(BodyWatch)) is not None:
+                watch.stragglers.append(ended)
+            scope = scope.step.scope
+
+    def note_try_over(self) -> None:
+        self.local(_TryOver).set()
 
     # Calls
 
@@ -402,6 +438,7 @@ class Scope:
         self.move(step, CANCELLED)
         self._note_use(step)
         if step.inner is not None:
+            self.outlived_by(step.inner.local(_TryOver))
             step.inner.abandon()
         step.set()
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Awaitable, Callable, Container
+from functools import partial
 
 from flowfn._concurrency import background
 from flowfn._concurrency.signal import Signal
@@ -53,18 +54,22 @@ async def wait_until(
 async def wait_in_place(step: Step, host: Host, seconds: float, *, is_long: bool = False) -> bool:
     """True if the time has passed. False if the step was dropped, or is to park."""
     attempt = step.scope.attempt
-    return await attempt.top.local(_Sleepers, attempt).wait(step, host, seconds, is_long)
+    return await attempt.top.local(_Sleepers, attempt).wait(step, host.wait, seconds, is_long)
 
 
-async def wait_for(scope: Scope, signal: Signal, seconds: float, *, may_park: bool) -> bool:
+async def wait_for(
+    scope: Scope, signal: Signal, seconds: float, *, may_park: bool, aside: bool = False
+) -> bool:
     """Wait in place for the signal, or for so long. False if the step was dropped, or is to park.
 
-    With `may_park`, that is so as soon as no other step of the attempt works.
+    With `may_park`, that is so as soon as no other step of the attempt works. With `aside`, a sync
+    step may give up its thread, and go on in another.
     """
     step, host, attempt = scope.step, scope.host, scope.attempt
     if may_park and not signal.is_set and (step.blocks_loop(host) or _is_alone(step)):
         return False
-    return await attempt.top.local(_Sleepers, attempt).wait(step, host, seconds, may_park, signal)
+    wait = partial(attempt.runner.wait_aside, step, host) if aside else host.wait
+    return await attempt.top.local(_Sleepers, attempt).wait(step, wait, seconds, may_park, signal)
 
 
 async def give_way(step: Step, host: Host, lateness: float) -> None:
@@ -123,7 +128,12 @@ class _Sleepers:
         return step in self._wakes
 
     async def wait(
-        self, step: Step, host: Host, seconds: float, is_long: bool, signal: Signal | None = None
+        self,
+        step: Step,
+        wait: Callable[[Signal, float], Awaitable[None]],
+        seconds: float,
+        is_long: bool,
+        signal: Signal | None = None,
     ) -> bool:
         wake, signal = Signal(), signal or Signal()
         with self._attempt.lock:
@@ -136,7 +146,7 @@ class _Sleepers:
         step.on_set(wake.set)
         signal.on_set(wake.set)
         try:
-            await host.wait(wake, seconds)
+            await wait(wake, seconds)
         finally:
             step.forget(wake.set)
             signal.forget(wake.set)

@@ -437,6 +437,8 @@ class Step(Signal):
         """Its last try is over. This gives that try's scope."""
         # Its context holds that scope, which holds it: only the garbage collector could free that.
         inner, self.inner, self.context = self.inner, None, _SPENT
+        if self.state is CANCELLED and inner is not None:
+            inner.note_try_over()
         return inner
 
     def end(self, ending: Ending, seq: int) -> None:

@@ -120,7 +120,9 @@ def timer(step: Step, wake_at: float) -> Ask:
 
 def park(scope: Scope, kind: WaitKind, key: str, shown: str, until: float | None) -> Ending:
     """The ending of a try that waits for something outside the run, at the latest `until`."""
-    scope.ask(Ask(scope.step, replace(wait_of(scope.step, kind, key, None, shown), deadline=until)))
+    ask = Ask(scope.step, replace(wait_of(scope.step, kind, key, None, shown), deadline=until))
+    scope.ask(ask)
+    scope.step.pause_for([ask])  # A wrapper's ending does not pass the closing of the scope.
     return Ending(error=Pause())
 
 
@@ -129,7 +131,8 @@ def unreached(scope: Scope) -> Iterator[Ask]:
     attempt = scope.attempt
     for key in scope.claims.unclaimed:
         for inner in (key, *(entry.first.step for entry in attempt.journal.under(key))):
-            if attempt.mail.state(inner) == "open":
+            # Room under a limit is of no use to a step that would not be reached.
+            if attempt.mail.state(inner) == "open" and attempt.mail.waits[inner].kind != "limit":
                 wait = attempt.mail.waits[inner]
                 with suppress(SerializationError):  # Then it is asked anew when it is reached.
                     yield Ask(scope.step, wait, stored_interrupt(attempt.codec, wait))

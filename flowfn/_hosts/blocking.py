@@ -30,16 +30,20 @@ class BlockingHost:
         # A thread cannot be stopped, so the body gets one that can be left behind.
         ended: Pending[Ending] = Pending()
         ended.value = Ending(error=Pause())
-        context = contextvars.copy_context()
+        context, returned = contextvars.copy_context(), Signal()
 
         def work() -> None:
             scope.adopt_thread()
             ended.value = context.run(call_here, scope, body)
+            returned.set()
             ended.set()
 
         scope.stop.on_set(ended.set)
         background.submit(work)
-        ended.block()
+        try:
+            ended.block()
+        finally:
+            scope.outlived_by(returned)
         return ended.value
 
     async def read(self, saver: Saver, transaction: Transaction[T]) -> T:

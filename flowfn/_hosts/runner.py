@@ -9,9 +9,10 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from flowfn._concurrency import background
+from flowfn._concurrency.signal import Signal
 from flowfn._engine.attempt import Attempt
 from flowfn._engine.host import Host
-from flowfn._engine.lanes import Lanes
+from flowfn._engine.lanes import Lanes, leave_thread
 from flowfn._engine.perform import perform
 from flowfn._engine.scope import Scope
 from flowfn._engine.step import HELD, Step
@@ -85,6 +86,14 @@ class Runner:
                 return
             if may_steal:
                 self._lanes.run_here(step, here, past_limit=blocks_loop)
+
+    async def wait_aside(self, step: Step, host: Host, signal: Signal, seconds: float) -> None:
+        # Under the user's limit, a step that comes back could be one too many.
+        is_in_lane = host.loop is None and not (step.spec.inline or step.is_root)
+        if is_in_lane and not self._lanes.has_users_limit:
+            await leave_thread(signal, seconds)
+        else:
+            await host.wait(signal, seconds)
 
     def room(self, threads: int) -> AbstractContextManager[None]:
         return self._lanes.room(threads)

@@ -54,7 +54,9 @@ class BoundLimit:
             if whole is not None and cost > whole:
                 advice = "Raise that number, or split the work."
                 if option == "concurrency" and self.limit.rate is not None:
-                    advice = "For a cost to count only for the rate, give each number its own Limit."
+                    advice = (
+                        "For a cost to count only for the rate, give each number its own Limit."
+                    )
                 raise UsageError(
                     f"This call could never start: it costs {given} under {self._about}, which is "
                     f"above the whole {option}={whole}. {advice}"
@@ -83,9 +85,10 @@ class _Reader:
     def __init__(
         self, fn: Callable[..., object], about: str, spec: Spec, injected: Collection[str]
     ) -> None:
-        self._fn, self._about, self._injected = fn, about, injected
+        self._fn, self._about = fn, about
         self._own, self._called = _signature(fn), _signature(spec.fn)
-        parameters = self._called.parameters.values()
+        parameters = list(self._called.parameters.values())
+        self._injected = injected = [p.name for p in parameters[1:] if p.name in injected]
         if not any(each.kind in _VARIADIC for each in parameters):
             required = [p for p in parameters if p.default is p.empty and p.name not in injected]
             args = tuple(None for p in required if p.kind is p.POSITIONAL_ONLY)

@@ -199,7 +199,9 @@ class Desk:
                 await errand.change(ledger)
             await ledger.settle()
             answered = await tickets.answered(tables, asker.token)
-            refused = [id for id in answered if id in self._waiting and not await ledger.collect(id)]
+            refused = [
+                id for id in answered if id in self._waiting and not await ledger.collect(id)
+            ]
             await ledger.settle()
             return ledger, refused
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
+from typing import Any
 
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
@@ -46,7 +47,9 @@ class Limit:
                 f"{name!r:.100}."
             )
         if self.concurrency is None and self.rate is None:
-            raise UsageError(f"Limit({name!r}) limits nothing. Give it concurrency=, rate= or both.")
+            raise UsageError(
+                f"Limit({name!r}) limits nothing. Give it concurrency=, rate= or both."
+            )
         if self.concurrency is not None:
             check_at_least("concurrency", self.concurrency, 1)
         if self.rate is not None and not to_amount(self.rate):
@@ -76,13 +79,12 @@ class Limit:
 
 def to_amount(given: object) -> float | None:
     """None unless it is a finite number that is not negative."""
-    if isinstance(given, bool) or not isinstance(given, Real) or not 0 <= given < math.inf:
-        return None
-    return float(min(given, 2 * _MOST))
+    number: Any = given if isinstance(given, Real) and not isinstance(given, bool) else -1
+    return float(min(number, 2 * _MOST)) if 0 <= number < math.inf else None
 
 
 def to_limits(given: object) -> list[Limit]:
-    limits = list(given) if isinstance(given, list | tuple) else [given]
+    limits: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
     names = set()
     for limit in limits:
         if not isinstance(limit, Limit):

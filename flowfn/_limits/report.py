@@ -45,7 +45,9 @@ async def limits(tables: Tables) -> list[LimitUse]:
     """Every limit that was used in the last week, by name."""
     uses: dict[str, dict[str, KeyUse]] = defaultdict(lambda: defaultdict(KeyUse))
     sql = "SELECT name, line, sum(places), sum(starts) FROM flowfn_tickets WHERE state >= ?"
-    for name, line, *taken in await tables.rows(f"{sql} GROUP BY name, line", [State.OFFERED.value]):
+    for name, line, *taken in await tables.rows(
+        f"{sql} GROUP BY name, line", [State.OFFERED.value]
+    ):
         uses[name][line] = KeyUse(*taken)
     sql = "SELECT name, line, sum(cost) FROM flowfn_starts WHERE until > ? GROUP BY name, line"
     for name, line, starts in await tables.rows(sql, [await tables.now()]):
@@ -63,8 +65,10 @@ async def limits(tables: Tables) -> list[LimitUse]:
 async def waiters(tables: Tables, name: str, most: int = 100) -> list[Waiter]:
     """The first who wait for a limit, in their turn."""
     rows = await tables.rows(
-        f"SELECT r.thread, t.step, t.line, t.places, t.starts, t.since FROM {_LIVE} "
+        f"SELECT r.thread, t.step, t.line, t.since, t.places, t.starts FROM {_LIVE} "
         f"WHERE t.name = ? AND {_WAITS} ORDER BY t.rank, t.since LIMIT ?",
         [name, most],
     )
-    return [Waiter(*row[:3], max(row[3:5]), row[5]) for row in rows]
+    return [
+        Waiter(thread, step, line, max(costs), since) for thread, step, line, since, *costs in rows
+    ]

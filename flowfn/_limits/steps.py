@@ -73,7 +73,9 @@ class Limiter:
         request = desk.ask(admission.lease, partial(_ticket, step, needs), self._numbers)
         try:
             ending = await self._wait(step, admission, request)
-            ending = ending or await self._run(step, admission, request, partial(start.over, proceed))
+            ending = ending or await self._run(
+                step, admission, request, partial(start.over, proceed)
+            )
         finally:
             if not admission.has_entered:
                 request.leave(Ledger.withdraw)
@@ -81,7 +83,9 @@ class Limiter:
             await step.host.wait(request.left, shield=True)
         return ending
 
-    async def _wait(self, step: RunningStep, admission: Admission, request: Request) -> Ending | None:
+    async def _wait(
+        self, step: RunningStep, admission: Admission, request: Request
+    ) -> Ending | None:
         """An ending takes the place of the body."""
         ticket = request.ticket
         names = " and ".join(repr(stand.need.name) for stand in ticket.stands)
@@ -111,12 +115,18 @@ class Limiter:
     ) -> Ending:
         timers: list[background.Timer] = []
 
+        def note_arrived(line: str) -> None:
+            if (loop := step.host.loop) is None:
+                request.note_begun(line)
+            else:  # On a busy loop, the body is late too.
+                loop.after_turns(lambda is_quiet: request.note_begun(line))
+
         def note_begun() -> None:
             for need in (stand.need for stand in request.ticket.stands if stand.need.starts):
-                note = partial(request.note_begun, need.line)
-                if (loop := step.host.loop) is not None:  # On a busy loop, the body is late too.
-                    note = partial(loop.after_turns, lambda is_quiet, note=note: note())
-                timers.append(background.after(_TIME_TO_ARRIVE * self._numbers[need.name].per, note))
+                note = partial(note_arrived, need.line)
+                timers.append(
+                    background.after(_TIME_TO_ARRIVE * self._numbers[need.name].per, note)
+                )
 
         def note_ended() -> None:
             for timer in timers:
@@ -135,7 +145,8 @@ def _ticket(step: RunningStep, needs: list[Need], desk: Desk) -> Ticket:
     inside = [
         outer.ticket.id
         for outer in _around.get()
-        if desk.has(outer) and any(s.need.places and s.need.line in lines for s in outer.ticket.stands)
+        if desk.has(outer)
+        and any(s.need.places and s.need.line in lines for s in outer.ticket.stands)
     ]
     return Ticket(
         id=os.urandom(12).hex(),
@@ -144,8 +155,8 @@ def _ticket(step: RunningStep, needs: list[Need], desk: Desk) -> Ticket:
         # A call inside a holder of its line goes first, as that holder's place waits for it.
         rank=-(run.priority if run else 0) - 3 * HIGHEST_PRIORITY * len(inside),
         since=0.0,
-        run=run and run.id,
-        step=run and step.id,
+        run=None if run is None else run.id,
+        step=None if run is None else step.id,
         inside=" ".join(inside) or None,
     )
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from flowfn._model import records
 from flowfn._savers.tables import Tables, placeholders
 
 _SLOTS = 100  # Starts are summed in so many slots for each window, so a line has few rows.
@@ -22,7 +23,7 @@ class State(enum.IntEnum):
 
     BEHIND = 0  # An older ticket needs the very same lines, so this one has yet to be looked at.
     ASIDE = 1  # It waits, but for another line, and lets younger tickets pass in this one.
-    STANDING = 2  # It waits for this line, and no younger ticket may pass it.
+    STANDING = records.STANDING  # It waits for this line, and no younger one may pass it.
     AWAY = 3  # Nobody came for it. It keeps its turn for when its step asks again.
     REFUSED = 4  # It waits in a deadlock.
     OFFERED = 5  # Its room is set aside until its step comes for it.
@@ -141,7 +142,9 @@ class LimitTables:
             "AND name NOT IN (SELECT name FROM flowfn_starts))",
             [name, now - _KEEP_NAME],
         )
-        sql = "INSERT INTO flowfn_limits (name, concurrency, rate, per, used) VALUES (?, ?, ?, ?, ?)"
+        sql = (
+            "INSERT INTO flowfn_limits (name, concurrency, rate, per, used) VALUES (?, ?, ?, ?, ?)"
+        )
         await self._change(sql, [name, *numbers, now])
         if not is_same:
             sql = "UPDATE flowfn_tickets SET look_at = ? WHERE look_at > ? AND name = ?"
@@ -194,7 +197,13 @@ class LimitTables:
         if not is_new:
             await self.delete(ticket)
         for stand in ticket.stands:
-            values = [ticket.id, *stand.need, stand.state.value, stand.look_at, *_own_values(ticket)]
+            values = [
+                ticket.id,
+                *stand.need,
+                stand.state.value,
+                stand.look_at,
+                *_own_values(ticket),
+            ]
             sql = f"INSERT INTO flowfn_tickets ({_COLUMNS}) VALUES ({placeholders(len(values))})"
             await self._change(sql, values)
 

@@ -272,13 +272,16 @@ class RunningStep(_StepView):
     def run_here(self) -> Ending:
         """Run its sync function on this thread, which is not the one that it began on."""
         self._scope.adopt_thread()
+        self._scope.note_begun()
         return call_here(self._scope, self._step.invoke)
 
     async def run_on_this_loop(self) -> Ending:
         """Run its async function on this thread's loop, which is not the one that it began on."""
         self._scope.adopt_thread()
+        self._scope.note_begun()
         return await running_host().call(self._scope, self._step.invoke)
 
+    outlived_by = _on_scope(Scope.outlived_by)  # Its body may run on until this signal.
     # No word of its body's fate came back, so an `at_most_once` step stays in doubt.
     lose_sight = _on_scope(once.lose_sight)
 

@@ -17,6 +17,7 @@ from flowfn._hosts.loops import keep_pause_quiet
 from flowfn._lowlevel.handles import RunningStep
 
 _REPLAYS_PER_TURN = 256
+_MOST_ASIDE = 1000
 
 OnEnd = Callable[[int, BaseException | None, bool], bool]
 """Gets an item's index, its error and whether it was replayed. It returns True to start no more."""
@@ -39,6 +40,7 @@ class Window:
         self.count_recorded = self._batch.count_recorded
         self._size, self._is_serial = size or THREADS, is_serial
         self._width = None if size else spec.width
+        self._most_aside = 0 if size or spec.width else _MOST_ASIDE  # Others may pass so many.
         self._room = ExitStack()
         self._is_stopped = False
         self._retrying = 0  # Parked items that keep their places, to spare a service in trouble.
@@ -100,10 +102,14 @@ class Window:
             found = self._batch.next_ended()
             if isinstance(found, tuple):
                 self._collect(*found)
-            elif self._batch.count_running() > max(0, running - self._retrying):
+            elif self._batch.count_running() > self._most_running(running):
                 await host.wait(found)
             else:
                 return
+
+    def _most_running(self, running: int) -> int:
+        aside = min(len(self._batch.aside), self._most_aside) if running else 0
+        return max(0, running + aside - self._retrying)
 
     def _collect(self, index: int, step: Step) -> None:
         if step.state is SETTLED:

@@ -161,8 +161,8 @@ class Outcome(Generic[T_co]):
             raise RunPaused(f"{about} yet: it waits for {self.summary}. {advice}.", self)
         if self.status == "sleeping":
             raise RunPaused(f"{about} yet: it sleeps until {self.wake_at}. Then resume() it.", self)
-        if self.status == "queued" and self.wake_at is not None:
-            raise ThreadConflict(f"{about} yet: it is delayed until {self.wake_at}. wait() for it.")
+        if self.status == "queued" and self.summary:
+            raise ThreadConflict(f"{about} yet: it is {self.summary}. wait() for it.")
         advice = "wait() for it" if self.status == "running" else "resume() it"
         raise ThreadConflict(f"{about} yet: its status is {self.status!r}, so {advice}.")
 

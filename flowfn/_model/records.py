@@ -121,6 +121,12 @@ class Run:
         return self.status == "queued" and self.wake_at is not None
 
     @property
+    def is_parked(self) -> bool:
+        """Whether it waits to be woken. One that waits only for limits and timers is "queued"."""
+        is_held_back = self.status == "queued" and self.current and self.due is None
+        return is_held_back or self.status in ("paused", "sleeping")
+
+    @property
     def alarm(self) -> float | None:
         """When a worker must see to it, even one with no room: to cancel it, or to queue it."""
         if self.finished or self.status == "failed":
@@ -166,6 +172,9 @@ class Wait:
     continued: int = 0
     """After how many of its step's failures a child was last continued. -1: its parent failed."""
 
+
+STANDING: Final = 2
+"""The highest state in which a ticket of a limit waits."""
 
 # The states of a message. A spent one has only its name left, which so stays taken.
 WAITING: Final = 0

@@ -188,18 +188,19 @@ async def submit_and_wait(
     Nothing may keep the future, not even a cycle. As long as it lives, Dask computes it again
     when it loses the worker that holds its result.
     """
-    submitted, ended = in_background(submit), Signal()
+    submitted, returned, ended = in_background(submit), Signal(), Signal()
 
     def follow() -> None:
         if submitted.error is None:
-            submitted.value.add_done_callback(lambda _: ended.set())
+            submitted.value.add_done_callback(lambda _: returned.set())
         else:
-            ended.set()
+            returned.set()
 
     def stop() -> None:
         if step.is_abandoned:  # At a mere pause, the body unwinds by itself.
             ended.set()
 
+    returned.on_set(ended.set)
     submitted.on_set(follow)
     step.on_stop(stop)
     try:
@@ -210,6 +211,7 @@ async def submit_and_wait(
         raise
     except BaseException as error:  # Also Ctrl-C, or a loop that shuts down.
         submitted.on_set(lambda: None if submitted.error else cancel_file.cancel(submitted.value))
+        step.outlived_by(returned)
         return Ending(error=error)
     return Ending(submitted.value) if submitted.error is None else Ending(error=submitted.error)
 

@@ -343,6 +343,8 @@ def _set_waiting(run: Run, asks: list[Ask]) -> None:
     run.summary = awake[0].preview if awake else None
     deadlines = [wait.deadline for wait in waits if wait.deadline is not None]
     run.due = run.wake_at = min(deadlines, default=None)
+    if awake and all(wait.kind == "limit" for wait in awake):  # It will go on with nobody's help.
+        run.status, run.summary, run.due = "queued", f"waiting for {run.summary}", None
 
 
 async def _publish(tables: Tables, run: Run, asks: list[Ask]) -> bool:
@@ -363,6 +365,7 @@ async def _publish(tables: Tables, run: Run, asks: list[Ask]) -> bool:
             await tables.put_wait(run.id, wait)
         message = first_messages.get(wait.key) if wait.kind == "receive" else None
         has_mail = message is not None and (wait.deadline is None or message.at <= wait.deadline)
-        has_news = has_news or has_mail or runs.is_overdue(wait)
+        has_room = wait.kind == "limit" and not await tables.is_in_line(wait.id)
+        has_news = has_news or has_mail or has_room or runs.is_overdue(wait)
     await tables.withdraw(run.id, [wait.id for wait in stored.values() if wait.state == "open"])
     return has_news

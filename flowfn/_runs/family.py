@@ -77,6 +77,8 @@ async def goes_on(tables: Tables, run: Run) -> bool:
     """Whether a paused parent asks nothing itself, and its family advances with nobody's help."""
     if await _waits_for(tables, run, "interrupt"):
         return False
+    if await _waits_for(tables, run, "limit"):
+        return True
     parents = [run]
     for parent in parents:
         where = f"{_AWAITED} AND status IN ('queued', 'running') LIMIT 1"
@@ -140,7 +142,8 @@ async def park(tables: Tables, parent: Run, waits: Sequence[Wait]) -> None:
             sql = "UPDATE flowfn_waits SET state = ? WHERE run = ? AND id IN "
             await tables.change(f"{sql}({placeholders(len(chunk))})", [state, parent.id, *chunk])
     others = [wait for wait in waits if wait.kind not in ("child", "sleep")]
-    if shown := others or [wait for id, wait in asked.items() if id in going]:
+    shown = others or [wait for id, wait in asked.items() if id in going]
+    if shown and parent.status == "paused":
         more = f", and {len(going) - 1:,} more" if len(going) > 1 and not others else ""
         parent.summary = min(shown, key=lambda wait: wait.began).preview + more
     if len(going) < len(asked):

@@ -41,6 +41,7 @@ class _Waiters:
     def __init__(self) -> None:
         self.steps: dict[_Lender, Step] = {}
         self.next_look = 0.0
+        self.latest: _Lender | None = None
         self.returning: set[_Lender] = set()  # Their waits are over, and they wait for room.
 
 
@@ -56,6 +57,11 @@ class _Lender:
 
     def begin(self) -> None:
         self._waiters.steps[self] = self._step
+        self._waiters.latest = self
+
+    @property
+    def is_latest(self) -> bool:
+        return self._waiters.latest is self or self._waiters.latest not in self._waiters.steps
 
     def lend_if_idle(self) -> None:
         waiters = self._waiters
@@ -103,6 +109,15 @@ class Polling:
     def __exit__(self, *_: object) -> None:
         if self._lender is not None:
             self._lender.end()
+
+    @property
+    def is_latest(self) -> bool:
+        """Whether it has a place to lend, and no later wait of the attempt sees to that."""
+        return self._lender is not None and self._lender.is_latest
+
+    def lend_if_idle(self) -> None:
+        if self._lender is not None:
+            self._lender.lend_if_idle()
 
     async def rest(self, run: Run, status: Status) -> None:
         if self._lender is not None:

@@ -510,7 +510,7 @@ async def delete(tables: Tables, address: Address) -> None:
 
 async def wake(tables: Tables, run: Run) -> None:
     """Something has come for the run. If it is executing, the commit that pauses it will see."""
-    if run.status not in ("running", "queued"):
+    if run.status not in ("running", "queued") or (run.is_parked and not run.is_delayed):
         set_status(run, "queued")
         await tables.update_run(run)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from functools import partial
 
@@ -62,6 +63,12 @@ async def has_progressed(tables: Tables, run: Run) -> bool:
         journal_range(run.id),
     )
     return bool(found) and (found[0][0] or 0) > run.updated
+
+
+async def first_ticket_look(tables: Tables) -> float:
+    """By the database's clock, when the tickets of limits next need a transaction."""
+    [(at,)] = await tables.rows("SELECT min(look_at) FROM flowfn_tickets WHERE look_at IS NOT NULL")
+    return math.inf if at is None else float(at)
 
 
 async def has_ticks(tables: Tables, schedule: str) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import time
+from collections.abc import Container
 from functools import cache
 from typing import NamedTuple
 
@@ -58,7 +59,7 @@ class Lease:
         self._renewed = Moment.now()
         self.run = run
         self.saver.leases.add(self)
-        run.status, run.token, run.holder = "running", self.token, _this_process(os.getpid())
+        run.status, run.token, run.holder = "running", self.token, this_process()
         run.due, run.wake_at, run.summary = await tables.now() + self.seconds, None, None
 
     async def tend(self, tables: Tables) -> tuple[bool, Moment]:
@@ -81,15 +82,23 @@ def is_any_held_here() -> bool:
 
 
 def is_executing(run: Run, now: float) -> bool:
-    left = (run.due or 0) - now
-    if run.token is None or run.holder is None or left <= 0:
+    return is_held(run.token, run.holder, (run.due or 0) - now, _held_here)
+
+
+def is_held(token: str | None, holder: str | None, left: float, here: Container[str]) -> bool:
+    """Whether a lease with so many seconds left has a holder. `here` has this process's tokens."""
+    if token is None or holder is None or left <= 0:
         return False
-    if run.holder == _this_process(os.getpid()):
-        return run.token in _held_here
-    host, pid, born = run.holder.rsplit(" ", 2)
+    if holder == this_process():
+        return token in here
+    host, pid, born = holder.rsplit(" ", 2)
     if host == _host():
         return _is_alive(int(pid), born)
-    return left < float(run.token.partition("/")[2] or "inf") + _LONGEST_OVERHANG
+    return left < float(token.partition("/")[2] or "inf") + _LONGEST_OVERHANG
+
+
+def this_process() -> str:
+    return _this_process(os.getpid())
 
 
 @cache

@@ -167,6 +167,21 @@ MIGRATION = [
     "ALTER TABLE flowfn_runs ADD COLUMN spawned_by {text}",
     "ALTER TABLE flowfn_runs ADD COLUMN has_children BIGINT NOT NULL DEFAULT 0",
     "ALTER TABLE flowfn_waits ADD COLUMN continued BIGINT NOT NULL DEFAULT 0",
+    "CREATE TABLE flowfn_limits (name {text} NOT NULL PRIMARY KEY, concurrency {real}, "
+    "rate {real}, per {real} NOT NULL, used {real} NOT NULL)",
+    "CREATE TABLE flowfn_tickets (id {text} NOT NULL, line {text} NOT NULL, name {text} NOT NULL, "
+    "places {real} NOT NULL, starts {real} NOT NULL, state BIGINT NOT NULL, look_at {real}, "
+    "party {text} NOT NULL, rank BIGINT NOT NULL, since {real} NOT NULL, run BIGINT, step {text}, "
+    "inside {text}, token {text}, holder {text}, until {real} NOT NULL, setbacks BIGINT NOT NULL, "
+    "PRIMARY KEY (id, line))",
+    "CREATE INDEX flowfn_tickets_in_line ON flowfn_tickets (line, state, rank, since)",
+    "CREATE INDEX flowfn_tickets_by_party ON flowfn_tickets (party, rank, since) WHERE state <= 2",
+    "CREATE INDEX flowfn_tickets_by_step ON flowfn_tickets (step)",
+    "CREATE INDEX flowfn_tickets_by_desk ON flowfn_tickets (token, state)",
+    "CREATE INDEX flowfn_tickets_by_look ON flowfn_tickets (look_at) WHERE look_at IS NOT NULL",
+    "CREATE TABLE flowfn_starts (line {text} NOT NULL, until {real} NOT NULL, "
+    "name {text} NOT NULL, cost {real} NOT NULL, PRIMARY KEY (line, until))",
+    "CREATE INDEX flowfn_starts_by_end ON flowfn_starts (until)",
 ]
 
 

@@ -16,6 +16,7 @@ from flowfn._model.records import (
     DONE,
     HELD,
     SPENT,
+    STANDING,
     UNDO_PENDING,
     UNFINISHED,
     VOIDED,
@@ -423,6 +424,15 @@ class Tables(ResultsTable):
             for run, wait in await self._select_waits(where, chunk):
                 found[run].append(wait)
         return found
+
+    async def is_waiting(self, run: int, wait_id: str) -> bool:
+        sql = "SELECT 1 FROM flowfn_waits WHERE run = ? AND id = ? AND state = 'open'"
+        return bool(await self.rows(sql, [run, wait_id]))
+
+    async def is_in_line(self, step_id: str) -> bool:
+        """Whether a step has a ticket that still waits for a limit."""
+        sql = f"SELECT 1 FROM flowfn_tickets WHERE step = ? AND state <= {STANDING} LIMIT 1"
+        return bool(await self.rows(sql, [step_id]))
 
     async def _select_waits(self, where: str, parameters: Sequence[Any]) -> list[tuple[int, Wait]]:
         sql = f"SELECT run, {_WAIT_COLUMNS} FROM flowfn_waits WHERE {where} ORDER BY began"

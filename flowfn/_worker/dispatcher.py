@@ -31,6 +31,7 @@ from flowfn._worker import claiming
 from flowfn._worker.alarms import Alarms
 from flowfn._worker.assignment import Aborted, Assignment, hand_back
 from flowfn._worker.claiming import Source
+from flowfn._worker.limit_watch import LimitWatch
 from flowfn._worker.places import Places
 from flowfn._worker.schedules import Ticker
 
@@ -98,8 +99,10 @@ class Dispatcher:
         self._backoffs: dict[Saver, _Backoff] = defaultdict(lambda: _Backoff(options.poll_interval))
         self._may_have_missed = False
         self._places = Places(options.concurrency, self.wake, self._serves)
-        savers = (source.checkpointer._saver for source in options.sources)
-        self._alarms = [Alarms(saver, options.poll_interval) for saver in savers]
+        self._alarms: list[Alarms | LimitWatch] = []
+        for source in options.sources:
+            saver, names = source.checkpointer._saver, {origin.name for origin in source.flows}
+            self._alarms += Alarms(saver, options.poll_interval), LimitWatch(saver, names)
 
     def wake(self) -> None:
         self._wakeup.set()
