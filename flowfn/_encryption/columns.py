@@ -23,7 +23,7 @@ class Table(NamedTuple):
 
 TABLES = {
     "flowfn_runs": Table(
-        "id", "uid thread flow status labels token holder module scratch spawned_by rollback"
+        "id", "uid thread flow status labels token holder module scratch spawned_by"
     ),
     "flowfn_journal": Table("place", "step scope name"),
     "flowfn_results": Table("run"),

@@ -316,17 +316,18 @@ class Tables(ResultsTable):
         run.rollback = state
         await self.change("UPDATE flowfn_runs SET rollback = ? WHERE id = ?", [state, run.id])
 
-    async def rollback_of(self, run: int) -> str | None:
-        found = await self.rows("SELECT rollback FROM flowfn_runs WHERE id = ?", [run])
+    async def rollback_of(self, run: int, locking: str = "") -> str | None:
+        found = await self.rows(f"SELECT rollback FROM flowfn_runs WHERE id = ? {locking}", [run])
         return found[0][0] if found else None
 
     async def mark_undo_pending(self, run: int, token: str, is_pending: bool) -> bool:
         """Store an executor's word on that. False if the run was cancelled, or is another's."""
         state = UNDO_PENDING if is_pending else None
+        stored = await self.rollback_of(run, self.dialect.for_update)
+        if stored == state or stored not in (None, UNDO_PENDING):
+            return stored == state
         sql = "UPDATE flowfn_runs SET rollback = ? WHERE id = ? AND token = ?"
-        sql += " AND (rollback IS NULL OR rollback = ?)"
-        is_stored = await self.rollback_of(run) == state
-        return is_stored or bool(await self.change(sql, [state, run, token, UNDO_PENDING]))
+        return bool(await self.change(sql, [state, run, token]))
 
     async def holds(self, run: int, token: str, locking: str = "") -> bool:
         sql = f"SELECT 1 FROM flowfn_runs WHERE id = ? AND token = ? {locking}"
