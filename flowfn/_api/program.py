@@ -157,6 +157,9 @@ class Program:
                     "or use run(), which is given its arguments again at each attempt."
                 ) from error
             stored = None
+        return self.with_input(own, stored)
+
+    def with_input(self, own: RunCall, stored: bytes | None) -> NewRun:
         identity, shown = own.call.digest + own.call.hints, own.call.preview()
         return NewRun(identity, shown, stored, module=self.origin.module, defaults=own.defaults)
 

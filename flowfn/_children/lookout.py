@@ -17,6 +17,7 @@ from flowfn._savers.saver import Saver
 from flowfn._savers.tables import Tables
 
 _FIRST_POLL, _LAST_POLL = 0.005, 0.25
+_LONGEST_GATHERING = 0.1
 _REST_PER_POLL = 5  # How many times as long as a poll took.
 
 
@@ -68,9 +69,9 @@ class Lookout:
         with self._lock:
             self._watched[thread] = sighting
             was_serving, self._is_serving = self._is_serving, True
-        self._pace.hurry()
         self.look_at(thread)
         if not was_serving:
+            self._pace.hurry()
             background.submit(self._serve)
         try:
             yield sighting
@@ -101,7 +102,10 @@ class Lookout:
                 with self._pace.poll():
                     self._look(batch)
             elif batch:
+                began = time.monotonic()
                 self._look(batch)
+                # Of a burst of spawns, the next look then has many.
+                time.sleep(min(_REST_PER_POLL * (time.monotonic() - began), _LONGEST_GATHERING))
             self._wakeup.wait(self._pace.left)
 
     def _look(self, batch: dict[str, Sighting]) -> None:

@@ -35,7 +35,7 @@ from flowfn._model import clock
 from flowfn._model.errors import RunCancelled, SerializationError, UnknownThread, UsageError
 from flowfn._model.tracebacks import add_note
 from flowfn._runs import family
-from flowfn._runs.execution import RESULT, Arguments
+from flowfn._runs.execution import INPUT, RESULT, Arguments
 from flowfn._runs.runs import Address, NewRun
 from flowfn._savers.memory import SqliteMemory
 
@@ -61,9 +61,11 @@ def spawn(flow: AnyFlow, arguments: Arguments) -> ChildFuture[Any]:
         return ChildFuture(future, lambda: Thread(flow._operations(thread, is_child=True)))
     parent = attempt.local(_Parent)
     parent.check_storage(flow, about)
-    child = _Child(parent, flow, parent.new_run(flow, arguments, about))
+    child = _Child(parent, flow, arguments, parent.dump(arguments, about))
     future = _call(flow, arguments, as_body(child.see_through))
     step = SpawnStep(CalledStep.of(future))
+    if step.row is None and not step.was_replayed:
+        child.new_run()  # Now, as the step may be held until its arguments have changed.
     if step.is_to_run and parent.start(child, step) >= _STARTS_PER_COMMIT:
         parent.commit_starts()
     return ChildFuture(future, lambda: child.open_thread(step.thread))
@@ -109,17 +111,15 @@ class _Parent:
                 f"Give both flows the same one, or use {flow.__name__}.thread(id).enqueue(...)."
             )
 
-    def new_run(self, flow: AnyFlow, arguments: Arguments, about: str) -> NewRun:
+    def dump(self, arguments: Arguments, about: str) -> bytes:
         """The arguments are stored as they are now, whatever the parent does to them later."""
-        program = flow._program
-        call = program.run_call(flow._receiver, arguments)
         try:
-            return program.new_run(self.checkpointer._codec, call, arguments, must_store=True)
+            return self.checkpointer._codec.dump(arguments, INPUT)
         except SerializationError as error:
             raise SerializationError(
-                f"The arguments of {about}: {error.__cause__}. A child may run in any process, so "
-                "pass it data that can be stored."
-            ) from error.__cause__
+                f"The arguments of {about}: {error}. A child may run in any process, so pass it "
+                "data that can be stored."
+            ) from error
 
     def start(self, child: _Child, step: SpawnStep) -> int:
         """Start the child, or continue it if it has failed and that is wanted, but only once.
@@ -133,7 +133,8 @@ class _Parent:
                 if not run.has_children:
                     run.has_children = True
                     attempt.commit_with(lambda tables: family.mark_as_parent(tables, run))
-                wait, flow, new = step.add_row(child.shown(thread)), child.flow.name, child.new
+                flow, new = child.flow.name, child.new_run()
+                wait = step.add_row(_shown(flow, new.args, thread))
                 attempt.commit_with(lambda tables: family.start(tables, run, wait, flow, new))
             elif self._continued.get(thread, row.continued) < (failures := step.failures):
                 self._continued[thread] = failures
@@ -156,14 +157,24 @@ def _is_same(one: Checkpointer, other: Checkpointer) -> bool:
     return one._saver.description == other._saver.description
 
 
+def _shown(flow: str, args: str, thread: str) -> str:
+    return f"the child {describe_call(flow, args)} on thread {thread}"
+
+
 class _Child:
     """One call of `spawn`."""
 
-    def __init__(self, parent: _Parent, flow: AnyFlow, new: NewRun) -> None:
-        self._parent, self.flow, self.new = parent, flow, new
+    def __init__(self, parent: _Parent, flow: AnyFlow, arguments: Arguments, stored: bytes) -> None:
+        self._parent, self.flow, self._arguments, self._stored = parent, flow, arguments, stored
+        self._new: NewRun | None = None
 
-    def shown(self, thread: str) -> str:
-        return f"the child {describe_call(self.flow.name, self.new.args)} on thread {thread}"
+    def new_run(self) -> NewRun:
+        """A replay does not need it, and would spend a third of its time on it."""
+        if self._new is None:
+            program = self.flow._program
+            call = program.run_call(self.flow._receiver, self._arguments)
+            self._new = program.with_input(call, self._stored)
+        return self._new
 
     def operations(self, thread: str, settings: Settings) -> Operations:
         flow = self.flow
@@ -195,7 +206,7 @@ class _Child:
                 while is_waiting and not sighting.ended.is_set:
                     is_waiting = await running.wait_for(sighting.ended, 3600, may_park=True)
         if not sighting.ended.is_set:
-            return running.park("child", step.thread, self.shown(step.thread), None)
+            return running.park("child", step.thread, step.row.preview if step.row else "", None)
         step.note_child(clock.current.now() if sighting.run is None else sighting.run.updated)
         return self._ending(running, sighting)
 
@@ -215,5 +226,5 @@ class _Child:
             unloadable = f"{about} has ended, but {problem}. The run is unharmed. Put that right."
             running.attempt.drain(SerializationError(unloadable))
             return Ending(error=Pause())
-        add_note(error, f"flowfn: raised in {self.shown(run.thread)}.")
+        add_note(error, f"flowfn: raised in {_shown(run.flow, run.args, run.thread)}.")
         return Ending(error=error)

@@ -17,6 +17,7 @@ class SpawnStep:
         self._attempt = step.scope.attempt
         self.number = step.number  # Its place among the calls of the attempt.
         ended = step.entry.end if step.entry else None
+        self.was_replayed = ended is not None
         # A fork's steps have other ids, but those that it copied had the source's children.
         self.thread: str = detail_of(ended).get("child") or step.id
         self.failures = step.entry.failures if step.entry else 0

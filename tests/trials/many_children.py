@@ -18,30 +18,29 @@ CONCURRENCY = 10
 MOST_GROWTH = 20
 
 
-@task
-def square(log, number):
-    log.add("ran", number, current_step().run_id)
-    return number * number
-
-
-def open_flows(checkpointer):
+def open_flows(checkpointer, log):
     flow = entrypoint(checkpointer=open_saver(checkpointer))
 
-    @flow
-    def child(log, number):
-        return square(log, number).result()
+    @task
+    def square(number):
+        log.add("ran", number, current_step().run_id)
+        return number * number
 
     @flow
-    def parent(log, count):
+    def child(number):
+        return square(number).result()
+
+    @flow
+    def parent(count):
         log.add("attempt")
-        return [future.result() for future in [child.spawn(log, n) for n in range(count)]]
+        return [future.result() for future in [child.spawn(n) for n in range(count)]]
 
     return parent, child
 
 
-def serve(link, checkpointer):
+def serve(link, checkpointer, log):
     logging.getLogger("flowfn").setLevel(logging.ERROR)  # Each recovery is a warning.
-    worker = Worker(*open_flows(checkpointer), concurrency=CONCURRENCY, max_crashes=1000)
+    worker = Worker(*open_flows(checkpointer, log), concurrency=CONCURRENCY, max_crashes=1000)
     link.send(usage(os.getpid()))
     worker.run()
 
@@ -68,13 +67,13 @@ def kill_until_done(checkpointer, thread, log, workers, seconds):
         assert worker.kill(), "a worker had ended by itself"
 
     with ExitStack() as stack:
-        serving = [stack.enter_context(Child(serve, checkpointer)) for _ in range(workers)]
+        serving = [stack.enter_context(Child(serve, checkpointer, log)) for _ in range(workers)]
         while not has_ended(thread, seconds):
             if log.path.stat().st_size > size:
                 size, give_up = log.path.stat().st_size, time.monotonic() + 5 * PATIENCE
             assert time.monotonic() < give_up, "the workers have stalled"
             end(serving[victim := choose(workers)])
-            serving[victim] = stack.enter_context(Child(serve, checkpointer))
+            serving[victim] = stack.enter_context(Child(serve, checkpointer, log))
         for worker in serving:
             end(worker)
     return used
@@ -89,9 +88,10 @@ def has_ended(thread, seconds):
 
 
 def one_family(tally, checkpointer, folder, count, workers, seconds):
-    log, labels, (parent, child) = Log(folder), {"trial": new_id()}, open_flows(checkpointer)
+    log, labels = Log(folder), {"trial": new_id()}
+    parent, child = open_flows(checkpointer, log)
     thread, began = parent.thread(labels["trial"], labels=labels), time.monotonic()
-    thread.enqueue(log, count)
+    thread.enqueue(count)
     used = kill_until_done(checkpointer, thread, log, workers, seconds)
     took, kills = time.monotonic() - began, len(used) - workers
     assert thread.outcome().value == [n * n for n in range(count)]
