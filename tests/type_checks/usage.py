@@ -64,6 +64,9 @@ async def right() -> None:
     assert_type(await quote("book"), int)
     assert_type(fetch("url").result(), bytes)
     assert_type(parse("1"), float)
+    assert_type(order.spawn("book", qty=2).thread.outcome().value, str)
+    assert_type(await crawl.spawn("url"), list[str])
+    order.spawn(1)  # type: ignore[arg-type]
     assert_type(await asyncio.create_task(send("hi")), bool)
     assert_type(await asyncio.gather(quote("book"), fetch("url")), tuple[int, bytes])
     assert_type(await asyncio.wait_for(fetch("url"), 1), bytes)
