@@ -42,7 +42,7 @@ class Effect:
         self._snapshot: Snapshot | None = None
         self.saver = None if self._lease is None else self._lease.saver
         self._encryption = None if self.saver is None else self.saver.encryption
-        self.may_have_happened = self._step.armed is not None
+        self.may_have_happened = step.entry is not None and step.entry.armed is not None
         """Whether an earlier attempt was cut off in this step."""
 
     @property

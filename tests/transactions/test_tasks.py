@@ -332,11 +332,13 @@ async def test_a_doubt_that_cannot_be_settled_is_no_failure_of_the_task(shop, ru
 
     @entrypoint(checkpointer=runs)
     def flow():
-        try:
-            write("a").result()
-        except Exception:
-            return "it failed"
-        return interrupt("Go on?")
+        with flowfn.rollback() as undo:  # It too marks the steps that are in flight.
+            undo(write, "undone")
+            try:
+                write("a").result()
+            except Exception:
+                return "it failed"
+            return interrupt("Go on?")
 
     flow.thread("t").run()
     lose_results(runs)
