@@ -38,7 +38,7 @@ from flowfn._transactions.links import done
 from tests.savers.proxy import Proxy
 from tests.savers.servers import PASSWORD
 from tests.transactions.shops import AUTOCOMMIT, KINDS, execute, note
-from tests.trials.processes import PATIENCE, Child, wait_until
+from tests.trials.processes import PATIENCE, Child, wait_until, write_lock
 
 AT_ONCE = RetryPolicy(max_attempts=3, initial_interval=0, jitter=False, retry_on=Exception)
 
@@ -322,7 +322,8 @@ async def test_a_commit_that_is_cut_off(shop, runs, loses):
                     proxy.break_at(1)
                 return len(tries)
 
-            assert await flow_of(write, runs)() == (1 if loses == "reply" else 2)
+            thread, expected = flow_of(write, runs).thread("t"), 1 if loses == "reply" else 2
+            assert (await thread.arun()).value == (await thread.asteps())[0].attempts == expected
     assert shop.notes() == ["a"]
 
 
@@ -366,6 +367,8 @@ def _execute_in_child(parent, where, checkpointer, durability, stop):
 
     dialect = "postgresql+psycopg://" if "://" in where else "sqlite:///shop.db"
     engine = sa.create_engine(dialect, creator=connect)
+    if stop == "before":
+        sa.event.listen(engine, "checkin", lambda *_: parent.send("has ended its transaction"))
 
     @task(transaction=engine, name="write")
     def write(text):
@@ -429,14 +432,10 @@ async def test_a_stale_executor_does_not_write_after_the_step_has_failed(shop, r
         stale.receive()
         with _in_child(shop, runs, "fails") as successor:
             assert successor.receive() is None
-        for _ in range(2):  # It connects again once it has made the table.
+        with write_lock(runs.path):  # So that no renewal tells it first.
             stale.thaw()
-            while not stale.has_news():
-                stale.thaw()
-            if stale.receive() == "lost":
-                break
-        else:
-            pytest.fail("it went on")
+            assert stale.receive() == "has ended its transaction"
+        assert stale.receive() == "lost"
     assert shop.notes() == []
 
 
