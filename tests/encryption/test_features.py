@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 
 from flowfn import (
+    Limit,
     SqliteSaver,
     StorageError,
     Worker,
@@ -39,6 +40,20 @@ def test_a_family_that_is_queued_cancelled_and_rolled_back(database):
     worker.run(until_idle=True)
     assert thread.outcome().status == order.threads()[0].status == "cancelled"
     assert ran == [MARKER, f"undo {MARKER}"] and not database.shows(MARKER)
+
+
+def test_a_run_that_waits_for_a_limit(database):
+    limit = Limit("vendor", rate=1, per=3600, key=lambda customer, number: customer)
+    call = task(lambda customer, number: customer, name="call", limit=limit)
+
+    @entrypoint(checkpointer=database.open(OLD))
+    def flow(customer):
+        return [call(customer, number).result() for number in range(2)]
+
+    flow.thread("t").enqueue(MARKER)
+    Worker(flow).run(until_idle=True)
+    assert "vendor" in flow.thread("t").outcome().summary
+    assert not database.shows(MARKER)
 
 
 def test_enqueueing_in_the_callers_transaction(database):
