@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from flowfn._codec.calls import Binder
+from flowfn._concurrency.signal import Signal
 from flowfn._engine import waits
 from flowfn._engine.host import Ending, Pause
 from flowfn._engine.scope import Scope
@@ -57,6 +58,15 @@ async def arm(scope: Scope) -> Ending | None:
         scope.local(_Sight).is_clear = True
     await scope.host.wait(attempt.writer.flush_all(may_block=scope.host.loop is None), shield=True)
     return Ending(error=Pause()) if scope.abandoned else None
+
+
+def announce(scope: Scope) -> Signal:
+    """Commit the start of a step that can find out its own fate, and so needs to ask nobody."""
+    step, attempt = scope.step, scope.attempt
+    with attempt.lock:
+        if attempt.lease is not None and step.armed is None and not scope.abandoned:
+            step.arm()
+    return attempt.writer.flush_all(may_block=scope.host.loop is None)
 
 
 def disarm(scope: Scope, ending: Ending) -> None:

@@ -11,7 +11,7 @@ from flowfn._codec.changes.patch import Patch
 from flowfn._codec.changes.snapshot import Snapshot
 from flowfn._codec.classes import MISSING
 from flowfn._concurrency.signal import Signal
-from flowfn._engine import replay
+from flowfn._engine import once, replay
 from flowfn._engine.host import Ending, Pause, before_commit
 from flowfn._engine.step import RUNNING
 from flowfn._lowlevel.changes import Claim
@@ -60,18 +60,14 @@ class Effect:
 
         A later attempt then makes this very call, with this id, or stops with a mismatch.
         """
-        with self._attempt.lock:
-            if self._lease is not None and self._step.armed is None and not self._scope.abandoned:
-                self._step.arm()
-        return self._attempt.writer.flush_all(may_block=self._scope.host.loop is None)
+        return once.announce(self._scope)
 
     def renew_lease(self) -> Signal:
         return self._attempt.tend_lease()
 
     def note_known(self) -> None:
         """The step's next record says truly whether the effect has happened."""
-        with self._attempt.lock:
-            self._step.disarm()
+        self._step.disarm()
 
     def halt(self, error: Exception) -> Ending:
         """Stop the attempt with an error that the flow cannot catch, and record no ending."""
