@@ -99,7 +99,8 @@ class _Receipt:
                 run = uid and (await tables.run_by_uid(thread, uid) or current)
                 self.snapshot = await runs.snapshot(tables, run) if run else None
                 return self.snapshot
-            self.snapshot = found = await transaction(tables)
+            found: Snapshot | None = await transaction(tables)
+            self.snapshot = found
             await tables.change(
                 "INSERT INTO flowfn_messages (thread, topic, name, at, received) "
                 "VALUES (?, ?, ?, ?, ?)",

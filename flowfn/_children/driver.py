@@ -119,7 +119,8 @@ class Driver:
         host, do = self.root.host, self.root.operations
         # Once the root has ended, the children that it cancelled may still have to roll back.
         while (outcome.status in _UNSETTLED or self._members) and not self._is_stopped():
-            self._turn = turn = Pending()
+            turn: Pending[_Turn] = Pending()
+            self._turn = turn
             self._stir()
             await host.wait(turn)
             if self._is_stopped():

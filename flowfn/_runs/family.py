@@ -37,7 +37,7 @@ _AWAITED = f"thread IN (SELECT id FROM {_ROWS} AND state = 'open') AND spawned_b
 
 async def runs_of(tables: Tables, threads: Sequence[str]) -> dict[str, Run]:
     """The run of each of these children, after any `continue_as_new`. A deleted one has none."""
-    found = {}
+    found: dict[str, Run] = {}
     for chunk in chunks(threads):
         where = f"thread IN ({placeholders(len(chunk))}) AND spawned_by IS NOT NULL"
         latest = f"id IN (SELECT max(id) FROM flowfn_runs WHERE {where} GROUP BY thread)"
