@@ -124,7 +124,7 @@ def all_slots_of(cls: type) -> dict[str, Any]:
     return {
         name: member
         for base in reversed(cls.__mro__)
-        for name, member in vars(base).items()
+        for name, member in vars(base).copy().items()  # Pickling, on any thread, adds to it.
         if isinstance(member, types.MemberDescriptorType)
         and name not in ("__dict__", "__weakref__")
     }

@@ -388,7 +388,7 @@ def test_a_booking_from_before_a_block_that_starts_over_is_a_doubt(agency):
 
 
 def test_a_branch_in_flight_adds_its_call_before_the_block_rolls_back(agency):
-    failed = threading.Event()
+    begun, failed = threading.Event(), threading.Event()
 
     async def flow():
         async def book(thing):
@@ -401,10 +401,27 @@ def test_a_branch_in_flight_adds_its_call_before_the_block_rolls_back(agency):
             finally:
                 failed.set()
 
-    agency.faults["+a"], agency.hooks["+b"] = 1, failed.wait
+    agency.faults["+a"] = 1
+    agency.hooks = {"+a": begun.wait, "+b": lambda: (begun.set(), failed.wait())}
     with pytest.raises(ConnectionError):
         thread_of(flow).run()
     assert str(agency) == "+b -b"
+
+
+def test_a_step_that_has_not_begun_when_its_block_fails_leaves_nothing(agency):
+    async def flow():
+        async def book(thing):
+            undo(agency.release, await agency.book(thing))
+
+        async with rollback() as undo:
+            booking = asyncio.ensure_future(book("a"))
+            booking.add_done_callback(lambda it: it.cancelled() or it.exception())
+            await asyncio.sleep(0)
+            raise Declined
+
+    with pytest.raises(Declined):
+        thread_of(flow).run()
+    assert str(agency) in ("", "+a -a")
 
 
 def test_the_block_of_a_branch_whose_flow_fails_is_rolled_back(agency):
@@ -497,6 +514,25 @@ def test_a_failure_in_replay_does_not_undo_half_of_a_block(agency):
     is_broken = False
     thread.cancel()
     assert (thread.resume().status, str(agency)) == ("cancelled", "+a +b -b -a")
+
+
+def test_a_failure_in_replay_does_not_forget_a_step_in_flight(agency):
+    is_broken = False
+
+    def flow():
+        with rollback() as undo:
+            assert not is_broken
+            undo(agency.release, agency.book("a").result())
+
+    agency.hooks["+a"], thread = ctrl_c, thread_of(flow)
+    with pytest.raises(KeyboardInterrupt):
+        thread.run()
+    is_broken = True
+    with pytest.raises(AssertionError):
+        thread.resume()
+    is_broken = False
+    thread.cancel()
+    assert (thread.resume().status, str(agency)) == ("cancelled", "+a -a")
 
 
 def test_a_task_that_times_out_rolls_back_though_its_body_hangs(agency):

@@ -100,6 +100,6 @@ def _class_attributes(cls: type) -> list[str]:
         name
         for base in cls.__mro__
         if base.__module__ == cls.__module__
-        for name, value in vars(base).items()
+        for name, value in vars(base).copy().items()  # Pickling, on any thread, adds to it.
         if issubclass(type(value), (*_CONTAINERS, int, float)) and not name.endswith("_")
     ]

@@ -148,9 +148,17 @@ class Block:
 
     @property
     def is_behind(self) -> bool:
-        """Whether replay has yet to bring back some of the undo calls of an earlier attempt."""
-        is_short: bool = len(self.undo_calls) < self._ledger.get(self.number).get("count", 0)
-        return is_short and (self.scope.abandoned or bool(self.scope.claims.unclaimed))
+        """Whether replay has yet to reach an earlier attempt's undo call, or its step in flight."""
+        note = self._ledger.get(self.number)
+        if len(self.undo_calls) < note.get("count", 0):
+            return self.scope.abandoned or bool(self.scope.claims.unclaimed)
+        left = self.scope.unclaimed_records() if note["state"] == "open" else []
+        in_flight = (each for each in left if each.armed is not None and not each.is_accepted)
+        return any(each.began > self.number for each in in_flight)
+
+    def active_steps(self) -> list[Step]:
+        with self.scope.attempt.lock:
+            return [step for step in self.scope.active if step.key in self.keys]
 
     def enter_context(self) -> None:
         _innermost.set(self)

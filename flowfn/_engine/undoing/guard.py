@@ -94,11 +94,11 @@ class RollbackGuard:
             _hold_up(block)
             return
         is_cut_off = error is not None or is_cancelled
-        if is_cut_off and block.state != "kept" and block.is_behind and not self._is_busy(block):
+        if is_cut_off and block.state != "kept" and block.is_behind and not block.active_steps():
             if isinstance(error, Exception):
                 add_note(error, _CUT_OFF_EARLY)
             return
-        must_undo = is_cut_off and (bool(block.undo_calls) or self._is_busy(block))
+        must_undo = is_cut_off and bool(block.undo_calls or block.active_steps())
         is_kept = not must_undo and not block.is_closing
         if is_kept:
             self._keep(block)
@@ -176,8 +176,7 @@ class RollbackGuard:
 
     def _is_busy(self, block: Block) -> bool:
         with self._attempt.lock:
-            steps = (step for step in block.scope.active if step.key in block.keys)
-            return any(self._works(step, block) for step in steps)
+            return any(self._works(step, block) for step in block.active_steps())
 
     def _works(self, step: Step, block: Block) -> bool:
         """Whether a step will soon end, as it waits for no timer, answer or turn."""
@@ -382,7 +381,8 @@ class RollbackGuard:
                     )
             return ending  # Until its last commit, a cancellation still undoes its last block.
         with attempt.lock:
-            is_idle = not any("count" in pending[n] for n in pending.keys() - self._left.keys())
+            counted = ("count" in pending[n] for n in pending.keys() - self._left.keys())
+            is_idle = not unreached and not any(counted)
         await self._check_in(scope.host, is_idle=is_idle and not attempt.draining)
         return ending
 
