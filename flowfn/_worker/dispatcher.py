@@ -102,7 +102,8 @@ class Dispatcher:
         self._alarms: list[Alarms | LimitWatch] = []
         for source in options.sources:
             saver, names = source.checkpointer._saver, {origin.name for origin in source.flows}
-            self._alarms += Alarms(saver, options.poll_interval), LimitWatch(saver, names)
+            self._alarms.append(Alarms(saver, options.poll_interval))
+            self._alarms.append(LimitWatch(saver, names, options.poll_interval))
 
     def wake(self) -> None:
         self._wakeup.set()

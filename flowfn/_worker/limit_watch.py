@@ -20,11 +20,11 @@ _LOOK_IF_UNUSED = 5.0
 class LimitWatch:
     """One worker's view of a database's limits. The dispatcher treats it as it does `Alarms`."""
 
-    def __init__(self, saver: Saver, flows: Collection[str]) -> None:
+    def __init__(self, saver: Saver, flows: Collection[str], interval: float) -> None:
         self.saver = saver
         self.first = math.inf
         self.is_ringing = False  # Whether a run of these flows may soon be woken.
-        self._flows = flows
+        self._flows, self._interval = flows, interval
         self._next_look = -math.inf
 
     def ring(self, *, look: bool) -> bool:
@@ -33,7 +33,7 @@ class LimitWatch:
         is_used = "flowfn._limits" in sys.modules
         if not (look or self.first < math.inf or time.monotonic() >= self._next_look):
             return False
-        self._next_look = time.monotonic() + (0 if is_used else _LOOK_IF_UNUSED)
+        self._next_look = time.monotonic() + (self._interval if is_used else _LOOK_IF_UNUSED)
         left = run_now(BLOCKING.read(self.saver, _time_left))
         self.first = clock.current.now() + left
         if left == math.inf:
