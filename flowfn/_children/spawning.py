@@ -101,10 +101,12 @@ class _Parent:
         self._uncommitted = 0
 
     def check_storage(self, flow: AnyFlow, about: str) -> None:
+        if flow.checkpointer is None or flow.checkpointer is self.checkpointer:
+            return
         # A test keeps in memory a whole family whose flows name another checkpointer.
         root = self._execution if self.driver is None else self.driver.root
         fitting = self.checkpointer, root.operations.program.checkpointer or self.checkpointer
-        if flow.checkpointer and not any(_is_same(flow.checkpointer, each) for each in fitting):
+        if not any(_is_same(flow.checkpointer, each) for each in fitting):
             raise UsageError(
                 f"{about} cannot start a child on another checkpointer: {flow.__name__} has "
                 f"{flow.checkpointer!r}, and {self.attempt.about} is in {self.checkpointer!r}. "
