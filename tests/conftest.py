@@ -36,6 +36,7 @@ ON_POSTGRES = {
     "test_contract",
     "test_ctrl_c",
     "test_deltas",
+    "test_limits",
     "test_messages",
     "test_on_failure",
     "test_prune",

@@ -27,7 +27,7 @@ def test_a_run_imports_no_feature_that_it_does_not_use(tmp_path):
             return task(abs).map([-1]), get_runtime().store
 
         print(entrypoint(flow, checkpointer="runs.db").thread("t").run().value)
-        features = "cache checking children drawing "
+        features = "cache checking children drawing limits "
         features += "encryption remote rollback store thread_pool tracing worker"
         print([name for name in features.split() if f"flowfn._{name}" in sys.modules])
     """
