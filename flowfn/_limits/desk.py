@@ -20,7 +20,7 @@ from flowfn._concurrency import background, forks, locks
 from flowfn._concurrency.signal import Signal, Wakeup
 from flowfn._limits import tickets
 from flowfn._limits.ledger import Asker, Ledger, open_desks
-from flowfn._limits.tickets import Numbers, Ticket
+from flowfn._limits.tickets import LimitTables, Numbers, Ticket
 from flowfn._model.log import log
 from flowfn._savers import due
 from flowfn._savers.lease import Lease
@@ -137,6 +137,17 @@ class Desk:
                     self._waiting.pop(request.ticket.id, None)
                 self._wakeup.set()
 
+    def park(self, request: Request) -> None:
+        """Forget a request whose ticket stays in line. That takes no commit, unless it is held."""
+        with _lock:
+            if waits := self._waiting.pop(request.ticket.id, None) is not None:
+                del self._present[request.ticket.id]
+                self._wakeup.set()
+        if waits:
+            request.left.set()
+        else:
+            request.leave(Ledger.park)
+
     # Its thread
 
     def _work(self) -> None:
@@ -192,17 +203,18 @@ class Desk:
         renews = began >= self._renew_at
 
         async def transaction(tables: Tables) -> tuple[Ledger, list[str]]:
-            ledger = await Ledger.open(tables, asker)
+            await LimitTables(tables).lock()
+            ledger, refused = Ledger(tables, await tables.now(), asker), []
             if renews:
                 await ledger.rows.renew(asker.token, ledger.now + asker.lease_seconds)
             for errand in errands:
                 await errand.change(ledger)
             await ledger.settle()
-            answered = await tickets.answered(tables, asker.token)
-            refused = [
-                id for id in answered if id in self._waiting and not await ledger.collect(id)
-            ]
-            await ledger.settle()
+            if len(self._waiting) > len(ledger.granted):
+                for id in await tickets.answered(tables, asker.token):
+                    if id in self._waiting and not await ledger.collect(id):
+                        refused.append(id)
+                await ledger.serve()
             return ledger, refused
 
         written = self._saver.write(transaction, may_block=True)
@@ -221,7 +233,11 @@ class Desk:
 
     def _tell(self, ids: list[str], answer: Answer | Exception) -> None:
         for id in ids:
-            if (request := self._waiting.pop(id, None)) is not None:
+            with _lock:
+                request = self._waiting.pop(id, None)
+                if request is None and answer is Answer.GRANTED:
+                    self._errands.append(_Errand(partial(Ledger.park, id=id), None))
+            if request is not None:
                 request.tell(answer)
 
     def _fail(self, error: Exception, errands: list[_Errand]) -> None:

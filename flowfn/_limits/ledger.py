@@ -91,14 +91,10 @@ class Ledger:
         self._numbers: dict[str, Numbers] = {}
         self._uses: dict[str, _Use] = {}
         self._runs: dict[int, Run | None] = {}
+        self._wanted: set[str] = set()
         self._changed_lines: deque[str] = deque()
         self._changed_parties: deque[str] = deque()
         self._changed: set[str] = set()
-
-    @classmethod
-    async def open(cls, tables: Tables, asker: Asker | None = None) -> Ledger:
-        await LimitTables(tables).lock()
-        return cls(tables, await tables.now(), asker)
 
     # What a desk brings
 
@@ -123,8 +119,9 @@ class Ledger:
         if first is None or ticket.turn < first.turn:
             await self._examine(ticket)
         else:
-            await self.rows.put(ticket, is_new=True)
-            self._note_change(first)
+            await self.rows.put(ticket)
+            if any((stand.look_at or 0) > self.now + _LONGEST_UNSEEN / 2 for stand in first.stands):
+                self._note_change(first)
 
     async def collect(self, id: str) -> bool:
         """The step has come for a ticket that no longer waits. False if that is refused."""
@@ -151,12 +148,9 @@ class Ledger:
             await self._remove(ticket)
 
     async def park(self, id: str) -> None:
-        if (ticket := await self.rows.ticket(id)) is not None:
-            ticket.token = None
-            if ticket.state is State.HELD:  # It came just too late.
-                await self._offer(ticket)
-            else:
-                await self.rows.put(ticket)
+        """It was granted just too late, so its step must come for it again."""
+        if (ticket := await self.rows.ticket(id)) is not None and ticket.state is State.HELD:
+            await self._offer(ticket)
 
     # What follows
 
@@ -165,6 +159,9 @@ class Ledger:
         for id in await self.rows.due(self.now, _DUE_PER_COMMIT):
             if (ticket := await self.rows.ticket(id)) is not None:
                 await self._see_to(ticket)
+        await self.serve()
+
+    async def serve(self) -> None:
         while self._changed_lines or self._changed_parties:
             if self._changed_parties:
                 self._changed.remove(party := self._changed_parties.popleft())
@@ -173,8 +170,7 @@ class Ledger:
                     await self._examine(first)
             else:
                 self._changed.remove(line := self._changed_lines.popleft())
-                await self._serve(line)
-        await self.rows.forget_starts(self.now)
+                await self._serve_line(line)
 
     def _note_change(self, ticket: Ticket) -> None:
         changes = [(self._changed_lines, stand.need.line) for stand in ticket.stands]
@@ -183,7 +179,7 @@ class Ledger:
                 self._changed.add(name)
                 queue.append(name)
 
-    async def _serve(self, line: str) -> None:
+    async def _serve_line(self, line: str) -> None:
         if (ticket := await self.rows.first_in_line(line)) is None or await self._is_gone(ticket):
             return
         [stand] = [stand for stand in ticket.stands if stand.need.line == line]
@@ -332,7 +328,7 @@ class Ledger:
 
     async def _is_gone(self, ticket: Ticket) -> bool:
         """Take a ticket out of line if its step no longer waits for it, or has crashed."""
-        if ticket.run is None:
+        if ticket.run is None or ticket.id in self._wanted:
             return False
         run = await self._run_of(ticket)
         if run is not None and _is_parked(run):
@@ -344,6 +340,7 @@ class Ledger:
         elif run.status == "running" and not is_executing(run, self.now):
             await self._set(ticket, State.AWAY, self.now + _LOOK_AT_AWAY)
         else:
+            self._wanted.add(ticket.id)
             return False
         return True
 

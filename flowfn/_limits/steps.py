@@ -107,7 +107,7 @@ class Limiter:
             return None
         if step.is_abandoned or ticket.run is None:
             return Ending(error=Pause())
-        request.leave(Ledger.park)
+        request.desk.park(request)
         return step.park("limit", ticket.stands[0].need.name, shown, None)
 
     async def _run(

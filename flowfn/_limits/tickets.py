@@ -65,7 +65,7 @@ class Ticket:
     run: int | None  # None if the run has no checkpointer.
     step: str | None
     inside: str | None  # The ids of the tickets around it that hold places in its lines.
-    token: str | None = None  # Its desk's, or None while its step is parked.
+    token: str | None = None  # Of the desk that last asked for it.
     holder: str | None = None
     until: float = 0.0  # The end of its offer, of its lease, or of its refusal to step aside.
     setbacks: int = 0  # How often it has had to return to a line in which it had stepped aside.
@@ -97,6 +97,8 @@ class Share(NamedTuple):
 _OWN = "party rank since run step inside token holder until setbacks"
 _COLUMNS = f"id, line, name, places, starts, state, look_at, {', '.join(_OWN.split())}"
 _own_values = attrgetter(*_OWN.split())
+_CHANGING = "starts", "state", "look_at", "token", "holder", "until", "setbacks"
+_CHANGES = ", ".join(f"{name} = excluded.{name}" for name in _CHANGING)
 _OLDEST = "ORDER BY rank, since LIMIT 1"
 
 
@@ -117,11 +119,17 @@ async def answered(tables: Tables, token: str) -> set[str]:
 class LimitTables:
     def __init__(self, tables: Tables) -> None:
         self._tables, self._rows, self._change = tables, tables.rows, tables.change
+        self._firsts: dict[str, Ticket | None] = {}
+        self._has_tidied = False
 
     async def lock(self) -> None:
         """One lock serves all limits: a ticket that leaves a line may move others in any line."""
         if self._tables.dialect.lock_thread is not None:
             await self._rows(self._tables.dialect.lock_thread, [_LOCK])
+
+    async def try_lock(self) -> bool:
+        query = self._tables.dialect.try_lock_thread
+        return query is None or bool((await self._rows(query, [_LOCK]))[0][0])
 
     # Numbers
 
@@ -139,8 +147,8 @@ class LimitTables:
         await self._change(
             "DELETE FROM flowfn_limits WHERE name = ? OR "
             "(used < ? AND name NOT IN (SELECT name FROM flowfn_tickets) "
-            "AND name NOT IN (SELECT name FROM flowfn_starts))",
-            [name, now - _KEEP_NAME],
+            "AND name NOT IN (SELECT name FROM flowfn_starts WHERE until > ?))",
+            [name, now - _KEEP_NAME, now],
         )
         sql = (
             "INSERT INTO flowfn_limits (name, concurrency, rate, per, used) VALUES (?, ?, ?, ?, ?)"
@@ -166,8 +174,10 @@ class LimitTables:
         return await self._select(f"step = ? AND state <> {State.HELD:d}", step)
 
     async def first_in_line(self, line: str) -> Ticket | None:
-        found = await self._select(f"line = ? AND state = {State.STANDING:d} {_OLDEST}", line)
-        return found[0] if found else None
+        if line not in self._firsts:
+            found = await self._select(f"line = ? AND state = {State.STANDING:d} {_OLDEST}", line)
+            self._firsts[line] = found[0] if found else None
+        return self._firsts[line]
 
     async def first_of_party(self, party: str) -> Ticket | None:
         found = await self._select(f"party = ? AND state <= {State.STANDING:d} {_OLDEST}", party)
@@ -193,22 +203,26 @@ class LimitTables:
         )
         return list(map(Share._make, await self._rows(sql, [line])))
 
-    async def put(self, ticket: Ticket, *, is_new: bool = False) -> None:
-        if not is_new:
-            await self.delete(ticket)
-        for stand in ticket.stands:
-            values = [
-                ticket.id,
-                *stand.need,
-                stand.state.value,
-                stand.look_at,
-                *_own_values(ticket),
-            ]
-            sql = f"INSERT INTO flowfn_tickets ({_COLUMNS}) VALUES ({placeholders(len(values))})"
-            await self._change(sql, values)
+    async def put(self, ticket: Ticket) -> None:
+        own = _own_values(ticket)
+        rows = [(ticket.id, *s.need, s.state.value, s.look_at, *own) for s in ticket.stands]
+        marks = ", ".join(f"({placeholders(len(row))})" for row in rows)
+        await self._change(
+            f"INSERT INTO flowfn_tickets ({_COLUMNS}) VALUES {marks} "
+            f"ON CONFLICT (id, line) DO UPDATE SET {_CHANGES}",
+            [value for row in rows for value in row],
+        )
+        self._note_write(ticket)
 
     async def delete(self, ticket: Ticket) -> None:
         await self._change("DELETE FROM flowfn_tickets WHERE id = ?", [ticket.id])
+        self._note_write(ticket)
+
+    def _note_write(self, ticket: Ticket) -> None:
+        for stand in ticket.stands:
+            first = self._firsts.get(line := stand.need.line)
+            if stand.state is State.STANDING or (first is not None and first.id == ticket.id):
+                self._firsts.pop(line, None)
 
     async def renew(self, token: str, until: float) -> None:
         sql = "UPDATE flowfn_tickets SET until = ?, look_at = ? WHERE token = ?"
@@ -218,6 +232,9 @@ class LimitTables:
 
     async def count_starts(self, need: Need, now: float, per: float) -> None:
         """They are rounded up to their slot's end, so they never leave the window too soon."""
+        if not self._has_tidied:
+            self._has_tidied = True
+            await self._change("DELETE FROM flowfn_starts WHERE until <= ?", [now])
         slot = per / _SLOTS
         await self._change(
             "INSERT INTO flowfn_starts (line, until, name, cost) VALUES (?, ?, ?, ?) "
@@ -237,6 +254,3 @@ class LimitTables:
             await self.count_starts(need._replace(starts=ahead), now, per)
             return await self.starts(need, now, per)
         return found
-
-    async def forget_starts(self, now: float) -> None:
-        await self._change("DELETE FROM flowfn_starts WHERE until <= ?", [now])

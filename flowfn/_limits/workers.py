@@ -7,7 +7,7 @@ from collections.abc import Collection
 from flowfn._concurrency.signal import run_now
 from flowfn._hosts.blocking import BLOCKING
 from flowfn._limits.ledger import Ledger
-from flowfn._limits.tickets import State
+from flowfn._limits.tickets import LimitTables, State
 from flowfn._lowlevel import commit
 from flowfn._savers.saver import Saver
 from flowfn._savers.schema import stored_flows
@@ -16,11 +16,15 @@ from flowfn._savers.tables import Tables, placeholders
 _SOON = 30.0
 
 
-def settle(saver: Saver) -> None:
-    async def transaction(tables: Tables) -> None:
-        await (await Ledger.open(tables)).settle()
+def settle(saver: Saver) -> bool:
+    """False if another has the lock, who will most likely see to the same tickets."""
 
-    run_now(commit(BLOCKING, saver, transaction))
+    async def transaction(tables: Tables) -> bool:
+        if is_locked := await LimitTables(tables).try_lock():
+            await Ledger(tables, await tables.now(), None).settle()
+        return is_locked
+
+    return run_now(commit(BLOCKING, saver, transaction))
 
 
 def expects_room(saver: Saver, flows: Collection[str]) -> bool:

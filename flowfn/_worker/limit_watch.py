@@ -15,6 +15,7 @@ from flowfn._savers.saver import Saver
 from flowfn._savers.tables import Tables
 
 _LOOK_IF_UNUSED = 5.0
+_LOOK_IF_LOCKED = 0.02
 
 
 class LimitWatch:
@@ -40,10 +41,12 @@ class LimitWatch:
             return False
         from flowfn._limits import workers
 
-        if left <= 0:
-            workers.settle(self.saver)
+        if left > 0:
+            self.is_ringing = look and workers.expects_room(self.saver, self._flows)
+        elif workers.settle(self.saver):
             return True
-        self.is_ringing = look and workers.expects_room(self.saver, self._flows)
+        else:
+            self.first, self.is_ringing = clock.current.now() + _LOOK_IF_LOCKED, True
         return False
 
 

@@ -6,7 +6,7 @@ from tests.trials.processes import PATIENCE, wait_until
 
 
 class Door:
-    """Bodies wait at it until their item is let through. It notes who came, and how many at once."""
+    """Bodies wait at it until their item is let through. It notes who came, and the peak."""
 
     def __init__(self):
         self.came, self.peak, self._inside = [], 0, 0

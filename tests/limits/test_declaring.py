@@ -90,9 +90,12 @@ def starts_by_key(saver):
 def test_a_function_takes_all_arguments_or_those_that_it_names(cost):
     saver = InMemorySaver()
     send = task(lambda text, size=7: None, limit=Limit("a", rate=100, per=60, cost=cost))
-    entrypoint(
-        lambda: [send("a"), send("b", 10), send(size=20, text="c")] and 0, checkpointer=saver
-    )()
+
+    @entrypoint(checkpointer=saver)
+    def flow():
+        send("a"), send("b", 10), send(size=20, text="c")
+
+    flow()
     assert starts_by_key(saver) == [37]
 
 

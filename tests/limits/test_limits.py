@@ -184,7 +184,9 @@ def test_a_cancelled_waiter_leaves_the_line(saver, door, pool):
 
 
 def hold_for_good(parent, path):
-    calling(SqliteSaver(path, lease=3600), lambda item: parent.send(None) or parent.recv(), ONE)("a")
+    calling(SqliteSaver(path, lease=3600), lambda item: parent.send(None) or parent.recv(), ONE)(
+        "a"
+    )
 
 
 @pytest.mark.slow
@@ -294,11 +296,11 @@ def test_a_flow_starts_again_after_a_failure_but_not_after_a_pause(saver):
 def test_old_rows_are_removed(saver, skip):
     calling(saver, str, Limit("old", rate=5, key=lambda item: item))("a")
     skip(8 * 24 * 3600)
-    calling(saver, str, ONE, "other")("b")
-    skip(2 * 3600)
-    calling(saver, str, ONE, "other")("c")
-    assert rows(saver, "starts") == rows(saver, "tickets") == []
-    assert read(saver, report.limits) == [report.LimitUse("one", 1, None, 1, {})]
+    calling(saver, str, HOURLY, "other")("b")
+    assert (len(rows(saver, "starts")), rows(saver, "tickets")) == (1, [])
+    [limit] = read(saver, report.limits)
+    assert limit[:4] == ("hourly", None, 2, 3600)
+    assert list(limit.keys.values()) == [report.KeyUse(places=0, starts=1, waiting=0)]
 
 
 def test_a_clock_that_is_set_back_costs_one_window(saver, skip):
@@ -544,7 +546,10 @@ def test_a_copy_keeps_the_line(saver, parked, skip):
 
 
 def test_a_timer_wins_a_race_with_a_limit(saver, parked):
-    step, nap = task(lambda: "called", name="step", limit=HOURLY), task(lambda: sleep(600) or "gave up")
+    step, nap = (
+        task(lambda: "called", name="step", limit=HOURLY),
+        task(lambda: sleep(600) or "gave up"),
+    )
     flow = entrypoint(lambda: race(step(), nap()).result(), checkpointer=saver, name="racing")
     with FakeClock() as clock:
         flow.thread("t").enqueue()
