@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, overload
 
-from flowfn._adapter import batches
+from flowfn._adapter.background import batch
 from flowfn._adapter.channel import Channel
 from flowfn._adapter.chunks import INTERRUPT, Translator
 from flowfn._adapter.command import edits_state
@@ -104,7 +104,7 @@ class Flow(StateMethods[P, T, R]):
     ) -> list[Any]:
         """`invoke` for each input, concurrently. Give one config, or one for each input."""
         calls = self._calls(inputs, config, options)
-        return blocking(batches.batch, calls, self._output, return_exceptions)
+        return blocking(batch, calls, self._output, return_exceptions)
 
     async def abatch(
         self,
@@ -115,7 +115,7 @@ class Flow(StateMethods[P, T, R]):
         **options: Unpack[RunOptions],
     ) -> list[Any]:
         calls = self._calls(inputs, config, options)
-        return await awaiting(batches.batch, calls, self._output, return_exceptions)
+        return await awaiting(batch, calls, self._output, return_exceptions)
 
     def with_config(self, config: Config | None = None, **more: Any) -> Self:
         """The same flow, with defaults for the config of `invoke`, `stream` and `batch`."""

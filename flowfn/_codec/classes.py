@@ -7,7 +7,9 @@ import functools
 import re
 import types
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
+
+from flowfn._model.typevars import T
 
 MISSING: Any = object()
 
@@ -15,10 +17,7 @@ MISSING: Any = object()
 _COMPREHENSION = r"<(?:list|set|dict)comp>\."
 
 
-_T = TypeVar("_T")
-
-
-def per_class(compute: Callable[[Any], _T]) -> Callable[[Any], _T]:
+def per_class(compute: Callable[[Any], T]) -> Callable[[Any], T]:
     """Cache by class, with a bound, since a flow may define new classes at every attempt."""
     return functools.lru_cache(maxsize=1024)(compute)
 
@@ -46,7 +45,7 @@ def lineage(cls: type) -> Iterator[str]:
         yield f"{str(base.__module__).partition('.')[0]}.{base.__name__}"
 
 
-def nearest_in(table: Mapping[str, _T], cls: type) -> _T | None:
+def nearest_in(table: Mapping[str, T], cls: type) -> T | None:
     """The entry of a class, or of its nearest base, in a table whose keys are as `lineage`'s."""
     return next((table[name] for name in lineage(cls) if name in table), None)
 

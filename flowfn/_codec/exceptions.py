@@ -132,7 +132,7 @@ def reduced_to_outline(error: BaseException) -> BaseException:
             cls = next(
                 cls
                 for cls in class_of(each).__mro__
-                if issubclass(cls, BaseException) and _can_be_blank(cls, group)
+                if issubclass(cls, BaseException) and succeeds(blank, cls, *group)
             )
             smaller[id(each)] = blank(cls, *members)
             fill(smaller[id(each)], outline(each))
@@ -219,7 +219,7 @@ def reduce_error(
     arguments = group_arguments(error)
     for cls in class_of(error).__mro__:
         if issubclass(cls, BaseException) and storable(cls):
-            if _can_be_blank(cls, arguments):
+            if succeeds(blank, cls, *arguments):
                 break
             # An extension type, which only its own `__reduce__` can make.
             with contextlib.suppress(Exception):
@@ -231,10 +231,10 @@ def reduce_error(
     return blank, (cls, *arguments), parts, None, None, fill
 
 
-def _can_be_blank(cls: type[BaseException], arguments: tuple[Any, ...]) -> bool:
+def succeeds(trial: Callable[..., object], *arguments: Any, refusal: Any = Exception) -> bool:
     try:
-        blank(cls, *arguments)
-    except Exception:
+        trial(*arguments)
+    except refusal:
         return False
     return True
 

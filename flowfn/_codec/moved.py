@@ -21,6 +21,7 @@ _MOVED = {
     "flowfn._api.worker": "flowfn._worker",
     "flowfn._engine.spec.Spec": "flowfn._engine.step",
     "flowfn._engine.spec.call_function": "flowfn._engine.step",
+    "flowfn.agents._deep.subagents": "flowfn.agents._deep.create",
     "flowfn.agents.middleware._portable": "flowfn.agents.middleware._base",
     "flowfn.agents.middleware._portable.invoke": "flowfn.agents._steps",
 }

@@ -21,7 +21,7 @@ from flowfn._codec import references
 from flowfn._codec.annotations import annotations_of
 from flowfn._codec.classes import name_of, per_class
 from flowfn._codec.credentials import Credentials
-from flowfn._codec.exceptions import Storable, reduce_error
+from flowfn._codec.exceptions import Storable, reduce_error, succeeds
 from flowfn._codec.moved import RENAMED, present_name
 from flowfn._codec.pages import Page, Pages, reducer_of
 from flowfn._codec.preview import preview_error
@@ -255,11 +255,7 @@ def _load_problem(data: bytes, unverified: dict[type, object]) -> BaseException 
 
 
 def _loads_alone(part: object) -> bool:
-    try:
-        loads(_dump(part, is_trial=False)[0])
-    except SerializationError:
-        return False
-    return True
+    return succeeds(lambda: loads(_dump(part, is_trial=False)[0]), refusal=SerializationError)
 
 
 def _dump(
@@ -268,8 +264,7 @@ def _dump(
     """Try pickle, and then cloudpickle, which also takes code and is slow to import."""
     file = io.BytesIO()
     pickler = pickler_class(file, _PROTOCOL)
-    if is_trial:
-        pickler.is_trial = True
+    pickler.is_trial = is_trial
     try:
         pickler.dump(value)
         return pickler.finish(file), pickler.unverified
@@ -307,8 +302,4 @@ def loads(data: bytes) -> Any:
 def _survives(value: object) -> bool:
     if type(value) in _SCALARS or type(value) in (str, bytes):
         return True
-    try:
-        dumps(value, is_trial=True)
-    except SerializationError:
-        return False
-    return True
+    return succeeds(lambda: dumps(value, is_trial=True), refusal=SerializationError)

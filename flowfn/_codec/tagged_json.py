@@ -197,7 +197,7 @@ def error_to_data(error: BaseException, *, whole: bool = True) -> dict[str, Any]
 
 def _one_to_data(error: BaseException, places: dict[int, int], whole: bool) -> dict[str, Any]:
     def is_storable(value: object) -> bool:
-        return id(value) in places or _is_storable(value)
+        return id(value) in places or exceptions.succeeds(dumps, value, refusal=SerializationError)
 
     cls = exceptions.class_of(error)
     parts = exceptions.take_apart(error, is_storable) if whole else exceptions.outline(error)
@@ -310,11 +310,3 @@ def _error_class(form: dict[str, Any], base: type[BaseException]) -> type[BaseEx
         f"the stored error is a {module}.{qualname}, and without pickle an error is rebuilt only "
         f"from an Exception class at the top level of a module that is already imported"
     )
-
-
-def _is_storable(value: object) -> bool:
-    try:
-        dumps(value)
-    except SerializationError:
-        return False
-    return True

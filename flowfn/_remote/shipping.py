@@ -20,6 +20,7 @@ from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 
+from flowfn._codec.exceptions import succeeds
 from flowfn._codec.pickling import Reducers, reduce_by_value
 from flowfn._codec.references import SCRIPT_MODULES, from_script, look_up, script_name
 from flowfn._concurrency import forks
@@ -127,11 +128,7 @@ def pack(value: object, *, is_reply: bool = False, is_trial: bool = False) -> by
 
 
 def can_travel(value: object) -> bool:
-    try:
-        pickle.loads(pack(value, is_trial=True))
-    except Exception:
-        return False
-    return True
+    return succeeds(lambda: pickle.loads(pack(value, is_trial=True)))
 
 
 def stuck_variable(fn: object) -> str | None:

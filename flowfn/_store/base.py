@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from flowfn._model.errors import UsageError
 from flowfn._model.options import NOTHING
@@ -91,14 +91,12 @@ class BaseStore(ABC):
         self, namespace: Namespace, key: str, *, refresh_ttl: bool | None = None
     ) -> Item | None:
         """The item, or None."""
-        item: Item | None = self._call("get", namespace, key, refresh_ttl=refresh_ttl)
-        return item
+        return cast(Item | None, self._call("get", namespace, key, refresh_ttl=refresh_ttl))
 
     async def aget(
         self, namespace: Namespace, key: str, *, refresh_ttl: bool | None = None
     ) -> Item | None:
-        item: Item | None = await self._acall("get", namespace, key, refresh_ttl=refresh_ttl)
-        return item
+        return cast(Item | None, await self._acall("get", namespace, key, refresh_ttl=refresh_ttl))
 
     def search(
         self,

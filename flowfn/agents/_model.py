@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, HumanMessage
@@ -35,8 +35,7 @@ def to_model(given: Any) -> BaseChatModel:
         given = init_chat_model(given)
     if not hasattr(given, "ainvoke"):
         raise UsageError(f"A model is a LangChain chat model or 'provider:name', not {given!r}.")
-    model: BaseChatModel = given
-    return model
+    return cast(BaseChatModel, given)
 
 
 class ModelCaller:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import typing
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
@@ -17,6 +16,7 @@ from flowfn._api.runtime import config_of
 from flowfn._api.task import Task
 from flowfn._codec.annotations import annotations_of, resolved, signature
 from flowfn._codec.calls import Binder
+from flowfn._codec.format1.objects import closure_of
 from flowfn._lowlevel import RunningStep, steps
 from flowfn._lowlevel.decorated import function_of, is_async, names_of, refuse_generator
 from flowfn._model.typevars import T
@@ -71,9 +71,7 @@ class Action:
         """The object of that class that it is, or else the first that its code names."""
         function, named = function_of(self.fn), [self.given]
         if inspect.isfunction(function):
-            for cell in function.__closure__ or ():
-                with suppress(ValueError):  # The variable is not bound yet.
-                    named.append(cell.cell_contents)
+            named += closure_of(function).values()
             named += map(function.__globals__.get, function.__code__.co_names)
         return next((each for each in named if issubclass(type(each), kind)), None)
 

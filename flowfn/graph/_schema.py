@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
 from flowfn._codec.annotations import signature
+from flowfn._codec.exceptions import succeeds
 from flowfn._model.tracebacks import add_note
 from flowfn.graph._copies import isolated
 from flowfn.graph._errors import InvalidGraphError, InvalidUpdateError
@@ -152,11 +153,7 @@ def _key(name: str, base: Any, marks: tuple[Any, ...]) -> Key:
 
 def empty_maker(kind: Any) -> Callable[[], Any] | None:
     """The class itself, if it can make the empty value that a reducer starts from."""
-    try:
-        kind()
-    except Exception:
-        return None
-    return typing.cast(type, kind)
+    return typing.cast(type, kind) if succeeds(kind) else None
 
 
 class Keys(dict[str, Key]):

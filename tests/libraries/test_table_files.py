@@ -19,7 +19,7 @@ from werkzeug.datastructures import FileStorage
 
 from flowfn import File, JsonSerializer, PickleSerializer, UsageError
 from flowfn._codec.identity.entries import UnreadableError
-from flowfn._codec.identity.views import digests
+from flowfn._codec.identity.views import files
 from tests.libraries.table_views import is_cacheable, target, view
 
 
@@ -167,9 +167,9 @@ def test_file_says_what_is_wrong(path):
 
 def test_a_large_file_is_read_once_but_not_trusted_in_the_tick_of_its_last_edit(path, monkeypatch):
     path.write_bytes(bytes(2**21))
-    reads, chunks, clock = [], digests.chunks, types.SimpleNamespace()
-    monkeypatch.setattr(digests, "chunks", lambda *given: reads.append(1) or chunks(*given))
-    monkeypatch.setattr(digests, "time", clock)
+    reads, chunks, clock = [], files.chunks, types.SimpleNamespace()
+    monkeypatch.setattr(files, "chunks", lambda *given: reads.append(1) or chunks(*given))
+    monkeypatch.setattr(files, "time", clock)
     clock.time_ns = lambda: path.stat().st_ctime_ns + 1000
     assert view(File(path)) == view(File(path)) and len(reads) == 2
     clock.time_ns = lambda: time.time_ns() + 10**10

@@ -14,7 +14,6 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from flowfn._codec.changes import contents
-from flowfn._codec.changes.frames import Frame
 from flowfn._codec.changes.holders import ATTRIBUTES, CELLS, CONTAINERS, VARIABLE, Gradient
 from flowfn._codec.changes.iterators import FILE, ITERATOR, Counted
 from flowfn._codec.changes.kind import Holder, Kind
@@ -36,7 +35,7 @@ _HEAP_TYPE = 1 << 9
 _ARRAY, _OPAQUE = contents.Array("array"), contents.Opaque("state")
 _BUFFER, _MEMORY_FILE = contents.Buffer("buffer"), contents.MemoryFile("memory file")
 _RANDOM, _NUMPY_RANDOM = contents.RandomState("random"), contents.NumpyRandomState("numpy random")
-_COLUMNS, _FRAME = contents.Columns("columns"), Frame("frame")
+_COLUMNS, _FRAME = contents.Columns("columns"), contents.Frame("frame")
 _TENSOR = (contents.Tensor("tensor"), Gradient("gradient"))
 _QUEUE = (contents.QueueItems("backlog"),)
 _OF_LIBRARIES: dict[str, tuple[Kind, ...]] = {

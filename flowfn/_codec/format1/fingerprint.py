@@ -7,11 +7,12 @@ from typing import Any
 
 from flowfn._codec.classes import name_of
 from flowfn._codec.encoding import SCALARS, Steps, digest, sized, text
-from flowfn._codec.format1.kinds import MUTABLE, OTHER, SEALED, kind_of
+from flowfn._codec.format1.kinds import MUTABLE, OTHER, SEALED, Encoder, kind_of
 from flowfn._codec.format1.objects import Receiver
 
 Resolver = Callable[[object, str, Callable[[], bytes]], bytes]
 """`resolver(obj, type_name, state)` gives the bytes that stand for an object that is not data."""
+Stack = list[tuple[Steps, object, bool]]
 
 # Only an object that makes up new parts each time it is asked gets this deep.
 MAX_DEPTH = 500_000
@@ -46,7 +47,7 @@ class Walk:
         return walk
 
     def encode(self, value: Any) -> bytes:
-        stack: list[tuple[Steps, object, bool]] = []
+        stack: Stack = []
         while True:
             scalar = SCALARS.get(type(value))
             encoded: Any = scalar(value) if scalar else self._enter(value, stack)
@@ -60,7 +61,7 @@ class Walk:
             else:
                 return encoded  # type: ignore[no-any-return]
 
-    def _enter(self, value: Any, stack: list[tuple[Steps, object, bool]]) -> bytes | None:
+    def _enter(self, value: Any, stack: Stack) -> bytes | None:
         """Return the encoding of a part, or else put its encoder on the stack."""
         is_receiver = type(value) is Receiver
         if is_receiver:
@@ -75,6 +76,9 @@ class Walk:
             return seen[1] if isinstance(seen[1], bytes) else b"^%d;" % (len(stack) - seen[1])
         if nature is OTHER and not self._is_inner:
             return self._remember(value, self._resolve(value), True)
+        return self._begin(value, encode, sealed, stack)
+
+    def _begin(self, value: Any, encode: Encoder, sealed: bool, stack: Stack) -> bytes | None:
         if len(stack) >= MAX_DEPTH:
             return text(name_of(type(value)))
         steps = encode(value)

@@ -19,7 +19,7 @@ from flowfn._codec.classes import (
 )
 from flowfn._codec.encoding import SCALARS, Steps, as_steps, each, sized, text
 from flowfn._codec.format1 import arrays, objects
-from flowfn._codec.format1.containers import mapping, sequence, unordered
+from flowfn._codec.format1.columns import mapping, sequence, unordered
 from flowfn._codec.format1.objects import Receiver
 
 Encoder = Callable[[Any], bytes | Steps]

@@ -7,13 +7,14 @@ the cycle was entered, and says what that part is only together with the parts a
 from __future__ import annotations
 
 import types
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from flowfn._codec.classes import attributes_of, name_of
-from flowfn._codec.encoding import SCALARS, Steps, digest, joined, text
+from flowfn._codec.encoding import SCALARS, digest, joined, text
+from flowfn._codec.format1.fingerprint import Stack
 from flowfn._codec.format1.kinds import FROZEN, kind_of
 
 OWNER = -1
@@ -21,8 +22,6 @@ OWNER = -1
 
 _PLAIN_KEYS = {*SCALARS, tuple}
 _MOST_SKETCHED = 16
-
-Stack = Sequence[tuple[Steps, object, bool]]
 
 
 @dataclass(slots=True)

@@ -12,7 +12,7 @@ from typing import Any
 from flowfn._codec.classes import name_of
 from flowfn._codec.encoding import SCALARS, Steps, as_steps, each, joined, text
 from flowfn._codec.format1 import arrays
-from flowfn._codec.format1.containers import mapping
+from flowfn._codec.format1.columns import mapping
 from flowfn._codec.format1.kinds import BUILTINS, MUTABLE, Kind, kind_of
 from flowfn._codec.format1.objects import Receiver, closure_of
 from flowfn._codec.identity.entries import Data, Entry, Handle, Row, UnreadableError

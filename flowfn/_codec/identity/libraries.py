@@ -12,7 +12,7 @@ from typing import Any
 
 from flowfn._codec.classes import lineage
 from flowfn._codec.identity.entries import Data, Entry, Handle, Ignoring
-from flowfn._codec.identity.views import data, files, frames, images, markup, orm, targets, tensors
+from flowfn._codec.identity.views import data, files, frames, images, orm, targets, tensors
 from flowfn._codec.identity.views.targets import at, by_attributes, by_path, by_url
 
 _Listed = Entry | Callable[[Any], Entry | None]
@@ -144,15 +144,15 @@ _PACKAGES: dict[str, dict[str, _Listed]] = {
     # Documents and data
     # From a part of a document a task can reach the rest, which the view does not hold.
     "bs4": {
-        "Tag": lambda tag: Data(markup.soup, is_cacheable=tag.parent is None),
+        "Tag": lambda tag: Data(data.soup, is_cacheable=tag.parent is None),
         "NavigableString": _TEXT,
     },
     "lxml": {
-        "_Element": lambda node: Data(markup.lxml, is_cacheable=node.getparent() is None),
-        "_ElementTree": Data(markup.lxml),
+        "_Element": lambda node: Data(data.lxml, is_cacheable=node.getparent() is None),
+        "_ElementTree": Data(data.lxml),
         "_ElementUnicodeResult": _TEXT,
     },
-    "xml": {"Element": markup.standard_element, "ElementTree": Data(markup.standard_tree)},
+    "xml": {"Element": data.standard_element, "ElementTree": Data(data.standard_tree)},
     "re": {"Match": data.match},
     "openpyxl": {
         "Workbook": Data(data.workbook),

@@ -6,13 +6,13 @@ import enum
 import functools
 import types
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import Any, cast
 
 from flowfn._codec.classes import MISSING, fields_of, has_named_fields, lineage, name_of, per_class
 from flowfn._codec.encoding import SCALARS, Steps, digest, each, joined, quick_hash, sized, text
 from flowfn._codec.format1 import arrays, objects
-from flowfn._codec.format1.containers import paired, unordered
-from flowfn._codec.format1.fingerprint import MAX_DEPTH, Walk
+from flowfn._codec.format1.columns import paired, unordered
+from flowfn._codec.format1.fingerprint import Stack, Walk
 from flowfn._codec.format1.kinds import BUILTINS, FROZEN, MUTABLE, OTHER, SEALED, Kind, kind_of
 from flowfn._codec.format1.objects import Receiver
 from flowfn._codec.identity.cycles import OWNER, Cycles, items_in_order, members_in_order
@@ -107,7 +107,7 @@ class StrictWalk(Walk):
             self.cycles.owner = owner
             self.cycles.inside.pop(id(owner), None)
 
-    def _enter(self, value: Any, stack: list[tuple[Steps, object, bool]]) -> bytes | None:
+    def _enter(self, value: Any, stack: Stack) -> bytes | None:
         label, track = "", self._track
         if is_held := type(value) is Receiver:
             value, label = value
@@ -124,15 +124,7 @@ class StrictWalk(Walk):
             return self.cycles.revisit(value, self._seen, stack)
         if track and nature is OTHER and (token := track(value, label)) is not None:
             return self._remember(value, sized(b"o", token), True)
-        if len(stack) >= MAX_DEPTH:
-            return text(name_of(type(value)))
-        steps = encode(value)
-        if isinstance(steps, bytes):
-            self._seen[id(value)] = value, steps
-            return steps
-        self._seen[id(value)] = value, len(stack)
-        stack.append((steps, value, sealed))
-        return None
+        return self._begin(value, encode, sealed, stack)
 
     def _remember(self, value: object, encoded: bytes, sealed: bool) -> bytes:
         self._seen[id(value)] = entry = value, encoded
@@ -272,9 +264,7 @@ class StrictWalk(Walk):
 
 def fields_in(record: Any) -> Parts:
     """What a record counts by. A LangChain message is given its id at random."""
-    encoder: Any = kind_of(record).encode
-    parts: Parts = encoder.parts(record)
-    return parts
+    return cast(objects.RecordEncoder, kind_of(record).encode).parts(record)
 
 
 def short_digest(encoded: bytes) -> str:

@@ -132,8 +132,8 @@ class Reading(ContentReader):
         outer = self._step.scope.step.reading
         if not isinstance(outer, Reading) or (passed := outer._passed.get(id(obj))) is None:
             return None
-        known = Known(passed.known.kind, passed.known.token)
-        known.large, known.has_outlived = passed.known.large, self._has_outlived(obj)
+        kind, token, large = passed.known.kind, passed.known.token, passed.known.large
+        known = Known(kind, token, self._has_outlived(obj), large=large)
         return self._tracker.remember(obj, known)
 
     def _has_outlived(self, obj: object) -> bool:
@@ -183,8 +183,7 @@ class Reading(ContentReader):
 
         may_be_only = entry is NAMESPACE or not isinstance(entry, Data)
         recorded = self._tracker.match(kind, state, leniency, doubt, may_be_only=may_be_only)
-        known = Known(kind, token_of(kind, recorded))
-        known.differed, known.has_outlived = differed, has_outlived
+        known = Known(kind, token_of(kind, recorded), has_outlived, differed)
         if isinstance(entry, Data):
             known.first, known.recorded = state, recorded
         return self._tracker.remember(obj, known)

@@ -12,6 +12,7 @@ import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Container
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -34,21 +35,20 @@ def token_of(kind: str, state: State) -> bytes:
     return digest(json.dumps([kind, sorted(state.items())]).encode())
 
 
+@dataclass(slots=True, eq=False)
 class Known:
     """An object that the scope has passed."""
 
-    __slots__ = ("differed", "first", "has_outlived", "kind", "large", "look", "recorded", "token")
-
-    def __init__(self, kind: str, token: bytes) -> None:
-        self.kind, self.token = kind, token
-        self.differed: Container[str] = ()  # The parts in which it is not the recorded object.
-        self.has_outlived = False  # It came with changes from an earlier try or attempt.
-        # Kept only for data: its state at the first pass, and the state that this counts as.
-        self.first: State = {}
-        self.recorded: State = {}
-        # Kept only for other objects, from the first look at them.
-        self.look: Look | None = None
-        self.large: frozenset[str] = frozenset()
+    kind: str
+    token: bytes
+    has_outlived: bool = False  # It came with changes from an earlier try or attempt.
+    differed: Container[str] = ()  # The parts in which it is not the recorded object.
+    # Kept only for data: its state at the first pass, and the state that this counts as.
+    first: State = field(default_factory=dict)
+    recorded: State = field(default_factory=dict)
+    # Kept only for other objects, from the first look at them.
+    look: Look | None = None
+    large: frozenset[str] = frozenset()
 
 
 class Leniency(NamedTuple):

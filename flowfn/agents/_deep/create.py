@@ -1,4 +1,4 @@
-"""`create_deep_agent`."""
+"""`create_deep_agent`, and the `task` tool through which it calls its subagents."""
 
 from __future__ import annotations
 
@@ -6,17 +6,25 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import SystemMessage
+from langchain_core.messages import HumanMessage, SystemMessage, ToolMessage
+from langchain_core.tools import BaseTool, StructuredTool
+from pydantic_core import to_json
 from typing_extensions import NotRequired, TypedDict
 
-from flowfn import UsageError
+from flowfn import Command, UsageError
+from flowfn._concurrency.signal import run_now
 from flowfn._model.options import check_options
 from flowfn.agents._agent import Agent
 from flowfn.agents._create import create_agent
-from flowfn.agents._deep.backends import Backend, FilesystemBackend
+from flowfn.agents._deep.backends import Backend, Changes, FilesystemBackend
+from flowfn.agents._deep.file_tools import LARGE_RESULTS
 from flowfn.agents._deep.filesystem import FilesystemMiddleware
-from flowfn.agents._deep.subagents import task_tool
+from flowfn.agents._deep.merging import merge_files, replacing
+from flowfn.agents._deep.paths import below
+from flowfn.agents._injection import ToolRuntime
 from flowfn.agents._model import to_model
+from flowfn.agents._state import STRUCTURED, feedback, last_turn
+from flowfn.agents._steps import invoke
 from flowfn.agents.middleware._base import AgentMiddleware
 from flowfn.agents.middleware._builtin.summarization import SummarizationMiddleware, input_limit
 from flowfn.agents.middleware._builtin.todos import TodoListMiddleware
@@ -30,6 +38,12 @@ _SUBAGENT_PROMPT = (
     "Another agent has handed you this work, and will see only your last message and the files. "
     "Do the work, then report what you found or changed, and what you could not do."
 )
+
+_DESCRIPTION = """\
+Hand a piece of work to a subagent, and get its report. It shares your files but sees nothing of \
+this conversation, so put all that it needs in `description`, and say what to report. Calls in one \
+turn run at the same time: give each its own files to write. `subagent_type` is one of:
+"""
 
 
 class SubAgent(TypedDict):
@@ -130,3 +144,45 @@ def _assemble(
         stack.append(others.pop(names.index(default.name)) if default.name in names else default)
     review = [HumanInTheLoopMiddleware(interrupt_on)] if interrupt_on else []
     return create_agent(model, middleware=[*stack, *others, *review], **options)
+
+
+def task_tool(subagents: Mapping[str, tuple[str, Any]]) -> BaseTool:
+    """A subagent is a flow inside this tool's step, so its steps are recorded too.
+
+    `subagents` has the description and the agent for each name.
+    """
+
+    async def delegate(description: str, subagent_type: str, runtime: ToolRuntime) -> Any:
+        if subagent_type not in subagents:
+            known = ", ".join(subagents)
+            call = {"name": "task", "id": runtime.tool_call_id}
+            return feedback(call, f"Error: no subagent is {subagent_type!r}. There are: {known}.")
+        before = runtime.state["files"]
+        given = {"messages": [HumanMessage(description)], "files": dict(before)}
+        state = await invoke(subagents[subagent_type][1], given)
+        report = _report(state)
+        message = ToolMessage(report, tool_call_id=runtime.tool_call_id)
+        return Command(update={"messages": [message], "files": _changes(before, state, report)})
+
+    def task(description: str, subagent_type: str, runtime: ToolRuntime) -> Any:
+        return run_now(delegate(description, subagent_type, runtime))
+
+    listed = "\n".join(f"- {name}: {about}" for name, (about, _) in subagents.items())
+    return StructuredTool.from_function(task, delegate, description=_DESCRIPTION + listed)
+
+
+def _report(state: Mapping[str, Any]) -> str:
+    if state.get(STRUCTURED) is not None:
+        return to_json(state[STRUCTURED], fallback=str).decode()
+    reply, results = last_turn(state["messages"])
+    last = results[-1] if results else reply
+    return (last and str(last.text).strip()) or "The subagent ended without a report."
+
+
+def _changes(before: Mapping[str, Any], state: Mapping[str, Any], report: str) -> Changes:
+    """The files that it wrote. Its large results are its own, unless it points to them."""
+    return {
+        path: replacing(before.get(path), file["content"])
+        for path, file in merge_files({}, state.get("files")).items()
+        if file != before.get(path) and (path in report or not below(LARGE_RESULTS, path))
+    }

@@ -9,13 +9,14 @@ import io
 import os
 import stat
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
 
 from flowfn._codec.classes import is_a, lineage, per_class
 from flowfn._codec.identity.entries import Data, Entry, Handle, UnreadableError
-from flowfn._codec.identity.views import digests, targets
+from flowfn._codec.identity.views import targets
 from flowfn._model.errors import UsageError
 
 # These only hand on to the stream in this attribute.
@@ -37,6 +38,13 @@ _LAYERS = {
     "tarfile._FileInFile": "fileobj",
 }
 _GZIP_TIME_ENDS = 8  # The header holds the time of writing.
+
+_CHUNK = 2**20
+_WORTH_REMEMBERING = 2**16
+_MOST_REMEMBERED = 4096
+_SECOND = 10**9
+
+_known: dict[tuple[int, ...], str] = {}
 
 
 @per_class
@@ -112,7 +120,7 @@ def _content(layers: list[Any]) -> object:
     if isinstance(bottom, io.BytesIO | io.StringIO):
         whole: object = bottom.getvalue()[start:]
     elif isinstance(bottom, io.FileIO):
-        whole = digests.digest(bottom.fileno(), start)
+        whole = digest(bottom.fileno(), start)
     else:  # A member of a zip file.
         whole = bottom._expected_crc, bottom._orig_file_size
     return (whole, *parts) if parts else whole
@@ -195,7 +203,7 @@ def stored_bytes(stream: Any) -> tuple[object, Callable[[], bytes]] | None:
         return None
     if isinstance(bottom, io.BytesIO):
         return hashlib.sha256(bottom.getvalue()).digest(), bottom.getvalue
-    return _content(layers), lambda: b"".join(digests.chunks(bottom.fileno()))
+    return _content(layers), lambda: b"".join(chunks(bottom.fileno()))
 
 
 def file(value: os.PathLike[str]) -> object:
@@ -205,9 +213,53 @@ def file(value: os.PathLike[str]) -> object:
         if not stat.S_ISREG(os.stat(value).st_mode):
             raise UsageError(f"{value!r} counts by its content, but it is not a regular file.")
         with open(value, "rb", buffering=0) as opened:
-            return {"content": digests.digest(opened.fileno()), "_path": os.fspath(value)}
+            return {"content": digest(opened.fileno()), "_path": os.fspath(value)}
     except OSError as error:
         raise UsageError(
             f"{value!r} counts by its content, but cannot be read: {error.strerror}. "
             "For a file that a task is to write, move or delete, pass a plain path."
         ) from error
+
+
+def digest(descriptor: int, start: int = 0) -> str:
+    """The SHA-256 of a regular file from `start` on. A large one is read once while it is as is."""
+    now, status = time.time_ns(), os.fstat(descriptor)
+    key = (
+        *(status.st_dev, status.st_ino, status.st_size),
+        *(status.st_mtime_ns, status.st_ctime_ns, start),
+    )
+    if found := _known.get(key):
+        return found
+    hasher = hashlib.sha256()
+    for chunk in chunks(descriptor, start):
+        hasher.update(chunk)
+    found = hasher.hexdigest()
+    if status.st_size >= _WORTH_REMEMBERING and _has_settled(status, now):
+        if len(_known) >= _MOST_REMEMBERED:
+            _known.clear()
+        _known[key] = found
+    return found
+
+
+def _has_settled(status: os.stat_result, now: int) -> bool:
+    """Whether any later edit must get a later time. A file system's clock moves in ticks."""
+    changed = max(status.st_mtime_ns, status.st_ctime_ns)
+    tick = _SECOND // 10 if changed % _SECOND else 2 * _SECOND
+    return now - changed > tick
+
+
+def chunks(descriptor: int, start: int = 0) -> Iterator[bytes]:
+    while chunk := _read_at(descriptor, start):
+        start += len(chunk)
+        yield chunk
+
+
+def _read_at(descriptor: int, offset: int) -> bytes:
+    if hasattr(os, "pread"):
+        return os.pread(descriptor, _CHUNK, offset)
+    position = os.lseek(descriptor, 0, os.SEEK_CUR)  # Windows has no pread.
+    try:
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        return os.read(descriptor, _CHUNK)
+    finally:
+        os.lseek(descriptor, position, os.SEEK_SET)
