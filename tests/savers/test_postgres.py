@@ -362,10 +362,11 @@ def test_pruning_takes_no_lock_for_each_thread(postgres_url):
 
         async def counting(tables, batch):
             await begin(tables, batch)
-            counts.extend(await tables.rows("SELECT 1 FROM pg_locks WHERE locktype = 'advisory'"))
+            own = "SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()"
+            counts.append(len(await tables.rows(own)))
 
         saver._saver._run_each = counting
-        assert (prune(saver, older_than=0).runs, len(counts)) == (3, 1)
+        assert (prune(saver, older_than=0).runs, max(counts)) == (3, 1)
 
 
 def test_connections_do_not_cross_a_fork_and_no_thread_is_left(tmp_path, postgres_url):

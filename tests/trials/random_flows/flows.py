@@ -86,6 +86,7 @@ def _waiter(label, place, waiter):
         await scope.delay()
         if waiter.kind == "message":
             reply = flowfn.receive(f"{label} {place} {x}")
+            scope.watch.run.post.note_taken(reply, scope.step.id)
         elif waiter.kind == "answer":
             reply = flowfn.interrupt((None, x, True))
         elif waiter.kind == "timer":

@@ -11,6 +11,7 @@ class Post:
         self.races = {}  # The ids of the racers, and of the winner.
         self.came = {}  # When what a task was waiting for came, by the task's id.
         self.unsure = set()  # The tasks for which that is not known.
+        self.sent_for = {}  # The steps that alone waited for a message when it was sent.
 
     @staticmethod
     def steps_of(waits):
@@ -24,6 +25,13 @@ class Post:
     def note(self, wait, time):
         for step in self.steps_of([wait]):
             self.came[step] = min(self.came.get(step, time), time)
+
+    def note_taken(self, message, step):
+        """A task that comes to the same topic later may take it. Then it never came for those."""
+        if step not in (waiting := self.sent_for.get(message, [step])):
+            self.unsure.add(step)
+            for each in waiting:
+                self.came.pop(each, None)
 
     def check_races(self):
         """So an accepted answer is used, unless something else came before it."""

@@ -215,6 +215,7 @@ class Run:
         self.call("send", listeners[0].key, message, id=message)
         self.post.sent.add(message)
         if len(listeners) == 1:  # Otherwise it is open which of them gets it.
+            self.post.sent_for[message] = self.post.steps_of(listeners)
             self.post.note(listeners[0], self.clock.now().timestamp())
         else:
             self.post.unsure.update(self.post.steps_of(listeners))
