@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from flowfn._checkpointers.base import InMemorySaver
-from flowfn._checkpointers.opening import CheckpointerLike, to_checkpointer
+from flowfn._checkpointers.opening import InDatabase
 from flowfn._checkpointers.postgres import Database, PostgresSaver
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._lowlevel import Host, commit
@@ -22,12 +22,8 @@ from flowfn._savers.namespaces import Namespace, seal
 Entries = Mapping[FullKey, tuple[Any, Duration | None]]
 
 
-class BaseCache:
+class BaseCache(InDatabase):
     """The base of the caches. A key is `(namespace, text)`, and each task has one namespace."""
-
-    def __init__(self, checkpointer: CheckpointerLike) -> None:
-        self._checkpointer = to_checkpointer(checkpointer)
-        self._saver, self._codec = self._checkpointer._saver, self._checkpointer._codec
 
     def get(self, keys: Iterable[FullKey]) -> dict[FullKey, Any]:
         """A copy of each value that is there, has not expired and can be loaded."""
@@ -50,15 +46,8 @@ class BaseCache:
     async def aclear(self, namespaces: Iterable[Namespace] | None = None) -> None:
         await awaiting(self._clear, namespaces)
 
-    def close(self) -> None:
-        """Close its connections now. They open again if it is used again."""
-        self._checkpointer.close()
-
     def __flowfn_key__(self) -> None:
         return None
-
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__} in {self._checkpointer!r}>"
 
     async def _get(self, host: Host, keys: Iterable[FullKey]) -> dict[FullKey, Any]:
         wanted, now = list(keys), clock.current.now()

@@ -70,12 +70,8 @@ class _Caching:
             return hit
         taken = step.attempt.messages_taken
         ending = await proceed()
-        may_have_received = taken != step.attempt.messages_taken
-        if (
-            ending.error is not None
-            or may_have_received
-            or step.has_changed_arguments(ending.value)
-        ):
+        may_have_mail = taken != step.attempt.messages_taken
+        if ending.error is not None or may_have_mail or step.has_changed_arguments(ending.value):
             return ending
         try:
             await cache._set(step.host, {key: (ending.value, self._policy.ttl)})

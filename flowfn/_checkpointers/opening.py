@@ -46,3 +46,18 @@ def to_checkpointer(given: CheckpointerLike) -> Checkpointer:
 
 def default_checkpointer() -> Checkpointer:
     return to_checkpointer(os.environ.get("FLOWFN_CHECKPOINTER") or DEFAULT_PATH)
+
+
+class InDatabase:
+    """The base of the stores and the caches, which live in a checkpointer's database."""
+
+    def __init__(self, checkpointer: CheckpointerLike) -> None:
+        self._checkpointer = to_checkpointer(checkpointer)
+        self._saver, self._codec = self._checkpointer._saver, self._checkpointer._codec
+
+    def close(self) -> None:
+        """Close its connections now. They open again if it is used again."""
+        self._checkpointer.close()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} in {self._checkpointer!r}>"

@@ -10,7 +10,7 @@ from itertools import takewhile
 from typing import Any
 
 from flowfn._checkpointers.base import Closing, InMemorySaver
-from flowfn._checkpointers.opening import CheckpointerLike, to_checkpointer
+from flowfn._checkpointers.opening import CheckpointerLike, InDatabase
 from flowfn._checkpointers.postgres import Database, PostgresSaver
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._lowlevel import Host, commit
@@ -33,7 +33,7 @@ Found = tuple[Row, float | None]
 Options = Mapping[str, Any] | None
 
 
-class DatabaseStore(BaseStore, Closing):
+class DatabaseStore(BaseStore, InDatabase, Closing):
     """A store in a checkpointer's database, with that checkpointer's serializer and secret.
 
     Args:
@@ -44,10 +44,9 @@ class DatabaseStore(BaseStore, Closing):
     def __init__(
         self, checkpointer: CheckpointerLike, *, index: Options = None, ttl: Options = None
     ) -> None:
-        self._checkpointer = to_checkpointer(checkpointer)
+        super().__init__(checkpointer)
         if not isinstance(ttl, Mapping | None) or set(ttl or ()).difference(_TTL_OPTIONS):
             raise UsageError(f'ttl= on a store takes {{"default_ttl": minutes}}, not {ttl!r}.')
-        self._saver, self._codec = self._checkpointer._saver, self._checkpointer._codec
         self._index = None if index is None else Index(index)
         self._default_ttl = _to_seconds((ttl or {}).get("default_ttl"))
         self._refresh_on_read = (ttl or {}).get("refresh_on_read", True)
@@ -64,13 +63,6 @@ class DatabaseStore(BaseStore, Closing):
 
     async def asweep_ttl(self) -> int:
         return await awaiting(self._sweep_ttl)
-
-    def close(self) -> None:
-        """Close its connections now. They open again if it is used again."""
-        self._checkpointer.close()
-
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__} in {self._checkpointer!r}>"
 
     # What each method does, written once for sync and async callers.
 

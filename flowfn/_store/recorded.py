@@ -45,7 +45,7 @@ class RecordedStore(BaseStore):
 
     def _call(self, method: str, /, *args: Any, **options: Any) -> Any:
         call = getattr(self._store, method)
-        if (step := _flow_body()) is None:
+        if (step := running_step()) is None or step.spec.tag != FLOW:
             return _as_items(_as_data(call(*args, **options)))
         spec, keys = _spec_for(step, method), step.local(_Keys)
         args = keys.as_first_put(args)
@@ -53,7 +53,7 @@ class RecordedStore(BaseStore):
 
     async def _acall(self, method: str, /, *args: Any, **options: Any) -> Any:
         call = getattr(self._store, "a" + method)
-        if (step := _flow_body()) is None:
+        if (step := running_step()) is None or step.spec.tag != FLOW:
             return _as_items(_as_data(await call(*args, **options)))
         spec, keys = _spec_for(step, "a" + method), step.local(_Keys)
         args = keys.as_first_put(args)
@@ -72,11 +72,6 @@ class RecordedStore(BaseStore):
 
     def __repr__(self) -> str:
         return repr(self._store)
-
-
-def _flow_body() -> RunningStep | None:
-    step = running_step()
-    return step if step is not None and step.spec.tag == FLOW else None
 
 
 def _as_data(result: Any) -> Any:

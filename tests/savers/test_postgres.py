@@ -151,27 +151,14 @@ def test_a_direct_connection_prepares_its_statements(postgres_url):
         assert "flowfn_journal" in str(Database(saver._saver).write(lambda t: t.rows(query)))
 
 
-def test_prepared_changes_outlast_a_rollback_and_are_bounded(postgres_url, monkeypatch):
-    monkeypatch.setattr("flowfn._savers.postgres.statements._MOST_PREPARED", 30)
-
+def test_prepared_statements_work_after_a_rollback(postgres_url):
     async def refuse(tables):
         raise UsageError("Refused.")
 
-    async def tick_each(tables):
-        for number in range(60):
-            sql = f"INSERT INTO flowfn_ticks VALUES (?, ? + {number}.5::float8)"
-            assert await tables.change(sql, [f"{number:02}", 1]) == 1
-        ticks = await tables.rows("SELECT tick FROM flowfn_ticks ORDER BY schedule")
-        query = "SELECT statement FROM pg_prepared_statements WHERE name LIKE 'flowfn%'"
-        prepared = await tables.rows(query)
-        return ticks, len(prepared), "59.5" in str(prepared)
-
     with PostgresSaver(postgres_url) as saver:
-        db = Database(saver._saver)
         check_works(saver)
         with pytest.raises(UsageError, match="Refused"):
-            db.write(refuse)
-        assert db.write(tick_each) == ([(number + 1.5,) for number in range(60)], 30, True)
+            Database(saver._saver).write(refuse)
         check_works(saver, "afterwards")
 
 

@@ -19,7 +19,7 @@ from flowfn import (
     task,
 )
 from flowfn._concurrency.signal import run_now
-from flowfn._savers.postgres.statements import OwnStatements
+from flowfn._savers.postgres.statements import Statements
 from flowfn._savers.tables import Tables
 from tests.savers import servers
 from tests.savers.proxy import Proxy
@@ -114,7 +114,7 @@ def two(postgres_url):
 def uncommitted(db):
     connections = db.saver._connections
     with connections.open() as raw:
-        tables = Tables(OwnStatements(raw, connections.schema))
+        tables = Tables(Statements(raw, connections.schema, may_prepare=True))
         run_now(tables.change("BEGIN"))
         yield tables
         run_now(tables.change("COMMIT"))

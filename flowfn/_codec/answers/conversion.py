@@ -35,17 +35,12 @@ def convert(given: Any, hint: Any, path: str) -> Any:
     if sort == "scalar":
         return _build(path, float, float, value) if cls is float else value
     if sort == "dict":
-        return {
-            _convert_key(key, args[0], path): convert(item, args[1], inside(path, key))
-            for key, item in value.items()
-        }
+        keys = [int(str(key)) if args[0] is int else convert(key, args[0], path) for key in value]
+        items = [convert(item, args[1], inside(path, key)) for key, item in value.items()]
+        return dict(zip(keys, items, strict=True))
     hints = args if sort == "tuple" else args * len(value)
     items = [convert(item, hints[index], inside(path, index)) for index, item in enumerate(value)]
     return _build(path, cls, lambda: cls(*items) if hasattr(cls, "_fields") else cls(items))
-
-
-def _convert_key(key: Any, hint: Any, path: str) -> Any:
-    return int(str(key)) if hint is int else convert(key, hint, path)
 
 
 def _convert_union(value: Any, options: tuple[Any, ...], path: str) -> Any:

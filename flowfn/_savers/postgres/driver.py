@@ -24,7 +24,7 @@ from flowfn._savers.postgres.address import ConnectFailed, is_read_only
 from flowfn._savers.postgres.connections import Connections, Session
 from flowfn._savers.postgres.dialect import identifier
 from flowfn._savers.postgres.listener import is_direct, listening
-from flowfn._savers.postgres.statements import OwnStatements, Statements
+from flowfn._savers.postgres.statements import Statements
 from flowfn._savers.saver import Saver, Transaction
 from flowfn._savers.tables import Tables
 
@@ -158,12 +158,10 @@ class Postgres(Saver):
         self._has_connected = True
         if not self._is_ready:
             await self._check_database(session)
-        raw, schema = session.raw, self._connections.schema
+        schema = self._connections.schema
+        tables = Tables(Statements(session.raw, schema, may_prepare=self._is_direct))
         if session.is_own and self._is_direct:
-            tables = Tables(OwnStatements(raw, schema))
             await tables.change(f"SET {self._lock_timeout}")  # An append has no BEGIN to set it.
-        else:
-            tables = Tables(Statements(raw, schema, may_prepare=self._is_direct))
         session.tables = tables
         return tables
 
