@@ -113,6 +113,10 @@ class Desk:
         background.hold()
         background.submit(self._work)
 
+    @property
+    def count_waiting(self) -> int:
+        return len(self._waiting)
+
     def has(self, request: Request) -> bool:
         return request.ticket.id in self._present
 

@@ -98,6 +98,7 @@ class Limiter:
             may_park=ticket.inside is None,
             is_costly=holds_place,
             lets_others_pass=self._is_keyed,
+            crowd=request.desk.count_waiting,
         )
         if isinstance(request.answer, Exception):
             raise request.answer

@@ -16,7 +16,10 @@ from flowfn._model.resources import FLOW
 from flowfn._runs.polling import Polling
 
 # A parked run must be replayed, so the more steps it has, the longer it first waits in place.
-_IN_PLACE, _IN_PLACE_PER_STEP = 0.2, 0.005
+_IN_PLACE, _IN_PLACE_PER_STEP = 1.0, 0.005
+_CROWD = (
+    50  # A worker keeps only so many waiting runs in its hands, so in a crowd they park sooner.
+)
 _FIRST_LOOK, _LAST_LOOK = 0.01, 0.5
 _UNKNOWN = 1e6  # Seconds.
 
@@ -31,7 +34,7 @@ class Admission:
         self.is_outlived = False  # Whether code of it still runs, though `enter` has returned.
 
     async def wait(
-        self, signal: Signal, *, may_park: bool, is_costly: bool, lets_others_pass: bool
+        self, signal: Signal, *, may_park: bool, is_costly: bool, lets_others_pass: bool, crowd: int
     ) -> bool:
         """False if the step was dropped or is to park. It holds no thread of its scope's meanwhile,
         and no place in its worker.
@@ -39,11 +42,12 @@ class Admission:
         Args:
             is_costly: To park would lose something, so only a long wait does.
             lets_others_pass: Later items of its map may not have to wait for what it waits for.
+            crowd: How many steps of this process wait in the same way.
         """
         scope, attempt = self._scope, self._scope.attempt
         if not signal.is_set:
             step = scope.step
-            park_at = time.monotonic() + _time_in_place(step, is_costly)
+            park_at = time.monotonic() + _time_in_place(step, is_costly, crowd)
             may_park = may_park and retrying.may_park(step, _UNKNOWN)
             passed = maps.stepping_aside(step) if lets_others_pass else nullcontext()
             with Polling(scope.host, None) as polling, passed:
@@ -87,10 +91,10 @@ class Admission:
             self.is_outlived = watch.when_over(on_over)
 
 
-def _time_in_place(step: Step, is_costly: bool) -> float:
+def _time_in_place(step: Step, is_costly: bool, crowd: int) -> float:
     outer = step
     while not outer.is_root and not is_costly:
         outer = outer.scope.step
         is_costly = outer.spec.tag != FLOW and not outer.spec.is_branch  # It would run again.
-    patient = _IN_PLACE + _IN_PLACE_PER_STEP * step.number
+    patient = _IN_PLACE / (5 if crowd > _CROWD else 1) + _IN_PLACE_PER_STEP * step.number
     return sleeping.LONGEST_IN_PLACE if is_costly else min(patient, sleeping.LONGEST_IN_PLACE)
