@@ -6,6 +6,7 @@ import sys
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+from flowfn._codec import tracebacks
 from flowfn._codec.pickling import credentials_in
 from flowfn._codec.preview import preview, preview_error
 from flowfn._concurrency import background
@@ -165,4 +166,6 @@ def _encode(step: Step, ending: Ending) -> tuple[Ending, bytes, str]:
         error = SerializationError(
             f"{step.about()} ran, but its result is lost: {problem}. Return plain data."
         )
+    if attempt.stores:
+        step.note(tracebacks.TRACEBACK, tracebacks.to_json(error))
     return Ending(error=error), codec.dump_error(error, step.key), preview_error(error)

@@ -1,83 +1,29 @@
-"""The traceback of a run that failed, as a note in its journal that can be read without pickle.
-
-Source may hold a password, so a frame has only a checksum of its line. A reader who has the same
-line in that file gets to see it.
-"""
+"""The traceback of a run that failed, as a note in its journal that can be read without pickle."""
 
 from __future__ import annotations
 
-import linecache
-import os
-from collections.abc import Iterator
-from itertools import islice
-from traceback import walk_tb
-from typing import TYPE_CHECKING, Any
-from zlib import crc32
+from typing import TYPE_CHECKING
 
-from flowfn._codec.exceptions import members_of
-from flowfn._codec.preview import clip, preview_error
+from flowfn._codec.tracebacks import TRACEBACK, to_json, to_text
 from flowfn._engine import doubts
+from flowfn._engine.journal import Journal
 from flowfn._model.records import Run
 from flowfn._savers.tables import Tables
 
 if TYPE_CHECKING:
     from flowfn._engine.attempt import Attempt
 
-_NOTE = "traceback"
-_MOST_ERRORS, _MOST_FRAMES, _LONGEST_NOTE = 10, 50, 500
-
 
 def note(attempt: Attempt, error: BaseException) -> None:
-    errors = [_describe(*each) for each in islice(_related(error, "", set()), _MOST_ERRORS)]
-    if attempt.journal.notes.get(_NOTE) != errors:
-        attempt.note(_NOTE, errors)
-
-
-def _related(error: BaseException, link: str, seen: set[int]) -> Iterator[tuple[Any, str]]:
-    """An error and those behind it, each with the words that lead from it to the one before."""
-    if id(error) in seen:
-        return
-    seen.add(id(error))
-    yield error, link
-    if error.__cause__ is not None:
-        yield from _related(error.__cause__, "That was the cause of:", seen)
-    elif error.__context__ is not None and not error.__suppress_context__:
-        yield from _related(error.__context__, "While that was handled:", seen)
-    for member in members_of(error):
-        yield from _related(member, "That is one of a group of errors:", seen)
-
-
-def _describe(error: BaseException, link: str) -> dict[str, Any]:
-    frames = [
-        [code.co_filename, line, code.co_name, _checksum(_source(code.co_filename, line))]
-        for frame, line in list(walk_tb(error.__traceback__))[-_MOST_FRAMES:]
-        for code in [frame.f_code]
-    ]
-    notes = vars(error).get("__notes__")
-    texts = [each for each in notes if isinstance(each, str)] if isinstance(notes, list) else []
-    shown = [clip(text, _LONGEST_NOTE) for text in texts[:_MOST_ERRORS]]
-    return {"frames": frames, "error": preview_error(error), "notes": shown, "link": link}
-
-
-def _source(file: str, line: int | None) -> str:
-    return linecache.getline(file, line or 0).strip() if os.path.isfile(file) else ""
-
-
-def _checksum(source: str) -> int:
-    return crc32(source.encode(errors="replace")) & 0xFFFF
+    if attempt.journal.notes.get(TRACEBACK) != (errors := to_json(error)):
+        attempt.note(TRACEBACK, errors)
 
 
 async def traceback_of(tables: Tables, run: Run) -> str | None:
+    return traceback_in(await doubts.notes_of(tables, run), run) if run.status == "failed" else None
+
+
+def traceback_in(journal: Journal, run: Run) -> str | None:
     """None also if it failed outside any attempt, as when a worker has set it aside."""
-    errors = (await doubts.notes_of(tables, run)).notes.get(_NOTE) if run.status == "failed" else []
-    if not errors or errors[0]["error"] != run.summary:
-        return None
-    lines = []
-    for each in reversed(errors):
-        lines += ["Traceback (most recent call last):"] * bool(each["frames"])
-        for file, line, name, checksum in each["frames"]:
-            lines.append(f'  File "{file}", line {line}, in {name}')
-            if (source := _source(file, line)) and _checksum(source) == checksum:
-                lines.append(f"    {source}")
-        lines += each["error"], *each["notes"], *(["", each["link"], ""] if each["link"] else [])
-    return "\n".join(lines)
+    errors = journal.notes.get(TRACEBACK) if run.status == "failed" else None
+    return to_text(errors) if errors and errors[0]["error"] == run.summary else None
