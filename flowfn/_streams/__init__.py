@@ -1,0 +1,1 @@
+"""Stored streams: `recording` writes a run's chunks, and `following` reads them with its steps."""
