@@ -84,7 +84,7 @@ class Started(NamedTuple):
 
 async def start(host: Host, on: Records, call: NamedCall) -> Started:
     """Queue a run for the workers, unless this very request has done so before."""
-    stored = on.checkpointer._codec.dump_json([list(call.args), dict(call.kwargs)], INPUT)
+    stored = on.checkpointer._codec.dump([list(call.args), dict(call.kwargs)], INPUT)
     notes, turn = json.dumps({"request": call.digest}), on.queueing.from_now()
     new = NewRun(runs.UNREAD, call.preview(), stored, notes, labels=on.labels, turn=turn)
     return await on.write(host, partial(_start, address=on.address, call=call, new=new))
@@ -93,33 +93,35 @@ async def start(host: Host, on: Records, call: NamedCall) -> Started:
 async def _start(tables: Tables, address: Address, call: NamedCall, new: NewRun) -> Started:
     current = runs.check_flow(address, await tables.lock(address.thread))
     receipt = f"flowfn start {_digest(call.key)}"
-    if current is not None and (earlier := await _earlier(tables, current, call, receipt)):
+    if earlier := await _earlier(tables, address.thread, current, call, receipt):
         return Started(await runs.snapshot(tables, earlier), is_new=False)
     new = replace(new, module=_module(call, current))
-    is_skipped = call.if_unfinished == "skip" and await runs.has_unfinished(tables, address)
     snapshot = await runs.enqueue(tables, address, new, call.if_unfinished or "error")
-    if call.key is not None and await receipts.find(tables, address.thread, receipt) is None:
+    if call.key is not None:
         await receipts.add(tables, address.thread, receipt, f"{snapshot.run.uid} {call.digest}")
+    is_skipped = call.if_unfinished == "skip" and snapshot.run.uid != new.uid
     return Started(snapshot, is_new=not is_skipped)
 
 
-async def _earlier(tables: Tables, current: Run, call: NamedCall, receipt: str) -> Run | None:
+async def _earlier(
+    tables: Tables, thread: str, current: Run | None, call: NamedCall, receipt: str
+) -> Run | None:
     """The run that an earlier sending of this request led to."""
     if call.key is None:  # As with run(), the same call as the thread's last is that call.
-        last = await tables.last_queued(current) or current
-        is_same = json.loads(last.notes or "{}").get("request") == call.digest
+        last = current and (await tables.last_queued(current) or current)
+        is_same = last and json.loads(last.notes or "{}").get("request") == call.digest
         return last if is_same and call.if_unfinished is None else None
-    if (note := await receipts.find(tables, current.thread, receipt)) is None:
+    if (note := await receipts.find(tables, thread, receipt)) is None:
         return None
     uid, digest = note.split()
     if digest != call.digest:
         raise ThreadConflict(
-            f"This key has started a run on thread {current.thread!r} with other arguments. "
+            f"This key has started a run on thread {thread!r} with other arguments. "
             "Nothing was started now. Give each new request a key of its own."
         )
-    if (run := await tables.run_by_uid(current.thread, uid)) is None:
+    if (run := await tables.run_by_uid(thread, uid)) is None:
         raise ThreadConflict(
-            f"This key has started a run on thread {current.thread!r}, which was pruned since. "
+            f"This key has started a run on thread {thread!r}, which was pruned since. "
             "To start another, give a new key."
         )
     return run
@@ -148,8 +150,11 @@ async def prepare(
     """Convert and store a run's arguments. If they do not fit, the job fails before its body."""
     try:
         given = do.checkpointer._codec.load(taken.input or b"", INPUT)
+    except SerializationError:
+        return taken, job  # The attempt meets that error too, and explains it.
+    try:
         arguments = _convert(do, *given)
-        _, new = do.new_run(arguments, must_store=True)
+        _, new = do._new_run(arguments, must_store=True)
     except Exception as error:  # A limit's key and a class's checks are the user's code.
         return taken, replace(job, on_attempt=partial(_refuse, do, error))
     run = taken.run

@@ -285,6 +285,10 @@ class Operations(Records):
                 self.on_attempt(attempt)
 
         job = self.program.job(self.receiver, arguments, self.settings, on_attempt)
+        if taken.run.call == runs.UNREAD:
+            from flowfn._api import by_name
+
+            taken, job = await by_name.prepare(host, self, lease, taken, job)
         if self.keeps_scratch:
             job = replace(job, keeps_scratch=True)
         codec, handler = self.checkpointer._codec, self.program.on_failure

@@ -14,11 +14,10 @@ from typing import Any
 from flowfn._api import outcomes
 from flowfn._api.operations import Operations
 from flowfn._lowlevel import Ending, Host, RunningStep, as_body, built_in, steps
-from flowfn._model import clock, records
 from flowfn._model.errors import ThreadConflict, UnknownThread
 from flowfn._model.outcome import Interrupt, Outcome
 from flowfn._model.records import Run
-from flowfn._runs import runs
+from flowfn._runs import receipts, runs
 from flowfn._runs.runs import Snapshot
 from flowfn._savers.saver import Transaction
 from flowfn._savers.tables import Tables
@@ -94,18 +93,13 @@ class _Receipt:
         async def once(tables: Tables) -> Snapshot | None:
             thread, name = self._thread, self._name
             current = await tables.lock(thread)
-            sql = "SELECT topic FROM flowfn_messages WHERE thread = ? AND name = ?"
-            for (uid,) in await tables.rows(sql, [thread, name]):
+            if (uid := await receipts.find(tables, thread, name)) is not None:
                 run = uid and (await tables.run_by_uid(thread, uid) or current)
                 self.snapshot = await runs.snapshot(tables, run) if run else None
                 return self.snapshot
             found: Snapshot | None = await transaction(tables)
             self.snapshot = found
-            await tables.change(
-                "INSERT INTO flowfn_messages (thread, topic, name, at, received) "
-                "VALUES (?, ?, ?, ?, ?)",
-                [thread, found.run.uid if found else "", name, clock.current.now(), records.SPENT],
-            )
+            await receipts.add(tables, thread, name, found.run.uid if found else "")
             return self.snapshot
 
         return once

@@ -10,6 +10,7 @@ from typing import Any, get_args
 
 import click
 
+from flowfn._model.durations import DURATIONS, seconds_in
 from flowfn._model.options import to_thread_id
 from flowfn._model.policies import OnMismatch
 from flowfn._model.queueing import HIGHEST_PRIORITY
@@ -45,17 +46,6 @@ class TakesValues(click.Command):
             self.make_parser(ctx).parse_args(["0" if negative.fullmatch(x) else x for x in args])
             ctx.ignore_unknown_options = True
         return super().parse_args(ctx, args)
-
-
-DURATIONS = "90s, 15m, 12h, 30d or 4w"
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-_UNITS = r"s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?)?|d(?:ays?)?|w(?:eeks?)?"
-
-
-def seconds_in(text: str) -> float | None:
-    """The seconds in a duration, or None. A bare 30 may be meant as days, and 6M as months."""
-    found = re.fullmatch(rf"(\d{{1,9}}(?:\.\d+)?) *({_UNITS})", text.strip())
-    return None if found is None else float(found[1]) * _SECONDS[found[2][0]]
 
 
 def to_age(context: click.Context, parameter: click.Parameter, text: str) -> float:

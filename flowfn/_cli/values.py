@@ -3,26 +3,20 @@
 from __future__ import annotations
 
 import ast
-import inspect
 import json
 import re
 import sys
-import types
-import typing
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from datetime import timedelta
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from flowfn._api.program import INJECTED
-from flowfn._cli.options import DURATIONS, Refusal, seconds_in
-from flowfn._codec.annotations import resolved, signature
+from flowfn._api.parameters import Misfit, Parameter, Parameters
+from flowfn._cli.options import Refusal
 from flowfn._codec.answers.schema import conform, describe
 from flowfn._codec.preview import preview
-from flowfn._model.errors import InvalidAnswer, UsageError
+from flowfn._model.errors import InvalidAnswer
 
 _WORDS = {
     **dict.fromkeys(("yes", "y", "true", "on"), True),
@@ -123,66 +117,32 @@ def read_arguments(
     fn: Callable[..., Any], skipped: int, typed: Sequence[str]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Read `VALUE` and `NAME=VALUE` by their parameters' annotations. `skipped` counts `self`."""
-    parameters = list(signature(fn).parameters.values())[skipped:]
-    named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-    in_order = [p for p in parameters if p.kind <= p.VAR_POSITIONAL]
-    # A stray word must not stand in for `previous`, or for another argument that is injected.
-    in_order[1:] = takewhile(lambda p: p.name not in INJECTED, in_order[1:])
-    any_name = next((p for p in parameters if p.kind is p.VAR_KEYWORD), None)
+    parameters = Parameters(fn, skipped)
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
-    for each in typed:
-        name, equals, text = each.partition("=")
-        name = name.replace("-", "_")
-        if equals and name.isidentifier():
-            if (parameter := named.get(name, any_name)) is None or name in kwargs:
-                raise Refusal(
-                    f"`{name}` is given twice."
-                    if parameter
-                    else f"The flow has no parameter `{name}`, only: {', '.join(named) or 'none'}. "
-                    "If this is a value, put its parameter's name and = before it."
-                )
-            kwargs[name] = _read_argument(text, _hint_of(fn, parameter), name)
-        elif in_order:
-            first = in_order[0]
-            args.append(_read_argument(each, _hint_of(fn, first), first.name))
-            in_order = in_order if first.kind is first.VAR_POSITIONAL else in_order[1:]
-        else:
-            raise Refusal(f"The flow has no parameter left for {preview(each, 60)}.")
+    try:
+        for each in typed:
+            name, equals, text = each.partition("=")
+            name = name.replace("-", "_")
+            if not (equals and name.isidentifier()):
+                args.append(_read_argument(each, parameters.next_in_order(each)))
+            elif name in kwargs:
+                raise Refusal(f"`{name}` is given twice.")
+            else:
+                advice = " If this is a value, put its parameter's name and = before it."
+                kwargs[name] = _read_argument(text, parameters.named(name, advice))
+    except Misfit as misfit:
+        raise Refusal(str(misfit)) from None
     return tuple(args), kwargs
 
 
-def _read_argument(text: str, hint: Any, parameter: str) -> Any:
-    name = f"`{parameter}`"
-    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
-    kinds = typing.get_args(hint) if is_union else (hint,)
-    if timedelta not in kinds:
-        return read_value(text, _as_schema(hint), name)
-    # No schema reads a timedelta, and with none the flow would get text.
-    text = _text_of(text)
-    with suppress(OverflowError):
-        if (seconds := seconds_in(text)) is not None:
-            return timedelta(seconds=seconds)
-    for kind in kinds:
-        if kind is not timedelta:
-            with suppress(Refusal):
-                return read_value(re.sub("^@", "@@", text), _as_schema(kind), name)
-    raise Refusal(f"{name} must be a duration such as {DURATIONS}, not {preview(text, 60)}.")
+def _read_argument(typed: str, parameter: Parameter) -> Any:
+    text = _text_of(typed)
 
+    def read_as(schema: Any) -> Any:
+        try:
+            return read_value(re.sub("^@", "@@", text), schema, parameter.label)
+        except Refusal as refusal:
+            raise Misfit(refusal.message) from None
 
-def _hint_of(fn: Callable[..., Any], parameter: inspect.Parameter) -> Any:
-    if parameter.annotation is parameter.empty:
-        return Any
-    hint = resolved(parameter.annotation, fn, Any, include_extras=True)
-    try:
-        return hint | None if parameter.default is None and hint is not Any else hint
-    except TypeError:
-        return Any
-
-
-def _as_schema(hint: Any) -> Any:
-    """The annotation as a schema, or None if it does not say how to read a value."""
-    try:
-        return hint if describe(hint) else None
-    except (AttributeError, SyntaxError, TypeError, UsageError):
-        return None
+    return parameter.read(text, read_as)

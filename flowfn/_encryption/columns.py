@@ -28,6 +28,7 @@ TABLES = {
     "flowfn_journal": Table("place", "step scope name"),
     "flowfn_results": Table("run"),
     "flowfn_waits": Table("run id", "id step kind key state"),
+    "flowfn_chunks": Table("run last"),
     "flowfn_messages": Table("id", "thread topic name"),
     "flowfn_items": Table("id", "namespace key"),
     "flowfn_cache": Table("namespace key", "namespace key"),

@@ -32,7 +32,7 @@ from flowfn._engine.mail import Backlog, Mail
 from flowfn._engine.scope import Scope
 from flowfn._engine.spec import AT_MOST_ONCE, Settings
 from flowfn._engine.step import SETTLED, Ask, Spec, Step
-from flowfn._engine.writer import Writer
+from flowfn._engine.writer import WriteBatch, Writer
 from flowfn._model import records
 from flowfn._model.errors import LeaseLost
 from flowfn._model.events import Listener
@@ -387,6 +387,12 @@ class Attempt:
         with self.lock:
             self.writer.also(effect)
         self.writer.flush()
+
+    def commit_in_batch(self, write: WriteBatch, item: Any) -> None:
+        """Commit an item within 50 ms, and no later than any record that comes after it."""
+        with self.lock:
+            if self.stage is Stage.STARTED and not self.is_aborted:
+                self.writer.add_to_batch(write, item)
 
     async def commit_all(self, host: Host) -> None:
         """Commit what is recorded so far, whatever the durability."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager
 from functools import partial
 from itertools import count
@@ -21,6 +21,9 @@ from flowfn._savers.tables import Tables
 
 # Half of the 50 ms that durability="async" promises. The commit gets the other half.
 _BACKGROUND_DELAY = 0.025
+
+WriteBatch = Callable[[list[tuple[int, Any]], Tables], Coroutine[Any, Any, None]]
+"""Stores some items, each with the seq that says where it came among the records."""
 
 
 class Commit:
@@ -107,6 +110,15 @@ class Writer:
 
     def also(self, effect: Transaction[None]) -> None:
         self._next.effects.append(effect)
+
+    def add_to_batch(self, write: WriteBatch, item: Any) -> None:
+        """Have the next commit store an item, with all the others that it has for `write`."""
+        batches = (e for e in self._next.effects if isinstance(e, partial) and e.func is write)
+        if (batch := next(batches, None)) is None:
+            self.also(batch := partial(write, []))
+        batch.args[0].append((self.next_seq(), item))
+        if self._timer is None:
+            self._timer = background.after(_BACKGROUND_DELAY, self.flush)
 
     def defer(self, release: Callable[[], None]) -> bool:
         """Keep an ending from its scope until the next flush has committed, if that is asked."""

@@ -38,6 +38,7 @@ class AttemptHandle:
         self.drain: Final = attempt.drain
         self.abort: Final = attempt.abort
         self.commit_with: Final = attempt.commit_with
+        self.commit_in_batch: Final = attempt.commit_in_batch
         self.commit_all: Final = attempt.commit_all
         self.listen: Final = attempt.listen
         self.listening: Final = attempt.listening

@@ -24,7 +24,8 @@ from flowfn._savers.tables import Tables
 
 NO_CALL = b""
 """The `call` of a run that was given its result, and has no arguments to run with."""
-
+UNREAD = b"json"
+"""The `call` of a run that was started by name, until an executor has converted its arguments."""
 
 UNDER_WAY = ("queued", "running", "crashed")
 

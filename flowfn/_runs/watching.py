@@ -46,7 +46,7 @@ _CURSOR = re.compile(
 )
 
 
-class _Cursor(NamedTuple):
+class Cursor(NamedTuple):
     """A reader's place among a thread's events."""
 
     run: str
@@ -60,21 +60,21 @@ class _Cursor(NamedTuple):
         return "-".join(map(str, self))
 
 
-def _parse(given: object) -> _Cursor:
+def parse_cursor(given: object) -> Cursor:
     found = _CURSOR.fullmatch(given) if isinstance(given, str) else None
     if found is None:
         raise UsageError(
             f"after= takes the `cursor` of an event from watch(), not {given!r:.100}. Leave it out "
             "to watch the current run from its start."
         )
-    return _Cursor(found[1], int(found[2]), int(found[3]), int(found[4]), cast(Status, found[5]))
+    return Cursor(found[1], int(found[2]), int(found[3]), int(found[4]), cast(Status, found[5]))
 
 
-class _Page(NamedTuple):
+class Page(NamedTuple):
     """What one poll found."""
 
     run: Run
-    cursor: _Cursor  # Where it begins.
+    cursor: Cursor  # Where it begins.
     through: int  # The seq at which it ends.
     status: Status | None  # None unless it reaches the journal's end.
     found: list[Record]
@@ -90,13 +90,13 @@ class Watcher:
         self,
         saver: Saver,
         address: Address,
-        after: str | None,
+        after: str | Cursor | None,
         follow: bool,
         timeout: Duration | None,
     ) -> None:
         self._saver, self._address, self._follow = saver, address, follow
         self._timeout = float("inf") if timeout is None else to_seconds(timeout, "timeout=")
-        self._cursor = None if after is None else _parse(after)
+        self._cursor = after if isinstance(after, Cursor | None) else parse_cursor(after)
         self._builder: _EventBuilder | None = None
         self._ready: deque[StepEvent | RunEvent] = deque()
         self._is_over = False
@@ -131,11 +131,8 @@ class Watcher:
 
     async def _poll_for_events(self, host: Host, polling: Polling) -> None:
         while not self._is_over:
-            page = await runs.read_statuses(host, self._saver, self._poll)
-            if self._builder is None or page.earlier_voids is not None:
-                self._builder = _EventBuilder(page.run, page.earlier_voids or [])
-            self._ready += self._builder.events_of(page)
-            self._cursor = self._builder.cursor
+            page, events = await self.read_page(host)
+            self._ready += events
             self._is_over = not self._follow and page.is_at_rest
             if self._ready:
                 return
@@ -147,7 +144,16 @@ class Watcher:
                     )
                 await polling.rest(page.run, page.status)
 
-    async def _poll(self, tables: Tables) -> _Page:
+    async def read_page(self, host: Host) -> tuple[Page, list[StepEvent | RunEvent]]:
+        """Poll once, and move on past the events that this gives."""
+        page = await runs.read_statuses(host, self._saver, self._poll)
+        if self._builder is None or page.earlier_voids is not None:
+            self._builder = _EventBuilder(page.run, page.earlier_voids or [])
+        events = list(self._builder.events_of(page))
+        self._cursor = self._builder.cursor
+        return page, events
+
+    async def _poll(self, tables: Tables) -> Page:
         """This changes nothing, as a read may be tried again or cancelled."""
         run, cursor = await self._locate(tables)
         last = await tables.last_seq(run.id)
@@ -169,9 +175,9 @@ class Watcher:
         voids = None if builder else await journal.voids(after)
         firsts = await journal.firsts(unknown, after)
         goes_on = status in (None, *UNDER_WAY) or await runs.waits_for_busy_children(tables, run)
-        return _Page(run, cursor, through, status, found, firsts, voids, not goes_on)
+        return Page(run, cursor, through, status, found, firsts, voids, not goes_on)
 
-    async def _locate(self, tables: Tables) -> tuple[Run, _Cursor]:
+    async def _locate(self, tables: Tables) -> tuple[Run, Cursor]:
         thread, cursor = self._address.thread, self._cursor
         if self._builder is not None and cursor is not None:
             run = await tables.run(self._builder.run.id)
@@ -182,7 +188,7 @@ class Watcher:
         if cursor is None:
             queued = await tables.next_queued(current)
             passed = current.id if queued is None else min(current.id, queued.id - 1)
-            return current, _Cursor(current.uid, passed, current.id)
+            return current, Cursor(current.uid, passed, current.id)
         run = current if current.uid == cursor.run else await tables.run_by_uid(thread, cursor.run)
         if run is None:
             raise self._unknown_cursor()
@@ -195,7 +201,7 @@ class Watcher:
         )
 
 
-async def _next_run(tables: Tables, run: Run, cursor: _Cursor) -> tuple[Run, _Cursor] | None:
+async def _next_run(tables: Tables, run: Run, cursor: Cursor) -> tuple[Run, Cursor] | None:
     was_continued = run.status == "done" and await tables.result(run.id) is None
     if was_continued:
         test, after = "is_continuation = 1 AND id > ?", cursor.newest
@@ -204,7 +210,7 @@ async def _next_run(tables: Tables, run: Run, cursor: _Cursor) -> tuple[Run, _Cu
     where = f"thread = ? AND is_current IN (0, 1) AND id > ? AND {test} ORDER BY id LIMIT 1"
     for found in await tables.select_runs(where, [run.thread, after, cursor.newest]):
         passed = cursor.passed if was_continued else found.id
-        return found, _Cursor(found.uid, passed, max(cursor.newest, found.id))
+        return found, Cursor(found.uid, passed, max(cursor.newest, found.id))
     return None
 
 
@@ -213,14 +219,14 @@ class _EventBuilder:
 
     def __init__(self, run: Run, earlier_voids: list[Record]) -> None:
         self.run = run
-        self.cursor = _Cursor(run.uid, 0, 0)
+        self.cursor = Cursor(run.uid, 0, 0)
         self.under_way: dict[bytes, Record] = {}
         self._history = History(run, ())
         self._voided: dict[bytes, tuple[int, str]] = {}  # When, and the id that it had till then.
         for record in earlier_voids:
             self._void(record)
 
-    def events_of(self, page: _Page) -> Iterator[StepEvent | RunEvent]:
+    def events_of(self, page: Page) -> Iterator[StepEvent | RunEvent]:
         self.cursor = page.cursor
         firsts = dict(page.firsts)
         for record in page.found:

@@ -43,6 +43,7 @@ _TABLES = [
     _Table("flowfn_journal", ("place",)),
     _Table("flowfn_results", ("run",), ("run", "base")),
     _Table("flowfn_waits", ("run", "id"), ("run",)),
+    _Table("flowfn_chunks", ("run", "last"), ("run",)),
     _Table("flowfn_alarms", ("run",), ("run",)),
     _Table("flowfn_limits", ("name",), on_conflict=_SKIP),
     _Table("flowfn_tickets", ("id", "line"), ("run",), on_conflict=_SKIP),

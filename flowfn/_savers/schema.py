@@ -182,6 +182,8 @@ MIGRATION = [
     "CREATE TABLE flowfn_starts (line {text} NOT NULL, until {real} NOT NULL, "
     "name {text} NOT NULL, cost {real} NOT NULL, PRIMARY KEY (line, until))",
     "CREATE INDEX flowfn_starts_by_end ON flowfn_starts (until)",
+    "CREATE TABLE flowfn_chunks (run BIGINT NOT NULL, last BIGINT NOT NULL, "
+    "batch {text} NOT NULL, PRIMARY KEY (run, last))",
 ]
 
 

@@ -351,6 +351,7 @@ class Tables(ResultsTable):
         await self._delete_journal(run)
         await self.set_alarm(run, None)
         await self.change("DELETE FROM flowfn_waits WHERE run = ?", [run])
+        await self.change("DELETE FROM flowfn_chunks WHERE run = ?", [run])
         await self.drop_result(run)
 
     # Journals
@@ -400,6 +401,14 @@ class Tables(ResultsTable):
         marks = placeholders(len(record))
         sql = f"INSERT INTO flowfn_journal (place, {_RECORD_COLUMNS}) VALUES ({marks})"
         await self.change(sql, [journal_range(run.id)[0], *record[1:]])
+
+    async def set_call(self, run: Run, token: str, arguments: bytes | None) -> None:
+        """Store a run's call and its arguments anew, if `token` still holds it."""
+        sql = "UPDATE flowfn_runs SET call = ?, args = ?, defaults = ?, module = ?"
+        values = [run.call, run.args, run.defaults, run.module, run.id, token]
+        if await self.change(f"{sql} WHERE id = ? AND token = ?", values):
+            sql = "UPDATE flowfn_journal SET value = ? WHERE place = ?"
+            await self.change(sql, [arguments, journal_range(run.id)[0]])
 
     async def input(self, run: int) -> bytes | None:
         found = await self.rows(
