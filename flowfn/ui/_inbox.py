@@ -1,0 +1,7 @@
+"""The inbox of open questions."""
+
+from __future__ import annotations
+
+from starlette.routing import Route
+
+ROUTES: list[Route] = []

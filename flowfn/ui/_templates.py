@@ -1,0 +1,67 @@
+"""The Jinja environment, and the filters that every template has."""
+
+from __future__ import annotations
+
+import hashlib
+from datetime import datetime, timezone
+from functools import cache
+from pathlib import Path
+
+import jinja2
+
+from flowfn._model import clock
+
+STATIC = Path(__file__).with_name("static")
+_UNITS = (("year", 365 * 86400), ("day", 86400), ("hour", 3600), ("minute", 60), ("second", 1))
+
+
+@cache
+def version_of(name: str) -> str:
+    """A hash of a static file. It is part of the address, so browsers may keep the file."""
+    return hashlib.sha256((STATIC / name).read_bytes()).hexdigest()[:10]
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms" if seconds >= 0.001 else "<1 ms"
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes < 60:
+        return f"{minutes} min {rest} s"
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours} h {minutes} min" if hours < 48 else f"{hours // 24:,} d {hours % 24} h"
+
+
+def relative(at: float) -> str:
+    """Such as "3 minutes ago" or "in 2 days"."""
+    ahead = at - clock.current.now()
+    if abs(ahead) < 5:
+        return "in a moment" if ahead > 1 else "just now"
+    unit, size = next(each for each in _UNITS if abs(ahead) >= each[1])
+    span = plural(round(abs(ahead) / size), unit)
+    return f"in {span}" if ahead > 0 else f"{span} ago"
+
+
+def iso(at: float) -> str:
+    try:
+        return datetime.fromtimestamp(at, timezone.utc).isoformat(timespec="seconds")
+    except (OverflowError, ValueError, OSError):  # A deadline may be any number.
+        return ""
+
+
+environment = jinja2.Environment(
+    loader=jinja2.PackageLoader("flowfn.ui"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+environment.filters.update(
+    plural=plural, duration=duration, relative=relative, iso=iso, number="{:,}".format
+)
