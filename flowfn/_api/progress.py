@@ -20,26 +20,40 @@ def _is_terminal(stream: object) -> bool:
     return hasattr(stream, "isatty") and bool(stream.isatty())
 
 
+def _in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
 def _new_display() -> Any:
     from rich import console, progress
 
-    return progress.Progress(
+    columns = (
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TextColumn("{task.fields[failed]}", style="red"),
         progress.TimeRemainingColumn(),
+    )
+    if _in_notebook():
+        from flowfn._api.notebook import NotebookProgress
+
+        return NotebookProgress(*columns)
+    return progress.Progress(
+        *columns,
         console=console.Console(stderr=True),
         redirect_stdout=_is_terminal(sys.stdout),
     )
 
 
 class Progress:
-    """The bar of one map. It does nothing unless it is asked for and there is a terminal."""
+    """The bar of one map. It does nothing unless it is asked for and has a place to show."""
 
     def __init__(self, option: bool | str | None, name: str, items: object) -> None:
         # A live display stands in for stderr, and in older rich denies being a terminal.
-        self._is_wanted = bool(option) and (_display is not None or _is_terminal(sys.stderr))
+        self._is_wanted = bool(option) and (
+            _display is not None or _is_terminal(sys.stderr) or _in_notebook()
+        )
         title = option if isinstance(option, str) else name
         self._title = title if title.isprintable() else preview(title)
         self._total = len(items) if self._is_wanted and isinstance(items, Sized) else None
