@@ -19,12 +19,12 @@ def check(n):
 {}
 """
 SYNC = """def job():
-    return check.map(range(5), concurrency=1, max_failures=1, progress="<b>rows")
+    return check.map(range(5), concurrency=1, return_exceptions=True, progress="<b>rows")
 
 job.thread("sync").run().status
 """
 ASYNC = """async def job():
-    return await check.amap(range(5), concurrency=1, max_failures=1, progress="<b>rows")
+    return await check.amap(range(5), concurrency=1, return_exceptions=True, progress="<b>rows")
 
 (await job.thread("async").arun()).status
 """
