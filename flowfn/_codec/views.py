@@ -1,0 +1,154 @@
+"""Any value as JSON, for readers who lack its classes. A view is to be read, not loaded again.
+
+As with a preview, no `__repr__`, property or iterator of the user's is run, and neither a plain
+object's attributes nor a field with `repr=False` is shown, as they may hold credentials.
+"""
+
+from __future__ import annotations
+
+import datetime as dt
+import enum
+import json
+import math
+from collections import OrderedDict, deque
+from collections.abc import Iterable
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from flowfn._codec.classes import attributes_of, fields_of, is_a, lineage
+from flowfn._codec.preview import preview, preview_error
+
+LIMIT = 200_000
+"""About how many characters a view has at most, unless it is told otherwise."""
+CUT = "…"
+"""Stands where a view was cut off."""
+
+_DEEPEST = 40
+_SPELLED = {"decimal.Decimal", "uuid.UUID", "pathlib.PurePath", "fractions.Fraction"}
+_SPELLED |= {"pydantic.AnyUrl", "ipaddress._BaseAddress", "builtins.complex", "builtins.range"}
+
+
+class View(NamedTuple):
+    value: Any
+    """Only dicts, lists, strings, finite numbers, booleans and None."""
+    is_whole: bool = True
+    """False if it was cut off, or has a placeholder such as "<DataFrame of shape (9, 2)>"."""
+
+    def dumps(self) -> str:
+        return json.dumps(self, ensure_ascii=False, separators=(",", ":"))
+
+    @classmethod
+    def loads(cls, stored: str) -> View:
+        return cls(*json.loads(stored))
+
+
+def view(value: Any, limit: float = LIMIT) -> View:
+    """Records become objects, and dates and the like become text. It never raises."""
+    viewer = _Viewer(limit)
+    return View(viewer.show(value), viewer.is_whole)
+
+
+class _Viewer:
+    def __init__(self, room: float) -> None:
+        self._room, self.is_whole = room, True
+        self._open: set[int] = set()
+
+    def show(self, value: Any) -> Any:
+        self._room -= 4
+        if id(value) in self._open or len(self._open) > _DEEPEST:
+            return self._instead(CUT)
+        self._open.add(id(value))
+        try:
+            return self._show(value)
+        except Exception:
+            return self._instead(f"<{type(value).__name__}>")
+        finally:
+            self._open.discard(id(value))
+
+    def _instead(self, placeholder: str) -> str:
+        self.is_whole = False
+        self._room -= len(placeholder)
+        return placeholder
+
+    def _show(self, value: Any) -> Any:
+        cls = type(value)
+        if value is None or cls is bool:
+            return value
+        if issubclass(cls, enum.Enum):
+            return self.show(value._value_)
+        if issubclass(cls, str):
+            return self._text(str.__str__(value))
+        if issubclass(cls, int) and int.bit_length(value) < 1000:
+            self._room -= int.bit_length(value) // 3
+            return int.__int__(value)
+        if issubclass(cls, float):
+            number = float.__float__(value)
+            self._room -= len(repr(number))
+            return number if math.isfinite(number) else repr(number)
+        if fields_of(cls) is not None:
+            return self._record(value)
+        for kind in (OrderedDict, dict, MappingProxyType):
+            if issubclass(cls, kind):
+                return self._entries(kind.items(value))
+        for base in (list, tuple, deque, set, frozenset):
+            if issubclass(cls, base):
+                items = self._items(base.__iter__(value))
+                return sorted(items, key=json.dumps) if base in (set, frozenset) else items
+        return self._other(value)
+
+    def _other(self, value: Any) -> Any:
+        cls = type(value)
+        for kind in (dt.datetime, dt.date, dt.time):
+            if issubclass(cls, kind):
+                return self._text(kind.isoformat(value))
+        if issubclass(cls, dt.timedelta):
+            return self._text(dt.timedelta.__str__(value))
+        if issubclass(cls, BaseException):
+            return self._text(preview_error(value))
+        for base, name in zip(cls.__mro__, lineage(cls), strict=True):
+            if name in _SPELLED:
+                return self._text(base.__str__(value))  # type: ignore[call-arg]
+        if is_a(value, "numpy.number", "numpy.bool", "numpy.bool_"):
+            return self.show(value.item())
+        if is_a(value, "numpy.ndarray") and value.size <= self._room:
+            return self.show(value.tolist())
+        if cls in (bytes, bytearray) and len(value) <= self._room:
+            return self._text(repr(bytes(value)))
+        return self._instead(preview(value))
+
+    def _text(self, text: str) -> str:
+        if len(text) > (room := max(self._room, 0)):
+            text = text[: int(room)] + self._instead(CUT)
+        self._room -= len(text)
+        # A lone surrogate is no text that a database or a page can hold.
+        return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+    def _record(self, value: Any) -> Any:
+        cls = type(value)
+        held = value._asdict() if issubclass(cls, tuple) else attributes_of(value)
+        if getattr(cls, "__pydantic_root_model__", False):
+            return self.show(held["root"])
+        fields = [field for field in fields_of(cls) or () if field.name in held]
+        entries = [(f.name, held[f.name] if f.shown else self._instead("<hidden>")) for f in fields]
+        return self._entries(
+            [*entries, *(getattr(value, "__pydantic_extra__", None) or {}).items()]
+        )
+
+    def _items(self, items: Iterable[Any]) -> list[Any]:
+        shown: list[Any] = []
+        for item in items:
+            if self._room <= 0:
+                return [*shown, self._instead(CUT)]
+            shown.append(self.show(item))
+        return shown
+
+    def _entries(self, entries: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+        shown: dict[str, Any] = {}
+        for key, item in entries:
+            if self._room <= 0:
+                return {**shown, CUT: self._instead(CUT)}
+            name = self.show(key)
+            name = name if isinstance(name, str) else json.dumps(name, ensure_ascii=False)
+            # JSON spells 1 and "1" alike, and neither may hide the other.
+            shown[f"{name} ({len(shown) + 1})" if name in shown else name] = self.show(item)
+        return shown
