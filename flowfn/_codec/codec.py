@@ -125,6 +125,12 @@ class Codec:
         except Exception as error:
             pickling.fail("the stored value cannot be loaded", error)
 
+    def dump_view(self, value: object) -> str | None:
+        """A stored `View`, or None under a custom serializer, which may be there to encrypt."""
+        from flowfn._codec.views import view
+
+        return None if self._format == _CUSTOM else view(value).dumps()
+
     def dump_error(self, error: BaseException, bound_to: bytes = b"") -> bytes:
         """Store as much of an error as can be stored. This does not fail."""
         try:

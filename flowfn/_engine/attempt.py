@@ -78,6 +78,7 @@ class Values(Protocol):
     def load(self, data: bytes, bound_to: bytes = ..., /) -> Any: ...
     def dump_error(self, error: BaseException, bound_to: bytes = ..., /) -> bytes: ...
     def load_error(self, data: bytes, bound_to: bytes = ..., /) -> BaseException: ...
+    def dump_view(self, value: Any, /) -> str | None: ...
 
 
 class _Unserialized:
@@ -88,6 +89,9 @@ class _Unserialized:
 
     def load(self, data: Any, bound_to: bytes = b"") -> Any:
         return data[0]
+
+    def dump_view(self, value: Any) -> None:
+        return None
 
     dump_error, load_error = dump, load
 

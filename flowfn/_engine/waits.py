@@ -38,19 +38,24 @@ def interrupt(
     """Return the answer, or pause. Past the timeout, raise `InterruptTimeout`."""
     described = None if schema is None else describe(schema)
     refused: InvalidAnswer | None = None
+    refusal: str | None = None
 
     def fit(answer: Any) -> Any:
         return answer if schema is None else conform(answer, schema)
 
     def take_reply(step: Step) -> bytes | None:
-        nonlocal refused
+        nonlocal refused, refusal
         wait = scope.attempt.mail.waits.get(step.key)
+        refusal = wait and wait.refusal
         if wait is None or wait.answer is None or wait.state != "answered":
             return None
+        given = _load(step, wait.answer, step.key)
         try:
-            fit(_load(step, wait.answer, step.key))
+            fit(given)
         except InvalidAnswer as error:  # Its sender could not load the schema's own type.
             refused = InvalidAnswer(f"{step.about()}: {error}. The interrupt still waits.")
+            shown = scope.attempt.codec.dump_view(given)
+            refusal = json.dumps({"answer": shown, "by": wait.answered_by, "why": str(error)})
             return None
         if wait.answered_by is not None:
             step.note("by", wait.answered_by)
@@ -64,6 +69,8 @@ def interrupt(
                 wait.question = scope.attempt.codec.dump(value, step.key)
             except SerializationError as error:
                 scope.halt(SerializationError(f"{step.about()}: {error}. Ask with plain data."))
+            wait.asked_at, wait.refusal = first_called(step), refusal
+            wait.shown = scope.attempt.codec.dump_view(value)
             if described is not None:
                 wait.schema = json.dumps(described)
                 with suppress(SerializationError):

@@ -171,6 +171,9 @@ class Wait:
     answered_at: float | None = None
     continued: int = 0
     """After how many of its step's failures a child was last continued. -1: its parent failed."""
+    asked_at: float | None = None
+    shown: str | None = None  # The question as a stored `View`.
+    refusal: str | None = None  # JSON: the last `answer` that the flow refused, `by` and `why`.
 
 
 STANDING: Final = 2

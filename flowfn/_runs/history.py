@@ -262,7 +262,7 @@ async def branch_to_ask(
     ids = {each.wait.id: journal.step_id(each.wait.step) for each in questions}
     for wait, *_ in questions:
         blank = replace(wait, answer=None, answer_print=None, answered_by=None, deadline=None)
-        await tables.put_wait(run.id, replace(blank, id=ids[wait.id], state="open"))
+        await tables.put_wait(run.id, replace(blank, id=ids[wait.id], state="open", refusal=None))
     return ids
 
 

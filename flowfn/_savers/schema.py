@@ -184,6 +184,9 @@ MIGRATION = [
     "CREATE INDEX flowfn_starts_by_end ON flowfn_starts (until)",
     "CREATE TABLE flowfn_chunks (run BIGINT NOT NULL, last BIGINT NOT NULL, "
     "batch {text} NOT NULL, PRIMARY KEY (run, last))",
+    "ALTER TABLE flowfn_waits ADD COLUMN asked_at {real}",
+    "ALTER TABLE flowfn_waits ADD COLUMN shown {text}",
+    "ALTER TABLE flowfn_waits ADD COLUMN refusal {text}",
 ]
 
 

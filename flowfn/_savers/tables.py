@@ -435,6 +435,11 @@ class Tables(ResultsTable):
                 found[run].append(wait)
         return found
 
+    async def waits_among(self, runs: Sequence[int], ids: Sequence[str]) -> dict[str, Wait]:
+        """A few waits of a few runs, by their ids."""
+        where = f"run IN ({placeholders(len(runs))}) AND id IN ({placeholders(len(ids))})"
+        return {wait.id: wait for _, wait in await self._select_waits(where, [*runs, *ids])}
+
     async def is_waiting(self, run: int, wait_id: str) -> bool:
         sql = "SELECT 1 FROM flowfn_waits WHERE run = ? AND id = ? AND state = 'open'"
         return bool(await self.rows(sql, [run, wait_id]))
