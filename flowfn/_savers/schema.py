@@ -187,6 +187,8 @@ MIGRATION = [
     "ALTER TABLE flowfn_waits ADD COLUMN asked_at {real}",
     "ALTER TABLE flowfn_waits ADD COLUMN shown {text}",
     "ALTER TABLE flowfn_waits ADD COLUMN refusal {text}",
+    "CREATE TABLE flowfn_workers (token {text} NOT NULL PRIMARY KEY, until {real} NOT NULL, "
+    "about {text} NOT NULL)",
 ]
 
 

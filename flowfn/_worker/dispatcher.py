@@ -33,6 +33,7 @@ from flowfn._worker.assignment import Aborted, Assignment, hand_back
 from flowfn._worker.claiming import Source
 from flowfn._worker.limit_watch import LimitWatch
 from flowfn._worker.places import Places
+from flowfn._worker.presence import Presence
 from flowfn._worker.schedules import Ticker
 
 if TYPE_CHECKING:
@@ -104,6 +105,10 @@ class Dispatcher:
             saver, names = source.checkpointer._saver, {origin.name for origin in source.flows}
             self._alarms.append(Alarms(saver, options.poll_interval))
             self._alarms.append(LimitWatch(saver, names, options.poll_interval))
+        self._presences = [
+            Presence(source, tickers, options.concurrency, options.poll_interval)
+            for source in options.sources
+        ]
 
     def wake(self) -> None:
         self._wakeup.set()
@@ -118,6 +123,8 @@ class Dispatcher:
     def serve(self) -> None:
         try:
             with ExitStack() as stack:
+                for presence in self._presences:
+                    stack.callback(presence.leave)
                 stack.callback(self._shut_down)
                 for source in self._options.sources:
                     saver = source.checkpointer._saver
@@ -137,6 +144,8 @@ class Dispatcher:
             self._reap()
             for ticker in self._tickers:
                 self._guarded(ticker.checkpointer._saver, ticker.advance)
+            for presence in self._presences:
+                presence.report()
             has_rung = self._ring(look=False)
             if self._fill() or has_rung:
                 continue
