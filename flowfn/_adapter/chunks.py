@@ -7,10 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import datetime, timezone
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from flowfn._adapter import langchain
-from flowfn._adapter.channel import Channel
 from flowfn._adapter.request import Request, StreamMode
 from flowfn._adapter.state.shapes import StateSnapshot
 from flowfn._lowlevel import BUILT_IN, Spec
@@ -40,13 +39,20 @@ class GraphEvent(NamedTuple):
     send_chunks: Callable[[Translator, Path], None]
 
 
+class Outlet(Protocol):
+    """Where chunks go: a `Channel` to a reader, or a stored stream."""
+
+    def put(self, item: Any) -> None: ...
+    def wait_for_room(self) -> None: ...
+
+
 class Translator:
     """Turns events into the chunks of one stream. For other chunks, override the `on_` methods.
 
     The streamed flow's own end comes through `close`, as it counts only once it is committed.
     """
 
-    def __init__(self, flow: Spec, request: Request, channel: Channel | None) -> None:
+    def __init__(self, flow: Spec, request: Request, channel: Outlet | None) -> None:
         self.request = request
         self.wanted = {*request.modes, *request.printed}
         self.wants_checkpoints = not self.wanted.isdisjoint(("checkpoints", "debug"))

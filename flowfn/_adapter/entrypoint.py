@@ -67,6 +67,7 @@ def entrypoint(fn: Any = None, /, **options: Unpack[FlowOptions]) -> Any:
         on_mismatch: What a call does that differs from the recorded one: "error", "run" or "reuse".
         quiet_seconds: How long replay waits for a slow branch to make its recorded calls.
         on_failure: A function that gets the `Outcome` when a run fails, at least once.
+        store_stream: Store its custom chunks, updates and model tokens, for the JSON API to send.
     """
     options = respelled(options)
     check_options("@entrypoint", options, FlowOptions)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, overload
@@ -17,6 +17,7 @@ from flowfn._adapter.nested import InnerCall, is_nested
 from flowfn._adapter.request import Config, Request, RunOptions, StreamMode, merged
 from flowfn._adapter.state.methods import StateMethods
 from flowfn._adapter.streams import AsyncStream, sync_stream
+from flowfn._api.flow import FlowOptions
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._lowlevel import Host, Settings
 from flowfn._model.errors import UsageError
@@ -44,6 +45,15 @@ class GraphOutput(Generic[T]):
 
 class Flow(StateMethods[P, T, R]):
     """A function under `@entrypoint`."""
+
+    def __init__(
+        self, fn: Callable[P, Any], remake: Callable[..., Any], options: FlowOptions
+    ) -> None:
+        super().__init__(fn, remake, options)
+        if (modes := options.get("store_stream", False)) is not False:
+            from flowfn._adapter.stored_stream import with_stored_stream
+
+            self._program.spec = with_stored_stream(self._program.spec, modes, self._translator)
 
     @overload
     def __get__(self, instance: None, owner: type | None = None, /) -> Flow[P, T, R]: ...

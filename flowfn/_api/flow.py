@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Generic, TypedDict, cast
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, cast
 
 from flowfn._api import outcomes
 from flowfn._api.operations import Operations, to_labels
@@ -45,6 +45,8 @@ if TYPE_CHECKING:
     from flowfn._cache.policy import CachePolicy
     from flowfn._limits.limit import Limit
 
+StoreStream = bool | Sequence[Literal["custom", "updates", "messages"]]
+
 
 class FlowOptions(TypedDict, total=False):
     resumable: bool
@@ -61,6 +63,7 @@ class FlowOptions(TypedDict, total=False):
     quiet_seconds: Duration
     limit: Limit | Sequence[Limit] | None
     on_failure: Callable[[Outcome[Any]], object] | None
+    store_stream: StoreStream
 
 
 class BaseFlow(Decorated, Generic[P, T, R]):

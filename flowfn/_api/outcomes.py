@@ -12,8 +12,9 @@ from flowfn._hosts.calling import blocking
 from flowfn._lowlevel import stored_interrupt
 from flowfn._model.errors import SerializationError, ThreadConflict, UnknownThread
 from flowfn._model.outcome import Interrupt, Outcome
-from flowfn._model.records import Run, Wait
+from flowfn._model.records import Result, Run, Wait
 from flowfn._runs import runs
+from flowfn._runs.details import details_of, stored_view
 from flowfn._runs.execution import RESULT
 from flowfn._runs.runs import Snapshot
 from flowfn._savers.tables import Tables
@@ -22,16 +23,22 @@ from flowfn._savers.tables import Tables
 def from_snapshot(checkpointer: Checkpointer, snapshot: Snapshot) -> Outcome[Any]:
     run, codec = snapshot.run, checkpointer._codec
 
+    def stored_result() -> Result | None:
+        # A listing leaves results in the database until one is asked for.
+        read = checkpointer._saver.read
+        return snapshot.result or read(lambda t: t.result(run.id), may_block=True).result()
+
+    def load_details() -> dict[str, Any]:
+        result = stored_result() if run.status == "done" and not run.was_continued else None
+        return details_of(run, snapshot.waits, stored_view(result.view if result else None))
+
     def load_result() -> Any:
         if run.was_continued:
             raise ThreadConflict(
                 f"This run of thread {run.thread!r} continued as new, so it has no value. See the "
                 "thread's outcome()."
             )
-        # A listing leaves results in the database until one is asked for.
-        read = checkpointer._saver.read
-        result = snapshot.result or read(lambda t: t.result(run.id), may_block=True).result()
-        if result is None:
+        if (result := stored_result()) is None:
             raise UnknownThread(f"Thread {run.thread!r} was deleted after it was listed.")
         load = codec.load if snapshot.status == "done" else codec.load_error
         with _naming(run, "its result"):
@@ -42,7 +49,7 @@ def from_snapshot(checkpointer: Checkpointer, snapshot: Snapshot) -> Outcome[Any
         return tuple(filter(None, asked))
 
     load_children = partial(children_of, checkpointer, run)
-    return Outcome(run, snapshot.status, load_result, load_interrupts, load_children)
+    return Outcome(run, snapshot.status, load_result, load_interrupts, load_children, load_details)
 
 
 def children_of(checkpointer: Checkpointer, run: Run) -> tuple[Outcome[Any], ...]:

@@ -129,4 +129,7 @@ def _present(do: Operations, kept: dict[str, Any] | None) -> Outcome[Any] | None
     def load_interrupts() -> tuple[Interrupt, ...]:
         return now().interrupts if kept["asked"] else ()
 
-    return Outcome(then, status, load_result, load_interrupts, lambda: now().children)
+    def load_details() -> dict[str, Any]:
+        return outcome._details if (outcome := now()).status == status else {}
+
+    return Outcome(then, status, load_result, load_interrupts, lambda: now().children, load_details)

@@ -33,10 +33,9 @@ _THREADS_SHOWN = 20
 
 
 def _report(records: Records, as_json: bool, news: str) -> None:
-    snapshot = snapshot_of(records)
-    outcome = records.present(snapshot)
+    outcome = records.present(snapshot_of(records))
     if as_json:
-        terminal.write_json(showing.run_json(outcome, snapshot))
+        terminal.write_json(outcome.to_json())
         return
     advice = ", for a worker or `flowfn resume`" if outcome.status == "queued" else ""
     terminal.say(f"{news} ", *showing.headline(outcome), advice)

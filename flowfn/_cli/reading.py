@@ -13,6 +13,7 @@ from flowfn._cli.database import open_database, open_thread, snapshot_of
 from flowfn._cli.families import family_lines
 from flowfn._cli.options import Exit
 from flowfn._hosts.calling import blocking
+from flowfn._model.outcome import step_json
 from flowfn._model.records import Status
 from flowfn._runs.failures import traceback_of
 
@@ -49,7 +50,7 @@ def ls(
     listed = found[: limit or None]
     has_parents = parent is None and any(each.parent is not None for each in listed)
     if as_json:
-        terminal.write_json(list(map(showing.outcome_json, listed)))
+        terminal.write_json([each.to_json(details=False) for each in listed])
     elif listed:
         rows = [
             [
@@ -88,10 +89,10 @@ def show(
     outcome = records.present(snapshot)
     traceback: str | None = blocking(records.read, traceback_of)
     if as_json:
-        steps = list(map(showing.step_json, blocking(records.steps)))
+        steps = list(map(step_json, blocking(records.steps)))
         doubts = list(map(asdict, blocking(records.doubts)))
-        run = showing.run_json(outcome, snapshot)
-        run["children"] = list(map(showing.outcome_json, outcome.children))
+        run = outcome.to_json()
+        run["children"] = [child.to_json(details=False) for child in outcome.children]
         terminal.write_json({**run, "steps": steps, "doubts": doubts, "traceback": traceback})
     elif mermaid:
         sys.stdout.write(blocking(records.graph, not unfolded).draw_mermaid())

@@ -294,10 +294,11 @@ class _Session:
         snapshot = snapshot_of(self.do)
         is_current = snapshot.run.uid == outcome.run_id  # The thread may have other runs in line.
         if self._as_json:
-            if not is_current:
-                snapshot = snapshot._replace(run=replace(snapshot.run, args=""), waits=[])
-            value = {"value": showing.value_json(outcome.value)} if outcome.status == "done" else {}
-            terminal.write_json({**showing.run_json(outcome, snapshot), **value})
+            # This process has the value itself, so it is not cut short as a stored view is.
+            shown = outcome.to_json()
+            if outcome.status == "done":
+                shown |= {"value": showing.value_json(outcome.value), "value_is_whole": True}
+            terminal.write_json(shown)
             return
         if outcome.status == "done" and outcome.value is not None:
             terminal.write([line] for line in _lines_of(outcome.value))

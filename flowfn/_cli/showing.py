@@ -17,10 +17,9 @@ from flowfn._codec.answers.json_values import plain
 from flowfn._codec.preview import clip, preview
 from flowfn._drawing.folds import Part
 from flowfn._drawing.runs import RunGraph
-from flowfn._model.outcome import Doubt, Outcome, StepInfo, to_datetime
+from flowfn._model.outcome import Doubt, Outcome, to_datetime
 from flowfn._model.records import Wait
 from flowfn._runs.answers import names_of
-from flowfn._runs.runs import Snapshot
 
 _LONGEST_RESULT = 60
 _LONGEST_SCHEMA = 200
@@ -35,10 +34,6 @@ _KINDS = {
 
 def local_time(time: datetime) -> str:
     return f"{time.astimezone():%Y-%m-%d %H:%M:%S}"
-
-
-def _iso(time: datetime | None) -> str | None:
-    return None if time is None else time.isoformat()
 
 
 def counted(count: int, noun: str) -> str:
@@ -153,44 +148,6 @@ def _part_pieces(graph: RunGraph, part: Part) -> Iterator[Piece]:
     if step.status == "done" and step.result not in (None, "None"):
         yield f" -> {clip(step.result or '', _LONGEST_RESULT)}"
     yield f"  ({step.id[:SHORT_ID]})", "dim"
-
-
-def outcome_json(outcome: Outcome[Any]) -> dict[str, Any]:
-    return {
-        "thread_id": outcome.thread_id,
-        "run_id": outcome.run_id,
-        "flow": outcome.flow,
-        "status": outcome.status,
-        "summary": outcome.summary,
-        "labels": dict(outcome.labels),
-        "created_at": _iso(outcome.created_at),
-        "updated_at": _iso(outcome.updated_at),
-        "wake_at": _iso(outcome.wake_at),
-        "parent": outcome.parent,
-        "priority": outcome.priority,
-        "deadline": _iso(outcome.deadline),
-    }
-
-
-def run_json(outcome: Outcome[Any], snapshot: Snapshot) -> dict[str, Any]:
-    waits = list(map(_wait_json, snapshot.waits))
-    return {**outcome_json(outcome), "args": snapshot.run.args, "waits": waits}
-
-
-def _wait_json(wait: Wait) -> dict[str, Any]:
-    return {
-        "id": wait.id,
-        "kind": wait.kind,
-        "key": wait.key,
-        "preview": wait.preview,
-        "schema": schema_of(wait),
-        "deadline": None if wait.deadline is None else _iso(to_datetime(wait.deadline)),
-    }
-
-
-def step_json(step: StepInfo) -> dict[str, Any]:
-    fields = {name: value for name, value in vars(step).items() if name != "span"}
-    return {**fields, "started_at": _iso(step.started_at)}
 
 
 def value_json(value: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 from zlib import crc32
 
-from flowfn._codec import exceptions, pickling
+from flowfn._codec import exceptions, pickling, views
 from flowfn._codec.classes import name_of
 from flowfn._codec.preview import preview_error
 from flowfn._codec.serializers import JsonSerializer, PickleSerializer, Serializer
@@ -125,11 +125,9 @@ class Codec:
         except Exception as error:
             pickling.fail("the stored value cannot be loaded", error)
 
-    def dump_view(self, value: object) -> str | None:
+    def dump_view(self, value: object, limit: int = views.LIMIT) -> str | None:
         """A stored `View`, or None under a custom serializer, which may be there to encrypt."""
-        from flowfn._codec.views import view
-
-        return None if self._format == _CUSTOM else view(value).dumps()
+        return None if self._format == _CUSTOM else views.view(value, limit).dumps()
 
     def dump_error(self, error: BaseException, bound_to: bytes = b"") -> bytes:
         """Store as much of an error as can be stored. This does not fail."""

@@ -78,7 +78,7 @@ class Values(Protocol):
     def load(self, data: bytes, bound_to: bytes = ..., /) -> Any: ...
     def dump_error(self, error: BaseException, bound_to: bytes = ..., /) -> bytes: ...
     def load_error(self, data: bytes, bound_to: bytes = ..., /) -> BaseException: ...
-    def dump_view(self, value: Any, /) -> str | None: ...
+    def dump_view(self, value: Any, limit: int = ..., /) -> str | None: ...
 
 
 class _Unserialized:
@@ -90,7 +90,7 @@ class _Unserialized:
     def load(self, data: Any, bound_to: bytes = b"") -> Any:
         return data[0]
 
-    def dump_view(self, value: Any) -> None:
+    def dump_view(self, value: Any, limit: int = 0) -> None:
         return None
 
     dump_error, load_error = dump, load

@@ -27,6 +27,10 @@ def to_datetime(timestamp: float) -> datetime:
     return datetime.fromtimestamp(min(timestamp, _LAST_DAY), timezone.utc)
 
 
+def iso(time: datetime | None) -> str | None:
+    return None if time is None else time.isoformat()
+
+
 @dataclass(frozen=True)
 class Interrupt:
     """A question that a run waits on. Pass it, its `id` or its `key` as `to=` to answer it."""
@@ -70,6 +74,11 @@ class StepInfo:
     answered_by: str | None = None
     span: tuple[int, int | None] = field(default=(0, None), repr=False)
     """Its start's and its end's place in the journal. Steps ran in parallel if these overlap."""
+
+
+def step_json(step: StepInfo) -> dict[str, Any]:
+    fields = {name: value for name, value in vars(step).items() if name != "span"}
+    return {**fields, "started_at": iso(step.started_at)}
 
 
 @dataclass(frozen=True)
@@ -118,6 +127,7 @@ class Outcome(Generic[T_co]):
     parent: str | None = None
     """The id of the thread that spawned it."""
     _load_children: Callable[[], tuple[Outcome[Any], ...]] = tuple
+    _load_details: Callable[[], dict[str, Any]] = dict
 
     def __init__(
         self,
@@ -126,6 +136,7 @@ class Outcome(Generic[T_co]):
         load_result: Callable[[], Any],
         load_interrupts: Callable[[], tuple[Interrupt, ...]],
         load_children: Callable[[], tuple[Outcome[Any], ...]] = tuple,
+        load_details: Callable[[], dict[str, Any]] = dict,
     ) -> None:
         self.thread_id: str = run.thread
         self.run_id: str = run.uid
@@ -142,6 +153,7 @@ class Outcome(Generic[T_co]):
         self._load_result = load_result
         self._load_interrupts = load_interrupts
         self.parent, self._load_children = run.spawned_by, load_children
+        self._load_details = load_details
 
     @property
     def value(self) -> T_co:
@@ -181,6 +193,31 @@ class Outcome(Generic[T_co]):
         """The runs that it has spawned, in that order, as they stand when this is first read."""
         return self._load_children()
 
+    def to_json(self, *, details: bool = True) -> dict[str, Any]:
+        """The outcome as JSON values, as the command line and the JSON API give it.
+
+        `details` adds its `args` and `waits`, and if it is done a bounded view of its `value`.
+        """
+        return {
+            "thread_id": self.thread_id,
+            "run_id": self.run_id,
+            "flow": self.flow,
+            "status": self.status,
+            "summary": self.summary,
+            "labels": dict(self.labels),
+            "created_at": iso(self.created_at),
+            "updated_at": iso(self.updated_at),
+            "wake_at": iso(self.wake_at),
+            "parent": self.parent,
+            "priority": self.priority,
+            "deadline": iso(self.deadline),
+            **({"args": "", "waits": [], **self._details} if details else {}),
+        }
+
+    @cached_property
+    def _details(self) -> dict[str, Any]:
+        return self._load_details()
+
     @cached_property
     def _result(self) -> Any:
         return self._load_result()
@@ -188,6 +225,7 @@ class Outcome(Generic[T_co]):
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if not name.startswith("_load")}
         state["interrupts"], state["children"] = self.interrupts, self.children
+        state["_details"] = self._details
         if self.status in ("done", "failed"):
             state["_result"] = self._result
         return state

@@ -143,6 +143,7 @@ class Run:
 class Result(NamedTuple):
     value: bytes  # What the run returned, or the error that it failed with.
     saved: bytes | None = None  # What the next run gets as `previous`, if that is not `value`.
+    view: str | None = None  # What it returned as a stored `View`, for those who load no value.
 
 
 WaitKind = Literal["interrupt", "sleep", "receive", "child", "limit"]

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from flowfn._codec.preview import preview, preview_error
+from flowfn._codec.views import view
 from flowfn._engine.attempt import Attempt, Values
 from flowfn._engine.host import Ending, Host, Pause, commit
 from flowfn._engine.journal import Journal
@@ -25,6 +26,7 @@ from flowfn._model.policies import Final
 from flowfn._model.queueing import Turn
 from flowfn._model.records import Message, Record, Result, Run, Status
 from flowfn._runs import deadlines, failures, runs, scratch
+from flowfn._runs.details import details_of
 from flowfn._runs.runs import Address, NewRun, Snapshot, Taken
 from flowfn._savers.lease import Lease
 from flowfn._savers.saver import Saver
@@ -36,6 +38,9 @@ OnFailure = Callable[[Tables, Run, Result], Awaitable[None]]
 
 # What the signatures of a run's own values are bound to.
 INPUT, RESULT = b"input", b"result"
+
+# Every run pays for the view of its result, so that has less room than a question's.
+_VIEW_LIMIT = 64_000
 
 
 @dataclass(frozen=True)
@@ -227,9 +232,13 @@ def _judge(attempt: Attempt, job: FlowCall, ending: Ending, asks: list[Ask]) -> 
 def _done(attempt: Attempt, ending: Ending) -> _Verdict:
     returned, codec = _unwrapped(ending), attempt.codec
     saved = None if returned is ending else codec.dump(ending.value.save, RESULT)
-    result = Result(codec.dump(returned.value, RESULT), saved)
+    result = result_of(codec, returned.value, saved)
     attempt.warn_of_unclaimed()
     return _Verdict("done", returned, preview(returned.value), result)
+
+
+def result_of(codec: Values, value: Any, saved: bytes | None) -> Result:
+    return Result(codec.dump(value, RESULT), saved, codec.dump_view(value, _VIEW_LIMIT))
 
 
 def _failed(codec: Values, error: BaseException, *, keeps_waits: bool) -> _Verdict:
@@ -257,7 +266,12 @@ def _outcome(run: Run, status: Status, ending: Ending, asks: list[Ask]) -> Outco
     if error is not None:
         raise Raised(error)
     asked = tuple(ask.interrupt for ask in asks if ask.interrupt)
-    return Outcome(run, status, lambda: value, lambda: asked)
+    waits = [ask.wait for ask in asks]
+
+    def load_details() -> dict[str, Any]:
+        return details_of(run, waits, view(value, _VIEW_LIMIT))
+
+    return Outcome(run, status, lambda: value, lambda: asked, tuple, load_details)
 
 
 async def _give_back(

@@ -3,6 +3,8 @@
 So a history that grows is stored once, and a turn reads one row. The deltas form a skip list: one
 run in 4, chosen by its random uid, is rewritten against the next such run, one in 16 against the
 next of those, and so on. Loading any of n results then takes about log n deltas.
+
+A result's view is stored in front of its `saved`, so it costs no statement, and shrinks with it.
 """
 
 from __future__ import annotations
@@ -16,6 +18,7 @@ from flowfn._savers import deltas
 from flowfn._savers.schema import Connection
 
 _SMALLEST = 256  # Below this, a delta saves less than it costs.
+_VIEW = b"view:"  # No stored value begins so.
 _SPLIT = struct.Struct("<q")  # Where `saved` begins, or -1 if there is none.
 # A run is on each level whose bound its uid sorts under.
 _LEVELS = ["g", *("0" * zeros + digit for zeros in range(5) for digit in "41")]
@@ -28,6 +31,14 @@ class ResultsTable:
         self.change = connection.change
 
     async def result(self, run: int) -> Result | None:
+        row = await self._row(run)
+        if row is None or row.saved is None or not row.saved.startswith(_VIEW):
+            return row
+        view, _, saved = row.saved[len(_VIEW) :].partition(b"\0")
+        return Result(row.value, saved or None, view.decode())
+
+    async def _row(self, run: int) -> Result | None:
+        """The two columns as they were written, with the view still in `saved`."""
         chain: list[bytes] = []
         sql, at = "SELECT value, saved, base FROM flowfn_results WHERE run = ?", run
         while (found := await self.rows(sql, [at])) and (found[0][2] or 0) > at:
@@ -46,21 +57,24 @@ class ResultsTable:
         return _split(data)
 
     async def set_result(self, run: Run, result: Result) -> None:
-        if result.saved == result.value:
-            result = Result(result.value)
+        saved = None if result.saved == result.value else result.saved
+        is_large = len(result.value) + len(saved or b"") >= _SMALLEST
+        if result.view is not None and run.format > 1:  # Older code would take it for `previous`.
+            saved = b"".join((_VIEW, result.view.encode(), b"\0", saved or b""))
+        result = Result(result.value, saved)
         sql = "INSERT INTO flowfn_results VALUES (?, ?, ?, NULL) ON CONFLICT DO NOTHING"
-        if run.status == "done" and len(result.value) + len(result.saved or b"") >= _SMALLEST:
+        if run.status == "done" and is_large:
             # The older ones shrink first, so that the new one can have their pages.
             await self.drop_result(run.id)
             await self._rebase_onto(run, _joined(result))
-        while not await self.change(sql, [run.id, *result]):
+        while not await self.change(sql, [run.id, result.value, saved]):
             await self.drop_result(run.id)
 
     async def drop_result(self, run: int) -> None:
         """Delete a result, after making whole those older ones that are built from it."""
         for (older,) in await self.rows("SELECT run FROM flowfn_results WHERE base = ?", [run]):
             with suppress(_Damaged):
-                if whole := await self.result(older):
+                if whole := await self._row(older):
                     await self._rewrite(older, whole, None)
         await self.change("DELETE FROM flowfn_results WHERE run = ?", [run])
 
@@ -69,7 +83,7 @@ class ResultsTable:
         loaded: dict[int, Result] = {}
         for older in await self._last_on_each_level(run):
             with suppress(_Damaged):  # An old row must not cost the new run its result.
-                if whole := await self.result(older):
+                if whole := await self._row(older):
                     loaded[older] = whole
         for place, (older, whole) in enumerate(loaded.items()):
             delta = deltas.make(_joined(whole), base)
@@ -92,7 +106,7 @@ class ResultsTable:
 
     async def _rewrite(self, run: int, result: Result, base: int | None) -> None:
         sql = "UPDATE flowfn_results SET value = ?, saved = ?, base = ? WHERE run = ?"
-        await self.change(sql, [*result, base, run])
+        await self.change(sql, [result.value, result.saved, base, run])
 
 
 class _Damaged(StorageError):

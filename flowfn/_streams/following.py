@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from functools import partial
 from typing import Any, NamedTuple, cast, get_args
 
@@ -64,7 +64,7 @@ class Follower:
             follower._go_to(follower.run, int(found[2]), int(found[3]), found[4] or None)
         return follower
 
-    async def news(self, host: Host) -> AsyncIterator[Followed]:
+    async def news(self, host: Host) -> AsyncGenerator[Followed]:
         """What is stored and has not been told. This does not wait for more."""
         while True:
             page, events = await self._watcher.read_page(host)
@@ -88,7 +88,7 @@ class Follower:
                 return
             self._go_to(run)
 
-    async def _chunks(self, host: Host, through: int) -> AsyncIterator[Followed]:
+    async def _chunks(self, host: Host, through: int) -> AsyncGenerator[Followed]:
         """Those that came before the journal's record after this seq."""
         while self._unread or self._has_more:
             if not self._unread:

@@ -7,8 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from flowfn._adapter.channel import Channel
-from flowfn._adapter.chunks import Namespace, Path, Translator
+from flowfn._adapter.chunks import Namespace, Outlet, Path, Translator
 from flowfn._adapter.command import edits_state
 from flowfn._adapter.flow import Flow
 from flowfn._adapter.request import Config, Request, RunOptions, request_of
@@ -39,7 +38,7 @@ if TYPE_CHECKING:
 class AgentTranslator(Translator):
     """An agent's chunks. A step sends the state if it finds it changed, so replay sends none."""
 
-    def __init__(self, flow: Spec, request: Request, channel: Channel | None) -> None:
+    def __init__(self, flow: Spec, request: Request, channel: Outlet | None) -> None:
         super().__init__(flow, request, channel)
         self._lock = locks.Lock()
         self._states: dict[Namespace, tuple[State, int]] = {}

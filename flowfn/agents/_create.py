@@ -10,7 +10,7 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import SystemMessage
 from langchain_core.tools import BaseTool
 
-from flowfn._api.flow import FlowOptions
+from flowfn._api.flow import FlowOptions, StoreStream
 from flowfn._checkpointers.opening import CheckpointerLike
 from flowfn._lowlevel import warn
 from flowfn._model.errors import UsageError
@@ -39,6 +39,7 @@ def create_agent(
     cache: Any = None,
     context: Any = None,
     name: str | None = None,
+    store_stream: StoreStream = False,
     interrupt_before: None = None,
     interrupt_after: None = None,
 ) -> Agent:
@@ -51,6 +52,7 @@ def create_agent(
         state_schema: A subclass of `AgentState` with more keys.
         checkpointer: Where threads are kept. This and the next three are as for `@entrypoint`.
         name: The name of the flow, and of the model's messages. The flow's default is "agent".
+        store_stream: As for `@entrypoint`.
         interrupt_before: Refused, like `interrupt_after`, with a word on what to use instead.
     """
     refuse_breakpoints(interrupt_before, interrupt_after)
@@ -81,6 +83,7 @@ def create_agent(
         cache=cache,
         context=context,
         context_schema=context_schema,
+        store_stream=store_stream,
     )
     return Agent(AgentPlan(name, Schema(schemas), request, toolbox, wrappers, hooks), options)
 

@@ -9,7 +9,7 @@ from itertools import pairwise
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any
 
-from flowfn._api.flow import FlowOptions
+from flowfn._api.flow import FlowOptions, StoreStream
 from flowfn._api.timeouts import Timeout
 from flowfn._checkpointers.opening import CheckpointerLike
 from flowfn._model.policies import OnMismatch, Retries
@@ -170,6 +170,7 @@ class StateGraph:
         name: str | None = None,
         context: Any = None,
         on_mismatch: OnMismatch | None = None,
+        store_stream: StoreStream = False,
     ) -> CompiledStateGraph:
         """Check the graph, and make a flow of it. The options are those of `@entrypoint`.
 
@@ -193,6 +194,7 @@ class StateGraph:
             context_schema=self.context_schema,
             context=context,
             on_mismatch=on_mismatch,
+            store_stream=store_stream,
         )
         return CompiledStateGraph(self, plan, interrupt_before, interrupt_after, options)
 

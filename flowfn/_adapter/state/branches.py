@@ -18,7 +18,7 @@ from flowfn._model.policies import Final
 from flowfn._model.records import Result, Run
 from flowfn._runs import answers, history, runs
 from flowfn._runs.answers import Answer
-from flowfn._runs.execution import RESULT, Arguments
+from flowfn._runs.execution import RESULT, Arguments, result_of
 from flowfn._runs.runs import NewRun
 from flowfn._savers.tables import Tables
 
@@ -67,7 +67,7 @@ async def update(
     value = values.value if is_final else values
     try:
         saved = codec.dump(values.save, RESULT) if is_final else None
-        result = Result(codec.dump(value, RESULT), saved)
+        result = result_of(codec, value, saved)
     except SerializationError as error:
         raise SerializationError(f"update_state() changed nothing: {error}.") from error
     summary = preview(value)
