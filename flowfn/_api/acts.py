@@ -95,15 +95,26 @@ async def fork(
 
 
 async def send(
-    host: Host, records: Records, topic: str, value: Any, name: str | None = None
+    host: Host,
+    records: Records,
+    topic: str,
+    value: Any,
+    name: str | None = None,
+    *,
+    seen: str | None = None,
 ) -> Snapshot:
-    """Leave a message in a form that the run's own process can load."""
+    """Leave a message in a form that the run's own process can load.
+
+    A message waits its turn, so the run that was `seen` may have moved on, but not have ended.
+    """
     check_text("The topic", topic)
     if name is not None:
         check_text("id=", name)
     codec = records.checkpointer._codec
 
     async def change(tables: Tables, run: Run) -> Snapshot:
+        if seen is not None and (run.finished or not seen.startswith(f"{run.uid}-")):
+            raise RunChanged(f"Nothing was sent: that run of thread {run.thread!r} has ended.")
         arguments = await tables.input(run.id)
         try:  # A message under another serializer or secret would stop the run for good.
             if arguments is None:

@@ -216,7 +216,11 @@ class RunningStep(_StepView):
 
     def mark_cached(self) -> None:
         """Note in its record that its result came from a cache."""
-        self._step.note("cached", True)
+        self.note("cached", True)
+
+    def note(self, name: str, value: Any) -> None:
+        """Add a JSON value to the detail of the record of its ending."""
+        self._step.note(name, value)
 
     def make_durable(self) -> Awaitable[None]:
         """Commit what the attempt has recorded so far, if its durability is "sync"."""

@@ -21,6 +21,8 @@ TOP: Final = b"\0"
 CONTINUED: Final = "continued as new"
 UNDO_PENDING: Final = "pending"
 CANCELLING: Final = "cancelled:"
+MESSAGES: Final = "messages"
+"""In the detail of a step of an agent or a graph, the view of the messages that it wrote."""
 
 # The kinds of record. The numbers are part of the storage format.
 STARTED: Final = 1

@@ -118,7 +118,7 @@ class Agent(Flow[..., dict[str, Any], dict[str, Any]]):
         if (request := request_of(step_in_flow("An agent"))) is not None:
             request.progress = state
         work = partial(self._open, state, input)
-        state.apply(*await _steps.run(_history.OPENING, None, work))
+        state.apply(*await _steps.run(_history.OPENING, None, work, state=state))
         await AgentLoop(self._plan, state).run()
         values = state.read()
         output = state.schema.to_output(values)

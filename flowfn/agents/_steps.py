@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Coroutine
+from itertools import islice
 from typing import Any
 
 from flowfn._codec.calls import Binder
 from flowfn._hosts.future import Future
-from flowfn._lowlevel import CalledStep, Spec, positions, step_in_flow, steps
+from flowfn._lowlevel import CalledStep, RunningStep, Spec, positions, step_in_flow, steps
 from flowfn._lowlevel.positions import on_loop as on_loop
 from flowfn._model.typevars import T
+from flowfn.graph._transcript import note_messages
 
 Work = Callable[[], Coroutine[Any, Any, T]]
 
 NODE = "agent node"
 """The tag of a step of the loop: the model, a tool call or a hook. Streams leave out the rest."""
+_RECENT = 8
 
 
 def start(
@@ -33,7 +36,7 @@ def start(
     Args:
         is_async: The default is the caller's kind.
         alone: The caller waits for it next, so it may run on the caller's thread.
-        state: The agent's state, for whoever streams the run.
+        state: The agent's state, for a step whose result updates it. Streams show it.
         options: Fields of its `Spec`.
     """
     is_async = on_loop() if is_async is None else is_async
@@ -58,9 +61,17 @@ _BINDER = Binder(_arguments, ignore=["work", "state"])
 
 @functools.lru_cache(maxsize=1024)
 def _spec(name: str, **options: Any) -> Spec:
-    return positions.positional(
-        name, _BINDER, lambda step: step.args[1](), fn=_arguments, **options
-    )
+    return positions.positional(name, _BINDER, _work, fn=_arguments, **options)
+
+
+async def _work(step: RunningStep) -> Any:
+    _, work, state = step.args
+    result = await work()
+    if state is not None:
+        # A hook may have changed one of the last messages in place, so those count as new.
+        known = islice(state.messages, max(len(state.messages) - _RECENT, 0))
+        note_messages(step, [result] if isinstance(result, dict) else result or [], known)
+    return result
 
 
 def unclaimed_names() -> set[str]:

@@ -20,9 +20,11 @@ from flowfn._model.policies import retry_policies
 from flowfn.graph._copies import isolated, warn_of_lost_changes
 from flowfn.graph._errors import InvalidGraphError, ParentCommand
 from flowfn.graph._frontier import START, NodeRecord, Task, updates_in, with_routes
+from flowfn.graph._messages import add_messages
 from flowfn.graph._plan import GraphPlan, Node, Router, listed
 from flowfn.graph._positions import graph_step, routing_name
 from flowfn.graph._schema import Values
+from flowfn.graph._transcript import note_messages
 
 if TYPE_CHECKING:
     from flowfn._cache.policy import CachePolicy
@@ -110,6 +112,8 @@ class NodeSteps:
                 f"{self._who} returned a Command for the parent graph, but this graph has no "
                 "parent. Leave out graph=."
             )
+        if call.is_stored and _is_chat(self._plan):
+            note_messages(step, updates_in(record), call.values.get("messages", ()))
         record["unrouted"] = True
         if self._follows_edges(step.spec):
             try:
@@ -157,6 +161,11 @@ class NodeSteps:
     def _metadata(self, call: NodeCall) -> dict[str, Any]:
         place = {"langgraph_step": call.step, "langgraph_node": call.task.node}
         return {**place, "langgraph_path": path_of(call.task), **(self._node.metadata or {})}
+
+
+def _is_chat(plan: GraphPlan) -> bool:
+    reducer = plan.keys["messages"].reducer if "messages" in plan.keys else None
+    return getattr(reducer, "func", reducer) is add_messages
 
 
 def input_of(node: Node, call: NodeCall, values: Values) -> Any:
