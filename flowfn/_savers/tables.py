@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from functools import cache
 from operator import attrgetter, countOf
-from typing import Any
+from typing import Any, NamedTuple
 
 from flowfn._model.errors import LimitExceeded
 from flowfn._model.records import (
@@ -75,10 +75,45 @@ def _label_lines(labels: Mapping[str, str]) -> list[str]:
     return [f"\n{json.dumps(label)}\n" for label in sorted(labels.items())]
 
 
+def labels_from(stored: str) -> dict[str, str]:
+    return dict(json.loads(line) for line in stored.split("\n") if line)
+
+
+class Condition(NamedTuple):
+    """A condition in SQL, with its parameters."""
+
+    sql: str
+    parameters: Iterable[Any] = ()
+
+    @staticmethod
+    def all_of(tests: Sequence[Condition]) -> tuple[str, list[Any]]:
+        return " AND ".join(x.sql for x in tests), [each for x in tests for each in x.parameters]
+
+
+def run_conditions(
+    flow: str | None,
+    statuses: Collection[str],
+    labels: Mapping[str, str] | None,
+    spawned_by: str | None,
+) -> list[Condition]:
+    """What chooses the current runs with these. An empty `spawned_by` stands for no parent."""
+    tests = [Condition("is_current = 1")]
+    tests += [
+        Condition("replace(labels, ?, '') <> labels", [x]) for x in _label_lines(labels or {})
+    ]
+    if flow is not None:
+        tests.append(Condition("flow IN (?, ?)", stored_flows(flow)))
+    if statuses:
+        tests.append(Condition(f"status IN ({placeholders(len(statuses))})", statuses))
+    if spawned_by is not None:
+        tests.append(Condition("coalesce(spawned_by, '') = ?", [spawned_by]))
+    return tests
+
+
 def _to_run(row: Sequence[Any]) -> Run:
     run = Run(*row)
     run.flow = flow_from(run.flow, run.format)
-    run.labels = dict(json.loads(line) for line in row[_LABELS].split("\n") if line)
+    run.labels = labels_from(row[_LABELS])
     return run
 
 
@@ -217,21 +252,13 @@ class Tables(ResultsTable):
 
         An empty `spawned_by` asks for those that have no parent.
         """
-        tests: list[tuple[str, Iterable[Any]]] = [("is_current = 1", ())]
-        tests += [("replace(labels, ?, '') <> labels", [x]) for x in _label_lines(labels or {})]
-        if flow is not None:
-            tests.append(("flow IN (?, ?)", stored_flows(flow)))
-        if statuses:
-            tests.append((f"status IN ({placeholders(len(statuses))})", statuses))
-        if spawned_by is not None:
-            tests.append(("coalesce(spawned_by, '') = ?", [spawned_by]))
+        tests = run_conditions(flow, statuses, labels, spawned_by)
         if after is not None:
-            tests.append(("thread > ?", [after]))
+            tests.append(Condition("thread > ?", [after]))
         if before is not None:
-            tests.append(("id < ?", [before]))
-        order = "id DESC" if newest_first else "thread"
-        where = f"{' AND '.join(test for test, _ in tests)} ORDER BY {order}"
-        parameters = [value for _, values in tests for value in values]
+            tests.append(Condition("id < ?", [before]))
+        where, parameters = Condition.all_of(tests)
+        where += f" ORDER BY {'id DESC' if newest_first else 'thread'}"
         if limit is not None:
             where, parameters = f"{where} LIMIT ?", [*parameters, min(limit, 2**62)]
         return await self.select_runs(where, parameters)
