@@ -1,7 +1,19 @@
-"""The JSON API."""
+"""The JSON API: all of its endpoints, and their description."""
 
 from __future__ import annotations
 
-from starlette.routing import Route
+from flowfn.ui import _api_acts, _api_run, _openapi
+from flowfn.ui._api_endpoints import Endpoints, Json
+from flowfn.ui._api_shapes import of
+from flowfn.ui._visit import Visit, get, post
 
-ROUTES: list[Route] = []
+ENDPOINTS = Endpoints([*_api_run.ENDPOINTS, *_api_acts.ENDPOINTS])
+
+
+@ENDPOINTS.get("/openapi.json", of("object"))
+async def get_description(visit: Visit) -> Json:
+    """Read this description."""
+    return _openapi.describe(ENDPOINTS, visit.url(""))
+
+
+ROUTES = [(get if each.method == "GET" else post)(each.path, each.serve) for each in ENDPOINTS]

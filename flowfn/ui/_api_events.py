@@ -32,11 +32,8 @@ _CHARACTERS_PER_SEND = 2**16
 _HEADERS = {"content-type": "text/event-stream; charset=utf-8", "x-accel-buffering": "no"}
 
 
-async def events(visit: Visit, thread: str, run_id: str | None, after: str | None) -> Response:
-    await visit.allow("view", thread)
-    after = visit.request.headers.get("last-event-id") or after
+async def respond(visit: Visit, thread: str, run_id: str | None, after: str | None) -> Response:
     follower = await visit.do(Follower.open, visit.checkpointer._saver, thread, run_id, after)
-    await visit.allow("view", follower.run)
     texts = _texts(visit, follower)
     first = await anext(texts, None)  # Until something is sent, a refusal can have its status.
     # With 204, a browser stops connecting again.

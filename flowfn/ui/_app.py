@@ -76,7 +76,7 @@ async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
 
 def _explain(visit: Visit, problem: Problem) -> Response:
     if visit.is_api:
-        body = json.dumps({"error": {"type": problem.type, "message": problem.message}})
+        body = json.dumps(problem.to_json())
         response = Response(body, problem.status, media_type="application/json")
     else:
         response = visit.render("problem.html", problem.status, problem=problem)

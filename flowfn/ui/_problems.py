@@ -31,7 +31,7 @@ _STATUSES: dict[type[Exception], int] = {
 
 
 class Problem(Exception):
-    """A refusal, which is shown as a page, or under /api as `{"error": {"type", "message"}}`."""
+    """A refusal, which is shown as a page, or under /api as its `to_json`."""
 
     def __init__(
         self,
@@ -41,11 +41,16 @@ class Problem(Exception):
         title: str | None = None,
         type: str | None = None,
         headers: Mapping[str, str] | None = None,
+        fields: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(message)
         self.status, self.message, self.headers = status, message, headers
         self.title = title or _TITLES.get(status, _TITLES[400])
         self.type = type or HTTPStatus(status).name.title().replace("_", "")
+        self.fields = dict(fields or {})
+
+    def to_json(self) -> dict[str, object]:
+        return {"error": {"type": self.type, "message": self.message, "fields": self.fields}}
 
     @classmethod
     def of(cls, error: Exception) -> Problem:
@@ -60,6 +65,7 @@ class Problem(Exception):
             message = "Try again in a moment. The server's log says what is wrong."
             return cls(503, message, type=name, title="The database cannot be used just now")
         if isinstance(error, errors.FlowError):
-            return cls(_STATUSES.get(type(error), 400), str(error), type=name)
+            statuses = (status for kind, status in _STATUSES.items() if isinstance(error, kind))
+            return cls(next(statuses, 400), str(error), type=name)
         log.error("The web page failed.", exc_info=error)
         return cls(500, "The server's log has the details.")

@@ -1,0 +1,101 @@
+"""An endpoint of the JSON API. One declaration gives its route, its checks and its description."""
+
+from __future__ import annotations
+
+import inspect
+import json
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from starlette.responses import Response
+
+from flowfn._codec.answers.validation import problem
+from flowfn._model.options import is_storable
+from flowfn.ui._problems import Problem
+from flowfn.ui._visit import Visit
+
+Json = dict[str, Any]
+Handler = Callable[..., Awaitable[Json | Response]]
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """The handler's name is the operation's id, and its docstring describes it."""
+
+    method: Literal["GET", "POST"]
+    path: str
+    handler: Handler
+    takes: Mapping[str, Json]
+    """The schema of each field: of the query for a GET, and of the body for a POST."""
+    gives: Json | Mapping[int, Json]
+    """The schema of its reply, or else its responses by status, as OpenAPI writes them."""
+
+    @property
+    def required(self) -> list[str]:
+        parameters = inspect.signature(self.handler).parameters
+        return [
+            name
+            for name in self.takes
+            if name in parameters and parameters[name].default is inspect.Parameter.empty
+        ]
+
+    async def serve(self, visit: Visit) -> Response:
+        given = self._query(visit) if self.method == "GET" else self._body(visit)
+        wrong = {name: f"`{name}` is missing" for name in self.required if name not in given}
+        wrong |= {name: why for name, value in given.items() if (why := self._misfit(name, value))}
+        if wrong:
+            raise invalid(wrong)
+        whole = {n: int(v) for n, v in given.items() if self.takes[n].get("type") == "integer"}
+        found = await self.handler(visit, **given | whole)  # To a schema, 3.0 is an integer.
+        return found if isinstance(found, Response) else reply(found)
+
+    def _query(self, visit: Visit) -> Json:
+        given: Json = {}
+        for name in visit.query:
+            kind, texts = self.takes.get(name, {}).get("type"), visit.query.getlist(name)
+            given[name] = texts if kind == "array" or len(texts) > 1 else texts[0]
+            if kind in ("integer", "number", "boolean") and len(texts) == 1:
+                with suppress(ValueError, RecursionError):
+                    given[name] = json.loads(texts[0].lower())
+        return given
+
+    def _body(self, visit: Visit) -> Json:
+        if visit.query:  # A filter that went unread there would widen an act.
+            raise invalid({name: f"`{name}` belongs in the JSON body" for name in visit.query})
+        # Clients send null for what they leave out. Where any value fits, it is a value.
+        return {
+            name: value
+            for name, value in visit.json().items()
+            if value is not None or "type" not in self.takes.get(name, {})
+        }
+
+    def _misfit(self, name: str, value: Any) -> str | None:
+        if (schema := self.takes.get(name)) is None:
+            return f"`{name}` is not known here, only: {', '.join(self.takes) or 'nothing'}"
+        if "type" in schema and isinstance(value, str) and not is_storable(value):
+            return f"`{name}` must have no NUL and no lone surrogate"
+        found = problem(value, schema, f"`{name}`")
+        return found and str(found)
+
+
+def invalid(fields: Mapping[str, str]) -> Problem:
+    """A refusal that says what is wrong with each field."""
+    told = {name: f"{why.rstrip('.')}." for name, why in list(fields.items())[:20]}
+    return Problem(422, " ".join(told.values()), type="InvalidRequest", fields=told)
+
+
+def reply(data: Json, status: int = 200) -> Response:
+    # In ASCII, which can also spell the lone surrogates that a label may have.
+    return Response(json.dumps(data, allow_nan=False), status, media_type="application/json")
+
+
+class Endpoints(list[Endpoint]):
+    """Those of one module, which its decorators add to."""
+
+    def get(self, path: str, gives: Any, /, **takes: Json) -> Callable[[Handler], None]:
+        return lambda handler: self.append(Endpoint("GET", f"/api{path}", handler, takes, gives))
+
+    def post(self, path: str, gives: Any, /, **takes: Json) -> Callable[[Handler], None]:
+        return lambda handler: self.append(Endpoint("POST", f"/api{path}", handler, takes, gives))
