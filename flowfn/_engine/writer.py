@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from flowfn._concurrency import background
 from flowfn._concurrency.signal import Pending, Signal
@@ -24,6 +24,14 @@ _BACKGROUND_DELAY = 0.025
 
 WriteBatch = Callable[[list[tuple[int, Any]], Tables], Coroutine[Any, Any, None]]
 """Stores some items, each with the seq that says where it came among the records."""
+
+
+class _Batch(NamedTuple):
+    write: WriteBatch
+    items: list[tuple[int, Any]]
+
+    async def __call__(self, tables: Tables) -> None:
+        await self.write(self.items, tables)
 
 
 class Commit:
@@ -113,10 +121,10 @@ class Writer:
 
     def add_to_batch(self, write: WriteBatch, item: Any) -> None:
         """Have the next commit store an item, with all the others that it has for `write`."""
-        batches = (e for e in self._next.effects if isinstance(e, partial) and e.func is write)
+        batches = (e for e in self._next.effects if isinstance(e, _Batch) and e.write is write)
         if (batch := next(batches, None)) is None:
-            self.also(batch := partial(write, []))
-        batch.args[0].append((self.next_seq(), item))
+            self.also(batch := _Batch(write, []))
+        batch.items.append((self.next_seq(), item))
         if self._timer is None:
             self._timer = background.after(_BACKGROUND_DELAY, self.flush)
 

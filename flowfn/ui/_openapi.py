@@ -9,8 +9,8 @@ from flowfn.ui._api_endpoints import Endpoint, Json
 from flowfn.ui._api_shapes import SHAPES, json_reply, ref
 
 _ABOUT = (
-    "Start, follow and answer durable runs. Replies may gain fields. `flowfn ui` takes its token as "
-    "a bearer token, and a mounted app takes whatever its `authorize` function reads."
+    "Start, follow and answer durable runs. Replies may gain fields. `flowfn ui` takes its token "
+    "as a bearer token, and a mounted app takes whatever its `authorize` function reads."
 )
 
 
