@@ -1,5 +1,9 @@
 """What importing flowfn, and running it, leaves in a process."""
 
+from importlib.util import find_spec
+
+import pytest
+
 import flowfn
 from tests.hosts.support import output_of
 
@@ -18,20 +22,48 @@ def test_importing_starts_nothing_and_needs_no_optional_package(tmp_path):
     assert output_of(tmp_path, source) == "set() 1 ['script.py']\n"
 
 
-def test_a_run_imports_no_feature_that_it_does_not_use(tmp_path):
-    source = """
-        import sys
-        from flowfn import entrypoint, get_runtime, task
+FEATURES = """
+    _api.recorded _cache _checkpointers.pruning _children _encryption _engine.undoing
+    _limits _remote _rollback _runs.bulk _runs.deadlines _runs.family _store _thread_pool _tracing
+    _transactions
+"""
+PLAIN_USES = {
+    "a run": ("thread.run()", "_checking _cli _drawing _worker"),
+    "a worker": (
+        "thread.enqueue(); flowfn.Worker(flow).run(until_idle=True)",
+        "_checking _cli _drawing",
+    ),
+    "commands": ("thread.run(); command('ls'); command('show', 't'); command('cancel', 't')", ""),
+}
 
+
+@pytest.mark.parametrize("use", PLAIN_USES)
+def test_a_plain_program_imports_no_feature_that_it_does_not_use(tmp_path, use):
+    code, unused = PLAIN_USES[use]
+    source = f"""
+        import runpy, sys
+        import flowfn
+
+        @flowfn.entrypoint(checkpointer="runs.db")
         def flow():
-            return task(abs).map([-1]), get_runtime().store
+            return flowfn.task(abs).map([-1]), flowfn.get_runtime().store
 
-        print(entrypoint(flow, checkpointer="runs.db").thread("t").run().value)
-        features = "cache checking children drawing limits "
-        features += "encryption remote rollback store thread_pool tracing worker"
-        print([name for name in features.split() if f"flowfn._{name}" in sys.modules])
+        def command(*words):
+            sys.argv[1:] = *words, "--db", "runs.db"
+            try:
+                runpy.run_module("flowfn", run_name="__main__")
+            except SystemExit as exit:
+                assert not exit.code
+
+        thread = flow.thread("t")
+        {code}
+        assert thread.outcome().value == ([1], None)
+        print(*sys.modules)
     """
-    assert output_of(tmp_path, source) == "([1], None)\n[]\n"
+    imported = set(output_of(tmp_path, source).splitlines()[-1].split())
+    features = {f"flowfn.{name}" for name in f"{FEATURES} {unused}".split()}
+    assert all(map(find_spec, features)), "a name in the list is no module"
+    assert imported & {*features, "cryptography", "psycopg", "sqlalchemy"} == set()
 
 
 def test_the_public_names_are_those_in_all():

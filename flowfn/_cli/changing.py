@@ -9,7 +9,6 @@ from typing import Any
 import click
 
 from flowfn._api.operations import Records
-from flowfn._checkpointers import pruning
 from flowfn._checkpointers.opening import to_checkpointer
 from flowfn._cli import options, showing, terminal
 from flowfn._cli.database import open_database, open_thread, read_answer, snapshot_of, whole_id
@@ -24,7 +23,6 @@ from flowfn._model.errors import SerializationError
 from flowfn._model.options import to_thread_id
 from flowfn._model.queueing import Queueing, When
 from flowfn._model.records import FORMAT, Status
-from flowfn._runs import bulk
 from flowfn._runs.execution import INPUT
 from flowfn._runs.runs import Address
 from flowfn._savers import copying
@@ -96,6 +94,8 @@ def cancel(
     """End a thread's current run for good, or all the unfinished runs that match the filters."""
     (selection := Selection(**filters)).check_against(thread)
     if thread is None:
+        from flowfn._runs import bulk
+
         act = partial(bulk.cancel, undo=not no_rollback)
         action = Action("Cancel", "cancelled", bulk.CANCELLABLE, act)
         return selection.act(action, db, as_json)
@@ -126,6 +126,8 @@ def retry(
     (selection := Selection(**filters)).check_against(thread)
     queueing = Queueing(priority, delay, deadline)
     if thread is None:
+        from flowfn._runs import bulk
+
         action = Action("Retry", "retried", bulk.RETRIABLE, partial(bulk.retry, queueing=queueing))
         return selection.act(action, db, as_json)
     records = replace(open_thread(db, thread), queueing=queueing)
@@ -190,6 +192,8 @@ def prune(
     as_json: bool,
 ) -> None:
     """Delete old runs: by default, those that are done or cancelled."""
+    from flowfn._checkpointers import pruning
+
     pruned = pruning.prune(
         open_database(db),
         older_than=older_than,

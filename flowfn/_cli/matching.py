@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import click
 
@@ -18,8 +18,10 @@ from flowfn._hosts.calling import blocking
 from flowfn._lowlevel import Host
 from flowfn._model.options import check_text
 from flowfn._model.records import Status
-from flowfn._runs import bulk
 from flowfn._savers.saver import Saver
+
+if TYPE_CHECKING:
+    from flowfn._runs import bulk
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -73,6 +75,8 @@ class Selection:
             raise click.UsageError("Give either a THREAD or filters, not both.")
 
     def act(self, action: Action, db: str | None, as_json: bool) -> Exit:
+        from flowfn._runs import bulk
+
         statuses = [each for each in action.statuses if each in (self.statuses or [each])]
         if not statuses:
             raise Refusal(

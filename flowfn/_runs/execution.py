@@ -24,7 +24,7 @@ from flowfn._model.outcome import Outcome
 from flowfn._model.policies import Final
 from flowfn._model.queueing import Turn
 from flowfn._model.records import Message, Record, Result, Run, Status
-from flowfn._runs import deadlines, failures, runs, scratch
+from flowfn._runs import failures, runs, scratch
 from flowfn._runs.runs import Address, NewRun, Snapshot, Taken
 from flowfn._savers.lease import Lease
 from flowfn._savers.saver import Saver
@@ -85,6 +85,8 @@ async def execute(
             if missing := scratch.check_present(taken.run):
                 attempt.drain(missing)
             if taken.run.deadline is not None:
+                from flowfn._runs import deadlines
+
                 deadlines.enforce(attempt, lease)
         except BaseException as error:
             await _give_back(host, codec, lease, job, error)

@@ -28,11 +28,18 @@ class Alarms:
         self.saver = saver
         self.first = math.inf
         self._interval = interval
-        self._next_look = -math.inf
+        self._last_look = self._next_look = -math.inf
 
     @property
     def is_ringing(self) -> bool:
         return self.first <= clock.current.now()
+
+    async def look_in_poll(self, tables: Tables) -> None:
+        """Look in the transaction that polls for runs, which spares `ring` one of its own."""
+        if (now := time.monotonic()) >= self._last_look + self._interval:
+            self.first = await _first(tables)
+            # The next poll comes sooner than this, unless the worker is full by then.
+            self._last_look, self._next_look = now, now + 1.5 * self._interval
 
     def ring(self, *, look: bool) -> bool:
         """See to the runs whose time has come, and say whether there were any."""

@@ -27,6 +27,7 @@ from flowfn._runs.polling import current_place
 from flowfn._savers import due
 from flowfn._savers.lease import Lease
 from flowfn._savers.saver import Saver, Transaction
+from flowfn._savers.tables import Tables
 from flowfn._worker import claiming
 from flowfn._worker.alarms import Alarms
 from flowfn._worker.assignment import Aborted, Assignment, hand_back
@@ -99,10 +100,12 @@ class Dispatcher:
         self._backoffs: dict[Saver, _Backoff] = defaultdict(lambda: _Backoff(options.poll_interval))
         self._may_have_missed = False
         self._places = Places(options.concurrency, self.wake, self._serves)
+        self._alarms_of: dict[Source, Alarms] = {}
         self._alarms: list[Alarms | LimitWatch] = []
         for source in options.sources:
             saver, names = source.checkpointer._saver, {origin.name for origin in source.flows}
-            self._alarms.append(Alarms(saver, options.poll_interval))
+            self._alarms_of[source] = Alarms(saver, options.poll_interval)
+            self._alarms.append(self._alarms_of[source])
             self._alarms.append(LimitWatch(saver, names, options.poll_interval))
 
     def wake(self) -> None:
@@ -193,14 +196,21 @@ class Dispatcher:
         if not (room := min(room, self._places.room_for_others)):
             return False
         found: list[tuple[Source, Run]] = []
-        for source in self._options.sources:
-            runs = self._read(source, partial(source.due, limit=room, busy=self._busy(source)))
+        for source, alarms in self._alarms_of.items():
+            was_ringing = alarms.is_ringing
+            runs = self._read(source, partial(self._poll, source, room))
+            if alarms.is_ringing and not was_ringing:  # Its run may be more urgent than these.
+                return True
             found += [(source, run) for run in runs or ()]
         if self._is_making_room() and any((s, run.id) == self._making_room_for for s, run in found):
             return False
         found.sort(key=lambda each: claiming.urgency(each[1]))
         shares = Counter(source for source, _ in found[:room])
         return bool(shares) and all(self._claim(*share) for share in shares.items())
+
+    async def _poll(self, source: Source, room: int, tables: Tables) -> list[Run]:
+        await self._alarms_of[source].look_in_poll(tables)
+        return await source.due(tables, room, self._busy(source))
 
     def _is_making_room(self) -> bool:
         """It does not wait for runs that wait for others, as they might never end."""
