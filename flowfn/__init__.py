@@ -5,9 +5,11 @@ Put `@entrypoint` on a function and `@task` on those that it calls. Then `flow.t
 
 Waiting:        interrupt, sleep, receive, as_completed, race
 Inside a flow:  now, uuid, random, patched, current_step, continue_as_new, is_pausing
-Policies:       RetryPolicy, CachePolicy, TimeoutPolicy
-Storage:        SqliteSaver, PostgresSaver, InMemorySaver, and a store and a cache for each
-Operating:      Worker, Schedule, check_runs, prune, and the `flowfn` command
+Many runs:      flow.spawn, thread.enqueue, thread.retry, priority=, delay=, deadline=
+Effects:        rollback, on_failure=, transaction= with current_transaction, connection=
+Policies:       RetryPolicy, CachePolicy, TimeoutPolicy, Limit
+Storage:        SqliteSaver, PostgresSaver, InMemorySaver, a store and a cache for each, encrypt=
+Operating:      Worker, Schedule, check_runs, prune, prune_transactions, and the `flowfn` command
 LangGraph's:    flow.invoke, flow.stream, Command, get_stream_writer, get_store, get_runtime
 Modules:        flowfn.graph, flowfn.agents, flowfn.testing
 """
