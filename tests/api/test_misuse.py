@@ -75,7 +75,7 @@ def stored(x):
         (lambda: plain.thread(""), "thread id"),
         (lambda: plain.thread("a\0"), "NUL"),
         (lambda: plain.thread("t", durability="fast"), "'sync', 'async', 'exit'"),
-        (lambda: plain.thread("t", if_unfinished="skip"), "'continue'"),
+        (lambda: plain.thread("t", if_unfinished="ignore"), "'continue'"),
         (lambda: plain.thread("t", labels={"n": 1}), "text to text"),
         (lambda: plain.thread("t").resume(to="key"), "Pass the value"),
         (lambda: plain.threads(status="waiting"), "'paused'"),
