@@ -31,14 +31,14 @@ async def show(visit: Visit) -> Response:
     offered = [act for act in acts.offered(run, status) if await visit.may(act, current)]
     is_asking = any(wait.kind == "interrupt" for wait in found["waits"])
 
-    def here(**changes: Any) -> str:
+    def this_page(**changes: Any) -> str:
         """This page's address, with these changes to its query."""
         return visit.url("/run", **{**visit.query, **changes})
 
     return visit.render(
         "run.html",
         **found,
-        here=here,
+        this_page=this_page,
         end=END,
         as_json=partial(json.dumps, ensure_ascii=False),
         acts=offered,
