@@ -10,7 +10,6 @@ from typing import Any
 from starlette.responses import Response
 
 from flowfn._api import acts
-from flowfn._lowlevel import describe_call
 from flowfn._model import records
 from flowfn._model.errors import FlowError, ThreadConflict, UsageError
 from flowfn._model.options import check_text, to_thread_id
@@ -21,7 +20,7 @@ from flowfn._savers import workers
 from flowfn._savers.tables import Tables
 from flowfn.ui._access import Action, ThreadId
 from flowfn.ui._problems import Problem
-from flowfn.ui._run_steps import title_of
+from flowfn.ui._run_steps import describe, title_of
 from flowfn.ui._visit import Handler, Visit, get, post
 
 _LONGEST_LISTED = 3000  # To say which steps a redo voids, the whole journal must be read.
@@ -89,7 +88,7 @@ async def ask_to_redo(visit: Visit, run: Run) -> Response:
         past = await history.load(tables, run)
         kinds = past.undo([past.entries[step.key]] if step else past.failures())
         firsts = (e.first for key, e in past.entries.items() if kinds.get(key) == records.VOIDED)
-        return step, [describe_call(title_of(e.name or ""), e.args or "") for e in firsts]
+        return step, [describe(e.name or "", e.args or "") for e in firsts]
 
     step, voided = await visit.read(look)
     if voided == []:
@@ -145,7 +144,7 @@ def _acting(act: acts.Act, do: Callable[[Visit, Run, str], Awaitable[Response]])
 
 async def retry(visit: Visit, run: Run, seen: str) -> Response:
     after = await visit.do(acts.retry, visit.records(run.thread), seen=seen)
-    return await _tell(visit, after, "The run is queued again, and keeps its finished steps.")
+    return await _tell(visit, after, "The run is queued to try again.")
 
 
 async def cancel(visit: Visit, run: Run, seen: str) -> Response:

@@ -29,7 +29,9 @@ async def show(visit: Visit) -> Response:
     found["children"] = await visit.visible(found["children"], key=lambda child: child[0])
     found["parent"] = next(iter(await visit.visible(filter(None, [found["parent"]]))), None)
     offered = [act for act in acts.offered(run, status) if await visit.may(act, current)]
-    is_asking = any(wait.kind == "interrupt" for wait in found["waits"])
+    kinds = {wait.kind for wait in found["waits"]}
+    if found["chat"].messages and "receive" not in kinds and "send" in offered:
+        offered.remove("send")  # It would be taken for a way to talk to the agent.
 
     def this_page(**changes: Any) -> str:
         """This page's address, with these changes to its query."""
@@ -43,7 +45,7 @@ async def show(visit: Visit) -> Response:
         as_json=partial(json.dumps, ensure_ascii=False),
         acts=offered,
         version=acts.version(run),
-        may_answer=is_asking and await visit.may("answer", current),
+        may_answer="interrupt" in kinds and await visit.may("answer", current),
         lacks_worker=await _run_acts.lacks_worker(visit, run, status),
         pace=_PACE.get(status),
         child_threads={child.thread for child, _ in found["children"]},
@@ -68,7 +70,7 @@ async def _read(tables: Tables, visit: Visit, thread: str) -> dict[str, Any]:
         "timeline": steps,
         "page": page,
         "only": only,
-        "rows": _run_steps.rows(page.steps, run, status),
+        "rows": _run_steps.rows(page.steps, status),
         "chat": await conversation.read(tables, steps, _number(visit, "said") or END),
         "waits": await surroundings.waits(tables, run, _WAITS) if is_open else [],
         "awaited": await surroundings.count_awaited_children(tables, run) if is_open else 0,

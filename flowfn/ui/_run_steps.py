@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from flowfn._codec import tracebacks
 from flowfn._lowlevel import BUILT_IN
 from flowfn._model import clock
-from flowfn._model.records import Run, Status
+from flowfn._model.records import Status
 from flowfn._runs.timeline import Step
 
 _OURS = {
@@ -38,12 +38,12 @@ class Row:
     """The bar, in hundredths of the time that the page's steps span."""
 
     @property
-    def is_ours(self) -> bool:
-        return self.step.name.startswith(BUILT_IN) and self.step.info.name in _OURS
-
-    @property
     def title(self) -> str:
         return title_of(self.step.name)
+
+    @property
+    def args(self) -> str:
+        return _brief(self.step.name, self.step.info.args)
 
     @property
     def tone(self) -> str:
@@ -61,7 +61,18 @@ def title_of(name: str) -> str:
     return _OURS.get(short, short) if short != name else name.rpartition("<locals>.")[2]
 
 
-def rows(steps: Sequence[Step], run: Run, status: Status) -> list[Row]:
+def _brief(name: str, args: str) -> str:
+    """The arguments, without what only tells our own steps apart."""
+    if name == BUILT_IN + "undo" or args == "at=None":
+        return ""
+    return args.removeprefix("value=") if name.startswith(BUILT_IN) else args
+
+
+def describe(name: str, args: str) -> str:
+    return f"{title_of(name)} {_brief(name, args)}"
+
+
+def rows(steps: Sequence[Step], status: Status) -> list[Row]:
     """Each step comes right before those that it called."""
     inner: dict[str | None, list[Step]] = defaultdict(list)
     for step in reversed(steps):
@@ -70,7 +81,7 @@ def rows(steps: Sequence[Step], run: Run, status: Status) -> list[Row]:
     stack = [(step, 0, False) for step in inner[None]]
     while stack:
         step, depth, is_undo = stack.pop()
-        state, start = _state(step, run, status), step.info.started_at.timestamp()
+        state, start = _state(step, status), step.info.started_at.timestamp()
         found.append(Row(step, depth, state, start, _seconds(step, state, start), is_undo))
         undoes = step.name == BUILT_IN + "undo"
         stack += ((each, depth + 1, undoes) for each in inner[step.info.id])
@@ -78,7 +89,7 @@ def rows(steps: Sequence[Step], run: Run, status: Status) -> list[Row]:
     return found
 
 
-def _state(step: Step, run: Run, status: Status) -> str:
+def _state(step: Step, status: Status) -> str:
     if step.info.status != "started":
         return step.info.status
     return "running" if status == "running" else "unfinished"

@@ -45,6 +45,18 @@
     }
   }
 
+  // When something comes or goes further up, what the reader sees must not move.
+  function keepingPlace(change) {
+    const topOf = (element) => element.getBoundingClientRect().top;
+    const parts = scrollY > 0 ? [...root.querySelectorAll("li[id], #facts")] : [];
+    const seen = parts
+      .filter((part) => part.getBoundingClientRect().bottom > 0 && topOf(part) < innerHeight)
+      .map((part) => [part, topOf(part)]);
+    change();
+    const [anchor, top] = seen.find(([part]) => part.isConnected) ?? [];
+    if (anchor) scrollBy(0, topOf(anchor) - top);
+  }
+
   async function look() {
     if (isAsking || document.hidden || !root.dataset.pace) return;
     clearTimeout(timer);
@@ -56,7 +68,7 @@
       if (response.status === 404) return location.reload(); // The run was deleted.
       const fresh = page.getElementById("run");
       if (!fresh) throw new Error(`The server answered ${response.status}.`);
-      update(root, fresh);
+      keepingPlace(() => update(root, fresh));
       document.title = page.title;
       failures = 0;
     } catch {
