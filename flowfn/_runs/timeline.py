@@ -67,9 +67,10 @@ class Timeline:
     count: int
     has_details: bool
     notes: Journal
-    waiting: list[tuple[int, bytes]]
-    """The steps with an open wait, each after its place in the journal."""
-    failed: list[tuple[int, bytes]]
+    waiting: dict[bytes, int]
+    """By step with an open wait, the seq at which it began."""
+    failed: dict[bytes, int]
+    """By step, the seq of its failure."""
     voided: dict[bytes, int]
     """By step, the seq of its last void. Its records up to there no longer count."""
     voids: int
@@ -91,8 +92,8 @@ class Timeline:
         if only is None:
             found = await self._starts(after, before, limit + 1)
         else:
-            found = self.failed if only == "failed" else self.waiting
-            found = [each for each in found if after < each[0] < (before or END)]
+            places = self.failed if only == "failed" else self.waiting
+            found = sorted((at, key) for key, at in places.items() if after < at < (before or END))
         has_more = len(found) > limit
         found = found[:limit] if before is None else found[-limit:]
         has_earlier, has_later = (
@@ -138,7 +139,7 @@ class Timeline:
 
     async def _blocked(self, history: History) -> set[bytes]:
         """The steps that wait, and those of `history` around them."""
-        blocked = {key for _, key in self.waiting}
+        blocked = set(self.waiting)
         unfinished = {key for key, entry in history.entries.items() if entry.last is None}
         if blocked and unfinished - blocked:
             ids = await self.reader.ids_around_waits()
@@ -151,10 +152,11 @@ async def read(tables: Tables, run: Run) -> Timeline:
     marks: dict[int, list[tuple[int, bytes]]] = defaultdict(list)
     failures: dict[bytes, int] = {}
     for seq, kind, key in await reader.marks(_MARKS):
-        marks[kind].append((seq, key))
         if kind == records.FAILED:
             failures[key] = seq
-        elif kind != records.REOPENED:  # As in `History`, such a failure is still the last word.
+            continue
+        marks[kind].append((seq, key))
+        if kind != records.REOPENED:  # As in `History`, such a failure is still the last word.
             failures.pop(key, None)
     if reopened := [(seq, key) for seq, key in marks[records.REOPENED] if key in failures]:
         keys = list({key for _, key in reopened})
@@ -163,6 +165,7 @@ async def read(tables: Tables, run: Run) -> Timeline:
         ):
             if seq > failures.get(key, END):
                 del failures[key]
+    failures.pop(records.ROOT, None)
     starts, details = await reader.counts()
     voids = marks[records.VOIDED]
     return Timeline(
@@ -172,7 +175,7 @@ async def read(tables: Tables, run: Run) -> Timeline:
         has_details=details > 0,
         notes=Journal(run.uid, await reader.at([seq for seq, _ in marks[records.NOTED]])),
         waiting=await reader.waiting(),
-        failed=sorted((seq, key) for key, seq in failures.items() if key != records.ROOT),
+        failed=failures,
         voided={key: seq for seq, key in voids},
         voids=len(voids),
     )

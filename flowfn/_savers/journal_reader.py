@@ -79,15 +79,22 @@ class JournalReader:
         """When steps began, their keys and their rows' seqs: from `after` up, or `before` down."""
         columns, test = "began, step, place - ?", "AND began > ? AND began < ?"
         order = "" if before is None else "DESC"
-        low, high = after, self._length if before is None else before
-        # Rows are nearly in that order, so the nearest ones leave the database little to sort.
+        low, high, through = after, self._length if before is None else before, self._length
+        # A start that was committed with its end has a later row, so the nearest rows only say
+        # how far to look.
         by_place = f"{test} ORDER BY place {order} LIMIT ?"
-        near = await self._rows(columns, low, self._length, by_place, [low, high, limit])
+        near = await self._rows(columns, low, through, by_place, [low, high, limit])
         if len(near) < limit:
             return sorted(near, reverse=before is not None)
-        low, high = (low, max(near)[0] + 1) if before is None else (min(near)[0] - 1, high)
+        if before is not None:
+            low, through = min(near)[0] - 1, near[0][2]
+        else:
+            high = max(near)[0] + 1
+            own_rows = await self._rows("place - ?", low, high - 1, "", [])
+            if len(own_rows) + sum(began < seq for began, _, seq in near) == high - 1 - low:
+                return sorted(near)  # Each seq is accounted for.
         by_start = f"{test} ORDER BY began {order} LIMIT ?"
-        return await self._rows(columns, low, self._length, by_start, [low, high, limit])
+        return await self._rows(columns, low, through, by_start, [low, high, limit])
 
     async def counts(self) -> tuple[int, int]:
         """How many steps have begun, with those that were voided, and how many have a detail."""
@@ -96,10 +103,10 @@ class JournalReader:
         [(starts, details)] = await self._tables.rows(sql, journal_range(self._run))
         return starts, details
 
-    async def waiting(self) -> list[tuple[int, bytes]]:
-        """When each step with an open wait began, and its key."""
-        sql = "SELECT began, step FROM flowfn_waits WHERE run = ? AND state = 'open' ORDER BY began"
-        return await self._tables.rows(sql, [self._run])
+    async def waiting(self) -> dict[bytes, int]:
+        """When each step with an open wait began, by its key."""
+        sql = "SELECT step, began FROM flowfn_waits WHERE run = ? AND state = 'open'"
+        return dict(await self._tables.rows(sql, [self._run]))
 
     async def ids_around_waits(self) -> set[str]:
         """The ids of the steps that an open wait lies in."""
