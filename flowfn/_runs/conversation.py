@@ -87,7 +87,8 @@ def _folded(written: list[list[Message]]) -> list[Message]:
 
 def _paired(messages: list[Message]) -> list[Message]:
     """Move each tool's result into the call that it answers, if that is among the messages."""
-    rest, open_calls = [], {}
+    rest: list[Message] = []
+    open_calls: dict[str, dict[str, Any]] = {}
     for message in messages:
         open_calls |= {call["id"]: call for call in message.get("calls", ())}
         if "answers" in message and (call := open_calls.pop(message["answers"], None)):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from flowfn._model import records
 from flowfn._model.records import Run, WaitKind
 from flowfn._runs import family
-from flowfn._savers.tables import Tables
+from flowfn._savers.tables import Tables, placeholders
 
 _OPEN = "flowfn_waits WHERE run = ? AND state = 'open'"
 
@@ -31,6 +32,12 @@ async def waits(tables: Tables, run: Run, limit: int) -> list[OpenWait]:
 async def count_awaited_children(tables: Tables, run: Run) -> int:
     [(count,)] = await tables.rows(f"SELECT count(*) FROM {_OPEN} AND kind = 'child'", [run.id])
     return int(count)
+
+
+async def limits_awaited(tables: Tables, steps: Sequence[str]) -> dict[str, str]:
+    """By id, a limit that each of these steps waits for. One that waits in place has no wait."""
+    sql = f"SELECT step, name FROM flowfn_tickets WHERE state <= {records.STANDING} AND step IN "
+    return dict(await tables.rows(f"{sql}({placeholders(len(steps))})", steps)) if steps else {}
 
 
 async def topics(tables: Tables, run: Run, limit: int) -> list[str]:

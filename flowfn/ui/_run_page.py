@@ -63,6 +63,7 @@ async def _read(tables: Tables, visit: Visit, thread: str) -> dict[str, Any]:
     children = await surroundings.children(tables, run, skips["children"], _CHILDREN + 1)
     fellows = await surroundings.runs_of_thread(tables, thread, skips["runs"], _RUNS + 1)
     is_open = run.current and not run.finished
+    going = [each.info.id for each in page.steps if each.info.status in ("started", "waiting")]
     return {
         "run": run,
         "status": status,
@@ -74,6 +75,7 @@ async def _read(tables: Tables, visit: Visit, thread: str) -> dict[str, Any]:
         "chat": await conversation.read(tables, steps, _number(visit, "said") or END),
         "waits": await surroundings.waits(tables, run, _WAITS) if is_open else [],
         "awaited": await surroundings.count_awaited_children(tables, run) if is_open else 0,
+        "limits": await surroundings.limits_awaited(tables, going) if is_open else {},
         "unread": await surroundings.unread(tables, thread, _WAITS) if run.current else {},
         "parent": run.spawned_by and await tables.current_run(run.spawned_by),
         "children": [(each, runs.status_of(each, now)) for each in children[:_CHILDREN] if each],

@@ -2,11 +2,24 @@
 
 import html
 import re
-from contextlib import suppress
+import shutil
+from pathlib import Path
 
 import pytest
 
-from flowfn import RetryPolicy, Worker, entrypoint, interrupt, receive, rollback, sleep, task
+from flowfn import (
+    FlowWarning,
+    Limit,
+    RetryPolicy,
+    SqliteSaver,
+    Worker,
+    entrypoint,
+    interrupt,
+    receive,
+    rollback,
+    sleep,
+    task,
+)
 from flowfn.agents import ScriptedModel, create_agent
 
 calls, broken = [], set()
@@ -165,8 +178,7 @@ def test_a_fork_needs_a_free_id_and_goes_on_from_its_step(db, client):
 
 def test_a_run_that_no_worker_could_continue_is_not_redone(db, client):
     thread = entrypoint(lambda numbers: do("a").result(), checkpointer=db).thread("t")
-    with suppress(Warning):
-        thread.run(n for n in range(3))
+    thread.run(n for n in range(3))
     asking = client.get(links(client.get("/run?thread=t"), "Redo from here")[0])
     assert "cannot be stored" in words(submit(client, asking))
     assert thread.outcome().status == "done"
@@ -239,6 +251,40 @@ def test_an_agents_run_reads_as_a_conversation(db, client):
     shown = words(client.get("/run?thread=t"))
     assert 'User <b>Hi</b> Assistant weather {"city": "Oslo"} <b>Rain</b>' in shown
     assert "Assistant Take a coat." in shown
+
+
+@pytest.mark.parametrize("name", ["flows.db", "agents.db", "graphs.db"])
+def test_runs_of_the_first_release_show_their_previews(name, tmp_path, connect):
+    path = shutil.copy(Path(__file__).parents[1] / "compatibility/format_1" / name, tmp_path)
+    with SqliteSaver(path) as saver:
+        client = connect(saver)
+        found = saver._saver.read(lambda tables: tables.current_runs(), may_block=True).result()
+        assert found
+        for run in found:
+            shown = words(client.get("/run", params={"thread": run.thread}))
+            assert " ".join(f"Arguments {run.args}".split()) in shown
+            assert "Conversation" not in shown
+
+
+def test_it_shows_doubts_and_the_limit_that_a_step_waits_for(db, client):
+    @task
+    def grow(items):
+        items.append(1)
+
+    @task(limit=Limit("mail", rate=1, per=3600))
+    def mail(n):
+        return n
+
+    def flow():
+        grow([]).result()
+        return mail(1).result(), mail(2).result()
+
+    entrypoint(flow, checkpointer=db).thread("t").enqueue()
+    with pytest.warns(FlowWarning):
+        work_off(db, flow)
+    shown = words(client.get("/run?thread=t"))
+    for part in ("1 doubt", "It waits for", "Waits for room under the limit mail"):
+        assert part in shown
 
 
 def test_a_wrong_address_is_explained(db, client):
