@@ -95,8 +95,7 @@ class Form:
             self.root = self._fill(Field("a", "answer", "Your answer", initial), schema)
         except (AttributeError, TypeError, RecursionError):  # A schema may be any dict.
             self.root = self._fill(Field("a", "answer", "Your answer", initial), {})
-        if sent is None or self.is_reshaped:
-            self._clear_errors(self.root)
+        self._clear_errors(self.root, is_unsent=sent is None or self.is_reshaped)
 
     @property
     def is_reshaped(self) -> bool:
@@ -126,10 +125,12 @@ class Form:
         text = f"This{rest}" if rest[:1] in " :" else f"In this, {rest.lstrip('.')}"
         found.error = text.replace("is not valid: Value error,", "is not valid:").rstrip(".") + "."
 
-    def _clear_errors(self, of: Field) -> None:
-        of.error, of.is_doubted = "", False
+    def _clear_errors(self, of: Field, is_unsent: bool) -> None:
+        """Nothing is wrong yet with what was not sent as part of an answer."""
+        if is_unsent := is_unsent or not of.is_on:
+            of.error, of.is_doubted = "", False
         for part in of.parts:
-            self._clear_errors(part)
+            self._clear_errors(part, is_unsent)
 
     def _got(self, name: str, initial: str) -> str:
         """What a control holds. Each sends something, or has a hidden field that does."""

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import ast
 import hashlib
 import json
 import math
 import re
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from flowfn._codec.classes import MISSING
 from flowfn._codec.preview import clip
-from flowfn._codec.views import View
+from flowfn._codec.views import View, view
 from flowfn._model.records import Run, Wait
 from flowfn._runs import runs
 from flowfn._savers.questions import sooner
@@ -30,10 +32,19 @@ def legible(value: Any) -> str:
     return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], _schemas.name_of(value))
 
 
+def _view_of(wait: Wait) -> View:
+    """An older question has only a preview, which is all of it if it can be read as data."""
+    if wait.shown is not None:
+        return View.loads(wait.shown)
+    with suppress(ValueError, SyntaxError, TypeError):
+        return view(ast.literal_eval(wait.preview))
+    return View(wait.preview, False)
+
+
 class Question:
     def __init__(self, run: Run, wait: Wait) -> None:
         self.run, self.wait = run, wait
-        self.view = View(wait.preview, False) if wait.shown is None else View.loads(wait.shown)
+        self.view = _view_of(wait)
         self.schema = json.loads(wait.schema or "{}")
         is_review = list(self.schema.get("properties", ())) == ["decisions"]
         self.calls = _reviews.calls_in(self.view.value) if is_review else []

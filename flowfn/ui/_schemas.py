@@ -48,7 +48,7 @@ def flatten(given: Any, root: Schema, seen: frozenset[str]) -> tuple[Schema, boo
             is_nullable |= len(kept) < len(options)
             schema.pop("oneOf", None)
             schema.pop("anyOf", None)
-            if len(kept) != 1:
+            if len(kept) != 1 or len(options) == 1:
                 return {**schema, "anyOf": kept}, is_nullable, seen
             [inner] = kept
         else:

@@ -1,14 +1,16 @@
 import datetime as dt
 import html
+import pickle
 import re
 from dataclasses import dataclass
 from decimal import Decimal
+from types import SimpleNamespace
 from typing import Literal
 
 import pydantic
 import pytest
 
-from flowfn import InvalidAnswer, entrypoint, interrupt
+from flowfn import InvalidAnswer, SqliteSaver, entrypoint, interrupt
 from flowfn.agents import ScriptedModel, create_agent
 from flowfn.agents.middleware import HumanInTheLoopMiddleware
 from flowfn.testing import FakeClock
@@ -179,6 +181,7 @@ def test_the_form_follows_the_schema(db, client, schema, fields, value):
     [
         (None, {"a": "2", "a.2": "No"}, "a.2", "may take any text for a yes"),
         (None, {}, "a", "Choose one"),
+        ({"anyOf": [{"const": "approve"}]}, {}, "a", "Choose one"),
         (str, {"a": ""}, "a", "Fill this in"),
         (Refund, {"a.0": "6000"}, "a.0", "at most 5000"),
         (dict[str, int], {"a": '{"x": "1"}'}, "a", "x must be an integer"),
@@ -229,6 +232,18 @@ def test_one_must_own_up_to_answering_what_is_cut_off(db, client):
     assert form_on(client)({"a": "0"}).status_code == 422
     form_on(client)({"a": "0", "in_part": "on"})
     assert thread.resume().value is True
+
+
+@pytest.mark.parametrize(("value", "is_whole"), [({"pay": 5}, True), ({"pay": "x" * 200}, False)])
+def test_a_custom_serializer_leaves_only_the_preview(tmp_path, connect, value, is_whole):
+    serializer = SimpleNamespace(dumps=pickle.dumps, loads=pickle.loads)
+    with SqliteSaver(tmp_path / "own.db", serializer=serializer) as db:
+        thread = asking(db, value, response_schema=bool)
+        client = connect(db)
+        shown = text_of(client.get(PAGE))
+        assert ("Pay 5" in shown, "Only a short preview" not in shown) == (is_whole, is_whole)
+        form_on(client)({"a": "0", "in_part": "on"})
+        assert thread.resume().value is True
 
 
 def test_each_tool_call_is_decided_as_far_as_the_middleware_allows(db, client):
