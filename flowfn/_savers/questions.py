@@ -1,4 +1,4 @@
-"""The open questions of all runs. It reads only what orders and filters them, and nothing sealed."""
+"""The open questions of all runs, with only what orders and filters them."""
 
 from __future__ import annotations
 

@@ -29,7 +29,8 @@ def remark_on(call: dict[str, Any]) -> str:
 
 def schema_for(calls: list[dict[str, Any]], is_whole: bool) -> Schema:
     """Calls that are not shown whole cannot be edited: the edit would send the shortened ones."""
-    each, definitions = [], {}
+    each = []
+    definitions: Schema = {}
     for call in calls:
         own = call.get("args_schema")
         own = own if isinstance(own, dict) else {}

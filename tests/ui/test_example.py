@@ -28,6 +28,6 @@ def test_the_example_serves_varied_runs_and_leaves_nothing_behind(tmp_path):
             errors = example.communicate(timeout=60)[1]
     assert "5 questions are waiting" in inbox
     assert "The bank did not answer" in failed
-    assert "changed" in doubted
+    assert "1 doubt" in doubted
     assert (example.returncode, "Traceback" in errors) == (0, False), errors
     assert not list(home.iterdir())

@@ -278,7 +278,7 @@ def test_each_tool_call_is_decided_as_far_as_the_middleware_allows(db, client):
 @pytest.mark.parametrize(
     ("read", "typed", "value"),
     [
-        (_typed.number, " −1'234.5 ", -1234.5),
+        (_typed.number, " \u22121'234.5 ", -1234.5),
         (_typed.number, "0,125", 0.125),
         (_typed.number, "12,34,567", 1234567),
         (_typed.integer, "1,200", 1200),
