@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from functools import cache
+from math import inf
 from typing import NamedTuple
 
 from flowfn._savers.schema import flow_from
@@ -41,8 +42,8 @@ async def open_questions(tables: Tables, now: float) -> list[OpenQuestion]:
         if (deadline := sooner(own, runs)) > now:
             about = thread, flow_from(flow, format), read_labels(labels)
             found.append(OpenQuestion(deadline, at, began, run, id, *about))
-    return sorted(found, key=lambda each: each[:5])
+    return sorted(found)
 
 
-def sooner(*deadlines: float | None) -> float:
-    return min((each for each in deadlines if each is not None), default=float("inf"))
+def sooner(one: float | None, other: float | None) -> float:
+    return min(inf if one is None else one, inf if other is None else other)

@@ -19,7 +19,7 @@ from flowfn._model.records import Run
 from flowfn._runs import answers, runs
 from flowfn._savers import workers
 from flowfn._savers.questions import OpenQuestion, open_questions
-from flowfn._savers.tables import Tables
+from flowfn._savers.tables import Tables, placeholders
 from flowfn.ui import _reviews, _schemas
 from flowfn.ui._access import ThreadId
 from flowfn.ui._forms import Form
@@ -62,12 +62,14 @@ async def inbox(visit: Visit) -> Response:
     shown = found[(page - 1) * _PER_PAGE : page * _PER_PAGE]
 
     async def load(tables: Tables) -> tuple[list[Question], set[str]]:
-        waits = await tables.waits_among([it.run for it in shown], [it.id for it in shown])
-        their = {run: await tables.run(run) for run in {each.run for each in shown}}
+        ids = [each.run for each in shown]
+        waits = await tables.waits_among(ids, [each.id for each in shown])
+        owners = await tables.select_runs(f"id IN ({placeholders(len(ids))})", ids)
+        their = {run.id: run for run in owners}
         loaded = [
             Question(run, waits[each.id])
             for each in shown
-            if (run := their[each.run]) and each.id in waits
+            if (run := their.get(each.run)) and each.id in waits
         ]
         return loaded, await workers.served_flows(tables)
 
