@@ -36,6 +36,8 @@ ON_POSTGRES = {
     "test_contract",
     "test_ctrl_c",
     "test_deltas",
+    "test_find",
+    "test_fleet",
     "test_limits",
     "test_messages",
     "test_on_failure",

@@ -19,7 +19,7 @@ _TITLES = {
     409: "That cannot be done now",
     413: "That is too large",
     500: "Something went wrong",
-    503: "The database cannot be reached",
+    503: "The database cannot be used just now",
 }
 _STATUSES: dict[type[Exception], int] = {
     errors.UnknownThread: 404,
@@ -59,11 +59,13 @@ class Problem(Exception):
         if isinstance(error, HTTPException):
             return cls(error.status_code, str(error.detail), headers=error.headers)
         name = type(error).__name__
+        if isinstance(error, errors.StorageError) and "read-only" in str(error):
+            return cls(409, "The database is read-only, so nothing was changed.", type=name)
         if isinstance(error, errors.StorageError):
             # Its text names the database, which is not for every user to see.
             log.error("The web page cannot use the database: %s", error)
             message = "Try again in a moment. The server's log says what is wrong."
-            return cls(503, message, type=name, title="The database cannot be used just now")
+            return cls(503, message, type=name)
         if isinstance(error, errors.FlowError):
             statuses = (status for kind, status in _STATUSES.items() if isinstance(error, kind))
             return cls(next(statuses, 400), str(error), type=name)
