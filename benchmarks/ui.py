@@ -44,7 +44,7 @@ def charge(amount: int, fails: bool = False) -> int:
 def order(kind: str, amount: int) -> int:
     charge(amount, kind == "failed").result()
     if kind in ("paused", "cancelled"):
-        interrupt({"question": "Refund this order?", "amount": amount}, schema=bool)
+        interrupt({"question": "Refund this order?", "amount": amount}, response_schema=bool)
     if kind == "sleeping":
         sleep(86400)
     return amount
