@@ -75,7 +75,7 @@ def test_the_page_has_only_what_the_user_may_see(connect, db):
     Worker(schedules=[Schedule(job, "0 2 29 2 *", thread_id="theirs")]).run(until_idle=True)
     assert seen[0]["At work"] and not seen[0]["Schedules"]
     assert rows(client)["Queues"] == ["job 0 1 0 0 None"]
-    assert rows(client)["Limits"] == ["one Any 1 of 1 in 3,600 s 1 next is mine"]
+    assert rows(client)["Limits"] == ["one Any 1 of 1 in 3,600 s 1 · next is mine"]
     no_fleet = connect(db, lambda _, action, thread: "bob" if action == "view" else None)
     assert no_fleet.get("/workers").status_code == 403
 

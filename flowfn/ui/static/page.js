@@ -8,9 +8,15 @@ document.addEventListener("mouseover", ({ target }) => {
   }
 });
 
-document.addEventListener("change", ({ target }) => {
-  if (target.matches("[data-submits]")) target.form.requestSubmit();
-});
+{
+  // An arrow key changes a menu at each press, so only a pointer's choice sends the form.
+  let isByKey = false;
+  document.addEventListener("keydown", () => (isByKey = true));
+  document.addEventListener("pointerdown", () => (isByKey = false));
+  document.addEventListener("change", ({ target }) => {
+    if (target.matches("[data-submits]") && !isByKey) target.form.requestSubmit();
+  });
+}
 
 document.addEventListener("keydown", (event) => {
   const search = document.querySelector("input[type=search]");
