@@ -166,7 +166,8 @@ class _Scan:
         running = {run.id for run in await executing(tables)} if is_any_held else set()
         rows = []
         for run, thread, uid, status, updated, flow, format, labels in found:
-            status = "crashed" if status == "running" and run not in running else status
+            if status == "running" and run not in running:
+                status = "crashed"
             named = ThreadId(thread, flow_from(flow, format), self._labels_from(labels))
             rows.append(_Row(named, bulk.Match(run, thread, uid, status, updated)))
         return rows

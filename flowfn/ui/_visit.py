@@ -104,7 +104,10 @@ class Visit:
         return bool(await self.visible([thread], action=action))
 
     async def visible(
-        self, items: Iterable[T], key: Callable[[T], Any] | None = None, action: Action = "view"
+        self,
+        items: Iterable[T],
+        key: Callable[[Any], Any] = lambda item: item,
+        action: Action = "view",
     ) -> list[T]:
         """Those items that the user may see and do this with. Each, or its key, is a `Run`.
 
@@ -113,7 +116,7 @@ class Visit:
         kept = list(items)
         for each in dict.fromkeys(("view", action)):
             if kept and not (each == "view" and self.sees_all):
-                threads = [_to_id(key(item) if key else item) for item in kept]
+                threads = [_to_id(key(item)) for item in kept]
                 users = await ask(self._authorize, self.request, each, threads)
                 kept = [x for x, user in zip(kept, users, strict=True) if isinstance(user, User)]
         return kept

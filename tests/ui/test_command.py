@@ -1,4 +1,4 @@
-"""`flowfn ui`. What it serves is tested in tests/ui."""
+"""The command `flowfn ui`."""
 
 import re
 import signal
@@ -10,13 +10,22 @@ import httpx
 import pytest
 
 from flowfn import SqliteSaver, entrypoint
+from flowfn._cli import _run
 from flowfn._encryption.keys import new_key
+from tests.cli.support import ROOT
 
 KEY = new_key()
 
 
+@pytest.fixture
+def cli(capsys):
+    return lambda *arguments: (_run(list(map(str, arguments))), *capsys.readouterr())
+
+
 @pytest.fixture(autouse=True)
-def encrypted(folder, monkeypatch):
+def encrypted(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("FLOWFN_KEY", KEY)
     monkeypatch.delenv("FLOWFN_UI_TOKEN", raising=False)
     with SqliteSaver("runs.db", encrypt=KEY) as saver:
