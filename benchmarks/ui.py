@@ -58,7 +58,7 @@ def fill(saver, runs, steps):
     """Execute a hundred runs, of which five ask, and copy their rows. Then add one long run."""
     flows = [entrypoint(checkpointer=saver, name=x)(order) for x in ("order", "refund", "invoice")]
     for number, kind in enumerate(KINDS):
-        labels = {"team": "support" if number % 4 else "billing"}
+        labels = {"team": "support" if number % 2 else "billing"}
         thread = flows[number % 3].thread(f"order-{number}", labels=labels)
         with suppress(ValueError):
             (thread.enqueue if kind == "queued" else thread.run)(kind, number)
