@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal
 
 from starlette.concurrency import run_in_threadpool
@@ -62,7 +63,11 @@ async def ask(
         except (HTTPException, PermissionError) as refusal:
             return refusal
 
+    named = cache(_to_user)
+
     async def settle(verdict: Any) -> User | HTTPException | None:
+        if verdict is None or type(verdict) is str:  # A list asks thousands of times.
+            return named(verdict)
         try:
             return _to_user(await verdict if inspect.isawaitable(verdict) else verdict)
         except (HTTPException, PermissionError) as refusal:

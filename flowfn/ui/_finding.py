@@ -36,6 +36,7 @@ MOST_ASKED = 5000
 _LONGEST_ASKING = 2.0  # Seconds, for an `authorize` that is slow.
 _PER_READ = 1000
 _MOST_LABELS, _LONGEST_FILTER = 20, 2000
+_IS_READY = "status = 'queued' AND due IS NOT NULL AND wake_at IS NULL"
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,6 @@ class Filters:
     until: float | None = None
     """With `since`, it bounds when the run began."""
     unchanged_since: float | None = None
-    is_ready: bool = False
-    """Only those that wait for nothing but a worker."""
 
     @classmethod
     def parse(cls, query: ImmutableMultiDict[str, str]) -> Filters:
@@ -93,8 +92,6 @@ class Filters:
             ("id < ?", before),
         ]
         tests += [Condition(sql, [value]) for sql, value in optional if value is not None]
-        if self.is_ready:
-            tests.append(Condition("status = 'queued' AND due IS NOT NULL AND wake_at IS NULL"))
         return Condition.all_of(tests)
 
 
@@ -128,6 +125,7 @@ async def executing(tables: Tables) -> list[Run]:
 class _Row(NamedTuple):
     thread: ThreadId
     match: bulk.Match
+    is_ready: bool
 
 
 class _Scan:
@@ -158,18 +156,18 @@ class _Scan:
     async def _read(self, tables: Tables, size: int) -> list[_Row]:
         where, parameters = self._filters.where(self.before)
         found = await tables.rows(
-            "SELECT id, thread, uid, status, updated, flow, format, labels FROM flowfn_runs "
-            f"WHERE {where} ORDER BY id DESC LIMIT ?",
+            f"SELECT id, thread, uid, status, updated, flow, format, labels, {_IS_READY} "
+            f"FROM flowfn_runs WHERE {where} ORDER BY id DESC LIMIT ?",
             [*parameters, size],
         )
         is_any_held = any(row[3] == "running" for row in found)
         running = {run.id for run in await executing(tables)} if is_any_held else set()
         rows = []
-        for run, thread, uid, status, updated, flow, format, labels in found:
+        for run, thread, uid, status, updated, flow, format, labels, is_ready in found:
             if status == "running" and run not in running:
                 status = "crashed"
             named = ThreadId(thread, flow_from(flow, format), self._labels_from(labels))
-            rows.append(_Row(named, bulk.Match(run, thread, uid, status, updated)))
+            rows.append(_Row(named, bulk.Match(run, thread, uid, status, updated), is_ready))
         return rows
 
 
@@ -199,13 +197,16 @@ async def find(visit: Visit, filters: Filters, limit: int, before: int | None = 
 @dataclass
 class Counts:
     by_flow: dict[str, Counter[Status]] = field(default_factory=dict)
+    ready: Counter[str] = field(default_factory=Counter)
+    """By flow, those of the queued ones that wait for nothing but a worker."""
     is_whole: bool = True
     """If not, these are of the newest runs only."""
 
-    def add(self, flow: str, status: Status, count: int) -> None:
+    def add(self, flow: str, status: Status, count: int, ready: int) -> None:
         if flow not in self.by_flow:
             self.by_flow[flow] = Counter()
         self.by_flow[flow][status] += count
+        self.ready[flow] += ready
 
     def of(self, flow: str | None = None) -> Counter[Status]:
         """By status, for one flow or for all."""
@@ -219,7 +220,7 @@ async def count(visit: Visit, filters: Filters) -> Counts:
     scan, counts = _Scan(visit, filters), Counts()
     async for page in scan.pages():
         for row in page:
-            counts.add(row.thread.flow or "", row.match.status, 1)
+            counts.add(row.thread.flow or "", row.match.status, 1, row.is_ready)
     counts.is_whole = scan.before is None
     return counts
 
@@ -228,15 +229,15 @@ async def _count_all(tables: Tables, filters: Filters) -> Counts:
     where, parameters = filters.where()
     # Each held run is a group of its own, as only its holder tells whether it has crashed.
     groups = await tables.rows(
-        "SELECT flow, status, CASE WHEN status = 'running' THEN id END, max(format), count(*) "
-        f"FROM flowfn_runs WHERE {where} GROUP BY 1, 2, 3",
+        "SELECT flow, status, CASE WHEN status = 'running' THEN id END, max(format), count(*), "
+        f"count(*) FILTER (WHERE {_IS_READY}) FROM flowfn_runs WHERE {where} GROUP BY 1, 2, 3",
         parameters,
     )
     running, counts = {run.id for run in await executing(tables)}, Counts()
-    for flow, status, held, format, number in groups:
+    for flow, status, held, format, number, ready in groups:
         status = status if held is None or held in running else "crashed"
         if status in (filters.statuses or STATUSES):
-            counts.add(flow_from(flow, format), status, number)
+            counts.add(flow_from(flow, format), status, number, ready)
     return counts
 
 

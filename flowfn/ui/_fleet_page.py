@@ -58,12 +58,11 @@ async def survey(visit: Visit) -> Fleet:
     held = Counter((run.holder, run.flow) for run in executing)
     busy = {w.token: sum(held[w.holder, flow] for flow in dict(w.flows)) for w in live}
     under_way = await _finding.count(visit, Filters(statuses=("queued", "running", "crashed")))
-    ready = await _finding.count(visit, Filters(is_ready=True))
     serving = Counter(flow for worker in live for flow in dict(worker.flows))
     queues = []
-    for flow in sorted({*serving, *under_way.by_flow, *ready.by_flow}):
-        counts, due = under_way.of(flow), ready.of(flow).total()
-        later = max(counts["queued"] - due, 0)
+    for flow in sorted({*serving, *under_way.by_flow}):
+        counts, due = under_way.of(flow), under_way.ready[flow]
+        later = counts["queued"] - due
         queues.append(Queue(flow, due, later, counts["running"], counts["crashed"], serving[flow]))
     limits = [await _limit(visit, use) for use in await visit.read(report.limits)]
     return Fleet(live, busy, await _schedules(visit, live), queues, under_way.is_whole, limits)
