@@ -22,7 +22,7 @@ from starlette.datastructures import ImmutableMultiDict
 from flowfn._model import clock
 from flowfn._model.durations import DURATIONS, seconds_in
 from flowfn._model.options import is_storable
-from flowfn._model.records import Run, Status
+from flowfn._model.records import FORMAT, Run, Status
 from flowfn._runs import bulk
 from flowfn._runs.runs import as_stored, status_of
 from flowfn._savers.schema import flow_from
@@ -227,17 +227,21 @@ async def count(visit: Visit, filters: Filters) -> Counts:
 
 async def _count_all(tables: Tables, filters: Filters) -> Counts:
     where, parameters = filters.where()
-    # Each held run is a group of its own, as only its holder tells whether it has crashed.
+    # Each held run is a group of its own, as only its holder tells whether it has crashed. SQLite
+    # sorts every row to group them, so they are cut down to one column, which the LIMIT keeps so.
+    state = f"WHEN status = 'running' THEN CAST(id AS TEXT) WHEN {_IS_READY} THEN 'ready'"
     groups = await tables.rows(
-        "SELECT flow, status, CASE WHEN status = 'running' THEN id END, max(format), count(*), "
-        f"count(*) FILTER (WHERE {_IS_READY}) FROM flowfn_runs WHERE {where} GROUP BY 1, 2, 3",
+        f"SELECT kind, count(*) FROM (SELECT CASE {state} ELSE status END || ' ' || flow AS kind "
+        f"FROM flowfn_runs WHERE {where} LIMIT {2**62}) AS found GROUP BY kind",
         parameters,
     )
-    running, counts = {run.id for run in await executing(tables)}, Counts()
-    for flow, status, held, format, number, ready in groups:
-        status = status if held is None or held in running else "crashed"
-        if status in (filters.statuses or STATUSES):
-            counts.add(flow_from(flow, format), status, number, ready)
+    statuses: dict[str, Status] = {"ready": "queued", **{each: each for each in STATUSES}}
+    statuses.update((str(run.id), "running") for run in await executing(tables))
+    counts = Counts()
+    for kind, number in groups:
+        state, _, flow = kind.partition(" ")
+        if (status := statuses.get(state, "crashed")) in (filters.statuses or STATUSES):
+            counts.add(flow_from(flow, FORMAT), status, number, number * (state == "ready"))
     return counts
 
 
