@@ -303,8 +303,7 @@ class Operations(Records):
 
     def _new_run(self, arguments: Arguments, *, must_store: bool) -> tuple[RunCall, NewRun]:
         call = self.program.run_call(self.receiver, arguments)
-        if self.program.limiter is not None:  # It refuses a call that could never start.
-            self.program.limiter.needs((self.receiver + arguments[0], arguments[1]))
+        self.program.check_limits(self.receiver, arguments)
         new = self.program.new_run(self.checkpointer._codec, call, arguments, must_store=must_store)
         if self.notes is not None or self.labels:
             new = replace(new, notes=self.notes, labels=self.labels)

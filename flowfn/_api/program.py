@@ -145,6 +145,11 @@ class Program:
         """The call with `self`, which counts where the caller gives no thread id."""
         return RunCall(*self._filled(receiver + arguments[0], arguments[1])).call
 
+    def check_limits(self, receiver: tuple[Any, ...], arguments: Arguments) -> None:
+        """Refuse a call that could never start."""
+        if self.limiter is not None:
+            self.limiter.needs((receiver + arguments[0], arguments[1]))
+
     def new_run(
         self, codec: Values, own: RunCall, arguments: Arguments, *, must_store: bool
     ) -> NewRun:

@@ -13,6 +13,7 @@ from flowfn._hosts.blocking import BLOCKING
 from flowfn._lowlevel import AttemptHandle
 from flowfn._model.records import Result, Run
 from flowfn._runs import family
+from flowfn._runs.polling import Polling
 from flowfn._savers.saver import Saver
 from flowfn._savers.tables import Tables
 
@@ -46,12 +47,13 @@ class Pace:
 class Sighting:
     """What is known of one child."""
 
-    __slots__ = ("ended", "looked", "result", "run")
+    __slots__ = ("ended", "looked", "polling", "result", "run")
 
     def __init__(self) -> None:
         self.looked, self.ended = Signal(), Signal()
         self.run: Run | None = None  # Once it has ended, unless it was deleted.
         self.result: Result | None = None
+        self.polling: Polling | None = None  # While its step would park if the run could.
 
 
 class Lookout:
@@ -101,6 +103,8 @@ class Lookout:
             if is_full:
                 with self._pace.poll():
                     self._look(batch)
+                if polling := next((s.polling for s in batch.values() if s.polling), None):
+                    polling.lend_if_idle()
             elif batch:
                 began = time.monotonic()
                 self._look(batch)

@@ -36,6 +36,7 @@ from flowfn._model.errors import RunCancelled, SerializationError, UnknownThread
 from flowfn._model.tracebacks import add_note
 from flowfn._runs import family
 from flowfn._runs.execution import INPUT, RESULT, Arguments
+from flowfn._runs.polling import Polling
 from flowfn._runs.runs import Address, NewRun
 from flowfn._savers.memory import SqliteMemory
 
@@ -132,6 +133,8 @@ class _Parent:
         assert run is not None
         with self._lock:
             if (row := step.row) is None:
+                if child.refusal is not None:
+                    return 0
                 if not run.has_children:
                     run.has_children = True
                     attempt.commit_with(lambda tables: family.mark_as_parent(tables, run))
@@ -159,6 +162,18 @@ def _is_same(one: Checkpointer, other: Checkpointer) -> bool:
     return one._saver.description == other._saver.description
 
 
+async def _wait(running: RunningStep, sighting: Sighting, linger: float) -> None:
+    """Wait in place until the child has ended, or the step is to park."""
+    ended = sighting.ended
+    is_waiting = await running.wait_for(ended, linger, may_park=False)
+    if is_waiting and not ended.is_set:
+        # A short sleep beside it keeps the run from parking, and the child may need its place.
+        with Polling(running.host, None) as sighting.polling:
+            while is_waiting and not ended.is_set:
+                is_waiting = await running.wait_for(ended, 3600, may_park=True)
+            sighting.polling = None
+
+
 def _shown(flow: str, args: str, thread: str) -> str:
     return f"the child {describe_call(flow, args)} on thread {thread}"
 
@@ -169,6 +184,11 @@ class _Child:
     def __init__(self, parent: _Parent, flow: AnyFlow, arguments: Arguments, stored: bytes) -> None:
         self._parent, self.flow, self._arguments, self._stored = parent, flow, arguments, stored
         self._new: NewRun | None = None
+        self.refusal: Exception | None = None  # It is raised only if the child is yet to start.
+        try:
+            flow._program.check_limits(flow._receiver, arguments)
+        except Exception as error:
+            self.refusal = error
 
     def new_run(self) -> NewRun:
         """A replay does not need it, and would spend a third of its time on it."""
@@ -197,16 +217,15 @@ class _Child:
         """The step's body."""
         parent, step = self._parent, SpawnStep(running)
         parent.start(self, step)
+        if step.row is None:
+            return Ending(error=self.refusal)
         with parent.lookout.watch(step.thread) as sighting:
             await running.host.wait(sighting.looked)
             if not sighting.ended.is_set:
                 step.note_child(clock.current.now())
                 if parent.driver is not None:
                     parent.driver.adopt(step.thread, self.operations, parent.lookout.look_at)
-                linger = _LINGER_PER_CALL * step.number
-                is_waiting = await running.wait_for(sighting.ended, linger, may_park=False)
-                while is_waiting and not sighting.ended.is_set:
-                    is_waiting = await running.wait_for(sighting.ended, 3600, may_park=True)
+                await _wait(running, sighting, _LINGER_PER_CALL * step.number)
         if not sighting.ended.is_set:
             return running.park("child", step.thread, step.row.preview if step.row else "", None)
         step.note_child(clock.current.now() if sighting.run is None else sighting.run.updated)

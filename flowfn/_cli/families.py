@@ -15,6 +15,17 @@ _MOST_LISTED = 10
 _ORDER = ("failed", "paused", "crashed", "running", "sleeping", "queued", "cancelled", "done")
 
 
+def first_asking(outcome: Outcome[Any]) -> Outcome[Any] | None:
+    """The run itself if it has a question, or else the nearest below it that has."""
+    family = [outcome]
+    for member in family:
+        if member.status == "paused":
+            if member.interrupts:
+                return member
+            family += member.children
+    return None
+
+
 def family_lines(outcome: Outcome[Any], db: str | None, *, in_full: bool = False) -> Iterator[Line]:
     if outcome.parent is not None:
         yield [f"Parent: {outcome.parent}"]

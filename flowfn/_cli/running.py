@@ -14,11 +14,11 @@ import click
 
 from flowfn._api import resumable
 from flowfn._api.flow import AnyFlow
-from flowfn._api.operations import Operations
+from flowfn._api.operations import Operations, Records
 from flowfn._checking.erasures import Erasure, Watch
 from flowfn._cli import options, showing, targets, terminal
 from flowfn._cli.database import read_answer, require_runs, snapshot_in, snapshot_of
-from flowfn._cli.families import family_lines
+from flowfn._cli.families import family_lines, first_asking
 from flowfn._cli.options import Exit, Refusal, TakesValues
 from flowfn._cli.values import read_arguments, read_value
 from flowfn._codec.preview import preview
@@ -38,7 +38,7 @@ from flowfn._model.records import Wait
 from flowfn._runs import runs
 from flowfn._runs.answers import Answer
 from flowfn._runs.execution import Arguments
-from flowfn._runs.runs import Snapshot, new_uid
+from flowfn._runs.runs import Address, Snapshot, new_uid
 from flowfn._savers.memory import SqliteMemory
 from flowfn._savers.tables import Tables
 
@@ -265,27 +265,36 @@ class _Session:
 
     def _ask(self, outcome: Outcome[Any]) -> Callable[[], Outcome[Any]] | None:
         """Commit an answer to the first question, and return how to go on. None is to stop."""
-        if outcome.status != "paused" or not outcome.interrupts:
+        if (asking := first_asking(outcome)) is None:
             return None
         with suppress(ImportError):
             if sys.stdout.isatty():
                 import readline  # noqa: F401 (it gives input() line editing)
-        question = outcome.interrupts[0]
+        question = asking.interrupts[0]
+        asked = Records(self.do.checkpointer, Address(asking.thread_id))
+        if asking is not outcome:
+            child = describe_call(asking.flow, snapshot_of(asked).run.args)
+            terminal.tell((f"The child {child} asks:", "dim"))
         terminal.write(([(line, "bold")] for line in _lines_of(question.value)), sys.stderr)
         while (typed := _prompt(question)) is not None:
             try:
                 given = [Answer(read_value(typed, question.response_schema), question.id, self.by)]
-                blocking(self.do.answer, given)
+                blocking(asked.answer, given)
             except (Refusal, InvalidAnswer) as refusal:
                 terminal.complain(str(refusal))
                 continue
             except InterruptClosed as closed:  # Someone else was first, or the deadline.
                 terminal.complain(str(closed))
-                is_free = snapshot_of(self.do).status in ("paused", "queued")
-                return partial(blocking, self.do.resume, []) if is_free else self._present
+                return self._resume_if_free
+            if asking is not outcome:
+                return self._resume_if_free
             # With the answer again, it waits for the outcome if a worker has taken the run.
             return partial(blocking, self.do.resume, given)
         return None
+
+    def _resume_if_free(self) -> Outcome[Any]:
+        is_free = snapshot_of(self.do).status in ("paused", "queued")
+        return blocking(self.do.resume, []) if is_free else self._present()
 
     def _present(self) -> Outcome[Any]:
         return self.do.present(snapshot_of(self.do))

@@ -10,7 +10,7 @@ from flowfn._concurrency.signal import Signal
 from flowfn._engine import waits
 from flowfn._engine.attempt import Attempt
 from flowfn._engine.host import Ending, Host, Pause
-from flowfn._engine.scope import Scope
+from flowfn._engine.scope import BodyWatch, Scope
 from flowfn._engine.step import RUNNING, Step
 from flowfn._model import clock
 
@@ -62,14 +62,15 @@ async def wait_for(
 ) -> bool:
     """Wait in place for the signal, or for so long. False if the step was dropped, or is to park.
 
-    With `may_park`, that is so as soon as no other step of the attempt works. With `aside`, a sync
-    step may give up its thread, and go on in another.
+    With `may_park`, that is so as soon as no other step of the attempt works. With `aside`, it
+    waits for room under a limit, and a sync step may give up its thread and go on in another.
     """
     step, host, attempt = scope.step, scope.host, scope.attempt
     if may_park and not signal.is_set and (step.blocks_loop(host) or _is_alone(step)):
         return False
     wait = partial(attempt.runner.wait_aside, step, host) if aside else host.wait
-    return await attempt.top.local(_Sleepers, attempt).wait(step, wait, seconds, may_park, signal)
+    sleepers = attempt.top.local(_Sleepers, attempt)
+    return await sleepers.wait(step, wait, seconds, may_park, signal, wants_room=aside)
 
 
 async def give_way(step: Step, host: Host, lateness: float) -> None:
@@ -102,6 +103,15 @@ def _is_timed(step: Step) -> bool:
     return not step.is_root and (step.scope.timeout is not None or _is_timed(step.scope.step))
 
 
+def _holds_room(step: Step) -> bool:
+    """Whether it lies in a step with a limit, which would give up its place if it paused."""
+    while not step.is_root and not step.scope.step.is_root:
+        if step.scope.local_if_made(BodyWatch) is not None:
+            return True
+        step = step.scope.step
+    return False
+
+
 def _is_alone(step: Step) -> bool:
     with step.scope.attempt.lock:
         while not step.is_root:
@@ -114,13 +124,15 @@ def _is_alone(step: Step) -> bool:
 class _Sleepers:
     """The steps of an attempt that wait in place: to sleep, to be retried or to keep to a rate.
 
-    A long wait is among them while other steps work, so that it can win a race with them.
+    A long wait is among them while other steps work, so that it can win a race with them. But
+    it keeps no place from steps that only wait for room, as its child may be in line with them.
     """
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
         self._wakes: dict[Step, Signal] = {}
         self._long: set[Step] = set()
+        self._wanting_room: set[Step] = set()
         self._look: background.Timer | None = None
         attempt.drained.on_set(self._wake_all)
 
@@ -134,12 +146,15 @@ class _Sleepers:
         seconds: float,
         is_long: bool,
         signal: Signal | None = None,
+        wants_room: bool = False,
     ) -> bool:
         wake, signal = Signal(), signal or Signal()
         with self._attempt.lock:
             if self._attempt.draining:
                 return False
             self._wakes[step] = wake
+            if wants_room:
+                self._wanting_room.add(step)
             if is_long:
                 self._long.add(step)
                 self._look = self._look or self._look_after(_FIRST_LOOK)
@@ -153,6 +168,7 @@ class _Sleepers:
             with self._attempt.lock:
                 del self._wakes[step]
                 self._long.discard(step)
+                self._wanting_room.discard(step)
         return not wake.is_set or (signal.is_set and step.state is RUNNING)
 
     def _wake_all(self) -> None:
@@ -164,15 +180,22 @@ class _Sleepers:
             root = self._attempt.root
             with self._attempt.lock:
                 self._look = None
-                if self._long and self._does_no_work(root, _stopped_loops(root)):
+                if not self._long:
+                    return
+                loops = _stopped_loops(root)
+                if self._does_no_work(root, self._long, loops):
                     self._wake_all()
-                elif self._long:
-                    self._look = self._look_after(min(2 * delay, _LAST_LOOK))
+                    return
+                self._look = self._look_after(min(2 * delay, _LAST_LOOK))
+                waiting = self._long | self._wanting_room
+                if self._wanting_room and self._does_no_work(root, waiting, loops):
+                    for wake in [self._wakes[step] for step in self._long if _holds_room(step)]:
+                        wake.set()
 
         return background.after(delay, look)
 
-    def _does_no_work(self, step: Step, stopped_loops: list[object]) -> bool:
-        if step in self._long:
+    def _does_no_work(self, step: Step, idle: set[Step], stopped_loops: list[object]) -> bool:
+        if step in idle:
             return True
         is_stopped = step.spec.is_async and step.loop_token in stopped_loops
         if not is_stopped and (step.state is not RUNNING or step in self._wakes):
@@ -182,7 +205,7 @@ class _Sleepers:
             return True
         able = [each for each in inner.active if each.state is RUNNING or not is_stopped]
         return (is_stopped or bool(able)) and all(
-            self._does_no_work(each, stopped_loops) for each in able
+            self._does_no_work(each, idle, stopped_loops) for each in able
         )
 
 

@@ -128,6 +128,8 @@ async def _find(tables: Tables, run: Run, waits: Mapping[str, Wait], given: Answ
         if fitting and not run.finished and fitting[-1].answer_print == fingerprint(given.value):
             return fitting[-1]
         advice = "" if run.finished else " To continue it, call resume() with no value."
+        if run.has_children and run.status == "paused":
+            advice += " If a child of it asks, answer on the child's own thread."
         raise InterruptClosed(
             f"Thread {run.thread!r} has no interrupt waiting, so this answer was not used.{advice}"
         )

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from functools import partial
 
 from flowfn._model.records import DONE, FORMAT, Run
-from flowfn._savers.schema import Dialect, stored_flow
+from flowfn._savers.schema import Dialect, stored_flow, stored_flows
 from flowfn._savers.tables import Tables, journal_range, placeholders
 
 
@@ -53,6 +53,13 @@ def _first_due(dialect: Dialect, flows: int, statuses: Sequence[str], test: str)
         f"SELECT id FROM (VALUES {names}) AS f, (VALUES {kinds}) AS s, "
         f"LATERAL (SELECT id FROM flowfn_runs WHERE {where} ORDER BY due LIMIT ?) AS found"
     )
+
+
+async def timed_parents(tables: Tables, flows: Collection[str]) -> list[Run]:
+    """The paused runs that have children, and a time at which they wake."""
+    names = [name for flow in flows for name in stored_flows(flow)]
+    where = f"flow IN ({placeholders(len(names))}) AND status = 'paused' AND due IS NOT NULL"
+    return await tables.select_runs(f"{where} AND has_children = 1", names)
 
 
 async def has_progressed(tables: Tables, run: Run) -> bool:

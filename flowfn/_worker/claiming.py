@@ -58,6 +58,19 @@ class Source:
     def serves(self, run: Run) -> bool:
         return flow_for_run(run, self.flows) is not None
 
+    async def gathering(self, tables: Tables) -> list[Run]:
+        """Its parents that have results to read, and wait a little for more."""
+        if not (found := await due.timed_parents(tables, {each.name for each in self.flows})):
+            return []
+        from flowfn._runs.family import has_news
+
+        return [run for run in found if has_news(run) and self.serves(run)]
+
+    async def wake_gathering(self, tables: Tables) -> None:
+        for run in await self.gathering(tables):
+            if await tables.try_lock(run.thread) == run:
+                await runs.wake(tables, run)
+
     async def _candidates(self, tables: Tables, limit: int) -> list[Run]:
         names = {origin.name for origin in self.flows}
         while True:

@@ -146,6 +146,7 @@ class Dispatcher:
             if self._until_idle and not self._active:
                 if self._ring(look=True):
                     continue
+                self._wake_parents()
                 if not self._may_have_missed:
                     return
             times = [each.next_tick for each in self._tickers] + [a.first for a in self._alarms]
@@ -160,6 +161,13 @@ class Dispatcher:
             has_rung |= bool(self._guarded(alarms.saver, partial(alarms.ring, look=look)))
             self._may_have_missed |= alarms.is_ringing
         return has_rung
+
+    def _wake_parents(self) -> None:
+        """No more results will gather here, so a parent that has some is work that is left."""
+        for source in self._options.sources:
+            if self._read(source, source.gathering):
+                self._write(source, source.wake_gathering)
+                self._may_have_missed = True
 
     # Faults
 

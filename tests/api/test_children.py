@@ -24,9 +24,12 @@ from flowfn import (
     sleep,
     task,
 )
+from flowfn._model import clock as flowfn_clock
+from flowfn._savers import due
 from flowfn.graph import START, StateGraph
 from flowfn.testing import FakeClock, check_replay, run_flow
 from tests.api.test_worker import work, working
+from tests.limits.support import read
 from tests.trials.processes import PATIENCE, wait_until
 
 
@@ -380,14 +383,19 @@ def test_a_large_parent_lets_news_gather_but_wakes_at_once_for_the_last(family):
         pad.map(range(200))
         return [future.result() for future in [family.child.spawn(x) for x in (1, 2, 3)]]
 
+    def is_due():
+        saver, now = parent.checkpointer, flowfn_clock.current.now()
+        return read(saver, lambda tables: due.candidates(tables, [parent.name], now, 1))
+
     thread = parent.thread("p")
     with FakeClock() as clock:
         thread.enqueue()
         work(parent)
         family.of(0, thread).resume()
-        work(parent)
+        assert not is_due()
         assert thread.outcome().summary.endswith("and 2 more")
         clock.advance(1)
+        assert is_due()
         work(parent)
         assert thread.outcome().summary.endswith("and 1 more")
         work(family.child)

@@ -1,7 +1,7 @@
 import pytest
 
-from flowfn import entrypoint, interrupt
-from tests.cli.support import NASTY, copy, is_harmless
+from flowfn import Limit, Worker, entrypoint, interrupt
+from tests.cli.support import NASTY, Terminal, copy, is_harmless, write
 
 
 def flows(db):
@@ -52,3 +52,32 @@ def test_a_copied_family_goes_on_in_its_new_database(folder, asking):
     child.thread(asking).resume(100)
     assert parent.thread("p").outcome().status == "queued"
     assert parent.thread("p").resume().value == 166
+
+
+def test_run_asks_the_questions_of_children_at_any_depth(cli):
+    source = """
+        @entrypoint
+        def tree(depth: int):
+            below = tree.spawn(depth - 1).result() if depth else []
+            return [*below, interrupt(f"At {depth}?", response_schema=int)]
+    """
+    write("app.py", source)
+    terminal = Terminal("run", "app.py", "2", "-t", "t", NO_COLOR="1")
+    for keys in ("many\n", "7\n", "8\n", "9\n"):
+        terminal.type(keys)
+    code, screen = terminal.finish()
+    assert (code, screen.count("asks:")) == (0, 2)
+    assert "The child tree(depth=0) asks:\r\nAt 0?" in screen
+    assert "[7, 8, 9]" in screen
+
+
+def test_ls_and_show_name_the_limit_that_a_run_waits_for(cli, folder):
+    @entrypoint(checkpointer=folder / "default.db", limit=Limit("vendor", rate=1, per=3600))
+    def call():
+        pass
+
+    call.thread("first").run()
+    call.thread("second").enqueue()
+    Worker(call).run(until_idle=True)
+    assert "waiting for the limit 'vendor'" in cli("ls", "--status", "queued").out
+    assert cli("show", "second").out.endswith("Waits for the limit 'vendor'\n")
