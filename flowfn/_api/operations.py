@@ -213,6 +213,8 @@ class Sequel(Protocol):
         self, outcome: Outcome[Any], again: Callable[[Taken], Awaitable[Outcome[Any]]]
     ) -> Outcome[Any]: ...
 
+    async def follow_failure(self) -> None: ...
+
     async def close(self, *, at_once: bool) -> None: ...
 
 
@@ -240,6 +242,8 @@ class Execution:
                 outcome = await self.sequel.follow(outcome, again)
             is_orderly = outcome.status not in ("done", "cancelled")
         except Raised:
+            if self.sequel is not None:
+                await self.sequel.follow_failure()
             is_orderly = True
             raise
         finally:

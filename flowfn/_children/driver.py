@@ -119,10 +119,7 @@ class Driver:
         host, do = self.root.host, self.root.operations
         # Once the root has ended, the children that it cancelled may still have to roll back.
         while (outcome.status in _UNSETTLED or self._members) and not self._is_stopped():
-            turn: Pending[_Turn] = Pending()
-            self._turn = turn
-            self._stir()
-            await host.wait(turn)
+            turn = await self._await_turn()
             if self._is_stopped():
                 break
             if (due := turn.result().due) is not None:
@@ -143,6 +140,22 @@ class Driver:
         if self._fault is not None:
             raise Raised(self._fault)
         return outcome
+
+    async def follow_failure(self) -> None:
+        """The root has failed. Let the children roll back that its blocks have cancelled."""
+        with self._lock:
+            threads = [] if self._is_stopped() else list(self._members)
+        if threads:
+            found = await self.root.host.read(self._saver, lambda t: family.runs_of(t, threads))
+            if any(run.is_cancelling for run in found.values()):
+                await self._await_turn()
+
+    async def _await_turn(self) -> Pending[_Turn]:
+        turn: Pending[_Turn] = Pending()
+        self._turn = turn
+        self._stir()
+        await self.root.host.wait(turn)
+        return turn
 
     async def close(self, *, at_once: bool) -> None:
         """Let the children's steps in flight finish, or drop them. The children stay unfinished."""

@@ -39,6 +39,7 @@ from flowfn._model.events import Listener
 from flowfn._model.log import log
 from flowfn._savers.lease import Lease, Moment
 from flowfn._savers.saver import Transaction
+from flowfn._savers.tables import Tables
 
 
 class Stage(enum.Enum):
@@ -148,7 +149,7 @@ class Attempt:
         input: bytes | None = None,
         previous: bytes | None = None,
         scratch: str | None = None,
-        cancelling: Callable[[Sequence[str]], Transaction[None]] | None = None,
+        cancelling: Callable[[Sequence[str]], Transaction[list[str]]] | None = None,
     ) -> None:
         self.lock = locks.RLock()
         self.stage = Stage.NEW
@@ -367,8 +368,8 @@ class Attempt:
         self.mail.give_back(step.key, self.writer)
         step.record(records.CANCELLED, at=at)
         waits = self.mail.waits
-        if self._cancelling is not None and self.mail.children and step.id in self.mail.children:
-            self.writer.also(self._cancelling(self.mail.children[step.id][:]))
+        if self.mail.children and step.id in self.mail.children:
+            self.cancel_children(self.mail.children[step.id][:])
         if self.lease is not None and waits:
             keys = [step.key, *(entry.first.step for entry in self.journal.under(step.key))]
             run, ids = self.lease.run.id, [waits[key].id for key in keys if key in waits]
@@ -377,6 +378,17 @@ class Attempt:
                 log.warning("%s was cancelled, though %s was answered.", step.about(), wait.preview)
         if self.settings.durability == "sync":
             background.submit(self.writer.flush)
+
+    def cancel_children(self, threads: Sequence[str]) -> set[str]:
+        """Do so with the next commit, after which the set has those that were done by then."""
+        done: set[str] = set()
+
+        async def cancel(tables: Tables) -> None:
+            if self._cancelling is not None:
+                done.update(await self._cancelling(threads)(tables))
+
+        self.writer.also(cancel)
+        return done
 
     def add_child(self, wait: records.Wait) -> None:
         with self.lock:

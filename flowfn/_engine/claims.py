@@ -108,11 +108,10 @@ class Claims:
         detail = {} if alias is None else {"alias": alias.hex()}
         self._writer.remark(records.ACCEPTED, entry.first.step, self._scope, detail)
 
-    def expects_more(self) -> bool:
+    def expects_more(self, *, other_than: str | None) -> bool:
         """Whether a step that was under way in an earlier attempt has not been called again."""
-        return any(
-            entry.last is None and not entry.is_accepted for entry in self.unclaimed.values()
-        )
+        under_way = (e for e in self.unclaimed.values() if e.last is None and not e.is_accepted)
+        return any(entry.first.name != other_than for entry in under_way)
 
     def _repeat(self, first: bytes) -> bytes:
         occurrence = self._repeats[first] = self._repeats.get(first, 0) + 1

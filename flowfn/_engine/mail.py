@@ -59,6 +59,7 @@ class Mail:
         self.held: dict[bytes, dict[Message, Receipt]] = {}  # By each task that holds them.
         self.count_taken = 0
         self.children: dict[str, list[str]] = {}  # Their threads, by each step that they lie in.
+        self.undo_children: set[str] = set()
         self._run = journal.uid
         for wait in [wait for wait in self.waits.values() if wait.kind == "child"]:
             self.add_child(wait)
@@ -70,6 +71,8 @@ class Mail:
 
     def add_child(self, wait: Wait) -> None:
         self.waits[wait.step] = wait
+        if wait.key == records.FOR_UNDO:
+            self.undo_children.add(wait.id)
         for step in (wait.id, *(id for _, id in json.loads(wait.path))):
             self.children.setdefault(step, []).append(wait.id)
 

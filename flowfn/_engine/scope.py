@@ -38,7 +38,7 @@ from flowfn._engine.claims import Claims
 from flowfn._engine.gate import Gate
 from flowfn._engine.host import Ending, Host, Pause
 from flowfn._engine.journal import Entry
-from flowfn._engine.spec import BUILT_IN
+from flowfn._engine.spec import BUILT_IN, UNDO
 from flowfn._engine.step import (
     AWAITING_CANCEL,
     CANCELLED,
@@ -649,7 +649,9 @@ class Scope:
         pausing = self.paused or bool(self.parked)
         if self.gate is None or not pausing or self.closed or self.attempt.draining:
             return False
-        return self.claims.expects_more() or any(ask.similar_records() for ask in self.asks)
+        # A cancelled run comes to its undo calls by pausing, so it would wait for them in vain.
+        expects = self.claims.expects_more(other_than=UNDO if self.attempt.is_cancelling else None)
+        return expects or any(ask.similar_records() for ask in self.asks)
 
     def _end_quiet(self) -> None:
         with self.attempt.lock:

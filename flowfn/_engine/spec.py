@@ -19,6 +19,9 @@ BUILT_IN = "flowfn."
 AT_MOST_ONCE = BUILT_IN + "at_most_once"
 """The name of the question that is asked about such a step when it was cut off."""
 
+UNDO = BUILT_IN + "undo"
+"""The name of the step that makes the calls of a rollback block."""
+
 task_names: set[str] = set()
 """The names that tasks have in this process. A record under any other may be of a renamed task."""
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from flowfn._engine import waits
 from flowfn._engine.journal import detail_of
+from flowfn._engine.spec import UNDO
 from flowfn._engine.step import RUNNING
 from flowfn._lowlevel.handles import CalledStep, RunningStep
-from flowfn._model.records import Wait
+from flowfn._model.records import FOR_UNDO, Wait
 
 
 class SpawnStep:
@@ -34,7 +35,11 @@ class SpawnStep:
 
     def add_row(self, shown: str) -> Wait:
         """From now on, to cancel it or a task around it cancels the child."""
-        wait = waits.wait_of(self._step, "child", self.thread, None, shown)
+        around = self._step
+        while not around.is_root and around.spec.name != UNDO:
+            around = around.scope.step
+        key = self.thread if around.is_root else FOR_UNDO
+        wait = waits.wait_of(self._step, "child", key, None, shown)
         self._attempt.add_child(wait)
         return wait
 

@@ -21,6 +21,8 @@ TOP: Final = b"\0"
 CONTINUED: Final = "continued as new"
 UNDO_PENDING: Final = "pending"
 CANCELLING: Final = "cancelled:"
+FOR_UNDO: Final = "undo"
+"""The key in the row of a child that an undo call has spawned."""
 
 # The kinds of record. The numbers are part of the storage format.
 STARTED: Final = 1

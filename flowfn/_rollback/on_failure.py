@@ -14,7 +14,8 @@ from functools import partial
 from typing import Any
 
 from flowfn._api.flow import AnyFlow, BaseFlow, FlowOptions
-from flowfn._api.operations import Operations
+from flowfn._api.operations import Execution, Operations
+from flowfn._api.outcomes import children_of
 from flowfn._codec.preview import preview_error
 from flowfn._hosts.calling import Raised
 from flowfn._lowlevel import Host, Settings, Values, step_in_flow
@@ -33,7 +34,10 @@ from flowfn._savers.lease import Lease, is_executing
 from flowfn._savers.tables import Tables
 
 _MOST_CRASHES = 3  # Of callers. A worker has its own `max_crashes`.
-_FACTS = "uid", "thread", "flow", "created", "updated", "labels", "summary"
+_FACTS = (
+    "uid", "thread", "flow", "created", "updated", "labels", "summary", "priority", "deadline",
+    "spawned_by", "has_children",
+)  # fmt: skip
 _SHARED_OPTIONS = "store", "cache", "context_schema", "context"
 
 
@@ -144,12 +148,20 @@ def _arguments(run: Run, error: bytes | Exception) -> Arguments:
 
 
 def _to_outcome(facts: dict[str, Any], error: bytes | Exception) -> Outcome[Any]:
-    codec = step_in_flow("on_failure").attempt.codec
+    attempt, run = step_in_flow("on_failure").attempt, Run(call=b"", args="", **facts)
+    codec, execution = attempt.codec, attempt.execution
 
     def load() -> BaseException:
         return codec.load_error(error, RESULT) if isinstance(error, bytes) else error
 
-    return Outcome(Run(call=b"", args="", **facts), "failed", load, tuple)
+    def load_children() -> tuple[Outcome[Any], ...]:
+        if not run.has_children or not isinstance(execution, Execution):
+            return ()
+        storage = execution.operations.checkpointer
+        found = storage._saver.read(lambda tables: tables.runs(run.thread), may_block=True).result()
+        return next((children_of(storage, each) for each in found if each.uid == run.uid), ())
+
+    return Outcome(run, "failed", load, tuple, load_children)
 
 
 async def _take(tables: Tables, thread: str, lease: Lease) -> Taken | None:

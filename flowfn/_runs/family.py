@@ -45,12 +45,12 @@ async def runs_of(tables: Tables, threads: Sequence[str]) -> dict[str, Run]:
     return found
 
 
-async def threads_under(tables: Tables, parent: Run) -> list[str]:
+async def threads_under(tables: Tables, parent: Run, *, spares_undo: bool = False) -> list[str]:
+    """With `spares_undo`, it leaves out the children that the parent's undo calls have spawned."""
     if not parent.has_children:
         return []
-    return [
-        id for (id,) in await tables.rows(f"SELECT id FROM {_ROWS} ORDER BY began", [parent.id])
-    ]
+    rows = await tables.rows(f"SELECT id, key FROM {_ROWS} ORDER BY began", [parent.id])
+    return [id for id, key in rows if not (spares_undo and key == records.FOR_UNDO)]
 
 
 async def children_of(tables: Tables, parent: Run) -> list[Run]:
@@ -173,7 +173,8 @@ async def on_end(tables: Tables, run: Run) -> None:
         await tables.change(sql, [run.id])
     elif run.has_children:
         spares_failed = run.status == "done"  # It has caught their errors, which stay on record.
-        await cancel(tables, await threads_under(tables, run), spares_failed=spares_failed)
+        threads = await threads_under(tables, run, spares_undo=not run.finished)
+        await cancel(tables, threads, spares_failed=spares_failed)
     if run.spawned_by is not None and run.status in ENDED and not run.was_continued:
         await _tell_parent(tables, run)
 
@@ -225,7 +226,7 @@ async def cancel(tables: Tables, threads: Sequence[str], *, spares_failed: bool 
         for thread in sorted(thread for thread, run in found.items() if not run.finished):
             if (child := await _lock_child(tables, thread)) is not None:
                 doomed.append(child)
-                below += await threads_under(tables, child)
+                below += await threads_under(tables, child, spares_undo=child.rollback is not None)
         threads = below
     for child in reversed(doomed):
         if not (spares_failed and child.status == "failed"):

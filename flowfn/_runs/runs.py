@@ -277,10 +277,16 @@ async def waits_for_busy_children(tables: Tables, run: Run) -> bool:
     return await family.goes_on(tables, run)
 
 
-def cancelling_children(threads: Sequence[str]) -> Transaction[None]:
+def cancelling_children(threads: Sequence[str]) -> Transaction[list[str]]:
+    """It returns those for which it comes too late, as they are done."""
     from flowfn._runs import family
 
-    return lambda tables: family.cancel(tables, threads)
+    async def cancel(tables: Tables) -> list[str]:
+        await family.cancel(tables, threads)
+        found = await family.runs_of(tables, threads)
+        return [thread for thread, child in found.items() if child.status == "done"]
+
+    return cancel
 
 
 async def store_finished(tables: Tables, run: Run) -> Run:

@@ -16,7 +16,7 @@ from flowfn._checkpointers.opening import CheckpointerLike, to_checkpointer
 from flowfn._concurrency import background
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._hosts.loops import LoopHost, running_host
-from flowfn._lowlevel import Host, Settings
+from flowfn._lowlevel import Host, Settings, commit
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
 from flowfn._model.options import check_at_least
@@ -156,9 +156,11 @@ class Worker:
                 await self._join(host)
 
     async def _prepare(self, host: Host, loop: LoopHost | None, until_idle: bool) -> Dispatcher:
-        # A wrong path is raised to the caller, not retried.
-        for source in self._options.sources:
-            await host.read(source.checkpointer._saver, lambda tables: tables.run(0))
+        # A wrong path or key is raised to the caller, not retried.
+        for saver in (source.checkpointer._saver for source in self._options.sources):
+            await host.read(saver, lambda tables: tables.run(0))
+            if saver.encryption is not None:  # With a key, it can read a plain database.
+                await commit(host, saver, lambda tables: tables.run(0))
         if self._dispatcher is not None and not self._dispatcher.ended.is_set:
             raise UsageError("This Worker is at work already. Make another, or raise concurrency=.")
         tickers = [Ticker(each, self._storage_of(each.flow)) for each in self._schedules]

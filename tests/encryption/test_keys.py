@@ -131,6 +131,8 @@ def test_a_key_does_not_write_to_a_plain_database(database):
     assert thread.outcome().status == "paused"
     with pytest.raises(StorageError, match=r"not encrypted.*`flowfn encrypt`"):
         thread.resume(1)
+    with pytest.raises(StorageError, match=r"not encrypted.*`flowfn encrypt`"):
+        Worker(order_on(database.open(OLD))).run(until_idle=True)
     assert order_on(database.open()).thread("t").resume(2).value == ("price of pen", 2)
 
 

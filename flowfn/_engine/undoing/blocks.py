@@ -97,6 +97,7 @@ class Block:
         self.is_over = False  # Whether it takes no more undo calls.
         self.is_held_up = False  # Whether its rollback, or that of a block in it, has to wait.
         self.calls_at_exit = 0
+        self.done_children: set[str] = set()  # Their results come, though it is rolling back.
         first = self._begin(key)
         while self._is_spent():
             self._retire()
@@ -159,6 +160,14 @@ class Block:
     def active_steps(self) -> list[Step]:
         with self.scope.attempt.lock:
             return [step for step in self.scope.active if step.key in self.keys]
+
+    def children(self) -> list[str]:
+        """The threads of the runs that were spawned in it, other than by undo calls."""
+        mail, step_id = self.scope.attempt.mail, self.scope.attempt.journal.step_id
+        if not mail.children:
+            return []
+        found = {thread for key in self.keys for thread in mail.children.get(step_id(key), ())}
+        return sorted(found - mail.undo_children)
 
     def enter_context(self) -> None:
         _innermost.set(self)

@@ -184,6 +184,8 @@ class RollbackGuard:
             return step.state in (ENDED, READY)
         if step.inner is not None and step.inner.active:
             return any(self._works(inner, block) for inner in step.inner.active)
+        if block.done_children and step.id in block.done_children:
+            return True
         return step in self._in_body or (step.inner is None and step.key in self._admitted)
 
     # What the engine calls

@@ -10,6 +10,7 @@ from flowfn._concurrency.signal import Signal, run_now
 from flowfn._engine import calls
 from flowfn._engine.host import Host, Pause
 from flowfn._engine.scope import Scope, current_scope
+from flowfn._engine.spec import UNDO
 from flowfn._engine.step import SETTLED, Step
 from flowfn._engine.undoing.blocks import Block, bookkeeping, leave_all_blocks
 from flowfn._model.errors import FlowError
@@ -28,6 +29,9 @@ async def _undo_async(number: int, block: Block, is_busy: Callable[[], bool]) ->
     attempt, failures = scope.attempt, {}
     leave_all_blocks()
     await _let_branches_end(block, is_busy, scope.host)
+    if await _cancel_children(block, scope):
+        await _let_branches_end(block, is_busy, scope.host)
+    block.is_over = True
     with attempt.lock:
         if scope.abandoned:
             raise Pause
@@ -60,7 +64,17 @@ async def _let_branches_end(block: Block, is_busy: Callable[[], bool], host: Hos
             gate.loop.after_turns(partial(_set, turned))
         if not calm_rounds or gate is not None:
             await host.wait(turned, _LOOK_SECONDS)
-    block.is_over = True
+
+
+async def _cancel_children(block: Block, scope: Scope) -> bool:
+    """Nobody would undo what they go on to do. True if some are done, and so have a result."""
+    attempt = scope.attempt
+    with attempt.lock:
+        if scope.abandoned or not (threads := block.children()):
+            return False
+        block.done_children = attempt.cancel_children(threads)
+    await scope.host.wait(attempt.writer.flush_all(may_block=scope.host.loop is None), shield=True)
+    return bool(block.done_children)
 
 
 def _set(signal: Signal, is_quiet: bool) -> None:
@@ -82,7 +96,7 @@ def start(scope: Scope, host: Host, block: Block, is_busy: Callable[[], bool]) -
 
 
 def is_one(step: Step) -> bool:
-    return step.spec.name == _SYNC.name
+    return step.spec.name == UNDO
 
 
 def is_of(step: Step, block: Block) -> bool:
