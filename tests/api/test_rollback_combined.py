@@ -250,3 +250,22 @@ def test_a_paused_nodes_block_stays_open_until_the_failed_run_is_cancelled(agenc
     assert sorted(agency.log) == ["+a", "+b", "-a"]
     thread.cancel()
     assert (thread.resume().status, agency.log[3:]) == ("cancelled", ["-b"])
+
+
+def test_a_cancel_undoes_a_child_that_is_the_first_step_of_its_block(saver, agency):
+    @entrypoint(checkpointer=saver)
+    def child():
+        return agency.book("a").result()
+
+    @entrypoint(checkpointer=saver)
+    def parent():
+        with rollback() as undo:
+            undo(agency.release, child.spawn().result())
+
+    thread = parent.thread("t")
+    thread.enqueue()
+    work(parent)
+    work(child)
+    thread.cancel()
+    work(parent)
+    assert (thread.outcome().status, str(agency)) == ("cancelled", "+a -a")

@@ -383,10 +383,14 @@ class RollbackGuard:
                     )
             return ending  # Until its last commit, a cancellation still undoes its last block.
         with attempt.lock:
-            counted = ("count" in pending[n] for n in pending.keys() - self._left.keys())
-            is_idle = not unreached and not any(counted)
+            is_idle = not unreached and not any(map(self._may_owe, pending.keys() - self._left))
         await self._check_in(scope.host, is_idle=is_idle and not attempt.draining)
         return ending
+
+    def _may_owe(self, number: int) -> bool:
+        """Whether a block has undo calls, or children that may bring it some while it is parked."""
+        block = self._entered.get(number)
+        return "count" in self._ledger.get(number) or bool(block and block.children())
 
     # The run's row
 
