@@ -269,3 +269,24 @@ def test_a_cancel_undoes_a_child_that_is_the_first_step_of_its_block(saver, agen
     thread.cancel()
     work(parent)
     assert (thread.outcome().status, str(agency)) == ("cancelled", "+a -a")
+
+
+@pytest.mark.parametrize("is_quick", [False, True])
+def test_a_child_that_is_spawned_just_after_a_cancel_is_stopped_or_undone(saver, agency, is_quick):
+    @entrypoint(checkpointer=saver)
+    def child():
+        return agency.book("b").result()
+
+    @entrypoint(checkpointer=saver)
+    def parent():
+        with rollback() as undo:
+            undo(agency.release, agency.book("a").result())
+            from_outside(between.pop(0))()
+            undo(agency.release, child.spawn().result())
+
+    thread = parent.thread("t")
+    between = [thread.cancel, lambda: is_quick and work(child)]
+    thread.enqueue()
+    work(parent)
+    assert thread.outcome().status == "cancelled"
+    assert str(agency) == ("+a +b -b -a" if is_quick else "+a -a")

@@ -174,6 +174,11 @@ class RollbackGuard:
             parked = (step for step in block.scope.parked if step.key in block.keys)
             return block.scope.paused and any(step.asks for step in parked)
 
+    def _has_late_child(self, step: Step) -> bool:
+        """Whether it started a child in the very commit that told of the run's cancellation."""
+        has_child = step.key not in self._admitted and self._attempt.mail.has_child(step.key)
+        return has_child and self._is_cancelled(step.scope) and any(blocks_around(step))
+
     def _is_busy(self, block: Block) -> bool:
         with self._attempt.lock:
             return any(self._works(step, block) for step in block.active_steps())
@@ -204,6 +209,9 @@ class RollbackGuard:
             self._admitted.add(step.key)
             if not spec.at_most_once:
                 step.disarm()
+        elif self._has_late_child(step):
+            self._admitted.add(step.key)
+            self._attempt.cancel_children([step.id])
         is_ours = spec.is_branch or not spec.has_effects or spec.name == AT_MOST_ONCE
         if step.is_root or is_ours or step.key in self._admitted:
             return None
