@@ -65,6 +65,11 @@ class Lookout:
         self._is_serving = False
         self._pace = Pace()
 
+    @property
+    def count(self) -> int:
+        """How many children are watched."""
+        return len(self._watched)
+
     @contextmanager
     def watch(self, thread: str) -> Iterator[Sighting]:
         sighting = Sighting()

@@ -42,7 +42,8 @@ from flowfn._savers.memory import SqliteMemory
 
 _STARTS_PER_COMMIT = 500
 # To park costs a replay. So a step first waits in place for about as long as that would take, and
-# a parent that waits for one quick child after another is not replayed for each.
+# a parent that waits for one quick child after another is not replayed for each. Calls that still
+# wait do not count: a burst of them has a long wait ahead, and a crash meanwhile costs an attempt.
 _LINGER_PER_CALL = 0.0002
 
 
@@ -165,7 +166,7 @@ def _is_same(one: Checkpointer, other: Checkpointer) -> bool:
 async def _wait(running: RunningStep, sighting: Sighting, linger: float) -> None:
     """Wait in place until the child has ended, or the step is to park."""
     ended = sighting.ended
-    is_waiting = await running.wait_for(ended, linger, may_park=False)
+    is_waiting = linger <= 0 or await running.wait_for(ended, linger, may_park=False)
     if is_waiting and not ended.is_set:
         # A short sleep beside it keeps the run from parking, and the child may need its place.
         with Polling(running.host, None) as sighting.polling:
@@ -225,7 +226,8 @@ class _Child:
                 step.note_child(clock.current.now())
                 if parent.driver is not None:
                     parent.driver.adopt(step.thread, self.operations, parent.lookout.look_at)
-                await _wait(running, sighting, _LINGER_PER_CALL * step.number)
+                others = step.number - parent.lookout.count
+                await _wait(running, sighting, _LINGER_PER_CALL * others)
         if not sighting.ended.is_set:
             return running.park("child", step.thread, step.row.preview if step.row else "", None)
         step.note_child(clock.current.now() if sighting.run is None else sighting.run.updated)

@@ -13,6 +13,7 @@ from flowfn import (
     sleep,
     task,
 )
+from flowfn._children import spawning
 from flowfn._runs import family
 from flowfn.agents import ScriptedModel, create_agent
 from flowfn.testing import FakeClock
@@ -122,3 +123,23 @@ def test_an_agent_is_a_child_that_is_answered_on_its_own_thread(saver, flow):
         parent.thread("p").resume(40)
     agent.thread(asking.thread_id).answer(40)
     assert parent.thread("p").resume().value == ["Lamp?", "", "40", "It costs 40."]
+
+
+def test_a_parent_parks_at_once_after_a_burst_of_children(flow, monkeypatch):
+    lingers, wait = [], spawning._wait
+
+    def note(running, sighting, linger):
+        lingers.append(linger / spawning._LINGER_PER_CALL)
+        return wait(running, sighting, linger)
+
+    monkeypatch.setattr(spawning, "_wait", note)
+    child = flow(lambda n: n)
+
+    @flow
+    def parent():
+        return [future.result() for future in [child.spawn(n) for n in range(50)]]
+
+    parent.thread("p").enqueue()
+    Worker(parent).run(until_idle=True)
+    assert len(lingers) == 50
+    assert max(lingers) < 5
