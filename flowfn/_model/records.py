@@ -23,6 +23,8 @@ UNDO_PENDING: Final = "pending"
 CANCELLING: Final = "cancelled:"
 MESSAGES: Final = "messages"
 """In the detail of a step of an agent or a graph, the view of the messages that it wrote."""
+FOR_UNDO: Final = "undo"
+"""The key in the row of a child that an undo call has spawned."""
 
 # The kinds of record. The numbers are part of the storage format.
 STARTED: Final = 1

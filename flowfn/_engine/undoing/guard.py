@@ -174,6 +174,11 @@ class RollbackGuard:
             parked = (step for step in block.scope.parked if step.key in block.keys)
             return block.scope.paused and any(step.asks for step in parked)
 
+    def _has_late_child(self, step: Step) -> bool:
+        """Whether it started a child in the very commit that told of the run's cancellation."""
+        has_child = step.key not in self._admitted and self._attempt.mail.has_child(step.key)
+        return has_child and self._is_cancelled(step.scope) and any(blocks_around(step))
+
     def _is_busy(self, block: Block) -> bool:
         with self._attempt.lock:
             return any(self._works(step, block) for step in block.active_steps())
@@ -184,6 +189,8 @@ class RollbackGuard:
             return step.state in (ENDED, READY)
         if step.inner is not None and step.inner.active:
             return any(self._works(inner, block) for inner in step.inner.active)
+        if block.done_children and step.id in block.done_children:
+            return True
         return step in self._in_body or (step.inner is None and step.key in self._admitted)
 
     # What the engine calls
@@ -202,6 +209,9 @@ class RollbackGuard:
             self._admitted.add(step.key)
             if not spec.at_most_once:
                 step.disarm()
+        elif self._has_late_child(step):
+            self._admitted.add(step.key)
+            self._attempt.cancel_children([step.id])
         is_ours = spec.is_branch or not spec.has_effects or spec.name == AT_MOST_ONCE
         if step.is_root or is_ours or step.key in self._admitted:
             return None
@@ -381,10 +391,14 @@ class RollbackGuard:
                     )
             return ending  # Until its last commit, a cancellation still undoes its last block.
         with attempt.lock:
-            counted = ("count" in pending[n] for n in pending.keys() - self._left.keys())
-            is_idle = not unreached and not any(counted)
+            is_idle = not unreached and not any(map(self._may_owe, pending.keys() - self._left))
         await self._check_in(scope.host, is_idle=is_idle and not attempt.draining)
         return ending
+
+    def _may_owe(self, number: int) -> bool:
+        """Whether a block has undo calls, or children that may bring it some while it is parked."""
+        block = self._entered.get(number)
+        return "count" in self._ledger.get(number) or bool(block and block.children())
 
     # The run's row
 
