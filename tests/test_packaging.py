@@ -53,6 +53,8 @@ def test_the_wheel_is_typed_and_runs_the_first_example(source, tmp_path):
     (wheel,) = (tmp_path / "dist").glob("flowfn-*-py3-none-any.whl")
     with zipfile.ZipFile(wheel) as archive:
         assert "flowfn/py.typed" in archive.namelist()
+        page = [path.relative_to(source).as_posix() for path in source.glob("flowfn/ui/*/*")]
+        assert "flowfn/ui/static/style.css" in page and set(page) <= set(archive.namelist())
     check_install(wheel, tmp_path)
 
 

@@ -13,6 +13,7 @@ MODULES = [
     "flowfn",
     "flowfn.testing",
     "flowfn.graph",
+    "flowfn.ui",
     "flowfn.agents",
     "flowfn.agents.middleware",
     "flowfn.agents.structured_output",

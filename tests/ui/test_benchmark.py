@@ -14,8 +14,10 @@ def test_it_prints_a_line_for_each_address(postgres, capsys):
     assert capsys.readouterr().out.count(" ms |\n") == len(ui.ADDRESSES)
 
 
-def test_the_copies_are_whole_runs(db):
+def test_the_copies_have_their_questions_steps_and_results(db):
     ui.fill(db, 300, 5)
     flow = ui.entrypoint(checkpointer=db, name="order")(ui.order)
     assert Counter(each.status for each in flow.threads())["paused"] == 6
-    assert flow.thread("order-3-2").resume(True).value == 3
+    assert flow.thread("order-3-2").outcome().interrupts[0].value["amount"] == 3
+    done = flow.thread("order-99-2")
+    assert (done.outcome().value, len(done.steps())) == (99, 1)
