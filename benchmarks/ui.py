@@ -24,6 +24,8 @@ ADDRESSES = [
     "/runs/retry?status=failed",
     "/workers",
     "/run?thread=long",
+    "/run?thread=long&before=268435456",
+    "/run?thread=long&only=failed",
 ]
 USERS = {
     "sees all": lambda thread: flowfn.ui.User("ada", sees_all=True),

@@ -15,6 +15,7 @@ from flowfn._runs.timeline import END, Only
 from flowfn._savers.tables import Tables
 from flowfn.ui import _run_acts, _run_steps
 from flowfn.ui._problems import Problem
+from flowfn.ui._questions import Question
 from flowfn.ui._visit import Visit, get
 
 _STEPS, _CHILDREN, _RUNS, _WAITS = 100, 20, 8, 10
@@ -64,6 +65,9 @@ async def _read(tables: Tables, visit: Visit, thread: str) -> dict[str, Any]:
     fellows = await surroundings.runs_of_thread(tables, thread, skips["runs"], _RUNS + 1)
     is_open = run.current and not run.finished
     going = [each.info.id for each in page.steps if each.info.status in ("started", "waiting")]
+    waits = await surroundings.waits(tables, run, _WAITS) if is_open else []
+    asked = [wait.id for wait in waits if wait.kind == "interrupt"]
+    questions = await tables.waits_among([run.id], asked) if asked else {}
     return {
         "run": run,
         "status": status,
@@ -73,7 +77,8 @@ async def _read(tables: Tables, visit: Visit, thread: str) -> dict[str, Any]:
         "only": only,
         "rows": _run_steps.rows(page.steps, status),
         "chat": await conversation.read(tables, steps, _number(visit, "said") or END),
-        "waits": await surroundings.waits(tables, run, _WAITS) if is_open else [],
+        "waits": waits,
+        "questions": {id: Question(run, wait) for id, wait in questions.items()},
         "awaited": await surroundings.count_awaited_children(tables, run) if is_open else 0,
         "limits": await surroundings.limits_awaited(tables, going) if is_open else {},
         "unread": await surroundings.unread(tables, thread, _WAITS) if run.current else {},

@@ -108,7 +108,8 @@ def test_it_says_what_a_run_waits_for(db, client):
     for part in ("Go?", "Times out in 2 hours", "A message on pay", "Due in 10 minutes"):
         assert part in words(page)
     assert "Deadline in 3 days" in words(page)
-    assert question.id in links(page, "Answer")[0]
+    assert question.id in (link := links(page, "Answer")[0])
+    assert "Go?" in client.get(link).text
     flow.thread("later", delay=3600 * 5).enqueue()
     assert "It is due in 5 hours" in words(client.get("/run?thread=later"))
 
