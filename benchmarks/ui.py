@@ -16,6 +16,9 @@ from flowfn._savers.tables import journal_range
 from tests.savers import servers
 
 ADDRESSES = [
+    "/",
+    "/inbox?q=order-3&flow=order&label=team=billing",
+    "/inbox/question?thread=order-0",
     "/runs",
     "/runs?status=failed",
     "/runs?flow=refund&label=team=billing&within=7d",

@@ -46,7 +46,7 @@ def interrupt(
     def take_reply(step: Step) -> bytes | None:
         nonlocal refused, refusal
         wait = scope.attempt.mail.waits.get(step.key)
-        refusal = wait and wait.refusal
+        refusal = None if wait is None else wait.refusal
         if wait is None or wait.answer is None or wait.state != "answered":
             return None
         given = _load(step, wait.answer, step.key)
