@@ -1,8 +1,8 @@
 """The list of runs, and acts on all that match."""
 
-import hashlib
 import shutil
-from contextlib import suppress
+import sqlite3
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
@@ -181,6 +181,11 @@ def test_it_asks_again_if_more_match_than_it_said(connect, db):
     assert {each.outcome().status for each in threads} == {"paused"}
 
 
+def contents(path):
+    with closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as database:
+        return list(database.iterdump())
+
+
 @pytest.mark.parametrize("mode", [0o600, 0o400])
 def test_an_old_database_is_read_and_left_as_it_is(connect, tmp_path, mode):
     original = Path(__file__).parents[1] / "compatibility" / "format_1" / "flows.db"
@@ -193,6 +198,4 @@ def test_an_old_database_is_read_and_left_as_it_is(connect, tmp_path, mode):
                 assert client.get(path).status_code == 200
         if mode == 0o400:
             assert "is read-only" in confirm(client, client.get("/runs/cancel")).text
-    assert (
-        hashlib.sha256(copy.read_bytes()).digest() == hashlib.sha256(original.read_bytes()).digest()
-    )
+    assert contents(copy) == contents(original)
