@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from flowfn.ui import _api_acts, _api_run, _openapi
+from flowfn.ui import _api_acts, _api_questions, _api_run, _api_runs, _openapi
 from flowfn.ui._api_endpoints import Endpoints, Json
 from flowfn.ui._api_shapes import of
 from flowfn.ui._visit import Visit, get, post
 
-ENDPOINTS = Endpoints([*_api_run.ENDPOINTS, *_api_acts.ENDPOINTS])
+ENDPOINTS = Endpoints([*_api_questions.ENDPOINTS, *_api_runs.ENDPOINTS, *_api_run.ENDPOINTS, *_api_acts.ENDPOINTS])
 
 
 @ENDPOINTS.get("/openapi.json", of("object"))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import inspect
 import json
+import math
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,6 +20,8 @@ from flowfn.ui._visit import Visit
 
 Json = dict[str, Any]
 Handler = Callable[..., Awaitable[Json | Response]]
+
+_DEEPEST = 64
 
 
 @dataclass(frozen=True)
@@ -64,26 +68,58 @@ class Endpoint:
     def _body(self, visit: Visit) -> Json:
         if visit.query:  # A filter that went unread there would widen an act.
             raise invalid({name: f"`{name}` belongs in the JSON body" for name in visit.query})
-        # Clients send null for what they leave out. Where any value fits, it is a value.
-        return {
-            name: value
-            for name, value in visit.json().items()
-            if value is not None or "type" not in self.takes.get(name, {})
-        }
+        # Clients send null for what they leave out. A schema may claim it as a value, or bar it.
+        optional = {name for name, it in self.takes.items() if "type" in it and "not" not in it}
+        given = _parse(visit.body)
+        return {k: v for k, v in given.items() if v is not None or k not in optional}
 
     def _misfit(self, name: str, value: Any) -> str | None:
         if (schema := self.takes.get(name)) is None:
             return f"`{name}` is not known here, only: {', '.join(self.takes) or 'nothing'}"
         if "type" in schema and isinstance(value, str) and not is_storable(value):
             return f"`{name}` must have no NUL and no lone surrogate"
+        if isinstance(value, float) and not math.isfinite(value):
+            return f"`{name}` must be a finite number"
         found = problem(value, schema, f"`{name}`")
         return found and str(found)
 
 
-def invalid(fields: Mapping[str, str]) -> Problem:
+def _parse(body: bytes) -> Json:
+    """Python's own reader would take NaN and 1e999, and the last of a name that is given twice."""
+    try:
+        found = json.loads(
+            body or b"{}", parse_constant=_finite, parse_float=_finite, object_pairs_hook=_unique
+        )
+    except (ValueError, RecursionError) as error:
+        raise Problem(400, f"The body is not valid JSON: {error}.") from None
+    if not isinstance(found, dict):
+        raise Problem(400, "The body must be a JSON object.")
+    level: list[Any] = [found]
+    for _ in range(_DEEPEST):
+        inner = (x for each in level for x in (each.values() if type(each) is dict else each))
+        level = [each for each in inner if type(each) in (dict, list)]
+    if level:
+        raise Problem(400, f"The body is nested more than {_DEEPEST} deep.")
+    return found
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text:.30} is not a finite number")
+    return number
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> Json:
+    if len(found := dict(pairs)) < len(pairs):
+        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise ValueError(f"{name!r:.60} is given twice")
+    return found
+
+
+def invalid(fields: Mapping[str, str], type: str = "InvalidRequest") -> Problem:
     """A refusal that says what is wrong with each field."""
     told = {name: f"{why.rstrip('.')}." for name, why in list(fields.items())[:20]}
-    return Problem(422, " ".join(told.values()), type="InvalidRequest", fields=told)
+    return Problem(422, " ".join(told.values()), type=type, fields=told)
 
 
 def reply(data: Json, status: int = 200) -> Response:

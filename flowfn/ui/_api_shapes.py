@@ -74,6 +74,14 @@ _BRIEF = {
     "priority": INTEGER,
     "deadline": or_null(TIME),
 }
+_WAIT = {
+    "id": TEXT,
+    "kind": one_of(WaitKind),
+    "key": of(["string", "null"], "A question's key, or a topic."),
+    "preview": TEXT,
+    "schema": of(["object", "null"], "The JSON Schema that an answer must fit."),
+    "deadline": or_null(TIME),
+}
 OUTCOME = {**_BRIEF, "args": of("string", "A preview."), "waits": array(ref("Wait"))}
 
 SHAPES: dict[str, Json] = {
@@ -86,14 +94,18 @@ SHAPES: dict[str, Json] = {
     ),
     "BriefOutcome": record(**_BRIEF),
     "Outcome": record(VALUE, **OUTCOME),
-    "Wait": record(
-        VALUE,
-        id=TEXT,
-        kind=one_of(WaitKind),
-        key=of(["string", "null"], "A question's key, or a topic."),
-        preview=TEXT,
-        schema=of(["object", "null"], "The JSON Schema that an answer must fit."),
-        deadline=or_null(TIME),
+    "Wait": record(VALUE, **_WAIT),
+    "Question": record(
+        **_WAIT,
+        **VALUE,
+        thread_id=TEXT,
+        run_id=TEXT,
+        flow=TEXT,
+        labels=LABELS,
+        asked_at=TIME,
+        refusal=of(["string", "null"], "Why the flow refused the last answer, if it did."),
+        version=of("string", "Pass it with the answer as `seen`."),
+        has_worker=HAS_WORKER,
     ),
     "Step": record(
         {"traceback": or_null(TEXT), "failed_tries": array(TEXT, "The errors before the last.")},
