@@ -7,7 +7,9 @@ from flowfn.ui._api_endpoints import Endpoints, Json
 from flowfn.ui._api_shapes import of
 from flowfn.ui._visit import Visit, get, post
 
-ENDPOINTS = Endpoints([*_api_questions.ENDPOINTS, *_api_runs.ENDPOINTS, *_api_run.ENDPOINTS, *_api_acts.ENDPOINTS])
+ENDPOINTS = Endpoints(
+    [*_api_questions.ENDPOINTS, *_api_runs.ENDPOINTS, *_api_run.ENDPOINTS, *_api_acts.ENDPOINTS]
+)
 
 
 @ENDPOINTS.get("/openapi.json", of("object"))

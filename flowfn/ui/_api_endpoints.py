@@ -51,8 +51,7 @@ class Endpoint:
         wrong |= {name: why for name, value in given.items() if (why := self._misfit(name, value))}
         if wrong:
             raise invalid(wrong)
-        whole = {n: int(v) for n, v in given.items() if self.takes[n].get("type") == "integer"}
-        found = await self.handler(visit, **given | whole)  # To a schema, 3.0 is an integer.
+        found = await self.handler(visit, **given)
         return found if isinstance(found, Response) else reply(found)
 
     def _query(self, visit: Visit) -> Json:
@@ -81,7 +80,7 @@ class Endpoint:
         if isinstance(value, float) and not math.isfinite(value):
             return f"`{name}` must be a finite number"
         found = problem(value, schema, f"`{name}`")
-        return found and str(found)
+        return None if found is None else str(found)
 
 
 def _parse(body: bytes) -> Json:

@@ -60,7 +60,9 @@ def _to_filters(given: Json) -> Filters:
     "/runs",
     record(
         runs=array(ref("BriefOutcome"), "Newest first."),
-        before=of(["integer", "null"], "Pass it for the next page. Even an empty page may have it."),
+        before=of(
+            ["integer", "null"], "Pass it for the next page. Even an empty page may have it."
+        ),
     ),
     **_FILTERS,
     before=of("integer", "What the last page gave.", minimum=0, maximum=10**18),

@@ -124,7 +124,9 @@ SHAPES: dict[str, Json] = {
         {
             "id": TEXT,
             "name": TEXT,
-            "calls": array(record(id=or_null(TEXT), name=or_null(TEXT), args=ANY)),
+            "calls": array(
+                record({"result": ref("Message")}, id=or_null(TEXT), name=or_null(TEXT), args=ANY)
+            ),
             "answers": of("string", "The id of the call that it answers."),
             "failed": BOOLEAN,
             "dropped": of("boolean", "The agent no longer has it in its state."),

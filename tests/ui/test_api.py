@@ -1,4 +1,4 @@
-"""The JSON API. Each reply in these tests is checked against the description that the app serves."""
+"""The JSON API. Each reply here is checked against the description that the app serves."""
 
 from dataclasses import dataclass
 
@@ -139,7 +139,12 @@ def test_every_operation_replies_as_it_is_described(connect, saver, work):
         "audit": {"done": 1},
     }
     fleet = api("list_workers")
-    assert [len(fleet[name]) for name in ("workers", "schedules", "queues", "limits")] == [1, 1, 2, 1]
+    assert [len(fleet[name]) for name in ("workers", "schedules", "queues", "limits")] == [
+        1,
+        1,
+        2,
+        1,
+    ]
     counted = api("cancel_runs", label=["team=a"])
     assert api("cancel_run", thread="copy")["run"]["status"] == "cancelled"
     report = api("cancel_runs", label=["team=a"], confirm=counted["confirm"])
@@ -171,7 +176,10 @@ def test_a_bad_request_is_explained_by_field_and_stores_nothing(client):
     api = Api(client)
     error = api("start_run", 422, arg=[1], kwargs=[], priority="high", thread="\0", labels={"a": 1})
     assert error["fields"].keys() == {"flow", "arg", "kwargs", "priority", "thread", "labels"}
-    assert api("list_runs", 422, limit="ten", status=["gone"])["fields"].keys() == {"limit", "status"}
+    assert api("list_runs", 422, limit="ten", status=["gone"])["fields"].keys() == {
+        "limit",
+        "status",
+    }
     assert api("get_run", 422, thread="t", wait="NaN")["fields"].keys() == {"wait"}
     assert api("get_run", 404, thread="t")["type"] == "UnknownThread"
     assert api("cancel_runs", 422, flow="", status=[])["fields"].keys() == {"flow", "status"}
@@ -208,6 +216,35 @@ def test_a_user_sees_and_changes_only_what_is_allowed(connect, db):
     api("start_run", 403, flow="refund", thread="b", labels={"team": "a"})
     api("start_run", 201, flow="refund", labels={"team": "b"})
     assert refund.thread("a").outcome().status == "paused"
+
+
+@pytest.mark.slow
+def test_an_agents_tool_call_is_approved_and_read_in_its_conversation(client, db):
+    from langchain_core.messages import AIMessage
+
+    from flowfn.agents import ScriptedModel, create_agent
+    from flowfn.agents.middleware import HumanInTheLoopMiddleware
+
+    def pay(amount: int) -> str:
+        """Pay an amount."""
+        return f"paid {amount}"
+
+    call = AIMessage("", tool_calls=[{"id": "1", "name": "pay", "args": {"amount": 5}}])
+    review = HumanInTheLoopMiddleware({"pay": True})
+    agent = create_agent(
+        ScriptedModel([call, "Done."]), [pay], middleware=[review], checkpointer=db
+    )
+    api, worker = Api(client), Worker(agent)
+    api("start_run", 201, flow="agent", thread="t", args=[{"messages": "Pay five."}])
+    worker.run(until_idle=True)
+    [question] = api("list_questions")["questions"]
+    api(
+        "answer_question", thread="t", id=question["id"], value={"decisions": [{"type": "approve"}]}
+    )
+    worker.run(until_idle=True)
+    asked, called, said = api("get_conversation", thread="t")["messages"]
+    texts = asked["text"], called["calls"][0]["result"]["text"], said["text"]
+    assert texts == ("Pay five.", "paid 5", "Done.")
 
 
 def test_a_run_with_no_view_gives_its_preview(connect):
