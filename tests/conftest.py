@@ -32,6 +32,9 @@ SLOW = {
 
 # These use `saver` on PostgreSQL too. With --all-on-postgres, every test does.
 ON_POSTGRES = {
+    "test_api",
+    "test_api_events",
+    "test_api_start",
     "test_children",
     "test_contract",
     "test_ctrl_c",

@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 from flowfn._concurrency import background
 from flowfn._concurrency.signal import Pending, Signal
@@ -26,7 +27,8 @@ WriteBatch = Callable[[list[tuple[int, Any]], Tables], Coroutine[Any, Any, None]
 """Stores some items, each with the seq that says where it came among the records."""
 
 
-class _Batch(NamedTuple):
+@dataclass
+class _Batch:
     write: WriteBatch
     items: list[tuple[int, Any]]
 

@@ -31,7 +31,7 @@ _PER_PAGE = 25
 _HELPERS = {"legible": legible, "words": _schemas.words, "remark_on": _reviews.remark_on}
 
 
-async def _visible_questions(visit: Visit) -> list[OpenQuestion]:
+async def visible_questions(visit: Visit) -> list[OpenQuestion]:
     found = await visit.read(lambda tables: open_questions(tables, clock.current.now()))
     if visit.sees_all:
         return found
@@ -44,24 +44,24 @@ def _labels_of(question: OpenQuestion) -> list[str]:
     return [f"{key}={value}" for key, value in question.labels.items()]
 
 
-async def inbox(visit: Visit) -> Response:
-    filters = {name: visit.query.get(name, "") for name in ("q", "flow", "label", "thread")}
-    found = await _visible_questions(visit)
-    flows = Counter(each.flow for each in found)
-    if filters["flow"]:
-        found = [each for each in found if each.flow == filters["flow"]]
-    if filters["thread"]:
-        found = [each for each in found if each.thread == filters["thread"]]
-    if filters["label"]:
-        found = [each for each in found if filters["label"] in _labels_of(each)]
-    if text := filters["q"].strip().casefold():
+def matching(
+    found: list[OpenQuestion], q: str = "", flow: str = "", label: str = "", thread: str = ""
+) -> list[OpenQuestion]:
+    if flow:
+        found = [each for each in found if each.flow == flow]
+    if thread:
+        found = [each for each in found if each.thread == thread]
+    if label:
+        found = [each for each in found if label in _labels_of(each)]
+    if text := q.strip().casefold():
         found = [x for x in found if text in "\n".join([x.thread, *_labels_of(x)]).casefold()]
-    pages, page = max(-(-len(found) // _PER_PAGE), 1), 1
-    with suppress(ValueError):
-        page = min(max(int(visit.query.get("page", 1)), 1), pages)
-    shown = found[(page - 1) * _PER_PAGE : page * _PER_PAGE]
+    return found
 
-    async def load(tables: Tables) -> tuple[list[Question], set[str]]:
+
+async def load(visit: Visit, shown: list[OpenQuestion]) -> tuple[list[Question], set[str]]:
+    """These questions in full, and the flows that a worker is there for."""
+
+    async def look(tables: Tables) -> tuple[list[Question], set[str]]:
         ids = [each.run for each in shown]
         waits = await tables.waits_among(ids, [each.id for each in shown])
         owners = await tables.select_runs(f"id IN ({placeholders(len(ids))})", ids)
@@ -73,7 +73,19 @@ async def inbox(visit: Visit) -> Response:
         ]
         return loaded, await workers.served_flows(tables)
 
-    questions, served = await visit.read(load) if shown else ([], set())
+    return await visit.read(look) if shown else ([], set())
+
+
+async def inbox(visit: Visit) -> Response:
+    filters = {name: visit.query.get(name, "") for name in ("q", "flow", "label", "thread")}
+    found = await visible_questions(visit)
+    flows = Counter(each.flow for each in found)
+    found = matching(found, **filters)
+    pages, page = max(-(-len(found) // _PER_PAGE), 1), 1
+    with suppress(ValueError):
+        page = min(max(int(visit.query.get("page", 1)), 1), pages)
+    shown = found[(page - 1) * _PER_PAGE : page * _PER_PAGE]
+    questions, served = await load(visit, shown)
     return visit.render(
         "inbox.html",
         questions=questions,
@@ -173,7 +185,7 @@ async def _render(
             given = [view(visit.checkpointer._codec.load(wait.answer, wait.step)).value]
     following = None
     if asked.state != "open":
-        others = await _visible_questions(visit)
+        others = await visible_questions(visit)
         following = next((it for it in others if it.thread == run.thread), next(iter(others), None))
     form = (form or asked.form()) if asked.state == "open" else None
     return visit.render(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Awaitable, Callable, Iterable
 from functools import cached_property
 from typing import Any, Literal
@@ -75,16 +74,6 @@ class Visit:
         except ValueError:
             raise Problem(400, "The form is not in UTF-8.") from None
         return ImmutableMultiDict(fields)
-
-    def json(self) -> dict[str, Any]:
-        """The body, which must be a JSON object or empty."""
-        try:
-            found = json.loads(self.body or b"{}", parse_constant=_refuse_constant)
-        except (ValueError, RecursionError) as error:
-            raise Problem(400, f"The body is not JSON: {error}.") from None
-        if not isinstance(found, dict):
-            raise Problem(400, "The body must be a JSON object.")
-        return found
 
     # Who may do what
 
@@ -180,10 +169,6 @@ def _to_id(thread: Run | ThreadId | None) -> ThreadId | None:
     if isinstance(thread, Run):
         return ThreadId(thread.thread, thread.flow, dict(thread.labels))
     return thread
-
-
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is not a number")
 
 
 Handler = Callable[[Visit], Awaitable[Response]]
