@@ -29,6 +29,13 @@ ADDRESSES = [
     "/run?thread=long",
     "/run?thread=long&before=268435456",
     "/run?thread=long&only=failed",
+    "/runs/cancel?flow=order",
+    "/api/questions",
+    "/api/runs",
+    "/api/runs/counts",
+    "/api/workers",
+    "/api/run?thread=long",
+    "/api/run/steps?thread=long",
 ]
 USERS = {
     "sees all": lambda thread: flowfn.ui.User("ada", sees_all=True),
