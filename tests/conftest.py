@@ -51,6 +51,7 @@ ON_POSTGRES = {
     "test_schedules",
     "test_state",
     "test_thread",
+    "test_timeline",
     "test_timers",
     "test_watch",
     "test_worker",
