@@ -26,6 +26,7 @@ class Dialect:
     skip_run_ids: str | None = None  # Makes later runs' ids greater than its parameter.
     notify: str | None = None  # Wakes the workers of other processes, at the commit.
     rights: str | None = None  # A query for each right to flowfn_runs, and its holder, as SQL.
+    plan_anew: str | None = None  # Has a transaction's queries planned for their own parameters.
     has_lateral: bool = False
     # None of the rest is needed where one transaction writes at a time.
     give_way: str | None = None  # Makes a transaction that alters tables wait only briefly.

@@ -41,9 +41,12 @@ async def _list(visit: Visit) -> Response:
     except Problem as problem:
         return _page(visit, view, status_code=400, error=problem.message)
     # The counts leave out the flow and the status, as they are there to choose those by.
-    everything = counts = await _finding.count(visit, replace(filters, flow=None, statuses=()))
-    if filters.flow is not None and not counts.is_whole:
-        counts = await _finding.count(visit, replace(filters, statuses=()))
+    wider, flows = replace(filters, flow=None, statuses=()), set[str]()
+    if filters.flow is not None and not visit.sees_all:
+        # Such a count is bounded, so all of it goes to this flow. The newest runs name the others.
+        flows = {run.flow for run, _ in (await _finding.find(visit, wider, _PER_PAGE)).runs}
+        wider = replace(wider, flow=filters.flow)
+    counts = await _finding.count(visit, wider)
     by_status = counts.of(filters.flow)
     chosen = Counter({each: by_status[each] for each in filters.statuses or by_status})
     found = _finding.Found([], None)
@@ -54,7 +57,7 @@ async def _list(visit: Visit) -> Response:
         visit,
         view,
         error=None,
-        flows=sorted(everything.by_flow),
+        flows=sorted({*flows, *counts.by_flow}),
         counts=by_status,
         is_whole=counts.is_whole,
         total=chosen.total(),

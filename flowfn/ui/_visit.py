@@ -20,6 +20,7 @@ from flowfn._model.records import Run
 from flowfn._model.typevars import P, T
 from flowfn._runs import runs
 from flowfn._savers.saver import Transaction
+from flowfn._savers.tables import Tables
 from flowfn.ui import _guards
 from flowfn.ui._access import Action, Authorize, ThreadId, User, ask
 from flowfn.ui._problems import Problem
@@ -113,7 +114,13 @@ class Visit:
     # The database
 
     async def read(self, transaction: Transaction[T]) -> T:
-        return await awaiting(runs.read_statuses, self.checkpointer._saver, transaction)
+        async def look(tables: Tables) -> T:
+            # A plan that is kept suits a run of ten steps, and is slow for one of 100,000.
+            if tables.dialect.plan_anew is not None:
+                await tables.change(tables.dialect.plan_anew)
+            return await transaction(tables)
+
+        return await awaiting(runs.read_statuses, self.checkpointer._saver, look)
 
     async def write(self, transaction: Transaction[T]) -> T:
         return await awaiting(Records(self.checkpointer, runs.Address("")).write, transaction)

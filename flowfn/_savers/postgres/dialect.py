@@ -80,6 +80,7 @@ def dialect_of(schema: str) -> Dialect:
         "FROM pg_catalog.pg_class AS c, "
         "aclexplode(coalesce(c.relacl, acldefault('r', c.relowner))) AS a "
         f"LEFT JOIN pg_catalog.pg_roles AS r ON r.oid = a.grantee WHERE c.oid = {runs}::regclass",
+        plan_anew="SET LOCAL plan_cache_mode = force_custom_plan",
         has_lateral=True,
         for_share="FOR SHARE",
         for_update="FOR UPDATE",
