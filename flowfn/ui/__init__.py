@@ -10,6 +10,7 @@ from flowfn._model.extras import how_to_install
 
 try:
     import jinja2  # noqa: F401
+    import regex  # type: ignore[import-untyped]  # noqa: F401
     import starlette  # noqa: F401
 except ImportError as error:
     raise UsageError(f"The web page needs the extra `ui`. {how_to_install('ui')}") from error

@@ -13,7 +13,7 @@ from starlette.types import Message, Receive, Scope, Send
 from flowfn._checkpointers.base import Checkpointer
 from flowfn._codec.codec import Codec
 from flowfn._codec.serializers import JsonSerializer
-from flowfn.ui import _api, _fleet_page, _guards, _inbox, _run_page, _runs_page
+from flowfn.ui import _api, _fleet_page, _guards, _inbox, _patterns, _run_page, _runs_page
 from flowfn.ui._access import Authorize
 from flowfn.ui._problems import Problem
 from flowfn.ui._templates import STATIC
@@ -52,7 +52,8 @@ class App:
         scope["flowfn.visit"] = visit
         try:
             response = await self.respond_at_door(visit)
-            await (response or self._router)(scope, receive, send_guarded)
+            with _patterns.bounded():
+                await (response or self._router)(scope, receive, send_guarded)
         except ClientDisconnect:
             pass
         except Exception as error:

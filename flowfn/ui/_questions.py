@@ -6,7 +6,6 @@ import ast
 import hashlib
 import json
 import math
-import re
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -21,15 +20,11 @@ from flowfn.ui import _forms, _reviews, _schemas
 
 _TITLES = ("question", "title", "prompt", "message")
 _LONGEST_TITLE = 140
-# These would hide text, or show it in another order than the flow has it.
-_UNSEEN = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f\u200b\u202a-\u202e\u2066-\u2069]")
 
 
 def legible(value: Any) -> str:
     """A scalar of a view, or an empty list or dict, as text."""
-    if value in ("", [], {}):
-        return "(empty)"
-    return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], _schemas.name_of(value))
+    return "(empty)" if value in ("", [], {}) else _schemas.name_of(value)
 
 
 def _view_of(wait: Wait) -> View:
@@ -46,8 +41,8 @@ class Question:
         self.run, self.wait = run, wait
         self.view = _view_of(wait)
         self.schema = json.loads(wait.schema or "{}")
-        is_review = list(self.schema.get("properties", ())) == ["decisions"]
-        self.calls = _reviews.calls_in(self.view.value) if is_review else []
+        self.calls = _reviews.calls_in(self.view.value, self.schema)
+        self.requests = [] if self.schema else _reviews.requests_in(self.view.value)
         self.refusal = json.loads(wait.refusal or "null")
         self.tasks = [name for name, _ in json.loads(wait.path)[1:]]
         deadline = sooner(wait.deadline, run.deadline)
@@ -60,6 +55,8 @@ class Question:
         if self.calls:
             names = ", ".join(dict.fromkeys(call["name"] for call in self.calls))
             return clip(legible(f"The agent wants to use {names}"), _LONGEST_TITLE), []
+        if self.requests:
+            return clip(", ".join(each["name"] for each in self.requests), _LONGEST_TITLE), []
         fields = value if isinstance(value, dict) else {}
         key = next((key for key in _TITLES if isinstance(fields.get(key), str)), None)
         text = value if key is None else fields[key]
@@ -74,7 +71,8 @@ class Question:
     @property
     def summary(self) -> str:
         """The start of the details, for a line in a list."""
-        fields = self.calls[0]["args"] if self.calls else self.details and self.details[0]
+        calls = self.calls or self.requests
+        fields = calls[0]["args"] if calls else self.details and self.details[0]
         if not isinstance(fields, dict):
             return self.run.args if not self.details else self.wait.preview
         brief = [it for it in fields.items() if not isinstance(it[1], dict | list)][:6]
@@ -104,6 +102,8 @@ class Question:
         schema = self.schema
         if self.calls:
             schema = _reviews.schema_for(self.calls, self.view.is_whole)
+        elif self.requests:
+            schema = _reviews.schema_for_requests(self.requests, self.view.is_whole)
         elif schema.keys() <= {"title", "description"}:
             schema = _forms.ANYTHING
         stored = self.refusal and self.refusal["answer"]

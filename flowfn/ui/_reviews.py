@@ -1,4 +1,8 @@
-"""An agent's tool calls as a question: what `HumanInTheLoopMiddleware` asks, and a form for it."""
+"""Questions that ask for a review of what an agent is about to do, and the forms for them.
+
+They have two shapes: the tool calls of `HumanInTheLoopMiddleware`, and a list of requests as
+LangGraph's `HumanInterrupt` has them, which comes with no schema.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +11,15 @@ from typing import Any
 from flowfn.ui._schemas import Schema
 
 _TYPES = {str: "string", bool: "boolean", int: "number", float: "number"}
+_REPLY = {"type": "string", "title": "Reply", "minLength": 1}
+_ALLOWS = ("allow_accept", "allow_edit", "allow_respond", "allow_ignore")
 
 
-def calls_in(question: Any) -> list[dict[str, Any]]:
+def calls_in(question: Any, schema: Schema) -> list[dict[str, Any]]:
     """Each call that a question is about, with its review's settings. Most questions have none."""
     try:
+        if list(schema["properties"]) != ["decisions"]:
+            return []
         pairs = zip(question["action_requests"], question["review_configs"], strict=True)
         calls = [{**review, **action} for action, review in pairs]
         shape = {"name": str, "args": dict, "allowed_decisions": list}
@@ -19,6 +27,23 @@ def calls_in(question: Any) -> list[dict[str, Any]]:
     except (KeyError, TypeError, ValueError):
         return []
     return calls if fits else []
+
+
+def requests_in(question: Any) -> list[dict[str, Any]]:
+    """Each request of a list of them. With anything more in it, it is shown as any other value."""
+    requests = []
+    for each in question if isinstance(question, list) else ():
+        match each:
+            case {
+                "action_request": {"action": str(name), "args": dict(args), **unknown},
+                "config": dict(config),
+                **rest,
+            } if not unknown and rest.keys() <= {"description"} and any(map(config.get, _ALLOWS)):
+                about = rest.get("description") or ""
+                requests.append({**config, "name": name, "args": args, "description": about})
+            case _:
+                return []
+    return requests
 
 
 def remark_on(call: dict[str, Any]) -> str:
@@ -43,29 +68,51 @@ def schema_for(calls: list[dict[str, Any]], is_whole: bool) -> Schema:
     return {**_object(decisions=decisions), "$defs": definitions}
 
 
+def schema_for_requests(requests: list[dict[str, Any]], is_whole: bool) -> Schema:
+    """One `HumanResponse` for each. Arguments that are not shown whole are not sent back."""
+    each = []
+    for request in requests:
+        name, args = request["name"], request["args"]
+        same = {"const": {"action": name, "args": args} if is_whole else None}
+        edited = _object(action={"const": name}, args=_arguments(args, {}))
+        forms = [
+            _decision("accept", "Accept", "It goes on as shown.", args=same),
+            _decision("edit", "Edit", "It goes on with your changes.", args=edited),
+            _decision("response", "Reply", "The agent gets your text.", args=_REPLY),
+            _decision("ignore", "Ignore", "The agent is told to skip it.", args={"const": None}),
+        ]
+        allowed = {**request, "allow_edit": is_whole and request.get("allow_edit")}
+        options = [form for key, form in zip(_ALLOWS, forms, strict=True) if allowed.get(key)]
+        each.append({"anyOf": options, "title": "What should happen?"})
+    return {"type": "array", "prefixItems": each, "maxItems": len(each)}
+
+
 def _object(**properties: Any) -> Schema:
     return {"properties": properties, "required": list(properties)}
 
 
-def _decisions(call: dict[str, Any], own: Schema) -> dict[str, Schema]:
-    def decision(kind: str, title: str, description: str, **more: Any) -> Schema:
-        return {**_object(type={"const": kind}, **more), "title": title, "description": description}
+def _decision(kind: str, title: str, description: str, **more: Any) -> Schema:
+    return {**_object(type={"const": kind}, **more), "title": title, "description": description}
 
-    args = call["args"]
+
+def _arguments(args: dict[str, Any], own: Schema) -> Schema:
     guessed = {k: {"type": _TYPES[type(v)]} if type(v) in _TYPES else {} for k, v in args.items()}
-    fields = {
+    return {
         "properties": guessed | own.get("properties", {}),
         "required": own.get("required", [] if own else list(args)),
+        "default": args,
     }
-    action = _object(name={"const": call["name"]}, args={**fields, "default": args})
+
+
+def _decisions(call: dict[str, Any], own: Schema) -> dict[str, Schema]:
+    action = _object(name={"const": call["name"]}, args=_arguments(call["args"], own))
     reason = {"type": "string", "title": "Reason, for the agent"}
-    reply = {"type": "string", "title": "Reply", "minLength": 1}
-    reject = decision("reject", "Reject", "It does not run.", message=reason)
+    reject = _decision("reject", "Reject", "It does not run.", message=reason)
     return {
-        "approve": decision("approve", "Approve", "It runs as shown."),
-        "edit": decision("edit", "Edit", "It runs with your changes.", edited_action=action),
+        "approve": _decision("approve", "Approve", "It runs as shown."),
+        "edit": _decision("edit", "Edit", "It runs with your changes.", edited_action=action),
         "reject": {**reject, "required": ["type"]},
-        "respond": decision(
-            "respond", "Reply", "It does not run, and your text is its result.", message=reply
+        "respond": _decision(
+            "respond", "Reply", "It does not run, and your text is its result.", message=_REPLY
         ),
     }

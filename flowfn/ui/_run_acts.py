@@ -63,12 +63,12 @@ def _asking(act: acts.Act, ask: Callable[[Visit, Run], Awaitable[Response]]) -> 
 
 def _form(visit: Visit, act: acts.Act, run: Run, code: int = 200, **context: Any) -> Response:
     # A form that is shown again, with an error, is still about the run that was first shown.
-    fields = {"thread": run.thread, "seen": visit.form.get("seen", acts.version(run))}
+    fields = {"seen": visit.form.get("seen", acts.version(run))}
     return visit.render(
         f"run_{act}.html",
         code,
         run=run,
-        action=visit.url(f"/run/{act}"),
+        action=visit.url(f"/run/{act}", thread=run.thread),
         back=visit.url("/run", thread=run.thread),
         fields=fields | context.pop("fields", {}),
         **{"errors": {}, **context},
@@ -133,7 +133,8 @@ async def _chosen_step(steps: timeline.Timeline, key: str | None) -> timeline.St
 
 def _acting(act: acts.Act, do: Callable[[Visit, Run, str], Awaitable[Response]]) -> Handler:
     async def handler(visit: Visit) -> Response:
-        run = await current_run(visit, visit.form.get("thread", ""), act)
+        # The thread is in the address, as a browser rewrites the line ends in a field.
+        run = await current_run(visit, visit.query.get("thread", ""), act)
         try:
             return await do(visit, run, visit.form.get("seen", ""))
         except ThreadConflict as refusal:

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from datetime import datetime, timezone
 from functools import cache
 from pathlib import Path
 
 import jinja2
+from markupsafe import Markup, escape
 
 from flowfn._model import clock
 
 STATIC = Path(__file__).with_name("static")
 _UNITS = (("year", 365 * 86400), ("day", 86400), ("hour", 3600), ("minute", 60), ("second", 1))
+# These would hide text, or show it in another order than the flow has it.
+_UNSEEN = re.compile(
+    "[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u202a-\u202e\u2060-\u2069\ufeff"
+    "\U000e0000-\U000e007f]"
+)
 
 
 @cache
@@ -54,14 +61,22 @@ def iso(at: float) -> str:
         return ""
 
 
+def _spell_out(value: object) -> object:
+    """All that a template prints passes here. What a form sends back is marked `exact`."""
+    if not isinstance(value, str) or isinstance(value, Markup) or value.isprintable():
+        return value
+    return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], value)
+
+
 environment = jinja2.Environment(
     loader=jinja2.PackageLoader("flowfn.ui"),
     autoescape=True,
+    finalize=_spell_out,
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
     auto_reload=False,
 )
 environment.filters.update(
-    plural=plural, duration=duration, relative=relative, iso=iso, number="{:,}".format
+    exact=escape, plural=plural, duration=duration, relative=relative, iso=iso, number="{:,}".format
 )

@@ -219,7 +219,7 @@ def test_a_user_gets_only_the_acts_and_relatives_that_are_allowed(db, connect):
     assert f"thread={children[21]}" in client.get(links(page, "Next")[0]).text
     assert not links(page, "Fork") + links(page, "Redo")
     for act in ("retry", "cancel", "redo", "fork", "send"):
-        assert client.submit(f"/run/{act}", {"thread": "t"}).status_code == 403
+        assert client.submit(f"/run/{act}?thread=t").status_code == 403
     assert client.get("/run/fork?thread=t").status_code == 403
     assert client.get(f"/run?thread={children[0]}").status_code == 403
     assert "Parent t" in words(client.get(f"/run?thread={children[1]}"))

@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from decimal import Decimal
 from fractions import Fraction
 from itertools import islice
@@ -36,6 +37,9 @@ _IN_PLACE = ("$ref", "$dynamicRef", "allOf", "anyOf", "oneOf", "not", "if")
 # A check ends at the first fault, so the plainest come first.
 _FIRST = ("$ref", "const", "enum", "type", "required", "propertyNames")
 _NOTHING: dict[str, Any] = {"not": {}}  # For `false`, whose errors lack their path.
+
+SEARCH: ContextVar[Callable[[str, str], object]] = ContextVar("search", default=re.search)
+"""Finds a pattern in a text. A server puts one here that gives up in time."""
 
 KEY = object()
 """In an error's path, says that a key is wrong and not its value."""
@@ -159,7 +163,7 @@ def _matches(value: str, pattern: str) -> bool:
     if pattern.endswith("$") and not pattern.endswith("\\$"):
         pattern = pattern[:-1] + r"\Z"  # Python's $ also matches before a final newline
     try:
-        return bool(re.search(pattern, value))
+        return bool(SEARCH.get()(pattern, value))
     except re.error:
         return True  # a dialect that only the model's own validator reads
 
