@@ -111,7 +111,7 @@ async def _find(visit: Visit, tables: Tables, current: Run | None) -> Question:
             for run in [current, *reversed(await tables.runs_before(current, 100))]:
                 if await tables.waits_among([run.id], [wanted]):
                     return Question(run, found)
-    message = "Its run may have been deleted, or the address may be mistyped."
+    message = "It may have been answered, or its run deleted, or the address may be mistyped."
     raise Problem(404, message, title="There is no such question")
 
 

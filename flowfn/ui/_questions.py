@@ -54,7 +54,7 @@ class Question:
         value = self.view.value
         if self.calls:
             names = ", ".join(dict.fromkeys(call["name"] for call in self.calls))
-            return clip(legible(f"The agent wants to use {names}"), _LONGEST_TITLE), []
+            return clip(f"The agent wants to use {names}", _LONGEST_TITLE), []
         if self.requests:
             return clip(", ".join(each["name"] for each in self.requests), _LONGEST_TITLE), []
         fields = value if isinstance(value, dict) else {}
@@ -64,9 +64,9 @@ class Question:
             return _schemas.words(self.wait.key or f"A question from {self.run.flow}"), [value]
         title = clip(text.strip().partition("\n")[0], _LONGEST_TITLE)
         if title != text:
-            return legible(title), [value]
+            return title, [value]
         rest = {name: item for name, item in fields.items() if name != key}
-        return legible(title), [rest] * bool(rest)
+        return title, [rest] * bool(rest)
 
     @property
     def summary(self) -> str:

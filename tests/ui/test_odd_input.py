@@ -39,6 +39,8 @@ def test_a_pattern_that_backtracks_does_not_hold_the_server(db, client):
     thread = asking(db, response_schema={"type": "string", "pattern": "^(a|aa)+$"})
     send = form_on(client)
     assert "matches" in error_at(send({"a": "a" * 80 + "!"}), "a")  # `re` would take years.
+    body = {"thread": "t", "id": thread.outcome().interrupts[0].id, "value": "a" * 80 + "!"}
+    assert client.post("/api/questions/answer", json=body).status_code == 422
     send({"a": "a" * 80})
     assert thread.resume().value == "a" * 80
 
@@ -76,3 +78,8 @@ def test_a_request_offers_only_what_it_allows_and_sends_back_nothing_shortened(d
 def test_a_request_with_more_in_it_is_shown_whole(db, client):
     asking(db, [request({}) | {"warning": "Paid before"}])
     assert "Paid before" in text_of(client.get(PAGE))
+
+
+def test_a_link_to_a_thread_whose_question_is_answered_says_so(db, client):
+    asking(db).answer(True)
+    assert "It may have been answered" in text_of(client.get(PAGE))

@@ -26,3 +26,12 @@ def test_a_thread_with_a_line_end_in_its_id_can_be_cancelled(db, serve, page):
     page.get_by_role("button", name="Cancel the run").click()
     page.wait_for_load_state()
     assert thread.outcome().status == "cancelled"
+
+
+def test_on_a_phone_nested_details_are_indented(db, serve, page):
+    asking(db, {"call": {"args": {"city": "Oslo"}}})
+    page.set_viewport_size({"width": 375, "height": 700})
+    page.goto(serve(db) + PAGE)
+    names = ("Call", "Args", "City")
+    outer, middle, inner = (page.get_by_text(x, exact=True).bounding_box()["x"] for x in names)
+    assert outer < middle < inner
