@@ -36,6 +36,8 @@ MOST_ASKED = 5000
 _LONGEST_ASKING = 2.0  # Seconds, for an `authorize` that is slow.
 _PER_READ = 1000
 _MOST_LABELS, _LONGEST_FILTER = 20, 2000
+# With a bare LIKE, PostgreSQL expects few rows, and reads the whole table for each page of them.
+_HAS_TEXT = "CASE WHEN lower(thread) LIKE ? ESCAPE '!' THEN TRUE ELSE FALSE END"
 _IS_READY = "status = 'queued' AND due IS NOT NULL AND wake_at IS NULL"
 
 
@@ -85,7 +87,7 @@ class Filters:
         # Both databases fold only ASCII in this column.
         pattern = re.sub("[!%_]", r"!\g<0>", self.text).encode().lower().decode()
         optional: list[tuple[str, Any]] = [
-            ("lower(thread) LIKE ? ESCAPE '!'", f"%{pattern}%" if pattern else None),
+            (_HAS_TEXT, f"%{pattern}%" if pattern else None),
             ("created >= ?", self.since),
             ("created < ?", self.until),
             ("updated <= ?", self.unchanged_since),
