@@ -61,9 +61,12 @@ class Translator:
         self.step = 0
         """The number of the run's first checkpoint, plus one."""
         self.parent_checkpoint: str | None = None
+        self.is_witness = False
+        """Whether it hears of a result before its commit, and so before the node's graph does."""
         # For each graph that is running, by the id of its step:
         self.graph_steps: dict[str, int] = {}
         self.on_graph_pause: dict[str, Callable[[Translator, Path], None]] = {}
+        self.on_node_end: dict[str, Callable[[Translator, Path, Event], None]] = {}
         self._channel = channel  # None if its chunks are only printed.
         self._was_cached = False
         self._running: set[str] = set()
@@ -99,6 +102,8 @@ class Translator:
         elif frame.tag is GRAPH or frame.tag == NODE:
             if kind == "paused" and event.path and frame.tag is GRAPH:
                 self.on_pause(path, event.interrupts)
+            elif kind == "ended" and frame.tag == NODE and self.is_witness and event.error is None:
+                self.on_node_end[path[-2].id](self, path, event)
         elif kind == "started" and frame.id not in self._running:
             self._running.add(frame.id)
             self.on_start(path, event)

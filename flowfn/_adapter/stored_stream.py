@@ -33,7 +33,7 @@ def with_stored_stream(spec: Spec, option: Any, translator: type[Translator]) ->
         modes = option if is_list else [m for m in _MODES if has_models or m != "messages"]
         with langchain.reaching_models({}, streams_tokens="messages" in modes):
             sink = _Sink(step, translator, modes)
-            with step.attempt.listening(sink.hear):
+            with step.attempt.listening(sink.hear), step.attempt.witnessing(sink.witness):
                 return await proceed()
 
     return replace(spec, around=(as_wrapper(record), *spec.around))
@@ -48,6 +48,7 @@ class _Sink:
         options = RunOptions(stream_mode=modes, subgraphs=True, version="v2")
         request = Request("store_stream=", None, {}, options, "updates")
         self._translate = translator(root.spec, request, self)
+        self._translate.is_witness = True
         self._translate.open(root.id)
         self._recorder = root.attempt.local(Recorder)
         self._recorder.mark("attempt")
@@ -55,6 +56,15 @@ class _Sink:
         self.hear(Event("started", (), root.try_number, root.args, root.kwargs))
 
     def hear(self, event: Event) -> None:
+        # It has witnessed each recorded result, so that no kill can part that from its chunks.
+        if event.kind != "ended" or event.error is not None:
+            self.translate(event)
+
+    def witness(self, event: Event) -> None:
+        if event.error is None:
+            self.translate(event)
+
+    def translate(self, event: Event) -> None:
         self._heard.step = (event.path[-1].id, event.attempt) if event.path else (None, None)
         self._translate(event)
 

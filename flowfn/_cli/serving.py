@@ -74,16 +74,19 @@ def ui(db: str | None, port: int, host: str, names: tuple[str, ...], by: str | N
         shown = f"[{shown}]" if ":" in shown else shown
         click.echo(f"http://{shown}:{listener.getsockname()[1]}/?token={token}")
         terminal.tell("Open that address in a browser. Ctrl-C stops the server.")
+        app = LocalApp(checkpointer, token, user, [host, *names])
         config = uvicorn.Config(
-            LocalApp(checkpointer, token, user, [host, *names]),
+            app,
             log_config=None,
             access_log=False,  # It would hold the token.
             server_header=False,
             ws="none",
             timeout_graceful_shutdown=1,
         )
+        server = uvicorn.Server(config)
+        app.is_stopping = lambda: server.should_exit
         with suppress(KeyboardInterrupt):
-            uvicorn.Server(config).run([listener])
+            server.run([listener])
 
 
 def _token() -> str:

@@ -127,7 +127,7 @@ class Codec:
 
     def dump_view(self, value: object, limit: int = views.LIMIT) -> str | None:
         """A stored `View`, or None under a custom serializer, which may be there to encrypt."""
-        return None if self._format == _CUSTOM else views.view(value, limit).dumps()
+        return None if self._format == _CUSTOM else views.dumps(value, limit)
 
     def dump_error(self, error: BaseException, bound_to: bytes = b"") -> bytes:
         """Store as much of an error as can be stored. This does not fail."""

@@ -11,7 +11,8 @@ import enum
 import json
 import math
 from collections import OrderedDict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -24,6 +25,8 @@ CUT = "…"
 """Stands where a view was cut off."""
 
 _DEEPEST = 40
+_BLOCK = 128
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 _SPELLED = {"decimal.Decimal", "uuid.UUID", "pathlib.PurePath", "fractions.Fraction"}
 _SPELLED |= {"pydantic.AnyUrl", "ipaddress._BaseAddress", "builtins.complex", "builtins.range"}
 
@@ -35,7 +38,7 @@ class View(NamedTuple):
     """False if it was cut off, or has a placeholder such as "<DataFrame of shape (9, 2)>"."""
 
     def dumps(self) -> str:
-        return json.dumps(self, ensure_ascii=False, separators=(",", ":"))
+        return _encode(self)
 
     @classmethod
     def loads(cls, stored: str) -> View:
@@ -48,6 +51,23 @@ def view(value: Any, limit: float = LIMIT) -> View:
     return View(viewer.show(value), viewer.is_whole)
 
 
+def dumps(value: Any, limit: float = LIMIT) -> str:
+    """A view as it is stored. Every run's result has one, so the commonest take a short cut."""
+    if value is None:
+        return "[null,true]"
+    if type(value) is int and value.bit_length() < 64:
+        return f"[{value},true]"
+    return view(value, limit).dumps()
+
+
+def _width_if_plain(items: Any) -> float:
+    """About how much room items take that are their own view, or else infinity."""
+    kinds = set(map(type, items))
+    if kinds == {int} and (bits := max(map(int.bit_length, items))) < 1000:
+        return len(items) * (4 + bits // 3)
+    return math.inf
+
+
 class _Viewer:
     def __init__(self, room: float) -> None:
         self._room, self.is_whole = room, True
@@ -55,6 +75,14 @@ class _Viewer:
 
     def show(self, value: Any) -> Any:
         self._room -= 4
+        cls = type(value)
+        if cls is str:
+            return self._text(value)
+        if value is None or cls is bool:
+            return value
+        if cls is int and (bits := value.bit_length()) < 1000:
+            self._room -= bits // 3
+            return value
         if id(value) in self._open or len(self._open) > _DEEPEST:
             return self._instead(CUT)
         self._open.add(id(value))
@@ -72,8 +100,10 @@ class _Viewer:
 
     def _show(self, value: Any) -> Any:
         cls = type(value)
-        if value is None or cls is bool:
-            return value
+        if cls is dict:
+            return self._entries(value.items())
+        if cls is list:
+            return self._items(iter(value))
         if issubclass(cls, enum.Enum):
             return self.show(value._value_)
         if issubclass(cls, str):
@@ -117,8 +147,8 @@ class _Viewer:
         return self._instead(preview(value))
 
     def _text(self, text: str) -> str:
-        if len(text) > (room := max(self._room, 0)):
-            text = text[: int(room)] + self._instead(CUT)
+        if len(text) > self._room and text:
+            text = text[: int(max(self._room, 0))] + self._instead(CUT)
         self._room -= len(text)
         # A lone surrogate is no text that a database or a page can hold.
         return text if text.isascii() else text.encode(errors="backslashreplace").decode()
@@ -134,12 +164,17 @@ class _Viewer:
             [*entries, *(getattr(value, "__pydantic_extra__", None) or {}).items()]
         )
 
-    def _items(self, items: Iterable[Any]) -> list[Any]:
+    def _items(self, items: Iterator[Any]) -> list[Any]:
         shown: list[Any] = []
-        for item in items:
-            if self._room <= 0:
-                return [*shown, self._instead(CUT)]
-            shown.append(self.show(item))
+        while block := list(islice(items, _BLOCK)):
+            if len(block) == _BLOCK and (width := _width_if_plain(block)) < self._room:
+                self._room -= width
+                shown += block
+                continue
+            for item in block:
+                if self._room <= 0:
+                    return [*shown, self._instead(CUT)]
+                shown.append(self.show(item))
         return shown
 
     def _entries(self, entries: Iterable[tuple[Any, Any]]) -> dict[str, Any]:

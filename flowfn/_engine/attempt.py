@@ -180,6 +180,8 @@ class Attempt:
 
         # What the flow adds
         self.listeners = settings.listeners
+        # These hear "ended" before its commit, so what they write is part of that.
+        self.witnesses: tuple[Listener, ...] = ()
         self.scratch = scratch
         self.unclaimed: list[Entry] = []
         self.guard: Guard | None = None
@@ -308,6 +310,14 @@ class Attempt:
             yield
         finally:
             self.listeners = tuple(each for each in self.listeners if each is not listener)
+
+    @contextmanager
+    def witnessing(self, witness: Listener) -> Iterator[None]:
+        self.witnesses += (witness,)
+        try:
+            yield
+        finally:
+            self.witnesses = tuple(each for each in self.witnesses if each is not witness)
 
     def note(self, name: str, value: Any) -> None:
         """Keep a JSON value in `journal.notes`, for this attempt and later ones."""

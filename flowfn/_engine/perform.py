@@ -136,6 +136,8 @@ def _end(
             scope.record_cancels()
         kind = records.DONE if ending.error is None else records.FAILED
         step.end(ending, step.record(kind, value, shown).seq)
+        if witnesses := scope.attempt.witnesses:
+            step.emit("ended", ending, witnesses)
         if writer.defer(step.release):
             return True
     else:

@@ -31,7 +31,7 @@ from flowfn._engine.journal import Entry, describe_call
 from flowfn._engine.spec import Declaration
 from flowfn._model import clock, records
 from flowfn._model.errors import InvalidAnswer
-from flowfn._model.events import Event, EventKind, Frame
+from flowfn._model.events import Event, EventKind, Frame, Listener
 from flowfn._model.outcome import Interrupt
 from flowfn._model.policies import OnMismatch
 from flowfn._model.records import Record, Wait
@@ -268,8 +268,10 @@ class Step(Signal):
                 steps += step.inner.active if step.inner else ()
         return steps
 
-    def emit(self, kind: EventKind, ending: Ending | None = None) -> None:
-        if listeners := self.scope.attempt.listeners:
+    def emit(
+        self, kind: EventKind, ending: Ending | None = None, to: tuple[Listener, ...] = ()
+    ) -> None:
+        if listeners := to or self.scope.attempt.listeners:
             value, error = ending or (None, None)
             asked = tuple(ask.interrupt for ask in self.asks or () if ask.interrupt)
             call = self.path(), self.tries + 1, self.args, self.kwargs

@@ -42,6 +42,7 @@ class AttemptHandle:
         self.commit_all: Final = attempt.commit_all
         self.listen: Final = attempt.listen
         self.listening: Final = attempt.listening
+        self.witnessing: Final = attempt.witnessing
         self.note: Final = attempt.note
         self.doubt: Final = attempt.doubt
         self.recorded_under: Final = attempt.recorded_under

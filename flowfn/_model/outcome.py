@@ -24,7 +24,7 @@ _LAST_DAY = datetime(9999, 12, 30, tzinfo=timezone.utc).timestamp()
 
 
 def to_datetime(timestamp: float) -> datetime:
-    return datetime.fromtimestamp(min(timestamp, _LAST_DAY), timezone.utc)
+    return datetime.fromtimestamp(min(max(timestamp, 0), _LAST_DAY), timezone.utc)
 
 
 def iso(time: datetime | None) -> str | None:

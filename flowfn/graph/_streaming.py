@@ -15,10 +15,10 @@ from flowfn._adapter.state.shapes import PregelTask
 from flowfn._adapter.state.snapshots import config_of, to_snapshot
 from flowfn._lowlevel import CalledStep, RunningStep
 from flowfn._lowlevel.positions import next_ids
-from flowfn._model.events import Frame
+from flowfn._model.events import Event, Frame
 from flowfn.graph._checkpoints import questions_among, source_of
 from flowfn.graph._copies import isolated
-from flowfn.graph._frontier import NO_SEND, START, Frontier, Task, updates_in
+from flowfn.graph._frontier import NO_SEND, START, Frontier, NodeRecord, Task, updates_in
 from flowfn.graph._nodes import NodeCall, input_of, path_of
 from flowfn.graph._plan import GraphPlan
 from flowfn.graph._positions import Position
@@ -105,6 +105,7 @@ class GraphEvents:
         at, run = self._at, self._step.attempt.held_run
         to.graph_steps[path[-1].id] = at.first_step + at.position + 1
         to.on_graph_pause[path[-1].id] = self._send_pause
+        to.on_node_end[path[-1].id] = self._send_witnessed
         if run is None or not self._step.is_root or not to.wants_checkpoints:
             return
         position, ids = at.position, self._ids(tasks)
@@ -134,13 +135,20 @@ class GraphEvents:
                 to.send_start((*path, Frame(node.name, id)), given, triggers)
 
     def _send_end(self, call: NodeCall, step: CalledStep, to: Translator, path: Path) -> None:
-        path, namespace = (*path, Frame(call.task.node, step.id, step.spec.tag)), to.namespace(path)
+        path = (*path, Frame(call.task.node, step.id, step.spec.tag))
         if call.record is None:
             to.send_result(path, error=step.ending and step.ending.error)
-            return
-        record = call.isolate(call.record)
-        update = {call.task.node: self._plan.shown_update(record)}
-        if step.was_reused:
+        elif not to.is_witness:
+            self._send_update(to, path, call.task.node, call.isolate(call.record), step.was_reused)
+
+    def _send_witnessed(self, to: Translator, path: Path, event: Event) -> None:
+        self._send_update(to, path, event.kwargs["call"].task.node, event.value, event.cached)
+
+    def _send_update(
+        self, to: Translator, path: Path, node: str, record: NodeRecord, is_reused: bool
+    ) -> None:
+        namespace, update = to.namespace(path[:-1]), {node: self._plan.shown_update(record)}
+        if is_reused:
             to.send(namespace, "updates", {**update, "__metadata__": {"cached": True}})
             return
         if to.messages is not None:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
-import sys
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
@@ -15,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from flowfn._hosts.loops import running_asyncio, running_host
+from flowfn._hosts.loops import running_host
 from flowfn._model.errors import StorageError, UnknownThread
 from flowfn._model.log import log
 from flowfn._model.outcome import RunEvent, StepEvent, step_json
@@ -37,7 +35,11 @@ async def respond(visit: Visit, thread: str, run_id: str | None, after: str | No
     texts = _texts(visit, follower)
     first = await anext(texts, None)  # Until something is sent, a refusal can have its status.
     # With 204, a browser stops connecting again.
-    return Response(status_code=204) if first is None else _EventStream(first, texts)
+    return (
+        Response(status_code=204)
+        if first is None
+        else _EventStream(first, texts, visit.is_stopping)
+    )
 
 
 async def _texts(visit: Visit, follower: Follower) -> AsyncGenerator[str]:
@@ -86,7 +88,10 @@ async def _event(visit: Visit, followed: Followed) -> tuple[str, dict[str, Any]]
 class _EventStream(Response):
     """It ends with its texts, when its reader goes, or when the server begins to shut down."""
 
-    def __init__(self, first: str, rest: AsyncGenerator[str]) -> None:
+    def __init__(
+        self, first: str, rest: AsyncGenerator[str], is_stopping: Callable[[], bool]
+    ) -> None:
+        self._is_stopping = is_stopping
         self.status_code, self._first, self._rest = 200, first, rest
         self.init_headers(_HEADERS)
 
@@ -107,9 +112,8 @@ class _EventStream(Response):
             tasks.cancel_scope.cancel()
 
     async def _send_all(self, send: Send) -> None:
-        is_stopping = shutdown_check()
         text: str | None = f"retry: 1000\n\n{self._first}"
-        while text is not None and not is_stopping():
+        while text is not None and not self._is_stopping():
             if text:
                 await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
             try:
@@ -119,19 +123,3 @@ class _EventStream(Response):
             except StorageError as error:
                 log.warning("A stream of events has ended, and its reader will be back. %s", error)
                 return
-
-
-def shutdown_check() -> Callable[[], bool]:
-    """A test of whether the server is shutting down.
-
-    uvicorn waits for open responses before it tells an app, and ASGI has no earlier sign. So this
-    finds its `Server` among the coroutines that the loop's tasks are in.
-    """
-    kind, servers = getattr(sys.modules.get("uvicorn"), "Server", None), []
-    for task in asyncio.all_tasks() if kind and running_asyncio() else ():
-        inside: Any = task.get_coro()
-        while frame := getattr(inside, "cr_frame", None):
-            if frame.f_code is getattr(kind, "serve").__code__:  # noqa: B009
-                servers.append(frame.f_locals["self"])
-            inside = inside.cr_await
-    return lambda: any(server.should_exit for server in servers)

@@ -82,8 +82,8 @@ async def get_run(visit: Visit, thread: str, run_id: str | None = None, wait: fl
 async def _wait(visit: Visit, thread: str, run_id: str | None, seconds: float) -> str:
     """The id of the run, or of the one that it has continued as."""
     run = await visit.read(partial(find_run, thread=thread, uid=run_id))
-    end, is_stopping = time.monotonic() + seconds, _api_events.shutdown_check()
-    while (left := end - time.monotonic()) > 0 and not is_stopping():
+    end = time.monotonic() + seconds
+    while (left := end - time.monotonic()) > 0 and not visit.is_stopping():
         found = await visit.do(visit.records(thread).wait_while, runs.UNDER_WAY, min(left, 1), run)
         run = found.run
         if found.status not in runs.UNDER_WAY or await visit.request.is_disconnected():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect, Request
@@ -29,6 +30,7 @@ class App:
         codec = Codec(JsonSerializer(), secret=own._secret, max_bytes=own._max_bytes)
         self._checkpointer = Checkpointer(checkpointer._saver, codec, checkpointer._lease_seconds)
         self._authorize = authorize
+        self.is_stopping: Callable[[], bool] = bool
         self._router = Router(ROUTES, redirect_slashes=False, default=_not_found)
         self._static = {f"/static/{file.name}": file for file in STATIC.iterdir()}
 
@@ -49,7 +51,7 @@ class App:
 
         scope.setdefault("app", self)  # With one, the router raises its refusals.
         visit = Visit(Request(scope, receive), self._checkpointer, self._authorize)
-        scope["flowfn.visit"] = visit
+        scope["flowfn.visit"], visit.is_stopping = visit, self.is_stopping
         try:
             response = await self.respond_at_door(visit)
             with _patterns.bounded():

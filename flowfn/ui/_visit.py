@@ -43,6 +43,8 @@ class Visit:
         self.csrf = _guards.csrf_token(request)
         self.user, self.sees_all = "", False
         self.body = b""
+        self.is_stopping: Callable[[], bool] = bool
+        """Whether the server has begun to shut down, and so waits for this response to end."""
 
     async def admit(self) -> None:
         """Name the user, and check and read what a POST has sent."""

@@ -13,6 +13,7 @@ import httpx
 import pytest
 import uvicorn
 
+import flowfn.ui
 from flowfn import (
     UsageError,
     Worker,
@@ -23,7 +24,7 @@ from flowfn import (
     task,
 )
 from flowfn.graph import START, StateGraph
-from tests.ui.conftest import anyone, mounted
+from tests.ui.conftest import anyone
 
 
 def parse(lines):
@@ -207,14 +208,18 @@ def test_streams_end_with_their_reader_their_access_and_their_server(db, monkeyp
     monkeypatch.setattr("flowfn.ui._api_events.SECONDS_BETWEEN_CHECKS", 0)
     entrypoint(lambda: interrupt("Go?"), checkpointer=db).thread("t").run()
     ended, barred = threading.Semaphore(0), []
-    inner = mounted(db, lambda *asked: None if barred else anyone(*asked))
+    inner = flowfn.ui.app(
+        db,
+        authorize=lambda *asked: None if barred else anyone(*asked),
+        is_stopping=lambda: server.should_exit,
+    )
 
     async def app(scope, receive, send):
         await inner(scope, receive, send)
         ended.release()
 
     listener = socket.create_server(("127.0.0.1", 0))
-    url = f"http://127.0.0.1:{listener.getsockname()[1]}/ops/api/run/events?thread=t"
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}/api/run/events?thread=t"
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", lifespan="off"))
     thread = threading.Thread(target=server.run, args=[[listener]])
     thread.start()
