@@ -45,9 +45,11 @@ class Request:
 
     def __init__(self, desk: Desk, ticket: Ticket) -> None:
         self.desk, self.ticket = desk, ticket
+        self.is_behind = False  # Whether another of its party is known to wait.
         self.stored = Signal()
         self.answered = Signal()
         self.answer: Answer | Exception | None = None
+        self.arrived: dict[str, float] = {}  # From when its start in a line ages, by `monotonic`.
         self.left = Signal()  # Set once its leaving is committed.
 
     def tell(self, answer: Answer | Exception) -> None:
@@ -55,8 +57,8 @@ class Request:
         self.answered.set()
         self.stored.set()
 
-    def note_begun(self, line: str) -> None:
-        self.desk.add(self, partial(Ledger.begin, id=self.ticket.id, line=line))
+    def note_begun(self) -> None:
+        self.desk.add(self, partial(Ledger.begin, id=self.ticket.id, arrived=self.arrived.copy()))
 
     def leave(self, how: Callable[[Ledger, str], Awaitable[None]]) -> None:
         """Only the first call counts."""
@@ -128,6 +130,8 @@ class Desk:
 
         ticket.token = self._asker.token
         request = self._present[ticket.id] = self._waiting[ticket.id] = Request(self, ticket)
+        oldest = next(iter(self._waiting.values()))
+        request.is_behind = oldest.stored.is_set and oldest.ticket.party == ticket.party
         self._errands.append(_Errand(ask, request.stored))
         self._wakeup.set()
         return request
@@ -208,7 +212,7 @@ class Desk:
 
         async def transaction(tables: Tables) -> tuple[Ledger, list[str]]:
             await LimitTables(tables).lock()
-            ledger, refused = Ledger(tables, await tables.now(), asker), []
+            ledger, refused = await Ledger.open(tables, asker), []
             if renews:
                 await ledger.rows.renew(asker.token, ledger.now + asker.lease_seconds)
             for errand in errands:
@@ -221,7 +225,7 @@ class Desk:
                 await ledger.serve()
             return ledger, refused
 
-        written = self._saver.write(transaction, may_block=True)
+        written = self._saver.write(transaction, may_block=True, last=True)
         written.block()
         ledger, refused = written.result()
         self._renewed = began if renews else self._renewed

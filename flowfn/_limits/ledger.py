@@ -14,11 +14,12 @@ worker sees to it: a window that has moved on, a holder that has died, an offer 
 from __future__ import annotations
 
 import math
+import time
 from collections import deque
-from collections.abc import Callable, Container
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
-from flowfn._limits.tickets import LimitTables, Need, Numbers, Stand, State, Ticket
+from flowfn._limits.tickets import LimitTables, Need, Numbers, State, Ticket
 from flowfn._model.records import Run
 from flowfn._runs import runs
 from flowfn._savers.lease import is_executing, is_held, this_process
@@ -81,10 +82,10 @@ def _fits(amount: float, taken: float, whole: float | None) -> bool:
 
 
 class Ledger:
-    def __init__(self, tables: Tables, now: float, asker: Asker | None) -> None:
+    def __init__(self, tables: Tables, now: float, ticks: float, asker: Asker | None) -> None:
         self.granted: list[str] = []
         self.has_news = False  # For workers: a run was woken, or a line must be looked at sooner.
-        self.now = now
+        self.now, self._ticks = now, ticks
         self.rows = LimitTables(tables)
         self._tables, self._asker = tables, asker
         self._last_since = 0.0
@@ -95,6 +96,11 @@ class Ledger:
         self._changed_lines: deque[str] = deque()
         self._changed_parties: deque[str] = deque()
         self._changed: set[str] = set()
+
+    @classmethod
+    async def open(cls, tables: Tables, asker: Asker | None) -> Ledger:
+        ticks = time.monotonic()  # Before the database's clock, so no start seems older than it is.
+        return cls(tables, await tables.now(), ticks, asker)
 
     # What a desk brings
 
@@ -132,14 +138,15 @@ class Ledger:
             await self._set(ticket, State.BEHIND, None)
         return ticket is None or ticket.state is not State.REFUSED
 
-    async def begin(self, id: str, line: str) -> None:
-        """The body has begun by now, so its start in this line may age."""
+    async def begin(self, id: str, arrived: Mapping[str, float]) -> None:
+        """The body runs, and its starts in these lines age from these times of `monotonic`."""
         if (ticket := await self.rows.ticket(id)) is not None:
-            await self._count_starts(ticket, lambda stand: stand.need.line == line)
+            await self._count_starts(ticket, arrived)
             await self.rows.put(ticket)
 
-    async def end(self, id: str) -> None:
+    async def end(self, id: str, arrived: Mapping[str, float]) -> None:
         if (ticket := await self.rows.ticket(id)) is not None:
+            await self._count_starts(ticket, arrived)
             await self._end(ticket)
 
     async def withdraw(self, id: str) -> None:
@@ -280,14 +287,15 @@ class Ledger:
         await self._set(ticket, State.OFFERED, self.now + await self._wake(ticket))
 
     async def _end(self, ticket: Ticket) -> None:
-        await self._count_starts(ticket, lambda stand: True)
+        await self._count_starts(ticket, {stand.need.line: self._ticks for stand in ticket.stands})
         await self._remove(ticket)
 
-    async def _count_starts(self, ticket: Ticket, chosen: Callable[[Stand], bool]) -> None:
-        for stand in filter(chosen, ticket.stands):
-            if stand.need.starts:
+    async def _count_starts(self, ticket: Ticket, arrived: Mapping[str, float]) -> None:
+        for stand in ticket.stands:
+            if stand.need.starts and stand.need.line in arrived:
+                age = self._ticks - arrived[stand.need.line]
                 per = (await self._numbers_of(stand.need.name)).per
-                await self.rows.count_starts(stand.need, self.now, per)
+                await self.rows.count_starts(stand.need, self.now - age, per)
                 stand.need = stand.need._replace(starts=0.0)
         self._forget_use(ticket)
         self._note_change(ticket)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import time
 from collections.abc import Collection
 from contextvars import ContextVar
 from dataclasses import replace
@@ -28,6 +29,8 @@ from flowfn._runs.execution import Arguments
 # A start ages from the body's end, or from this much of the window after the body began. That is
 # the time which the body has to reach the service.
 _TIME_TO_ARRIVE = 0.08
+# The database hears of that moment so much of the window later, unless the body's end brings it.
+_TIME_TO_TELL, _LONGEST_UNTOLD = 0.25, 1.0
 
 _around: ContextVar[tuple[Request, ...]] = ContextVar("flowfn_limited", default=())
 """The tickets of the bodies that this code lies in."""
@@ -91,7 +94,8 @@ class Limiter:
         names = " and ".join(repr(stand.need.name) for stand in ticket.stands)
         shown = f"the limit{'s' * (len(ticket.stands) > 1)} {names}"
         holds_place = any(s.need.places for each in _around.get() for s in each.ticket.stands)
-        await step.host.wait(request.stored)
+        if not request.is_behind:  # If it is, its worker can take the next runs in the meantime.
+            await step.host.wait(request.stored)
         has_come = await admission.wait(
             request.answered,
             # Parking gives up the places around it, and they might never all be free again.
@@ -100,6 +104,7 @@ class Limiter:
             lets_others_pass=self._is_keyed,
             crowd=request.desk.count_waiting,
         )
+        await step.host.wait(request.stored)
         if isinstance(request.answer, Exception):
             raise request.answer
         if request.answer is Answer.REFUSED:
@@ -116,23 +121,27 @@ class Limiter:
     ) -> Ending:
         timers: list[background.Timer] = []
 
-        def note_arrived(line: str) -> None:
+        def note_arrived(line: str, per: float) -> None:
+            request.arrived[line] = time.monotonic()
+            untold = min(_TIME_TO_TELL * per, _LONGEST_UNTOLD)
+            timers.append(background.after(untold, request.note_begun))
+
+        def note_time_is_up(line: str, per: float) -> None:
             if (loop := step.host.loop) is None:
-                request.note_begun(line)
+                note_arrived(line, per)
             else:  # On a busy loop, the body is late too.
-                loop.after_turns(lambda is_quiet: request.note_begun(line))
+                loop.after_turns(lambda is_quiet: note_arrived(line, per))
 
         def note_begun() -> None:
             for need in (stand.need for stand in request.ticket.stands if stand.need.starts):
-                note = partial(note_arrived, need.line)
-                timers.append(
-                    background.after(_TIME_TO_ARRIVE * self._numbers[need.name].per, note)
-                )
+                per = self._numbers[need.name].per
+                note = partial(note_time_is_up, need.line, per)
+                timers.append(background.after(_TIME_TO_ARRIVE * per, note))
 
         def note_ended() -> None:
             for timer in timers:
                 timer.cancel()
-            request.leave(Ledger.end)
+            request.leave(partial(Ledger.end, arrived=request.arrived.copy()))
 
         outer = _around.get()
         _around.set((*outer, request))

@@ -120,6 +120,7 @@ class LimitTables:
     def __init__(self, tables: Tables) -> None:
         self._tables, self._rows, self._change = tables, tables.rows, tables.change
         self._firsts: dict[str, Ticket | None] = {}
+        self._firsts_of_parties: dict[str, Ticket] = {}
         self._has_tidied = False
 
     async def lock(self) -> None:
@@ -180,8 +181,10 @@ class LimitTables:
         return self._firsts[line]
 
     async def first_of_party(self, party: str) -> Ticket | None:
-        found = await self._select(f"party = ? AND state <= {State.STANDING:d} {_OLDEST}", party)
-        return found[0] if found else None
+        where = f"party = ? AND state <= {State.STANDING:d} {_OLDEST}"
+        if party not in self._firsts_of_parties and (found := await self._select(where, party)):
+            self._firsts_of_parties[party] = found[0]
+        return self._firsts_of_parties.get(party)
 
     async def held_in(self, line: str) -> list[Ticket]:
         return await self._select(f"line = ? AND state = {State.HELD:d}", line)
@@ -219,6 +222,9 @@ class LimitTables:
         self._note_write(ticket)
 
     def _note_write(self, ticket: Ticket) -> None:
+        first = self._firsts_of_parties.get(ticket.party)
+        if first is not None and ticket.turn <= first.turn:
+            del self._firsts_of_parties[ticket.party]
         for stand in ticket.stands:
             first = self._firsts.get(line := stand.need.line)
             if stand.state is State.STANDING or (first is not None and first.id == ticket.id):

@@ -21,7 +21,7 @@ def settle(saver: Saver) -> bool:
 
     async def transaction(tables: Tables) -> bool:
         if is_locked := await LimitTables(tables).try_lock():
-            await Ledger(tables, await tables.now(), None).settle()
+            await (await Ledger.open(tables, None)).settle()
         return is_locked
 
     return run_now(commit(BLOCKING, saver, transaction))

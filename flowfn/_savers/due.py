@@ -17,8 +17,10 @@ async def candidates(
     now: float,
     limit: int,
     others: Collection[tuple[str, str]] = (),
+    *,
+    running: bool = True,
 ) -> list[Run]:
-    """The first that are queued, the oldest whose time has come, and all that are running.
+    """The first that are queued, the oldest whose time has come, and all that are `running`.
 
     SQL cannot tell whether a running run's holder lives. Each part reads only its own ranges of
     the index by `due`. `others` has the name and the module of each flow to leave out.
@@ -27,7 +29,7 @@ async def candidates(
     first = partial(_first_due, tables.dialect, len(flows))
     due = (
         f"SELECT id FROM flowfn_runs WHERE flow IN ({placeholders(len(flows))}) AND {wanted} "
-        f"AND status = 'running' UNION ALL {first(['queued'], wanted)} "
+        f"AND status = 'running' AND {running} UNION ALL {first(['queued'], wanted)} "
         f"UNION ALL {first(['paused', 'sleeping'], f'{wanted} AND due <= ?')}"
     )
     parameters: list[object] = []

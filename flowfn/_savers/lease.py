@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import time
-from collections.abc import Container
+from collections.abc import Callable, Container, Iterable
 from functools import cache
 from typing import NamedTuple
 
@@ -85,7 +85,23 @@ def is_executing(run: Run, now: float) -> bool:
     return is_held(run.token, run.holder, (run.due or 0) - now, _held_here)
 
 
-def is_held(token: str | None, holder: str | None, left: float, here: Container[str]) -> bool:
+def not_executing(runs: Iterable[Run], now: float) -> list[Run]:
+    """This asks the system about each holder once, however many of the runs it has."""
+    is_alive = cache(_is_alive)
+    return [
+        run
+        for run in runs
+        if not is_held(run.token, run.holder, (run.due or 0) - now, _held_here, is_alive)
+    ]
+
+
+def is_held(
+    token: str | None,
+    holder: str | None,
+    left: float,
+    here: Container[str],
+    is_alive: Callable[[int, str], bool] | None = None,
+) -> bool:
     """Whether a lease with so many seconds left has a holder. `here` has this process's tokens."""
     if token is None or holder is None or left <= 0:
         return False
@@ -93,7 +109,7 @@ def is_held(token: str | None, holder: str | None, left: float, here: Container[
         return token in here
     host, pid, born = holder.rsplit(" ", 2)
     if host == _host():
-        return _is_alive(int(pid), born)
+        return (is_alive or _is_alive)(int(pid), born)
     return left < float(token.partition("/")[2] or "inf") + _LONGEST_OVERHANG
 
 

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
-from operator import methodcaller
+from operator import attrgetter, methodcaller
 from typing import Any, ClassVar, Protocol
 
 from flowfn._concurrency import background, locks
@@ -49,16 +49,20 @@ class Encryption(Protocol):
 
 
 class _Write(Pending[T]):
-    __slots__ = ("atomic", "transaction")
+    __slots__ = ("atomic", "last", "transaction")
 
     def __init__(
-        self, transaction: Transaction[T], atomic: bool, then: Callable[[Any], object] | None
+        self,
+        transaction: Transaction[T],
+        atomic: bool,
+        last: bool,
+        then: Callable[[Any], object] | None,
     ) -> None:
         # Every step makes one, so this does its bases' work without calling them.
         self.is_set, self.error = False, None
         self._callbacks = [] if then is None else [partial(then, self)]
         self.transaction = transaction
-        self.atomic = atomic
+        self.atomic, self.last = atomic, last
 
 
 class Saver(ABC, ForkAware):
@@ -202,16 +206,18 @@ class Saver(ABC, ForkAware):
         *,
         may_block: bool,
         atomic: bool = False,
+        last: bool = False,
         then: Callable[[Pending[T]], object] | None = None,
     ) -> Pending[T]:
         """Queue a transaction. An `atomic` one makes its change in one statement, safe to repeat.
 
         A caller that may block, and finds nobody committing, commits the queue itself: a chain of
-        steps then pays for no thread switch.
+        steps then pays for no thread switch. One that takes a lock which many wait for should go
+        `last` in its commit, so that the lock is not held while the others run.
         """
         if self.encryption is not None:
             transaction, atomic = self.encryption.around(transaction, atomic)
-        write = _Write(transaction, atomic, then)
+        write = _Write(transaction, atomic, last, then)
         try:
             with self._lock:
                 self._queue.append(write)
@@ -298,7 +304,7 @@ class Saver(ABC, ForkAware):
         if len(batch) == 1:
             batch[0].value = await batch[0].transaction(tables)
             return
-        for write in batch:
+        for write in sorted(batch, key=attrgetter("last")):
             write.error = None
             if not write.atomic:
                 await tables.change("SAVEPOINT one")

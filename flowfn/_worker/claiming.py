@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -16,11 +17,14 @@ from flowfn._runs import runs
 from flowfn._runs.execution import RESULT
 from flowfn._runs.namesakes import FlowOrigin, flow_for_run
 from flowfn._savers import due
-from flowfn._savers.lease import Lease, is_executing
+from flowfn._savers.lease import Lease, not_executing
 from flowfn._savers.tables import Tables
 from flowfn._worker.assignment import Assignment
 
 _SPARE_RUNS = 16  # To fall back on, as other workers may be claiming the most urgent ones.
+# To find the runs that have crashed, it reads all that are running. After a look at so many that
+# all were well, a busy worker claims without another for so many seconds.
+_MANY_RUNNING, _TRUST_RUNNING = 20, 0.2
 
 
 @dataclass
@@ -44,7 +48,7 @@ def urgency(run: Run) -> tuple[float, ...]:
     return 1, 0, at if run.status == "queued" else run.place_in_queue(at), run.id
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Source:
     """A checkpointer, and the flows that a worker serves from it."""
 
@@ -54,6 +58,7 @@ class Source:
     max_crashes: int
     _others: set[tuple[str, str]] = field(default_factory=set)
     """The name and the module of each namesake whose runs it has met, and must leave alone."""
+    _trusts_until: float = 0.0
 
     def serves(self, run: Run) -> bool:
         return flow_for_run(run, self.flows) is not None
@@ -71,10 +76,10 @@ class Source:
             if await tables.try_lock(run.thread) == run:
                 await runs.wake(tables, run)
 
-    async def _candidates(self, tables: Tables, limit: int) -> list[Run]:
-        names = {origin.name for origin in self.flows}
+    async def _candidates(self, tables: Tables, limit: int, running: bool) -> list[Run]:
+        names, now = {origin.name for origin in self.flows}, clock.current.now()
         while True:
-            found = await due.candidates(tables, names, clock.current.now(), limit, self._others)
+            found = await due.candidates(tables, names, now, limit, self._others, running=running)
             met = {(r.flow, r.module or "") for r in found if flow_for_run(r, self.flows) is None}
             if not met:
                 return found
@@ -83,11 +88,24 @@ class Source:
                 log.info("The worker leaves the runs of the flow %r of %s alone.", name, origin)
             self._others.update(met)
 
-    async def due(self, tables: Tables, limit: int, busy: Collection[str]) -> list[Run]:
+    async def poll(self, tables: Tables, limit: int, busy: Collection[str]) -> list[Run]:
+        """What a claim would take. Trust ends here, so that a claim's lock is not held to look."""
+        if time.monotonic() >= self._trusts_until:
+            self._trusts_until = 0.0
+        return await self._due(tables, limit, busy)
+
+    async def _due(self, tables: Tables, limit: int, busy: Collection[str]) -> list[Run]:
         """The most urgent runs, but for those of the threads that this worker is `busy` with."""
-        found = await self._candidates(tables, limit + len(busy))
+        looks = not (busy and self._trusts_until)
+        found = await self._candidates(tables, limit, looks)
+        if any(run.thread in busy and run.status != "running" for run in found):
+            found = await self._candidates(tables, limit + len(busy), looks)
         now = await tables.now() if found else 0
-        free = [run for run in found if run.thread not in busy and not is_executing(run, now)]
+        free = not_executing((run for run in found if run.thread not in busy), now)
+        if looks:
+            are_many = len(found) - len(free) >= _MANY_RUNNING
+            trusts = are_many and all(run.status != "running" for run in free)
+            self._trusts_until = time.monotonic() + _TRUST_RUNNING if trusts else 0.0
         return sorted(free, key=urgency)[:limit]
 
     async def claim(
@@ -100,7 +118,7 @@ class Source:
     ) -> Claim:
         """Take the most urgent runs, or if any are `awaited`, those."""
         claim, asked = Claim(), [run for run in awaited if run.thread not in busy]
-        for run in asked if awaited else await self.due(tables, len(leases) + _SPARE_RUNS, busy):
+        for run in asked if awaited else await self._due(tables, len(leases) + _SPARE_RUNS, busy):
             flow = flow_for_run(run, self.flows)
             if flow is None or await tables.try_lock(run.thread) != run:  # Another came between.
                 continue

@@ -218,7 +218,7 @@ class Dispatcher:
 
     async def _poll(self, source: Source, room: int, tables: Tables) -> list[Run]:
         await self._alarms_of[source].look_in_poll(tables)
-        return await source.due(tables, room, self._busy(source))
+        return await source.poll(tables, room, self._busy(source))
 
     def _is_making_room(self) -> bool:
         """It does not wait for runs that wait for others, as they might never end."""
