@@ -76,11 +76,12 @@ async def wait_for(
 async def give_way(step: Step, host: Host, lateness: float) -> None:
     """Let an earlier event act: until the step is cancelled, or the others have nothing to do."""
     backlog = step.scope.attempt.backlog
-    left = backlog.time_to_give(lateness)
-    if left <= 0 or step.blocks_loop(host) or _is_timed(step):
+    if backlog.time_to_give(lateness) <= 0 or step.blocks_loop(host) or _is_timed(step):
         return
-    await wait_in_place(step, host, _TIME_TO_BEGIN)
-    await wait_in_place(step, host, left, is_long=True)
+    # Twice, as a body seems to have nothing to do between the end of a step and its next move.
+    for _ in range(2):
+        await wait_in_place(step, host, _TIME_TO_BEGIN)
+        await wait_in_place(step, host, max(0, backlog.time_to_give(lateness)), is_long=True)
     if step.state is RUNNING:
         backlog.clear()
 

@@ -25,7 +25,7 @@ from flowfn import (
     rollback,
     task,
 )
-from flowfn._lowlevel import running_step
+from flowfn._lowlevel import CalledStep, running_step
 from flowfn.testing import FakeClock
 from tests.trials.processes import Child, Log
 
@@ -465,7 +465,8 @@ def test_a_task_or_a_branch_that_is_cancelled_rolls_back(agency, is_task):
 
 @pytest.mark.parametrize("is_async", [False, True])
 @pytest.mark.parametrize("crashes", [False, True])
-def test_a_paused_task_that_is_cancelled_rolls_back(agency, is_async, crashes):
+@pytest.mark.parametrize("has_paused_again", [False, True])
+def test_a_paused_task_that_is_cancelled_rolls_back(agency, is_async, crashes, has_paused_again):
     def hold():
         with rollback() as undo:
             for thing in "ab":
@@ -481,10 +482,13 @@ def test_a_paused_task_that_is_cancelled_rolls_back(agency, is_async, crashes):
     def flow():
         holding = task(hold_async if is_async else hold)()
         interrupt("Give up?", key="up")
+        if has_paused_again and not paused.is_set():
+            CalledStep.of(holding).on_end(paused.set)
+            assert paused.wait(60)
         holding.cancel()
         return interrupt("Done?")
 
-    thread = thread_of(flow, quiet_seconds=0.05)
+    thread, paused = thread_of(flow, quiet_seconds=0.05), threading.Event()
     thread.run()
     thread.answer(True, to="up")
     if crashes:

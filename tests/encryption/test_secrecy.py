@@ -263,5 +263,5 @@ def test_sql_that_looks_inside_a_sealed_column_is_refused(sql):
 def test_each_table_is_sealed_or_known_to_hold_no_values():
     made = re.findall(r"CREATE TABLE (\w+)", " ".join(schema.FIRST_TABLES + schema.MIGRATION))
     has_text = {t for t in made if any(c.type in ("{text}", "{blob}") for c in schema.columns(t))}
-    names_and_hashes = "meta ticks limits tickets starts"
+    names_and_hashes = "meta ticks limits tickets starts workers"
     assert has_text - TABLES.keys() <= {f"flowfn_{name}" for name in names_and_hashes.split()}

@@ -301,7 +301,8 @@ def test_what_came_first_wins_however_late_the_run_goes_on(first, second, thread
 
 
 @pytest.mark.parametrize(("answered_after", "effect"), [(60, "pay"), (4000, "escalate")])
-def test_the_late_side_of_a_timer_starts_no_task(answered_after, effect):
+@pytest.mark.parametrize("stall", [0, 0.3])
+def test_the_late_side_of_a_timer_starts_no_task(answered_after, effect, stall):
     effects = []
 
     @task
@@ -321,6 +322,9 @@ def test_the_late_side_of_a_timer_starts_no_task(answered_after, effect):
 
     async def flow():
         _, pending = await asyncio.wait([escalate(), approve()], return_when="FIRST_COMPLETED")
+        threading.Event().wait(stall)  # As on a busy machine, just before the flow can cancel.
+        for _ in range(3 if stall else 0):
+            await asyncio.sleep(0)
         pending.pop().cancel()
 
     with FakeClock() as clock:

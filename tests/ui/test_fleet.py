@@ -69,10 +69,10 @@ def test_the_page_has_only_what_the_user_may_see(connect, db):
         seen.append(rows(client))
 
     client, seen = connect(db, lambda _, __, thread: None if thread == "theirs" else "bob"), []
-    job.thread("first").enqueue()
-    job.thread("theirs").enqueue()
-    job.thread("mine").enqueue()
-    Worker(schedules=[Schedule(job, "0 2 29 2 *", thread_id="theirs")]).run(until_idle=True)
+    for threads in (["first"], ["theirs", "mine"]):
+        for thread in threads:
+            job.thread(thread).enqueue()
+        Worker(schedules=[Schedule(job, "0 2 29 2 *", thread_id="theirs")]).run(until_idle=True)
     assert seen[0]["At work"] and not seen[0]["Schedules"]
     assert rows(client)["Queues"] == ["job 0 1 0 0 None"]
     assert rows(client)["Limits"] == ["one Any 1 of 1 in 3,600 s 1 · next is mine"]

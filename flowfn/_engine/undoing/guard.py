@@ -116,10 +116,13 @@ class RollbackGuard:
             if self._take(block) and block.state == "open":
                 self._left[block.number] = block
 
-    def _take(self, block: Block) -> bool:
-        """Take on the ending of a block. False if another has."""
+    def _take(self, block: Block, within: Scope | None = None) -> bool:
+        """Take on the ending of a block. False if another has.
+
+        Once its own try is over, it can be taken only `within` a scope around that.
+        """
         with self._attempt.lock:
-            if block not in self._open_under.get(block.scope, ()):
+            if block not in self._open_under.get(within or block.scope, ()):
                 return False
             for scope in scopes_around(block.scope):
                 self._open_under.get(scope, {}).pop(block, None)
@@ -306,11 +309,12 @@ class RollbackGuard:
             found = list(self._open_under.get(scope, ()))
         for block in reversed(found):
             steps = (each.step for each in scopes_around(block.scope) if each.depth > scope.depth)
-            if goes_on and not any(map(_is_given_up, steps)):
+            within = scope if any(map(_is_given_up, steps)) else None
+            if goes_on and within is None:
                 continue
             if block.state == "kept" or not (block.undo_calls or block.is_behind):
                 self._keep(block)
-            elif not block.is_held_up and not block.is_behind and self._take(block):
+            elif not block.is_held_up and not block.is_behind and self._take(block, within):
                 undo = await self._roll_back_aside(block, scope, ending)
                 if undo.state is PAUSED:
                     return _paused_for(step, undo)
