@@ -82,6 +82,8 @@ class Locks:
             with suppress(sqlite3.OperationalError):  # Then we are not the last to close.
                 self._take(self._database, _OPENING_OR_CLOSING[0])
                 fcntl.fcntl(self._database, _SET, _DISCONNECTED)
+                if self._index in _files:  # A newer SQLite keeps a log whose index is locked.
+                    fcntl.fcntl(self._index, _SET, _NONE)
             disconnect()
         finally:
             self.release()

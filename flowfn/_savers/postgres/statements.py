@@ -72,3 +72,8 @@ class Statements:
                 f"PostgreSQL cannot hold this: {error.diag.message_primary}. Keep a namespace with "
                 "its key, and a thread id with a message's id, under 2,600 bytes."
             ) from error
+        except BaseException:
+            # On Python 3.14, a Ctrl-C can leave psycopg's lock held. Nobody else has this one.
+            if self._raw.lock.locked():
+                self._raw.lock.release()
+            raise
