@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from itertools import count
 from math import inf
 from typing import Any
 
@@ -31,123 +30,22 @@ from flowfn._runs.execution import INPUT, Arguments
 from flowfn._runs.history import Question
 from flowfn._runs.runs import NO_CALL
 from flowfn._savers.tables import Tables
-from flowfn.graph._copies import isolated
 from flowfn.graph._frontier import (
     NO_SEND,
     START,
     Frontier,
-    NodeRecord,
     Task,
     from_saved,
-    with_routes,
 )
 from flowfn.graph._nodes import path_of
 from flowfn.graph._plan import GraphPlan
-from flowfn.graph._positions import BREAKPOINT, EDIT, STOP, key_at, routing_name
+from flowfn.graph._positions import BREAKPOINT
+from flowfn.graph._recorded import RecordedGraph, Superstep
 from flowfn.graph._schema import Values
 
 # The notes that a run's loop leaves in its journal.
 LAST_STEP = "last_step"
 STUCK = "stuck"  # The position of a superstep whose updates could not be merged.
-
-
-@dataclass
-class Superstep:
-    """The moment before a superstep, and what the journal has of that superstep."""
-
-    position: int
-    frontier: Frontier
-    at: float
-    commands: list[NodeRecord] = field(default_factory=list)
-    keys: dict[Task, bytes] = field(default_factory=dict)
-    entries: dict[Task, list[Entry]] = field(default_factory=dict)
-    """A task's own step, and that of its edges if they have one."""
-    records: dict[Task, NodeRecord] = field(default_factory=dict)
-    """Those of the tasks that have finished."""
-    has_stopped: bool = False
-
-    @property
-    def written(self) -> list[tuple[str, NodeRecord]]:
-        return [(task.node, record) for task, record in self.records.items()]
-
-    @property
-    def is_complete(self) -> bool:
-        is_left = any("parent" in record for record in self.records.values())
-        return bool(self.keys) and len(self.records) == len(self.keys) and not is_left
-
-
-class RecordedGraph:
-    """The supersteps that a journal has of one graph, to fold its states. No node runs."""
-
-    def __init__(
-        self,
-        plan: GraphPlan,
-        history: History,
-        scope: bytes,
-        load: Callable[[Record], NodeRecord],
-        values: Values,
-        first: Superstep,
-    ) -> None:
-        self.plan, self.history, self.load = plan, history, load
-        self._scope, self._start = scope, values
-        self._entries = history.journal.scopes.get(scope, {})
-        self._states: list[Values] | None = None
-        self._was_asked = False
-        self.supersteps = [self._filled(first)]
-        while (last := self.supersteps[-1]).is_complete:
-            ends = (e.end for entries in last.entries.values() for e in entries if e.end)
-            at = max(last.at, *(end.at + (end.took or 0) for end in ends))
-            frontier = last.frontier.after(last.written)
-            self.supersteps.append(self._filled(Superstep(last.position + 1, frontier, at)))
-
-    def _entry(self, name: str, superstep: Superstep, *send: int) -> Entry | None:
-        return self._entries.get(key_at(self._scope, name, superstep.position, *send))
-
-    def _value(self, entry: Entry | None) -> NodeRecord | None:
-        return self.load(entry.done) if entry and entry.done else None
-
-    def _filled(self, superstep: Superstep) -> Superstep:
-        for number in count():
-            if (command := self._value(self._entry(EDIT.name, superstep, number))) is None:
-                break
-            superstep.commands.append(command)
-            superstep.frontier = superstep.frontier.besides(command)
-        superstep.has_stopped = self._entry(STOP.name, superstep) is not None
-        for task in superstep.frontier.tasks():
-            key = key_at(self._scope, task.node, superstep.position, task.send)
-            superstep.keys[task] = key
-            if (entry := self._entries.get(key)) is None:
-                continue
-            superstep.entries[task], record = [entry], self._value(entry)
-            if record is not None and "unrouted" in record:
-                edges = self._entry(routing_name(task.node), superstep, task.send)
-                superstep.entries[task] += [edges] if edges else []
-                routes = self._value(edges)
-                record = None if routes is None else with_routes(record, routes)
-            if record is not None:
-                superstep.records[task] = record
-        return superstep
-
-    def values_at(self, position: int) -> Values:
-        """The state before a superstep. All are kept only once a second is asked for."""
-        if self._was_asked and self._states is None:
-            self._states = self._fold(len(self.supersteps) - 1, keeps_all=True)
-        self._was_asked = True
-        if self._states is None:
-            return self._fold(position, keeps_all=False)[-1]
-        return dict(self._states[position])
-
-    def _fold(self, last: int, *, keeps_all: bool) -> list[Values]:
-        keys, states = self.plan.keys, []
-        values = keys.initial(isolated(self._start))
-        for superstep in self.supersteps[: last + 1]:
-            for command in superstep.commands:
-                values = keys.merged(values, [(EDIT.label, isolated(command))])
-            if keeps_all or superstep.position == last:
-                states.append(isolated(values))
-            if superstep.position < last:
-                values = keys.merged(values, isolated(superstep.written))
-        return states
 
 
 def questions_among(asked: Iterable[Interrupt]) -> tuple[Interrupt, ...]:
