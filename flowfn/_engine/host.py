@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
 from flowfn._concurrency.signal import Signal
+from flowfn._model.errors import GraphBubbleUp
+from flowfn._model.outcome import Interrupt
 from flowfn._model.typevars import T
 from flowfn._savers.saver import Saver, Transaction
 
@@ -15,8 +17,14 @@ before_commit: ContextVar[Callable[[Saver], None] | None] = ContextVar("flowfn_g
 """Raises for a saver that this code must not write to."""
 
 
-class Pause(BaseException):
-    """Unwinds a scope that cannot go on in this attempt. `except Exception` lets it pass."""
+class Pause(GraphBubbleUp):
+    """Unwinds a scope that cannot go on in this attempt. `except Exception` lets it pass.
+
+    Its one argument is the interrupts that it is known to be for.
+    """
+
+    def __init__(self, interrupts: Sequence[Interrupt] = ()) -> None:
+        super().__init__(interrupts)
 
 
 class Ending(NamedTuple):

@@ -81,6 +81,8 @@ async def _run(scope: Scope) -> Ending:
             timer.cancel()
         if ending.error is not None:
             trim(ending.error)
+            if isinstance(ending.error, Pause) and not scope.paused and attempt.in_flow:
+                waits.ask_raised(scope, ending.error)
             if attempt.stores and isinstance(ending.error, Exception):
                 credentials_in(ending.error).hide_in_text()
     if ending.error is not None or not scope.close_if_leaf():

@@ -51,6 +51,7 @@ from flowfn._engine.step import (
     Fingerprints,
     State,
     Step,
+    interrupts_of,
 )
 from flowfn._model import clock, records
 from flowfn._model.errors import UsageError
@@ -493,7 +494,7 @@ class Scope:
         """Raise the pause in the calling branch."""
         if self.gate is not None and self.course is PAUSING:
             self.gate.loop.if_in_task_group(self._note_cut_short)
-        raise Pause
+        raise Pause(interrupts_of(self.asks[-1:]))
 
     def _note_cut_short(self) -> None:
         with self.attempt.lock:

@@ -142,6 +142,14 @@ class Ask:
         return list(step.similar_records().values())
 
 
+class Asked(tuple[Interrupt, ...]):
+    """Interrupts that the attempt has reached, as against those that a body makes up."""
+
+
+def interrupts_of(asks: list[Ask] | None) -> Asked:
+    return Asked(ask.interrupt for ask in asks or () if ask.interrupt)
+
+
 class Step(Signal):
     """One call of a task within one attempt.
 
@@ -273,7 +281,7 @@ class Step(Signal):
     ) -> None:
         if listeners := to or self.scope.attempt.listeners:
             value, error = ending or (None, None)
-            asked = tuple(ask.interrupt for ask in self.asks or () if ask.interrupt)
+            asked = tuple(interrupts_of(self.asks))
             call = self.path(), self.tries + 1, self.args, self.kwargs
             cached = "cached" in (self.detail or ())
             event = Event(kind, *call, value, error, asked, self.site, cached)
@@ -473,4 +481,4 @@ class Step(Signal):
             scope.pause()
         elif isinstance(scope.attempt.error, KeyboardInterrupt | SystemExit):
             return Ending(error=scope.attempt.error)
-        return Ending(error=Pause()) if scope.paused else None
+        return Ending(error=Pause(interrupts_of(self.asks))) if scope.paused else None

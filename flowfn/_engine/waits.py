@@ -9,13 +9,15 @@ from dataclasses import replace
 from typing import Any
 
 from flowfn._codec.answers.schema import conform, describe
+from flowfn._codec.calls import Binder
 from flowfn._codec.preview import preview
 from flowfn._engine import calls, mismatch, replay
 from flowfn._engine.attempt import Values
 from flowfn._engine.host import Ending, Pause
 from flowfn._engine.journal import detail_of
 from flowfn._engine.scope import MessageUse, Scope
-from flowfn._engine.step import CANCELLED, Ask, Spec, Step
+from flowfn._engine.spec import BUILT_IN
+from flowfn._engine.step import CANCELLED, Ask, Asked, Spec, Step
 from flowfn._model import records
 from flowfn._model.errors import InterruptTimeout, InvalidAnswer, SerializationError
 from flowfn._model.outcome import Interrupt, to_datetime
@@ -23,6 +25,15 @@ from flowfn._model.records import Wait, WaitKind
 
 MESSAGE = b"message"
 """What the signature of a message's value is bound to."""
+
+
+def _raised(place: int) -> None:
+    """Only its place identifies a question that was raised."""
+
+
+_RAISED = Spec(
+    _raised, BUILT_IN + "raised", "interrupt", Binder(_raised), on_mismatch="run", tag=BUILT_IN
+)
 
 
 def interrupt(
@@ -82,6 +93,19 @@ def interrupt(
         return fit(answer)
     except InvalidAnswer as error:
         scope.halt(mismatch.unfit_answer(step, error))
+
+
+def ask_raised(scope: Scope, raised: Pause) -> None:
+    """Ask the questions of a pause that the body itself has raised.
+
+    Such a body can take no answer. One only has it run again, so each time it asks anew.
+    """
+    if isinstance(given := raised.args[0], Asked):  # It waited for a step of an outer scope.
+        return
+    for place, each in enumerate(given if isinstance(given, list | tuple) else [given]):
+        with suppress(Pause):
+            while True:
+                interrupt(scope, _RAISED, place, getattr(each, "value", each))
 
 
 def receive(scope: Scope, spec: Spec, topic: str, timeout: float | None) -> Any:

@@ -87,5 +87,9 @@ class SerializationError(FlowError):
     """A value cannot be stored, or a stored one cannot be loaded."""
 
 
+class GraphBubbleUp(BaseException):
+    """The base of the exceptions that steer a run and are no failures. Always re-raise one."""
+
+
 class FlowWarning(UserWarning):
     """The flow runs now, but may not replay."""

@@ -5,9 +5,18 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from flowfn._adapter.command import Command, Send
+from flowfn._model.errors import GraphBubbleUp
 from flowfn.graph._builder import StateGraph
 from flowfn.graph._compiled import CompiledStateGraph
-from flowfn.graph._errors import GraphRecursionError, InvalidGraphError, InvalidUpdateError
+from flowfn.graph._errors import (
+    GraphInterrupt,
+    GraphRecursionError,
+    InvalidGraphError,
+    InvalidUpdateError,
+    NodeError,
+    NodeInterrupt,
+    ParentCommand,
+)
 from flowfn.graph._frontier import END, START
 from flowfn.graph._messages import (
     REMOVE_ALL_MESSAGES,
@@ -27,12 +36,17 @@ __all__ = [
     "START",
     "Command",
     "CompiledStateGraph",
+    "GraphBubbleUp",
+    "GraphInterrupt",
     "GraphRecursionError",
     "InvalidGraphError",
     "InvalidUpdateError",
     "IsLastStep",
     "MessagesState",
+    "NodeError",
+    "NodeInterrupt",
     "Overwrite",
+    "ParentCommand",
     "RemainingSteps",
     "Send",
     "StateGraph",

@@ -2,7 +2,30 @@
 
 from __future__ import annotations
 
-from flowfn._model.errors import FlowError
+from dataclasses import dataclass
+from typing import Any
+
+from flowfn._lowlevel import Pause
+from flowfn._model.errors import FlowError, GraphBubbleUp
+from flowfn._model.outcome import Interrupt
+
+GraphInterrupt = Pause
+"""What `interrupt()` raises, under LangGraph's name."""
+
+
+class NodeInterrupt(Pause):
+    """Pauses the run with a question. Any answer runs the node that raised it again."""
+
+    def __init__(self, value: Any, id: str | None = None) -> None:
+        super().__init__([Interrupt(value, id or "")])
+
+
+@dataclass(frozen=True)
+class NodeError:
+    """What an `error_handler` is told: which node has failed, and how."""
+
+    node: str
+    error: BaseException
 
 
 class InvalidGraphError(FlowError, ValueError):
@@ -17,7 +40,7 @@ class GraphRecursionError(FlowError, RecursionError):
     """One call took more supersteps than its `recursion_limit`. The run can be continued."""
 
 
-class ParentCommand(Exception):
+class ParentCommand(GraphBubbleUp, Exception):
     """Carries a `Command(graph=Command.PARENT)` out to the node that called the subgraph."""
 
     def __str__(self) -> str:
