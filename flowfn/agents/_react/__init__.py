@@ -1,0 +1,1 @@
+"""The agent that is a graph: `create_react_agent`."""
