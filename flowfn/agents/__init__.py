@@ -14,6 +14,7 @@ from flowfn.agents._deep.backends import FilesystemBackend, StateBackend
 from flowfn.agents._deep.create import CompiledSubAgent, SubAgent, create_deep_agent
 from flowfn.agents._deep.filesystem import FilesystemMiddleware
 from flowfn.agents._injection import InjectedState, InjectedStore, ToolRuntime
+from flowfn.agents._react.create import create_react_agent
 from flowfn.agents._scripted import ScriptedModel
 from flowfn.agents._state import AgentState
 from flowfn.agents._structured import ProviderStrategy, ToolStrategy
@@ -36,6 +37,7 @@ __all__ = [
     "ToolStrategy",
     "create_agent",
     "create_deep_agent",
+    "create_react_agent",
     "middleware",
     "tools_condition",
 ]

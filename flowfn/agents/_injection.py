@@ -70,7 +70,7 @@ class Hidden:
         hints = get_all_basemodel_annotations(tool.get_input_schema())
         with suppress(NameError, TypeError):  # Then its schema is all that there is to go by.
             hints = get_type_hints(fn, include_extras=True) | hints
-        if hints.get("runtime") is Any:  # It has no annotation, so it is known by its name.
+        if _is_vague(hints.get("runtime")):
             hints["runtime"] = ToolRuntime
         self.names: set[str] = set()
         self._sources: dict[str, Callable[[ToolCallRequest], Any]] = {}
@@ -101,6 +101,14 @@ def _marks(hint: Any) -> Iterator[Any]:
         yield from (mark for each in args for mark in _marks(each))
     else:
         yield origin or hint
+
+
+def _is_vague(hint: Any) -> bool:
+    """Whether a parameter is known only by its name: it has no annotation, or is merely hidden."""
+    kinds = {mark if isinstance(mark, type) else type(mark) for mark in _marks(hint)}
+    return hint is Any or (
+        InjectedToolArg in kinds and kinds <= {InjectedToolArg, object, Any, type(Any), type(None)}
+    )
 
 
 def _runtime_as(kind: type, request: ToolCallRequest) -> Any:

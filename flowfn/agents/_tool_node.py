@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Literal
 
 from langchain_core.messages import ToolMessage, convert_to_messages
+from langchain_core.runnables import Runnable
 
 from flowfn._adapter.entrypoint import entrypoint
 from flowfn._adapter.request import Config
@@ -18,9 +19,10 @@ from flowfn.agents._state import last_turn
 from flowfn.agents._structured import ErrorHandling, error_text
 from flowfn.agents._tools import Toolbox
 from flowfn.agents.middleware._base import Chain, Hook
+from flowfn.graph._nodes import state_around
 
 
-class ToolNode:
+class ToolNode(Runnable[Any, Any]):
     """Runs the tool calls of the model's last message in parallel, each as a step.
 
     Args:
@@ -48,7 +50,7 @@ class ToolNode:
         self.name = name
         self.tools_by_name = self._toolbox.by_name
 
-    def invoke(self, input: Any, config: Config | None = None) -> Any:
+    def invoke(self, input: Any, config: Config | None = None, **options: Any) -> Any:
         """Takes a state, a list of messages or a list of tool calls."""
 
         def tools(input: Any) -> Any:
@@ -58,17 +60,18 @@ class ToolNode:
             return tools(input)
         return entrypoint(tools).invoke(input, config)
 
-    async def ainvoke(self, input: Any, config: Config | None = None) -> Any:
+    async def ainvoke(self, input: Any, config: Config | None = None, **options: Any) -> Any:
         if _is_in_step(on_loop=True):
             return await self._run(input)
         return await entrypoint(self._run).ainvoke(input, config)
 
     async def _run(self, input: Any) -> Any:
-        futures = self._toolbox.start(self._calls_in(input), (), input, lambda result: result)
+        state = (state_around(running_step()) or input) if _are_calls(input) else input
+        futures = self._toolbox.start(self._calls_in(input), (), state, lambda result: result)
         results = [await _steps.result_of(future) for future in futures]
 
         def shaped(messages: list[Any]) -> Any:
-            is_list = isinstance(input, list) and not _is_call(input[-1])
+            is_list = isinstance(input, list) and not _are_calls(input)
             return messages if is_list else {self._key: messages}
 
         if all(isinstance(each, ToolMessage) for each in results):
@@ -76,8 +79,8 @@ class ToolNode:
         return [shaped([each]) if isinstance(each, ToolMessage) else each for each in results]
 
     def _calls_in(self, input: Any) -> list[Any]:
-        if isinstance(input, list) and input and _is_call(input[-1]):
-            return input
+        if _are_calls(input):
+            return list(input)
         asked, _ = last_turn(_messages_in(input, self._key))
         if asked is None:
             raise UsageError("ToolNode got no AIMessage. Put it after a node that calls a model.")
@@ -96,8 +99,9 @@ def _is_in_step(*, on_loop: bool) -> bool:
     return step is not None and step.attempt.in_flow and (step.host.loop is not None) == on_loop
 
 
-def _is_call(item: Any) -> bool:
-    return isinstance(item, dict) and item.get("type") == "tool_call"
+def _are_calls(input: Any) -> bool:
+    last = input[-1] if isinstance(input, list) and input else None
+    return isinstance(last, dict) and last.get("type") in ("tool_call", "invalid_tool_call")
 
 
 def _messages_in(state: Any, key: str) -> list[Any]:

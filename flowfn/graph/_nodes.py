@@ -23,7 +23,7 @@ from flowfn.graph._frontier import START, NodeRecord, Task, updates_in, with_rou
 from flowfn.graph._messages import add_messages
 from flowfn.graph._plan import GraphPlan, Node, Router, listed
 from flowfn.graph._positions import graph_step, routing_name
-from flowfn.graph._schema import Values
+from flowfn.graph._schema import Schema, Values
 from flowfn.graph._transcript import note_messages
 
 if TYPE_CHECKING:
@@ -43,6 +43,8 @@ class NodeCall:
     is_stored: bool
     record: NodeRecord | None = None
     routing_error: Exception | None = None
+    reads: Schema | None = None
+    """What its node sees of the state, once it runs."""
 
     def isolate(self, value: Any) -> Any:
         """A copy for the user's code, if replay will need the original."""
@@ -95,6 +97,7 @@ class NodeSteps:
 
     async def _run(self, step: RunningStep) -> NodeRecord:
         node, call = self._node, step.kwargs["call"]
+        call.reads = node.reads
         copies = {} if call.given else call.isolate(node.reads.pick(call.values))
         returned = input_of(node, call, copies)
         if self._action is not None:
@@ -172,6 +175,15 @@ def input_of(node: Node, call: NodeCall, values: Values) -> Any:
     if not call.given:
         return node.reads.instance(values, call.remaining)
     return call.given[0] if node.name == START else call.isolate(call.given[0])
+
+
+def state_around(step: RunningStep | None) -> Any:
+    """The state of the graph in whose node the step runs, even if a send gave that another input."""
+    while step is not None:
+        if isinstance(call := step.kwargs.get("call"), NodeCall) and call.reads is not None:
+            return call.reads.instance(call.isolate(call.reads.pick(call.values)), call.remaining)
+        step = step.caller
+    return None
 
 
 def path_of(task: Task) -> tuple[Any, ...]:

@@ -115,7 +115,9 @@ def _with_messages(state: Any, messages: Any) -> Any:
 def _check_is_answered(messages: Sequence[Any]) -> None:
     answered = {each.tool_call_id for each in messages if isinstance(each, ToolMessage)}
     calls = (call for each in messages if isinstance(each, AIMessage) for call in each.tool_calls)
-    if missing := [f"{each['name']} ({each['id']})" for each in calls if each["id"] not in answered]:
+    if missing := [
+        f"{each['name']} ({each['id']})" for each in calls if each["id"] not in answered
+    ]:
         raise ValueError(
             f"These tool calls have no ToolMessage, which providers refuse: {', '.join(missing)}. "
             "Add one for each, or take out the message that has the calls."
