@@ -126,7 +126,7 @@ class _Routes:
     def after_model(self, state: Any) -> Any:
         messages = read(state, "messages")
         is_hooked = self.last == _AFTER
-        if calls := open_calls(messages):
+        if calls := _never_answered(messages) if is_hooked else open_calls(messages):
             # A send is recorded, so it carries no state. The tools read that from the graph.
             return TOOLS if self.version == "v1" else [Send(TOOLS, [call]) for call in calls]
         return self.first if is_hooked and isinstance(messages[-1], ToolMessage) else self.end
@@ -135,6 +135,14 @@ class _Routes:
         asked, _ = last_turn(read(state, "messages"))
         calls = asked.tool_calls if isinstance(asked, AIMessage) else ()
         return END if any(call["name"] in self.direct for call in calls) else self.first
+
+
+def _never_answered(messages: list[Any]) -> list[Any]:
+    """A hook may have put back a call that has run. One that only shares its id has not."""
+    answered = {each.tool_call_id for each in messages if isinstance(each, ToolMessage)}
+    turns = [each for each in messages if isinstance(each, AIMessage)]
+    done = [call for turn in turns[:-1] for call in turn.tool_calls if call["id"] in answered]
+    return [call for call in open_calls(messages) if call not in done]
 
 
 def _split(tools: Any) -> tuple[ToolNode, list[Any]]:
