@@ -16,10 +16,10 @@ NOTHING: Any = type("Nothing", (), {"__repr__": lambda self: "..."})()
 """The default of parameters for which None is a value."""
 
 
-def respelled(options: Options) -> Options:
-    """Accept the old names that LangGraph still accepts."""
+def respelled(options: Options, **names: str) -> Options:
+    """Accept the old names that LangGraph still accepts. `names` gives the new one for each."""
     given: Any = options
-    for old, new in (("retry", "retry_policy"), ("config_schema", "context_schema")):
+    for old, new in (names or {"retry": "retry_policy", "config_schema": "context_schema"}).items():
         if old in given:
             warnings.warn(f"{old}= is deprecated. Write {new}=.", DeprecationWarning, stacklevel=3)
             given.setdefault(new, given.pop(old))

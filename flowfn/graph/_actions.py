@@ -21,7 +21,7 @@ from flowfn._lowlevel import RunningStep, steps
 from flowfn._lowlevel.decorated import function_of, is_async, names_of, refuse_generator
 from flowfn._model.typevars import T
 from flowfn.graph._errors import InvalidGraphError
-from flowfn.graph._schema import fields_of
+from flowfn.graph._fields import fields_of
 
 _UNHASHED = Binder(lambda *state, **injected: None, ignore=["state", "injected"])
 

@@ -75,7 +75,7 @@ class BranchPoint:
 
     def state(self) -> tuple[Values, Frontier]:
         if self.checkpoint is None:
-            return self.plan.keys.initial(), Frontier()
+            return self.plan.keys.initial(self.plan.keys.defaults({})), Frontier()
         return self.checkpoint.view.state(self.checkpoint.superstep)
 
     async def branch(
@@ -113,6 +113,7 @@ class BranchPoint:
             values, frontier = plan.keys.merged(values, written), Frontier()
         elif node != COPY:
             node = _writer(plan, frontier, node)
+            values = values if node == START else {**plan.keys.defaults(values), **values}
             record = isolated(plan.record(node, given))
             call = NodeCall(Task(node), values, (), 0, RECURSION_LIMIT, True, record=record)
             record = with_routes(record, await self._routes(host, nodes[node], store, call))

@@ -141,6 +141,8 @@ class NodeSteps:
     async def _route(self, step: RunningStep, call: NodeCall, record: NodeRecord) -> NodeRecord:
         plan, name = self._plan, self._node.name
         routes = plan.fixed_routes(name, record)
+        if name == START and (defaults := plan.keys.defaults(call.values, *call.given)):
+            routes["defaults"] = call.isolate(defaults)
         if not self._routers or "parent" in record:
             return routes
         # Routers see the node's own update. A reducer may work in place, so it gets copies.
@@ -178,7 +180,7 @@ def input_of(node: Node, call: NodeCall, values: Values) -> Any:
 
 
 def state_around(step: RunningStep | None) -> Any:
-    """The state of the graph in whose node the step runs, even if a send gave that another input."""
+    """The state of the graph in whose node the step runs, even if a send gave that its input."""
     while step is not None:
         if isinstance(call := step.kwargs.get("call"), NodeCall) and call.reads is not None:
             return call.reads.instance(call.isolate(call.reads.pick(call.values)), call.remaining)

@@ -16,9 +16,10 @@ from flowfn._model.options import NOTHING
 from flowfn._model.policies import Retries
 from flowfn.graph._actions import Action
 from flowfn.graph._errors import InvalidGraphError, InvalidUpdateError
+from flowfn.graph._fields import found_by_alias, items_of
 from flowfn.graph._frontier import END, START, NodeRecord, updates_in
 from flowfn.graph._messages import give_ids
-from flowfn.graph._schema import OVERWRITE, WHOLE, Keys, Overwrite, Schema, items_of
+from flowfn.graph._schema import OVERWRITE, WHOLE, Keys, Overwrite, Schema
 
 if TYPE_CHECKING:
     from flowfn._cache.policy import CachePolicy
@@ -90,7 +91,8 @@ class GraphPlan:
 
     def shown_update(self, record: NodeRecord) -> Any:
         update = record.get("update")
-        return update[WHOLE] if isinstance(update, dict) and WHOLE in update else update
+        shown = [each.get(WHOLE, each) for each in updates_in(record)]
+        return shown[0] if isinstance(update, dict) else shown or None
 
     def result(self, record: NodeRecord) -> dict[str, Any]:
         """A node's update, as a task's result has it."""
@@ -152,6 +154,8 @@ class GraphPlan:
                 f"{who} {preview(given)}, but an update is a dict with some of the state's keys: "
                 f"{', '.join(known)}."
             )
+        if not items.keys() <= known.keys():
+            items = self._by_names(node, items)
         update = {}
         for key, value in items.items():
             if key in known:
@@ -160,6 +164,14 @@ class GraphPlan:
                 overwrites = type(value) is Overwrite or is_langgraphs(value, "Overwrite")
                 update[key] = {OVERWRITE: value.value} if overwrites else value
         return update
+
+    def _by_names(self, node: str, items: Mapping[str, Any]) -> Mapping[str, Any]:
+        """An update, with what it gives under the aliases of pydantic fields."""
+        others = {key: value for key, value in items.items() if key not in self.keys}
+        own = self.nodes.get(node, self.nodes[START]).reads
+        for schema in (self.input if node == START else own, self.state, self.output):
+            items = {**found_by_alias(schema.aliases, others), **items}
+        return items
 
     def fixed_routes(self, node: str, record: NodeRecord) -> NodeRecord:
         """Where a node's plain edges lead."""

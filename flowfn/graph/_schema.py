@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import typing
 from collections import abc
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Annotated, Any, NamedTuple
 
 from flowfn._codec.annotations import signature
@@ -15,8 +15,16 @@ from flowfn._codec.exceptions import succeeds
 from flowfn._model.tracebacks import add_note
 from flowfn.graph._copies import isolated
 from flowfn.graph._errors import InvalidGraphError, InvalidUpdateError
-from flowfn.graph._frontier import NodeRecord, updates_in
-from flowfn.graph._messages import ids_from
+from flowfn.graph._fields import (
+    AliasPath,
+    aliases_of,
+    as_keywords,
+    default_maker,
+    fields_of,
+    items_of,
+)
+from flowfn.graph._frontier import START, NodeRecord, updates_in
+from flowfn.graph._messages import add_messages, ids_from
 
 Values = dict[str, Any]
 
@@ -52,10 +60,14 @@ class Key(NamedTuple):
     reducer: Callable[[Any, Any], Any] | None = None
     empty: Callable[[], Any] | None = None
     """Makes the value that the reducer starts from. Without it, the first update is that value."""
+    default: Callable[[], Any] | None = None
+    """Makes what the reducer starts from instead, if the key's class gives it a default."""
 
 
 class Schema:
     """What one class sees of the state."""
+
+    aliases: Mapping[str, list[AliasPath]] = MappingProxyType({})  # A stored one may have none.
 
     def __init__(self, kind: Any) -> None:
         self.kind = kind
@@ -69,7 +81,10 @@ class Schema:
             if marks and isinstance(marks[-1], _Countdown):
                 self._countdowns[name] = marks[-1]
             else:
-                self.keys[name] = _key(name, base, marks)
+                key = self.keys[name] = _key(name, base, marks)
+                if key.reducer is not None and not self._is_dict:
+                    self.keys[name] = key._replace(default=default_maker(kind, name, key.empty))
+        self.aliases = {} if self._is_dict else aliases_of(kind)
 
     def pick(self, values: Mapping[str, Any]) -> Values:
         return {name: values[name] for name in self.keys if name in values}
@@ -89,38 +104,9 @@ class Schema:
         fields = self.plain(values)
         for name, countdown in self._countdowns.items():
             fields[name] = countdown.read(remaining)
+        if self.aliases:
+            fields = as_keywords(self.kind, self.aliases, fields)
         return fields if self._is_dict else self.kind(**fields)
-
-
-def fields_of(kind: Any) -> dict[str, Any]:
-    cls = typing.get_origin(kind) or kind
-    if not isinstance(cls, type) or hasattr(kind, "__metadata__"):
-        return {}
-    if isinstance(fields := getattr(cls, "model_fields", None), dict):
-        return {
-            name: Annotated[(field.annotation, None, *field.metadata)]
-            for name, field in fields.items()
-        }
-    try:
-        hints = typing.get_type_hints(cls, include_extras=True)
-    except NameError as error:
-        raise InvalidGraphError(
-            f"The annotations of {cls.__name__} cannot be read: {error}. Define or import that "
-            "name at the top level of its module."
-        ) from None
-    return {k: hint for k, hint in hints.items() if typing.get_origin(hint) is not typing.ClassVar}
-
-
-def items_of(value: Any) -> Mapping[str, Any] | None:
-    """What a mapping, a dataclass or a pydantic model holds."""
-    if isinstance(value, Mapping):
-        return value
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(fields := getattr(type(value), "model_fields", None), dict):
-        given = value.model_fields_set
-        return {k: v for k in fields if (v := getattr(value, k)) is not None or k in given}
-    return None
 
 
 def split_hint(hint: Any) -> tuple[Any, tuple[Any, ...]]:
@@ -166,18 +152,51 @@ class Keys(dict[str, Key]):
                 self[name] = key
             elif key.reducer is not None and not _is_same(key.reducer, known.reducer):
                 raise InvalidGraphError(f"Two schemas give the key {name!r} different reducers.")
+            elif key.default is not None and known.default is None:
+                self[name] = known._replace(default=key.default)
         return schema
 
     def initial(self, saved: Mapping[str, Any] | None = None) -> Values:
-        """The state that a run starts from: what was saved, and empty values for the rest."""
-        empty = {name: key.empty() for name, key in self.items() if key.empty is not None}
+        """The state that a run starts from: what was saved, and empty values for the rest.
+
+        A key with a default is left out, until `START`'s record gives it that.
+        """
+        empty = {name: key.empty() for name, key in self.items() if key.empty and not key.default}
         return {**empty, **(saved or {})}
+
+    def defaults(self, values: Values, input: Any = None) -> Values:
+        """The defaults of the keys that have no value yet. They are recorded, as they may vary.
+
+        An input that is an instance has had its defaults, so its fields are taken as they are.
+        """
+        whole = {} if isinstance(input, Mapping) else items_of(input) or {}
+        found = {}
+        for name, key in self.items():
+            if key.default is None or name in values:
+                continue
+            if name not in whole:
+                found[name] = key.default()
+            elif getattr(key.reducer, "func", key.reducer) is not add_messages:
+                found[name] = {OVERWRITE: whole[name]}
+        return found
+
+    def _begin(self, values: Values, defaults: Values, setters: dict[str, str]) -> None:
+        """Give keys their recorded defaults. Where none was recorded, they start empty."""
+        for name, value in isolated(defaults).items():
+            if _is_overwrite(value):
+                value, setters[name] = value[OVERWRITE], START
+            values[name] = value
+        for name, key in self.items():
+            if key.default and key.empty and name not in values:
+                values[name] = key.empty()
 
     def reduce(self, values: Values, name: str, value: Any) -> None:
         """Fold an update into one key. With no reducer or no value yet, it becomes the value."""
-        reducer = self[name].reducer
-        if reducer is not None and name in values:
-            value = reducer(values[name], value)
+        key = self[name]
+        if key.reducer is not None and name in values:
+            value = key.reducer(values[name], value)
+        elif key.reducer and key.default and key.empty:
+            value = key.reducer(key.empty(), value)
         values[name] = value
 
     def merged(self, values: Values, written: Iterable[tuple[str, NodeRecord]]) -> Values:
@@ -202,9 +221,11 @@ class Keys(dict[str, Key]):
         self, values: Values, node: str, record: NodeRecord, setters: dict[str, str]
     ) -> None:
         """A superstep may set a key once, and that wins over the updates for its reducer."""
+        if node == START:
+            self._begin(values, record.get("defaults", {}), setters)
         for update in updates_in(record):
             for name, value in update.items():
-                overwrites = type(value) is dict and len(value) == 1 and OVERWRITE in value
+                overwrites = _is_overwrite(value)
                 if overwrites or name not in self or self[name].reducer is None:
                     if name in setters:
                         raise _conflict(name, setters[name], node)
@@ -213,8 +234,13 @@ class Keys(dict[str, Key]):
                     try:
                         self.reduce(values, name, value)
                     except Exception as error:
-                        add_note(error, f"flowfn: in the reducer of {name!r}, after {node!r}.")
+                        of = "the state" if name == WHOLE else repr(name)
+                        add_note(error, f"flowfn: in the reducer of {of}, after {node!r}.")
                         raise
+
+
+def _is_overwrite(value: Any) -> bool:
+    return type(value) is dict and len(value) == 1 and OVERWRITE in value
 
 
 def _is_same(one: Any, other: Any) -> bool:
@@ -223,6 +249,11 @@ def _is_same(one: Any, other: Any) -> bool:
 
 
 def _conflict(key: str, first: str, second: str) -> InvalidUpdateError:
+    if key == WHOLE:
+        return InvalidUpdateError(
+            f"{first!r} and {second!r} both set the state in one superstep, and it can take only "
+            "one value. Let a reducer merge them, as in StateGraph(Annotated[list, operator.add])."
+        )
     return InvalidUpdateError(
         f"{first!r} and {second!r} both set the key {key!r} in one superstep, and it can take only "
         f"one value. Let a reducer merge them, as in `{key}: Annotated[list, operator.add]`."

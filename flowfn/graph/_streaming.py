@@ -96,10 +96,11 @@ class GraphEvents:
 
     def _send_values(self, to: Translator, path: Path, values: Values) -> None:
         if "values" in to.wanted:
-            shown = self._snapshot(values)
-            if to.request.is_v2 and len(path) == 1:
-                shown = self._plan.state.typed(shown)
-            to.send(to.namespace(path), "values", shown)
+            to.send(to.namespace(path), "values", self._shown_values(to, path, values))
+
+    def _shown_values(self, to: Translator, path: Path, values: Values) -> Any:
+        shown = self._snapshot(values)
+        return self._plan.state.typed(shown) if to.request.is_v2 and len(path) == 1 else shown
 
     def _send_checkpoint(self, tasks: list[Task], to: Translator, path: Path) -> None:
         at, run = self._at, self._step.attempt.held_run
@@ -166,8 +167,9 @@ class GraphEvents:
             own = questions_among(step.interrupts)
             to.send(namespace, "updates", {INTERRUPT: own})
             if own and "values" in to.wanted:
-                shown = self._snapshot(values)
-                to.send(namespace, "values", shown if isinstance(shown, dict) else {}, own)
+                shown = self._shown_values(to, path, values)
+                can_hold = to.request.is_v2 or isinstance(shown, dict)
+                to.send(namespace, "values", shown if can_hold else {}, own)
             frame = Frame(step.spec.label, step.id)
             to.send_result((*path, frame), interrupts=list(plain_interrupts(own)))
         if "values" in to.wanted and any(
