@@ -78,6 +78,15 @@ class RecordedSteps:
         return None if name in (None, TOOLS) else not str(name).endswith(".after_agent")
 
 
+def has_begun() -> bool:
+    """Whether the records that the running step has yet to replay show that it got further."""
+    step = step_in_flow("An agent")
+    under = step.attempt.recorded_under
+    return any(
+        _counts(each) or any(map(_counts, under(each.first.step))) for each in step.yet_to_replay()
+    )
+
+
 def _name(entry: Entry) -> str:
     return entry.first.name or ""
 

@@ -34,6 +34,8 @@ JumpTo = Literal["tools", "model", "end"]
 _OVERWRITES = ("flowfn.Overwrite", "langgraph.Overwrite")
 JUMP = "jump_to"
 STRUCTURED = "structured_response"
+INVALID = "invalid_call"
+"""In a result's `response_metadata`, says that the model's call made no sense."""
 
 
 @dataclass(frozen=True)
@@ -200,3 +202,9 @@ def open_calls(messages: list[Any]) -> list[Any]:
 def feedback(call: Any, text: str) -> ToolMessage:
     """Tell the model that a call gave no result."""
     return ToolMessage(text, name=call["name"], tool_call_id=call["id"], status="error")
+
+
+def invalid(message: ToolMessage) -> ToolMessage:
+    """Mark the result of a call that made no sense, so that a run of those can be stopped."""
+    message.response_metadata[INVALID] = True
+    return message

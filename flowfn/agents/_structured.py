@@ -15,6 +15,7 @@ from pydantic import TypeAdapter
 from flowfn._codec.annotations import annotations_of, resolved, signature
 from flowfn._codec.answers.schema import conform
 from flowfn._model.errors import FlowError, InvalidAnswer, UsageError
+from flowfn.agents._state import invalid
 from flowfn.agents.middleware._requests import ModelResponse, ResponseT
 
 Errors = type[Exception] | tuple[type[Exception], ...]
@@ -120,7 +121,9 @@ class ToolStrategy(Generic[ResponseT]):
             if (text := error_text(self.handle_errors, error)) is None:
                 raise
         results = [ToolMessage(text, name=call["name"], tool_call_id=call["id"]) for call in calls]
-        return ModelResponse([message, *results], value)
+        return ModelResponse(
+            [message, *(map(invalid, results) if value is None else results)], value
+        )
 
 
 class ProviderStrategy(Generic[ResponseT]):

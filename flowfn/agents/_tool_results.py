@@ -70,8 +70,17 @@ def check_is_answered(call: Any, result: Any, key: str) -> None:
             f"The Command of the tool {call['name']} leaves its call without a result. Add "
             f"update={{{key!r}: [ToolMessage('Done', tool_call_id=runtime.tool_call_id)]}}."
         )
-    for message in own:
-        message.name = message.name or call["name"]
+    with_tool_name(call, result, key)
+
+
+def with_tool_name(call: Any, result: Any, key: str) -> Any:
+    """Name the tool in the message of a `Command` that answers its call."""
+    update = result.update if is_command(result) else None
+    messages = update.get(key) if isinstance(update, dict) else None
+    for message in messages if isinstance(messages, list) else ():
+        if getattr(message, "tool_call_id", None) == call["id"]:
+            message.name = message.name or call["name"]
+    return result
 
 
 def with_results_changed(result: Any, change: Callable[[ToolMessage], BaseMessage]) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from functools import partial, wraps
 from typing import Any
 
@@ -19,12 +19,15 @@ from flowfn._model.errors import UsageError
 from flowfn._model.typevars import T
 from flowfn.agents import _steps
 from flowfn.agents._injection import Hidden, tool_runtime
-from flowfn.agents._state import feedback
-from flowfn.agents._tool_results import check_is_answered, is_result, to_result
-from flowfn.agents.middleware._base import Chain, Hook
+from flowfn.agents._state import feedback, invalid
+from flowfn.agents._tool_results import check_is_answered, is_result, to_result, with_tool_name
+from flowfn.agents.middleware._base import Chain, Handler, Hook
 from flowfn.agents.middleware._requests import ToolCallRequest
 
 TOOLS = "tools"
+
+Guard = Callable[[Any, ToolCallRequest, Handler], Coroutine[Any, Any, Any]]
+"""Stands between the wrappers and the tool. It gets the model's call, the request and a handler."""
 
 # LangChain turns a tool's result into text unless it has this base, which is no ABC to register
 # with. `Command` cannot name it, as `import flowfn` must not import LangChain.
@@ -77,12 +80,13 @@ class Toolbox:
         at: tuple[int, ...],
         values: Any,
         finish: Callable[[Any], T],
+        guard: Guard = lambda call, request, handler: handler(request),
         **options: Any,
     ) -> list[Future[T]]:
         """A step for each call. Its result is what `finish` makes of a message or a `Command`."""
 
         async def work(call: Any) -> T:
-            return finish(await self._answer(call, values))
+            return finish(await self._answer(call, values, guard))
 
         return [
             _steps.start(
@@ -101,9 +105,10 @@ class Toolbox:
             return self._wrappers.is_async()
         return _is_async(self.by_name.get(call["name"]))
 
-    async def _answer(self, call: Any, values: Any) -> Any:
+    async def _answer(self, call: Any, values: Any, guard: Guard) -> Any:
         if "error" in call:
-            return feedback(call, "Error: the arguments were not valid JSON. Make the call again.")
+            text = "Error: the arguments were not valid JSON. Make the call again."
+            return invalid(feedback(call, text))
         tool, key = self.by_name.get(call["name"]), self._messages_key
         runtime = tool_runtime(call, values, self.by_name.values())
         request = ToolCallRequest(self._shown(call, tool, call), tool, values, runtime)
@@ -119,9 +124,10 @@ class Toolbox:
             if request.tool is not tool:
                 shown = self._shown(request.tool_call, request.tool, call)
                 request = request.override(tool_call=shown)
-            return to_result(request.tool_call, await self._execute(request), key)
+            result = to_result(request.tool_call, await self._execute(request), key)
+            return with_tool_name(request.tool_call, result, key)
 
-        result = await self._wrappers(request, innermost, tidy)
+        result = await self._wrappers(request, lambda last: guard(call, last, innermost), tidy)
         check_is_answered(call, result, key)
         return result
 
@@ -138,7 +144,8 @@ class Toolbox:
         call, tool = request.tool_call, request.tool
         if tool is None:
             known = ", ".join(self.by_name) or "none"
-            return feedback(call, f"Error: no tool is named {call['name']!r}. There are: {known}.")
+            text = f"Error: no tool is named {call['name']!r}. There are: {known}."
+            return invalid(feedback(call, text))
         once = request.at_most_once or bool((tool.metadata or {}).get("at_most_once"))
         work = partial(self._invoke, tool, request)
         # A step of its own, as a wrapper may pause or crash after the tool has done its work.
@@ -156,8 +163,9 @@ class Toolbox:
         try:
             return await _steps.invoke(tool, given, request.runtime.config)
         except Exception as error:
-            text = _complaint(tool, error, hidden.names) or self._on_error(error)
-            if text is None:
+            if complaint := _complaint(tool, error, hidden.names):
+                return invalid(feedback(call, complaint))
+            if (text := self._on_error(error)) is None:
                 raise
             return feedback(call, text)
 

@@ -22,6 +22,8 @@ from flowfn.agents.middleware._requests import ToolCallRequest
 
 DecisionType = Literal["approve", "edit", "reject", "respond"]
 
+APPROVED = "approved_tool_calls"
+
 _TEXT = {"type": "string"}
 _ACTION = {
     "type": "object",
@@ -36,6 +38,7 @@ _FIELDS: dict[str, tuple[dict[str, Any], list[str]]] = {
     "respond": ({"message": _TEXT}, ["message"]),
 }
 _EDIT_NOTICE = "A reviewer changed this call on purpose, so do not make it again as you had it."
+_REJECTED = "A reviewer rejected this call, so it did not run."
 
 
 class InterruptOnConfig(TypedDict):
@@ -89,20 +92,18 @@ class HumanInTheLoopMiddleware(PortableMiddleware):
 
         # It is recorded, so that an answer is to what was asked, whatever is edited meanwhile.
         reviews = await _steps.run("review", None, choose)
-        asked = [(call, *review) for call, review in zip(calls, reviews, strict=True) if review]
-        if not asked:
-            return {"approved_tool_calls": {}} if state.get("approved_tool_calls") else None
-        calls, actions, configs = map(list, zip(*asked, strict=True))
-        question = {"action_requests": actions, "review_configs": configs}
-        answer = interrupt(question, response_schema=_answer_schema(configs))
+        calls = [call for call, review in zip(calls, reviews, strict=True) if review]
+        if not calls:
+            return {APPROVED: {}} if state.get(APPROVED) else None
+        decisions = ask(list(filter(None, reviews)))
         messages: list[Any] = [last_turn(state["messages"])[0]]
         approved = {}
-        for call, decision in zip(calls, answer["decisions"], strict=True):
+        for call, decision in zip(calls, decisions, strict=True):
             if decision["type"] in ("approve", "edit"):
                 approved[call["id"]] = decision.get("edited_action")
             else:
                 messages.append(_instead_of(call, decision))
-        return {"messages": messages, "approved_tool_calls": approved}
+        return {"messages": messages, APPROVED: approved}
 
     def _review_of(self, call: Any, state: Any, runtime: Any) -> list[dict[str, Any]] | None:
         name, args = call["name"], call["args"]
@@ -119,20 +120,37 @@ class HumanInTheLoopMiddleware(PortableMiddleware):
         return [{"name": name, "args": args, "description": text}, {**review, **schema}]
 
     async def awrap_tool_call(self, request: ToolCallRequest, handler: AsyncToolHandler) -> Any:
-        call, approved = request.tool_call, request.state.get("approved_tool_calls", {})
-        if call["id"] not in approved:
+        call_id, approved = request.tool_call["id"], request.state.get(APPROVED, {})
+        if call_id not in approved:
             return await handler(request)
-        request = request.override(at_most_once=True)
-        if (action := approved[call["id"]]) is None:
+        if request.at_most_once and request.tool_call.items() >= (approved[call_id] or {}).items():
+            return await handler(request)  # Another reviewer has seen to it.
+        decision = {"type": "edit", "edited_action": approved[call_id]}
+        return await self._carry_out(decision, request, handler)
+
+    async def _carry_out(
+        self, decision: Mapping[str, Any], request: ToolCallRequest, handler: AsyncToolHandler
+    ) -> Any:
+        call, request = request.tool_call, request.override(at_most_once=True)
+        if decision["type"] not in ("approve", "edit"):
+            return _instead_of(call, decision)
+        if (action := decision.get("edited_action")) is None:
             return await handler(request)
         tool = next((each for each in request.runtime.tools if each.name == action["name"]), None)
         edited = {**call, "name": action["name"], "args": action["args"]}
         result = await handler(request.override(tool_call=edited, tool=tool))
-        if self.edit_notice is None:
+        if self.edit_notice is None or getattr(result, "text", "").startswith(_REJECTED):
             return result
         what = f"{action['name']}({json.dumps(action['args'], default=str)})"
         text = f"{self.edit_notice} What ran was {what}. Its result:\n"
         return with_results_changed(result, lambda message: _prefaced(message, call["id"], text))
+
+
+def ask(reviews: list[Any]) -> list[Any]:
+    """A decision for each review, which is a pair of an action request and its config."""
+    actions, configs = map(list, zip(*reviews, strict=True))
+    question = {"action_requests": actions, "review_configs": configs}
+    return list(interrupt(question, response_schema=_answer_schema(configs))["decisions"])
 
 
 def _checked(name: str, config: bool | InterruptOnConfig) -> InterruptOnConfig:
@@ -170,7 +188,7 @@ def _instead_of(call: Any, decision: Mapping[str, Any]) -> ToolMessage:
     if decision["type"] == "respond":
         return ToolMessage(said, name=call["name"], tool_call_id=call["id"])
     why = f"They said: {said}" if said else "Make it again only if you are asked to."
-    return feedback(call, f"A reviewer rejected this call, so it did not run. {why}")
+    return feedback(call, f"{_REJECTED} {why}")
 
 
 def _prefaced(message: ToolMessage, call_id: str | None, text: str) -> ToolMessage:
