@@ -145,26 +145,32 @@ async def redo(tables: Tables, address: Address, step: str | None) -> Snapshot:
     run = await runs.lock_existing(tables, address)
     await runs.check_free(tables, run)
     history = await load(tables, run)
-    kinds = history.undo(history.failures() if step is None else [history.find(step)])
-    if kinds:
-        now = clock.current.now()
-        voids = [
-            Record(seq, kind, key, history.entries[key].first.scope, now)
-            for seq, (key, kind) in enumerate(kinds.items(), history.last_seq + 1)
-        ]
-        voided = [key for key, kind in kinds.items() if kind == records.VOIDED]
-        ids = list(map(history.journal.step_id, voided))
-        if run.has_children:  # A child's thread has the id of its step.
-            await runs.cancelling_children(ids)(tables)
-        await tables.withdraw(run.id, ids)
-        for message, receipt in await _received(tables, run):
-            if kinds.get(receipt.path[-1]) == records.VOIDED:
-                unread = message._replace(received=records.WAITING, receipt=None)
-                await tables.update_message(unread)
-        await queue_with(tables, run, voids)
+    targets = history.failures() if step is None else [history.find(step)]
+    if targets:
+        await void(tables, run, history, targets)
     elif run.status == "failed":  # The failure that ended it runs again without being voided.
         await runs.wake(tables, run)
     return await runs.snapshot(tables, run)
+
+
+async def void(tables: Tables, run: Run, history: History, targets: list[Entry]) -> None:
+    """Take back these steps and what came of them, and queue the run."""
+    kinds = history.undo(targets)
+    now = clock.current.now()
+    voids = [
+        Record(seq, kind, key, history.entries[key].first.scope, now)
+        for seq, (key, kind) in enumerate(kinds.items(), history.last_seq + 1)
+    ]
+    voided = [key for key, kind in kinds.items() if kind == records.VOIDED]
+    ids = list(map(history.journal.step_id, voided))
+    if run.has_children:  # A child's thread has the id of its step.
+        await runs.cancelling_children(ids)(tables)
+    await tables.withdraw(run.id, ids)
+    for message, receipt in await _received(tables, run):
+        if kinds.get(receipt.path[-1]) == records.VOIDED:
+            unread = message._replace(received=records.WAITING, receipt=None)
+            await tables.update_message(unread)
+    await queue_with(tables, run, voids)
 
 
 async def _received(tables: Tables, run: Run) -> list[tuple[Message, Receipt]]:

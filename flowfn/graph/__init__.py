@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from flowfn._adapter.command import Command, Send
+from flowfn._adapter.state.shapes import StateUpdate
 from flowfn._model.errors import GraphBubbleUp
 from flowfn.graph._builder import StateGraph
 from flowfn.graph._compiled import CompiledStateGraph
@@ -50,6 +51,7 @@ __all__ = [
     "RemainingSteps",
     "Send",
     "StateGraph",
+    "StateUpdate",
     "add_messages",
 ]
 

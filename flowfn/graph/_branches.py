@@ -6,46 +6,36 @@ run next. The second gets that as `previous`. So a branch's state is stored as a
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from flowfn._adapter.entrypoint import entrypoint
-from flowfn._adapter.request import Config
+from flowfn._adapter.request import Config, merged
 from flowfn._adapter.state.branches import Branch, leave_to_caller, run_with
 from flowfn._adapter.state.checkpoints import Origin, checkpoint_id, notes_of, wanted_checkpoint
+from flowfn._adapter.state.snapshots import config_of
 from flowfn._api.operations import Operations
 from flowfn._codec.preview import preview
-from flowfn._lowlevel import Host, Settings, steps
+from flowfn._lowlevel import Host, Spec
 from flowfn._model import clock, records
 from flowfn._model.errors import SerializationError, ThreadConflict
 from flowfn._model.records import Record, Result, Run
-from flowfn._model.resources import Resources
 from flowfn._runs import answers, history, runs
 from flowfn._runs.answers import Answer
 from flowfn._runs.execution import RESULT
 from flowfn._runs.runs import NewRun
 from flowfn._savers.tables import Tables
 from flowfn.graph._checkpoints import GraphCheckpoint, of_graph
-from flowfn.graph._copies import isolated
-from flowfn.graph._errors import InvalidUpdateError
 from flowfn.graph._frontier import (
-    END,
-    NO_SEND,
-    START,
     Frontier,
     NodeRecord,
-    Task,
     to_saved,
-    with_routes,
 )
-from flowfn.graph._loop import RECURSION_LIMIT
-from flowfn.graph._nodes import NodeCall, NodeSteps
 from flowfn.graph._plan import GraphPlan
 from flowfn.graph._positions import EDIT, Position, key_at
 from flowfn.graph._schema import Values
-
-COPY = "__copy__"
+from flowfn.graph._updates import Draft
 
 
 @dataclass
@@ -66,9 +56,7 @@ class BranchPoint:
             found = (await Branch.at(tables, self.do, self.config, supply, current)).base
             assert isinstance(found, GraphCheckpoint | None)
             self.checkpoint = found
-            self.is_newest = found is None or (
-                found.run.current and found.superstep is found.view.recorded.supersteps[-1]
-            )
+            self.is_newest = found is None or found.is_head
 
         await host.read(self.do.checkpointer._saver, look)
         return self
@@ -76,7 +64,8 @@ class BranchPoint:
     def state(self) -> tuple[Values, Frontier]:
         if self.checkpoint is None:
             return self.plan.keys.initial(self.plan.keys.defaults({})), Frontier()
-        return self.checkpoint.view.state(self.checkpoint.superstep)
+        values, frontier = self.checkpoint.view.state(self.checkpoint.superstep)
+        return values, replace(frontier, is_held=False)
 
     async def branch(
         self, host: Host, source: str, values: Values, frontier: Frontier, input: Any = None
@@ -86,12 +75,12 @@ class BranchPoint:
         new = run_with(do, ((input,), {}))
         origin = Origin(new.uid, source, base.id if base else None)
         new = replace(new, notes=notes_of(self.config, origin))
-        result = Result(self._dump(to_saved(values, frontier), RESULT))
+        result = Result(_dump(do, to_saved(values, frontier), RESULT))
         depth = base.step + 2 if base else int(source == "update")
 
         async def transaction(tables: Tables) -> Run:
             if wanted_checkpoint(self.config) is None:
-                await self._check_unchanged(tables)
+                await check_unchanged(tables, do.address.thread, base)
             carrier = NewRun(runs.NO_CALL, "", None)
             before = await runs.add_branch(tables, do.address, carrier, None, 0)
             await runs.store_done(tables, before, result, preview(self.plan.shown(values)))
@@ -101,40 +90,18 @@ class BranchPoint:
 
         return checkpoint_id(await do.write(host, transaction), 0)
 
-    async def update(
-        self, host: Host, nodes: dict[str, NodeSteps], store: Any, given: Any, node: str | None
-    ) -> str:
-        """Branch as if `node` had returned `given`, and wait there as at a breakpoint."""
-        plan, base, (values, frontier) = self.plan, self.checkpoint, self.state()
-        if node in (END, COPY) and given is not None:
-            raise InvalidUpdateError(f"as_node={node!r} takes no values. Pass None.")
-        if node == END:
-            written = base.superstep.written if base else []
-            values, frontier = plan.keys.merged(values, written), Frontier()
-        elif node != COPY:
-            node = _writer(plan, frontier, node)
-            values = values if node == START else {**plan.keys.defaults(values), **values}
-            record = isolated(plan.record(node, given))
-            call = NodeCall(Task(node), values, (), 0, RECURSION_LIMIT, True, record=record)
-            record = with_routes(record, await self._routes(host, nodes[node], store, call))
-            values = plan.keys.merged(values, [(node, record)])
-            frontier = frontier.instead(node, record)
-        input = base.view.input if base and START in frontier.nodes else None
-        source = "fork" if node == COPY else "update"
-        id = await self.branch(host, source, values, replace(frontier, is_held=True), input)
-        await self.do.resume(host, [])
-        return id
-
-    async def _routes(self, host: Host, node: NodeSteps, store: Any, call: NodeCall) -> NodeRecord:
-        """Run the node's routers, in a flow of their own so that a failure changes no thread."""
-
-        @entrypoint(store=store)
-        def update_state() -> Any:
-            return steps.start(node.spec(routes=True), (0, NO_SEND), {"call": call}).result()
-
-        settings = Settings(resources=Resources(config=self.config))
-        outcome = await update_state._run_unstored(host, ((), {}), settings, self.do.address.thread)
-        return dict(outcome.value)
+    async def update(self, host: Host, drafts: Sequence[Draft]) -> dict[str, Any]:
+        """Add these checkpoints, and wait at the last as at a breakpoint. Returns its config."""
+        for draft in drafts[1:]:  # None is stored unless all can be.
+            _dump(self.do, (to_saved(draft.values, draft.frontier), draft.input), RESULT)
+        added: dict[str, Any] = {}
+        for draft in drafts:
+            config, held = merged(self.config, added), replace(draft.frontier, is_held=True)
+            base = await replace(self, config=config).read(host) if added else self
+            id = await base.branch(host, draft.source, draft.values, held, draft.input)
+            await self.do.resume(host, [])
+            added = config_of(self.do.address.thread, id)
+        return added
 
     async def answer_again(self, host: Host, given: list[Answer]) -> None:
         do, base = self.do, self.checkpoint
@@ -146,48 +113,47 @@ class BranchPoint:
         do, base = self.do, self.checkpoint
         assert base is not None
         position = base.position, len(base.superstep.commands)
-        call, key = Position(*position), key_at(records.ROOT, EDIT.name, *position)
-        value = self._dump(record, key)
+        edit = OutsideStep(do, EDIT, records.ROOT, position, record)
 
         async def transaction(tables: Tables) -> None:
             run = await runs.lock_existing(tables, do.address)
-            await runs.check_free(tables, run)
-            await self._check_unchanged(tables)
+            await check_unchanged(tables, run.thread, base)
             await answers.answer(tables, do.address, do.checkpointer._codec, given)
-            seq, now = await tables.last_seq(run.id) + 1, clock.current.now()
-            first = EDIT.name, call.digest, call.preview(), seq
-            row = Record(seq, records.DONE, key, records.ROOT, now, *first, None, value)
-            await history.queue_with(tables, run, [row._replace(preview=preview(record))])
+            await edit.append(tables, run)
             await leave_to_caller(tables, do, run)
 
         await do.write(host, transaction)
 
-    def _dump(self, value: Any, bound_to: bytes) -> bytes:
-        try:
-            return self.do.checkpointer._codec.dump(value, bound_to)
-        except SerializationError as error:
-            raise SerializationError(f"The state was not changed: {error}.") from error
 
-    async def _check_unchanged(self, tables: Tables) -> None:
-        """Refuse if the thread has moved on: reducers and routers ran on what was read before."""
-        base, thread = self.checkpoint, self.do.address.thread
-        run = await tables.lock(thread)
-        if run is not None:
-            await runs.check_free(tables, run)
-        now = run and (run.id, await tables.last_seq(run.id))
-        if now != (base and (base.run.id, base.view.recorded.history.last_seq)):
-            raise ThreadConflict(
-                f"Thread {thread!r} moved on meanwhile. Nothing changed: try again."
-            )
+class OutsideStep:
+    """A step whose result comes from outside the run. The loop finds it done at its position."""
+
+    def __init__(
+        self, do: Operations, spec: Spec, scope: bytes, position: tuple[int, ...], value: Any
+    ) -> None:
+        call, key = Position(*position), key_at(scope, spec.name, *position)
+        row = Record(0, records.DONE, key, scope, 0, spec.name, call.digest, call.preview())
+        self._row = row._replace(value=_dump(do, value, key), preview=preview(value))
+
+    async def append(self, tables: Tables, run: Run) -> None:
+        """Add its record, and queue the run."""
+        seq = await tables.last_seq(run.id) + 1
+        row = self._row._replace(seq=seq, began=seq, at=clock.current.now())
+        await history.queue_with(tables, run, [row])
 
 
-def _writer(plan: GraphPlan, frontier: Frontier, named: str | None) -> str:
-    candidates = [named] if named is not None else frontier.last or [START]
-    if len(candidates) > 1:
-        raise InvalidUpdateError(
-            f"The update is ambiguous, as {' and '.join(map(repr, candidates))} ran last. Say "
-            "with as_node= whose it is."
-        )
-    if candidates[0] not in plan.nodes:
-        raise InvalidUpdateError(f"as_node={candidates[0]!r} is no node. {plan.hint()}")
-    return candidates[0]
+async def check_unchanged(tables: Tables, thread: str, base: GraphCheckpoint | None) -> None:
+    """Refuse if the thread has moved on: reducers and routers ran on what was read before."""
+    run = await tables.lock(thread)
+    if run is not None:
+        await runs.check_free(tables, run)
+    now = run and (run.id, await tables.last_seq(run.id))
+    if now != (base and (base.run.id, base.view.recorded.history.last_seq)):
+        raise ThreadConflict(f"Thread {thread!r} moved on meanwhile. Nothing changed: try again.")
+
+
+def _dump(do: Operations, value: Any, bound_to: bytes) -> bytes:
+    try:
+        return do.checkpointer._codec.dump(value, bound_to)
+    except SerializationError as error:
+        raise SerializationError(f"The state was not changed: {error}.") from error

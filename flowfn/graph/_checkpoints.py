@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import inf
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flowfn._adapter.state.checkpoints import (
     Checkpoint,
     Origin,
-    inner_id,
+    as_uuid,
     interrupts,
     origin_of,
     result_before,
@@ -19,7 +19,7 @@ from flowfn._adapter.state.checkpoints import (
     step_of,
 )
 from flowfn._adapter.state.shapes import PregelTask, StateSnapshot
-from flowfn._adapter.state.snapshots import config_of, inner_config, to_snapshot
+from flowfn._adapter.state.snapshots import config_of, present
 from flowfn._api.operations import Operations
 from flowfn._lowlevel import Entry, History, detail_of
 from flowfn._model import records
@@ -42,6 +42,9 @@ from flowfn.graph._plan import GraphPlan
 from flowfn.graph._positions import BREAKPOINT
 from flowfn.graph._recorded import RecordedGraph, Superstep
 from flowfn.graph._schema import Values
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 # The notes that a run's loop leaves in its journal.
 LAST_STEP = "last_step"
@@ -78,9 +81,101 @@ class GraphCheckpoint(Checkpoint):
     view: RunView
     superstep: Superstep
 
+    @classmethod
+    def of(cls, view: RunView, superstep: Superstep, **fields: Any) -> Self:
+        asked = [each for task in superstep.entries for each in view.asked(superstep, task)]
+        return cls(
+            run=view.recorded.history.run,
+            position=superstep.position,
+            at=superstep.at,
+            cut=0,
+            load=partial(view.load, superstep),
+            questions=_latest(asked),
+            view=view,
+            superstep=superstep,
+            **fields,
+        )
+
+    @property
+    def is_head(self) -> bool:
+        """Whether the thread goes on from here."""
+        return self.run.current and self.superstep is self.view.recorded.supersteps[-1]
+
     def amended(self, shown: StateSnapshot, *, subgraphs: bool, is_newest: bool) -> StateSnapshot:
         shown = self.view.as_it_stands(self.superstep, shown) if is_newest else shown
-        return self.view.with_subgraphs(self.superstep, shown) if subgraphs else shown
+        if not subgraphs:
+            return shown
+        pairs = zip(self.view.listed(self.superstep), shown.tasks, strict=True)
+        return shown._replace(tasks=tuple(self._with_subgraph(*pair) for pair in pairs))
+
+    def _with_subgraph(self, task: Task, shown: PregelTask) -> PregelTask:
+        for newest in self.of_subgraph(task)[-1:]:
+            state = present(self.view.do, newest, subgraphs=True)
+            return shown._replace(state=newest.amended(state, subgraphs=True, is_newest=True))
+        return shown
+
+    def within(self, namespace: str) -> Sequence[Checkpoint]:
+        """Each level of the namespace is a node's name, with or without the id of its task."""
+        level, _, below = namespace.partition("|")
+        node, _, id = level.partition(":")
+        step_id = self.view.recorded.history.journal.step_id
+        found = [
+            checkpoint
+            for task, key in self.superstep.keys.items()
+            if task.node == node and id in ("", step_id(key))
+            for checkpoint in self.of_subgraph(task)
+        ]
+        return [inner for each in found for inner in each.within(below)] if below else found
+
+    def of_subgraph(self, task: Task) -> list[SubgraphCheckpoint]:
+        """The checkpoints of the subgraph that a task has called, oldest first."""
+        if (called := self.view.inner(self.superstep, task)) is None:
+            return []
+        (call, view), found = called, list[SubgraphCheckpoint]()
+        for superstep in view.recorded.supersteps:
+            checkpoint = SubgraphCheckpoint.of(
+                view,
+                superstep,
+                step=superstep.position - 1,
+                source=superstep.source or ("loop" if found else "input"),
+                parent=found[-1].id if found else None,
+                namespace=view.namespace,
+                callers={**self.callers, self.namespace: self.id},
+                caller=self,
+                task=task,
+                call=call,
+            )
+            found.append(checkpoint)
+        return found
+
+
+@dataclass(kw_only=True)
+class SubgraphCheckpoint(GraphCheckpoint):
+    """A checkpoint within one task of another."""
+
+    caller: GraphCheckpoint
+    task: Task
+    call: Entry
+    """The step that the subgraph is."""
+
+    @property
+    def id(self) -> str:
+        return subgraph_checkpoint_id(self.run, self.call.began, self.position)
+
+    @property
+    def is_head(self) -> bool:
+        is_open = self.call.last is None and not self.run.finished
+        return is_open and super().is_head and self.caller.is_head
+
+    def path(self) -> list[SubgraphCheckpoint]:
+        """The subgraphs' checkpoints that it lies in, outermost first, and then itself."""
+        outer = self.caller.path() if isinstance(self.caller, SubgraphCheckpoint) else []
+        return [*outer, self]
+
+
+def subgraph_checkpoint_id(run: Run, began: int, position: int) -> str:
+    """A UUID. Those of one subgraph sort from old to new, over all of its calls."""
+    return as_uuid(f"{int(run.created * 1000):012x}{run.uid[:4]}{began:08x}{position:08x}")
 
 
 async def of_graph(plan: GraphPlan, tables: Tables, do: Operations, run: Run) -> list[Checkpoint]:
@@ -94,20 +189,8 @@ async def of_graph(plan: GraphPlan, tables: Tables, do: Operations, run: Run) ->
         first = notes.get(LAST_STEP, first + supersteps[-1].position) - supersteps[-1].position
     for superstep in supersteps[-1 if view.has_only_end else origin.position if origin else 0 :]:
         source = source_of(origin, superstep.position, START in superstep.frontier.nodes)
-        asked = [each for task in superstep.entries for each in view.asked(superstep, task)]
-        checkpoint = GraphCheckpoint(
-            run=run,
-            position=superstep.position,
-            step=first + superstep.position,
-            source=source,
-            at=superstep.at,
-            cut=0,
-            load=partial(view.load, superstep),
-            questions=_latest(asked),
-            view=view,
-            superstep=superstep,
-        )
-        found.append(checkpoint)
+        step = first + superstep.position
+        found.append(GraphCheckpoint.of(view, superstep, step=step, source=source))
     return found
 
 
@@ -160,10 +243,10 @@ class RunView:
         return self.recorded.plan.keys.initial(saved), superstep.frontier
 
     def load(self, superstep: Superstep) -> tuple[Any, tuple[PregelTask, ...]]:
-        tasks = tuple(self._task(superstep, task) for task in self._listed(superstep))
+        tasks = tuple(self._task(superstep, task) for task in self.listed(superstep))
         return self.recorded.plan.shown(self.state(superstep)[0]), tasks
 
-    def _listed(self, superstep: Superstep) -> list[Task]:
+    def listed(self, superstep: Superstep) -> list[Task]:
         places = {name: place for place, name in enumerate(self.recorded.plan.nodes)}
         return sorted(
             superstep.keys, key=lambda t: places.get(t.node, 0) if t.send == NO_SEND else -1
@@ -208,46 +291,27 @@ class RunView:
 
     def as_it_stands(self, superstep: Superstep, snapshot: StateSnapshot) -> StateSnapshot:
         """The snapshot with the updates of the finished tasks, which are then no longer next."""
-        left = tuple(task.node for task in self._listed(superstep) if task not in superstep.records)
+        left = tuple(task.node for task in self.listed(superstep) if task not in superstep.records)
         if not (superstep.records and left):
             return snapshot
         values = self.recorded.plan.keys.preview(self.state(superstep)[0], superstep.written)
         return snapshot._replace(values=self.recorded.plan.shown(values), next=left)
 
-    def with_subgraphs(self, superstep: Superstep, snapshot: StateSnapshot) -> StateSnapshot:
-        pairs = zip(self._listed(superstep), snapshot.tasks, strict=True)
-        tasks = (
-            shown._replace(state=self._inner(superstep, task, shown, snapshot) or shown.state)
-            for task, shown in pairs
-        )
-        return snapshot._replace(tasks=tuple(tasks))
-
-    def _inner(
-        self, superstep: Superstep, task: Task, shown: PregelTask, outer: StateSnapshot
-    ) -> StateSnapshot | None:
+    def inner(self, superstep: Superstep, task: Task) -> tuple[Entry, RunView] | None:
+        """A task's last call of its subgraph, if it has made one."""
         node, history = self.recorded.plan.nodes.get(task.node), self.recorded.history
         if node is None or node.subgraph is None:
             return None
-        graph = node.subgraph._plan
-        called = history.journal.scopes.get(superstep.keys[task], {}).values()
-        calls = [entry.first for entry in called if entry.first.name == graph.name]
+        graph, key = node.subgraph._plan, superstep.keys[task]
+        called = history.journal.scopes.get(key, {}).values()
+        calls = [entry for entry in called if entry.first.name == graph.name]
         if not calls:
             return None
-        first = Superstep(0, Frontier().restarted(), calls[-1].at)
-        recorded = RecordedGraph(graph, history, calls[-1].step, self.recorded.load, {}, first)
-        namespace = self._namespace(task.node, shown.id)
-        return RunView(self.do, recorded, self.waits, namespace=namespace)._newest(outer)
-
-    def _newest(self, outer: StateSnapshot) -> StateSnapshot:
-        """A subgraph's snapshot. It has no runs of its own, so its id is made from its caller's."""
-        superstep, above = self.recorded.supersteps[-1], outer.config["configurable"]
-        parents = above.get("checkpoint_map") or {"": above["checkpoint_id"]}
-        id = inner_id(above["checkpoint_id"], superstep.position + 1)
-        config = inner_config(above["thread_id"], id, self.namespace, parents)
-        source = source_of(None, superstep.position, START in superstep.frontier.nodes)
-        metadata = {"source": source, "step": superstep.position - 1, "parents": parents}
-        snapshot = to_snapshot(*self.load(superstep), config, metadata, at=superstep.at)
-        return self.with_subgraphs(superstep, self.as_it_stands(superstep, snapshot))
+        call = calls[-1].first
+        first = Superstep(0, Frontier().restarted(), call.at)
+        recorded = RecordedGraph(graph, history, call.step, self.recorded.load, {}, first)
+        namespace = self._namespace(task.node, history.journal.step_id(key))
+        return calls[-1], RunView(self.do, recorded, self.waits, namespace=namespace)
 
 
 def _latest(asked: Sequence[Question]) -> tuple[Question, ...]:

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from flowfn._adapter.chunks import GRAPH
 from flowfn._adapter.flow import Flow
 from flowfn._adapter.nested import is_nested
-from flowfn._adapter.request import Config, Request
-from flowfn._adapter.state.checkpoints import Checkpoint
-from flowfn._adapter.state.snapshots import config_of
+from flowfn._adapter.request import Config, Request, merged
+from flowfn._adapter.state.checkpoints import Checkpoint, namespace_of
+from flowfn._adapter.state.methods import Supersteps
 from flowfn._api.flow import FlowOptions
 from flowfn._api.operations import Operations
 from flowfn._api.task import clear_cache
@@ -28,9 +28,11 @@ from flowfn.graph._checkpoints import of_graph, questions_among
 from flowfn.graph._drawing import draw
 from flowfn.graph._frontier import START
 from flowfn.graph._invocation import GraphInvocation
+from flowfn.graph._jumps import SubgraphPoint
 from flowfn.graph._loop import SuperstepLoop
 from flowfn.graph._nodes import NodeSteps
 from flowfn.graph._plan import GraphPlan, Names, Node
+from flowfn.graph._updates import Editor
 
 if TYPE_CHECKING:
     from flowfn._drawing.diagram import Graph
@@ -45,6 +47,7 @@ class CompiledStateGraph(Flow[[Any], Any, Any]):
     """
 
     _invocation = GraphInvocation
+    _has_subgraphs = True
 
     def __init__(
         self,
@@ -112,13 +115,16 @@ class CompiledStateGraph(Flow[[Any], Any, Any]):
     async def _checkpoints(self, tables: Tables, do: Operations, run: Run) -> list[Checkpoint]:
         return await of_graph(self._plan, tables, do, run)
 
-    async def _update_state(
-        self, host: Host, config: Config, values: Any, as_node: str | None
-    ) -> dict[str, Any]:
-        do = self._on_thread(config)
-        base = await BranchPoint(self._plan, do, config).read(host)
-        id = await base.update(host, self._steps, self.store, values, as_node)
-        return config_of(do.address.thread, id)
+    async def _edit(self, host: Host, config: Config, supersteps: Supersteps) -> dict[str, Any]:
+        do, plan, config = self._on_thread(config), self._plan, merged(self.config, config)
+        base: BranchPoint | SubgraphPoint
+        if namespace_of(config):
+            base = await SubgraphPoint.read(host, plan, do, config)
+            plan = base.checkpoint.view.recorded.plan
+        else:
+            base = await BranchPoint(plan, do, config).read(host)
+        drafts = await Editor(plan, self.store, config).drafts(host, base.checkpoint, supersteps)
+        return await base.update(host, drafts)
 
 
 def _body(plan: GraphPlan, nodes: dict[str, NodeSteps]) -> Callable[[Any], Any]:

@@ -85,10 +85,10 @@ class Frontier:
         last = sorted(self.nodes) or self.last
         return Frontier(set(), [], self.later - self.nodes, dict(joins), last)._follow(written)
 
-    def instead(self, node: str, record: NodeRecord) -> Frontier:
-        """Where it leads if just this node had run. Joins and deferred nodes go on waiting."""
+    def instead(self, written: Iterable[tuple[str, NodeRecord]]) -> Frontier:
+        """Where it leads if just these nodes had run. Joins and deferred nodes go on waiting."""
         waiting = Frontier(set(), [], set(self.later), dict(self.joins), self.last)
-        return waiting._follow([(node, record)])
+        return waiting._follow(written)
 
     def besides(self, record: NodeRecord) -> Frontier:
         """The frontier with the `goto` of a command from outside."""
@@ -101,7 +101,8 @@ class Frontier:
 
     def restarted(self) -> Frontier:
         """The frontier for new input, which drops what was to run next."""
-        return replace(self.after(()), nodes={START}, last=self.last)
+        is_held = self.is_held and START in self.nodes  # The edit is the one that gave the input.
+        return replace(self.after(()), nodes={START}, last=self.last, is_held=is_held)
 
     def _follow(self, written: Iterable[tuple[str, NodeRecord]]) -> Frontier:
         for node, record in written:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from flowfn._adapter.command import Command, EmptyInputError, answers_in, edits_state
 from flowfn._adapter.invocation import Invocation
-from flowfn._adapter.state.checkpoints import configurable, task_id, wanted_checkpoint
+from flowfn._adapter.state.checkpoints import namespace_of, task_id, wanted_checkpoint
 from flowfn._api.operations import Operations
 from flowfn._lowlevel import Host
 from flowfn._model.errors import UsageError
@@ -18,6 +17,7 @@ from flowfn.graph._branches import BranchPoint
 from flowfn.graph._checkpoints import questions_among
 from flowfn.graph._copies import isolated
 from flowfn.graph._frontier import START, NodeRecord
+from flowfn.graph._jumps import EDITED, SubgraphPoint
 from flowfn.graph._positions import BREAKPOINT, EDIT
 from flowfn.graph._streaming import GraphProgress
 
@@ -33,7 +33,9 @@ class GraphInvocation(Invocation):
     async def _run_stored(self, host: Host, do: Operations) -> Outcome[Any]:
         given, config = self.request.input, self.request.config
         is_input = self.request.has_new_input
-        is_plain = not (wanted_checkpoint(config) or configurable(config).get("checkpoint_ns"))
+        if namespace_of(config):
+            return await self._run_from_subgraph(host, do)
+        is_plain = not wanted_checkpoint(config)
         if is_plain and is_input and await self._has_ended(host, do):
             return await do.start(host, self.flow._arguments(given))
         if is_plain and not is_input and not edits_state(given):
@@ -50,7 +52,23 @@ class GraphInvocation(Invocation):
         else:
             values, frontier = base.state()
             input = base.checkpoint.view.input if START in frontier.nodes else None
-            await base.branch(host, "fork", values, replace(frontier, is_held=False), input)
+            await base.branch(host, "fork", values, frontier, input)
+        return await do.resume(host, [])
+
+    async def _run_from_subgraph(self, host: Host, do: Operations) -> Outcome[Any]:
+        given = self.request.input
+        if self.request.has_new_input or edits_state(given):
+            raise UsageError(
+                "With the config of a subgraph, pass None or Command(resume=...). To change its "
+                "state, call update_state() with that config first."
+            )
+        base = await SubgraphPoint.read(host, self.flow._plan, do, self.request.config)
+        if base.checkpoint.is_head:
+            return await self._go_on(host, do)
+        if given is not None and answers_in(given):
+            await base.answer_again(host, answers_in(given))
+        else:
+            await base.replay(host)
         return await do.resume(host, [])
 
     async def _has_ended(self, host: Host, do: Operations) -> bool:
@@ -69,7 +87,8 @@ class GraphInvocation(Invocation):
                 self._translator.on_checkpoint(snapshot)
             return outcome
         passes, is_bare = _passes(outcome), len(given) == 1 and given[0].to is None
-        if not (passes and is_bare) or questions_among(outcome.interrupts):
+        is_held = outcome.summary == EDITED or (passes and not questions_among(outcome.interrupts))
+        if not (is_held and is_bare):
             return await do.resume(host, passes + given)
         # An edit or a breakpoint came before the question, which the node has yet to ask.
         outcome, at = await do.resume(host, passes), self.request.progress
@@ -100,8 +119,7 @@ class GraphInvocation(Invocation):
             entry: Any = Command(goto=command.goto, resume=None) if command.goto else {}
             await base.branch(host, "input", values, frontier, entry)
         else:
-            frontier = replace(frontier.besides(record), is_held=False)
-            await base.branch(host, "fork", values, frontier)
+            await base.branch(host, "fork", values, frontier.besides(record))
 
     async def _announce(self, host: Host, do: Operations, taken: Taken) -> None:
         """Open the stream. The loop sends the rest itself."""

@@ -20,7 +20,7 @@ from flowfn.graph._errors import GraphRecursionError, ParentCommand
 from flowfn.graph._frontier import NO_SEND, START, Task, from_saved, to_saved, with_routes
 from flowfn.graph._nodes import NodeCall, NodeSteps
 from flowfn.graph._plan import GraphPlan
-from flowfn.graph._positions import BREAKPOINT, EDIT, STOP, graph_step, key_at, routing_name
+from flowfn.graph._positions import BREAKPOINT, EDIT, JUMP, STOP, graph_step, key_at, routing_name
 from flowfn.graph._streaming import GraphEvents, GraphProgress
 
 RECURSION_LIMIT = 10_007
@@ -46,6 +46,7 @@ class SuperstepLoop:
     async def run(self, input: Any) -> Any:
         await self._begin(input)
         while True:
+            self._apply_jumps()
             self._apply_commands()
             tasks = self._at.frontier.tasks()
             self._arrive(tasks)
@@ -95,6 +96,14 @@ class SuperstepLoop:
         entry = self._entry(*task)
         return entry is not None and entry.done is not None
 
+    def _apply_jumps(self) -> None:
+        at = self._at
+        while self._entry(JUMP.name) is not None:
+            jump = self._step.start(JUMP, (at.position,), {}).result()
+            at.values = self._plan.keys.merged(at.values, jump["written"])
+            at.frontier, self._ran = from_saved(jump["then"])[1], []
+            at.position += 1
+
     def _apply_commands(self) -> None:
         at, count = self._at, 0
         while self._entry(EDIT.name, count) is not None:
@@ -123,6 +132,8 @@ class SuperstepLoop:
     def _is_stop(self, tasks: list[Task]) -> bool:
         if self._at.position == 0:
             return self._at.frontier.is_held
+        if self._at.frontier.is_held:  # The run has waited since the jump that led here.
+            return False
         before, after = self._breakpoints
         return bool(before or after) and (
             any(task.node in before for task in tasks) or any(node in after for node in self._ran)

@@ -56,6 +56,8 @@ def routing_name(node: str) -> str:
 STOP = graph_step(BUILT_IN + "breakpoint", label="breakpoint", inline=True)
 EDIT = graph_step(BUILT_IN + "command", label="command", inline=True)
 """A `Command` from outside. Its record is written with the answers that came with it."""
+JUMP = graph_step(BUILT_IN + "update", label="update", inline=True)
+"""An `update_state` or a fork in a subgraph, whose record stands for a whole superstep."""
 
 
 def key_at(scope: bytes, name: str, superstep: int, send: int = NO_SEND) -> bytes:

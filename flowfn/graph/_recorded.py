@@ -13,10 +13,11 @@ from flowfn.graph._frontier import (
     Frontier,
     NodeRecord,
     Task,
+    from_saved,
     with_routes,
 )
 from flowfn.graph._plan import GraphPlan
-from flowfn.graph._positions import EDIT, STOP, key_at, routing_name
+from flowfn.graph._positions import EDIT, JUMP, STOP, key_at, routing_name
 from flowfn.graph._schema import Values
 
 
@@ -34,9 +35,15 @@ class Superstep:
     records: dict[Task, NodeRecord] = field(default_factory=dict)
     """Those of the tasks that have finished."""
     has_stopped: bool = False
+    jump: NodeRecord | None = None
+    """The edit that has taken its place, in a subgraph."""
+    source: str | None = None
+    """That of the jump which led to it."""
 
     @property
     def written(self) -> list[tuple[str, NodeRecord]]:
+        if self.jump is not None:
+            return [(node, record) for node, record in self.jump["written"]]
         return [(task.node, record) for task, record in self.records.items()]
 
     @property
@@ -63,11 +70,23 @@ class RecordedGraph:
         self._states: list[Values] | None = None
         self._was_asked = False
         self.supersteps = [self._filled(first)]
-        while (last := self.supersteps[-1]).is_complete:
-            ends = (e.end for entries in last.entries.values() for e in entries if e.end)
-            at = max(last.at, *(end.at + (end.took or 0) for end in ends))
-            frontier = last.frontier.after(last.written)
-            self.supersteps.append(self._filled(Superstep(last.position + 1, frontier, at)))
+        while (following := self._after(self.supersteps[-1])) is not None:
+            self.supersteps.append(self._filled(following))
+
+    def _after(self, last: Superstep) -> Superstep | None:
+        if last.jump is not None and (entry := self._entry(JUMP.name, last)):
+            frontier, source = from_saved(last.jump["then"])[1], last.jump["source"]
+            return Superstep(last.position + 1, frontier, entry.first.at, source=source)
+        if not last.is_complete:
+            return None
+        ends = (e.end for entries in last.entries.values() for e in entries if e.end)
+        at = max(last.at, *(end.at + (end.took or 0) for end in ends))
+        return Superstep(last.position + 1, last.frontier.after(last.written), at)
+
+    def begun(self, superstep: Superstep) -> list[Entry]:
+        """The steps that a superstep has in the journal."""
+        own = filter(None, (self._entry(each.name, superstep) for each in (STOP, JUMP)))
+        return [*own, *(entry for entries in superstep.entries.values() for entry in entries)]
 
     def _entry(self, name: str, superstep: Superstep, *send: int) -> Entry | None:
         return self._entries.get(key_at(self._scope, name, superstep.position, *send))
@@ -81,6 +100,7 @@ class RecordedGraph:
                 break
             superstep.commands.append(command)
             superstep.frontier = superstep.frontier.besides(command)
+        superstep.jump = self._value(self._entry(JUMP.name, superstep))
         superstep.has_stopped = self._entry(STOP.name, superstep) is not None
         for task in superstep.frontier.tasks():
             key = key_at(self._scope, task.node, superstep.position, task.send)

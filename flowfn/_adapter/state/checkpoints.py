@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from flowfn._adapter.request import Config
@@ -46,6 +46,10 @@ class Checkpoint:
     """What its run last waited for here."""
     parent: str | None = None
     """The id of the checkpoint before it, once `linked` has looked that up."""
+    namespace: str = ""
+    """Which subgraph it is of."""
+    callers: dict[str, str] = field(default_factory=dict)
+    """The ids of the checkpoints that it lies in, by their namespaces."""
 
     @property
     def id(self) -> str:
@@ -53,7 +57,11 @@ class Checkpoint:
 
     @property
     def metadata(self) -> dict[str, Any]:
-        return metadata_of(self.run, self.source, self.step)
+        return {**metadata_of(self.run, self.source, self.step), "parents": dict(self.callers)}
+
+    def within(self, namespace: str) -> Sequence[Checkpoint]:
+        """The checkpoints of the subgraph that its tasks have called there, oldest first."""
+        return ()
 
     def amended(self, shown: StateSnapshot, *, subgraphs: bool, is_newest: bool) -> StateSnapshot:
         """Its snapshot, with what `get_state` shows and the history does not."""
@@ -123,6 +131,10 @@ def origin_of(run: Run) -> Origin | None:
 def metadata_of(run: Run, source: str, step: int) -> dict[str, Any]:
     own = {"source": source, "step": step, "parents": {}}
     return {**own, **json.loads(run.notes or "{}").get("metadata", {}), **own}
+
+
+def namespace_of(config: Config) -> str:
+    return str(configurable(config).get("checkpoint_ns") or "")
 
 
 async def find(

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from flowfn._adapter.request import Config, merged
 from flowfn._adapter.state import branches, checkpoints
 from flowfn._adapter.state.checkpoints import Checkpoint, configurable, wanted_checkpoint
-from flowfn._adapter.state.shapes import StateSnapshot
+from flowfn._adapter.state.shapes import StateSnapshot, StateUpdate
 from flowfn._adapter.state.snapshots import Pages, config_of, flow_labels, inner_state, present
 from flowfn._api.flow import BaseFlow, FlowOptions
 from flowfn._api.operations import Operations
@@ -20,12 +20,16 @@ from flowfn._model.typevars import P, R, T
 from flowfn._runs.execution import Arguments
 from flowfn._savers.tables import Tables
 
+Supersteps = Sequence[Sequence[StateUpdate]]
+
 
 class StateMethods(BaseFlow[P, T, R]):
     """`get_state`, `get_state_history` and `update_state`. None of them runs the flow."""
 
     config: Config | None = None
     """What `with_config` has bound."""
+    _has_subgraphs = False
+    """Whether the flows inside it may have checkpoints."""
 
     def __init__(
         self, fn: Callable[P, Any], remake: Callable[..., Any], options: FlowOptions
@@ -82,34 +86,51 @@ class StateMethods(BaseFlow[P, T, R]):
 
         The next run gets them as `previous`. An unfinished run is cancelled.
         """
-        return blocking(self._update_state, config, values, as_node)
+        return self.bulk_update_state(config, [[StateUpdate(values, as_node)]])
 
     async def aupdate_state(
         self, config: Config, values: Any, as_node: str | None = None, task_id: str | None = None
     ) -> dict[str, Any]:
-        return await awaiting(self._update_state, config, values, as_node)
+        return await self.abulk_update_state(config, [[StateUpdate(values, as_node)]])
+
+    def bulk_update_state(self, config: Config, supersteps: Supersteps) -> dict[str, Any]:
+        """Add a checkpoint for each list of updates, and return the config of the last."""
+        return blocking(self._edit, config, _checked(supersteps))
+
+    async def abulk_update_state(self, config: Config, supersteps: Supersteps) -> dict[str, Any]:
+        return await awaiting(self._edit, config, _checked(supersteps))
 
     def _arguments(self, input: Any) -> Arguments:
         """The arguments of a run that begins with this input."""
         return (input,), {}
 
     async def _checkpoints(self, tables: Tables, do: Operations, run: Run) -> list[Checkpoint]:
-        """A run's checkpoints. A subclass that has others overrides this and `_update_state`."""
+        """A run's checkpoints. A subclass that has others overrides this and `_edit`."""
         return await checkpoints.of_flow(tables, do, run)
 
     async def _get_state(self, host: Host, config: Config, subgraphs: bool) -> StateSnapshot:
         do, settings = self._on_thread(config), configurable(config)
-        namespace, wanted = settings.get("checkpoint_ns") or "", wanted_checkpoint(config)
-        expands = subgraphs or bool(namespace)
-        if namespace:
-            wanted = settings.get("checkpoint_map", {}).get("")
-        for found in await Pages(do, self._checkpoints, wanted, limit=1).next(host):
-            whole = present(do, found, subgraphs=expands)
-            whole = found.amended(whole, subgraphs=expands, is_newest=wanted is None)
-            if state := inner_state(whole, namespace):
-                return state
+        if namespace := checkpoints.namespace_of(config):
+            caller = settings.get("checkpoint_map", {}).get("")
+            for found in await Pages(do, self._checkpoints, caller, limit=1).next(host):
+                if of_inner_flow := inner_state(present(do, found, subgraphs=True), namespace):
+                    return of_inner_flow
+        for found in await Pages.at(do, self._checkpoints, config, limit=1).next(host):
+            whole, is_newest = (
+                present(do, found, subgraphs=subgraphs),
+                not wanted_checkpoint(config),
+            )
+            return found.amended(whole, subgraphs=subgraphs, is_newest=not wanted_checkpoint(config))
         asked = {**config, "configurable": {**settings, "thread_id": do.address.thread}}
         return StateSnapshot({}, (), asked, None, None, None, (), ())
+
+    async def _edit(self, host: Host, config: Config, supersteps: Supersteps) -> dict[str, Any]:
+        if any(len(updates) > 1 for updates in supersteps):
+            raise UsageError("A flow has one node, so each superstep takes one update.")
+        for ((values, as_node, _),) in supersteps:
+            added = await self._update_state(host, config, values, as_node)
+            config = merged(config, added)
+        return added
 
     async def _update_state(
         self, host: Host, config: Config, values: Any, as_node: str | None
@@ -135,9 +156,9 @@ class StateMethods(BaseFlow[P, T, R]):
         bound = None if before is None else wanted_checkpoint(before)
         if bound is not None and not checkpoints.CHECKPOINT_ID.fullmatch(bound):
             raise UsageError(f"before= takes a snapshot's config, and {bound!r} is no checkpoint.")
-        if configurable(config).get("checkpoint_ns"):
+        if checkpoints.namespace_of(config) and not self._has_subgraphs:
             raise UsageError("An inner flow has no history of its own. See the thread's steps().")
-        return Pages(do, self._checkpoints, wanted_checkpoint(config), bound, filter, limit)
+        return Pages.at(do, self._checkpoints, config, before=bound, filter=filter, limit=limit)
 
     def _on_thread(self, config: Config) -> Operations:
         config = merged(self.config, config)
@@ -151,6 +172,15 @@ class StateMethods(BaseFlow[P, T, R]):
                 "State belongs to a thread: pass {'configurable': {'thread_id': ...}}."
             )
         return self._operations(thread_id)
+
+
+def _checked(supersteps: Supersteps) -> Supersteps:
+    if not supersteps or not all(supersteps):
+        raise ValueError(
+            f"No {'updates' if supersteps else 'supersteps'} provided. Pass a list of supersteps, "
+            "each a list of StateUpdate(values, as_node)."
+        )
+    return [list(map(StateUpdate.of, updates)) for updates in supersteps]
 
 
 AnyFlow = StateMethods[..., Any, Any]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from flowfn._model.errors import UsageError
 from flowfn._model.outcome import Interrupt
 
 
@@ -19,6 +20,20 @@ class PregelTask(NamedTuple):
     state: StateSnapshot | dict[str, Any] | None = None
     """The inner flow that it waits in: its config, or with `subgraphs=True` its snapshot."""
     result: Any = None
+
+
+class StateUpdate(NamedTuple):
+    """One update for `bulk_update_state`: the arguments of `update_state`."""
+
+    values: Any
+    as_node: str | None = None
+    task_id: str | None = None
+
+    @classmethod
+    def of(cls, given: object) -> StateUpdate:
+        if not isinstance(given, tuple) or not 1 <= len(given) <= len(cls._fields):
+            raise UsageError(f"An update is a StateUpdate(values, as_node), not {given!r}.")
+        return cls(*given)
 
 
 class StateSnapshot(NamedTuple):

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from flowfn._adapter.request import Config
 from flowfn._adapter.state import checkpoints
 from flowfn._adapter.state.checkpoints import PULL, Checkpoint, Supplier, origin_of
 from flowfn._adapter.state.shapes import PregelTask, StateSnapshot
@@ -32,6 +33,14 @@ def inner_config(thread: str, id: str, namespace: str, parents: dict[str, str]) 
     config = config_of(thread, id, namespace)
     config["configurable"]["checkpoint_map"] = {**parents, namespace: id}
     return config
+
+
+def config_at(checkpoint: Checkpoint, id: str) -> dict[str, Any]:
+    """The config of a checkpoint, or of another in its graph."""
+    thread, namespace = checkpoint.run.thread, checkpoint.namespace
+    if namespace:
+        return inner_config(thread, id, namespace, checkpoint.callers)
+    return config_of(thread, id)
 
 
 def to_snapshot(
@@ -78,14 +87,29 @@ class Pages:
     before: str | None = None
     filter: Mapping[str, Any] | None = None
     limit: int | None = None
+    namespace: str = ""
+    """Read the checkpoints of this subgraph instead. `only` and `before` then name its own."""
+    caller: str | None = None
+    """The outermost checkpoint that the subgraph lies in, if that is known."""
     _last: Run | None = None
+
+    @classmethod
+    def at(cls, do: Operations, supply: Supplier, config: Config, **options: Any) -> Pages:
+        """Those of the graph or subgraph that a config names, or just its one checkpoint."""
+        only, namespace = checkpoints.wanted_checkpoint(config), checkpoints.namespace_of(config)
+        callers = (only and checkpoints.configurable(config).get("checkpoint_map")) or {}
+        return cls(do, supply, only, namespace=namespace, caller=callers.get(""), **options)
 
     async def next(self, host: Host) -> list[Checkpoint]:
         """The next page, which is empty at the end."""
         while self.limit != 0:
             self._last, page = await host.read(self.operations.checkpointer._saver, self._read)
+            is_all = self.only is not None
+            if self.namespace:
+                page = [inner for each in page for inner in each.within(self.namespace)[::-1]]
+                is_all = bool(page) and ":" in self.namespace.partition("|")[0]  # It names a task.
             page = [each for each in page if self._wants(each)][: self.limit]
-            if self._last is None or self.only is not None:
+            if self._last is None or is_all:
                 self.limit = 0
             elif self.limit is not None:
                 self.limit -= len(page)
@@ -109,9 +133,11 @@ class Pages:
         address = self.operations.address
         current = runs.check_flow(address, await tables.current_run(address.thread))
         named = None
-        if self.before is not None:
+        if self.namespace and self.caller is not None:
+            named, _ = await checkpoints.locate(tables, address.thread, self.caller)
+        if not self.namespace and self.before is not None:
             named, self.before = await checkpoints.locate(tables, address.thread, self.before)
-        if self.only is not None:
+        if not self.namespace and self.only is not None:
             named, self.only = await checkpoints.locate(tables, address.thread, self.only)
         first = named or current
         return [] if first is None else [first]
@@ -150,9 +176,11 @@ def present(do: Operations, checkpoint: Checkpoint, *, subgraphs: bool = False) 
         return task._replace(state=to_snapshot(None, tasks, config, metadata, at=call.at))
 
     values, tasks = checkpoint.load()
-    tasks = tuple(with_inner_flow(task, {"": checkpoint.id}) for task in tasks)
-    config, metadata = config_of(thread, checkpoint.id), checkpoint.metadata
-    return to_snapshot(values, tasks, config, metadata, at=checkpoint.at, parent=checkpoint.parent)
+    callers = {**checkpoint.callers, checkpoint.namespace: checkpoint.id}
+    tasks = tuple(with_inner_flow(task, callers) for task in tasks)
+    config, parent = config_at(checkpoint, checkpoint.id), checkpoint.parent
+    snapshot = to_snapshot(values, tasks, config, checkpoint.metadata, at=checkpoint.at)
+    return snapshot._replace(parent_config=config_at(checkpoint, parent) if parent else None)
 
 
 def inner_state(state: StateSnapshot, namespace: str) -> StateSnapshot | None:
