@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from flowfn._adapter import langchain
 from flowfn._adapter.request import Request, StreamMode
 from flowfn._adapter.state.shapes import StateSnapshot
+from flowfn._api.places import FlowKind, kind_of
 from flowfn._lowlevel import BUILT_IN, Spec
 from flowfn._model.events import Event, Frame
 from flowfn._model.outcome import Interrupt
@@ -24,11 +25,7 @@ Path = tuple[Frame, ...]
 """Here a path begins with the streamed flow itself."""
 
 
-class _GraphTag(str):
-    """It equals the tag of a flow, which is all that the layers below know of."""
-
-
-GRAPH = _GraphTag(FLOW)
+GRAPH = FlowKind(is_level=False)
 NODE = "node"
 """The tags of a graph's step and of its nodes'. The graph sends their chunks itself."""
 
@@ -46,8 +43,17 @@ class Outlet(Protocol):
     def wait_for_room(self) -> None: ...
 
 
+class Teller(Protocol):
+    """Makes the chunks of a flow's steps. A flow's tag may name the class of its own `teller`."""
+
+    def on_start(self, path: Path, event: Event) -> None: ...
+    def on_replay(self, path: Path, event: Event) -> None: ...
+    def on_end(self, path: Path, value: Any, error: BaseException | None) -> None: ...
+    def on_pause(self, path: Path, interrupts: tuple[Interrupt, ...]) -> None: ...
+
+
 class Translator:
-    """Turns events into the chunks of one stream. For other chunks, override the `on_` methods.
+    """Turns events into the chunks of one stream.
 
     The streamed flow's own end comes through `close`, as it counts only once it is committed.
     """
@@ -63,11 +69,15 @@ class Translator:
         self.parent_checkpoint: str | None = None
         self.is_witness = False
         """Whether it hears of a result before its commit, and so before the node's graph does."""
+        self.has_resumed = False
+        self.tap: Callable[[Any], None] | None = None
+        """It is shown each chunk as that is sent."""
         # For each graph that is running, by the id of its step:
         self.graph_steps: dict[str, int] = {}
         self.on_graph_pause: dict[str, Callable[[Translator, Path], None]] = {}
         self.on_node_end: dict[str, Callable[[Translator, Path, Event], None]] = {}
         self._channel = channel  # None if its chunks are only printed.
+        self._tellers: dict[type, Teller] = {}
         self._was_cached = False
         self._running: set[str] = set()
         self._inner_flows: Counter[str] = Counter()
@@ -89,8 +99,12 @@ class Translator:
         path = (self.root, *event.path)
         frame, kind = path[-1], event.kind
         if frame.tag == FLOW and event.path and frame.id not in self._ordinals:
-            self._ordinals[frame.id] = self._inner_flows[path[-2].id]
-            self._inner_flows[path[-2].id] += 1
+            caller = _without_built_ins(path[:-1])[-1].id
+            self._ordinals[frame.id] = self._inner_flows[caller]
+            self._inner_flows[caller] += 1
+        teller = self._teller(path)
+        if kind == "ended" and event.error is not None and teller is not self and self.messages:
+            self.messages.take_back(path)  # In an agent, a fallback or a retry may follow.
         if frame.tag == BUILT_IN and kind != "custom":
             return
         if not self.request.subgraphs and any(each.tag == FLOW for each in event.path):
@@ -106,9 +120,9 @@ class Translator:
                 self.on_node_end[path[-2].id](self, path, event)
         elif kind == "started" and frame.id not in self._running:
             self._running.add(frame.id)
-            self.on_start(path, event)
+            teller.on_start(path, event)
         elif kind == "replayed":
-            self.on_replay(path, event)
+            teller.on_replay(path, event)
         elif not event.path:
             self._was_cached = event.cached
         elif kind in ("ended", "paused", "cancelled"):
@@ -116,9 +130,9 @@ class Translator:
             if kind == "ended" and event.cached:
                 self.on_cached(path, event.value)
             elif kind == "ended":
-                self.on_end(path, event.value, event.error)
+                teller.on_end(path, event.value, event.error)
             elif kind == "paused" and frame.tag == FLOW:
-                self.on_pause(path, event.interrupts)
+                teller.on_pause(path, event.interrupts)
 
     def close(
         self,
@@ -126,18 +140,26 @@ class Translator:
         error: BaseException | None = None,
         interrupts: Sequence[Interrupt] | None = None,
     ) -> None:
+        teller = self._teller((self.root,))
         if interrupts is not None:
-            self.on_pause((self.root,), tuple(interrupts))
+            teller.on_pause((self.root,), tuple(interrupts))
         elif self.root.tag is GRAPH:
             return
         elif self._was_cached:
             self.on_cached((self.root,), value)
         elif error is None or self.root.id in self._running:
-            self.on_end((self.root,), value, error)
+            teller.on_end((self.root,), value, error)
+
+    def _teller(self, path: Path) -> Teller:
+        kind = getattr(_nearest_flow(path)[-1].tag, "teller", None)
+        if kind is None:
+            return self
+        return self._tellers.get(kind) or self._tellers.setdefault(kind, kind(self))
 
     # The translation
 
     def on_resume(self, values: Any) -> None:
+        self.has_resumed = True
         self.send((), "values", values)
 
     def on_checkpoint(self, snapshot: StateSnapshot) -> None:
@@ -169,8 +191,10 @@ class Translator:
     def on_write(self, path: Path, event: Event) -> None:
         if isinstance(event.value, GraphEvent):
             event.value.send_chunks(self, path)
+        elif isinstance(event.value, langchain.ToolEvent):
+            self.send(self.flow_namespace(path), "tools", event.value.data)
         elif not isinstance(event.value, langchain.Token):
-            self.send(self.namespace(path), "custom", event.value)
+            self.send(self.namespace(_without_built_ins(path)), "custom", event.value)
         elif self.messages is not None:
             self.messages.add(path, event.value)
 
@@ -203,7 +227,7 @@ class Translator:
         """The callers of a step. Inner flows after a caller's first also have their number."""
         parts = []
         for caller, frame in pairwise(path):
-            if caller.tag is not GRAPH:
+            if kind_of(caller.tag).is_level:
                 parts.append(f"{caller.name}:{caller.id}")
             if ordinal := self._ordinals.get(frame.id):
                 parts.append(str(ordinal))
@@ -211,12 +235,10 @@ class Translator:
 
     def flow_namespace(self, path: Path) -> Namespace:
         """That of the nearest flow."""
-        while path[-1].tag != FLOW:
-            path = path[:-1]
-        return self.namespace(path)
+        return self.namespace(_nearest_flow(path))
 
     def step_of(self, path: Path) -> int:
-        flow = next(frame for frame in reversed(path) if frame.tag == FLOW)
+        flow = _nearest_flow(path)[-1]
         return self.graph_steps.get(flow.id, self.step if flow is path[0] else 0)
 
     # Sending
@@ -273,11 +295,14 @@ class Translator:
             return
         if request.is_v2:
             extra = {"interrupts": interrupts or ()} if mode == "values" else {}
-            self._channel.put({"type": mode, "ns": namespace, "data": data, **extra})
-            return
-        chunk = (mode, data) if request.names_modes else (data,)
-        chunk = (namespace, *chunk) if request.subgraphs else chunk  # type: ignore[assignment]
-        self._channel.put(chunk if len(chunk) > 1 else data)
+            chunk: Any = {"type": mode, "ns": namespace, "data": data, **extra}
+        else:
+            chunk = (mode, data) if request.names_modes else (data,)
+            chunk = (namespace, *chunk) if request.subgraphs else chunk
+            chunk = chunk if len(chunk) > 1 else data
+        self._channel.put(chunk)
+        if self.tap is not None:
+            self.tap(chunk)
 
 
 class _Messages:
@@ -317,25 +342,41 @@ class _Messages:
         return under
 
     def _send(self, path: Path, token: langchain.Token) -> dict[str, Any] | None:
-        translator, message, frame = self._translator, token.message, path[-1]
+        translator, message, path = self._translator, token.message, _without_built_ins(path)
         if message.id is None:
             message.id = f"lc_{os.urandom(16).hex()}"
         if token.is_whole and message.id in self._seen:
             return None
         self._seen.add(message.id)
-        request, namespace = translator.request, translator.namespace(path)
+        request, frame = translator.request, path[-1]
+        place = "|".join([*translator.namespace(path), f"{frame.name}:{frame.id}"])
         metadata = {
             **request.config.get("metadata", {}),
             **({} if request.thread_id is None else {"thread_id": request.thread_id}),
+            **{key: value for each in path for key, value in kind_of(each.tag).metadata.items()},
+            **({"checkpoint_ns": place} if token.metadata else {}),
             **token.metadata,
             "langgraph_step": translator.step_of(path),
             "langgraph_node": frame.name,
             "langgraph_triggers": _triggers(frame),
-            "langgraph_checkpoint_ns": "|".join([*namespace, f"{frame.name}:{frame.id}"]),
+            "langgraph_checkpoint_ns": place,
             **self.about.get(frame.id, {}),
         }
         translator.send(translator.flow_namespace(path), "messages", (message, metadata))
         return metadata
+
+
+def _nearest_flow(path: Path) -> Path:
+    while path[-1].tag != FLOW:
+        path = path[:-1]
+    return path
+
+
+def _without_built_ins(path: Path) -> Path:
+    """What our own step writes is told as its caller's, unless that is a graph or an agent."""
+    while path[-1].tag == BUILT_IN and (path[-2].tag != FLOW or kind_of(path[-2].tag).is_level):
+        path = path[:-1]
+    return path
 
 
 def _triggers(frame: Frame) -> tuple[str]:

@@ -19,7 +19,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from flowfn._adapter.chunks import GraphEvent
-from flowfn._adapter.langchain import Token
+from flowfn._adapter.langchain import Token, ToolEvent
 from flowfn._adapter.request import Config, thread_of
 from flowfn._api.flow import AnyFlow
 from flowfn._api.operations import Operations
@@ -86,7 +86,7 @@ async def run_in_node(
     runtime, own = get_runtime(), settings.resources or Resources()
 
     def forward(event: Event) -> None:
-        if event.kind == "custom" and not isinstance(event.value, Token | GraphEvent):
+        if event.kind == "custom" and not isinstance(event.value, Token | ToolEvent | GraphEvent):
             runtime.stream_writer(event.value)
 
     # LangGraph passes these to a node. The flow gets them from its resources, unstored.

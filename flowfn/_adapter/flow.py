@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, overload
 
+from flowfn._adapter import langchain
 from flowfn._adapter.background import batch
 from flowfn._adapter.channel import Channel
 from flowfn._adapter.chunks import INTERRUPT, Translator
@@ -53,7 +54,7 @@ class Flow(StateMethods[P, T, R]):
         if (modes := options.get("store_stream", False)) is not False:
             from flowfn._adapter.stored_stream import with_stored_stream
 
-            self._program.spec = with_stored_stream(self._program.spec, modes, self._translator)
+            self._program.spec = with_stored_stream(self._program.spec, modes)
 
     @overload
     def __get__(self, instance: None, owner: type | None = None, /) -> Flow[P, T, R]: ...
@@ -98,8 +99,8 @@ class Flow(StateMethods[P, T, R]):
         """Like `invoke`, but yield chunks while the run goes on. Leaving early keeps it resumable.
 
         Args:
-            stream_mode: "updates" (the default), "values", "custom", "messages", "tasks",
-                "checkpoints" or "debug". With a list of them, each chunk is `(mode, data)`.
+            stream_mode: "updates" (the default), "values", "custom", "messages", "tools",
+                "tasks", "checkpoints" or "debug". With a list, each chunk is `(mode, data)`.
             subgraphs: Also yield the chunks of inner flows. Each begins with its namespace.
         """
         request = self._request("stream()", input, config, options, "updates")
@@ -110,6 +111,26 @@ class Flow(StateMethods[P, T, R]):
     ) -> AsyncStream:
         request = self._request("astream()", input, config, options, "updates")
         return AsyncStream(partial(self._connect, request))
+
+    def astream_events(
+        self,
+        input: Any,
+        config: Config | None = None,
+        *,
+        version: str = "v2",
+        **options: Any,
+    ) -> AsyncIterator[Any]:
+        """Like `astream`, but yield LangChain's events: of the flow, its steps, models and tools.
+
+        It takes the options of `astream`, and LangChain's filters, such as `include_names=`.
+        """
+        langchain.require("astream_events() yields LangChain's events.")
+        from flowfn._adapter.stream_events import FILTERS, events_of
+
+        filters = {name: options.pop(name) for name in FILTERS if name in options}
+        given: Any = options
+        whole = self._request("astream_events()", input, config, given, "updates").config
+        return events_of(partial(self.astream, **options), input, whole, version, filters)
 
     def batch(
         self,
@@ -149,9 +170,8 @@ class Flow(StateMethods[P, T, R]):
     async def aget_graph(self, config: Config | None = None, *, xray: int | bool = False) -> Graph:
         return self.get_graph(config, xray=xray)
 
-    # What a subclass with other outputs or chunks overrides
+    # What a subclass with other outputs overrides
 
-    _translator: type[Translator] = Translator
     _invocation: type[Invocation] = Invocation
 
     def _output(
@@ -204,7 +224,7 @@ class Flow(StateMethods[P, T, R]):
         return kind(self, request, translator)
 
     def _connect(self, request: Request, channel: Channel | None) -> Invocation | InnerCall:
-        return self._call_for(request, self._translator(self._program.spec, request, channel))
+        return self._call_for(request, Translator(self._program.spec, request, channel))
 
     async def _invoke(self, host: Host, request: Request) -> Any:
         prints = request.printed and not is_nested(self, request)

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from types import ModuleType
 from typing import Any, NamedTuple
 
-from flowfn._adapter.request import Config
+from flowfn._adapter.request import Config, joined_callbacks
 from flowfn._api.inside import get_stream_writer
-from flowfn._lowlevel import running_step
+from flowfn._api.places import langchain_config
+from flowfn._lowlevel import Pause, running_step
 from flowfn._model.errors import UsageError
 
-_handler: ContextVar[Any] = ContextVar("flowfn_token_handler", default=None)
+_handlers: dict[str, ContextVar[Any]] = {
+    mode: ContextVar(f"flowfn_{mode}_handler", default=None) for mode in ("messages", "tools")
+}
 
 
 class Token(NamedTuple):
@@ -25,40 +29,89 @@ class Token(NamedTuple):
     is_whole: bool
 
 
+class ToolEvent(NamedTuple):
+    """A chunk of the "tools" mode, on its way through the feed of events."""
+
+    data: dict[str, Any]
+
+
 @contextmanager
-def reaching_models(config: Config, *, streams_tokens: bool) -> Iterator[None]:
-    """Have models that are called in here get the config's callbacks, tags and metadata."""
+def reaching_models(config: Config, modes: Collection[str]) -> Iterator[None]:
+    """Have models and tools that are called in here get the config, and feed these modes."""
     with ExitStack() as stack:
-        if streams_tokens:
-            stack.callback(_handler.reset, _handler.set(_handler_class()()))
-        if config and (module := sys.modules.get("langchain_core.runnables.config")):
-            variable = module.var_child_runnable_config
-            own = {key: config[key] for key in config.keys() - {"run_id", "run_name"}}
-            stack.callback(variable.reset, variable.set({**(variable.get() or {}), **own}))
+        for mode, variable in _handlers.items():
+            if mode in modes and variable.get() is None:  # One serves all the streams inside it.
+                stack.callback(variable.reset, variable.set(_handler_class(mode)()))
+        if config and (config.get("callbacks") or "langchain_core.runnables.config" in sys.modules):
+            from langchain_core.runnables.config import var_child_runnable_config as ambient
+
+            outer = langchain_config()
+            own: Any = {key: config[key] for key in config.keys() - {"run_id", "run_name"}}
+            own["callbacks"] = joined_callbacks(outer.get("callbacks"), config.get("callbacks"))
+            stack.callback(ambient.reset, ambient.set({**outer, **own}))  # type: ignore[typeddict-item]
         yield
 
 
-@functools.cache
-def _handler_class() -> type:
+def heard_callbacks() -> ModuleType | None:
+    """The module that makes the tree of callbacks, if a handler would hear them here."""
+    if "langchain_core" not in sys.modules:
+        return None
+    from flowfn._api import callbacks
+
+    return callbacks if callbacks.are_heard() else None
+
+
+def require(why: str) -> None:
     try:
-        from langchain_core.callbacks import BaseCallbackHandler
-        from langchain_core.tracers.context import register_configure_hook
+        import langchain_core  # noqa: F401
     except ImportError:
         from flowfn._model.extras import how_to_install
 
-        raise UsageError(
-            'stream_mode="messages" is for LangChain\'s chat models; other clients can use '
-            'get_stream_writer() and stream_mode="custom". LangChain is missing. '
-            + how_to_install("agents")
-        ) from None
+        raise UsageError(f"{why} LangChain is missing. {how_to_install('agents')}") from None
+
+
+@functools.cache
+def _handler_class(mode: str) -> type:
+    require(
+        f'stream_mode="{mode}" is for LangChain\'s chat models and tools; other clients can use '
+        'get_stream_writer() and stream_mode="custom".'
+    )
+    from langchain_core.callbacks import BaseCallbackHandler
+    from langchain_core.tracers.context import register_configure_hook
+
+    from flowfn._api.callbacks import StreamHandler
+
     # Unlike a callback in the config, this reaches a model that is given a config of its own.
-    register_configure_hook(_handler, inheritable=True)
-    return type("TokenHandler", (_TokenHandler, BaseCallbackHandler), {})
+    register_configure_hook(_handlers[mode], inheritable=True)
+    own = _TokenHandler if mode == "messages" else _ToolHandler
+    return type(own.__name__[1:], (own, StreamHandler, BaseCallbackHandler), {})
+
+
+class _ToolHandler:
+    def __init__(self) -> None:
+        self._calls: dict[Any, tuple[Callable[[ToolEvent], None], str]] = {}
+
+    def on_tool_start(self, tool: Any, text: str, *, run_id: Any, **call: Any) -> None:
+        if running_step() is not None and "nostream" not in (call.get("tags") or ()):
+            self._calls[run_id] = get_stream_writer(), call.get("tool_call_id") or str(run_id)
+            given = text if call.get("inputs") is None else call["inputs"]
+            self._send(self._calls[run_id], "tool-started", tool_name=tool["name"], input=given)
+
+    def on_tool_end(self, output: Any, *, run_id: Any, **_: Any) -> None:
+        self._send(self._calls.pop(run_id, None), "tool-finished", output=output)
+
+    def on_tool_error(self, error: BaseException, *, run_id: Any, **_: Any) -> None:
+        call = self._calls.pop(run_id, None)
+        if not isinstance(error, Pause):
+            self._send(call, "tool-error", message=str(error))
+
+    def _send(self, call: Any, event: str, **fields: Any) -> None:
+        if call is not None:
+            write, id = call
+            write(ToolEvent({"event": event, "tool_call_id": id, **fields}))
 
 
 class _TokenHandler:
-    run_inline = True
-
     def __init__(self) -> None:
         self._calls: dict[Any, tuple[Callable[[Token], None], dict[str, Any]]] = {}
 
@@ -66,7 +119,7 @@ class _TokenHandler:
         tags = call.get("tags") or ()
         if running_step() is not None and "nostream" not in tags:
             metadata = dict(call.get("metadata") or {})
-            if own_tags := [tag for tag in tags if not tag.startswith("seq:step")]:
+            if own_tags := [tag for tag in tags if not tag.startswith(("seq:step", "graph:step"))]:
                 metadata["tags"] = own_tags
             self._calls[run_id] = get_stream_writer(), metadata
 

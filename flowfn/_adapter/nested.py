@@ -65,8 +65,10 @@ class InnerCall:
         if (thread := thread_of(outer.config)) is not None:
             config = merged(config, {"thread_id": thread})
         step.provide(replace(outer, context=context, config=config))
-        streams_tokens = translator is not None and "messages" in translator.wanted
-        with langchain.reaching_models(config, streams_tokens=streams_tokens):
+        own = {**config, "callbacks": request.config.get("callbacks")}
+        with langchain.reaching_models(own, () if translator is None else translator.wanted):
+            if callbacks := langchain.heard_callbacks():
+                proceed = partial(callbacks.traced, step, proceed, request.config)
             if translator is None:
                 return await proceed()
             translator.open(step.id)

@@ -13,9 +13,12 @@ from flowfn._model.errors import UsageError
 from flowfn._model.options import check_options
 from flowfn._model.policies import Durability, check_choice
 from flowfn._model.resources import Resources
+from flowfn._model.step_config import StepConfig, without_namespace
 
 Config = Mapping[str, Any]
-StreamMode = Literal["values", "updates", "custom", "messages", "tasks", "checkpoints", "debug"]
+StreamMode = Literal[
+    "values", "updates", "custom", "messages", "tools", "tasks", "checkpoints", "debug"
+]
 Modes = StreamMode | Sequence[StreamMode]
 Version = Literal["v1", "v2"]
 
@@ -124,15 +127,38 @@ def merged(*configs: Config | None) -> Config:
     return whole
 
 
+def joined_callbacks(first: Any, second: Any) -> Any:
+    """Each is a list of handlers, a manager or None. A later manager has an earlier one's."""
+    if not (first and second):
+        return second or first
+    if isinstance(first, list) and isinstance(second, list):
+        return first + [each for each in second if each not in first]
+    if not (isinstance(first, list) or isinstance(second, list)):
+        return second
+    handlers, manager = (
+        (first, second.copy()) if isinstance(first, list) else (second, first.copy())
+    )
+    for handler in handlers:
+        manager.add_handler(handler, inherit=True)
+    return manager
+
+
+def _as_given(part: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A part of a config, without what it says of the step that has passed it on."""
+    return part.lasting() if isinstance(part, StepConfig) else without_namespace(part)
+
+
 def _merge(whole: dict[str, Any], key: str, value: Any) -> None:
+    if key == "callbacks" and not (isinstance(value, list) or hasattr(value, "add_handler")):
+        raise UsageError(f"config['callbacks'] takes a list of handlers, as in [{value!r}].")
     if key in ("configurable", "metadata"):
         if not isinstance(value, Mapping):
             raise UsageError(f"config[{key!r}] takes a dict, not {value!r}.")
-        whole[key] = {**whole.get(key, {}), **value}
+        whole[key] = {**whole.get(key, {}), **_as_given(value)}
     elif key == "tags":
         whole[key] = list(dict.fromkeys([*whole.get(key, ()), *value]))
-    elif key == "callbacks" and isinstance(value, list) and isinstance(whole.get(key), list):
-        whole[key] = whole[key] + [each for each in value if each not in whole[key]]
+    elif key == "callbacks":
+        whole[key] = joined_callbacks(whole.get(key), value)
     elif key in _SETTINGS:
         whole[key] = value
     else:

@@ -19,7 +19,7 @@ _MODES: tuple[StreamMode, ...] = ("custom", "updates", "messages")
 _OF_A_MESSAGE = "tool_calls", "tool_call_chunks", "tool_call_id", "name"
 
 
-def with_stored_stream(spec: Spec, option: Any, translator: type[Translator]) -> Spec:
+def with_stored_stream(spec: Spec, option: Any) -> Spec:
     is_list = isinstance(option, list | tuple) and all(mode in _MODES for mode in option)
     if not (option is True or is_list):
         raise UsageError(
@@ -31,8 +31,8 @@ def with_stored_stream(spec: Spec, option: Any, translator: type[Translator]) ->
             return await proceed()
         has_models = "langchain_core" in sys.modules
         modes = option if is_list else [m for m in _MODES if has_models or m != "messages"]
-        with langchain.reaching_models({}, streams_tokens="messages" in modes):
-            sink = _Sink(step, translator, modes)
+        with langchain.reaching_models({}, modes):
+            sink = _Sink(step, modes)
             with step.attempt.listening(sink.hear), step.attempt.witnessing(sink.witness):
                 return await proceed()
 
@@ -42,12 +42,10 @@ def with_stored_stream(spec: Spec, option: Any, translator: type[Translator]) ->
 class _Sink:
     """Stands where a stream's channel would. It never makes a writer wait."""
 
-    def __init__(
-        self, root: RunningStep, translator: type[Translator], modes: list[StreamMode]
-    ) -> None:
+    def __init__(self, root: RunningStep, modes: list[StreamMode]) -> None:
         options = RunOptions(stream_mode=modes, subgraphs=True, version="v2")
         request = Request("store_stream=", None, {}, options, "updates")
-        self._translate = translator(root.spec, request, self)
+        self._translate = Translator(root.spec, request, self)
         self._translate.is_witness = True
         self._translate.open(root.id)
         self._recorder = root.attempt.local(Recorder)
@@ -88,5 +86,6 @@ def _token(message: Any, metadata: dict[str, Any]) -> dict[str, Any]:
         "content": message.content,
         "node": metadata["langgraph_node"],
         **{name: value for name in _OF_A_MESSAGE if (value := getattr(message, name, None))},
+        **({"agent": metadata["lc_agent_name"]} if "lc_agent_name" in metadata else {}),
         **({"retried": True} if metadata.get("retried") else {}),
     }

@@ -56,9 +56,14 @@ _Bound = tuple[Binder, tuple[Any, ...], dict[str, Any]]
 
 
 def _observed(step: RunningStep, proceed: Proceed) -> Awaitable[Ending]:
-    """Wrap the root step in a trace and a log. Neither is imported unless it is turned on."""
+    """Wrap the root step in callbacks, a trace and a log, each imported only if it is in use."""
     if step.attempt.is_dry:
         return proceed()
+    if "langchain_core" in sys.modules:
+        from flowfn._api import callbacks
+
+        if callbacks.are_heard():
+            proceed = partial(callbacks.traced, step, proceed)
     if "opentelemetry.trace" in sys.modules:
         from flowfn._tracing.spans import traced
 

@@ -9,9 +9,11 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from flowfn._api.inside import writer_of
+from flowfn._api.places import langchain_config, place_of
 from flowfn._api.timeouts import heartbeat
 from flowfn._lowlevel import RunningStep, step_in_flow
 from flowfn._model.resources import FLOW
+from flowfn._model.step_config import StepConfig, with_namespace
 
 C = TypeVar("C")
 
@@ -61,8 +63,16 @@ def config_of(step: RunningStep) -> dict[str, Any]:
     metadata = dict(given.get("metadata") or {})
     if (thread_id := step.attempt.thread_id) is not None:
         metadata.setdefault("thread_id", configurable.setdefault("thread_id", thread_id))
-    metadata["langgraph_node"] = step.spec.label
-    return {**given, "configurable": configurable, "metadata": metadata}
+    metadata["langgraph_node"], place = step.spec.label, place_of(step)
+    lasting = {
+        **given,
+        "configurable": with_namespace(configurable, place.get("langgraph_checkpoint_ns", "")),
+        "metadata": StepConfig(metadata | place, metadata),
+    }
+    shown = {key: lasting[key] for key in lasting if key not in ("run_id", "run_name")}
+    if hasattr(callbacks := langchain_config().get("callbacks"), "parent_run_id"):
+        shown["callbacks"] = callbacks  # What is called with it lies under the step's own run.
+    return StepConfig(shown, lasting)
 
 
 def runtime_of(step: RunningStep) -> Runtime[Any]:

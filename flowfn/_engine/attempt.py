@@ -31,7 +31,7 @@ from flowfn._engine.journal import Entry, Journal
 from flowfn._engine.mail import Backlog, Mail
 from flowfn._engine.scope import Scope
 from flowfn._engine.spec import AT_MOST_ONCE, Settings
-from flowfn._engine.step import SETTLED, Ask, Spec, Step
+from flowfn._engine.step import SETTLED, Around, Ask, Spec, Step
 from flowfn._engine.writer import WriteBatch, Writer
 from flowfn._model import records
 from flowfn._model.errors import LeaseLost
@@ -182,6 +182,7 @@ class Attempt:
         self.listeners = settings.listeners
         # These hear "ended" before its commit, so what they write is part of that.
         self.witnesses: tuple[Listener, ...] = ()
+        self.around: tuple[Around, ...] = ()  # These wrap each try, inside its spec's own.
         self.scratch = scratch
         self.unclaimed: list[Entry] = []
         self.guard: Guard | None = None
@@ -299,6 +300,12 @@ class Attempt:
     def recorded_under(self, key: bytes) -> list[Entry]:
         with self.lock:
             return list(self.journal.under(key))
+
+    def wrap_steps(self, wrapper: Around) -> None:
+        """Have a wrapper, once, around each try that begins from now on."""
+        with self.lock:
+            if wrapper not in self.around:
+                self.around += (wrapper,)
 
     def listen(self, listener: Listener) -> None:
         self.listeners += (listener,)

@@ -58,10 +58,10 @@ async def _try(step: Step, host: Host) -> Ending:
     current_scope.set(scope)
     if attempt.listeners:
         step.emit("started")
-    if not spec.around:
+    if not (spec.around or attempt.around):
         return await _run(scope)
     proceed: Callable[[], Awaitable[Ending]] = partial(_run, scope)
-    for wrapper in reversed(spec.around):
+    for wrapper in reversed(spec.around + attempt.around):
         proceed = partial(wrapper, scope, proceed)
     return await proceed()
 

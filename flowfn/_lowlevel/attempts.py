@@ -40,6 +40,7 @@ class AttemptHandle:
         self.commit_with: Final = attempt.commit_with
         self.commit_in_batch: Final = attempt.commit_in_batch
         self.commit_all: Final = attempt.commit_all
+        self.wrap_steps: Final = attempt.wrap_steps
         self.listen: Final = attempt.listen
         self.listening: Final = attempt.listening
         self.witnessing: Final = attempt.witnessing

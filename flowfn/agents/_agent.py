@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from flowfn._adapter.chunks import Namespace, Outlet, Path, Translator
 from flowfn._adapter.command import edits_state
 from flowfn._adapter.flow import Flow
 from flowfn._adapter.request import Config, Request, RunOptions, request_of
@@ -15,90 +14,24 @@ from flowfn._adapter.state.checkpoints import Checkpoint
 from flowfn._adapter.streams import AsyncStream
 from flowfn._api.flow import FlowOptions
 from flowfn._api.operations import Operations
-from flowfn._concurrency import locks
 from flowfn._concurrency.signal import run_now
 from flowfn._hosts.loops import running_asyncio
-from flowfn._lowlevel import Host, Spec, step_in_flow
+from flowfn._lowlevel import Host, step_in_flow
 from flowfn._model.errors import UsageError
-from flowfn._model.events import Event
-from flowfn._model.outcome import Interrupt
 from flowfn._model.policies import Final
 from flowfn._model.records import Run
-from flowfn._model.resources import FLOW
 from flowfn._savers.tables import Tables
 from flowfn.agents import _history, _steps
+from flowfn.agents._chunks import AgentKind
 from flowfn.agents._loop import AgentLoop, AgentPlan
 from flowfn.agents._state import State, Update, with_ids
-from flowfn.agents._steps import NODE
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
 
-class AgentTranslator(Translator):
-    """An agent's chunks. A step sends the state if it finds it changed, so replay sends none."""
-
-    def __init__(self, flow: Spec, request: Request, channel: Outlet | None) -> None:
-        super().__init__(flow, request, channel)
-        self._lock = locks.Lock()
-        self._states: dict[Namespace, tuple[State, int]] = {}
-        self._has_resumed = False
-
-    def __call__(self, event: Event) -> None:
-        if event.kind == "ended" and event.error is not None and self.messages is not None:
-            self.messages.take_back((self.root, *event.path))  # A fallback or a retry may follow.
-        super().__call__(event)
-
-    def on_resume(self, values: Any) -> None:
-        self._has_resumed = True
-        super().on_resume(values)
-
-    def on_start(self, path: Path, event: Event) -> None:
-        if path[-1].tag == NODE:
-            state = event.args[-1]
-            self._show(self.flow_namespace(path), state)
-            if self.messages is not None:
-                self.messages.pass_over({"messages": state.messages})
-            if self.wants_tasks:
-                task = {"id": path[-1].id, "name": path[-1].name, "input": state.read()}
-                self.send_task(path, "task", {**task, "triggers": (f"branch:to:{task['name']}",)})
-        elif path[-1].tag != FLOW:
-            super().on_start(path, event)
-
-    def on_replay(self, path: Path, event: Event) -> None:
-        pass
-
-    def on_end(self, path: Path, value: Any, error: BaseException | None) -> None:
-        tag, namespace = path[-1].tag, self.flow_namespace(path)
-        if tag == FLOW and namespace in self._states:
-            self._show(namespace, self._states.pop(namespace)[0])
-        elif tag == NODE and error is None:
-            self.send_update(path, value, value or {})
-        elif len(path) > 1:
-            super().on_end(path, value, error)
-
-    def on_pause(self, path: Path, interrupts: tuple[Interrupt, ...]) -> None:
-        state, _ = self._states.pop(self.flow_namespace(path), (None, 0))
-        self.send_pause(path, {} if state is None else state.so_far(), interrupts)
-
-    def namespace(self, path: Path) -> Namespace:
-        """An agent is no level of its own: a subagent's namespace is the tool call's."""
-        owners = [path[i - 1] for i in range(1, len(path)) if path[i].tag == FLOW]
-        return tuple(f"{owner.name}:{owner.id}" for owner in owners)
-
-    def _show(self, namespace: Namespace, state: State) -> None:
-        with self._lock:  # Parallel tool calls start on threads of their own.
-            _, shown = self._states.get(namespace, (state, -1))
-            self._states[namespace] = state, state.version
-            is_known, self._has_resumed = self._has_resumed or shown == state.version, False
-            if not is_known and "values" in self.wanted:
-                self.send(namespace, "values", state.schema.to_output(state.read()))
-
-
 class Agent(Flow[..., dict[str, Any], dict[str, Any]]):
     """What `create_agent` returns: a flow from `{"messages": ...}` to the agent's state."""
-
-    _translator = AgentTranslator
 
     def __init__(self, plan: AgentPlan, options: FlowOptions) -> None:
         def agent(input: Any, *, previous: Any = None) -> Any:
@@ -110,6 +43,7 @@ class Agent(Flow[..., dict[str, Any], dict[str, Any]]):
         super().__init__(agent, partial(_remake, plan, options), options)
         self.__name__ = self.name
         self._plan = plan
+        self._program.spec = replace(self._program.spec, tag=AgentKind.named(plan.name))
         spec = replace(self._program.spec, fn=on_loop, is_async=True)
         self._async_program = replace(self._program, spec=spec)
 

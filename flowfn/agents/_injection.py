@@ -12,6 +12,8 @@ from langchain_core.tools import BaseTool, InjectedToolArg
 from langchain_core.tools.base import _DirectlyInjectedToolArg, get_all_basemodel_annotations
 from typing_extensions import get_type_hints
 
+from flowfn._adapter.langchain import ToolEvent
+from flowfn._api.inside import get_stream_writer
 from flowfn._api.runtime import Runtime, get_config, get_runtime
 from flowfn._codec.classes import lineage
 from flowfn._model.errors import UsageError
@@ -43,6 +45,11 @@ class ToolRuntime(_DirectlyInjectedToolArg, Generic[ContextT, StateT]):
         self.store = store
         self.tools = list(tools)
         self.execution_info = execution_info
+
+    def emit_output_delta(self, delta: Any) -> None:
+        """Send a piece of the tool's output to whoever streams the "tools" mode."""
+        event = {"event": "tool-output-delta", "tool_call_id": self.tool_call_id, "delta": delta}
+        get_stream_writer()(ToolEvent(event))
 
 
 class InjectedState(InjectedToolArg):

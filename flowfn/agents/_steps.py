@@ -7,6 +7,7 @@ from collections.abc import Callable, Coroutine
 from itertools import islice
 from typing import Any
 
+from flowfn._api.places import StepKind
 from flowfn._codec.calls import Binder
 from flowfn._hosts.future import Future
 from flowfn._lowlevel import CalledStep, RunningStep, Spec, positions, step_in_flow, steps
@@ -16,7 +17,19 @@ from flowfn.graph._transcript import note_messages
 
 Work = Callable[[], Coroutine[Any, Any, T]]
 
-NODE = "agent node"
+
+class _NodeKind(StepKind):
+    def position(self, step: RunningStep) -> dict[str, Any]:
+        return self.position_in(step.spec.label, step.args[-1])
+
+    def position_in(self, name: str, state: Any) -> dict[str, Any]:
+        return {"langgraph_step": state.version, "langgraph_triggers": (f"branch:to:{name}",)}
+
+    def input(self, step: RunningStep) -> Any:
+        return step.args[-1].read()
+
+
+NODE = _NodeKind("agent node")
 """The tag of a step of the loop: the model, a tool call or a hook. Streams leave out the rest."""
 _RECENT = 8
 

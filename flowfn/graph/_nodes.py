@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from flowfn._adapter.chunks import NODE
 from flowfn._adapter.command import Command, Send, is_send
 from flowfn._api.task import with_cache
 from flowfn._api.timeouts import with_timeout
@@ -21,6 +20,7 @@ from flowfn.graph._copies import isolated, warn_of_lost_changes
 from flowfn.graph._errors import InvalidGraphError, ParentCommand
 from flowfn.graph._frontier import START, NodeRecord, Task, updates_in, with_routes
 from flowfn.graph._messages import add_messages
+from flowfn.graph._node_kind import NodeKind, path_of
 from flowfn.graph._plan import GraphPlan, Node, Router, listed
 from flowfn.graph._positions import graph_step, routing_name
 from flowfn.graph._schema import Schema, Values
@@ -78,7 +78,8 @@ class NodeSteps:
 
     def _node_spec(self, is_async: bool) -> Spec:
         node = self._node
-        options = {} if node.action is None else {"fn": node.action.fn, "tag": NODE}
+        kind = NodeKind.of(self._plan, node, partial(input_of, node))
+        options = {} if node.action is None else {"fn": node.action.fn, "tag": kind}
         spec = graph_step(node.name, self._run, is_async=is_async, retries=self._retries, **options)
         return with_cache(with_timeout(spec, node.timeout), self._cache_policy())
 
@@ -186,10 +187,6 @@ def state_around(step: RunningStep | None) -> Any:
             return call.reads.instance(call.isolate(call.reads.pick(call.values)), call.remaining)
         step = step.caller
     return None
-
-
-def path_of(task: Task) -> tuple[Any, ...]:
-    return ("__pregel_pull", task.node) if task.send < 0 else ("__pregel_push", task.send, False)
 
 
 async def _resolved(step: RunningStep, value: Any) -> Any:

@@ -19,7 +19,8 @@ from flowfn._model.events import Event, Frame
 from flowfn.graph._checkpoints import questions_among, source_of
 from flowfn.graph._copies import isolated
 from flowfn.graph._frontier import NO_SEND, START, Frontier, NodeRecord, Task, updates_in
-from flowfn.graph._nodes import NodeCall, input_of, path_of
+from flowfn.graph._node_kind import path_of, position_of, triggers_of
+from flowfn.graph._nodes import NodeCall, input_of
 from flowfn.graph._plan import GraphPlan
 from flowfn.graph._positions import Position
 from flowfn.graph._schema import Values
@@ -119,17 +120,11 @@ class GraphEvents:
         values = self._snapshot(at.values)
         to.on_checkpoint(to_snapshot(values, listed, config, metadata, parent=parent))
 
-    def _triggers(self, task: Task) -> tuple[str, ...]:
-        if task.send != NO_SEND:
-            return ("__pregel_push",)
-        joins = (f"join:{'+'.join(of)}:{to}" for of, to in self._plan.joins if to == task.node)
-        return (f"branch:to:{task.node}", *sorted(joins))
-
     def _send_start(self, call: NodeCall, id: str, to: Translator, path: Path) -> None:
-        node, triggers = self._plan.nodes[call.task.node], self._triggers(call.task)
+        node, triggers = self._plan.nodes[call.task.node], triggers_of(self._plan, call.task)
         if to.messages is not None:
             to.messages.pass_over(call.given[0] if call.given else call.values)
-            to.messages.about[id] = {**(node.metadata or {}), "langgraph_triggers": triggers}
+            to.messages.about[id] = {**(node.metadata or {}), **position_of(self._plan, call.task)}
         if to.wants_tasks:
             with suppress(Exception):  # A state that does not fit its model fails in the node.
                 given = input_of(node, call, call.isolate(call.values))

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import time
+from dataclasses import replace
 from typing import Any, TypedDict
 
 import langgraph.types
@@ -24,9 +25,9 @@ from flowfn import (
     interrupt,
     task,
 )
-from flowfn._adapter.chunks import Translator
 from flowfn._adapter.flow import Flow
 from flowfn._api import timeouts
+from flowfn._api.places import FlowKind
 
 CONFIG = {"configurable": {"thread_id": "t"}}
 
@@ -152,13 +153,17 @@ async def test_sync_and_async_flows_invoke_each_other(saver):
 
 
 def test_a_subclass_has_its_own_input_output_and_chunks():
-    class Shouting(Translator):
+    class Shouting:
+        def __init__(self, translator):
+            self.on_start, self.send = translator.on_start, translator.send
+
         def on_end(self, path, value, error):
             self.send((), "updates", value.upper())
 
-    class Custom(Flow):
-        _translator = Shouting
+    class Loud(FlowKind):
+        teller = Shouting
 
+    class Custom(Flow):
         def _arguments(self, input):
             return (), input
 
@@ -166,6 +171,7 @@ def test_a_subclass_has_its_own_input_output_and_chunks():
             return {"text": value}
 
     flow = Custom(lambda a, b: a + b, None, {})
+    flow._program.spec = replace(flow._program.spec, tag=Loud())
     assert flow.invoke({"a": "x", "b": "y"}) == {"text": "xy"}
     assert list(flow.stream({"a": "x", "b": "y"})) == ["XY"]
 

@@ -15,6 +15,7 @@ from flowfn._api.operations import Operations
 from flowfn._model.errors import UsageError
 from flowfn._model.outcome import Interrupt
 from flowfn._model.records import Result, Run, Status
+from flowfn._model.step_config import without_namespace
 from flowfn._runs import history
 from flowfn._runs.execution import RESULT
 from flowfn._runs.history import Question
@@ -92,7 +93,7 @@ def configurable(config: Config | None) -> Mapping[str, Any]:
         raise UsageError(
             f"A config is a dict like {{'configurable': {{'thread_id': ...}}}}, not {config!r}."
         )
-    return found
+    return without_namespace(found)
 
 
 def wanted_checkpoint(config: Config) -> str | None:

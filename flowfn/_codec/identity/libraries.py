@@ -97,7 +97,10 @@ _PACKAGES: dict[str, dict[str, _Listed]] = {
     "botocore": {"BaseClient": by_url("meta.endpoint_url"), "Session": _HANDLE},
     "boto3": {"ServiceResource": Handle(targets.boto_resource), "Session": _HANDLE},
     "openai anthropic": {"BaseClient SyncAPIResource AsyncAPIResource": _API},
-    "langchain_core": {"BaseLanguageModel Embeddings": Handle(targets.model)},
+    "langchain_core": {
+        "BaseLanguageModel Embeddings": Handle(targets.model),
+        "BaseCallbackManager": _DISPLAY,
+    },
     "_socket": {"socket": _HANDLE},
     "ssl": {"SSLContext": _HANDLE},
     "smtplib": {"SMTP": by_attributes("_host")},

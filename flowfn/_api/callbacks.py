@@ -1,0 +1,172 @@
+"""LangChain's callbacks, as one tree for a run. A run that no handler hears is left alone.
+
+Each try of a step is a chain run. Its parent is whatever LangChain's own context variable names
+where the step was called, so a task in a tool lies under the tool, and a model under its step.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from inspect import isawaitable
+from typing import Any
+
+from flowfn._api.places import kind_of, langchain_config
+from flowfn._api.runtime import config_of
+from flowfn._concurrency import locks
+from flowfn._hosts.loops import running_asyncio
+from flowfn._lowlevel import BUILT_IN, Ending, Host, Pause, Proceed, RunningStep, as_wrapper
+from flowfn._model.policies import Final
+from flowfn._model.resources import FLOW
+
+_SWITCHES = "LANGSMITH_TRACING", "LANGSMITH_TRACING_V2", "LANGCHAIN_TRACING_V2"
+
+_has_root: ContextVar[bool] = ContextVar("flowfn_has_root_run", default=False)
+"""Whether the caller has opened the chain run of the flow that starts next."""
+
+
+class StreamHandler:
+    """A handler that only feeds one of our streams, and so needs no tree."""
+
+    run_inline = True
+
+
+def are_heard() -> bool:
+    """Whether a handler would hear of a chain that began here."""
+    config = langchain_config()
+    may_have_hooks = "langchain_core.tracers.context" in sys.modules
+    if not (config.get("callbacks") or may_have_hooks or any(map(os.environ.get, _SWITCHES))):
+        return False
+    from langchain_core.callbacks import CallbackManager
+
+    return bool(_listeners(CallbackManager.configure(config.get("callbacks"))))
+
+
+def _listeners(manager: Any) -> list[Any]:
+    return [each for each in manager.handlers if not isinstance(each, StreamHandler)]
+
+
+class ChainRun:
+    """One run in the tree. `own` has the caller's `run_name` and `run_id` for it, if any."""
+
+    def __init__(self, host: Host, config: Mapping[str, Any], own: Mapping[str, Any] = {}) -> None:
+        from langchain_core.runnables import config as configs
+
+        outer = langchain_config()
+        self._config: Any = {**outer, "callbacks": outer.get("callbacks")}
+        for part in ("configurable", "metadata"):
+            self._config[part] = {**outer.get(part, {}), **config.get(part, {})}
+        self._own, self._variable = own, configs.var_child_runnable_config
+        complete = configs.ensure_config(self._config)
+        self._manager: Any = (
+            configs.get_async_callback_manager_for_config(complete)
+            if host.loop is not None and running_asyncio() is not None
+            else configs.get_callback_manager_for_config(complete)
+        )
+        self._run: Any = None
+        self._taps: list[tuple[deque[Any], Iterator[Any]]] = []
+        self._lock = locks.Lock()
+
+    async def start(self, name: str, input: Any, tags: list[str] | None = None) -> None:
+        self._manager.add_tags(tags or [], inherit=False)
+        own = {"name": self._own.get("run_name") or name, "run_id": self._own.get("run_id")}
+        self._run = await _done(self._manager.on_chain_start(None, input, **own))
+        self._config["callbacks"] = self._run.get_child()
+        for handler in _listeners(self._run):
+            if hasattr(handler, "tap_output_iter"):
+                chunks = deque[Any]()
+                tap = handler.tap_output_iter(self._run.run_id, _taken_from(chunks))
+                self._taps.append((chunks, tap))
+
+    @contextmanager
+    def as_parent(self, *, is_root: bool = False) -> Iterator[None]:
+        token, root_token = self._variable.set(self._config), _has_root.set(is_root)
+        try:
+            yield
+        finally:
+            _has_root.reset(root_token)
+            self._variable.reset(token)
+
+    def send(self, chunk: Any) -> None:
+        """Show a chunk to the handlers that stream, as that of `astream_events` does."""
+        with self._lock:
+            for chunks, tap in self._taps:
+                chunks.append(chunk)
+                next(tap, None)
+
+    async def end(self, output: Any) -> None:
+        await _done(self._run.on_chain_end(output))
+
+    async def fail(self, error: BaseException) -> None:
+        await _done(self._run.on_chain_error(error))
+
+
+def _taken_from(chunks: deque[Any]) -> Iterator[Any]:
+    while chunks:
+        yield chunks.popleft()
+
+
+async def _done(result: Any) -> Any:
+    return await result if isawaitable(result) else result
+
+
+async def traced(step: RunningStep, proceed: Proceed, own: Mapping[str, Any] = {}) -> Ending:
+    """Give this try of a flow its place in the tree, and likewise each step inside it."""
+    step.attempt.wrap_steps(_EACH_STEP)
+    step.local(_Seen).is_traced = True
+    if step.is_root and _has_root.get():
+        with ChainRun(step.host, config_of(step)).as_parent():
+            return await proceed()
+    return await _in_chain_run(step, proceed, own)
+
+
+class _Seen:
+    is_traced = False
+
+    def __init__(self, step: RunningStep) -> None:
+        pass
+
+
+def _each_step(step: RunningStep, proceed: Proceed) -> Awaitable[Ending]:
+    is_left_out = step.spec.tag == BUILT_IN or step.spec.is_branch or step.local(_Seen).is_traced
+    # The handlers may be those of an inner flow, which this step is not in.
+    return proceed() if is_left_out or not are_heard() else _in_chain_run(step, proceed, {})
+
+
+_EACH_STEP = as_wrapper(_each_step)
+
+
+async def _in_chain_run(step: RunningStep, proceed: Proceed, own: Mapping[str, Any]) -> Ending:
+    kind, config = kind_of(step.spec.tag), config_of(step)
+    run, number = ChainRun(step.host, config, own), kind.position(step).get("langgraph_step")
+    tags = [] if number is None or kind == FLOW else [f"graph:step:{number}"]
+    if refusal := await _objection(lambda: run.start(step.spec.label, kind.input(step), tags)):
+        return refusal
+    with run.as_parent():
+        value, error = ending = await proceed()
+
+    async def close() -> None:
+        if error is None:
+            output = kind.output(step, value.value if isinstance(value, Final) else value)
+            run.send(output)
+            await run.end(output)
+        elif step.is_root and isinstance(error, Pause):
+            await run.end({})
+        else:
+            await run.fail(error)
+
+    refusal = await _objection(close)
+    return refusal if refusal and error is None else ending
+
+
+async def _objection(tell: Callable[[], Awaitable[None]]) -> Ending | None:
+    """The failure that a handler with `raise_error` gives the step."""
+    try:
+        await tell()
+    except Exception as error:
+        return Ending(error=error)
+    return None

@@ -1,0 +1,51 @@
+"""The dicts of a step's config, which say where it runs without changing what they count as."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+_OWN_NAMESPACE = "__flowfn_ns"
+
+
+class StepConfig(dict[str, Any]):
+    """A config, or a part of one, with entries that hold only for one try of one step.
+
+    Programs pass their config to tasks. So fingerprints and pickles see `lasting()`, which is the
+    same in each attempt, whoever traces it.
+    """
+
+    def __init__(self, shown: Mapping[str, Any] = {}, lasting: Mapping[str, Any] = {}) -> None:
+        super().__init__(shown)
+        self._shown, self._lasting = shown, dict(lasting)
+
+    def lasting(self) -> dict[str, Any]:
+        """What it was made from, with the changes that it has had since."""
+        shown = self._shown
+        kept = {k: v for k, v in self._lasting.items() if k in self or k not in shown}
+        return kept | {k: v for k, v in self.items() if k not in shown or shown[k] is not v}
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        super().update(changes := dict(*args, **kwargs))
+        self._lasting.update(changes)
+
+    def __copy__(self) -> StepConfig:
+        return StepConfig(dict(self), self.lasting())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self.lasting(),)
+
+
+def with_namespace(configurable: Mapping[str, Any], namespace: str) -> StepConfig:
+    own = {"checkpoint_ns": namespace, _OWN_NAMESPACE: namespace}
+    return StepConfig({**configurable, **own}, configurable)
+
+
+def without_namespace(configurable: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A step that passes its config on does not mean to address its own namespace."""
+    if _OWN_NAMESPACE not in configurable:
+        return configurable
+    rest = dict(configurable)
+    if rest.pop(_OWN_NAMESPACE) == rest.get("checkpoint_ns"):
+        del rest["checkpoint_ns"]
+    return rest
