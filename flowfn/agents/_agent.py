@@ -54,7 +54,7 @@ class Agent(Flow[..., dict[str, Any], dict[str, Any]]):
         work = partial(self._open, state, input)
         state.apply(*await _steps.run(_history.OPENING, None, work, state=state))
         await AgentLoop(self._plan, state).run()
-        values = state.read()
+        values = state.to_save()
         output = state.schema.to_output(values)
         return output if len(output) == len(values) else Final(value=output, save=values)
 
@@ -113,7 +113,7 @@ class Agent(Flow[..., dict[str, Any], dict[str, Any]]):
         last = state.trying([new])[0].messages[-1:]
         says_more = any(each.type != "tool" and not state.has_message(each.id) for each in last)
         state.apply(*(_history.closing(state, new) if says_more else ()), new)
-        whole = state.read()
+        whole = state.to_save()
         final = Final(value=schema.to_output(whole), save=whole)
         return await super()._update_state(host, config, final, None)
 

@@ -12,9 +12,11 @@ from langchain_core.tools import BaseTool
 
 from flowfn._api.flow import FlowOptions, StoreStream
 from flowfn._checkpointers.opening import CheckpointerLike
+from flowfn._codec.classes import is_a
 from flowfn._lowlevel import warn
 from flowfn._model.errors import UsageError
 from flowfn.agents._agent import Agent, refuse_breakpoints
+from flowfn.agents._approvals import reviewer_of
 from flowfn.agents._loop import AgentPlan
 from flowfn.agents._model import to_model
 from flowfn.agents._state import Schema
@@ -22,7 +24,6 @@ from flowfn.agents._structured import to_strategy
 from flowfn.agents._tools import Toolbox
 from flowfn.agents.middleware._base import NODE_HOOKS, AgentMiddleware, Chain, hooks_of
 from flowfn.agents.middleware._requests import ModelRequest, to_system_message
-from flowfn.agents.middleware._review import HumanInTheLoopMiddleware
 
 
 def create_agent(
@@ -30,7 +31,7 @@ def create_agent(
     tools: Sequence[Any] | None = None,
     *,
     system_prompt: str | SystemMessage | None = None,
-    middleware: Sequence[AgentMiddleware[Any, Any, Any]] = (),
+    middleware: Sequence[Any] = (),
     response_format: Any = None,
     state_schema: type | None = None,
     context_schema: type | None = None,
@@ -48,6 +49,7 @@ def create_agent(
     Args:
         model: A LangChain chat model, or its name, as in "openai:gpt-5".
         tools: Functions, LangChain tools, or dicts for the tools that a provider runs itself.
+        middleware: Ours or LangChain's.
         response_format: A schema or a strategy. The result is the state's `structured_response`.
         state_schema: A subclass of `AgentState` with more keys.
         checkpointer: Where threads are kept. This and the next three are as for `@entrypoint`.
@@ -58,6 +60,7 @@ def create_agent(
     refuse_breakpoints(interrupt_before, interrupt_after)
     if not isinstance(tools, Iterable | None) or isinstance(tools, BaseTool | dict):
         raise UsageError("tools= takes a list, as in tools=[search].")
+    middleware = list(map(_adopted, middleware))
     _check_middleware(middleware)
     given = [*(tool for each in middleware for tool in each.tools), *(tools or ())]
     own = [tool for tool in given if not isinstance(tool, dict)]
@@ -88,10 +91,18 @@ def create_agent(
     return Agent(AgentPlan(name, Schema(schemas), request, toolbox, wrappers, hooks), options)
 
 
+def _adopted(given: Any) -> Any:
+    if not is_a(given, "langchain.AgentMiddleware"):
+        return given
+    from flowfn.agents.middleware._langchain import adopt
+
+    return adopt(given)
+
+
 def _warn_of_typos(middleware: Sequence[object], tools: Collection[str]) -> None:
     """A name that no tool has may be meant for another agent, so only a near miss is reported."""
     for each in middleware:
-        reviewed = each.interrupt_on if isinstance(each, HumanInTheLoopMiddleware) else {}
+        reviewed = reviewer.interrupt_on if (reviewer := reviewer_of(each)) else {}
         others = [tool for tool in tools if tool not in reviewed]
         for name in (name for name in reviewed if name not in tools):
             for near in get_close_matches(name, others, n=1, cutoff=0.8):
@@ -103,8 +114,8 @@ def _check_middleware(middleware: Sequence[object]) -> None:
     for each in middleware:
         if not isinstance(each, AgentMiddleware):
             raise UsageError(
-                "middleware= takes instances of the classes in flowfn.agents.middleware, and "
-                f"functions under its decorators, not {each!r}."
+                "middleware= takes instances of the classes in flowfn.agents.middleware or "
+                f"LangChain's, and functions under their decorators, not {each!r}."
             )
         if each.name in names:
             raise UsageError(

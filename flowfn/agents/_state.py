@@ -21,7 +21,7 @@ from typing_extensions import (
     is_typeddict,
 )
 
-from flowfn._codec.classes import is_a
+from flowfn._codec.classes import is_a, lineage
 from flowfn._model.errors import UsageError
 from flowfn.graph import add_messages
 from flowfn.graph._messages import to_messages
@@ -61,6 +61,9 @@ class AgentState(TypedDict, Generic[ResponseT]):
 class Schema:
     """The keys of an agent's state, from its own schema and those of its middleware."""
 
+    untracked: frozenset[str] = frozenset()
+    """Keys marked with LangGraph's `UntrackedValue`. They last one attempt, and are never stored."""
+
     def __init__(self, schemas: Iterable[type]) -> None:
         self.keys = Keys()
         self.not_input: set[str] = set()
@@ -86,8 +89,16 @@ class Schema:
             if is_a(mark, "flowfn.OmitFromSchema", "langchain.OmitFromSchema"):
                 self.not_input.update([key] if mark.input else [])
                 self.not_output.update([key] if mark.output else [])
+            elif "langgraph.UntrackedValue" in lineage(
+                mark if isinstance(mark, type) else type(mark)
+            ):
+                self.untracked |= {key}
+                self.not_output.add(key)
             elif callable(mark) and not isinstance(mark, type):
-                self.keys[key] = Key(mark, empty_maker(base) or self.keys[key].empty)
+                is_theirs = getattr(mark, "__module__", None) == "langgraph.graph.message"
+                self.keys[key] = Key(
+                    add_messages if is_theirs else mark, empty_maker(base) or self.keys[key].empty
+                )
 
     def to_input(self, given: Any) -> Update:
         if isinstance(given, BaseModel) or is_dataclass(given):  # The state of a graph.
@@ -124,6 +135,18 @@ class State:
 
     def read(self) -> Update:
         return {**self._values, "messages": list(self.messages)}
+
+    def withhold(self, result: Any) -> Any:
+        """Take the untracked keys out of a step's updates, before those are recorded."""
+        if isinstance(result, list):
+            return list(map(self.withhold, result))
+        if not (result and (found := self.schema.untracked.intersection(result))):
+            return result
+        self._values.update({key: result[key] for key in found})
+        return {key: value for key, value in result.items() if key not in found}
+
+    def to_save(self) -> Update:
+        return {k: value for k, value in self.read().items() if k not in self.schema.untracked}
 
     def so_far(self) -> Update:
         """The output, with what has not been merged yet."""

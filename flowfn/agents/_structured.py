@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 
 from flowfn._codec.annotations import annotations_of, resolved, signature
 from flowfn._codec.answers.schema import conform
+from flowfn._codec.classes import is_a
 from flowfn._model.errors import FlowError, InvalidAnswer, UsageError
 from flowfn.agents._state import invalid
 from flowfn.agents.middleware._requests import ModelResponse, ResponseT
@@ -161,8 +162,13 @@ class AutoStrategy(Generic[ResponseT]):
 def to_strategy(given: Any) -> ToolStrategy | ProviderStrategy | AutoStrategy | None:
     if given is None or isinstance(given, ToolStrategy | ProviderStrategy | AutoStrategy):
         return given
-    if type(given).__module__.startswith("langchain."):
-        raise UsageError(f"Import {type(given).__name__} from flowfn.agents.structured_output.")
+    if is_a(given, "langchain.ToolStrategy"):
+        text, errors = given.tool_message_content, given.handle_errors
+        return ToolStrategy(given.schema, tool_message_content=text, handle_errors=errors)
+    if is_a(given, "langchain.ProviderStrategy"):
+        return ProviderStrategy(given.schema, strict=getattr(given.schema_spec, "strict", None))
+    if is_a(given, "langchain.AutoStrategy"):
+        return AutoStrategy(given.schema)
     return AutoStrategy(given)
 
 

@@ -1,6 +1,9 @@
 """Hooks into an agent's loop, and ready-made middleware."""
 
+from typing import Any
+
 from flowfn.agents._state import AgentState, OmitFromInput, OmitFromOutput, PrivateStateAttr
+from flowfn.agents.middleware import _borrowed
 from flowfn.agents.middleware._base import AgentMiddleware
 from flowfn.agents.middleware._builtin.detectors import PIIMatch
 from flowfn.agents.middleware._builtin.limits import (
@@ -25,6 +28,7 @@ from flowfn.agents.middleware._decorators import (
 )
 from flowfn.agents.middleware._requests import (
     ExtendedModelResponse,
+    ModelCallResult,
     ModelRequest,
     ModelResponse,
     ToolCallRequest,
@@ -39,6 +43,7 @@ __all__ = [
     "InterruptOnConfig",
     "ModelCallLimitExceededError",
     "ModelCallLimitMiddleware",
+    "ModelCallResult",
     "ModelFallbackMiddleware",
     "ModelRequest",
     "ModelResponse",
@@ -63,3 +68,7 @@ __all__ = [
     "wrap_model_call",
     "wrap_tool_call",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    return _borrowed.borrow(name)

@@ -100,10 +100,12 @@ class PortableMiddleware(AgentMiddleware):
         super().__init_subclass__(**options)
         for name in (*NODE_HOOKS, *WRAP_HOOKS):
             if "a" + name in vars(cls) and name not in vars(cls):
-                setattr(cls, name, _sync_twin(vars(cls)["a" + name], wraps=name in WRAP_HOOKS))
+                setattr(cls, name, sync_twin(vars(cls)["a" + name], wraps=name in WRAP_HOOKS))
 
 
-def _sync_twin(hook: Callable[..., Any], *, wraps: bool) -> Callable[..., Any]:
+def sync_twin(hook: Callable[..., Any], *, wraps: bool) -> Callable[..., Any]:
+    """The sync method for an async one that suspends only `on_loop()`."""
+
     def twin(self: Any, first: Any, second: Any) -> Any:
         async def handler(request: Any) -> Any:
             return second(request)

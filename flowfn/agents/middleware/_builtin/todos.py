@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
-from langchain_core.messages import ToolMessage
+from langchain_core.messages import SystemMessage, ToolMessage
 from langchain_core.tools import StructuredTool
 from typing_extensions import NotRequired, TypedDict
 
@@ -12,6 +12,8 @@ from flowfn import Command
 from flowfn.agents._injection import ToolRuntime
 from flowfn.agents._state import AgentState, OmitFromInput, feedback, open_calls
 from flowfn.agents.middleware._base import AgentMiddleware
+from flowfn.agents.middleware._decorators import dynamic_prompt
+from flowfn.agents.middleware._requests import ModelRequest
 
 _DESCRIPTION = (
     "Keep a plan for work of several steps. Each call replaces the whole list. Mark an item "
@@ -38,9 +40,26 @@ def write_todos(todos: list[Todo], runtime: ToolRuntime) -> Any:
 
 
 class TodoListMiddleware(AgentMiddleware):
-    """Give the model `write_todos`. The list is the state's `todos`."""
+    """Give the model `write_todos`. The list is the state's `todos`.
+
+    Args:
+        system_prompt: Added to the agent's own, to say when to plan.
+        tool_description: What the model is told of the tool.
+    """
 
     state_schema = _TodoState
 
-    def __init__(self, *, tool_description: str = _DESCRIPTION) -> None:
+    def __init__(self, *, system_prompt: str = "", tool_description: str = _DESCRIPTION) -> None:
+        self.system_prompt, self.tool_description = system_prompt, tool_description
         self.tools = [StructuredTool.from_function(write_todos, description=tool_description)]
+        if system_prompt:  # Only then, as a wrapper makes each call of the model one more step.
+            prompter = dynamic_prompt(self._prompt_for)
+            for name in ("wrap_model_call", "awrap_model_call"):
+                setattr(self, name, getattr(prompter, name))
+
+    def _prompt_for(self, request: ModelRequest[Any]) -> SystemMessage:
+        if (own := request.system_message) is None:
+            return SystemMessage(self.system_prompt)
+        text = f"\n\n{self.system_prompt}"
+        more: Any = text if isinstance(own.content, str) else [{"type": "text", "text": text}]
+        return own.model_copy(update={"content": own.content + more})
