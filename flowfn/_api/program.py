@@ -99,6 +99,8 @@ class Program:
     last_default: Checkpointer | None = None
     on_failure: FailureHandler | None = None
     limiter: Limiter | None = None
+    as_inner: Callable[[Spec], Spec] | None = None
+    """Adapts the spec of each call from inside another flow."""
     _binders: dict[tuple[str, ...], Binder] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -214,4 +216,5 @@ class Program:
             ending = await step.run(lambda: self._call(step, args, kwargs))
             return Ending(ending.value.value) if isinstance(ending.value, Final) else ending
 
-        return replace(self.spec, binder=binder, body=as_body(body)), filled
+        spec = replace(self.spec, binder=binder, body=as_body(body))
+        return spec if self.as_inner is None else self.as_inner(spec), filled

@@ -7,21 +7,27 @@ step it just runs to its end.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Container, Coroutine, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from flowfn._codec.calls import Binder
+from flowfn._codec.classes import is_a
+from flowfn._concurrency import background
 from flowfn._concurrency.signal import run_now
 from flowfn._engine.calls import call
-from flowfn._engine.host import Host
+from flowfn._engine.host import Ending, Host
 from flowfn._engine.journal import step_key as step_key
 from flowfn._engine.maps import MapCall
-from flowfn._engine.scope import current_scope
+from flowfn._engine.scope import Scope, current_scope
 from flowfn._engine.spec import BUILT_IN
-from flowfn._engine.step import Spec, Step
+from flowfn._engine.step import CANCELLED, RUNNING, Spec, Step
 from flowfn._hosts.calling import Raised
 from flowfn._hosts.future import Future
-from flowfn._lowlevel.handles import CalledStep, RunningStep, as_body
+from flowfn._lowlevel.handles import CalledStep, RunningStep
+from flowfn._hosts.loops import running_asyncio
+from flowfn._model.errors import NodeCancelledError, TaskTimeout
 from flowfn._model.typevars import T
 
 Work = Callable[[RunningStep], Coroutine[Any, Any, Any]]
@@ -33,12 +39,41 @@ def positional(name: str, binder: Binder, work: Work | None = None, **options: A
 
     No other call can have meant its record, so a step that has none is simply new.
     """
-    if work is not None and options.get("is_async"):
-        options["body"] = as_body(lambda step: step.run(lambda: work(step)))
-    elif work is not None:
-        options["body"] = as_body(lambda step: step.run(lambda: run_now(work(step))))
+    if work is not None:
+        options["body"] = _PositionalBody(work)
     options = {"label": name, "tag": BUILT_IN, **options}
     return Spec(name=name, binder=binder, on_mismatch="run", **options)
+
+
+@dataclass(frozen=True, slots=True)
+class _PositionalBody:
+    work: Work
+
+    async def __call__(self, scope: Scope, host: Host) -> Ending:
+        step, work = RunningStep(scope), self.work
+        if step.spec.is_async:
+            ending = await host.call(scope, lambda: work(step))
+        else:
+            ending = await host.call(scope, lambda: run_now(work(step)))
+        if ending.error is None or not _is_own_cancellation(step, ending.error):
+            return ending
+        error = NodeCancelledError(f"{step.about()} raised CancelledError, and so has failed.")
+        error.node, error.__cause__ = step.spec.label, ending.error
+        return Ending(error=error)
+
+
+def _is_own_cancellation(step: RunningStep, error: BaseException) -> bool:
+    """Whether it comes from the body, or from what that awaited, though nobody cancelled it."""
+    if not (step.is_going_on and is_a(error, "asyncio.CancelledError")):
+        return False
+    import asyncio
+
+    task = asyncio.current_task() if step.spec.is_async and running_asyncio() else None
+    return not getattr(task, "cancelling", int)()  # Python 3.10 does not count cancellations.
+
+
+def is_positional(spec: Spec) -> bool:
+    return isinstance(spec.body, _PositionalBody)
 
 
 def on_loop() -> bool:
@@ -66,37 +101,96 @@ def next_ids(caller: RunningStep, calls: Iterable[tuple[str, bytes]]) -> list[st
 
 
 async def call_together(
-    caller: RunningStep, calls: Sequence[Call], on_end: Callable[[int, CalledStep], None]
+    caller: RunningStep,
+    calls: Sequence[Call],
+    on_end: Callable[[int, CalledStep], None],
+    *,
+    may_fail: Container[int] = (),
+    timeout: float | None = None,
 ) -> None:
     """Run steps side by side, and tell `on_end` of each, by its index, when it ends or pauses.
 
-    As with a map's items, a pause of one does not stop the rest. Every step is seen through before
-    the first failure in the order of the calls is raised, so no failure is acted on.
+    As with a map's items, a pause of one does not stop the rest. A failure stops those that can be
+    stopped, and the others are seen through. Then the first failure in the order of the calls is
+    raised, so none is acted on.
+
+    Args:
+        may_fail: The indexes of the steps whose failures the caller deals with.
+        timeout: The seconds after which all are left behind, and `TaskTimeout` is raised.
     """
     scope, host = caller._scope, caller.host
-    if len(calls) == 1:
+    if len(calls) == 1 and timeout is None:
         alone = call(scope, *calls[0])
         try:
             await result_of(host, Future(alone))
+        except Exception:
+            if not may_fail or alone.ending is None:
+                raise
         finally:
             on_end(0, CalledStep(alone))
         return
-    batch, ended = MapCall(scope, calls[0][0]), dict[int, Step]()
+    batch, errors = MapCall(scope, calls[0][0]), dict[int, BaseException]()
+    late: list[str] = []
+
+    def note_end(index: int, step: Step) -> None:
+        if step.state is CANCELLED:
+            return
+        on_end(index, CalledStep(step))
+        if step.ending and step.ending.error is not None and index not in may_fail:
+            errors[index] = step.ending.error
+
+    def expire() -> None:
+        with scope.attempt.lock:
+            late.extend(step.describe() for step in list(batch.in_flight.values()) if _drop(step))
+
+    timer, is_stopping = None, False
     try:
         for index, (spec, args, kwargs) in enumerate(calls):
             if step := batch.add(index, args, kwargs, spec=spec):
-                on_end(index, CalledStep(ended.setdefault(index, step)))
+                note_end(index, step)
+        timer = None if timeout is None else background.after(timeout, expire)
         while batch.in_flight:
             if isinstance(found := batch.next_ended(), tuple):
-                on_end(found[0], CalledStep(ended.setdefault(*found)))
+                note_end(*found)
+            elif errors and not is_stopping:
+                is_stopping = True
+                for step in list(batch.in_flight.values()):
+                    _stop_when_safe(step)
             else:
                 await host.wait(found)
     except BaseException:
         batch.give_up(cancel=False)
         raise
-    endings = (ended[index].ending for index in sorted(ended))
-    error = next((each.error for each in endings if each and each.error is not None), None)
+    finally:
+        if timer is not None:
+            timer.cancel()
+    with scope.attempt.lock:  # The timer may be at work.
+        error = errors[min(errors)] if errors else None
+        if error is None and late:
+            error = TaskTimeout(f"{caller.about()}: {late[0]} took longer than {timeout} s.")
     batch.finish(failed=error is not None)
     await result_of(host, Future(batch.stand_in))
     if error is not None:
         raise error
+
+
+def _drop(step: Step) -> bool:
+    """Cancel a step that still runs. Nothing is recorded, so the next attempt runs it again."""
+    if step.state is not RUNNING:
+        return False
+    step.emit("cancelled")
+    step.scope.drop(step)
+    step.scope.nudge()
+    return True
+
+
+def _stop_when_safe(step: Step) -> None:
+    """Cancel an async step, once nothing runs in it that would go on unrecorded or be in doubt."""
+    if not step.spec.is_async:
+        return
+    with step.scope.attempt.lock:
+        for inner in step.with_inner_steps():
+            if not inner.is_set and (inner.spec.at_most_once or not inner.spec.is_async):
+                inner.on_set(partial(background.submit, partial(_stop_when_safe, step)))
+                return
+        _drop(step)

@@ -71,6 +71,12 @@ class TaskTimeout(FlowError, TimeoutError):
     """A try of a task or flow took longer than its `timeout`."""
 
 
+class NodeCancelledError(FlowError):
+    """A node raised `asyncio.CancelledError`, though nobody had cancelled it."""
+
+    node: str
+
+
 class WorkerDied(FlowError):
     """A task's `executor` lost the try, which may or may not have taken effect."""
 

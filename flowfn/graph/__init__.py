@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from flowfn._adapter.command import Command, Send
 from flowfn._adapter.state.shapes import StateUpdate
-from flowfn._model.errors import GraphBubbleUp
+from flowfn._model.errors import GraphBubbleUp, NodeCancelledError
 from flowfn.graph._builder import StateGraph
 from flowfn.graph._compiled import CompiledStateGraph
 from flowfn.graph._errors import (
@@ -44,6 +44,7 @@ __all__ = [
     "InvalidUpdateError",
     "IsLastStep",
     "MessagesState",
+    "NodeCancelledError",
     "NodeError",
     "NodeInterrupt",
     "Overwrite",

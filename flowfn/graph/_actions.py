@@ -41,6 +41,7 @@ class Action:
         self.is_async = is_async(given.fn if isinstance(given, Task) else self.fn)
         parameters = [] if self.flow else _parameters(self.fn)
         self._injected = [p for p in parameters[1:] if p.name in INJECTED and p.name != "previous"]
+        self.takes_error = any(p.name == "error" for p in parameters[1:])
         self._first = parameters[0].name if parameters else ""
 
     @property
@@ -50,14 +51,13 @@ class Action:
             name = self.given.get_name()
         return name if isinstance(name, str) and not self.flow else names_of(self.given)[1]
 
-    def call(self, step: RunningStep, state: Any, metadata: Callable[[], Mapping[str, Any]]) -> Any:
+    def call(self, step: RunningStep, state: Any, metadata: Callable[[], Mapping[str, Any]], **kwargs: Any) -> Any:
         """The value, or what gives it: a coroutine or a future."""
         if self.flow is not None:
             # The node's position identifies this call, so the state need not be fingerprinted.
             spec, kwargs = self.flow._program.as_step(args := (*self.flow._receiver, state), {})
             return steps.call(replace(spec, binder=_UNHASHED), args, kwargs)
         fn = self.given.ainvoke if self.has_twin and step.spec.is_async else self.fn
-        kwargs = {}
         for parameter in self._injected:
             default = None if parameter.default is parameter.empty else parameter.default
             if parameter.name == "config":

@@ -21,7 +21,11 @@ sends: Pairs of a node and its input.
 joins: For each join that it is a source of: the target, all sources, and whether it is deferred.
 unrouted: Its edges are yet to be followed, by a step of their own.
 parent: The commands that it gave to the parent graph.
+kept: The states of its subgraphs that have `checkpointer=True`, by their places.
 """
+
+KEPT = "__subgraphs__"
+"""The hidden key of the state into which each record's `kept` is merged."""
 
 _FRONTIER = "__frontier__"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,12 +17,13 @@ from flowfn._model.options import NOTHING
 from flowfn._model.policies import Final
 from flowfn._model.resources import Resources
 from flowfn.graph._checkpoints import LAST_STEP, STUCK, first_step, input_among
-from flowfn.graph._errors import GraphRecursionError, ParentCommand
+from flowfn.graph._errors import GraphRecursionError, NodeError, ParentCommand
 from flowfn.graph._frontier import NO_SEND, START, Task, from_saved, to_saved, with_routes
 from flowfn.graph._nodes import NodeCall, NodeSteps
 from flowfn.graph._plan import GraphPlan
-from flowfn.graph._positions import BREAKPOINT, EDIT, JUMP, STOP, graph_step, key_at, routing_name
+from flowfn.graph._positions import BREAKPOINT, EDIT, JUMP, STOP, graph_step, handler_name, key_at, routing_name
 from flowfn.graph._streaming import GraphEvents, GraphProgress
+from flowfn.graph._subgraphs import Memory
 
 RECURSION_LIMIT = 10_007
 
@@ -32,7 +34,8 @@ class SuperstepLoop:
     def __init__(self, plan: GraphPlan, steps: dict[str, NodeSteps], step: RunningStep) -> None:
         self._plan, self._steps, self._breakpoints = plan, steps, plan.breakpoints
         self._step, self._attempt = step, step.attempt
-        self._previous = step.previous()
+        self._memory = step.local(Memory)
+        self._previous = step.previous(self._memory.recalled)
         saved, frontier = from_saved(self._previous)
         self._at = GraphProgress(plan, plan.keys.initial(saved), frontier)
         self._input: Any = None
@@ -82,6 +85,7 @@ class SuperstepLoop:
         if self._step.is_root and self._stores:
             self._attempt.note(LAST_STEP, at.first_step + at.position)
         output, saved = self._plan.output.plain(at.values), to_saved(at.values, at.frontier)
+        self._memory.keep(saved)
         is_same = not self._plan.output.is_whole and len(output) == len(saved)
         return output if is_same else Final(value=output, save=saved)
 
@@ -94,6 +98,8 @@ class SuperstepLoop:
 
     def _is_done(self, task: Task) -> bool:
         entry = self._entry(*task)
+        if entry is not None and entry.done is None:
+            entry = self._entry(handler_name(task.node), task.send)
         return entry is not None and entry.done is not None
 
     def _apply_jumps(self) -> None:
@@ -156,6 +162,8 @@ class SuperstepLoop:
         if events:
             events.starting([call for call in calls if not self._is_done(call.task)])
         await self._run_steps(calls, routes=False)
+        if failed := [call for call in calls if call.failure is not None]:
+            await self._handle(failed)
         if unrouted := [call for call in calls if "unrouted" in (call.record or ())]:
             for call in unrouted:
                 if call.routing_error is not None:
@@ -163,6 +171,7 @@ class SuperstepLoop:
             await self._run_steps(unrouted, routes=True)
         written = [(call.task.node, call.record or {}) for call in calls]
         if commands := [each for _, record in written for each in record.get("parent", ())]:
+            self._memory.keep(at.values)
             raise ParentCommand(*commands)
         try:
             at.values = self._plan.keys.merged(at.values, written)
@@ -176,6 +185,21 @@ class SuperstepLoop:
         if events and any("update" in record for _, record in written):
             events.state()
 
+    async def _handle(self, failed: list[NodeCall]) -> None:
+        """Run the error handlers. The record of each stands for that of its node."""
+        calls = [replace(c, task=c.task._replace(node=handler_name(c.task.node))) for c in failed]
+        try:
+            await self._run_steps(calls, routes=False)
+        finally:
+            for call, handled in zip(failed, calls, strict=True):
+                call.record = handled.record
+
+    def _may_fail(self, task: Task) -> bool:
+        """Whether it has an error handler, or had one that has finished."""
+        if task.node in self._steps and self._steps[task.node].handler is not None:
+            return True
+        return bool(self._unclaimed) and self._is_done(task._replace(node=handler_name(task.node)))
+
     def _node_call(self, task: Task) -> NodeCall:
         at = self._at
         given: Sequence[Any] = (self._input,) if task.node == START else ()
@@ -187,8 +211,11 @@ class SuperstepLoop:
 
     def _spec(self, call: NodeCall, routes: bool, is_alone: bool) -> Spec:
         node, is_async = call.task.node, self._has_async_caller
-        if node in self._steps:
-            return self._steps[node].spec(routes, is_alone=is_alone, has_async_caller=is_async)
+        steps = self._steps.get(node if call.failure is None else call.failure.node)
+        if steps is not None and call.failure is not None:
+            steps = steps.handler
+        if steps is not None:
+            return steps.spec(routes, is_alone=is_alone, has_async_caller=is_async)
         # The node is gone, but its records still replay.
         name = routing_name(node) if routes else node
         if not self._is_done(call.task._replace(node=name)):
@@ -212,15 +239,19 @@ class SuperstepLoop:
                 call.record = with_routes(call.record or {}, value) if routes else value
                 if "input" in value:
                     call.record = self._plan.with_input(value, self._input)
+            elif ending is not None and ending.error is not None and index in may_fail:
+                call.failure = NodeError(call.task.node, ending.error)
             if events:
                 events.ended(call, step)
 
-        position, is_alone = self._at.position, len(calls) == 1
+        may_fail = () if routes else {i for i, c in enumerate(calls) if self._may_fail(c.task)}
+        position, timeout = self._at.position, self._plan.tuning.step_timeout
+        is_alone = len(calls) == 1 and timeout is None
         steps = [
             (self._spec(call, routes, is_alone), (position, call.task.send), {"call": call})
             for call in calls
         ]
-        await call_together(self._step, steps, collect)
+        await call_together(self._step, steps, collect, may_fail=may_fail, timeout=timeout)
 
 
 def _recursion_limit(step: RunningStep) -> int:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from flowfn._adapter.command import Command, Send, is_send
+from flowfn._adapter.command import Command, Send, is_command, is_send
 from flowfn._api.task import with_cache
 from flowfn._api.timeouts import with_timeout
 from flowfn._hosts.future import Future
@@ -17,13 +17,14 @@ from flowfn._lowlevel import RunningStep, Spec
 from flowfn._model.errors import UsageError
 from flowfn._model.policies import retry_policies
 from flowfn.graph._copies import isolated, warn_of_lost_changes
-from flowfn.graph._errors import InvalidGraphError, ParentCommand
+from flowfn.graph._errors import InvalidGraphError, NodeError, ParentCommand
 from flowfn.graph._frontier import START, NodeRecord, Task, updates_in, with_routes
 from flowfn.graph._messages import add_messages
 from flowfn.graph._node_kind import NodeKind, path_of
 from flowfn.graph._plan import GraphPlan, Node, Router, listed
-from flowfn.graph._positions import graph_step, routing_name
+from flowfn.graph._positions import graph_step, handler_name, routing_name
 from flowfn.graph._schema import Schema, Values
+from flowfn.graph._subgraphs import kept_in
 from flowfn.graph._transcript import note_messages
 
 if TYPE_CHECKING:
@@ -43,6 +44,11 @@ class NodeCall:
     is_stored: bool
     record: NodeRecord | None = None
     routing_error: Exception | None = None
+    failure: NodeError | None = None
+    """How the node has failed. The call of its error handler begins with this."""
+    is_cached: bool = False
+    has_kept: bool = False
+    """A subgraph in it has left its state to be remembered."""
     reads: Schema | None = None
     """What its node sees of the state, once it runs."""
 
@@ -68,6 +74,10 @@ class NodeSteps:
         name = routing_name(node.name)
         routing = graph_step(name, self._route_alone, is_async=routes_async, retries=self._retries)
         self._routing = self._variants(routing)
+        self.handler: NodeSteps | None = None
+        if node.error_handler is not None:  # It is a node of its own, with no edges.
+            handler = Node(handler_name(node.name), node.error_handler, node.reads)
+            self.handler = NodeSteps(plan, handler)
 
     def spec(self, routes: bool, *, is_alone: bool = False, has_async_caller: bool = False) -> Spec:
         return (self._routing if routes else self._specs[has_async_caller])[is_alone]
@@ -98,12 +108,13 @@ class NodeSteps:
 
     async def _run(self, step: RunningStep) -> NodeRecord:
         node, call = self._node, step.kwargs["call"]
-        call.reads = node.reads
+        call.reads, call.is_cached = node.reads, node.cache_policy is not None
         copies = {} if call.given else call.isolate(node.reads.pick(call.values))
         returned = input_of(node, call, copies)
         if self._action is not None:
             try:
-                returned = self._action.call(step, returned, partial(self._metadata, call))
+                told = {"error": call.failure} if call.failure and self._action.takes_error else {}
+                returned = self._action.call(step, returned, partial(self._metadata, call), **told)
                 if type(returned) is not dict:
                     returned = await _resolved(step, returned)
             except ParentCommand as raised:
@@ -124,6 +135,9 @@ class NodeSteps:
                 record = with_routes(record, await self._route(step, call, record))
             except Exception as error:  # The node has finished all the same.
                 call.routing_error = error
+        may_have_kept = call.has_kept or step.entry is not None
+        if may_have_kept and step.is_called_by_root and (kept := kept_in(step)):
+            record["kept"] = kept
         is_input = node.name == START and step.is_called_by_root
         if is_input and step.attempt.has_stored_input and record.pop("update", None):
             record["input"] = True
@@ -212,10 +226,12 @@ def _target(who: str, router: Router, chosen: Any) -> Any:
 
 
 def _commands(raised: ParentCommand) -> list[Command[Any]]:
-    return [
-        Command(update=update, goto=[to if isinstance(to, str) else Send(*to) for to in gotos])
-        for update, gotos in raised.args
-    ]
+    """A subgraph's commands are plain data by now. One that the node raised is as if returned."""
+    return [each if is_command(each) else _command(*each) for each in raised.args]
+
+
+def _command(update: Any, gotos: list[Any]) -> Command[Any]:
+    return Command(update=update, goto=[to if isinstance(to, str) else Send(*to) for to in gotos])
 
 
 def _keys_in(record: NodeRecord) -> set[str]:

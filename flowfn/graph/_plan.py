@@ -51,6 +51,14 @@ class Node:
     destinations: Mapping[str, str | None] = field(default_factory=dict)
     """Where its commands may lead, each with a label for drawings."""
     subgraph: Subgraph | None = None
+    error_handler: Action | None = None
+
+
+@dataclass
+class Tuning:
+    """What may be set on a graph after it is compiled."""
+
+    step_timeout: float | None = None
 
 
 @dataclass(frozen=True)
@@ -76,10 +84,12 @@ class GraphPlan:
     routers: dict[str, list[Router]] = field(default_factory=dict)
     name: str = ""
     breakpoints: Breakpoints = ((), ())
+    tuning: Tuning = field(default_factory=Tuning)
 
     @property
     def is_async(self) -> bool:
         actions = [node.action for node in self.nodes.values() if node.action]
+        actions += [node.error_handler for node in self.nodes.values() if node.error_handler]
         actions += [router.action for routers in self.routers.values() for router in routers]
         return any(action.is_async for action in actions)
 

@@ -53,6 +53,10 @@ def routing_name(node: str) -> str:
     return f"{node}:edges"
 
 
+def handler_name(node: str) -> str:
+    return f"__error_handler__{node}"
+
+
 STOP = graph_step(BUILT_IN + "breakpoint", label="breakpoint", inline=True)
 EDIT = graph_step(BUILT_IN + "command", label="command", inline=True)
 """A `Command` from outside. Its record is written with the answers that came with it."""

@@ -17,7 +17,7 @@ from flowfn.graph._frontier import (
     with_routes,
 )
 from flowfn.graph._plan import GraphPlan
-from flowfn.graph._positions import EDIT, JUMP, STOP, key_at, routing_name
+from flowfn.graph._positions import EDIT, JUMP, STOP, handler_name, key_at, routing_name
 from flowfn.graph._schema import Values
 
 
@@ -31,7 +31,7 @@ class Superstep:
     commands: list[NodeRecord] = field(default_factory=list)
     keys: dict[Task, bytes] = field(default_factory=dict)
     entries: dict[Task, list[Entry]] = field(default_factory=dict)
-    """A task's own step, and that of its edges if they have one."""
+    """A task's own step, and that of its edges or its error handler if there is one."""
     records: dict[Task, NodeRecord] = field(default_factory=dict)
     """Those of the tasks that have finished."""
     has_stopped: bool = False
@@ -108,6 +108,9 @@ class RecordedGraph:
             if (entry := self._entries.get(key)) is None:
                 continue
             superstep.entries[task], record = [entry], self._value(entry)
+            if record is None and (handler := self._entry(handler_name(task.node), superstep, task.send)):
+                superstep.entries[task].append(handler)
+                record = self._value(handler)
             if record is not None and "unrouted" in record:
                 edges = self._entry(routing_name(task.node), superstep, task.send)
                 superstep.entries[task] += [edges] if edges else []

@@ -23,7 +23,7 @@ from flowfn.graph._fields import (
     fields_of,
     items_of,
 )
-from flowfn.graph._frontier import START, NodeRecord, updates_in
+from flowfn.graph._frontier import KEPT, START, NodeRecord, updates_in
 from flowfn.graph._messages import add_messages, ids_from
 
 Values = dict[str, Any]
@@ -203,6 +203,8 @@ class Keys(dict[str, Key]):
         """The state after one superstep, given its nodes' names and records in their order."""
         values, setters = dict(values), dict[str, str]()
         for node, record in written:
+            if "kept" in record:
+                values[KEPT] = {**values.get(KEPT, {}), **record["kept"]}
             if "seed" in record:
                 with ids_from(record["seed"]):
                     self._merge(values, node, record, setters)

@@ -92,8 +92,8 @@ class GraphEvents:
         """A copy of the state. The reader may look later, when a reducer has worked in place."""
         if self._step.attempt.stores:
             return self._plan.shown(isolated(values))
-        copies = {k: copy.copy(v) if self._plan.keys[k].reducer else v for k, v in values.items()}
-        return self._plan.shown(copies)
+        reduced = (name for name, key in self._plan.keys.items() if key.reducer and name in values)
+        return self._plan.shown({**values, **{name: copy.copy(values[name]) for name in reduced}})
 
     def _send_values(self, to: Translator, path: Path, values: Values) -> None:
         if "values" in to.wanted:

@@ -1,0 +1,135 @@
+"""A graph or an agent that runs as a step: what identifies it, and what it remembers.
+
+One with `checkpointer=True` has no thread. Its state lies in that of the run's own graph, under
+the key `KEPT`, and gets there in the record of the node that it ran in. So it branches, and is
+pruned and deleted, with that graph's state.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from flowfn._adapter.chunks import NODE
+from flowfn._api.program import Program
+from flowfn._lowlevel import (
+    AttemptHandle,
+    Ending,
+    Proceed,
+    RunningStep,
+    Spec,
+    as_wrapper,
+    built_in,
+    running_step,
+    warn,
+)
+from flowfn._lowlevel.positions import is_positional
+from flowfn._model.errors import UsageError
+from flowfn.graph._copies import isolated
+from flowfn.graph._frontier import KEPT
+
+_KEEP = built_in("keep", lambda kept: kept, ignore=["kept"], on_mismatch="run")
+"""Records what a subgraph leaves. Its node may pause later, and the subgraph then only replays."""
+
+
+def prepare_as_subgraph(program: Program, *, remembers: bool) -> None:
+    program.as_inner = partial(_as_inner, remembers)
+    if remembers:
+        program.spec = replace(program.spec, around=(as_wrapper(_refuse_alone), *program.spec.around))
+
+
+def _as_inner(remembers: bool, spec: Spec) -> Spec:
+    caller = running_step()
+    if caller is None:
+        return spec
+    if is_positional(caller.spec):
+        # A node need not be deterministic. The subgraph goes on from the input that it recorded.
+        spec = replace(spec, on_mismatch=caller.on_mismatch or "reuse")
+    if not remembers:
+        return spec
+    calls = caller.local(_calls_by_name)
+    calls[spec.name] += 1
+    path = (frame.name for frame in caller.path())
+    place = "|".join((*path, spec.name, str(calls[spec.name])))
+    return replace(spec, around=(*spec.around, as_wrapper(partial(_open_memory, place))))
+
+
+def _calls_by_name(step: RunningStep) -> Counter[str]:
+    return Counter()
+
+
+async def _refuse_alone(step: RunningStep, proceed: Proceed) -> Ending:
+    if step.is_root and not step.attempt.stores:
+        advice = "is only for a subgraph. To run it alone, give it a saver: InMemorySaver()."
+        return Ending(error=UsageError(f"{step.spec.label} has checkpointer=True, which {advice}"))
+    return await proceed()
+
+
+async def _open_memory(place: str, step: RunningStep, proceed: Proceed) -> Ending:
+    node = step
+    while not node.is_called_by_root and (caller := node.caller) is not None:
+        node = caller
+    if node.spec.tag != NODE or node.kwargs["call"].is_cached:
+        return Ending(
+            error=UsageError(
+                f"{step.spec.label} has checkpointer=True, so the run must be that of a "
+                "StateGraph, in a node with no cache_policy. Elsewhere, give it a saver and a "
+                "thread_id of its own."
+            )
+        )
+    step.local(Memory).open(place, node)
+    return await proceed()
+
+
+class Memory:
+    """What one call of a subgraph begins with, and where it leaves its state."""
+
+    def __init__(self, step: RunningStep) -> None:
+        self._step = step
+        self._node: RunningStep | None = None
+        self.recalled: Any = None
+
+    def open(self, place: str, node: RunningStep) -> None:
+        self._place, self._node, self._follows = place, node, b""
+        saved = node.kwargs["call"].values.get(KEPT, {}).get(place)
+        for owner, (where, state) in list(node.local(_left_in).items()):
+            if where == place and owner != self._step.key:
+                self._follows, saved = owner, state
+        self.recalled = isolated(saved)
+
+    def keep(self, saved: Any) -> None:
+        """Leave the state for the next call, if the subgraph is one that remembers."""
+        step, node = self._step, self._node
+        if node is None:
+            return
+        kept = step.start(_KEEP, ([self._place, isolated(saved)],), {}).result()
+        node.local(_left_in)[step.key] = kept
+        call = node.kwargs["call"]
+        call.has_kept = True
+        latest, at = step.attempt.local(_latest_keepers), (self._place, call.step)
+        if latest.get(at, step.key) not in (step.key, self._follows):
+            warn(
+                f"{step.spec.label} has checkpointer=True and was called twice at once, so it "
+                "remembers only one of the calls. Call it in turn, or from different nodes."
+            )
+        latest[at] = step.key
+
+
+def _latest_keepers(attempt: AttemptHandle) -> dict[tuple[str, int], bytes]:
+    """For each place and superstep, the call that last left its state there."""
+    return {}
+
+
+def _left_in(node: RunningStep) -> dict[bytes, Any]:
+    """The place and state that each of a node's subgraphs has left, oldest first."""
+    under = node.attempt.recorded_under(node.key)
+    ends = [entry.done for entry in under if entry.first.name == _KEEP.name and entry.done]
+    load = node.attempt.codec.load
+    return {end.scope: load(end.value or b"", end.step) for end in sorted(ends)}
+
+
+def kept_in(node: RunningStep) -> dict[str, Any]:
+    """What the subgraphs of a node are to remember, by their places."""
+    return dict(node.local(_left_in).values())

@@ -1,0 +1,138 @@
+"""What identifies a subgraph's call, and what one with `checkpointer=True` remembers."""
+
+import itertools
+
+import pytest
+from langchain_core.language_models.fake_chat_models import FakeListChatModel
+
+from flowfn import (
+    Command,
+    FlowWarning,
+    InMemorySaver,
+    ReplayMismatch,
+    UsageError,
+    entrypoint,
+    interrupt,
+)
+from flowfn.agents import create_agent
+from flowfn.graph import START, Send, StateGraph
+from tests.graph.support import THREAD, Log, as_async, wired
+
+
+def asks(state):
+    return {"log": [interrupt("?")]}
+
+
+def rewording(**options):
+    inner, words = wired("^>x", x=asks).compile(), itertools.count()
+
+    def delegates(state):
+        return {"log": [inner.invoke({"log": [next(words)]})["log"] for _ in "ab"]}
+
+    return wired("^>a", a=delegates).compile(InMemorySaver(), **options)
+
+
+def test_a_subgraph_goes_on_from_the_input_that_it_first_got():
+    graph = rewording()
+    graph.invoke({}, THREAD)
+    graph.invoke(Command(resume="one"), THREAD)
+    assert graph.invoke(Command(resume="two"), THREAD) == {"log": [[0, "one"], [2, "two"]]}
+
+
+def test_a_graph_can_insist_on_the_same_input():
+    graph = rewording(on_mismatch="error")
+    graph.invoke({}, THREAD)
+    with pytest.raises(ReplayMismatch):
+        graph.invoke(Command(resume="one"), THREAD)
+
+
+def test_an_agent_goes_on_from_the_input_that_it_first_got():
+    agent, words = create_agent(FakeListChatModel(responses=["ok"])), itertools.count()
+
+    async def delegates(state):
+        said = await agent.ainvoke({"messages": [f"try {next(words)}"]})
+        return {"log": [said["messages"][0].content, interrupt("?")]}
+
+    graph = wired("^>a", a=delegates).compile(InMemorySaver())
+    graph.invoke({}, THREAD)
+    assert graph.invoke(Command(resume="!"), THREAD) == {"log": ["try 0", "!"]}
+
+
+def counts(inner):
+    return lambda state: {"log": [len(inner.invoke({})["log"])]}
+
+
+def remembering():
+    return wired("^>x").compile(checkpointer=True)
+
+
+def test_it_remembers_by_thread_and_through_a_subgraph_that_does_not(saver):
+    middle = wired("^>m", m=counts(remembering())).compile()
+    graph = wired("^>a", a=lambda state: middle.invoke({})).compile(saver)
+    assert [graph.invoke({}, THREAD) for _ in "abc"][-1] == {"log": [1, 2, 3]}
+    assert graph.get_state(THREAD).values == {"log": [1, 2, 3]}
+    assert graph.invoke({}, {"configurable": {"thread_id": "other"}}) == {"log": [1]}
+
+
+def test_a_pause_in_it_or_after_it_counts_each_call_once():
+    inner = wired("^>x", x=asks).compile(checkpointer=True)
+
+    def node(state):
+        return {"log": [inner.invoke({})["log"], interrupt("after")]}
+
+    graph = wired("^>a", a=node).compile(InMemorySaver())
+    for turn in "12":
+        for given in ({}, Command(resume=turn), Command(resume="-")):
+            result = graph.invoke(given, THREAD)
+    assert result == {"log": [["1"], "-", ["1", "2"], "-"]}
+
+
+def test_each_node_and_each_call_in_it_has_its_own_memory():
+    inner = remembering()
+
+    def twice(state):
+        return {"log": [inner.invoke({"log": [name]})["log"] for name in "pq"]}
+
+    graph = wired("^>a a>b", a=twice, b=counts(inner)).compile(InMemorySaver())
+    graph.invoke({}, THREAD)
+    assert graph.invoke({}, THREAD)["log"][3:] == [list("pxpx"), list("qxqx"), 2]
+
+
+def test_a_branch_has_the_memory_of_its_checkpoint():
+    graph = wired("^>a", a=counts(remembering())).compile(InMemorySaver())
+    for _ in "abc":
+        graph.invoke({}, THREAD)
+    second = [each for each in graph.get_state_history(THREAD) if each.next == ("a",)][1]
+    assert graph.invoke(None, second.config) == {"log": [1, 2]}
+
+
+def test_it_remembers_within_a_run_and_when_it_leaves_by_a_command():
+    def leaves(state):
+        count = len(state["log"])
+        return Command(graph=Command.PARENT, update={"n": count}, goto="a" if count < 3 else ())
+
+    inner = wired("^>x x>y", y=as_async(leaves)).compile(checkpointer=True)
+    chunks = wired("^>a", a=inner).compile().stream({}, stream_mode="values")
+    assert [each["n"] for each in chunks if "n" in each] == [1, 2, 3]
+
+
+def test_an_agent_remembers():
+    agent = create_agent(FakeListChatModel(responses=["ok"]), checkpointer=True)
+    graph = wired("^>a", a=lambda s: {"n": len(agent.invoke({"messages": ["Hi"]})["messages"])})
+    graph = graph.compile(InMemorySaver())
+    assert [graph.invoke({}, THREAD)["n"] for _ in "ab"] == [2, 4]
+
+
+def test_two_calls_at_once_are_warned_of():
+    builder = StateGraph(Log).add_node("a", counts(remembering()))
+    builder.add_conditional_edges(START, lambda state: [Send("a", {}), Send("a", {})])
+    with pytest.warns(FlowWarning, match="twice at once"):
+        builder.compile().invoke({})
+
+
+def test_it_is_refused_where_it_could_not_remember():
+    inner = remembering()
+    with pytest.raises(UsageError, match="only for a subgraph"):
+        inner.invoke({}, THREAD)
+    with pytest.raises(UsageError, match="StateGraph"):
+        entrypoint(checkpointer=InMemorySaver())(lambda x: inner.invoke({})).invoke(1, THREAD)
