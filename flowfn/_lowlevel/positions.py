@@ -25,8 +25,8 @@ from flowfn._engine.spec import BUILT_IN
 from flowfn._engine.step import CANCELLED, RUNNING, Spec, Step
 from flowfn._hosts.calling import Raised
 from flowfn._hosts.future import Future
-from flowfn._lowlevel.handles import CalledStep, RunningStep
 from flowfn._hosts.loops import running_asyncio
+from flowfn._lowlevel.handles import CalledStep, RunningStep
 from flowfn._model.errors import NodeCancelledError, TaskTimeout
 from flowfn._model.typevars import T
 

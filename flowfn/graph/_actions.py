@@ -51,7 +51,13 @@ class Action:
             name = self.given.get_name()
         return name if isinstance(name, str) and not self.flow else names_of(self.given)[1]
 
-    def call(self, step: RunningStep, state: Any, metadata: Callable[[], Mapping[str, Any]], **kwargs: Any) -> Any:
+    def call(
+        self,
+        step: RunningStep,
+        state: Any,
+        metadata: Callable[[], Mapping[str, Any]],
+        **kwargs: Any,
+    ) -> Any:
         """The value, or what gives it: a coroutine or a future."""
         if self.flow is not None:
             # The node's position identifies this call, so the state need not be fingerprinted.

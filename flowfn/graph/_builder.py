@@ -73,6 +73,7 @@ class StateGraph:
         retry_policy: Retries = None,
         cache_policy: CachePolicy | None = None,
         timeout: Timeout = None,
+        error_handler: Any = None,
         destinations: Mapping[str, str] | Sequence[str] | None = None,
     ) -> Self:
         """Add a function, a flow or a graph, under a name or under its own.
@@ -83,6 +84,8 @@ class StateGraph:
         Args:
             defer: Run it only once no edge leads to any other node.
             input_schema: What it gets of the state. The default is its parameter's annotation.
+            error_handler: What runs in its place once it has failed for good. It is like a node,
+                and its parameter `error` gets a `NodeError`. The node's edges are not followed.
             destinations: Where its commands may lead, for drawings. A dict gives labels too.
         """
         if isinstance(node, str) == (action is None):
@@ -101,6 +104,7 @@ class StateGraph:
             retry_policy=retry_policy,
             cache_policy=cache_policy,
             timeout=timeout,
+            error_handler=None if error_handler is None else Action(error_handler, "handler"),
             destinations=labels,
             subgraph=called.find(CompiledStateGraph),
         )
@@ -175,16 +179,12 @@ class StateGraph:
         """Check the graph, and make a flow of it. The options are those of `@entrypoint`.
 
         Args:
+            checkpointer: With True, a subgraph remembers its state from call to call.
             interrupt_before: The nodes to pause before, or "*" for all.
             interrupt_after: The nodes to pause after.
             name: The name that its threads are stored under. The default is that of the state's
                 class, so name each of the graphs that share both that and a database.
         """
-        if checkpointer is True:
-            raise InvalidGraphError(
-                "A subgraph keeps no state from call to call, so leave out checkpointer=True. "
-                "Keep those keys in the parent's state, or give it a checkpointer and a thread."
-            )
         plan = self._checked_plan()
         options = FlowOptions(
             checkpointer=None if checkpointer is False else checkpointer,

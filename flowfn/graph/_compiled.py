@@ -19,6 +19,7 @@ from flowfn._api.task import clear_cache
 from flowfn._concurrency.signal import run_now
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._lowlevel import Host, step_in_flow
+from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
 from flowfn._model.outcome import Interrupt
 from flowfn._model.records import Run
@@ -32,6 +33,7 @@ from flowfn.graph._jumps import SubgraphPoint
 from flowfn.graph._loop import SuperstepLoop
 from flowfn.graph._nodes import NodeSteps
 from flowfn.graph._plan import GraphPlan, Names, Node
+from flowfn.graph._subgraphs import own_options, prepare_as_subgraph
 from flowfn.graph._updates import Editor
 
 if TYPE_CHECKING:
@@ -58,13 +60,28 @@ class CompiledStateGraph(Flow[[Any], Any, Any]):
         options: FlowOptions,
     ) -> None:
         breakpoints = plan.named(before), plan.named(after)
-        plan = replace(plan, name=options["name"] or "", breakpoints=breakpoints)
+        plan = replace(
+            plan, name=options["name"] or "", breakpoints=breakpoints, tuning=replace(plan.tuning)
+        )
         self.builder, self._plan = builder, plan
         self._steps = {name: NodeSteps(plan, node) for name, node in plan.nodes.items()}
         body = _body(plan, self._steps)
         body.__name__ = body.__qualname__ = plan.name
-        super().__init__(body, partial(_recompiled, builder, plan, before, after, options), options)
+        remake = partial(_recompiled, builder, plan, before, after, options)
+        super().__init__(body, remake, own_options(options))
+        prepare_as_subgraph(self._program, options)
         self._program.spec = replace(self._program.spec, tag=GRAPH)
+
+    @property
+    def step_timeout(self) -> float | None:
+        """The seconds that the nodes of one superstep may take. It can be set."""
+        return self._plan.tuning.step_timeout
+
+    @step_timeout.setter
+    def step_timeout(self, given: Duration | None) -> None:
+        self._plan.tuning.step_timeout = (
+            None if given is None else to_seconds(given, "step_timeout")
+        )
 
     @property
     def nodes(self) -> dict[str, Node]:

@@ -21,7 +21,16 @@ from flowfn.graph._errors import GraphRecursionError, NodeError, ParentCommand
 from flowfn.graph._frontier import NO_SEND, START, Task, from_saved, to_saved, with_routes
 from flowfn.graph._nodes import NodeCall, NodeSteps
 from flowfn.graph._plan import GraphPlan
-from flowfn.graph._positions import BREAKPOINT, EDIT, JUMP, STOP, graph_step, handler_name, key_at, routing_name
+from flowfn.graph._positions import (
+    BREAKPOINT,
+    EDIT,
+    JUMP,
+    STOP,
+    graph_step,
+    handler_name,
+    key_at,
+    routing_name,
+)
 from flowfn.graph._streaming import GraphEvents, GraphProgress
 from flowfn.graph._subgraphs import Memory
 

@@ -108,7 +108,9 @@ class RecordedGraph:
             if (entry := self._entries.get(key)) is None:
                 continue
             superstep.entries[task], record = [entry], self._value(entry)
-            if record is None and (handler := self._entry(handler_name(task.node), superstep, task.send)):
+            if record is None and (
+                handler := self._entry(handler_name(task.node), superstep, task.send)
+            ):
                 superstep.entries[task].append(handler)
                 record = self._value(handler)
             if record is not None and "unrouted" in record:

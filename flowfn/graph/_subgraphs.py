@@ -8,11 +8,13 @@ pruned and deleted, with that graph's state.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from flowfn._adapter.chunks import NODE
+from flowfn._api.flow import FlowOptions
 from flowfn._api.program import Program
 from flowfn._lowlevel import (
     AttemptHandle,
@@ -34,10 +36,22 @@ _KEEP = built_in("keep", lambda kept: kept, ignore=["kept"], on_mismatch="run")
 """Records what a subgraph leaves. Its node may pause later, and the subgraph then only replays."""
 
 
-def prepare_as_subgraph(program: Program, *, remembers: bool) -> None:
+def own_options(options: FlowOptions) -> FlowOptions:
+    """The options without `checkpointer=True`, which names no saver."""
+    return {**options, "checkpointer": None} if _remembers(options) else options
+
+
+def _remembers(options: Mapping[str, Any]) -> bool:
+    return options.get("checkpointer") is True
+
+
+def prepare_as_subgraph(program: Program, options: FlowOptions) -> None:
+    remembers = _remembers(options)
     program.as_inner = partial(_as_inner, remembers)
     if remembers:
-        program.spec = replace(program.spec, around=(as_wrapper(_refuse_alone), *program.spec.around))
+        program.spec = replace(
+            program.spec, around=(as_wrapper(_refuse_alone), *program.spec.around)
+        )
 
 
 def _as_inner(remembers: bool, spec: Spec) -> Spec:
