@@ -32,8 +32,11 @@ from flowfn._model.errors import UsageError
 from flowfn.graph._copies import isolated
 from flowfn.graph._frontier import KEPT
 
-_KEEP = built_in("keep", lambda kept: kept, ignore=["kept"], on_mismatch="run")
-"""Records what a subgraph leaves. Its node may pause later, and the subgraph then only replays."""
+_KEEP = built_in("keep", lambda owner, kept: [owner, kept], ignore=["kept"], on_mismatch="run")
+"""Records what a subgraph leaves, in case its node pauses later.
+
+It is a step of the node, as replay does not load what lies inside a finished subgraph.
+"""
 
 
 def own_options(options: FlowOptions) -> FlowOptions:
@@ -101,15 +104,15 @@ class Memory:
     """What one call of a subgraph begins with, and where it leaves its state."""
 
     def __init__(self, step: RunningStep) -> None:
-        self._step = step
+        self._step, self._key = step, step.key.hex()
         self._node: RunningStep | None = None
         self.recalled: Any = None
 
     def open(self, place: str, node: RunningStep) -> None:
-        self._place, self._node, self._follows = place, node, b""
+        self._place, self._node, self._follows = place, node, ""
         saved = node.kwargs["call"].values.get(KEPT, {}).get(place)
         for owner, (where, state) in list(node.local(_left_in).items()):
-            if where == place and owner != self._step.key:
+            if where == place and owner != self._key:
                 self._follows, saved = owner, state
         self.recalled = isolated(saved)
 
@@ -118,30 +121,33 @@ class Memory:
         step, node = self._step, self._node
         if node is None:
             return
-        kept = step.start(_KEEP, ([self._place, isolated(saved)],), {}).result()
-        node.local(_left_in)[step.key] = kept
+        left, kept = node.local(_left_in), [self._place, isolated(saved)]
+        node.start(_KEEP, (self._key, kept), {}).result()
+        left[self._key] = kept
         call = node.kwargs["call"]
         call.has_kept = True
         latest, at = step.attempt.local(_latest_keepers), (self._place, call.step)
-        if latest.get(at, step.key) not in (step.key, self._follows):
+        if latest.get(at, self._key) not in (self._key, self._follows):
             warn(
                 f"{step.spec.label} has checkpointer=True and was called twice at once, so it "
                 "remembers only one of the calls. Call it in turn, or from different nodes."
             )
-        latest[at] = step.key
+        latest[at] = self._key
 
 
-def _latest_keepers(attempt: AttemptHandle) -> dict[tuple[str, int], bytes]:
+def _latest_keepers(attempt: AttemptHandle) -> dict[tuple[str, int], str]:
     """For each place and superstep, the call that last left its state there."""
     return {}
 
 
-def _left_in(node: RunningStep) -> dict[bytes, Any]:
-    """The place and state that each of a node's subgraphs has left, oldest first."""
-    under = node.attempt.recorded_under(node.key)
-    ends = [entry.done for entry in under if entry.first.name == _KEEP.name and entry.done]
-    load = node.attempt.codec.load
-    return {end.scope: load(end.value or b"", end.step) for end in sorted(ends)}
+def _left_in(node: RunningStep) -> dict[str, Any]:
+    """The place and state that each of a node's subgraphs has left, by its key, oldest first."""
+    left = {}
+    for entry in node.yet_to_replay():
+        if entry.first.name == _KEEP.name and (end := entry.done) is not None:
+            owner, _ = node.attempt.codec.load(end.value or b"", end.step)
+            left[owner] = node.start(_KEEP, (owner, None), {}).result()[1]
+    return left
 
 
 def kept_in(node: RunningStep) -> dict[str, Any]:
