@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, overload
 
 from flowfn._adapter import langchain
 from flowfn._adapter.background import batch
+from flowfn._adapter.chaining import Chainable
 from flowfn._adapter.channel import Channel
 from flowfn._adapter.chunks import INTERRUPT, Translator
 from flowfn._adapter.command import edits_state
@@ -16,7 +17,6 @@ from flowfn._adapter.embedding import enclosing_node, run_in_node
 from flowfn._adapter.invocation import Invocation
 from flowfn._adapter.nested import InnerCall, is_nested
 from flowfn._adapter.request import Config, Request, RunOptions, StreamMode, merged
-from flowfn._adapter.state.methods import StateMethods
 from flowfn._adapter.streams import AsyncStream, sync_stream
 from flowfn._api.flow import FlowOptions
 from flowfn._hosts.calling import awaiting, blocking
@@ -44,7 +44,7 @@ class GraphOutput(Generic[T]):
     interrupts: tuple[Interrupt, ...] = ()
 
 
-class Flow(StateMethods[P, T, R]):
+class Flow(Chainable[P, T, R]):
     """A function under `@entrypoint`."""
 
     def __init__(

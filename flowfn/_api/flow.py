@@ -20,7 +20,7 @@ from flowfn._lowlevel import Host, Settings, as_wrapper, running_step, steps
 from flowfn._lowlevel.decorated import Decorated, spec_of, unwrap_method
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import RunPaused, UsageError
-from flowfn._model.options import check_counts, to_thread_id
+from flowfn._model.options import check_counts, check_text, to_thread_id
 from flowfn._model.outcome import Outcome
 from flowfn._model.policies import (
     Durability,
@@ -82,17 +82,44 @@ class BaseFlow(Decorated, Generic[P, T, R]):
         """The name that its threads are stored under."""
         return self._program.spec.name
 
+    @name.setter
+    def name(self, name: str) -> None:
+        check_text("name", name)
+        self._change(name=name)
+
     @property
     def checkpointer(self) -> Checkpointer | None:
         return self._program.checkpointer
+
+    @checkpointer.setter
+    def checkpointer(self, checkpointer: CheckpointerLike | Literal[False] | None) -> None:
+        self._change(checkpointer=None if checkpointer is False else checkpointer)
 
     @property
     def store(self) -> Any:
         return self._options.get("store")
 
+    @store.setter
+    def store(self, store: Any) -> None:
+        self._change(store=store)
+
     @property
     def cache(self) -> Any:
         return self._options.get("cache")
+
+    @cache.setter
+    def cache(self, cache: Any) -> None:
+        self._change(cache=cache)
+
+    def _change(self, **options: Any) -> None:
+        """Become the flow that these options would have made. Runs under way keep the old ones."""
+        if self._receiver:
+            raise UsageError(
+                f"{self.__name__} is a method, whose options all instances share. Set "
+                f"{next(iter(options))} on the class's {self.__name__}."
+            )
+        remade = self._remake(self._given, **options)
+        vars(self).update(vars(remade), _given=self._given)
 
     @property
     def _lacks_self(self) -> bool:

@@ -6,7 +6,10 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Any, NamedTuple
+
+from flowfn._model.extras import how_to_install
 
 START, END = "__start__", "__end__"
 
@@ -148,8 +151,50 @@ class Graph:
             body += (f"classDef {x} {getattr(node_colors, x, _COLORS[x])}" for x in _COLORS)
         return "\n".join([*head, "graph TD;", *(f"\t{line}" for line in body), ""])
 
+    def draw_mermaid_png(
+        self,
+        *,
+        curve_style: Any = "linear",
+        node_colors: Any = None,
+        wrap_label_n_words: int = 9,
+        frontmatter_config: Mapping[str, Any] | None = None,
+        **rendering: Any,
+    ) -> bytes:
+        """The flowchart as a picture. By default, langchain-core sends its text to mermaid.ink.
+
+        Args:
+            rendering: LangChain's options, such as `output_file_path`, `base_url` for a server of
+                your own, and `draw_method` for a local browser.
+        """
+        text = self.draw_mermaid(
+            curve_style=curve_style,
+            node_colors=node_colors,
+            wrap_label_n_words=wrap_label_n_words,
+            frontmatter_config=frontmatter_config,
+        )
+        picture: bytes = _from_langchain("graph_mermaid").draw_mermaid_png(text, **rendering)
+        return picture
+
+    def draw_ascii(self) -> str:
+        """Boxes and lines in plain text. It needs langchain-core and grandalf."""
+        labels = {id: printable(node.name) for id, node in self.nodes.items()}
+        text: str = _from_langchain("graph_ascii").draw_ascii(labels, self.edges)
+        return text
+
+    def print_ascii(self) -> None:
+        print(self.draw_ascii())
+
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         return notebook_bundle(self.draw_mermaid(), repr(self))
+
+
+def _from_langchain(module: str) -> Any:
+    try:
+        return import_module(f"langchain_core.runnables.{module}")
+    except ImportError as error:
+        raise ImportError(
+            f"This drawing is LangChain's, which is missing. {how_to_install('agents')}"
+        ) from error
 
 
 def _node_lines(nodes: Iterable[Node], path: str, with_styles: bool) -> Iterator[str]:

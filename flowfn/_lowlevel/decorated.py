@@ -153,7 +153,7 @@ class Decorated:
         return self._remake is other._remake and self._receiver[0] is other._receiver[0]
 
     def __hash__(self) -> int:
-        return id(self._remake)
+        return id(self._given)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__.lower()} {self.__module__}.{self.__qualname__}>"

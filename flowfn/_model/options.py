@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from flowfn._model.errors import LimitExceeded, UsageError
@@ -16,14 +16,30 @@ NOTHING: Any = type("Nothing", (), {"__repr__": lambda self: "..."})()
 """The default of parameters for which None is a value."""
 
 
-def respelled(options: Options, **names: str) -> Options:
-    """Accept the old names that LangGraph still accepts. `names` gives the new one for each."""
+def respelled(options: Options) -> Options:
+    """Accept the old names that LangGraph still accepts."""
     given: Any = options
-    for old, new in (names or {"retry": "retry_policy", "config_schema": "context_schema"}).items():
+    for old, new in (("retry", "retry_policy"), ("config_schema", "context_schema")):
         if old in given:
-            warnings.warn(f"{old}= is deprecated. Write {new}=.", DeprecationWarning, stacklevel=3)
+            _warn_of_old_name(old, new)
             given.setdefault(new, given.pop(old))
     return options
+
+
+def renamed(taker: str, extra: Mapping[str, Any], **names: tuple[str, Any]) -> list[Any]:
+    """The values of parameters that may be among the `extra` keywords, under their old names.
+
+    `names` has the new name for each old one, and what was given under that.
+    """
+    for old in extra:
+        if old not in names:
+            raise TypeError(f"{taker} has no option {old}=.")
+        _warn_of_old_name(old, names[old][0])
+    return [extra.get(old) if value is None else value for old, (_, value) in names.items()]
+
+
+def _warn_of_old_name(old: str, new: str) -> None:
+    warnings.warn(f"{old}= is deprecated. Write {new}=.", DeprecationWarning, stacklevel=4)
 
 
 def check_options(taker: str, given: Iterable[str], known: type, *others: str) -> None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from flowfn._adapter.chaining import Side, count_as_runnable
 from flowfn._adapter.command import edits_state
 from flowfn._adapter.flow import Flow
 from flowfn._adapter.request import Config, Request, RunOptions, request_of
@@ -46,6 +47,7 @@ class Agent(Flow[..., dict[str, Any], dict[str, Any]]):
         self._program.spec = replace(self._program.spec, tag=AgentKind.named(plan.name))
         spec = replace(self._program.spec, fn=on_loop, is_async=True)
         self._async_program = replace(self._program, spec=spec)
+        count_as_runnable(Agent)
 
     async def _converse(self, input: Any, previous: Any) -> Any:
         state = State(self._plan.schema, previous)
@@ -76,6 +78,10 @@ class Agent(Flow[..., dict[str, Any], dict[str, Any]]):
             )
         if request.has_new_input:
             self._plan.schema.to_input(request.input)
+
+    def _type_of(self, side: Side) -> tuple[Any, Container[str]]:
+        schema = self._plan.schema
+        return schema.as_type(), schema.not_input if side == "Input" else schema.not_output
 
     # Async callers
 
@@ -127,5 +133,7 @@ def refuse_breakpoints(before: object, after: object) -> None:
         )
 
 
-def _remake(plan: AgentPlan, options: FlowOptions, fn: Callable[..., Any]) -> Agent:
-    return Agent(plan, options)
+def _remake(
+    plan: AgentPlan, options: FlowOptions, fn: Callable[..., Any], **changes: Unpack[FlowOptions]
+) -> Agent:
+    return Agent(plan, options | changes)

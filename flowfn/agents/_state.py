@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, is_dataclass
+from types import MappingProxyType
 from typing import Annotated, Any, Generic, Literal
 from uuid import UUID
 
@@ -62,7 +63,9 @@ class Schema:
     """The keys of an agent's state, from its own schema and those of its middleware."""
 
     untracked: frozenset[str] = frozenset()
-    """Keys marked with LangGraph's `UntrackedValue`. They last one attempt, and are never stored."""
+    """Keys marked with LangGraph's `UntrackedValue`. They last one attempt, and are not stored."""
+
+    _hints: Mapping[str, Any] = MappingProxyType({})  # A stored one may have none.
 
     def __init__(self, schemas: Iterable[type]) -> None:
         self.keys = Keys()
@@ -73,6 +76,7 @@ class Schema:
                 raise UsageError(f"state_schema takes a subclass of AgentState, not {schema!r}.")
             for key, hint in get_type_hints(schema, include_extras=True).items():
                 self._add(key, hint)
+                self._hints = {**self._hints, key: hint}
         self.keys.pop(JUMP, None)
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
@@ -99,6 +103,10 @@ class Schema:
                 self.keys[key] = Key(
                     add_messages if is_theirs else mark, empty_maker(base) or self.keys[key].empty
                 )
+
+    def as_type(self) -> Any:
+        """One TypedDict with all the keys."""
+        return TypedDict("AgentState", {key: self._hints.get(key, Any) for key in self.keys})  # type: ignore[operator]
 
     def to_input(self, given: Any) -> Update:
         if isinstance(given, BaseModel) or is_dataclass(given):  # The state of a graph.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from flowfn._adapter.command import Command, Send
 from flowfn._adapter.state.shapes import StateUpdate
 from flowfn._model.errors import GraphBubbleUp, NodeCancelledError
-from flowfn.graph._builder import StateGraph
+from flowfn.graph._builder import MessageGraph, StateGraph
 from flowfn.graph._compiled import CompiledStateGraph
 from flowfn.graph._errors import (
     GraphInterrupt,
@@ -43,6 +43,7 @@ __all__ = [
     "InvalidGraphError",
     "InvalidUpdateError",
     "IsLastStep",
+    "MessageGraph",
     "MessagesState",
     "NodeCancelledError",
     "NodeError",

@@ -6,19 +6,22 @@ import copy
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from types import GenericAlias
-from typing import TYPE_CHECKING, Any
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Annotated, Any
 
 from flowfn._api.flow import FlowOptions, StoreStream
 from flowfn._api.timeouts import Timeout
 from flowfn._checkpointers.opening import CheckpointerLike
+from flowfn._model.options import renamed
 from flowfn._model.policies import OnMismatch, Retries
 from flowfn.graph._actions import Action
 from flowfn.graph._compiled import CompiledStateGraph
 from flowfn.graph._errors import InvalidGraphError
 from flowfn.graph._frontier import END, START
+from flowfn.graph._generic import ContextT, InputT, OfSchemas, OutputT, StateT
+from flowfn.graph._messages import add_messages
 from flowfn.graph._plan import GraphPlan, Names, Node, Router
-from flowfn.graph._schema import Keys, Schema
+from flowfn.graph._schema import Key, Keys, Schema
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -26,7 +29,7 @@ if TYPE_CHECKING:
     from flowfn._cache.policy import CachePolicy
 
 
-class StateGraph:
+class StateGraph(OfSchemas[StateT, ContextT, InputT, OutputT]):
     """Nodes that read a shared state and return updates to it, and the edges between them.
 
     Args:
@@ -37,7 +40,7 @@ class StateGraph:
         output_schema: The keys that a run returns. The default is the state's.
     """
 
-    __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
+    _node_defaults: Mapping[str, Any] = MappingProxyType({})
 
     def __init__(
         self,
@@ -46,7 +49,15 @@ class StateGraph:
         *,
         input_schema: Any = None,
         output_schema: Any = None,
+        **old: Any,
     ) -> None:
+        context_schema, input_schema, output_schema = renamed(
+            "StateGraph()",
+            old,
+            config_schema=("context_schema", context_schema),
+            input=("input_schema", input_schema),
+            output=("output_schema", output_schema),
+        )
         if not (isinstance(state_schema, type) or hasattr(state_schema, "__origin__")):
             raise InvalidGraphError(
                 f"StateGraph() takes the state's class, such as a TypedDict, not {state_schema!r}."
@@ -62,6 +73,44 @@ class StateGraph:
     def nodes(self) -> dict[str, Node]:
         return {name: node for name, node in self._plan.nodes.items() if name != START}
 
+    @property
+    def edges(self) -> set[tuple[str, str]]:
+        """The plain edges, as pairs of a source and a target."""
+        return {(source, end) for source, ends in self._plan.edges.items() for end in ends}
+
+    @property
+    def channels(self) -> dict[str, Key]:
+        """The keys of all its schemas, each with its `reducer`."""
+        return dict(self._plan.keys)
+
+    @property
+    def schemas(self) -> dict[Any, dict[str, Key]]:
+        """The keys of each class that the state, a node or a router is given as."""
+        plan = self._plan
+        found = [plan.state, plan.input, plan.output, *(n.reads for n in plan.nodes.values())]
+        found += [each.reads for routers in plan.routers.values() for each in routers if each.reads]
+        return {schema.kind: dict(schema.keys) for schema in found}
+
+    def set_node_defaults(
+        self,
+        *,
+        retry_policy: Retries = None,
+        cache_policy: CachePolicy | None = None,
+        timeout: Timeout = None,
+        error_handler: Any = None,
+    ) -> Self:
+        """Give these options to each node that lacks its own, be it added earlier or later."""
+        given: dict[str, Any] = {
+            "retry_policy": retry_policy,
+            "cache_policy": cache_policy,
+            "timeout": timeout,
+        }
+        if error_handler is not None:
+            given["error_handler"] = Action(error_handler, "handler")
+        chosen = {option: value for option, value in given.items() if value is not None}
+        self._node_defaults = {**self._node_defaults, **chosen}
+        return self
+
     def add_node(
         self,
         node: Any,
@@ -75,6 +124,7 @@ class StateGraph:
         timeout: Timeout = None,
         error_handler: Any = None,
         destinations: Mapping[str, str] | Sequence[str] | None = None,
+        **old: Any,
     ) -> Self:
         """Add a function, a flow or a graph, under a name or under its own.
 
@@ -88,6 +138,12 @@ class StateGraph:
                 and its parameter `error` gets a `NodeError`. The node's edges are not followed.
             destinations: Where its commands may lead, for drawings. A dict gives labels too.
         """
+        retry_policy, input_schema = renamed(
+            "add_node()",
+            old,
+            retry=("retry_policy", retry_policy),
+            input=("input_schema", input_schema),
+        )
         if isinstance(node, str) == (action is None):
             raise InvalidGraphError("Write add_node(function) or add_node(name, function).")
         called = Action(node if action is None else action, "node")
@@ -171,17 +227,19 @@ class StateGraph:
         cache: Any = None,
         interrupt_before: Names = None,
         interrupt_after: Names = None,
+        debug: bool = False,
         name: str | None = None,
         context: Any = None,
         on_mismatch: OnMismatch | None = None,
         store_stream: StoreStream = False,
-    ) -> CompiledStateGraph:
+    ) -> CompiledStateGraph[StateT, ContextT, InputT, OutputT]:
         """Check the graph, and make a flow of it. The options are those of `@entrypoint`.
 
         Args:
             checkpointer: With True, a subgraph remembers its state from call to call.
             interrupt_before: The nodes to pause before, or "*" for all.
             interrupt_after: The nodes to pause after.
+            debug: Print the updates and the states of each call.
             name: The name that its threads are stored under. The default is that of the state's
                 class, so name each of the graphs that share both that and a database.
         """
@@ -196,7 +254,15 @@ class StateGraph:
             on_mismatch=on_mismatch,
             store_stream=store_stream,
         )
-        return CompiledStateGraph(self, plan, interrupt_before, interrupt_after, options)
+        graph: CompiledStateGraph[StateT, ContextT, InputT, OutputT]
+        graph = CompiledStateGraph(self, plan, interrupt_before, interrupt_after, options)
+        graph.debug = debug
+        return graph
+
+    def validate(self) -> Self:
+        """Check the nodes and edges, as `compile` does."""
+        self._checked_plan()
+        return self
 
     def _checked_plan(self) -> GraphPlan:
         """A copy, which later changes to the builder do not reach."""
@@ -209,11 +275,15 @@ class StateGraph:
         return replace(
             plan,
             keys=Keys(plan.keys),
-            nodes=dict(plan.nodes),
+            nodes={name: self._with_defaults(node) for name, node in plan.nodes.items()},
             edges=copy.deepcopy(plan.edges),
             joins=list(plan.joins),
             routers={name: list(routers) for name, routers in plan.routers.items()},
         )
+
+    def _with_defaults(self, node: Node) -> Node:
+        lacking = {k: v for k, v in self._node_defaults.items() if getattr(node, k) is None}
+        return replace(node, **lacking) if lacking and node.name != START else node
 
     def _schema(self, kind: Any) -> Schema | None:
         return None if kind is None else self._plan.keys.include(Schema(kind))
@@ -231,6 +301,13 @@ class StateGraph:
                 f"The graph already has a node {name!r}. Rename one of the two."
             )
         return name
+
+
+class MessageGraph(StateGraph):
+    """A graph whose whole state is a list of messages. `MessagesState` is the newer way."""
+
+    def __init__(self) -> None:
+        super().__init__(Annotated[list[Any], add_messages])
 
 
 def _text(name: str) -> str:

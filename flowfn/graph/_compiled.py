@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Container, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from flowfn._adapter.chaining import Side, count_as_runnable
 from flowfn._adapter.chunks import GRAPH
 from flowfn._adapter.flow import Flow
 from flowfn._adapter.nested import is_nested
-from flowfn._adapter.request import Config, Request, merged
+from flowfn._adapter.request import Config, Request, RunOptions, StreamMode, merged
 from flowfn._adapter.state.checkpoints import Checkpoint, namespace_of
 from flowfn._adapter.state.methods import Supersteps
 from flowfn._api.flow import FlowOptions
@@ -27,29 +28,40 @@ from flowfn._savers.tables import Tables
 from flowfn.graph._branches import BranchPoint
 from flowfn.graph._checkpoints import of_graph, questions_among
 from flowfn.graph._drawing import draw
+from flowfn.graph._fields import fields_of
 from flowfn.graph._frontier import START
+from flowfn.graph._generic import ContextT, InputT, OfSchemas, OutputT, StateT
 from flowfn.graph._invocation import GraphInvocation
 from flowfn.graph._jumps import SubgraphPoint
 from flowfn.graph._loop import SuperstepLoop
 from flowfn.graph._nodes import NodeSteps
 from flowfn.graph._plan import GraphPlan, Names, Node
+from flowfn.graph._schema import Key
 from flowfn.graph._subgraphs import own_options, prepare_as_subgraph
 from flowfn.graph._updates import Editor
 
 if TYPE_CHECKING:
+    from pydantic import BaseModel
+
     from flowfn._drawing.diagram import Graph
     from flowfn.graph._builder import StateGraph
 
 
-class CompiledStateGraph(Flow[[Any], Any, Any]):
+class CompiledStateGraph(Flow[[Any], Any, Any], OfSchemas[StateT, ContextT, InputT, OutputT]):
     """What `StateGraph.compile` returns: a flow that takes an update, and returns the state.
 
     On a thread, each run goes on from the state of the last. A breakpoint pauses the run with an
     interrupt, which `invoke(None, config)` or any answer passes.
     """
 
+    debug = False
+    """Whether each call prints its updates and states, unless it says otherwise."""
+
     _invocation = GraphInvocation
     _has_subgraphs = True
+
+    if not TYPE_CHECKING:  # The parameters are the graph's four, and not a flow's three.
+        __class_getitem__ = vars(OfSchemas)["__class_getitem__"]
 
     def __init__(
         self,
@@ -71,6 +83,7 @@ class CompiledStateGraph(Flow[[Any], Any, Any]):
         super().__init__(body, remake, own_options(options))
         prepare_as_subgraph(self._program, options)
         self._program.spec = replace(self._program.spec, tag=GRAPH)
+        count_as_runnable(CompiledStateGraph)
 
     @property
     def step_timeout(self) -> float | None:
@@ -86,6 +99,35 @@ class CompiledStateGraph(Flow[[Any], Any, Any]):
     @property
     def nodes(self) -> dict[str, Node]:
         return dict(self._plan.nodes)
+
+    @property
+    def channels(self) -> dict[str, Key]:
+        """The keys of its state, each with its `reducer`."""
+        return dict(self._plan.keys)
+
+    @property
+    def input_schema(self) -> type[BaseModel]:
+        return self.get_input_schema()
+
+    @property
+    def output_schema(self) -> type[BaseModel]:
+        return self.get_output_schema()
+
+    def get_subgraphs(
+        self, *, namespace: str | None = None, recurse: bool = False
+    ) -> Iterator[tuple[str, CompiledStateGraph]]:
+        """The graphs that its nodes are or call, each with its node's path, such as "a|b"."""
+        for name, node in self._plan.nodes.items():
+            if isinstance(graph := node.subgraph, CompiledStateGraph):
+                inner = graph.get_subgraphs(recurse=True) if recurse else ()
+                found = [(name, graph), *((f"{name}|{path}", each) for path, each in inner)]
+                yield from (pair for pair in found if namespace in (None, pair[0]))
+
+    async def aget_subgraphs(
+        self, *, namespace: str | None = None, recurse: bool = False
+    ) -> AsyncIterator[tuple[str, CompiledStateGraph]]:
+        for pair in self.get_subgraphs(namespace=namespace, recurse=recurse):
+            yield pair
 
     def get_graph(self, config: Config | None = None, *, xray: int | bool = False) -> Graph:
         """Its nodes and edges. `xray` opens subgraphs: all of them, or so many levels."""
@@ -110,6 +152,17 @@ class CompiledStateGraph(Flow[[Any], Any, Any]):
         return f"<graph {self.name}>"
 
     # Inputs and outputs
+
+    def _type_of(self, side: Side) -> tuple[Any, Container[str]]:
+        schema = self._plan.input if side == "Input" else self._plan.output
+        return schema.kind, fields_of(schema.kind).keys() - schema.keys.keys()
+
+    def _request(
+        self, taker: str, input: Any, config: Config | None, options: RunOptions, mode: StreamMode
+    ) -> Request:
+        if self.debug and options.get("debug") is None:
+            options = {**options, "debug": True}
+        return super()._request(taker, input, config, options, mode)
 
     def _check(self, request: Request) -> None:
         if request.has_new_input:
@@ -154,6 +207,7 @@ def _body(plan: GraphPlan, nodes: dict[str, NodeSteps]) -> Callable[[Any], Any]:
     return on_loop if plan.is_async else on_thread
 
 
-def _recompiled(*arguments: Any) -> CompiledStateGraph:
-    """Unpickles one. The last argument is the old body."""
-    return CompiledStateGraph(*arguments[:-1])
+def _recompiled(*arguments: Any, **changes: Any) -> CompiledStateGraph:
+    """Unpickles one, or makes it with other options. The last argument is the old body."""
+    builder, plan, before, after, options, _ = arguments
+    return CompiledStateGraph(builder, plan, before, after, options | changes)
