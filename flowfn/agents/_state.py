@@ -93,20 +93,13 @@ class Schema:
             if is_a(mark, "flowfn.OmitFromSchema", "langchain.OmitFromSchema"):
                 self.not_input.update([key] if mark.input else [])
                 self.not_output.update([key] if mark.output else [])
-            elif "langgraph.UntrackedValue" in lineage(
-                mark if isinstance(mark, type) else type(mark)
-            ):
+            elif "langgraph.UntrackedValue" in lineage(kind):
                 self.untracked |= {key}
                 self.not_output.add(key)
             elif callable(mark) and not isinstance(mark, type):
                 is_theirs = getattr(mark, "__module__", None) == "langgraph.graph.message"
-                self.keys[key] = Key(
-                    add_messages if is_theirs else mark, empty_maker(base) or self.keys[key].empty
-                )
-
-    def as_type(self) -> Any:
-        """One TypedDict with all the keys."""
-        return TypedDict("AgentState", {key: self._hints.get(key, Any) for key in self.keys})  # type: ignore[operator]
+                reducer = add_messages if is_theirs else mark  # Ours appends in constant time.
+                self.keys[key] = Key(reducer, empty_maker(base) or self.keys[key].empty)
 
     def to_input(self, given: Any) -> Update:
         if isinstance(given, BaseModel) or is_dataclass(given):  # The state of a graph.
