@@ -90,6 +90,7 @@ class Schema:
         self.keys.setdefault(key, Key())
         base, marks = split_hint(hint)
         for mark in marks:
+            kind = mark if isinstance(mark, type) else type(mark)
             if is_a(mark, "flowfn.OmitFromSchema", "langchain.OmitFromSchema"):
                 self.not_input.update([key] if mark.input else [])
                 self.not_output.update([key] if mark.output else [])
