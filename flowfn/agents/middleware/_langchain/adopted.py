@@ -91,7 +91,7 @@ async def _result(given: Any) -> Any:
 
 
 def _wanted_by(hook: TheirHook, config: Any) -> dict[str, Any]:
-    """The arguments after the state. LangGraph goes by their names, and the second is the runtime."""
+    """The arguments after the state, which LangGraph knows by their names."""
     run = runtime_in(config)
     at_hand = dict(zip(_BY_NAME, (run, config, run.store, run.stream_writer), strict=True))
     _, *rest = inspect.signature(hook).parameters.values()

@@ -1,18 +1,19 @@
-"""What LangGraph's `interrupt`, `get_config` and `get_runtime` find when one of our steps calls them.
+"""What LangGraph's `interrupt`, `get_config` and `get_runtime` find in one of our steps.
 
-They all read LangChain's current config, in which LangGraph's engine would have put its own objects.
+They all read LangChain's current config, where LangGraph's engine would have put its objects.
 """
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import fields
 from typing import Any
 
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph import runtime as theirs
+from pydantic import TypeAdapter, ValidationError
 
 from flowfn._api.inside import interrupt
 from flowfn._api.runtime import get_config, get_runtime
@@ -48,11 +49,24 @@ class _Answers:
         if "value" not in given:
             raise UsageError("This LangGraph's interrupt() is not supported. Use flowfn.interrupt.")
         schema = given.get("response_schema") or self._schema_for(given["value"])
-        self.resume = [interrupt(given["value"], response_schema=schema)]
+        self.resume = [_ask(given["value"], schema)]
         return 0
 
     def get_null_resume(self, consume: bool = False) -> None:
         """A real graph that is called in a hook asks this for an answer that is left over."""
+
+
+def _ask(question: Any, schema: Any) -> Any:
+    """The answer as it was given, since LangGraph converts it with pydantic."""
+    if schema is None or isinstance(schema, dict):
+        return interrupt(question, response_schema=schema)
+    adapter = TypeAdapter(schema)
+    while True:
+        answer = interrupt(question, response_schema=adapter.json_schema())
+        # A validator may refuse what its JSON Schema let in. That is stored, so we ask anew.
+        with suppress(ValidationError):
+            adapter.validate_python(answer)
+            return answer
 
 
 def runtime_in(config: Mapping[str, Any]) -> Any:

@@ -82,9 +82,7 @@ def _their_tool_request(request: ToolCallRequest) -> Any:
 
 
 def _our_tool_request(given: Any, first: ToolCallRequest) -> ToolCallRequest:
-    values = {
-        name: getattr(given.runtime, name) for name in _TOOL_RUNTIME if hasattr(given.runtime, name)
-    }
+    values = {name: value for name, value in vars(given.runtime).items() if name in _TOOL_RUNTIME}
     runtime = ToolRuntime(**vars(first.runtime) | values)
     return first.override(
         tool_call=given.tool_call, tool=given.tool, state=given.state, runtime=runtime
