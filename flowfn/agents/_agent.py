@@ -26,6 +26,8 @@ from flowfn.agents import _history, _steps
 from flowfn.agents._chunks import AgentKind
 from flowfn.agents._loop import AgentLoop, AgentPlan
 from flowfn.agents._state import State, Update, with_ids
+from flowfn.graph._errors import ParentCommand
+from flowfn.graph._subgraphs import Memory, own_options, prepare_as_subgraph
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -41,7 +43,8 @@ class Agent(Flow[..., dict[str, Any], dict[str, Any]]):
         async def on_loop(input: Any, *, previous: Any = None) -> Any:
             return await self._converse(input, previous)
 
-        super().__init__(agent, partial(_remake, plan, options), options)
+        super().__init__(agent, partial(_remake, plan, options), own_options(options))
+        prepare_as_subgraph(self._program, options)
         self.__name__ = self.name
         self._plan = plan
         self._program.spec = replace(self._program.spec, tag=AgentKind.named(plan.name))
@@ -50,13 +53,19 @@ class Agent(Flow[..., dict[str, Any], dict[str, Any]]):
         count_as_runnable(Agent)
 
     async def _converse(self, input: Any, previous: Any) -> Any:
-        state = State(self._plan.schema, previous)
+        memory = step_in_flow("An agent").local(Memory)
+        state = State(self._plan.schema, memory.recalled or previous)
         if (request := request_of(step_in_flow("An agent"))) is not None:
             request.progress = state
         work = partial(self._open, state, input)
         state.apply(*await _steps.run(_history.OPENING, None, work, state=state))
-        await AgentLoop(self._plan, state).run()
+        try:
+            await AgentLoop(self._plan, state).run()
+        except ParentCommand:
+            memory.keep(state.to_save())
+            raise
         values = state.to_save()
+        memory.keep(values)
         output = state.schema.to_output(values)
         return output if len(output) == len(values) else Final(value=output, save=values)
 

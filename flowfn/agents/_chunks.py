@@ -12,6 +12,7 @@ from flowfn._model.outcome import Interrupt
 from flowfn._model.resources import FLOW
 from flowfn.agents._state import State
 from flowfn.agents._steps import NODE
+from flowfn.graph._frontier import KEPT
 
 
 class AgentChunks:
@@ -42,6 +43,7 @@ class AgentChunks:
     def on_end(self, path: Path, value: Any, error: BaseException | None) -> None:
         tag, namespace = path[-1].tag, self._to.flow_namespace(path)
         if tag == NODE and error is None:
+            value = _without_kept(value)
             self._to.send_update(path, value, value or {})
         elif tag != FLOW:
             self._to.on_end(path, value, error)
@@ -61,6 +63,14 @@ class AgentChunks:
             is_known = shown == state.version or (shown < 0 and to.has_resumed and not namespace)
             if not is_known and "values" in to.wanted:
                 to.send(namespace, "values", state.schema.to_output(state.read()))
+
+
+def _without_kept(result: Any) -> Any:
+    if isinstance(result, list):
+        return [update for update in result if KEPT not in update]
+    if result and KEPT in result:
+        return {key: value for key, value in result.items() if key != KEPT} or None
+    return result
 
 
 class AgentKind(FlowKind):

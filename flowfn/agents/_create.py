@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 from difflib import get_close_matches
-from typing import Any, Literal
+from typing import Any
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import SystemMessage
@@ -35,7 +35,7 @@ def create_agent(
     response_format: Any = None,
     state_schema: type | None = None,
     context_schema: type | None = None,
-    checkpointer: CheckpointerLike | Literal[False] | None = None,
+    checkpointer: CheckpointerLike | bool | None = None,
     store: Any = None,
     cache: Any = None,
     context: Any = None,

@@ -25,6 +25,7 @@ from typing_extensions import (
 from flowfn._codec.classes import is_a, lineage
 from flowfn._model.errors import UsageError
 from flowfn.graph import add_messages
+from flowfn.graph._frontier import KEPT
 from flowfn.graph._messages import to_messages
 from flowfn.graph._schema import Key, Keys, empty_maker, split_hint
 
@@ -78,6 +79,7 @@ class Schema:
                 self._add(key, hint)
                 self._hints = {**self._hints, key: hint}
         self.keys.pop(JUMP, None)
+        self.not_output.add(KEPT)
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         if "reducers" in stored:  # The agent was stored by the first release.
@@ -132,6 +134,10 @@ class State:
         self.messages = self._values["messages"] = list(messages)
         self._ids = {message.id for message in self.messages}
 
+    def kept(self) -> tuple[Update, int]:
+        """What its subagents with `checkpointer=True` remember."""
+        return self._values.get(KEPT, {}), self.version
+
     def has_message(self, id: str | None) -> bool:
         return id in self._ids
 
@@ -167,6 +173,8 @@ class State:
     def apply(self, *updates: Update | None) -> None:
         for update in filter(None, updates):
             self.version += 1
+            if KEPT in update:
+                self._values[KEPT] = self.kept()[0] | update[KEPT]
             for key in filter(self.schema.keys.__contains__, update):
                 self._write(key, update[key])
 

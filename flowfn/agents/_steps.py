@@ -13,6 +13,8 @@ from flowfn._hosts.future import Future
 from flowfn._lowlevel import CalledStep, RunningStep, Spec, positions, step_in_flow, steps
 from flowfn._lowlevel.positions import on_loop as on_loop
 from flowfn._model.typevars import T
+from flowfn.graph._frontier import KEPT
+from flowfn.graph._subgraphs import kept_in
 from flowfn.graph._transcript import note_messages
 
 Work = Callable[[], Coroutine[Any, Any, T]]
@@ -85,6 +87,9 @@ async def _work(step: RunningStep) -> Any:
         # A hook may have changed one of the last messages in place, so those count as new.
         known = islice(state.messages, max(len(state.messages) - _RECENT, 0))
         note_messages(step, [result] if isinstance(result, dict) else result or [], known)
+        if kept := kept_in(step):
+            is_list = isinstance(result, list)
+            result = [*result, {KEPT: kept}] if is_list else {**(result or {}), KEPT: kept}
     return result
 
 

@@ -18,7 +18,7 @@ from flowfn._model.errors import UsageError
 from flowfn._model.policies import retry_policies
 from flowfn.graph._copies import isolated, warn_of_lost_changes
 from flowfn.graph._errors import InvalidGraphError, NodeError, ParentCommand
-from flowfn.graph._frontier import START, NodeRecord, Task, updates_in, with_routes
+from flowfn.graph._frontier import KEPT, START, NodeRecord, Task, updates_in, with_routes
 from flowfn.graph._messages import add_messages
 from flowfn.graph._node_kind import NodeKind, path_of
 from flowfn.graph._plan import GraphPlan, Node, Router, listed
@@ -47,10 +47,12 @@ class NodeCall:
     failure: NodeError | None = None
     """How the node has failed. The call of its error handler begins with this."""
     is_cached: bool = False
-    has_kept: bool = False
-    """A subgraph in it has left its state to be remembered."""
     reads: Schema | None = None
     """What its node sees of the state, once it runs."""
+
+    def kept(self) -> tuple[Values, int] | None:
+        """A cached record would carry what a subgraph remembers to other threads."""
+        return None if self.is_cached else (self.values.get(KEPT, {}), self.step)
 
     def isolate(self, value: Any) -> Any:
         """A copy for the user's code, if replay will need the original."""
@@ -135,8 +137,7 @@ class NodeSteps:
                 record = with_routes(record, await self._route(step, call, record))
             except Exception as error:  # The node has finished all the same.
                 call.routing_error = error
-        may_have_kept = call.has_kept or step.entry is not None
-        if may_have_kept and step.is_called_by_root and (kept := kept_in(step)):
+        if kept := kept_in(step):
             record["kept"] = kept
         is_input = node.name == START and step.is_called_by_root
         if is_input and step.attempt.has_stored_input and record.pop("update", None):

@@ -1,8 +1,8 @@
 """A graph or an agent that runs as a step: what identifies it, and what it remembers.
 
-One with `checkpointer=True` has no thread. Its state lies in that of the run's own graph, under
-the key `KEPT`, and gets there in the record of the node that it ran in. So it branches, and is
-pruned and deleted, with that graph's state.
+One with `checkpointer=True` has no thread. Its state lies in that of the run's own graph or
+agent, under the key `KEPT`, and gets there in the record of the node that it ran in. So it
+branches, and is pruned and deleted, with that state.
 """
 
 from __future__ import annotations
@@ -11,12 +11,12 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
-from flowfn._adapter.chunks import NODE
 from flowfn._api.flow import FlowOptions
 from flowfn._api.program import Program
 from flowfn._lowlevel import (
+    BUILT_IN,
     AttemptHandle,
     Ending,
     Proceed,
@@ -30,13 +30,23 @@ from flowfn._lowlevel import (
 from flowfn._lowlevel.positions import is_positional
 from flowfn._model.errors import UsageError
 from flowfn.graph._copies import isolated
-from flowfn.graph._frontier import KEPT
 
 _KEEP = built_in("keep", lambda owner, kept: [owner, kept], ignore=["kept"], on_mismatch="run")
 """Records what a subgraph leaves, in case its node pauses later.
 
 It is a step of the node, as replay does not load what lies inside a finished subgraph.
 """
+
+
+@runtime_checkable
+class Holder(Protocol):
+    """An argument of a node's step, which has the state of its graph or agent."""
+
+    def kept(self) -> tuple[Mapping[str, Any], int] | None:
+        """The subgraphs' states by place, and a number that concurrent nodes share.
+
+        None if the node cannot keep any.
+        """
 
 
 def own_options(options: FlowOptions) -> FlowOptions:
@@ -88,15 +98,17 @@ async def _open_memory(place: str, step: RunningStep, proceed: Proceed) -> Endin
     node = step
     while not node.is_called_by_root and (caller := node.caller) is not None:
         node = caller
-    if node.spec.tag != NODE or node.kwargs["call"].is_cached:
+    given = (*node.args, *node.kwargs.values())
+    holder = next((each for each in given if isinstance(each, Holder)), None)
+    if holder is None or (found := holder.kept()) is None or node.spec.tag == BUILT_IN:
         return Ending(
             error=UsageError(
-                f"{step.spec.label} has checkpointer=True, so the run must be that of a "
-                "StateGraph, in a node with no cache_policy. Elsewhere, give it a saver and a "
+                f"{step.spec.label} has checkpointer=True, so it must run in an agent, or in a "
+                "StateGraph's node that has no cache_policy. Elsewhere, give it a saver and a "
                 "thread_id of its own."
             )
         )
-    step.local(Memory).open(place, node)
+    step.local(Memory).open(place, node, *found)
     return await proceed()
 
 
@@ -108,9 +120,9 @@ class Memory:
         self._node: RunningStep | None = None
         self.recalled: Any = None
 
-    def open(self, place: str, node: RunningStep) -> None:
-        self._place, self._node, self._follows = place, node, ""
-        saved = node.kwargs["call"].values.get(KEPT, {}).get(place)
+    def open(self, place: str, node: RunningStep, kept: Mapping[str, Any], turn: int) -> None:
+        self._place, self._node, self._turn, self._follows = place, node, turn, ""
+        saved = kept.get(place)
         for owner, (where, state) in list(node.local(_left_in).items()):
             if where == place and owner != self._key:
                 self._follows, saved = owner, state
@@ -124,9 +136,7 @@ class Memory:
         left, kept = node.local(_left_in), [self._place, isolated(saved)]
         node.start(_KEEP, (self._key, kept), {}).result()
         left[self._key] = kept
-        call = node.kwargs["call"]
-        call.has_kept = True
-        latest, at = step.attempt.local(_latest_keepers), (self._place, call.step)
+        latest, at = step.attempt.local(_latest_keepers), (self._place, self._turn)
         if latest.get(at, self._key) not in (self._key, self._follows):
             warn(
                 f"{step.spec.label} has checkpointer=True and was called twice at once, so it "
@@ -152,4 +162,6 @@ def _left_in(node: RunningStep) -> dict[str, Any]:
 
 def kept_in(node: RunningStep) -> dict[str, Any]:
     """What the subgraphs of a node are to remember, by their places."""
+    if not node.is_called_by_root or not (node.entry or node.attempt.local(_latest_keepers)):
+        return {}
     return dict(node.local(_left_in).values())

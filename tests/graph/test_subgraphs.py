@@ -3,7 +3,11 @@
 import itertools
 
 import pytest
-from langchain_core.language_models.fake_chat_models import FakeListChatModel
+from langchain_core.language_models.fake_chat_models import (
+    FakeListChatModel,
+    FakeMessagesListChatModel,
+)
+from langchain_core.messages import AIMessage
 
 from flowfn import (
     Command,
@@ -17,6 +21,11 @@ from flowfn import (
 from flowfn.agents import create_agent
 from flowfn.graph import START, Send, StateGraph
 from tests.graph.support import THREAD, Log, as_async, wired
+
+
+class Scripted(FakeMessagesListChatModel):
+    def bind_tools(self, tools, **options):
+        return self
 
 
 def asks(state):
@@ -121,6 +130,22 @@ def test_an_agent_remembers():
     graph = wired("^>a", a=lambda s: {"n": len(agent.invoke({"messages": ["Hi"]})["messages"])})
     graph = graph.compile(InMemorySaver())
     assert [graph.invoke({}, THREAD)["n"] for _ in "ab"] == [2, 4]
+
+
+def test_a_subagent_remembers_in_an_agents_tool():
+    helper = create_agent(FakeListChatModel(responses=["ok"]), checkpointer=True)
+
+    def consult() -> int:
+        """Ask the helper."""
+        return len(helper.invoke({"messages": ["Hi"]})["messages"])
+
+    calls = [AIMessage("", tool_calls=[{"name": "consult", "args": {}, "id": id}]) for id in "abc"]
+    model = Scripted(responses=[*calls[:2], AIMessage("Done"), calls[2], AIMessage("Done")])
+    lead = create_agent(model, [consult], checkpointer=InMemorySaver())
+    chunks = list(lead.stream({"messages": ["Go"]}, THREAD, stream_mode=["updates", "values"]))
+    result = lead.invoke({"messages": ["Again"]}, THREAD)
+    assert [each.content for each in result["messages"] if each.type == "tool"] == list("246")
+    assert list(result) == ["messages"] and "subgraphs" not in repr(chunks)
 
 
 def test_two_calls_at_once_are_warned_of():
