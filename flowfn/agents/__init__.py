@@ -19,6 +19,7 @@ from flowfn.agents._scripted import ScriptedModel
 from flowfn.agents._state import AgentState
 from flowfn.agents._structured import ProviderStrategy, ToolStrategy
 from flowfn.agents._tool_node import ToolNode, tools_condition
+from flowfn.agents._validation import ValidationNode
 
 __all__ = [
     "Agent",
@@ -35,6 +36,7 @@ __all__ = [
     "ToolNode",
     "ToolRuntime",
     "ToolStrategy",
+    "ValidationNode",
     "create_agent",
     "create_deep_agent",
     "create_react_agent",

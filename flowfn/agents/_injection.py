@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from types import UnionType
 from typing import Annotated, Any, Generic, Union, get_args, get_origin
@@ -16,8 +17,8 @@ from flowfn._adapter.langchain import ToolEvent
 from flowfn._api.inside import get_stream_writer
 from flowfn._api.runtime import Runtime, get_config, get_runtime
 from flowfn._codec.classes import lineage
-from flowfn._model.errors import UsageError
 from flowfn._model.options import NOTHING
+from flowfn.agents._tool_results import ToolUsageError
 from flowfn.agents.middleware._base import StateT
 from flowfn.agents.middleware._requests import ContextT, ToolCallRequest
 
@@ -25,6 +26,9 @@ from flowfn.agents.middleware._requests import ContextT, ToolCallRequest
 # The base hides the parameter from the model. A dataclass would be copied at each validation.
 class ToolRuntime(_DirectlyInjectedToolArg, Generic[ContextT, StateT]):
     """A tool's parameter with this annotation gets what the run has at hand."""
+
+    server_info = None
+    """LangGraph's server describes itself here."""
 
     def __init__(
         self,
@@ -52,6 +56,20 @@ class ToolRuntime(_DirectlyInjectedToolArg, Generic[ContextT, StateT]):
         get_stream_writer()(ToolEvent(event))
 
 
+@dataclass(eq=False, repr=False)
+class _HooksRuntime(ToolRuntime[Any, Any]):
+    """What a wrapper finds in its request, and may change with `dataclasses.replace`."""
+
+    state: Any
+    context: Any
+    config: Any
+    stream_writer: Callable[[Any], None]
+    tool_call_id: str | None
+    store: Any
+    tools: list[BaseTool]
+    execution_info: Any
+
+
 class InjectedState(InjectedToolArg):
     """In `Annotated`, gives a tool's parameter the state, or one key of it."""
 
@@ -66,7 +84,7 @@ class InjectedStore(InjectedToolArg):
 def tool_runtime(call: Any, state: Any, tools: Iterable[BaseTool]) -> ToolRuntime:
     run: Runtime[Any] = get_runtime()
     given = state, run.context, get_config(), run.stream_writer, call["id"], run.store
-    return ToolRuntime(*given, list(tools), run.execution_info)
+    return _HooksRuntime(*given, list(tools), run.execution_info)
 
 
 class Hidden:
@@ -127,7 +145,7 @@ def _runtime_as(kind: type, request: ToolCallRequest) -> Any:
 
 def _part_of_state(field: str | None, request: ToolCallRequest) -> Any:
     state = request.state
-    if field is None:
+    if field is None or (field == "messages" and isinstance(state, list)):
         return state
     try:
         return state[field] if isinstance(state, Mapping) else getattr(state, field)
@@ -137,7 +155,7 @@ def _part_of_state(field: str | None, request: ToolCallRequest) -> Any:
 
 def _store(request: ToolCallRequest) -> Any:
     if request.runtime.store is None:
-        raise UsageError(
+        raise ToolUsageError(
             f"The tool {request.tool_call['name']} takes an InjectedStore, and there is no store. "
             "Pass store= to create_agent, or to the graph's compile()."
         )

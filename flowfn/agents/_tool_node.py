@@ -9,26 +9,30 @@ from typing import Any, Literal
 from langchain_core.messages import ToolMessage, convert_to_messages
 from langchain_core.runnables import Runnable
 
+from flowfn._adapter.command import is_command
 from flowfn._adapter.entrypoint import entrypoint
 from flowfn._adapter.request import Config
 from flowfn._concurrency.signal import run_now
 from flowfn._lowlevel import running_step
-from flowfn._model.errors import UsageError
+from flowfn._model.errors import FlowError, UsageError
 from flowfn.agents import _steps
-from flowfn.agents._state import last_turn
+from flowfn.agents._state import feedback, last_turn
 from flowfn.agents._structured import ErrorHandling, error_text
-from flowfn.agents._tools import Toolbox
+from flowfn.agents._tool_results import ToolUsageError, is_result, to_result
+from flowfn.agents._tools import Guard, Toolbox
 from flowfn.agents.middleware._base import Chain, Hook
+from flowfn.graph._errors import ParentCommand
 from flowfn.graph._nodes import state_around
+from flowfn.graph._plan import listed
 
 
 class ToolNode(Runnable[Any, Any]):
     """Runs the tool calls of the model's last message in parallel, each as a step.
 
     Args:
-        handle_tool_errors: Which exceptions of a tool go back to the model: all, none, or those
-            of some classes. Text, or a function of the error, says what it is told. An unknown
-            tool and invalid arguments always go back.
+        handle_tool_errors: Which exceptions of a tool or a wrapper go back to the model: all,
+            none, or those of some classes. Text, or a function of the error, says what it is told.
+            An unknown tool and invalid arguments always go back.
         messages_key: The key of the state that has the messages.
     """
 
@@ -37,6 +41,7 @@ class ToolNode(Runnable[Any, Any]):
         tools: Sequence[Any],
         *,
         name: str = "tools",
+        tags: Sequence[str] | None = None,
         handle_tool_errors: ErrorHandling = False,
         messages_key: str = "messages",
         wrap_tool_call: Callable[..., Any] | None = None,
@@ -44,47 +49,109 @@ class ToolNode(Runnable[Any, Any]):
     ) -> None:
         wrapper = Hook("wrap_tool_call", wrap_tool_call, awrap_tool_call)
         wrappers = Chain([wrapper] if wrap_tool_call or awrap_tool_call else [])
-        on_error = partial(error_text, handle_tool_errors)
-        self._toolbox = Toolbox(tools, wrappers, on_error, messages_key)
+        on_error = partial(_error_text, handle_tool_errors)
+        self._toolbox = _NodeToolbox(tools, wrappers, on_error, messages_key)
         self._key = messages_key
         self.name = name
+        self.tags = tags
         self.tools_by_name = self._toolbox.by_name
 
     def invoke(self, input: Any, config: Config | None = None, **options: Any) -> Any:
         """Takes a state, a list of messages or a list of tool calls."""
+        if _is_in_step(on_loop=False):
+            return run_now(self._run(input, config))
 
         def tools(input: Any) -> Any:
-            return run_now(self._run(input))
+            return run_now(self._run(input, None))
 
-        if _is_in_step(on_loop=False):
-            return tools(input)
-        return entrypoint(tools).invoke(input, config)
+        return entrypoint(tools).invoke(input, config, **options)
 
     async def ainvoke(self, input: Any, config: Config | None = None, **options: Any) -> Any:
         if _is_in_step(on_loop=True):
-            return await self._run(input)
-        return await entrypoint(self._run).ainvoke(input, config)
+            return await self._run(input, config)
 
-    async def _run(self, input: Any) -> Any:
-        state = (state_around(running_step()) or input) if _are_calls(input) else input
-        futures = self._toolbox.start(self._calls_in(input), (), state, lambda result: result)
-        results = [await _steps.result_of(future) for future in futures]
+        async def _run(input: Any) -> Any:
+            return await self._run(input, None)
+
+        return await entrypoint(_run).ainvoke(input, config, **options)
+
+    async def _run(self, input: Any, config: Config | None) -> Any:
+        are_calls = _are_calls(input)
+        calls = input if are_calls else calls_in(input, self._key)
+        state = (state_around(running_step()) or input) if are_calls else input
+        guard = partial(self._configured, config or {})
+        futures = self._toolbox.start(calls, (), state, lambda result: result, guard)
+        results = [part for future in futures for part in listed(await _steps.result_of(future))]
+        is_list = isinstance(state, list) and not _are_calls(state)
 
         def shaped(messages: list[Any]) -> Any:
-            is_list = isinstance(input, list) and not _are_calls(input)
             return messages if is_list else {self._key: messages}
 
         if all(isinstance(each, ToolMessage) for each in results):
             return shaped(results)
-        return [shaped([each]) if isinstance(each, ToolMessage) else each for each in results]
+        return [
+            shaped([each]) if isinstance(each, ToolMessage) else self._fitting(each, is_list)
+            for each in results
+        ]
 
-    def _calls_in(self, input: Any) -> list[Any]:
-        if _are_calls(input):
-            return list(input)
-        asked, _ = last_turn(_messages_in(input, self._key))
-        if asked is None:
-            raise UsageError("ToolNode got no AIMessage. Put it after a node that calls a model.")
-        return [*asked.tool_calls, *asked.invalid_tool_calls]
+    def _configured(self, given: Config, call: Any, request: Any, handler: Any) -> Any:
+        """Run a tool with the config that this node was called with, over that of its step."""
+        own = request.runtime.config
+        config = {**own, **{key: value for key, value in given.items() if value is not None}}
+        for key in ("configurable", "metadata"):
+            config[key] = {**own.get(key, {}), **config.get(key, {})}
+        if self.tags:
+            config["tags"] = [*config.get("tags", ()), *self.tags]
+        for key in ("run_id", "run_name"):  # They are the node's own.
+            config.pop(key, None)
+        request.runtime.config = config
+        return handler(request)
+
+    def _fitting(self, command: Any, is_list: bool) -> Any:
+        update = command.update
+        has_list = isinstance(update, list) and not any(isinstance(u, tuple) for u in update)
+        if update and command.graph is None and has_list != is_list:
+            wanted = "[message]" if is_list else f"{{{self._key!r}: [message]}}"
+            raise ToolUsageError(
+                f"A tool's Command does not fit this state. Give it update={wanted}."
+            )
+        return command
+
+
+class _NodeToolbox(Toolbox):
+    """Unlike an agent, a graph can obey several commands, and one that only leads elsewhere."""
+
+    async def _answer(self, call: Any, values: Any, guard: Guard) -> Any:
+        try:
+            return await super()._answer(call, values, guard)
+        except FlowError:
+            raise
+        except Exception as error:
+            if not self._wrappers.hooks or (text := self._on_error(error)) is None:
+                raise
+            return feedback(call, text)
+
+    def _to_result(self, call: Any, value: Any) -> Any:
+        if not (isinstance(value, list) and is_result(value)):
+            return super()._to_result(call, value)
+        key = self._messages_key
+        return [to_result(call, part, key) if is_command(part) else part for part in value]
+
+    def _check(self, call: Any, result: Any) -> None:
+        if not (is_command(result) and result.goto and result.update is None):
+            super()._check(call, result)
+
+
+def _error_text(handling: ErrorHandling, error: Exception) -> str | None:
+    return None if isinstance(error, ParentCommand) else error_text(handling, error)
+
+
+def calls_in(state: Any, key: str) -> list[Any]:
+    """The tool calls of the model's last message, unreadable ones included."""
+    asked, _ = last_turn(_messages_in(state, key))
+    if asked is None:
+        raise UsageError("The node got no AIMessage. Put it after a node that calls a model.")
+    return [*asked.tool_calls, *asked.invalid_tool_calls]
 
 
 def tools_condition(state: Any, messages_key: str = "messages") -> Literal["tools", "__end__"]:

@@ -16,6 +16,10 @@ from flowfn.graph import REMOVE_ALL_MESSAGES
 from flowfn.graph._plan import listed
 
 
+class ToolUsageError(UsageError, ValueError):
+    """A tool asks for what the run lacks, or returns what it cannot use."""
+
+
 def is_result(value: Any) -> bool:
     parts = value if isinstance(value, list) and value else [value]
     return all(isinstance(each, ToolMessage) or is_command(each) for each in parts)
@@ -48,7 +52,7 @@ def _joined(call: Any, parts: list[Any], key: str) -> Command[Any]:
         own = dict(command.update or {})
         messages += with_ids({"messages": own.pop(key, None)}).get("messages", [])
         if update.keys() & own.keys() or command.graph != commands[0].graph:
-            raise UsageError(
+            raise ToolUsageError(
                 f"The tool {call['name']} returned a list whose parts set one key twice, or are "
                 "for different graphs. Return one Command."
             )
@@ -58,29 +62,53 @@ def _joined(call: Any, parts: list[Any], key: str) -> Command[Any]:
     return Command(update={**update, key: messages}, goto=goto, graph=commands[0].graph)
 
 
+def with_sendable_content(result: Any) -> Any:
+    """LangChain takes a tool's list of strings for blocks of content, which providers refuse."""
+    content = result.content if isinstance(result, ToolMessage) else None
+    if isinstance(content, list) and any(isinstance(each, str) for each in content):
+        text = json.dumps(content, ensure_ascii=False, default=str)
+        return result.model_copy(update={"content": text})
+    return result
+
+
 def check_is_answered(call: Any, result: Any, key: str) -> None:
-    if not is_command(result) or isinstance(result.update, list):
+    """`result` may also be a list of results, of which one must answer."""
+    parts = [with_tool_name(call, each, key) for each in listed(result)]
+    if any(_is_exempt(each, key) for each in parts):
         return
-    messages = dict(result.update or {}).get(key) or []
-    if not isinstance(messages, list) or any(each.id == REMOVE_ALL_MESSAGES for each in messages):
-        return
-    own = [each for each in messages if getattr(each, "tool_call_id", None) == call["id"]]
-    if not own and result.graph is None:
-        raise UsageError(
+    if not any(_answers(call, message) for each in parts for message in _messages_of(each, key)):
+        raise ToolUsageError(
             f"The Command of the tool {call['name']} leaves its call without a result. Add "
             f"update={{{key!r}: [ToolMessage('Done', tool_call_id=runtime.tool_call_id)]}}."
         )
-    with_tool_name(call, result, key)
 
 
 def with_tool_name(call: Any, result: Any, key: str) -> Any:
     """Name the tool in the message of a `Command` that answers its call."""
-    update = result.update if is_command(result) else None
-    messages = update.get(key) if isinstance(update, dict) else None
+    messages = _messages_of(result, key) if is_command(result) else None
     for message in messages if isinstance(messages, list) else ():
-        if getattr(message, "tool_call_id", None) == call["id"]:
+        if _answers(call, message):
             message.name = message.name or call["name"]
     return result
+
+
+def _answers(call: Any, message: Any) -> bool:
+    return bool(getattr(message, "tool_call_id", None) == call["id"])
+
+
+def _messages_of(result: Any, key: str) -> Any:
+    if not is_command(result):
+        return [result]
+    update = result.update
+    return update if isinstance(update, list) else dict(update or {}).get(key) or []
+
+
+def _is_exempt(result: Any, key: str) -> bool:
+    """Whether it leaves the conversation, replaces it, or has messages that cannot be read yet."""
+    messages = _messages_of(result, key)
+    if getattr(result, "graph", None) is not None or not isinstance(messages, list):
+        return True
+    return any(not isinstance(m, BaseMessage) or m.id == REMOVE_ALL_MESSAGES for m in messages)
 
 
 def with_results_changed(result: Any, change: Callable[[ToolMessage], BaseMessage]) -> Any:

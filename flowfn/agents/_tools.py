@@ -20,7 +20,13 @@ from flowfn._model.typevars import T
 from flowfn.agents import _steps
 from flowfn.agents._injection import Hidden, tool_runtime
 from flowfn.agents._state import feedback, invalid
-from flowfn.agents._tool_results import check_is_answered, is_result, to_result, with_tool_name
+from flowfn.agents._tool_results import (
+    check_is_answered,
+    is_result,
+    to_result,
+    with_sendable_content,
+    with_tool_name,
+)
 from flowfn.agents.middleware._base import Chain, Handler, Hook
 from flowfn.agents.middleware._requests import ToolCallRequest
 
@@ -118,18 +124,24 @@ class Toolbox:
                 raise UsageError(
                     f"{hook.name} returned {result!r}. Return a ToolMessage or a Command."
                 )
-            return to_result(call, result, key)
+            return self._to_result(call, result)
 
         async def innermost(request: ToolCallRequest) -> Any:
             if request.tool is not tool:
                 shown = self._shown(request.tool_call, request.tool, call)
                 request = request.override(tool_call=shown)
-            result = to_result(request.tool_call, await self._execute(request), key)
+            result = self._to_result(request.tool_call, await self._execute(request))
             return with_tool_name(request.tool_call, result, key)
 
         result = await self._wrappers(request, lambda last: guard(call, last, innermost), tidy)
-        check_is_answered(call, result, key)
+        self._check(call, result)
         return result
+
+    def _to_result(self, call: Any, value: Any) -> Any:
+        return to_result(call, value, self._messages_key)
+
+    def _check(self, call: Any, result: Any) -> None:
+        check_is_answered(call, result, self._messages_key)
 
     def _hidden_of(self, tool: BaseTool) -> Hidden:
         return self._hidden.get(id(tool)) or Hidden(tool)
@@ -161,7 +173,7 @@ class Toolbox:
         call, hidden = request.tool_call, self._hidden_of(tool)
         given = {**call, "args": {**call["args"], **hidden.values(request)}, "type": "tool_call"}
         try:
-            return await _steps.invoke(tool, given, request.runtime.config)
+            return with_sendable_content(await _steps.invoke(tool, given, request.runtime.config))
         except Exception as error:
             if complaint := _complaint(tool, error, hidden.names):
                 return invalid(feedback(call, complaint))

@@ -1,42 +1,35 @@
-"""The states of `create_react_agent`. Subclass one for more keys."""
+"""`create_react_agent`, its states, and names for the annotations of its arguments."""
 
-from collections.abc import Sequence
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import SystemMessage
+from langchain_core.runnables import Runnable
 from pydantic import BaseModel
-from typing_extensions import NotRequired, TypedDict
 
-from flowfn.graph import RemainingSteps, add_messages
+from flowfn.agents._react.create import create_react_agent
+from flowfn.agents._react.states import (
+    AgentState,
+    AgentStatePydantic,
+    AgentStateWithStructuredResponse,
+    AgentStateWithStructuredResponsePydantic,
+)
 
 __all__ = [
     "AgentState",
     "AgentStatePydantic",
     "AgentStateWithStructuredResponse",
     "AgentStateWithStructuredResponsePydantic",
+    "Prompt",
+    "StateSchema",
     "StateSchemaType",
     "StructuredResponse",
     "StructuredResponseSchema",
+    "create_react_agent",
 ]
 
+Prompt = str | SystemMessage | Callable[..., Any] | Runnable[Any, Any]
+StateSchema = TypeVar("StateSchema")
 StateSchemaType = type[Any]
 StructuredResponse = dict[str, Any] | BaseModel
 StructuredResponseSchema = dict[str, Any] | type[BaseModel]
-
-
-class AgentState(TypedDict):
-    messages: Annotated[Sequence[BaseMessage], add_messages]
-    remaining_steps: NotRequired[RemainingSteps]
-
-
-class AgentStateWithStructuredResponse(AgentState):
-    structured_response: StructuredResponse
-
-
-class AgentStatePydantic(BaseModel):
-    messages: Annotated[Sequence[BaseMessage], add_messages]
-    remaining_steps: RemainingSteps = 25
-
-
-class AgentStateWithStructuredResponsePydantic(AgentStatePydantic):
-    structured_response: Any = None

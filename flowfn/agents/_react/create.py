@@ -17,10 +17,10 @@ from flowfn._model.policies import check_choice
 from flowfn.agents._model import to_model
 from flowfn.agents._react.models import with_tools
 from flowfn.agents._react.nodes import MODEL_INPUT, Speaker, read
+from flowfn.agents._react.states import AgentState, AgentStateWithStructuredResponse
 from flowfn.agents._state import STRUCTURED, last_turn, open_calls
 from flowfn.agents._tool_node import ToolNode
 from flowfn.agents._tools import TOOLS
-from flowfn.agents.chat_agent_executor import AgentState, AgentStateWithStructuredResponse
 from flowfn.graph import END, START, CompiledStateGraph, InvalidGraphError, Send, StateGraph
 from flowfn.graph._actions import Action
 from flowfn.graph._plan import Names

@@ -46,7 +46,7 @@ def _layers(model: Any) -> Iterator[Any]:
 
 
 def _bind(model: Any, tools: Sequence[Any]) -> Any:
-    """A wrapper's own `bind_tools` would lose the wrapper, and with it tags, settings or retries."""
+    """A wrapper's own `bind_tools` would lose the wrapper, with its tags or retries."""
     if (inner := _inner(model)) is None:
         if not hasattr(model, "bind_tools"):
             raise InvalidGraphError(f"An agent with tools needs a chat model, not {model!r}.")

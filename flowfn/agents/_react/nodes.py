@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any
 
 from langchain_core.messages import AIMessage, SystemMessage, ToolMessage
-from langchain_core.runnables import run_in_executor
+from langchain_core.runnables import Runnable, run_in_executor
 
 from flowfn._api.runtime import get_runtime
 from flowfn._concurrency.signal import run_now
@@ -80,9 +80,10 @@ class Speaker:
             return [prompt, *history] if prompt else history
         if prompt.has_twin:
             return await _steps.invoke(prompt.given, state)
-        return await _call(
-            partial(prompt.call, step_in_flow("A prompt"), state, dict), prompt.is_async
-        )
+        work = partial(prompt.call, step_in_flow("A prompt"), state, dict)
+        made = await _call(work, prompt.is_async)
+        # A message plus a list of them is a template, for one.
+        return await _steps.invoke(made, state) if isinstance(made, Runnable) else made
 
 
 class _EitherWay:
