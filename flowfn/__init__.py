@@ -106,6 +106,7 @@ if _typing.TYPE_CHECKING:
 
 # LangGraph's names for the same things.
 AsyncSqliteSaver = SqliteSaver
+BaseCheckpointSaver = Checkpointer
 MemorySaver = InMemorySaver
 NodeTimeoutError = TaskTimeout
 
@@ -114,6 +115,7 @@ __all__ = [
     "AsyncPostgresStore",
     "AsyncSqliteSaver",
     "BaseCache",
+    "BaseCheckpointSaver",
     "BaseStore",
     "CachePolicy",
     "Checkpointer",

@@ -9,6 +9,7 @@ except ImportError as _missing:
 
 from flowfn.agents import middleware
 from flowfn.agents._agent import Agent
+from flowfn.agents._callable import RunnableCallable
 from flowfn.agents._create import create_agent
 from flowfn.agents._deep.backends import FilesystemBackend, StateBackend
 from flowfn.agents._deep.create import CompiledSubAgent, SubAgent, create_deep_agent
@@ -30,6 +31,7 @@ __all__ = [
     "InjectedState",
     "InjectedStore",
     "ProviderStrategy",
+    "RunnableCallable",
     "ScriptedModel",
     "StateBackend",
     "SubAgent",

@@ -25,6 +25,7 @@ from flowfn.graph._messages import (
     add_messages,
     langchain_messages,
 )
+from flowfn.graph._pregel import Pregel
 from flowfn.graph._schema import IsLastStep, Overwrite, RemainingSteps
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ __all__ = [
     "NodeInterrupt",
     "Overwrite",
     "ParentCommand",
+    "Pregel",
     "RemainingSteps",
     "Send",
     "StateGraph",
