@@ -73,7 +73,9 @@ class ModelCaller:
         return [with_ids(update), *added]
 
     async def _respond(self, request: ModelRequest[Any]) -> ModelResponse[Any]:
-        strategy = strategy_for(request.response_format, request.model)
+        strategy = strategy_for(
+            request.response_format, request.model, has_tools=bool(request.tools)
+        )
         system = [] if request.system_message is None else [request.system_message]
         model, messages = self._bound(request, strategy), [*system, *request.messages]
         if strategy is None and not self._wrappers.hooks and _CALL not in _steps.unclaimed_names():
@@ -117,6 +119,10 @@ class ModelCaller:
             tools, settings = tools + strategy._tools, {"tool_choice": "any"}
         elif isinstance(strategy, ProviderStrategy):
             settings = dict(strategy._settings)
+            # With a schema, OpenAI's chat completions take only strict tools. The attribute is
+            # that of its classes, and shows through wrappers such as `bind` and `with_fallbacks`.
+            if tools and not getattr(request.model, "use_responses_api", True):
+                settings["strict"] = True
         elif not tools:
             plain = request.model_settings
             return request.model.bind(**plain) if plain else request.model

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import json
+import re
 from collections.abc import Callable
 from types import UnionType
 from typing import Any, Generic, Union, get_args, get_origin
@@ -172,9 +173,21 @@ def to_strategy(given: Any) -> ToolStrategy | ProviderStrategy | AutoStrategy | 
     return AutoStrategy(given)
 
 
-def strategy_for(given: Any, model: Any) -> ToolStrategy | ProviderStrategy | None:
+def strategy_for(
+    given: Any, model: Any, *, has_tools: bool = False
+) -> ToolStrategy | ProviderStrategy | None:
     strategy = to_strategy(given)
     if not isinstance(strategy, AutoStrategy):
         return strategy
     is_able = (getattr(model, "profile", None) or {}).get("structured_output")
-    return strategy._native if is_able and strategy._native else strategy._by_tool
+    if not is_able or (has_tools and _is_early_gemini(model)):
+        return strategy._by_tool
+    return strategy._native or strategy._by_tool
+
+
+def _is_early_gemini(model: Any) -> bool:
+    """Before version 3 it refuses a schema beside tools. An alias may stand for such a version."""
+    names = (getattr(model, key, None) for key in ("model_name", "model", "model_id"))
+    name = next((each for each in names if isinstance(each, str)), "")
+    found = re.search(r"gemini(?:-(\d+)\b)?", name.lower())
+    return found is not None and int(found[1] or 0) < 3

@@ -11,7 +11,7 @@ from typing import Any
 
 from flowfn import UsageError, task
 from flowfn._concurrency import locks
-from flowfn.agents._deep.merging import digest, replacing
+from flowfn.agents._deep.merging import deleting, digest, replacing
 from flowfn.agents._deep.paths import FileProblem, below
 
 Changes = dict[str, Any]
@@ -55,6 +55,12 @@ class StateFiles:
 
     def edit(self, path: str, change: Callable[[str], str]) -> Changes:
         return self.write(path, change(self.read(path)))
+
+    def delete(self, path: str) -> Changes:
+        if path not in self._files:
+            self.walk(path)
+            raise FileProblem(f"{path} is not a file.")
+        return {path: deleting(self._files[path])}
 
 
 class StateBackend:
@@ -132,6 +138,20 @@ class FilesystemBackend:
         with _WRITING:
             text = self.read(path)
             return {} if digest(text) == intended else self.write(path, change(text))
+
+    def delete(self, path: str) -> Changes:
+        def check() -> str:
+            with self._located(path) as real:
+                real.stat()
+                if not (real.is_file() and os.access(real, os.W_OK)):
+                    raise FileProblem(f"{path} is not a file that may be deleted.")
+            return path
+
+        _intention(path, check)  # After a crash, a file that is gone was deleted by this call.
+        folder, _, name = path.rpartition("/")
+        with _WRITING, self._located(folder or "/") as real:
+            (real / name).unlink(missing_ok=True)  # Of a link, the link goes and its target stays.
+        return {}
 
     def _holds(self, path: Path) -> bool:
         real = Path(os.path.realpath(path))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
@@ -18,14 +19,15 @@ from flowfn.agents._agent import Agent
 from flowfn.agents._create import create_agent
 from flowfn.agents._deep.backends import Backend, Changes, FilesystemBackend
 from flowfn.agents._deep.file_tools import LARGE_RESULTS
-from flowfn.agents._deep.filesystem import FilesystemMiddleware
-from flowfn.agents._deep.merging import merge_files, replacing
+from flowfn.agents._deep.filesystem import ASSUMED_INPUT_LIMIT, FilesystemMiddleware
+from flowfn.agents._deep.merging import deleting, merge_files, replacing
 from flowfn.agents._deep.paths import below
 from flowfn.agents._injection import ToolRuntime
 from flowfn.agents._model import to_model
-from flowfn.agents._state import STRUCTURED, feedback, last_turn
+from flowfn.agents._state import STRUCTURED, feedback, invalid, last_turn
 from flowfn.agents._steps import invoke
 from flowfn.agents.middleware._base import AgentMiddleware
+from flowfn.agents.middleware._builtin.pii import PIIMiddleware
 from flowfn.agents.middleware._builtin.summarization import SummarizationMiddleware, input_limit
 from flowfn.agents.middleware._builtin.todos import TodoListMiddleware
 from flowfn.agents.middleware._review import HumanInTheLoopMiddleware, InterruptOnConfig
@@ -33,7 +35,6 @@ from flowfn.agents.middleware._review import HumanInTheLoopMiddleware, Interrupt
 InterruptOn = Mapping[str, bool | InterruptOnConfig]
 Middleware = Sequence[AgentMiddleware[Any, Any, Any]]
 
-_ASSUMED_INPUT_LIMIT = 128_000
 _SUBAGENT_PROMPT = (
     "Another agent has handed you this work, and will see only your last message and the files. "
     "Do the work, then report what you found or changed, and what you could not do."
@@ -130,7 +131,7 @@ def _assemble(
     **options: Any,
 ) -> Agent:
     model = to_model(model)
-    limit = input_limit(model) or _ASSUMED_INPUT_LIMIT
+    limit = input_limit(model) or ASSUMED_INPUT_LIMIT
     compaction = SummarizationMiddleware(
         model,
         trigger=("tokens", limit * 8 // 10),
@@ -142,8 +143,25 @@ def _assemble(
     for default in (TodoListMiddleware(), FilesystemMiddleware(backend=backend), compaction):
         names = [getattr(each, "name", None) for each in others]
         stack.append(others.pop(names.index(default.name)) if default.name in names else default)
-    review = [HumanInTheLoopMiddleware(interrupt_on)] if interrupt_on else []
-    return create_agent(model, middleware=[*stack, *others, *review], **options)
+    todos, files, summaries = stack
+    if isinstance(files, FilesystemMiddleware):
+        files = copy(files)  # The user's may also serve an agent with another model.
+        files._input_limit = limit
+    # No summary may be written from personal data that has yet to be removed.
+    guards = [each for each in others if isinstance(each, PIIMiddleware)]
+    others = [each for each in others if not isinstance(each, PIIMiddleware)]
+    if interrupt_on:
+        others.append(HumanInTheLoopMiddleware(_with_deletion(interrupt_on, options["tools"])))
+    return create_agent(model, middleware=[todos, files, *guards, summaries, *others], **options)
+
+
+def _with_deletion(interrupt_on: InterruptOn, tools: Sequence[Any]) -> InterruptOn:
+    """Whoever reviews changes to files also reviews their deletion, unless they say otherwise."""
+    names = {getattr(tool, "name", getattr(tool, "__name__", None)) for tool in tools or ()}
+    is_reviewed = interrupt_on.get("write_file") or interrupt_on.get("edit_file")
+    if not is_reviewed or "delete_file" in names:
+        return interrupt_on
+    return {"delete_file": {"allowed_decisions": ["approve", "reject"]}, **interrupt_on}
 
 
 def task_tool(subagents: Mapping[str, tuple[str, Any]]) -> BaseTool:
@@ -156,13 +174,15 @@ def task_tool(subagents: Mapping[str, tuple[str, Any]]) -> BaseTool:
         if subagent_type not in subagents:
             known = ", ".join(subagents)
             call = {"name": "task", "id": runtime.tool_call_id}
-            return feedback(call, f"Error: no subagent is {subagent_type!r}. There are: {known}.")
-        before = runtime.state["files"]
+            text = f"Error: no subagent is {subagent_type!r}. There are: {known}."
+            return invalid(feedback(call, text))
+        before, (_, agent) = runtime.state["files"], subagents[subagent_type]
         given = {"messages": [HumanMessage(description)], "files": dict(before)}
-        state = await invoke(subagents[subagent_type][1], given)
+        state = await invoke(agent, given)
         report = _report(state)
         message = ToolMessage(report, tool_call_id=runtime.tool_call_id)
-        return Command(update={"messages": [message], "files": _changes(before, state, report)})
+        files = _changes(before, state, report) | _deletions(before, state, agent)
+        return Command(update={"messages": [message], "files": files})
 
     def task(description: str, subagent_type: str, runtime: ToolRuntime) -> Any:
         return run_now(delegate(description, subagent_type, runtime))
@@ -174,9 +194,18 @@ def task_tool(subagents: Mapping[str, tuple[str, Any]]) -> BaseTool:
 def _report(state: Mapping[str, Any]) -> str:
     if state.get(STRUCTURED) is not None:
         return to_json(state[STRUCTURED], fallback=str).decode()
-    reply, results = last_turn(state["messages"])
-    last = results[-1] if results else reply
-    return (last and str(last.text).strip()) or "The subagent ended without a report."
+    # Some models say their piece beside a tool call, and then end with an empty turn.
+    replies = [each for each in state["messages"] if each.type == "ai"]
+    said = (str(each.text).strip() for each in reversed(replies + last_turn(state["messages"])[1]))
+    return next(filter(None, said), "The subagent ended without a report.")
+
+
+def _deletions(before: Mapping[str, Any], state: Mapping[str, Any], agent: Any) -> Changes:
+    """Only an agent with our files returns them all. Another may just leave some out."""
+    key = agent._plan.schema.keys.get("files") if isinstance(agent, Agent) else None
+    if key is None or key.reducer is not merge_files or "files" not in state:
+        return {}
+    return {path: deleting(file) for path, file in before.items() if path not in state["files"]}
 
 
 def _changes(before: Mapping[str, Any], state: Mapping[str, Any], report: str) -> Changes:

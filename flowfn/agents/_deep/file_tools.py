@@ -5,6 +5,8 @@ They answer in pages and capped lists, so that no file floods its context.
 
 from __future__ import annotations
 
+import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Literal
@@ -14,14 +16,14 @@ from langchain_core.tools import BaseTool, StructuredTool
 
 from flowfn import Command
 from flowfn.agents._deep.backends import Backend, Changes, Files, StateBackend
-from flowfn.agents._deep.paths import FileProblem, below, checked, fits, normal
+from flowfn.agents._deep.paths import FileProblem, alternatives, below, checked, fits, normal
 from flowfn.agents._injection import ToolRuntime
 from flowfn.agents._state import open_calls
 
 LARGE_RESULTS = "/large_tool_results"
 """Always in the state, so that it litters no folder and goes when its thread does."""
 
-_CHANGING = ("write_file", "edit_file")
+_CHANGING = ("write_file", "edit_file", "delete_file")
 
 GrepMode = Literal["files_with_matches", "content", "count"]
 
@@ -35,8 +37,8 @@ class FileTools:
         self._backend = backend
 
     def all(self) -> list[BaseTool]:
-        methods: list[Callable[..., Any]]
-        methods = [self.ls, self.read_file, self.write_file, self.edit_file, self.glob, self.grep]
+        methods: list[Callable[..., Any]] = [self.ls, self.read_file, self.write_file]
+        methods += [self.edit_file, self.delete_file, self.glob, self.grep]
         tell = "Error: {}".format
         return [StructuredTool.from_function(each, handle_tool_error=tell) for each in methods]
 
@@ -79,9 +81,15 @@ class FileTools:
         change = partial(_edited, old=old_string, new=new_string, everywhere=replace_all)
         return _reply(f"Edited file {path}", files.edit(path, change), runtime)
 
+    def delete_file(self, file_path: str, runtime: ToolRuntime) -> Any:
+        """Delete one file for good. It takes no folder and no pattern."""
+        files, path = self._open(file_path, runtime)
+        _check_is_first(path, runtime)
+        return _reply(f"Deleted file {path}", files.delete(path), runtime)
+
     def glob(self, pattern: str, runtime: ToolRuntime, path: str | None = None) -> str:
         """Find files below `path` by name. `*.md` matches at any depth, and in `src/**/*.py`,
-        `**` is any number of folders."""
+        `**` is any number of folders. `*.{md,txt}` matches either."""
         return _listing(_matching(*self._open(path, runtime), pattern))
 
     def grep(
@@ -113,14 +121,29 @@ def _check_is_first(path: str, runtime: ToolRuntime) -> None:
 
 
 def _edited(text: str, *, old: str, new: str, everywhere: bool) -> str:
-    if "\r\n" in text and old not in text:
-        old, new = (each.replace("\r\n", "\n").replace("\n", "\r\n") for each in (old, new))
-    found = text.count(old) if old or not text else 0
+    """New lines end as those around them do, unless the edit is of the endings alone."""
+    old_lines, new_lines = (re.split(r"\r?\n", each) for each in (old, new))
+    if "\r\n" not in text or old_lines == new_lines:
+        _check_count(text.count(old) if old or not text else 0, everywhere)
+        return text.replace(old, new)
+    if old.endswith("\r") and old != "\r" and old + "\n" in text:  # It was copied with its line.
+        old_lines[-1], new_lines[-1] = old_lines[-1][:-1], new_lines[-1].removesuffix("\r")
+    pattern = re.compile(r"\r?\n".join(map(re.escape, old_lines)))
+    _check_count(len(pattern.findall(text)) if old else 0, everywhere)
+    breaks = [each.start() for each in re.finditer("\n", text)]
+
+    def replacement(match: re.Match[str]) -> str:
+        at = breaks[min(bisect_left(breaks, match.start()), len(breaks) - 1)]
+        return ("\r\n" if text[at - 1 : at] == "\r" else "\n").join(new_lines)
+
+    return pattern.sub(replacement, text)
+
+
+def _check_count(found: int, everywhere: bool) -> None:
     if not found:
         raise FileProblem("old_string is not in the file. Read it, and copy the text exactly.")
     if found > 1 and not everywhere:
         raise FileProblem(f"old_string occurs {found} times. Give more of it, or set replace_all.")
-    return text.replace(old, new)
 
 
 def _reply(text: str, changes: Changes, runtime: ToolRuntime) -> Any:
@@ -163,11 +186,13 @@ def _page(text: str, offset: int, limit: int) -> str:
 
 
 def _matching(files: Files, folder: str, pattern: str | None) -> list[str]:
+    if pattern is None:
+        return files.walk(folder)
+    globs = alternatives(pattern)
+
     def is_wanted(path: str) -> bool:
-        if pattern is None:
-            return True
         relative = below(folder, path) or path.rpartition("/")[2]
-        return fits(pattern, path[1:] if pattern.startswith("/") else relative)
+        return any(fits(each, path[1:] if each.startswith("/") else relative) for each in globs)
 
     return [path for path in files.walk(folder) if is_wanted(path)]
 

@@ -11,9 +11,12 @@ from flowfn import Command, UsageError
 from flowfn.agents._deep.backends import Backend, Changes, StateBackend
 from flowfn.agents._deep.file_tools import LARGE_RESULTS, FileTools
 from flowfn.agents._deep.merging import CONFLICT, FilesState, digest, file_of
+from flowfn.agents._state import last_turn
 from flowfn.agents._tool_results import with_results_changed
 from flowfn.agents.middleware._base import AsyncToolHandler, PortableMiddleware
 from flowfn.agents.middleware._requests import ToolCallRequest
+
+ASSUMED_INPUT_LIMIT = 128_000
 
 _CHARACTERS_PER_TOKEN = 4
 _PREVIEW = 1_000
@@ -27,6 +30,8 @@ class FilesystemMiddleware(PortableMiddleware):
     """
 
     state_schema = FilesState
+    _input_limit = ASSUMED_INPUT_LIMIT
+    """The model's, in tokens. The results of one turn may fill half of it."""
 
     def __init__(
         self, *, backend: Backend | None = None, tool_token_limit_before_evict: int | None = 20_000
@@ -42,13 +47,26 @@ class FilesystemMiddleware(PortableMiddleware):
 
     async def abefore_model(self, state: Any, runtime: Any) -> dict[str, Any] | None:
         aside = {path: file for path, file in state["files"].items() if CONFLICT in file}
-        notes = [
-            f"Two calls changed {file[CONFLICT]} at once. It holds the first one's version, and "
-            f"{path} holds the other's. Read both, and merge them."
-            for path, file in aside.items()
-        ]
-        told = {path: file_of(file["content"]) for path, file in aside.items()}
-        return {"files": told, "messages": [HumanMessage("\n".join(notes))]} if aside else None
+        notes = [_conflict(path, file[CONFLICT]) for path, file in aside.items()]
+        files = {path: file_of(file["content"]) for path, file in aside.items()}
+        messages: list[Any] = self._fitted(last_turn(state["messages"])[1], files)
+        messages += [HumanMessage("\n".join(notes))] if notes else []
+        return {"files": files, "messages": messages} if messages else None
+
+    def _fitted(self, results: list[ToolMessage], files: Changes) -> list[ToolMessage]:
+        """Move a turn's largest results to `files` until the rest fit, and give their stand-ins."""
+        if self._limit is None or not results:
+            return []
+        room = self._input_limit // 2 * _CHARACTERS_PER_TOKEN
+        excess, changed = sum(len(each.text) for each in results) - room, []
+        for result in sorted(results, key=lambda each: -len(each.text)):
+            file: Changes = {}
+            short = _moved(result, room // len(results) // 2, file) if excess > 0 else result
+            if (saved := len(result.text) - len(short.text)) > 0:
+                excess -= saved
+                files |= file
+                changed.append(short)
+        return changed
 
     async def awrap_tool_call(self, request: ToolCallRequest, handler: AsyncToolHandler) -> Any:
         result = await handler(request)
@@ -65,6 +83,15 @@ class FilesystemMiddleware(PortableMiddleware):
             result = Command(update={"messages": [result]})
         files = {**result.update.get("files", {}), **moved}
         return replace(result, update={**result.update, "files": files})
+
+
+def _conflict(path: str, wanted: str) -> str:
+    if path == wanted:
+        return f"One call deleted {path} while another changed it. The changed file is kept."
+    return (
+        f"Two calls changed {wanted} at once. It holds the first one's version, and "
+        f"{path} holds the other's. Read both, and merge them."
+    )
 
 
 def _moved(message: ToolMessage, most: int, files: Changes) -> ToolMessage:

@@ -18,6 +18,7 @@ from flowfn.agents._state import AgentState
 REPLACES = "replaces"
 CONFLICT = "conflicts_with"
 """Marks a version that was set aside, until the model has been told."""
+DELETES = "deletes"
 
 
 def digest(text: object) -> str:
@@ -36,6 +37,10 @@ def replacing(old: Mapping[str, Any] | None, text: str) -> dict[str, Any]:
     return {**file_of(text), REPLACES: _version(old)}
 
 
+def deleting(old: Mapping[str, Any]) -> dict[str, Any]:
+    return {DELETES: _version(old)}
+
+
 def merge_files(files: Mapping[str, Any], changes: Mapping[str, Any] | None) -> dict[str, Any]:
     """A change is text, a dict with `content`, or None to delete the file."""
     merged = dict(files)
@@ -44,11 +49,16 @@ def merge_files(files: Mapping[str, Any], changes: Mapping[str, Any] | None) -> 
         if change is None:
             merged.pop(path, None)
             continue
+        if isinstance(change, Mapping) and DELETES in change:
+            if (gone := merged.pop(path, None)) and _version(gone) != change[DELETES]:
+                merged[path] = {**gone, CONFLICT: path}  # A change outlasts a deletion.
+            continue
         file = {"content": "", **change} if isinstance(change, Mapping) else file_of(change)
         now = _version(merged.get(path))
         if file.pop(REPLACES, now) != now and now != _version(file):
             file[CONFLICT] = path
-            path = next(p for n in count(1) if (p := f"{path}.conflict-{n}") not in merged)
+            if now is not None:
+                path = next(p for n in count(1) if (p := f"{path}.conflict-{n}") not in merged)
         merged[path] = file
     return merged
 

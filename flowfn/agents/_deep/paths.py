@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from unicodedata import category
 
@@ -9,6 +11,8 @@ from langchain_core.tools import ToolException
 
 _DEPTH = 100
 """Python makes and walks folders by recursion."""
+_MOST_ALTERNATIVES = 256
+_CHOICE = re.compile(r"\{(?:([^{}]*,[^{}]*)|(\d{1,9})\.\.(\d{1,9}))\}")
 
 
 class FileProblem(ToolException):
@@ -38,9 +42,34 @@ def below(folder: str, path: str) -> str | None:
     return path.removeprefix(prefix) if path.startswith(prefix) else None
 
 
+def alternatives(pattern: str) -> set[str]:
+    """The globs that one with `{a,b}` or `{1..3}` stands for. It may also be a file's very name."""
+    found, waiting, seen = {pattern}, [pattern], {pattern}
+    while waiting:
+        each = waiting.pop()
+        if (choice := _CHOICE.search(each)) is None:
+            found.add(each)
+            continue
+        for option in _options(*choice.groups()):
+            if (filled := each[: choice.start()] + option + each[choice.end() :]) not in seen:
+                seen.add(filled)
+                waiting.append(filled)
+            if len(seen) > _MOST_ALTERNATIVES:
+                raise FileProblem("the pattern has too many alternatives. Use * for some of them.")
+    return found
+
+
+def _options(listed: str | None, first: str, last: str) -> Iterable[str]:
+    if listed is not None:  # "{md, txt}" means no space, and "{a b,c}" does.
+        return [*listed.split(","), *map(str.strip, listed.split(","))]
+    low, high = sorted([int(first), int(last)])
+    width = len(first) if first.startswith("0") else 0
+    return (str(number).zfill(width) for number in range(low, high + 1))
+
+
 def fits(pattern: str, relative: str) -> bool:
     """Match a glob. `**` is any number of folders, and a bare name matches at any depth."""
-    names = relative.split("/")
+    names, pattern = relative.split("/"), pattern.replace("[^", "[!")
     reached = {0}
     for part in pattern.strip("/").split("/") if "/" in pattern else ("**", pattern):
         if part == "**":

@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import ipaddress
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, TypedDict
 
@@ -126,6 +127,18 @@ def _stand_in(kind: str, value: str, strategy: Strategy) -> str:
         digest = hashlib.sha256(value.encode(errors="surrogatepass")).hexdigest()
         return f"<{kind}_hash:{digest[:8]}>"
     return f"[REDACTED_{kind.upper()}]"
+
+
+_STAND_IN = re.compile(r"\[REDACTED_[A-Z_]{1,40}\]|<[A-Za-z_]{1,40}_hash:[0-9a-f]{8}>")
+
+
+def outside_stand_ins(text: str, spans: Iterable[Span]) -> Iterator[Span]:
+    """Text may be checked twice, and a stand-in must not be replaced in its turn."""
+    taken = [found.span() for found in _STAND_IN.finditer(text)]
+    for start, end in spans:
+        before = bisect_right(taken, (start, len(text)))
+        if not before or end > taken[before - 1][1]:
+            yield start, end
 
 
 def replaced(text: str, found: Iterable[PIIMatch], strategy: Strategy) -> str:

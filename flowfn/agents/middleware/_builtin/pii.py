@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Annotated, Any
 
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
+from langchain_core.messages import AIMessage, BaseMessage
 from typing_extensions import NotRequired
 
 from flowfn import FlowError, UsageError
@@ -37,7 +37,7 @@ class PIIDetectionError(FlowError):
 
 class _CheckedState(AgentState):
     pii_checked: NotRequired[Annotated[dict[str, str], operator.or_, PrivateStateAttr]]
-    """A digest of each input that has been cleaned, so that no stand-in is replaced in its turn."""
+    """A digest of each message that has been cleaned, so that it is searched only once."""
 
 
 class PIIMiddleware(PortableMiddleware):
@@ -73,13 +73,22 @@ class PIIMiddleware(PortableMiddleware):
 
     async def abefore_model(self, state: Any, runtime: Any) -> dict[str, Any] | None:
         changed, checked, known = [], {}, state.get("pii_checked", {})
-        for message in state["messages"] if self.apply_to_input else ():
+        # Results and replies too, as they may be from the input, a hook or an earlier version.
+        for message in filter(self._applies_to, state["messages"]):
             key = f"{self.name}:{message.id}"
-            if isinstance(message, HumanMessage) and known.get(key) != _digest(message):
+            if known.get(key) != _digest(message):
                 clean = self._cleaned(message)
                 checked[key] = _digest(clean)
                 changed += [] if clean is message else [clean]
         return {"messages": changed, "pii_checked": checked} if checked else None
+
+    def _applies_to(self, message: BaseMessage) -> bool:
+        role = getattr(message, "role", message.type).lower().removesuffix("messagechunk")
+        if role in ("ai", "assistant"):
+            return self.apply_to_output
+        if role in ("tool", "function"):
+            return self.apply_to_tool_results
+        return self.apply_to_input and role not in ("system", "developer")
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: AsyncModelHandler
@@ -109,7 +118,8 @@ class PIIMiddleware(PortableMiddleware):
         return {**block, "text": self._clean(text)} if isinstance(text, str) else block
 
     def _clean(self, text: str) -> str:
-        found = detectors.matches(self.pii_type, text, self._find(text))
+        spans = detectors.outside_stand_ins(text, self._find(text))
+        found = detectors.matches(self.pii_type, text, spans)
         if found and self.strategy == "block":
             raise PIIDetectionError(self.pii_type, found)
         return detectors.replaced(text, found, self.strategy)
