@@ -20,7 +20,7 @@ import typing as _typing
 from flowfn._adapter.command import Command, EmptyInputError, Send
 from flowfn._adapter.entrypoint import entrypoint
 from flowfn._adapter.flow import Flow, GraphOutput
-from flowfn._adapter.state.shapes import PregelTask, StateSnapshot
+from flowfn._adapter.state.shapes import CheckpointTuple, PregelTask, StateSnapshot
 from flowfn._api.inside import (
     current_step,
     get_stream_writer,
@@ -118,6 +118,7 @@ __all__ = [
     "BaseCheckpointSaver",
     "BaseStore",
     "CachePolicy",
+    "CheckpointTuple",
     "Checkpointer",
     "ChildFuture",
     "Command",

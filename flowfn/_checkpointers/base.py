@@ -6,7 +6,16 @@ import inspect
 import os
 import re
 import sqlite3
-from collections.abc import Awaitable, Callable, Generator, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Generator,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from flowfn._codec.codec import Codec
@@ -23,6 +32,9 @@ from flowfn._savers.sqlite import SqliteFile
 
 if TYPE_CHECKING:
     import aiosqlite
+
+    from flowfn._adapter.request import Config
+    from flowfn._adapter.state.shapes import CheckpointTuple
 
 C = TypeVar("C", bound="Closing")
 
@@ -98,6 +110,53 @@ class Checkpointer(Closing):
     async def _delete(self, host: Host, thread_id: str) -> None:
         address = runs.Address(to_thread_id(thread_id))
         await scratch.commit(host, self._saver, lambda tables: runs.delete(tables, address))
+
+    def get_tuple(self, config: Config) -> CheckpointTuple | None:
+        """A thread's newest checkpoint, or the config's `checkpoint_id`, if there is one."""
+        return blocking(_inspection().newest, self, config)
+
+    async def aget_tuple(self, config: Config) -> CheckpointTuple | None:
+        return await awaiting(_inspection().newest, self, config)
+
+    def get(self, config: Config) -> dict[str, Any] | None:
+        """Just the `checkpoint` of that tuple."""
+        return None if (found := self.get_tuple(config)) is None else found.checkpoint
+
+    async def aget(self, config: Config) -> dict[str, Any] | None:
+        return None if (found := await self.aget_tuple(config)) is None else found.checkpoint
+
+    def list(
+        self,
+        config: Config | None,
+        *,
+        filter: Mapping[str, Any] | None = None,
+        before: Config | None = None,
+        limit: int | None = None,
+    ) -> Iterator[CheckpointTuple]:
+        """A thread's checkpoints, newest first. With None, those of one thread after another."""
+        listing = _inspection().Listing(self, config, limit, filter=filter, before=before)
+        while page := blocking(listing.next):
+            yield from page
+
+    async def alist(
+        self,
+        config: Config | None,
+        *,
+        filter: Mapping[str, Any] | None = None,
+        before: Config | None = None,
+        limit: int | None = None,
+    ) -> AsyncIterator[CheckpointTuple]:
+        listing = _inspection().Listing(self, config, limit, filter=filter, before=before)
+        while page := await awaiting(listing.next):
+            for each in page:
+                yield each
+
+
+def _inspection() -> ModuleType:
+    """It knows of graphs and agents, so it lies above this package, and is loaded on demand."""
+    import flowfn._inspection
+
+    return flowfn._inspection
 
 
 class InMemorySaver(Checkpointer):

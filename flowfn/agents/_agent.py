@@ -14,7 +14,7 @@ from flowfn._adapter.request import Config, Request, RunOptions, request_of
 from flowfn._adapter.state.checkpoints import Checkpoint
 from flowfn._adapter.streams import AsyncStream
 from flowfn._api.flow import FlowOptions
-from flowfn._api.operations import Operations
+from flowfn._api.operations import Records
 from flowfn._concurrency.signal import run_now
 from flowfn._hosts.loops import running_asyncio
 from flowfn._lowlevel import Host, step_in_flow
@@ -27,6 +27,7 @@ from flowfn.agents._chunks import AgentKind
 from flowfn.agents._loop import AgentLoop, AgentPlan
 from flowfn.agents._state import State, Update, with_ids
 from flowfn.graph._errors import ParentCommand
+from flowfn.graph._outlines import note_outline, remember
 from flowfn.graph._subgraphs import Memory, own_options, prepare_as_subgraph
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ class Agent(Flow[..., dict[str, Any], dict[str, Any]]):
         prepare_as_subgraph(self._program, options)
         self.__name__ = self.name
         self._plan = plan
+        remember(plan.schema)
         self._program.spec = replace(self._program.spec, tag=AgentKind.named(plan.name))
         spec = replace(self._program.spec, fn=on_loop, is_async=True)
         self._async_program = replace(self._program, spec=spec)
@@ -73,6 +75,7 @@ class Agent(Flow[..., dict[str, Any], dict[str, Any]]):
         step = step_in_flow("An agent")
         left_over: list[Update] = []
         if step.is_called_by_root and step.attempt.stores:
+            note_outline(step.attempt, state.schema.outline())
             do = self._operations(step.attempt.thread_id)
             load = await do.read(step.host, lambda t, run: _history.left_over_for(t, do, run))
             left_over = load(state)
@@ -112,7 +115,7 @@ class Agent(Flow[..., dict[str, Any], dict[str, Any]]):
 
     # Its state, as LangGraph's methods show it
 
-    async def _checkpoints(self, tables: Tables, do: Operations, run: Run) -> list[Checkpoint]:
+    async def _checkpoints(self, tables: Tables, do: Records, run: Run) -> list[Checkpoint]:
         *earlier, last = await super()._checkpoints(tables, do, run)
         schema = self._plan.schema
         values = await _history.values_of(tables, do, run, schema)

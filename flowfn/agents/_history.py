@@ -9,7 +9,7 @@ from typing import Any
 from flowfn._adapter.request import Config
 from flowfn._adapter.state import checkpoints
 from flowfn._adapter.state.checkpoints import origin_of, result_before, saved_in
-from flowfn._api.operations import Operations
+from flowfn._api.operations import Records
 from flowfn._lowlevel import Journal
 from flowfn._model import records
 from flowfn._model.records import Run
@@ -60,7 +60,7 @@ def closing(state: State, new: Update) -> list[Update]:
     return [with_ids({"messages": [feedback(c, _NO_RESULT) for c in calls]})] if calls else []
 
 
-async def left_over_for(tables: Tables, do: Operations, run: Run) -> Loader:
+async def left_over_for(tables: Tables, do: Records, run: Run) -> Loader:
     """The updates of the unfinished run that this one has replaced, if there is one."""
     for before in [] if origin_of(run) else await tables.runs_before(run, 1):
         if before.status == "cancelled" and before.parent == run.parent:
@@ -68,7 +68,7 @@ async def left_over_for(tables: Tables, do: Operations, run: Run) -> Loader:
     return lambda state: []
 
 
-async def _updates_of(tables: Tables, do: Operations, run: Run) -> Loader:
+async def _updates_of(tables: Tables, do: Records, run: Run) -> Loader:
     codec = do.checkpointer._codec
     journal = Journal(run.uid, await tables.records_to_replay(run.id))
     entries = finished_in_order(journal.scopes.get(records.ROOT, {}).values())
@@ -89,9 +89,7 @@ async def _updates_of(tables: Tables, do: Operations, run: Run) -> Loader:
     return unopened
 
 
-async def values_of(
-    tables: Tables, do: Operations, run: Run, schema: Schema
-) -> Callable[[], Update]:
+async def values_of(tables: Tables, do: Records, run: Run, schema: Schema) -> Callable[[], Update]:
     """The state as far as the run has come."""
     if run.status == "done":
         result = await tables.result(run.id)
@@ -106,7 +104,7 @@ async def values_of(
 
 
 async def values_at(
-    tables: Tables, do: Operations, config: Config, schema: Schema
+    tables: Tables, do: Records, config: Config, schema: Schema
 ) -> Callable[[], Update]:
     """The state at the config's checkpoint, or at the thread's newest."""
     current = await tables.current_run(do.address.thread)

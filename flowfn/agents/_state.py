@@ -27,6 +27,7 @@ from flowfn._model.errors import UsageError
 from flowfn.graph import add_messages
 from flowfn.graph._frontier import KEPT
 from flowfn.graph._messages import to_messages
+from flowfn.graph._outlines import Outline, outline_of
 from flowfn.graph._schema import Key, Keys, empty_maker, split_hint
 
 ResponseT = TypeVar("ResponseT", default=Any)
@@ -103,6 +104,9 @@ class Schema:
                 is_theirs = getattr(mark, "__module__", None) == "langgraph.graph.message"
                 reducer = add_messages if is_theirs else mark  # Ours appends in constant time.
                 self.keys[key] = Key(reducer, empty_maker(base) or self.keys[key].empty)
+
+    def outline(self) -> Outline:
+        return {"agent": outline_of(self.keys)}
 
     def to_input(self, given: Any) -> Update:
         if isinstance(given, BaseModel) or is_dataclass(given):  # The state of a graph.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +21,7 @@ from flowfn._adapter.state.checkpoints import (
 )
 from flowfn._adapter.state.shapes import PregelTask, StateSnapshot
 from flowfn._adapter.state.snapshots import config_of, present
-from flowfn._api.operations import Operations
+from flowfn._api.operations import Records
 from flowfn._lowlevel import Entry, History, detail_of
 from flowfn._model import records
 from flowfn._model.errors import SerializationError
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
 # The notes that a run's loop leaves in its journal.
 LAST_STEP = "last_step"
 STUCK = "stuck"  # The position of a superstep whose updates could not be merged.
+SPARSE = "sparse"  # Whether this attempt is to show no checkpoint but the one that it ends at.
 
 
 def questions_among(asked: Iterable[Interrupt]) -> tuple[Interrupt, ...]:
@@ -132,12 +134,12 @@ class GraphCheckpoint(Checkpoint):
         if (called := self.view.inner(self.superstep, task)) is None:
             return []
         (call, view), found = called, list[SubgraphCheckpoint]()
-        for superstep in view.recorded.supersteps:
+        for superstep in view.kept(0, call.began):
             checkpoint = SubgraphCheckpoint.of(
                 view,
                 superstep,
                 step=superstep.position - 1,
-                source=superstep.source or ("loop" if found else "input"),
+                source=superstep.source or ("loop" if superstep.position else "input"),
                 parent=found[-1].id if found else None,
                 namespace=view.namespace,
                 callers={**self.callers, self.namespace: self.id},
@@ -178,7 +180,7 @@ def subgraph_checkpoint_id(run: Run, began: int, position: int) -> str:
     return as_uuid(f"{int(run.created * 1000):012x}{run.uid[:4]}{began:08x}{position:08x}")
 
 
-async def of_graph(plan: GraphPlan, tables: Tables, do: Operations, run: Run) -> list[Checkpoint]:
+async def of_graph(plan: GraphPlan, tables: Tables, do: Records, run: Run) -> list[Checkpoint]:
     """A run's checkpoints. One that only hands a state on to a branch has none."""
     if run.call == NO_CALL:
         return []
@@ -187,7 +189,10 @@ async def of_graph(plan: GraphPlan, tables: Tables, do: Operations, run: Run) ->
     supersteps, notes = view.recorded.supersteps, view.recorded.history.journal.notes
     if view.result is not None:
         first = notes.get(LAST_STEP, first + supersteps[-1].position) - supersteps[-1].position
-    for superstep in supersteps[-1 if view.has_only_end else origin.position if origin else 0 :]:
+    start = supersteps[-1].position if view.has_only_end else origin.position if origin else 0
+    is_new = origin is None or origin.source == "input"
+    began = min((each.began for each in view.recorded.begun(supersteps[0])), default=0)
+    for superstep in view.kept(start, began if is_new else 0):
         source = source_of(origin, superstep.position, START in superstep.frontier.nodes)
         step = first + superstep.position
         found.append(GraphCheckpoint.of(view, superstep, step=step, source=source))
@@ -198,7 +203,7 @@ async def of_graph(plan: GraphPlan, tables: Tables, do: Operations, run: Run) ->
 class RunView:
     """A recorded graph, in the shapes of snapshots."""
 
-    do: Operations
+    do: Records
     recorded: RecordedGraph
     waits: Sequence[Wait]
     input: Any = None
@@ -206,9 +211,11 @@ class RunView:
     has_only_end: bool = False
     """Its journal or the run before it is gone, so only its result tells of a state."""
     namespace: str = ""
+    attempts: Sequence[tuple[int, bool]] = ()
+    """Where each attempt began, from the first sparse one on, and whether it was sparse."""
 
     @classmethod
-    async def of(cls, plan: GraphPlan, tables: Tables, do: Operations, run: Run) -> RunView:
+    async def of(cls, plan: GraphPlan, tables: Tables, do: Records, run: Run) -> RunView:
         codec = do.checkpointer._codec
 
         def load(record: Record) -> Any:
@@ -223,7 +230,10 @@ class RunView:
         stored = await tables.input(run.id)
         input = {} if stored is None else input_among(codec.load(stored, INPUT))
         first = Superstep(0, frontier if input is None else frontier.restarted(), run.created)
-        history = History(run, await tables.records(run.id, after=0))
+        journal = await tables.records(run.id, after=0)
+        history = History(run, journal)
+        notes = ((each.seq, detail_of(each)) for each in journal if each.kind == records.NOTED)
+        attempts = [(seq, note[SPARSE]) for seq, note in notes if SPARSE in note]
         recorded = RecordedGraph(plan, history, records.ROOT, load, values, first)
         result = await tables.result(run.id) if run.status == "done" else None
         last = recorded.supersteps[-1]
@@ -234,7 +244,28 @@ class RunView:
         elif not result and is_untouched and history.journal.notes.get(STUCK) == last.position - 1:
             recorded.supersteps.pop()
         has_only_end = lacks_journal or (run.parent is not None and before is None)
-        return cls(do, recorded, await tables.waits(run.id), input, result, has_only_end)
+        waits = await tables.waits(run.id)
+        return cls(do, recorded, waits, input, result, has_only_end, attempts=attempts)
+
+    def kept(self, start: int, reached: int) -> list[Superstep]:
+        """The supersteps from `start` on, but for those that one sparse attempt reached and left.
+
+        `reached` is the place in the journal where the first was reached.
+        """
+        supersteps, starts = self.recorded.supersteps[start:], [at for at, _ in self.attempts]
+        if not starts:
+            return supersteps
+        found = []
+        for superstep in supersteps[:-1]:
+            left = max((e.end.seq for e in self.recorded.begun(superstep) if e.end), default=0)
+            attempt = bisect(starts, reached)
+            is_passed = (
+                attempt and attempt == bisect(starts, left) and self.attempts[attempt - 1][1]
+            )
+            if not is_passed or superstep.jump or superstep.source:
+                found.append(superstep)
+            reached = left
+        return found + supersteps[-1:]
 
     def state(self, superstep: Superstep) -> tuple[Values, Frontier]:
         if self.result is None or superstep is not self.recorded.supersteps[-1]:
@@ -311,7 +342,9 @@ class RunView:
         first = Superstep(0, Frontier().restarted(), call.at)
         recorded = RecordedGraph(graph, history, call.step, self.recorded.load, {}, first)
         namespace = self._namespace(task.node, history.journal.step_id(key))
-        return calls[-1], RunView(self.do, recorded, self.waits, namespace=namespace)
+        return calls[-1], RunView(
+            self.do, recorded, self.waits, namespace=namespace, attempts=self.attempts
+        )
 
 
 def _latest(asked: Sequence[Question]) -> tuple[Question, ...]:

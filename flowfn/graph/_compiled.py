@@ -15,7 +15,7 @@ from flowfn._adapter.request import Config, Request, RunOptions, StreamMode, mer
 from flowfn._adapter.state.checkpoints import Checkpoint, namespace_of
 from flowfn._adapter.state.methods import Supersteps
 from flowfn._api.flow import FlowOptions
-from flowfn._api.operations import Operations
+from flowfn._api.operations import Records
 from flowfn._api.task import clear_cache
 from flowfn._concurrency.signal import run_now
 from flowfn._hosts.calling import awaiting, blocking
@@ -35,6 +35,7 @@ from flowfn.graph._invocation import GraphInvocation
 from flowfn.graph._jumps import SubgraphPoint
 from flowfn.graph._loop import SuperstepLoop
 from flowfn.graph._nodes import NodeSteps
+from flowfn.graph._outlines import remember
 from flowfn.graph._plan import GraphPlan, Names, Node
 from flowfn.graph._schema import Key
 from flowfn.graph._subgraphs import own_options, prepare_as_subgraph
@@ -83,6 +84,7 @@ class CompiledStateGraph(Flow[[Any], Any, Any], OfSchemas[StateT, ContextT, Inpu
         super().__init__(body, remake, own_options(options))
         prepare_as_subgraph(self._program, options)
         self._program.spec = replace(self._program.spec, tag=GRAPH)
+        remember(plan)
         count_as_runnable(CompiledStateGraph)
 
     @property
@@ -182,7 +184,7 @@ class CompiledStateGraph(Flow[[Any], Any, Any], OfSchemas[StateT, ContextT, Inpu
 
     # State
 
-    async def _checkpoints(self, tables: Tables, do: Operations, run: Run) -> list[Checkpoint]:
+    async def _checkpoints(self, tables: Tables, do: Records, run: Run) -> list[Checkpoint]:
         return await of_graph(self._plan, tables, do, run)
 
     async def _edit(self, host: Host, config: Config, supersteps: Supersteps) -> dict[str, Any]:

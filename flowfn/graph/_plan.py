@@ -19,6 +19,7 @@ from flowfn.graph._errors import InvalidGraphError, InvalidUpdateError
 from flowfn.graph._fields import found_by_alias, items_of
 from flowfn.graph._frontier import END, START, NodeRecord, updates_in
 from flowfn.graph._messages import give_ids
+from flowfn.graph._outlines import Outline, keys_from, outline_of
 from flowfn.graph._schema import OVERWRITE, WHOLE, Keys, Overwrite, Schema
 
 if TYPE_CHECKING:
@@ -92,6 +93,23 @@ class GraphPlan:
         actions += [node.error_handler for node in self.nodes.values() if node.error_handler]
         actions += [router.action for routers in self.routers.values() for router in routers]
         return any(action.is_async for action in actions)
+
+    def outline(self) -> Outline:
+        """What it takes to fold a run's records into states."""
+        outline: Outline = {"graph": outline_of(self.keys)}
+        if self.input.keys.keys() != self.keys.keys():
+            outline["input"] = list(self.input.keys)
+        if aliases := {**self.state.aliases, **self.input.aliases}:
+            outline["aliases"] = {name: list(map(list, paths)) for name, paths in aliases.items()}
+        return outline
+
+    @classmethod
+    def from_outline(cls, outline: Outline) -> GraphPlan:
+        """A plan with no nodes, which can only read."""
+        keys = keys_from(outline["graph"])
+        state, input = _schema_of(keys), _schema_of(outline.get("input", keys))
+        input.aliases = outline.get("aliases", {})
+        return cls(keys, state, input, state, {START: Node(START, None, input)})
 
     def shown(self, values: Mapping[str, Any]) -> Any:
         """The whole state, as snapshots and streams have it."""
@@ -230,6 +248,10 @@ class GraphPlan:
     def hint(self) -> str:
         names = ", ".join(repr(name) for name in self.nodes if name != START)
         return f"The graph has {names or 'no nodes'}."
+
+
+def _schema_of(keys: Iterable[str]) -> Schema:
+    return Schema(type("State", (dict,), {"__annotations__": dict.fromkeys(keys, object)}))
 
 
 def listed(targets: Any) -> list[Any]:

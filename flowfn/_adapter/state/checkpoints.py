@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from flowfn._adapter.request import Config
 from flowfn._adapter.state.shapes import PregelTask, StateSnapshot
 from flowfn._api import outcomes
-from flowfn._api.operations import Operations
+from flowfn._api.operations import Records
 from flowfn._model.errors import UsageError
 from flowfn._model.outcome import Interrupt
 from flowfn._model.records import Result, Run, Status
@@ -28,6 +28,9 @@ PULL = "__pregel_pull"
 
 CHECKPOINT_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _NOT_METADATA = {"thread_id", "checkpoint_id", "checkpoint_ns", "checkpoint_map"}
+
+flow_labels: dict[str | None, str] = {}
+"""The flows of this process, by their names in journals, where they look like tasks."""
 
 
 @dataclass
@@ -69,7 +72,7 @@ class Checkpoint:
         return shown
 
 
-Supplier = Callable[[Tables, Operations, Run], Awaitable[list[Checkpoint]]]
+Supplier = Callable[[Tables, Records, Run], Awaitable[list[Checkpoint]]]
 """Gives a run's checkpoints, oldest first. A thread's current run has at least one."""
 
 
@@ -139,7 +142,7 @@ def namespace_of(config: Config) -> str:
 
 
 async def find(
-    tables: Tables, operations: Operations, supply: Supplier, current: Run, wanted: str | None
+    tables: Tables, operations: Records, supply: Supplier, current: Run, wanted: str | None
 ) -> Checkpoint | None:
     """The checkpoint with that id, or without one, the thread's newest."""
     if wanted is None:
@@ -161,7 +164,7 @@ async def locate(tables: Tables, thread: str, wanted: str) -> tuple[Run | None, 
     return run, wanted if run is None else checkpoint_id(run, position)
 
 
-async def of_flow(tables: Tables, operations: Operations, run: Run) -> list[Checkpoint]:
+async def of_flow(tables: Tables, operations: Records, run: Run) -> list[Checkpoint]:
     """A flow's checkpoints: one before it is called, and one once it has returned."""
     origin, result = origin_of(run), await tables.result(run.id)
     has_value = run.status == "done" and result is not None  # Not after `continue_as_new`.
@@ -173,7 +176,7 @@ async def of_flow(tables: Tables, operations: Operations, run: Run) -> list[Chec
         return stored and (loaded.value if status == "done" else loaded.error)
 
     def load_start() -> tuple[Any, tuple[PregelTask, ...]]:
-        name, waiting = operations.program.spec.label, interrupts(operations, run, asked)
+        name, waiting = flow_labels.get(run.flow, run.flow), interrupts(operations, run, asked)
         task = PregelTask(task_id(run), name, (PULL, name), interrupts=waiting)
         if has_value:
             task = task._replace(result=outcome(result, "done"))
@@ -199,14 +202,12 @@ async def result_before(tables: Tables, run: Run) -> Result | None:
     return None if run.parent is None else await tables.result(run.parent)
 
 
-def saved_in(operations: Operations, result: Result | None) -> Any:
+def saved_in(operations: Records, result: Result | None) -> Any:
     """What a run has handed on to the next: for a graph or an agent, its whole state."""
     return result and operations.checkpointer._codec.load(result.saved or result.value, RESULT)
 
 
-def interrupts(
-    operations: Operations, run: Run, asked: tuple[Question, ...]
-) -> tuple[Interrupt, ...]:
+def interrupts(operations: Records, run: Run, asked: tuple[Question, ...]) -> tuple[Interrupt, ...]:
     found = (outcomes.to_interrupt(operations.checkpointer, run, each.wait) for each in asked)
     return tuple(filter(None, found))
 

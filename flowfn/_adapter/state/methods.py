@@ -7,11 +7,16 @@ from typing import Any
 
 from flowfn._adapter.request import Config, merged
 from flowfn._adapter.state import branches, checkpoints
-from flowfn._adapter.state.checkpoints import Checkpoint, configurable, wanted_checkpoint
+from flowfn._adapter.state.checkpoints import (
+    Checkpoint,
+    configurable,
+    flow_labels,
+    wanted_checkpoint,
+)
 from flowfn._adapter.state.shapes import StateSnapshot, StateUpdate
-from flowfn._adapter.state.snapshots import Pages, config_of, flow_labels, inner_state, present
+from flowfn._adapter.state.snapshots import Pages, config_of, inner_state, present
 from flowfn._api.flow import BaseFlow, FlowOptions
-from flowfn._api.operations import Operations
+from flowfn._api.operations import Operations, Records
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._lowlevel import Host
 from flowfn._model.errors import UsageError
@@ -104,23 +109,21 @@ class StateMethods(BaseFlow[P, T, R]):
         """The arguments of a run that begins with this input."""
         return (input,), {}
 
-    async def _checkpoints(self, tables: Tables, do: Operations, run: Run) -> list[Checkpoint]:
+    async def _checkpoints(self, tables: Tables, do: Records, run: Run) -> list[Checkpoint]:
         """A run's checkpoints. A subclass that has others overrides this and `_edit`."""
         return await checkpoints.of_flow(tables, do, run)
 
     async def _get_state(self, host: Host, config: Config, subgraphs: bool) -> StateSnapshot:
         do, settings = self._on_thread(config), configurable(config)
+        wanted = wanted_checkpoint(config)
         if namespace := checkpoints.namespace_of(config):
             caller = settings.get("checkpoint_map", {}).get("")
             for found in await Pages(do, self._checkpoints, caller, limit=1).next(host):
                 if of_inner_flow := inner_state(present(do, found, subgraphs=True), namespace):
                     return of_inner_flow
         for found in await Pages.at(do, self._checkpoints, config, limit=1).next(host):
-            whole, is_newest = (
-                present(do, found, subgraphs=subgraphs),
-                not wanted_checkpoint(config),
-            )
-            return found.amended(whole, subgraphs=subgraphs, is_newest=not wanted_checkpoint(config))
+            whole, is_newest = present(do, found, subgraphs=subgraphs), not wanted
+            return found.amended(whole, subgraphs=subgraphs, is_newest=is_newest)
         asked = {**config, "configurable": {**settings, "thread_id": do.address.thread}}
         return StateSnapshot({}, (), asked, None, None, None, (), ())
 
@@ -149,16 +152,9 @@ class StateMethods(BaseFlow[P, T, R]):
         limit: int | None,
     ) -> Pages:
         do = self._on_thread(config)
-        if limit is not None and (not isinstance(limit, int) or limit < 0):
-            raise UsageError(f"limit= takes a whole number that is not negative, not {limit!r}.")
-        if filter is not None and not isinstance(filter, Mapping):
-            raise UsageError(f"filter= takes a dict such as {{'source': 'loop'}}, not {filter!r}.")
-        bound = None if before is None else wanted_checkpoint(before)
-        if bound is not None and not checkpoints.CHECKPOINT_ID.fullmatch(bound):
-            raise UsageError(f"before= takes a snapshot's config, and {bound!r} is no checkpoint.")
         if checkpoints.namespace_of(config) and not self._has_subgraphs:
             raise UsageError("An inner flow has no history of its own. See the thread's steps().")
-        return Pages.at(do, self._checkpoints, config, before=bound, filter=filter, limit=limit)
+        return Pages.at(do, self._checkpoints, config, before=before, filter=filter, limit=limit)
 
     def _on_thread(self, config: Config) -> Operations:
         config = merged(self.config, config)

@@ -49,3 +49,15 @@ class StateSnapshot(NamedTuple):
     parent_config: dict[str, Any] | None
     tasks: tuple[PregelTask, ...]
     interrupts: tuple[Interrupt, ...]
+
+
+class CheckpointTuple(NamedTuple):
+    """A checkpoint, as a saver shows it."""
+
+    config: dict[str, Any]
+    checkpoint: dict[str, Any]
+    """Its `"id"`, its time as `"ts"`, and the state as `"channel_values"`."""
+    metadata: dict[str, Any]
+    parent_config: dict[str, Any] | None = None
+    pending_writes: list[tuple[str, str, Any]] | None = None
+    """What the tasks after it have written or asked: each one's id, a key and a value."""

@@ -8,19 +8,17 @@ from typing import Any
 
 from flowfn._adapter.request import Config
 from flowfn._adapter.state import checkpoints
-from flowfn._adapter.state.checkpoints import PULL, Checkpoint, Supplier, origin_of
+from flowfn._adapter.state.checkpoints import PULL, Checkpoint, Supplier, flow_labels, origin_of
 from flowfn._adapter.state.shapes import PregelTask, StateSnapshot
-from flowfn._api.operations import Operations
+from flowfn._api.operations import Records
 from flowfn._lowlevel import Host
+from flowfn._model.errors import UsageError
 from flowfn._model.outcome import to_datetime
 from flowfn._model.records import Run
 from flowfn._runs import runs
 from flowfn._savers.tables import Tables
 
 _RUNS_PER_PAGE = 8
-
-flow_labels: dict[str | None, str] = {}
-"""The flows of this process, by their names in journals, where they look like tasks."""
 
 
 def config_of(thread: str, checkpoint_id: str | None, namespace: str = "") -> dict[str, Any]:
@@ -64,7 +62,7 @@ def to_snapshot(
     )
 
 
-async def linked(tables: Tables, do: Operations, supply: Supplier, run: Run) -> list[Checkpoint]:
+async def linked(tables: Tables, do: Records, supply: Supplier, run: Run) -> list[Checkpoint]:
     """A run's checkpoints, oldest first, each with its `parent`."""
     own, parent = await supply(tables, do, run), None
     if origin := origin_of(run):
@@ -81,7 +79,7 @@ async def linked(tables: Tables, do: Operations, supply: Supplier, run: Run) -> 
 class Pages:
     """A reader of a thread's history. It holds no transaction between two pages."""
 
-    operations: Operations
+    operations: Records
     supply: Supplier
     only: str | None = None
     before: str | None = None
@@ -94,11 +92,27 @@ class Pages:
     _last: Run | None = None
 
     @classmethod
-    def at(cls, do: Operations, supply: Supplier, config: Config, **options: Any) -> Pages:
+    def at(
+        cls,
+        do: Records,
+        supply: Supplier,
+        config: Config,
+        *,
+        filter: Mapping[str, Any] | None = None,
+        before: Config | None = None,
+        limit: int | None = None,
+    ) -> Pages:
         """Those of the graph or subgraph that a config names, or just its one checkpoint."""
+        if limit is not None and (not isinstance(limit, int) or limit < 0):
+            raise UsageError(f"limit= takes a whole number that is not negative, not {limit!r}.")
+        if filter is not None and not isinstance(filter, Mapping):
+            raise UsageError(f"filter= takes a dict such as {{'source': 'loop'}}, not {filter!r}.")
+        bound = None if before is None else checkpoints.wanted_checkpoint(before)
+        if bound is not None and not checkpoints.CHECKPOINT_ID.fullmatch(bound):
+            raise UsageError(f"before= takes a snapshot's config, and {bound!r} is no checkpoint.")
         only, namespace = checkpoints.wanted_checkpoint(config), checkpoints.namespace_of(config)
         callers = (only and checkpoints.configurable(config).get("checkpoint_map")) or {}
-        return cls(do, supply, only, namespace=namespace, caller=callers.get(""), **options)
+        return cls(do, supply, only, bound, filter, limit, namespace, callers.get(""))
 
     async def next(self, host: Host) -> list[Checkpoint]:
         """The next page, which is empty at the end."""
@@ -151,7 +165,7 @@ class Pages:
         )
 
 
-def present(do: Operations, checkpoint: Checkpoint, *, subgraphs: bool = False) -> StateSnapshot:
+def present(do: Records, checkpoint: Checkpoint, *, subgraphs: bool = False) -> StateSnapshot:
     thread = checkpoint.run.thread
 
     def with_inner_flow(task: PregelTask, parents: dict[str, str]) -> PregelTask:

@@ -1,0 +1,76 @@
+"""A run's outline: what a reader that has only the database needs, to fold a state from updates.
+
+It names each key's reducer. A name is never imported, as the journal's notes are not signed: it
+finds a graph or an agent that this process has defined, or one of a few well-known functions.
+"""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from flowfn._lowlevel import AttemptHandle
+from flowfn.graph._messages import add_messages
+from flowfn.graph._schema import Key, Keys
+
+S = TypeVar("S")
+
+Outline = dict[str, Any]
+OUTLINE = "outline"
+"""The note that holds it."""
+
+_KNOWN: dict[str, Callable[..., Any]] = {
+    each.__name__: each
+    for each in (add_messages, operator.add, operator.or_, list, dict, set, tuple, str, int, float)
+}
+
+
+class Unknown:
+    """The value of a key whose reducer this process does not have."""
+
+
+def outline_of(keys: Keys) -> dict[str, list[Any]]:
+    return {
+        name: [_name(key.reducer), _name(key.empty), bool(key.default)] if key.reducer else []
+        for name, key in keys.items()
+    }
+
+
+def keys_from(outlined: dict[str, list[Any]]) -> Keys:
+    return Keys({name: _key(*each) if each else Key() for name, each in outlined.items()})
+
+
+def note_outline(attempt: AttemptHandle, outline: Outline) -> None:
+    if attempt.journal.notes.get(OUTLINE) != outline:
+        attempt.note(OUTLINE, outline)
+
+
+_defined: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def remember(schema: object) -> None:
+    """Offer the reducers of a graph's plan or an agent's schema, for as long as that lives."""
+    _defined[id(schema)] = schema
+
+
+def defined(kind: type[S], outline: Outline) -> S | None:
+    """The newest plan or schema of this process that has this outline."""
+    alive = filter(None, (ref() for ref in reversed(_defined.valuerefs())))
+    fitting = (each for each in alive if each.outline() == outline)
+    return next((each for each in fitting if isinstance(each, kind)), None)
+
+
+def _name(fn: Any) -> str | None:
+    if fn is None:
+        return None
+    name = getattr(fn, "__qualname__", type(fn).__qualname__)
+    return name if _KNOWN.get(name) is fn else f"{getattr(fn, '__module__', '')}:{name}"
+
+
+def _key(reducer: str, empty: str | None, has_default: bool) -> Key:
+    default = Unknown if has_default else None  # Its value is in the journal.
+    if reducer in _KNOWN and (empty is None or empty in _KNOWN):
+        return Key(_KNOWN[reducer], _KNOWN.get(empty or ""), default)
+    return Key(lambda *_: Unknown(), _KNOWN.get(empty, Unknown) if empty else None, default)
