@@ -9,6 +9,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from langchain_core.messages import AIMessage
 from pydantic import BaseModel
 
 from flowfn import Command, UsageError
@@ -50,6 +51,38 @@ def results(state):
 
 def edit(old, new):
     return "edit_file", {"file_path": "/f", "old_string": old, "new_string": new}
+
+
+DELETE = ("delete_file", {"file_path": "/a"})
+
+
+def test_a_report_outlasts_an_empty_last_turn():
+    call = {"name": "ls", "args": {}, "id": "c"}
+    model = team(Go=[tasks("Look"), "Done"], Look=[AIMessage("It is 7.", tool_calls=[call]), " "])
+    assert results(create_deep_agent(model).invoke(GO)) == ["It is 7."]
+
+
+def test_a_subagents_deletion_holds():
+    model = team(Go=[tasks("Delete"), "Done"], Delete=[DELETE, "Gone"])
+    state = create_deep_agent(model).invoke({**GO, "files": {"/a": "A", "/b": "B"}})
+    assert list(state["files"]) == ["/b"]
+
+
+@pytest.mark.parametrize("order", [("Delete", "Write"), ("Write", "Delete")])
+def test_a_change_outlasts_a_deletion_beside_it(order):
+    write = ("write_file", {"file_path": "/a", "content": "New"})
+    model = team(Go=[tasks(*order), last], Delete=[DELETE, "Gone"], Write=[write, "Written"])
+    state = create_deep_agent(model).invoke({**GO, "files": {"/a": "A"}})
+    assert state["files"] == {"/a": {"content": "New", "encoding": "utf-8"}}
+    assert "The changed file is kept" in last(state["messages"])
+
+
+@pytest.mark.parametrize(("more", "is_asked"), [({}, True), ({"delete_file": False}, False)])
+def test_a_review_of_changes_covers_deletion(saver, more, is_asked):
+    options = {"interrupt_on": {"write_file": True, **more}, "checkpointer": saver}
+    agent = create_deep_agent(ScriptedModel([DELETE, "Done"]), **options)
+    state = agent.invoke({**GO, "files": {"/a": "A"}}, ON)
+    assert ("__interrupt__" in state, "/a" in state["files"]) == (is_asked, is_asked)
 
 
 @pytest.mark.parametrize("is_async", [False, True])

@@ -213,3 +213,62 @@ def test_a_path_of_absurd_depth_goes_back_to_the_model(work):
         ["Error: a path may be at most 100 folders deep."],
         FILES,
     )
+
+
+def delete(path):
+    return "delete_file", {"file_path": path}
+
+
+def test_globs_with_alternatives():
+    files = dict.fromkeys(["/a.md", "/b/c.txt", "/b/d.py", "/{x,y}", "/n1", "/n2", "/n3"], "")
+    expected = {
+        "*.{md,txt}": "/a.md\n/b/c.txt",
+        "*.{md, txt}": "/a.md\n/b/c.txt",
+        "{/a.md,b/{c.txt,*.{py,rs}}}": "/a.md\n/b/c.txt\n/b/d.py",
+        "{x,y}": "/{x,y}",
+        "n{2..9}": "/n2\n/n3",
+        "n[^2]": "/n1\n/n3",
+    }
+    patterns = [*expected, "{a,b}" * 40, "{0..999999999}"]
+    results, _ = use([("glob", {"pattern": each}) for each in patterns], files=files)
+    assert results[:-2] == list(expected.values())
+    assert all("too many alternatives" in each for each in results[-2:])
+
+
+@pytest.mark.parametrize(
+    ("text", "old", "new", "expected"),
+    [
+        ("a\r\nb\r\n", "a", "1\n2", "1\r\n2\r\nb\r\n"),
+        ("a\r\nb\r\n", "\nb", "", "a\r\n"),
+        ("a\r\nb\r\n", "a\r", "1", "1\r\nb\r\n"),
+        ("a\r\nb\r\n", "a\r\nb", "1\n2", "1\r\n2\r\n"),
+        ("a\r\nb", "b", "1\n2", "a\r\n1\r\n2"),
+        ("a\r\nb\na\n", "a", "1\n2", "1\r\n2\r\nb\n1\n2\n"),
+        ("a\r\nb\nc", "a\nb\nc", "1", "1"),
+        ("a\r\nb\r\n", "\r\n", "\n", "a\nb\n"),
+        ("a\r\nb\r\n", "\r", "", "a\nb\n"),
+    ],
+)
+def test_an_edit_keeps_the_line_endings(text, old, new, expected):
+    assert use(edit("/f", old, new, replace_all=True), files={"/f": text})[1] == {"/f": expected}
+
+
+def test_deleting(work):
+    results, files = work(
+        [delete("a.md"), edit("/a.md", "one", "1")],
+        [delete("/a.md"), delete("/src"), delete("/"), delete("/src/*.py"), delete("/../x")],
+    )
+    assert results[0] == "Deleted file /a.md"
+    assert all(each.startswith("Error") for each in results[1:])
+    assert files == {path: text for path, text in FILES.items() if path != "/a.md"}
+
+
+def test_deleting_a_link_leaves_its_target(root):
+    (root.parent / "outside").write_text("Kept")
+    (root / "in").symlink_to(root / "a.md")
+    (root / "out").symlink_to(root.parent, target_is_directory=True)
+    (inside, outside), _ = use(
+        [delete("/in"), delete("/out/outside")], backend=FilesystemBackend(root)
+    )
+    assert (inside, outside[:5]) == ("Deleted file /in", "Error")
+    assert [(root / name).exists() for name in ("in", "a.md", "../outside")] == [False, True, True]

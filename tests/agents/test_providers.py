@@ -76,3 +76,13 @@ def test_gemini_before_3_responds_by_a_tool_if_it_has_tools(name, tools, is_nati
     assert state["structured_response"] == Total(3)
     assert ("response_format" in model.bindings[0]) == is_native
     assert "strict" not in model.bindings[0]
+
+
+@pytest.mark.parametrize(("uses_responses", "strict"), [(None, True), (False, True), (True, None)])
+def test_strict_is_asked_for_as_older_clients_do_not_assume_it(uses_responses, strict):
+    class Client(ScriptedModel):
+        use_responses_api: bool | None
+
+    model = Client(['{"value": 3}'], use_responses_api=uses_responses)
+    create_agent(model, [add], response_format=ProviderStrategy(Total)).invoke(HI)
+    assert model.bindings[0].get("strict") == strict
