@@ -42,13 +42,14 @@ class MultipleStructuredOutputsError(StructuredOutputError):
         self.tool_names, self.ai_message = tool_names, ai_message
 
 
-def error_text(handling: ErrorHandling, error: Exception) -> str | None:
-    """What to tell the model of an error. None if it is to be raised."""
+def error_text(handling: ErrorHandling, error: Exception, told: str = "") -> str | None:
+    """What to tell the model of an error. None if it is to be raised. `told` describes it."""
     if isinstance(handling, str):
         return handling
     if isinstance(handling, bool | type | tuple):
         is_handled = handling if isinstance(handling, bool) else isinstance(error, handling)
-        return f"Error: {str(error) or type(error).__name__}\nTry again." if is_handled else None
+        told = told or str(error) or type(error).__name__
+        return f"Error: {told}\nTry again." if is_handled else None
     return handling(error) if isinstance(error, _errors_taken_by(handling)) else None
 
 

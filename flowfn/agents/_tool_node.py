@@ -16,14 +16,17 @@ from flowfn._concurrency.signal import run_now
 from flowfn._lowlevel import running_step
 from flowfn._model.errors import FlowError, UsageError
 from flowfn.agents import _steps
-from flowfn.agents._state import feedback, last_turn
+from flowfn.agents._state import feedback, last_turn, open_calls
 from flowfn.agents._structured import ErrorHandling, error_text
 from flowfn.agents._tool_results import ToolUsageError, is_result, to_result
 from flowfn.agents._tools import Guard, Toolbox
 from flowfn.agents.middleware._base import Chain, Hook
-from flowfn.graph._errors import ParentCommand
+from flowfn.graph._errors import GraphBubbleUp
 from flowfn.graph._nodes import state_around
 from flowfn.graph._plan import listed
+
+OPEN_CALL = "__open_call__"
+"""The key of a send for one call, which runs as the state has it by then, unless it is answered."""
 
 
 class ToolNode(Runnable[Any, Any]):
@@ -76,9 +79,7 @@ class ToolNode(Runnable[Any, Any]):
         return await entrypoint(_run).ainvoke(input, config, **options)
 
     async def _run(self, input: Any, config: Config | None) -> Any:
-        are_calls = _are_calls(input)
-        calls = input if are_calls else calls_in(input, self._key)
-        state = (state_around(running_step()) or input) if are_calls else input
+        calls, state = self._calls_and_state(input)
         guard = partial(self._configured, config or {})
         futures = self._toolbox.start(calls, (), state, lambda result: result, guard)
         results = [part for future in futures for part in listed(await _steps.result_of(future))]
@@ -93,6 +94,15 @@ class ToolNode(Runnable[Any, Any]):
             shaped([each]) if isinstance(each, ToolMessage) else self._fitting(each, is_list)
             for each in results
         ]
+
+    def _calls_and_state(self, input: Any) -> tuple[list[Any], Any]:
+        if _are_calls(input):
+            return input, state_around(running_step()) or input
+        if not (isinstance(input, dict) and OPEN_CALL in input):
+            return calls_in(input, self._key), input
+        state = state_around(running_step())
+        calls = open_calls(_messages_in(state, self._key))
+        return [call for call in calls if call["id"] == input[OPEN_CALL]["id"]], state
 
     def _configured(self, given: Config, call: Any, request: Any, handler: Any) -> Any:
         """Run a tool with the config that this node was called with, over that of its step."""
@@ -143,7 +153,9 @@ class _NodeToolbox(Toolbox):
 
 
 def _error_text(handling: ErrorHandling, error: Exception) -> str | None:
-    return None if isinstance(error, ParentCommand) else error_text(handling, error)
+    if isinstance(error, GraphBubbleUp):
+        return None
+    return error_text(handling, error, f"{type(error).__name__}: {error}".removesuffix(": "))
 
 
 def calls_in(state: Any, key: str) -> list[Any]:

@@ -74,6 +74,8 @@ def with_sendable_content(result: Any) -> Any:
 def check_is_answered(call: Any, result: Any, key: str) -> None:
     """`result` may also be a list of results, of which one must answer."""
     parts = [with_tool_name(call, each, key) for each in listed(result)]
+    if sum(_answers(call, each) for each in parts) > 1:
+        raise ToolUsageError(f"The tool {call['name']} gave more than one result. Join them.")
     if any(_is_exempt(each, key) for each in parts):
         return
     if not any(_answers(call, message) for each in parts for message in _messages_of(each, key)):

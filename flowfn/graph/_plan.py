@@ -54,6 +54,17 @@ class Node:
     subgraph: Subgraph | None = None
     error_handler: Action | None = None
 
+    @property
+    def bound(self) -> Any:
+        """What `add_node` was given."""
+        return self.action and self.action.given
+
+    def invoke(self, input: Any, config: Any = None) -> Any:
+        """Call it alone, as a test does."""
+        if hasattr(self.bound, "invoke"):
+            return self.bound.invoke(input, config)
+        return self.bound(input)
+
 
 @dataclass
 class Tuning:

@@ -19,7 +19,7 @@ from flowfn.agents._react.models import with_tools
 from flowfn.agents._react.nodes import MODEL_INPUT, Speaker, read
 from flowfn.agents._react.states import AgentState, AgentStateWithStructuredResponse
 from flowfn.agents._state import STRUCTURED, last_turn, open_calls
-from flowfn.agents._tool_node import ToolNode
+from flowfn.agents._tool_node import OPEN_CALL, ToolNode
 from flowfn.agents._tools import TOOLS
 from flowfn.graph import END, START, CompiledStateGraph, InvalidGraphError, Send, StateGraph
 from flowfn.graph._actions import Action
@@ -101,6 +101,7 @@ def create_react_agent(
         store=store,
         interrupt_before=interrupt_before,
         interrupt_after=interrupt_after,
+        debug=debug,
         name=name or "agent",
     )
 
@@ -128,7 +129,8 @@ class _Routes:
         is_hooked = self.last == _AFTER
         if calls := _never_answered(messages) if is_hooked else open_calls(messages):
             # A send is recorded, so it carries no state. The tools read that from the graph.
-            return TOOLS if self.version == "v1" else [Send(TOOLS, [call]) for call in calls]
+            sends = {call["id"]: Send(TOOLS, {OPEN_CALL: call}) for call in calls}
+            return TOOLS if self.version == "v1" else list(sends.values())
         return self.first if is_hooked and isinstance(messages[-1], ToolMessage) else self.end
 
     def after_tools(self, state: Any) -> str:
