@@ -28,7 +28,7 @@ _VERDICTS = {
 
 
 @click.command()
-@click.argument("names", metavar="TARGET...", nargs=-1, required=True)
+@click.argument("names", metavar="[TARGET]...", nargs=-1)
 @click.option(
     *("--concurrency", "-c"),
     type=click.IntRange(1),
@@ -58,12 +58,13 @@ def worker(
 ) -> None:
     """Execute the runs that are queued, answered, due or crashed.
 
-    It serves each flow and each Schedule in TARGET, or just the flow of app.py:flow.
+    It serves each flow and each Schedule in TARGET, or just the flow of app.py:flow. With no
+    TARGET, it serves the graphs of langgraph.json.
     """
     from flowfn._worker.schedules import Schedule
     from flowfn._worker.worker import Worker
 
-    loaded = [targets.load(name, db) for name in names]
+    loaded = targets.load_all(names, db)
     flows = list({id(flow): flow for target in loaded for flow in target.flows}.values())
     schedules = {
         id(schedule): schedule
@@ -83,7 +84,7 @@ def worker(
 
 
 @click.command()
-@click.argument("names", metavar="TARGET...", nargs=-1, required=True)
+@click.argument("names", metavar="[TARGET]...", nargs=-1)
 @click.option(
     "--strict", is_flag=True, help="Also fail if a run has doubts or is not fully checked."
 )
@@ -95,7 +96,7 @@ def check(names: tuple[str, ...], strict: bool, db: str | None, as_json: bool) -
     It replays the flows' bodies, but runs no task and writes nothing.
     """
     with terminal.prints_to_stderr(as_json):
-        findings = _findings([targets.load(name, db) for name in names])
+        findings = _findings(targets.load_all(names, db))
     if as_json:
         terminal.write_json(list(map(asdict, findings)))
     else:

@@ -1,38 +1,40 @@
-"""Find the user's code: `app.py`, `app.py:flow`, `pkg.mod` or `pkg.mod:flow`."""
+"""Find the user's code: `app.py`, `app.py:flow`, `pkg.mod:flow` or `langgraph.json:id`."""
 
 from __future__ import annotations
 
-import importlib
-import importlib.util
 import os
 import re
 import sys
-from collections.abc import Iterable
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from importlib.machinery import PathFinder
 from types import ModuleType
 from typing import Any
 
 from flowfn._api.flow import AnyFlow, BaseFlow
 from flowfn._checkpointers.opening import to_checkpointer
-from flowfn._cli import terminal
+from flowfn._cli.importing import import_code, member
 from flowfn._cli.options import Refusal
 from flowfn._model.typevars import T
+
+MANIFEST = "langgraph.json"
 
 
 @dataclass(frozen=True)
 class Target:
     typed: str
-    module: ModuleType
+    module: ModuleType | None
+    """None for the graphs of a manifest."""
     flows: list[AnyFlow]
     is_whole_module: bool
+    names: Sequence[str]
+    """What may follow the colon."""
 
     def only_flow(self) -> AnyFlow:
         if len(self.flows) > 1:
-            names = _flow_names(self.module)
             raise Refusal(
-                f"{self.typed} has several flows: {', '.join(names)}. Name one, as in "
-                f"{self.typed}:{names[0]}."
+                f"{self.typed} has several flows: {', '.join(self.names)}. Name one, as in "
+                f"{self.typed}:{self.names[0]}."
             )
         return self.flows[0]
 
@@ -41,23 +43,58 @@ def load(typed: str, db: str | None) -> Target:
     """Import a target. `db` becomes the checkpointer of the flows that name none."""
     if db is not None:
         os.environ["FLOWFN_CHECKPOINTER"] = getattr(to_checkpointer(db), "path", db)
+    if found := re.fullmatch(r"(?i)(.+?\.json)(?::(.+))?", typed):
+        is_module = not (os.path.isfile(found[1]) or found[1].endswith(MANIFEST))
+        target = _in_module(typed) if is_module else _in_manifest(typed, found[1], found[2])
+    else:
+        target = _in_manifest(typed, MANIFEST, typed) if _is_graph_id(typed) else _in_module(typed)
+    return target if db is None else replace(target, flows=_kept_in(db, target.flows))
+
+
+def load_all(typed: Sequence[str], db: str | None) -> list[Target]:
+    """The targets, or if none is given, the graphs of this folder's manifest."""
+    if not (typed or os.path.isfile(MANIFEST)):
+        raise Refusal(f"Name a TARGET, such as app.py. This folder has no {MANIFEST} to name one.")
+    return [load(each, db) for each in typed or [MANIFEST]]
+
+
+def _in_module(typed: str) -> Target:
     # The colon of a Windows drive is followed by a slash.
     found = re.fullmatch(r"(.+):([\w.]+)", typed)
     place, name = found.groups() if found else (typed, None)
-    module = _import(place)
+    module = import_code(place)
     flows = every(module, BaseFlow) if name is None else [_named(module, place, name)]
     if not flows:
         raise Refusal(f"{place} has no flow at its top level. Put @entrypoint on a function.")
-    if db is not None:
-        flows = _kept_in(db, flows)
-    return Target(typed, module, flows, name is None)
+    return Target(typed, module, flows, name is None, _flow_names(module))
 
 
-def every(module: ModuleType, kind: type[T]) -> list[T]:
+def _in_manifest(typed: str, file: str, id: str | None) -> Target:
+    from flowfn._cli.manifest import Manifest
+
+    flows = Manifest(file).load(id)
+    return Target(typed, None, list(flows.values()), id is None, list(flows))
+
+
+def _is_graph_id(typed: str) -> bool:
+    """Whether this folder's manifest has a graph of that id. It is then not a module's name."""
+    if not (re.fullmatch(r"[\w -]+", typed) and os.path.isfile(MANIFEST)):
+        return False
+    from flowfn._cli.manifest import Manifest
+
+    try:
+        return typed in Manifest(MANIFEST).graphs
+    except Refusal:
+        if PathFinder.find_spec(typed, [os.getcwd(), *sys.path]) is None:
+            raise
+        return False  # A broken manifest is no reason to refuse a module.
+
+
+def every(module: ModuleType | None, kind: type[T]) -> list[T]:
     """A module's objects of a kind, with those in its collections, where schedules tend to be."""
     found = [
         each
-        for value in vars(module).values()
+        for value in (vars(module) if module else {}).values()
         for each in _members(value)
         if issubclass(type(each), kind)
     ]
@@ -75,9 +112,7 @@ def _flow_names(module: ModuleType) -> list[str]:
 
 
 def _named(module: ModuleType, place: str, name: str) -> AnyFlow:
-    found: Any = module
-    for part in name.split("."):
-        found = getattr(found, part, None)
+    found = member(module, name)
     if not isinstance(found, BaseFlow):
         problem = "does not exist" if found is None else "is not under @entrypoint"
         flows = ", ".join(_flow_names(module)) or "none"
@@ -94,54 +129,3 @@ def _kept_in(db: str, flows: list[AnyFlow]) -> list[AnyFlow]:
             "--db. It is for flows that name none."
         )
     return kept
-
-
-def _import(place: str) -> ModuleType:
-    is_file = place.endswith(".py") or "/" in place or os.sep in place
-    if is_file and not os.path.isfile(place):
-        raise Refusal(f"There is no file {place!r}.")
-    if not is_file and not all(map(str.isidentifier, place.split("."))):
-        raise Refusal(f"{place!r} is not of the form app.py, app.py:flow or package.module:flow.")
-    sys.path.insert(0, os.getcwd())
-    sys.argv[:] = [place]  # The code may parse them, and ours are not meant for it.
-    try:
-        return _import_file(Path(place).absolute()) if is_file else importlib.import_module(place)
-    except Refusal:
-        raise
-    except (Exception, SystemExit) as error:
-        if isinstance(error, ModuleNotFoundError) and f"{place}.".startswith(f"{error.name}."):
-            raise Refusal(f"There is no module {place!r}. For a file, write its .py.") from None
-        terminal.show_traceback(_from_users_frame(error))
-        advice = ' Put its script part under `if __name__ == "__main__":`.'
-        raise Refusal(
-            f"{place} cannot be imported." + advice * isinstance(error, SystemExit)
-        ) from None
-
-
-def _from_users_frame(error: BaseException) -> BaseException:
-    entry = error.__traceback__
-    while entry and re.match(r"flowfn\.|.*importlib", entry.tb_frame.f_globals["__name__"]):
-        entry = entry.tb_next
-    return error.with_traceback(entry)
-
-
-def _import_file(path: Path) -> ModuleType:
-    """Import a file under the name that `import` would give it, which its stored classes have."""
-    names, root = [] if path.stem == "__init__" else [path.stem], path.parent
-    while (root / "__init__.py").is_file() and root.name.isidentifier():
-        names, root = [root.name, *names], root.parent
-    name = ".".join(names)
-    sys.path.insert(0, str(root))
-    sys.path.append(str(path.parent))  # As a script, it could import its neighbours.
-    if root != path.parent:
-        return importlib.import_module(name)
-    if (known := sys.modules.get(name)) is not None:
-        if getattr(known, "__file__", None) == str(path):
-            return known
-        raise Refusal(f"{path.name} has the name of the module {name!r}. Rename the file.")
-    spec = importlib.util.spec_from_file_location(name, path)
-    if spec is None or spec.loader is None:
-        raise Refusal(f"{path.name} is not a Python file. Its name must end in .py.")
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
