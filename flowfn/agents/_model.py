@@ -11,6 +11,7 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.runnables.config import var_child_runnable_config
 
+from flowfn._adapter.command import answers_in
 from flowfn._model.errors import UsageError
 from flowfn.agents import _steps
 from flowfn.agents._state import STRUCTURED, Update, new_id, with_ids
@@ -55,8 +56,7 @@ class ModelCaller:
 
         def tidy(hook: Hook, result: Any) -> ModelResponse[Any]:
             if isinstance(result, ExtendedModelResponse):
-                if result.command is not None and result.command.update:
-                    added.extend({k: v} for k, v in with_ids(result.command.update).items())
+                added.extend({k: v} for k, v in _update_in(result.command, hook).items())
                 result = result.model_response
             if not isinstance(result, AIMessage | ModelResponse):
                 raise UsageError(f"{hook.name} returned {result!r}. Return the handler's response.")
@@ -133,6 +133,17 @@ class ModelCaller:
             bound = request.model.bind_tools(tools, **settings)
             self._last_binding = parts, settings, bound
         return bound
+
+
+def _update_in(command: Any, hook: Hook) -> Update:
+    if command is None:
+        return {}
+    if command.goto or command.graph or answers_in(command):
+        raise UsageError(
+            f"{hook.name} returned a Command with goto, graph or resume, and may only update the "
+            "state. To jump, return {'jump_to': ...} from before_model or after_model."
+        )
+    return with_ids(command.update or {})
 
 
 @contextmanager

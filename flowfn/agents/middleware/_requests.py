@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Generic
 
 from langchain_core.language_models import BaseChatModel
@@ -22,23 +22,51 @@ def to_system_message(prompt: str | SystemMessage | None) -> SystemMessage | Non
     return SystemMessage(prompt) if isinstance(prompt, str) else prompt
 
 
-@dataclass(kw_only=True)
+@dataclass(init=False)
 class ModelRequest(Generic[ContextT]):
     """One call of the model. `messages` are without the system message."""
 
     model: BaseChatModel
     messages: list[AnyMessage]
-    system_message: SystemMessage | None = None
-    tool_choice: Any = None
-    tools: list[Any] = field(default_factory=list)
-    response_format: Any = None
-    state: Any = field(default_factory=lambda: {"messages": []})
-    runtime: Any = None
-    model_settings: dict[str, Any] = field(default_factory=dict)
+    system_message: SystemMessage | None
+    tool_choice: Any
+    tools: list[Any]
+    response_format: Any
+    state: Any
+    runtime: Any
+    model_settings: dict[str, Any]
+
+    def __init__(
+        self,
+        *,
+        model: BaseChatModel,
+        messages: list[AnyMessage],
+        system_message: SystemMessage | None = None,
+        tool_choice: Any = None,
+        tools: list[Any] | None = None,
+        response_format: Any = None,
+        state: Any = None,
+        runtime: Any = None,
+        model_settings: dict[str, Any] | None = None,
+        system_prompt: str | None = None,
+    ) -> None:
+        if system_prompt is not None and system_message is not None:
+            raise UsageError("Give a request system_prompt= or system_message=, not both.")
+        self.model, self.messages = model, messages
+        self.system_message = system_message or to_system_message(system_prompt)
+        self.tool_choice, self.response_format = tool_choice, response_format
+        self.tools = [] if tools is None else tools
+        self.state, self.runtime = {"messages": []} if state is None else state, runtime
+        self.model_settings = {} if model_settings is None else model_settings
 
     @property
     def system_prompt(self) -> str | None:
+        """The system message's text."""
         return None if self.system_message is None else str(self.system_message.text)
+
+    @system_prompt.setter
+    def system_prompt(self, text: str | None) -> None:
+        self.system_message = to_system_message(text)
 
     def override(self, **changes: Any) -> Self:
         """A copy with other fields. `system_prompt=` sets the system message from text."""

@@ -9,6 +9,7 @@ from langchain_core.language_models import BaseChatModel
 
 from flowfn import UsageError, asleep, random, sleep
 from flowfn._model.clock import Duration, to_seconds
+from flowfn._model.errors import GraphBubbleUp
 from flowfn._model.policies import check_choice
 from flowfn.agents._model import to_model
 from flowfn.agents._state import feedback
@@ -18,6 +19,8 @@ from flowfn.agents.middleware._requests import ModelCallResult, ModelRequest, To
 
 ErrorFilter = type[Exception] | Sequence[type[Exception]] | Callable[[Exception], bool]
 OnFailure = Literal["continue", "error"]
+
+_OLDER_NAMES: dict[str, OnFailure] = {"return_message": "continue", "raise": "error"}
 
 
 def is_retryable(error: Exception) -> bool:
@@ -53,7 +56,7 @@ class ModelFallbackMiddleware(PortableMiddleware):
             try:
                 return await handler(request)
             except Exception as error:
-                if not self._falls_back(error):
+                if isinstance(error, GraphBubbleUp) or not self._falls_back(error):
                     raise
             request = request.override(model=model)
         return await handler(request)
@@ -88,6 +91,7 @@ class ToolRetryMiddleware(PortableMiddleware):
         if isinstance(tools, str):
             raise UsageError(f"tools= takes a list, as in [{tools!r}].")
         if not callable(on_failure):
+            on_failure = _OLDER_NAMES.get(on_failure, on_failure)
             check_choice("on_failure", on_failure, OnFailure)
         self.max_retries, self.on_failure = max_retries, on_failure
         self.backoff_factor, self.jitter = backoff_factor, jitter
@@ -105,6 +109,8 @@ class ToolRetryMiddleware(PortableMiddleware):
             tries += 1
             try:
                 return await handler(request)
+            except GraphBubbleUp:  # Such as a subagent's command for the graph. It is no failure.
+                raise
             except Exception as error:
                 is_last = tries > self.max_retries
                 if not self._retries(error) or (is_last and self.on_failure == "error"):

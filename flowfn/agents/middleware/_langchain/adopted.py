@@ -21,6 +21,7 @@ from flowfn.agents.middleware._base import (
 )
 from flowfn.agents.middleware._langchain import consulting, translation
 from flowfn.agents.middleware._langchain.context import as_in_langgraph, runtime_in
+from flowfn.agents.middleware._langchain.errors import Disguises
 
 TheirHook = Callable[..., Any]
 
@@ -56,10 +57,14 @@ class Adopted(AgentMiddleware):
             return await _result(hook(state, **_wanted_by(hook, config)))
 
     async def call_wrapper(self, hook: TheirHook, request: Any, handler: Handler) -> Any:
-        async def inner(given: Any) -> Any:
-            return translation.their_result(await handler(translation.our_request(given, request)))
+        disguises = Disguises()
 
-        with as_in_langgraph(self.answer_schema) as config:
+        async def inner(given: Any) -> Any:
+            with disguises.put_on():
+                result = await handler(translation.our_request(given, request))
+            return translation.their_result(result)
+
+        with as_in_langgraph(self.answer_schema) as config, disguises.taken_off():
             shown = translation.their_request(request, runtime_in(config))
             return await _result(hook(shown, inner if on_loop() else lambda r: run_now(inner(r))))
 

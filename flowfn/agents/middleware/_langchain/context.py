@@ -16,7 +16,7 @@ from langgraph import runtime as theirs
 from pydantic import TypeAdapter, ValidationError
 
 from flowfn._api.inside import interrupt
-from flowfn._api.runtime import get_config, get_runtime
+from flowfn._api.runtime import Runtime, get_config, get_runtime
 from flowfn._model.errors import UsageError
 from flowfn._model.typevars import T
 
@@ -73,12 +73,16 @@ def runtime_in(config: Mapping[str, Any]) -> Any:
     return config["configurable"][_RUNTIME]
 
 
+class _Runtime(theirs.Runtime[Any], Runtime[Any]):  # type: ignore[misc]
+    """It is of both classes, as a program that moves over has imports of either."""
+
+
 def _their_runtime(namespace: str) -> Any:
     values = dict(vars(get_runtime()))
     if kind := getattr(theirs, "ExecutionInfo", None):
         place = {"checkpoint_id": "", "checkpoint_ns": namespace}
         values["execution_info"] = made_from(kind, place | vars(values["execution_info"]))
-    return made_from(theirs.Runtime, values)
+    return made_from(_Runtime, values)
 
 
 def lent(config: Mapping[str, Any], schema_for: SchemaFor = lambda question: None) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import fields
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,7 +15,6 @@ from langgraph.types import Command as TheirCommand
 
 from flowfn._adapter.command import Command
 from flowfn._codec.classes import is_a
-from flowfn.agents._injection import ToolRuntime
 from flowfn.agents._structured import AutoStrategy, ProviderStrategy, ToolStrategy
 from flowfn.agents.middleware._langchain.context import lent, made_from, runtime_in
 from flowfn.agents.middleware._requests import (
@@ -83,7 +83,8 @@ def _their_tool_request(request: ToolCallRequest) -> Any:
 
 def _our_tool_request(given: Any, first: ToolCallRequest) -> ToolCallRequest:
     values = {name: value for name, value in vars(given.runtime).items() if name in _TOOL_RUNTIME}
-    runtime = ToolRuntime(**vars(first.runtime) | values)
+    runtime = copy.copy(first.runtime)
+    vars(runtime).update(values)
     return first.override(
         tool_call=given.tool_call, tool=given.tool, state=given.state, runtime=runtime
     )
