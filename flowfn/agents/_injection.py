@@ -11,6 +11,7 @@ from typing import Annotated, Any, Generic, Union, get_args, get_origin
 
 from langchain_core.tools import BaseTool, InjectedToolArg
 from langchain_core.tools.base import _DirectlyInjectedToolArg, get_all_basemodel_annotations
+from pydantic.json_schema import SkipJsonSchema
 from typing_extensions import get_type_hints
 
 from flowfn._adapter.langchain import ToolEvent
@@ -131,9 +132,9 @@ def _marks(hint: Any) -> Iterator[Any]:
 def _is_vague(hint: Any) -> bool:
     """Whether a parameter is known only by its name: it has no annotation, or is merely hidden."""
     kinds = {mark if isinstance(mark, type) else type(mark) for mark in _marks(hint)}
-    return hint is Any or (
-        InjectedToolArg in kinds and kinds <= {InjectedToolArg, object, Any, type(Any), type(None)}
-    )
+    hiding: set[Any] = {InjectedToolArg, SkipJsonSchema}
+    vague = {object, Any, type(Any), type(None)}
+    return hint is Any or (bool(kinds & hiding) and kinds <= hiding | vague)
 
 
 def _runtime_as(kind: type, request: ToolCallRequest) -> Any:
