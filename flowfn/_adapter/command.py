@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Generic, TypeVar
 
 from flowfn._model.errors import UnknownThread, UsageError
@@ -38,6 +38,11 @@ class Command(Generic[N]):
     update: Any = None
     goto: Send | N | Sequence[Send | N] = ()
     graph: str | None = None
+
+    def __repr__(self) -> str:
+        given = ((each, getattr(self, each.name)) for each in fields(self))
+        shown = (f"{each.name}={value!r}" for each, value in given if value is not each.default)
+        return f"Command({', '.join(shown)})"
 
 
 class EmptyInputError(UsageError, UnknownThread):

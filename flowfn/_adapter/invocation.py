@@ -23,7 +23,7 @@ from flowfn._hosts.calling import Raised
 from flowfn._hosts.loops import running_token
 from flowfn._lowlevel import AttemptHandle, Host, Settings, running_step
 from flowfn._lowlevel.stopping import Stopper
-from flowfn._model.errors import UnknownThread, UsageError
+from flowfn._model.errors import MissingThread, UnknownThread, UsageError
 from flowfn._model.events import Event
 from flowfn._model.outcome import Interrupt, Outcome
 from flowfn._model.records import Run
@@ -162,7 +162,7 @@ class Invocation:
     async def _on_thread(self, host: Host) -> Operations:
         flow, request = self.flow, self.request
         if request.thread_id is None:
-            raise UsageError(
+            raise MissingThread(
                 f"{flow.__name__} has a checkpointer, so it needs a thread: pass "
                 "config={'configurable': {'thread_id': ...}}."
             )

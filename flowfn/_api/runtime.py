@@ -28,6 +28,9 @@ class ExecutionInfo:
     thread_id: str | None
     run_id: str | None
     node_attempt: int
+    node_first_attempt_time: float | None = None
+    """When the step was called in this attempt, in seconds since the epoch."""
+    checkpoint_ns: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +88,14 @@ def runtime_of(step: RunningStep) -> Runtime[Any]:
         stream_writer=writer_of(step),
         heartbeat=partial(heartbeat, step),
         previous=flow.previous(),
-        execution_info=ExecutionInfo(step.id, attempt.thread_id, attempt.run_id, step.try_number),
+        execution_info=ExecutionInfo(
+            task_id=step.id,
+            thread_id=attempt.thread_id,
+            run_id=attempt.run_id,
+            node_attempt=step.try_number,
+            node_first_attempt_time=step.called_at,
+            checkpoint_ns=place_of(step).get("langgraph_checkpoint_ns", ""),
+        ),
     )
 
 

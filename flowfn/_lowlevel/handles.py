@@ -129,6 +129,10 @@ class RunningStep(_StepView):
         return self._step.tries + 1
 
     @property
+    def called_at(self) -> float:
+        return self._step.started
+
+    @property
     def may_run_again(self) -> bool:
         """False if it is `at_most_once`, or lies in a step that is."""
         return may_run_again(self._step)

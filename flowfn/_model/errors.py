@@ -16,6 +16,10 @@ class UsageError(FlowError, RuntimeError):
     """flowfn was called in a way that cannot work."""
 
 
+class MissingThread(UsageError, ValueError):
+    """A flow that has a checkpointer was invoked with no `thread_id`."""
+
+
 class LimitExceeded(FlowError, ValueError):
     """A thread id, or the nesting of scopes, is over its limit."""
 
@@ -57,6 +61,10 @@ class ReplayMismatch(FlowError):
 
 class InvalidAnswer(FlowError, ValueError):
     """An answer was refused, and the interrupt still waits."""
+
+
+class AmbiguousAnswer(InvalidAnswer, RuntimeError):
+    """Several interrupts wait, and an answer does not say which it is for."""
 
 
 class InterruptClosed(FlowError):

@@ -12,7 +12,13 @@ from flowfn._codec.answers.schema import conform
 from flowfn._codec.codec import Codec
 from flowfn._codec.format1.fingerprint import fingerprint
 from flowfn._model import clock
-from flowfn._model.errors import InterruptClosed, InvalidAnswer, SerializationError, ThreadConflict
+from flowfn._model.errors import (
+    AmbiguousAnswer,
+    InterruptClosed,
+    InvalidAnswer,
+    SerializationError,
+    ThreadConflict,
+)
 from flowfn._model.records import Run, Wait
 from flowfn._runs import runs
 from flowfn._runs.runs import Address, Snapshot, Taken
@@ -119,9 +125,9 @@ async def _find(tables: Tables, run: Run, waits: Mapping[str, Wait], given: Answ
     if len(waiting) == 1:
         return waiting[0]
     if waiting:
-        raise InvalidAnswer(
-            f"Thread {run.thread!r} has {len(waiting)} such interrupts waiting, so say with to= "
-            f"which one this answers: {_listed(waiting)}."
+        raise AmbiguousAnswer(
+            f"Thread {run.thread!r} has multiple pending interrupts that this may answer. Say "
+            f"which with to=, or with Command(resume={{id: answer}}): {_listed(waiting)}."
         )
     if given.to is None:
         # A caller that crashed after its answer was committed may simply send it again.

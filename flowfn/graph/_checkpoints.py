@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import inf
 from typing import TYPE_CHECKING, Any
@@ -40,7 +40,7 @@ from flowfn.graph._frontier import (
 )
 from flowfn.graph._nodes import path_of
 from flowfn.graph._plan import GraphPlan
-from flowfn.graph._positions import BREAKPOINT
+from flowfn.graph._positions import BREAKPOINT, key_at
 from flowfn.graph._recorded import RecordedGraph, Superstep
 from flowfn.graph._schema import Values
 
@@ -331,11 +331,13 @@ class RunView:
     def inner(self, superstep: Superstep, task: Task) -> tuple[Entry, RunView] | None:
         """A task's last call of its subgraph, if it has made one."""
         node, history = self.recorded.plan.nodes.get(task.node), self.recorded.history
-        if node is None or node.subgraph is None:
-            return None
-        graph, key = node.subgraph._plan, superstep.keys[task]
+        key = superstep.keys[task]
         called = history.journal.scopes.get(key, {}).values()
-        calls = [entry for entry in called if entry.first.name == graph.name]
+        graph = None if node is None or node.subgraph is None else node.subgraph._plan
+        calls = [entry for entry in called if graph and entry.first.name == graph.name]
+        if graph is None or not calls:  # One that the node does not name is read by our own keys.
+            graph = replace(self.recorded.plan, nodes={})
+            calls = [entry for entry in called if _is_graph(history, entry.first.step)]
         if not calls:
             return None
         call = calls[-1].first
@@ -345,6 +347,10 @@ class RunView:
         return calls[-1], RunView(
             self.do, recorded, self.waits, namespace=namespace, attempts=self.attempts
         )
+
+
+def _is_graph(history: History, key: bytes) -> bool:
+    return key_at(key, START, 0) in history.journal.scopes.get(key, ())
 
 
 def _latest(asked: Sequence[Question]) -> tuple[Question, ...]:

@@ -50,6 +50,11 @@ class SubgraphPoint:
     ) -> SubgraphPoint:
         for found in await Pages.at(do, partial(of_graph, plan), config, limit=1).next(host):
             assert isinstance(found, SubgraphCheckpoint)
+            if not found.view.recorded.plan.nodes:
+                raise UsageError(
+                    "This subgraph can only be read, as its node's code does not name it. Give "
+                    "it to add_node(), or call it through a plain variable."
+                )
             return cls(do, config, found)
         which = f" {wanted!r}" if (wanted := wanted_checkpoint(config)) else ""
         raise UsageError(

@@ -17,6 +17,7 @@ from flowfn._model.options import NOTHING
 from flowfn._model.policies import Final
 from flowfn._model.resources import Resources
 from flowfn.graph._checkpoints import LAST_STEP, SPARSE, STUCK, first_step, input_among
+from flowfn.graph._copies import isolated
 from flowfn.graph._errors import GraphRecursionError, NodeError, ParentCommand
 from flowfn.graph._frontier import NO_SEND, START, Task, from_saved, to_saved, with_routes
 from flowfn.graph._nodes import NodeCall, NodeSteps
@@ -26,6 +27,7 @@ from flowfn.graph._positions import (
     BREAKPOINT,
     EDIT,
     JUMP,
+    RECALL,
     STOP,
     graph_step,
     handler_name,
@@ -45,7 +47,11 @@ class SuperstepLoop:
         self._plan, self._steps, self._breakpoints = plan, steps, plan.breakpoints
         self._step, self._attempt = step, step.attempt
         self._memory = step.local(Memory)
-        self._previous = step.previous(self._memory.recalled)
+        self._previous = step.previous()
+        if self._memory.is_open:
+            self._previous = isolated(
+                step.start(RECALL, (0,), {"call": self._memory.recalled}).result()
+            )
         saved, frontier = from_saved(self._previous)
         self._at = GraphProgress(plan, plan.keys.initial(saved), frontier)
         self._input: Any = None

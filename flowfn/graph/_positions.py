@@ -6,7 +6,7 @@ import struct
 from typing import Any
 
 from flowfn._codec.calls import Binder, Call
-from flowfn._lowlevel import BUILT_IN, Spec
+from flowfn._lowlevel import BUILT_IN, RunningStep, Spec
 from flowfn._lowlevel.positions import Work, positional, step_key
 from flowfn.graph._frontier import NO_SEND
 
@@ -57,6 +57,12 @@ def handler_name(node: str) -> str:
     return f"__error_handler__{node}"
 
 
+async def _given(step: RunningStep) -> Any:
+    return step.kwargs["call"]
+
+
+RECALL = graph_step(BUILT_IN + "recall", _given, label="recall", inline=True)
+"""Records the state that a subgraph with `checkpointer=True` begins with."""
 STOP = graph_step(BUILT_IN + "breakpoint", label="breakpoint", inline=True)
 EDIT = graph_step(BUILT_IN + "command", label="command", inline=True)
 """A `Command` from outside. Its record is written with the answers that came with it."""

@@ -17,7 +17,7 @@ from flowfn.graph._frontier import (
     with_routes,
 )
 from flowfn.graph._plan import GraphPlan
-from flowfn.graph._positions import EDIT, JUMP, STOP, handler_name, key_at, routing_name
+from flowfn.graph._positions import EDIT, JUMP, RECALL, STOP, handler_name, key_at, routing_name
 from flowfn.graph._schema import Values
 
 
@@ -67,6 +67,9 @@ class RecordedGraph:
         self.plan, self.history, self.load = plan, history, load
         self._scope, self._start = scope, values
         self._entries = history.journal.scopes.get(scope, {})
+        if (recalled := self._value(self._entry(RECALL.name, first))) is not None:
+            self._start, frontier = from_saved(recalled)
+            first.frontier = frontier.restarted()
         self._states: list[Values] | None = None
         self._was_asked = False
         self.supersteps = [self._filled(first)]

@@ -156,11 +156,13 @@ class GraphEvents:
 
     def _send_pause(self, to: Translator, path: Path) -> None:
         namespace, values = to.namespace(path), self._at.values
-        if not self._paused:
+        is_top = len(path) == 1  # Only the graph that is streamed tells of a breakpoint.
+        if is_top and not self._paused:
             to.send(namespace, "updates", {INTERRUPT: ()})
         for step in self._paused:
             own = questions_among(step.interrupts)
-            to.send(namespace, "updates", {INTERRUPT: own})
+            if own or is_top:
+                to.send(namespace, "updates", {INTERRUPT: own})
             if own and "values" in to.wanted:
                 shown = self._shown_values(to, path, values)
                 can_hold = to.request.is_v2 or isinstance(shown, dict)

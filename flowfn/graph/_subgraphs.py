@@ -120,6 +120,10 @@ class Memory:
         self._node: RunningStep | None = None
         self.recalled: Any = None
 
+    @property
+    def is_open(self) -> bool:
+        return self._node is not None
+
     def open(self, place: str, node: RunningStep, kept: Mapping[str, Any], turn: int) -> None:
         self._place, self._node, self._turn, self._follows = place, node, turn, ""
         saved = kept.get(place)
