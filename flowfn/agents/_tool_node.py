@@ -21,7 +21,7 @@ from flowfn.agents._structured import ErrorHandling, error_text
 from flowfn.agents._tool_results import ToolUsageError, is_result, to_result
 from flowfn.agents._tools import Guard, Toolbox
 from flowfn.agents.middleware._base import Chain, Hook
-from flowfn.graph._errors import GraphBubbleUp
+from flowfn.graph import GraphBubbleUp
 from flowfn.graph._nodes import state_around
 from flowfn.graph._plan import listed
 
@@ -38,6 +38,8 @@ class ToolNode(Runnable[Any, Any]):
             An unknown tool and invalid arguments always go back.
         messages_key: The key of the state that has the messages.
     """
+
+    tags: Sequence[str] | None = None  # One that the first release stored has none.
 
     def __init__(
         self,

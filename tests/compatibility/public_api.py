@@ -15,6 +15,8 @@ MODULES = [
     "flowfn.graph",
     "flowfn.ui",
     "flowfn.agents",
+    "flowfn.agents.chat_agent_executor",
+    "flowfn.agents.interrupt",
     "flowfn.agents.middleware",
     "flowfn.agents.structured_output",
 ]

@@ -23,8 +23,8 @@ from flowfn.agents._tool_node import OPEN_CALL, ToolNode
 from flowfn.agents._tools import TOOLS
 from flowfn.graph import END, START, CompiledStateGraph, InvalidGraphError, Send, StateGraph
 from flowfn.graph._actions import Action
+from flowfn.graph._fields import fields_of
 from flowfn.graph._plan import Names
-from flowfn.graph._schema import fields_of
 
 Version = Literal["v1", "v2"]
 
