@@ -21,6 +21,7 @@ from flowfn._adapter.command import Command, EmptyInputError, Send
 from flowfn._adapter.entrypoint import entrypoint
 from flowfn._adapter.flow import Flow, GraphOutput
 from flowfn._adapter.state.shapes import CheckpointTuple, PregelTask, StateSnapshot
+from flowfn._api.control import GraphDrained, RunControl
 from flowfn._api.inside import (
     current_step,
     get_stream_writer,
@@ -133,6 +134,7 @@ __all__ = [
     "FlowError",
     "FlowWarning",
     "Future",
+    "GraphDrained",
     "GraphOutput",
     "InMemoryCache",
     "InMemorySaver",
@@ -159,6 +161,7 @@ __all__ = [
     "ReplayMismatch",
     "RetryPolicy",
     "RunCancelled",
+    "RunControl",
     "RunEvent",
     "RunGraph",
     "RunPaused",

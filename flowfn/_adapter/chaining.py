@@ -99,11 +99,13 @@ class Chainable(StateMethods[P, T, R]):
     def _model_of(self, side: str, kind: Any, left_out: Container[str] = ()) -> type[BaseModel]:
         from flowfn._adapter.models import model_of
 
-        return model_of(kind, self.get_name(side), left_out)
+        return model_of(kind, self._call_name + side, left_out)
 
     def _type_of(self, side: Side) -> tuple[Any, Container[str]]:
         """The type of the input or the output, and those of its keys that are no part of that."""
         function, first = function_of(self.fn), next(iter(signature(self.fn).parameters), "")
         hint = annotations_of(function).get(first if side == "Input" else "return", Any)
         hint = resolved(hint, function, Any)
+        if hint is Final:
+            return Any, ()
         return typing.get_args(hint)[0] if typing.get_origin(hint) is Final else hint, ()

@@ -19,6 +19,10 @@ from flowfn._model.outcome import Interrupt
 from flowfn._model.resources import FLOW
 
 INTERRUPT = "__interrupt__"
+_IDS = (
+    "thread_id", "checkpoint_id", "checkpoint_ns", "task_id", "run_id", "assistant_id", "graph_id"
+)  # fmt: skip
+"""What a message's metadata has of the config's `configurable`, whose rest may be secret."""
 
 Namespace = tuple[str, ...]
 Path = tuple[Frame, ...]
@@ -349,10 +353,11 @@ class _Messages:
             return None
         self._seen.add(message.id)
         request, frame = translator.request, path[-1]
+        given = request.config.get("configurable", {})
         place = "|".join([*translator.namespace(path), f"{frame.name}:{frame.id}"])
         metadata = {
             **request.config.get("metadata", {}),
-            **({} if request.thread_id is None else {"thread_id": request.thread_id}),
+            **{key: given[key] for key in _IDS if given.get(key) is not None},
             **{key: value for each in path for key, value in kind_of(each.tag).metadata.items()},
             **({"checkpoint_ns": place} if token.metadata else {}),
             **token.metadata,

@@ -15,8 +15,8 @@ from flowfn._adapter.state.branches import branch_if_asked
 from flowfn._adapter.state.checkpoints import Checkpoint, notes_of, step_of, task_id
 from flowfn._adapter.state.methods import AnyFlow
 from flowfn._adapter.state.snapshots import linked, present
+from flowfn._api.control import GraphDrained
 from flowfn._api.operations import Operations
-from flowfn._api.places import kind_of
 from flowfn._concurrency import background
 from flowfn._concurrency.signal import Signal
 from flowfn._hosts.calling import Raised
@@ -74,7 +74,9 @@ class Invocation:
             request.durability,
             max_concurrency=request.config.get("max_concurrency"),
             listeners=() if translator is None else (partial(self._listen, translator),),
-            resources=RequestResources(request.context, config=request.config, request=request),
+            resources=RequestResources(
+                request.context, config=request.config, control=request.control, request=request
+            ),
         )
 
     def _listen(self, translator: Translator, event: Event) -> None:
@@ -92,38 +94,17 @@ class Invocation:
         outcome = await self.run(host)
         if outcome.status not in _WAITING:
             return outcome.value, None
-        return self._so_far(), outcome.interrupts
+        return self.request.so_far(), outcome.interrupts
 
     async def run(self, host: Host) -> Outcome[Any]:
         modes = () if self._translator is None else self._translator.wanted
         with langchain.reaching_models(self.request.config, modes):
             if langchain.heard_callbacks():
-                return await self._run_traced(host)
+                from flowfn._adapter.tracing import run_traced
+
+                call = self.flow, self.request, self._translator
+                return await run_traced(host, *call, self._run_and_close)
             return await self._run_and_close(host)
-
-    async def _run_traced(self, host: Host) -> Outcome[Any]:
-        """The whole call is the root of LangChain's tree, however many attempts it takes."""
-        from flowfn._api.callbacks import ChainRun
-
-        request, spec = self.request, self.flow._program.spec
-        thread = {} if request.thread_id is None else {"thread_id": request.thread_id}
-        root = ChainRun(
-            host, {"metadata": {**thread, **kind_of(spec.tag).metadata}}, request.config
-        )
-        await root.start(spec.label, request.input)
-        if self._translator is not None:
-            self._translator.tap = root.send
-        try:
-            with root.as_parent(is_root=True):
-                outcome = await self._run_and_close(host)
-        except BaseException as error:
-            await root.fail(error.error if isinstance(error, Raised) else error)
-            raise
-        await root.end(outcome.value if outcome.status == "done" else self._so_far())
-        return outcome
-
-    def _so_far(self) -> Any:
-        return self.request.progress.so_far() if self.request.progress else {}
 
     async def _run_and_close(self, host: Host) -> Outcome[Any]:
         translator = self._translator
@@ -133,7 +114,10 @@ class Invocation:
             if translator is not None:
                 translator.close(error=raised.error)
             raise
-        if translator is not None and outcome.status in _WAITING:
+        if outcome.status == "queued" and (control := self.request.control) is not None:
+            if control.drain_reason is not None:
+                raise GraphDrained(control.drain_reason)
+        elif translator is not None and outcome.status in _WAITING:
             translator.close(interrupts=outcome.interrupts)
         return outcome
 

@@ -13,7 +13,16 @@ from flowfn._adapter.invocation import Reply
 from flowfn._adapter.request import Request, merged, thread_of
 from flowfn._adapter.state.methods import AnyFlow
 from flowfn._hosts.future import Future
-from flowfn._lowlevel import Ending, Host, Proceed, RunningStep, as_wrapper, running_step, steps
+from flowfn._lowlevel import (
+    Ending,
+    Host,
+    Proceed,
+    RunningStep,
+    as_wrapper,
+    running_step,
+    step_in_flow,
+    steps,
+)
 from flowfn._lowlevel.positions import result_of
 from flowfn._model.errors import UsageError
 from flowfn._model.events import Event
@@ -37,6 +46,11 @@ class InnerCall:
             raise UsageError(
                 f"{flow.__name__} runs here as a step of another flow. Give the Command to the "
                 "outer flow, which passes the answer on."
+            )
+        if request.control not in (None, step_in_flow("invoke()").resources.control):
+            raise UsageError(
+                f"{flow.__name__} runs here as a step of another flow. Give control= to the outer "
+                "flow, which passes it on."
             )
         self._flow = flow
         self.request = request

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypedDict
 
 from flowfn._adapter.command import is_command
+from flowfn._api.control import RunControl
 from flowfn._lowlevel import RunningStep
 from flowfn._model.errors import UsageError
 from flowfn._model.options import check_options
@@ -25,6 +26,7 @@ Version = Literal["v1", "v2"]
 
 class RunOptions(TypedDict, total=False):
     context: Any
+    control: RunControl | None
     durability: Durability | None
     stream_mode: Modes | None
     subgraphs: bool
@@ -59,6 +61,9 @@ class Request:
         """Whether it begins a run. Otherwise it continues one."""
         self.thread_id = thread_of(config)
         self.context = options.get("context")
+        self.control = options.get("control")
+        if not (self.control is None or hasattr(self.control, "drain_reason")):
+            raise UsageError(f"control= takes a RunControl, not {self.control!r}.")
         self.is_v2 = options.get("version") == "v2"
         self.subgraphs = options.get("subgraphs")
         self.breakpoints = options.get("interrupt_before"), options.get("interrupt_after")
@@ -80,6 +85,9 @@ class Request:
         self.printed = _modes("print_mode", options.get("print_mode", ()))
         if options.get("debug"):
             self.printed += ("updates", "values")
+
+    def so_far(self) -> Any:
+        return self.progress.so_far() if self.progress else {}
 
 
 @dataclass(frozen=True, kw_only=True)

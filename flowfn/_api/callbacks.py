@@ -9,19 +9,20 @@ from __future__ import annotations
 import os
 import sys
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from inspect import isawaitable
 from typing import Any
 
-from flowfn._api.places import kind_of, langchain_config
+from flowfn._api.places import TracePolicy, kind_of, langchain_config
 from flowfn._api.runtime import config_of
 from flowfn._concurrency import locks
 from flowfn._hosts.loops import running_asyncio
 from flowfn._lowlevel import BUILT_IN, Ending, Host, Pause, Proceed, RunningStep, as_wrapper
+from flowfn._model.log import log
 from flowfn._model.policies import Final
-from flowfn._model.resources import FLOW
 
 _SWITCHES = "LANGSMITH_TRACING", "LANGSMITH_TRACING_V2", "LANGCHAIN_TRACING_V2"
 
@@ -68,13 +69,20 @@ class ChainRun:
             else configs.get_callback_manager_for_config(complete)
         )
         self._run: Any = None
+        self._tracers: tuple[Any, TracePolicy] | None = None  # The same run, as a policy shows it.
         self._taps: list[tuple[deque[Any], Iterator[Any]]] = []
         self._lock = locks.Lock()
 
-    async def start(self, name: str, input: Any, tags: list[str] | None = None) -> None:
-        self._manager.add_tags(tags or [], inherit=False)
+    async def start(
+        self, name: str, input: Any, tags: Sequence[str] = (), policy: TracePolicy | None = None
+    ) -> None:
+        self._manager.add_tags(list(tags), inherit=False)
+        tracers: Any = None if policy is None else _split_off_tracers(self._manager)
         own = {"name": self._own.get("run_name") or name, "run_id": self._own.get("run_id")}
         self._run = await _done(self._manager.on_chain_start(None, input, **own))
+        if policy is not None:
+            shown, own["run_id"] = _processed(policy.process_inputs, input), self.id
+            self._tracers = await _done(tracers.on_chain_start(None, shown, **own)), policy
         self._config["callbacks"] = self._run.get_child()
         for handler in _listeners(self._run):
             if hasattr(handler, "tap_output_iter"):
@@ -98,11 +106,48 @@ class ChainRun:
                 chunks.append(chunk)
                 next(tap, None)
 
+    @property
+    def id(self) -> Any:
+        return self._run.run_id
+
+    def handlers_with(self, method: str) -> list[Any]:
+        return [each for each in self._run.handlers if hasattr(each, method)]
+
+    async def tell(self, handlers: list[Any], method: str, event: Any) -> None:
+        """Call a method that LangChain does not know, in the way in which it calls its own."""
+        from langchain_core.callbacks.manager import ahandle_event, handle_event
+
+        handle: Any = ahandle_event if self._manager.is_async else handle_event
+        await _done(handle(handlers, method, None, event))
+
     async def end(self, output: Any) -> None:
+        if self._tracers is not None:
+            run, policy = self._tracers
+            await _done(run.on_chain_end(_processed(policy.process_outputs, output)))
         await _done(self._run.on_chain_end(output))
 
     async def fail(self, error: BaseException) -> None:
+        if self._tracers is not None:
+            await _done(self._tracers[0].on_chain_error(error))
         await _done(self._run.on_chain_error(error))
+
+
+def _split_off_tracers(manager: Any) -> Any:
+    """Move its tracers to a manager of their own. The runs inside still inherit them."""
+    from langchain_core.tracers.base import AsyncBaseTracer, BaseTracer
+
+    tracers, handlers = manager.copy(), manager.handlers
+    tracers.handlers = [h for h in handlers if isinstance(h, BaseTracer | AsyncBaseTracer)]
+    manager.handlers = [h for h in handlers if h not in tracers.handlers]
+    return tracers
+
+
+def _processed(process: Callable[[Any], Any] | None, value: Any) -> Any:
+    try:
+        return value if process is None else process(value)
+    except Exception:
+        log.exception("A TracePolicy has failed, so tracers get the value as it is.")
+        return value
 
 
 def _taken_from(chunks: deque[Any]) -> Iterator[Any]:
@@ -118,7 +163,7 @@ async def traced(step: RunningStep, proceed: Proceed, own: Mapping[str, Any] = {
     """Give this try of a flow its place in the tree, and likewise each step inside it."""
     step.attempt.wrap_steps(_EACH_STEP)
     step.local(_Seen).is_traced = True
-    if step.is_root and _has_root.get():
+    if step.is_root and _has_root.get() and not kind_of(step.spec.tag).is_level:  # It is that run.
         with ChainRun(step.host, config_of(step)).as_parent():
             return await proceed()
     return await _in_chain_run(step, proceed, own)
@@ -143,8 +188,10 @@ _EACH_STEP = as_wrapper(_each_step)
 async def _in_chain_run(step: RunningStep, proceed: Proceed, own: Mapping[str, Any]) -> Ending:
     kind, config = kind_of(step.spec.tag), config_of(step)
     run, number = ChainRun(step.host, config, own), kind.position(step).get("langgraph_step")
-    tags = [] if number is None or kind == FLOW else [f"graph:step:{number}"]
-    if refusal := await _objection(lambda: run.start(step.spec.label, kind.input(step), tags)):
+    tags = [] if number is None or not kind.is_level else [f"graph:step:{number}"]
+    is_top = step.is_root and not _has_root.get()
+    start = partial(run.start, step.spec.label, kind.input(step), tags, kind.trace_policy)
+    if refusal := await _objection(start):
         return refusal
     with run.as_parent():
         value, error = ending = await proceed()
@@ -154,7 +201,7 @@ async def _in_chain_run(step: RunningStep, proceed: Proceed, own: Mapping[str, A
             output = kind.output(step, value.value if isinstance(value, Final) else value)
             run.send(output)
             await run.end(output)
-        elif step.is_root and isinstance(error, Pause):
+        elif is_top and isinstance(error, Pause):
             await run.end({})
         else:
             await run.fail(error)

@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from flowfn._codec.annotations import signature
 from flowfn._lowlevel import BUILT_IN, RunningStep
 from flowfn._model.resources import FLOW
+
+
+@dataclass(frozen=True)
+class TracePolicy:
+    """Functions that give what tracers record in place of a node's input, and of its output."""
+
+    process_inputs: Callable[[Any], Any] | None = None
+    process_outputs: Callable[[Any], Any] | None = None
 
 
 class StepKind(str):
@@ -18,6 +27,7 @@ class StepKind(str):
     """Whether it has a part in a namespace. A graph has none: its nodes do."""
     metadata: Mapping[str, Any] = {}
     """What it adds to the metadata of all that runs inside it."""
+    trace_policy: TracePolicy | None = None
 
     def position(self, step: RunningStep) -> dict[str, Any]:
         return {"langgraph_triggers": ("__pregel_push",)}

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+from flowfn._api.control import RunControl
 from flowfn._api.inside import writer_of
 from flowfn._api.places import langchain_config, place_of
 from flowfn._api.timeouts import heartbeat
@@ -33,6 +34,15 @@ class ExecutionInfo:
     checkpoint_ns: str = ""
 
 
+@dataclass(frozen=True)
+class ServerInfo:
+    """What a server has put in the config's `configurable` about the call."""
+
+    assistant_id: str
+    graph_id: str
+    user: Any = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Runtime(Generic[C]):
     """What a run has at hand. Make one yourself to call a flow's function in a test."""
@@ -44,6 +54,16 @@ class Runtime(Generic[C]):
     """Tells an `idle_timeout` that the work goes on."""
     previous: Any = None
     execution_info: ExecutionInfo | None = None
+    server_info: ServerInfo | None = None
+    control: RunControl | None = None
+
+    @property
+    def drain_requested(self) -> bool:
+        return self.drain_reason is not None
+
+    @property
+    def drain_reason(self) -> str | None:
+        return None if self.control is None else self.control.drain_reason
 
     def override(self, **changes: Any) -> Runtime[C]:
         return replace(self, **changes)
@@ -96,7 +116,16 @@ def runtime_of(step: RunningStep) -> Runtime[Any]:
             node_first_attempt_time=step.called_at,
             checkpoint_ns=place_of(step).get("langgraph_checkpoint_ns", ""),
         ),
+        server_info=_server_info(step.resources.config.get("configurable") or {}),
+        control=step.resources.control,
     )
+
+
+def _server_info(given: Mapping[str, Any]) -> ServerInfo | None:
+    found = given.get("assistant_id"), given.get("graph_id"), given.get("langgraph_auth_user")
+    if all(each is None for each in found):
+        return None
+    return ServerInfo(str(found[0] or ""), str(found[1] or ""), found[2])
 
 
 def get_config() -> dict[str, Any]:

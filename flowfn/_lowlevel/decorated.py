@@ -74,10 +74,14 @@ def spec_of(fn: Any, decorator: str, options: Mapping[str, Any], *, inline: bool
     )
 
 
+class _GeneratorError(UsageError, NotImplementedError):
+    """Programs for LangGraph expect a `NotImplementedError`."""
+
+
 def refuse_generator(fn: Any, problem: str, remedy: str) -> None:
     called = _called(fn)
     if inspect.isgeneratorfunction(called) or inspect.isasyncgenfunction(called):
-        raise UsageError(
+        raise _GeneratorError(
             f"{problem} the generator {names_of(fn)[1]}(), as there is no one result to record. "
             f"{remedy}, and report progress through get_stream_writer()."
         )

@@ -18,3 +18,4 @@ class Resources:
     store: Any = None
     cache: Any = None
     config: Mapping[str, Any] = field(default_factory=dict)
+    control: Any = None

@@ -81,6 +81,9 @@ class Agent(Flow[..., dict[str, Any], dict[str, Any]]):
             left_over = load(state)
         return _history.opening(state, left_over, input)
 
+    def _is_named(self) -> bool:
+        return self.name != "agent" or self._plan.name is not None
+
     def _check(self, request: Request) -> None:
         refuse_breakpoints(*request.breakpoints)
         if edits_state(request.input):

@@ -10,7 +10,9 @@ from typing import Any
 from langchain_core.messages import AIMessage, ToolMessage
 
 from flowfn._adapter.command import Command, is_command
+from flowfn._api.control import stop_if_drained
 from flowfn._api.runtime import get_config, get_runtime
+from flowfn._lowlevel import step_in_flow
 from flowfn._model.errors import UsageError
 from flowfn._model.policies import check_choice
 from flowfn.agents import _steps
@@ -63,6 +65,7 @@ class AgentLoop:
 
     def __init__(self, plan: AgentPlan, state: State) -> None:
         self._plan, self._state = plan, state
+        self._own_step = step_in_flow("An agent")
         self._caller = ModelCaller(plan.model_wrappers, plan.name, state.has_message)
         self._recorded = RecordedSteps()
         self._approvals = Approvals(plan.hooks["after_model"])
@@ -197,6 +200,8 @@ class AgentLoop:
         return next((each[JUMP] for each in updates if each.get(JUMP)), None)
 
     def _count_stage(self) -> None:
+        if (control := self._own_step.resources.control) is not None:
+            stop_if_drained(self._own_step, control)
         self._stages += 1
         if self._stages > self._limit:
             raise GraphRecursionError(

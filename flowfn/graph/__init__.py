@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from flowfn._adapter.command import Command, Send
 from flowfn._adapter.state.shapes import StateUpdate
+from flowfn._adapter.tracing import GraphInterruptEvent, GraphResumeEvent
+from flowfn._api.places import TracePolicy
 from flowfn._model.errors import GraphBubbleUp, NodeCancelledError
 from flowfn.graph._builder import MessageGraph, StateGraph
 from flowfn.graph._compiled import CompiledStateGraph
@@ -26,12 +28,15 @@ from flowfn.graph._messages import (
     langchain_messages,
 )
 from flowfn.graph._pregel import Pregel
+from flowfn.graph._pushing import push_message
 from flowfn.graph._schema import IsLastStep, Overwrite, RemainingSteps
 
 if TYPE_CHECKING:
     from langchain_core.messages import RemoveMessage as RemoveMessage
 
-# `RemoveMessage` is left out, or `import *` would need LangChain.
+    from flowfn.graph._lifecycle import GraphCallbackHandler as GraphCallbackHandler
+
+# `RemoveMessage` and `GraphCallbackHandler` are left out, or `import *` would need LangChain.
 __all__ = [
     "END",
     "REMOVE_ALL_MESSAGES",
@@ -40,7 +45,9 @@ __all__ = [
     "CompiledStateGraph",
     "GraphBubbleUp",
     "GraphInterrupt",
+    "GraphInterruptEvent",
     "GraphRecursionError",
+    "GraphResumeEvent",
     "InvalidGraphError",
     "InvalidUpdateError",
     "IsLastStep",
@@ -56,7 +63,9 @@ __all__ = [
     "Send",
     "StateGraph",
     "StateUpdate",
+    "TracePolicy",
     "add_messages",
+    "push_message",
 ]
 
 if not TYPE_CHECKING:
@@ -64,4 +73,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name == "RemoveMessage":
             return langchain_messages().RemoveMessage
+        if name == "GraphCallbackHandler":
+            from flowfn.graph._lifecycle import GraphCallbackHandler
+
+            return GraphCallbackHandler
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

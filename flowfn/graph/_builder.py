@@ -10,6 +10,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Annotated, Any
 
 from flowfn._api.flow import FlowOptions, StoreStream
+from flowfn._api.places import TracePolicy
 from flowfn._api.timeouts import Timeout
 from flowfn._checkpointers.opening import CheckpointerLike
 from flowfn._model.options import renamed
@@ -124,6 +125,7 @@ class StateGraph(OfSchemas[StateT, ContextT, InputT, OutputT]):
         timeout: Timeout = None,
         error_handler: Any = None,
         destinations: Mapping[str, str] | Sequence[str] | None = None,
+        trace_policy: TracePolicy | None = None,
         **old: Any,
     ) -> Self:
         """Add a function, a flow or a graph, under a name or under its own.
@@ -137,6 +139,7 @@ class StateGraph(OfSchemas[StateT, ContextT, InputT, OutputT]):
             error_handler: What runs in its place once it has failed for good. It is like a node,
                 and its parameter `error` gets a `NodeError`. The node's edges are not followed.
             destinations: Where its commands may lead, for drawings. A dict gives labels too.
+            trace_policy: What LangChain's tracers record of its input and its output.
         """
         retry_policy, input_schema = renamed(
             "add_node()",
@@ -162,6 +165,7 @@ class StateGraph(OfSchemas[StateT, ContextT, InputT, OutputT]):
             timeout=timeout,
             error_handler=None if error_handler is None else Action(error_handler, "handler"),
             destinations=labels,
+            trace_policy=trace_policy,
             subgraph=called.find(CompiledStateGraph),
         )
         return self

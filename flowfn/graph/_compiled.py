@@ -150,6 +150,9 @@ class CompiledStateGraph(Flow[[Any], Any, Any], OfSchemas[StateT, ContextT, Inpu
         """A graph in a class's body is no method."""
         return self
 
+    def _is_named(self) -> bool:
+        return self.name != getattr(self.builder.state_schema, "__name__", "graph")
+
     def __repr__(self) -> str:
         return f"<graph {self.name}>"
 

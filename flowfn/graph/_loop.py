@@ -9,6 +9,7 @@ from typing import Any
 
 from flowfn._adapter.command import EmptyInputError
 from flowfn._adapter.request import request_of
+from flowfn._api.control import stop_if_drained
 from flowfn._api.inside import await_reply
 from flowfn._lowlevel import CalledStep, Entry, RunningStep, Spec
 from flowfn._lowlevel.positions import call_together
@@ -56,6 +57,7 @@ class SuperstepLoop:
         self._at = GraphProgress(plan, plan.keys.initial(saved), frontier)
         self._input: Any = None
         self._ran: list[str] = []
+        self._control = step.resources.control
         self._limit = _recursion_limit(step)
         self._last_allowed: int | None = None  # Known once replay has caught up.
         self._stores, self._has_async_caller = step.attempt.stores, step.attempt.on_loop
@@ -75,6 +77,8 @@ class SuperstepLoop:
                 self._events.stopped()
             if not tasks:
                 return self._end()
+            if self._control is not None and self._last_allowed is not None:
+                stop_if_drained(self._step, self._control)
             await self._superstep(tasks)
 
     async def _begin(self, input: Any) -> None:

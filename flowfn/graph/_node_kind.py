@@ -23,6 +23,7 @@ class NodeKind(StepKind):
     def of(cls, plan: GraphPlan, node: Node, input_of: Callable[..., Any]) -> NodeKind:
         kind = cls(NODE)
         kind._plan, kind._input_of, kind.metadata = plan, input_of, node.metadata or {}
+        kind.trace_policy = node.trace_policy
         return kind
 
     def position(self, step: RunningStep) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from flowfn.graph._errors import InvalidGraphError, NodeError, ParentCommand
 from flowfn.graph._frontier import KEPT, START, NodeRecord, Task, updates_in, with_routes
 from flowfn.graph._messages import add_messages
 from flowfn.graph._node_kind import NodeKind, path_of
-from flowfn.graph._plan import GraphPlan, Node, Router, listed
+from flowfn.graph._plan import GraphPlan, Node, Router, listed, parts_of
 from flowfn.graph._positions import graph_step, handler_name, routing_name
 from flowfn.graph._schema import Schema, Values
 from flowfn.graph._subgraphs import kept_in
@@ -47,6 +47,8 @@ class NodeCall:
     failure: NodeError | None = None
     """How the node has failed. The call of its error handler begins with this."""
     is_cached: bool = False
+    pushed: tuple[Command[Any], ...] = ()
+    """The writes of `push_message` in its latest try."""
     reads: Schema | None = None
     """What its node sees of the state, once it runs."""
 
@@ -110,6 +112,7 @@ class NodeSteps:
 
     async def _run(self, step: RunningStep) -> NodeRecord:
         node, call = self._node, step.kwargs["call"]
+        call.pushed = ()
         call.reads, call.is_cached = node.reads, node.cache_policy is not None
         copies = {} if call.given else call.isolate(node.reads.pick(call.values))
         returned = input_of(node, call, copies)
@@ -121,6 +124,8 @@ class NodeSteps:
                     returned = await _resolved(step, returned)
             except ParentCommand as raised:
                 returned = _commands(raised)
+        if call.pushed:
+            returned = [*call.pushed, *parts_of(returned)]
         record: NodeRecord = call.isolate(self._plan.record(node.name, returned))
         if copies and call.is_stored:
             warn_of_lost_changes(self._who, call.values, copies, _keys_in(record))

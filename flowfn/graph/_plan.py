@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 from flowfn._adapter.command import Command, is_command, is_langgraphs, is_send
+from flowfn._api.places import TracePolicy
 from flowfn._api.timeouts import Timeout
 from flowfn._codec.preview import preview
 from flowfn._model.errors import UsageError
@@ -53,6 +54,7 @@ class Node:
     """Where its commands may lead, each with a label for drawings."""
     subgraph: Subgraph | None = None
     error_handler: Action | None = None
+    trace_policy: TracePolicy | None = None
 
     @property
     def bound(self) -> Any:
@@ -147,8 +149,7 @@ class GraphPlan:
         if type(returned) is dict:
             updates = [self._update(node, returned)]
         else:
-            has_commands = isinstance(returned, list | tuple) and any(map(_steers, returned))
-            parts = returned if has_commands else [returned]
+            parts = parts_of(returned)
             updates = [self._update(node, u) for p in parts for u in self._obey(node, p, record)]
         update = {key: value for each in updates for key, value in each.items()}
         if len(update) < sum(map(len, updates)):
@@ -273,6 +274,12 @@ def for_parent(command: Command[Any]) -> list[Any]:
     """A command for the parent graph, as the plain data that is recorded."""
     gotos = [[each.node, each.arg] if is_send(each) else each for each in listed(command.goto)]
     return [command.update, gotos]
+
+
+def parts_of(returned: Any) -> Any:
+    """A list with a command in it is several results. Any other value is one."""
+    has_commands = isinstance(returned, list | tuple) and any(map(_steers, returned))
+    return returned if has_commands else [returned]
 
 
 def _steers(part: Any) -> bool:

@@ -156,6 +156,14 @@ class StateMethods(BaseFlow[P, T, R]):
             raise UsageError("An inner flow has no history of its own. See the thread's steps().")
         return Pages.at(do, self._checkpoints, config, before=before, filter=filter, limit=limit)
 
+    @property
+    def _call_name(self) -> str:
+        """The name of the root of a call's events, and of its schemas. Programs filter by it."""
+        return self.name if self._is_named() else "LangGraph"
+
+    def _is_named(self) -> bool:
+        return self._options.get("name") is not None
+
     def _on_thread(self, config: Config) -> Operations:
         config = merged(self.config, config)
         if self.checkpointer is None:
