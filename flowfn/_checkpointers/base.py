@@ -75,6 +75,10 @@ class Closing:
 class Checkpointer(Closing):
     """The base of the savers. Each serves sync and async callers, and needs no setup or closing."""
 
+    def __class_getitem__(cls, version: Any) -> Any:
+        """Annotations written for LangGraph say `BaseCheckpointSaver[str]`."""
+        return cls
+
     def __init__(
         self, saver: Saver, codec: Codec, lease: Duration, encrypt: Keys | None = None
     ) -> None:
