@@ -161,3 +161,22 @@ def test_it_is_refused_where_it_could_not_remember():
         inner.invoke({}, THREAD)
     with pytest.raises(UsageError, match="StateGraph"):
         entrypoint(checkpointer=InMemorySaver())(lambda x: inner.invoke({})).invoke(1, THREAD)
+
+
+def test_a_snapshot_of_it_has_what_it_remembers():
+    inner = wired("^>x x>y", y=asks).compile(checkpointer=True)
+    graph = wired("^>a", a=lambda state: inner.invoke({}) and None).compile(InMemorySaver())
+    for given in ({}, Command(resume="!"), {}):
+        graph.invoke(given, THREAD)
+    (task,) = graph.get_state(THREAD, subgraphs=True).tasks
+    assert task.state.values == {"log": ["x", "!", "x"]}
+
+
+def test_a_subgraph_that_its_node_does_not_name_can_be_read_but_not_edited():
+    graphs = {"inner": wired("^>x x>y", y=asks).compile()}
+    graph = wired("^>a", a=lambda state: graphs["inner"].invoke({})).compile(InMemorySaver())
+    graph.invoke({}, THREAD)
+    (task,) = graph.get_state(THREAD, subgraphs=True).tasks
+    assert (task.state.values, task.state.next) == ({"log": ["x"]}, ("y",))
+    with pytest.raises(UsageError, match="only be read"):
+        graph.update_state(task.state.config, {"n": 1})
