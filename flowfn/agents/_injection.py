@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
 from types import UnionType
 from typing import Annotated, Any, Generic, Union, get_args, get_origin
@@ -141,7 +141,10 @@ def _runtime_as(kind: type, request: ToolCallRequest) -> Any:
     run: Runtime[Any] = get_runtime()
     info = run.execution_info if kind is ToolRuntime else None
     own = {"state": request.state, "execution_info": info, "stream_writer": run.stream_writer}
-    return kind(**{**vars(request.runtime), **own})
+    given = {**vars(request.runtime), **own}
+    if is_dataclass(kind):  # LangGraph's, whose older versions have fewer fields.
+        given = {each.name: given[each.name] for each in fields(kind) if each.name in given}
+    return kind(**given)
 
 
 def _part_of_state(field: str | None, request: ToolCallRequest) -> Any:

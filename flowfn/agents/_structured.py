@@ -6,6 +6,7 @@ import inspect
 import json
 import re
 from collections.abc import Callable
+from copy import deepcopy
 from types import UnionType
 from typing import Any, Generic, Union, get_args, get_origin
 
@@ -63,7 +64,8 @@ def _errors_taken_by(handler: Callable[..., Any]) -> Any:
 class _Shape:
     """One schema: a pydantic model, a dataclass, a TypedDict or a JSON Schema."""
 
-    def __init__(self, schema: Any) -> None:
+    def __init__(self, schema: Any, strict: bool | None = None) -> None:
+        self.schema, self.strict = schema, strict
         self._adapter = None if isinstance(schema, dict) else TypeAdapter(schema)
         self.json = schema if self._adapter is None else self._adapter.json_schema()
         self.name = getattr(schema, "__name__", None) or self.json.get("title", "response_format")
@@ -110,6 +112,11 @@ class ToolStrategy(Generic[ResponseT]):
             for name, s in self._shapes.items()
         ]
 
+    @property
+    def schema_specs(self) -> list[Any]:
+        """The `name` and `schema` of each tool, as a wrapper needs them to narrow a union."""
+        return list(self._shapes.values())
+
     def _read(self, message: AIMessage) -> ModelResponse[Any]:
         calls = [call for call in message.tool_calls if call["name"] in self._shapes]
         if not calls:
@@ -140,10 +147,19 @@ class ProviderStrategy(Generic[ResponseT]):
     def __init__(self, schema: Any, *, strict: bool | None = None, max_retries: int = 2) -> None:
         self.schema = schema
         self.max_retries = max_retries
-        self._shape = shape = _Shape(schema)
+        self._shape = shape = _Shape(schema, strict)
         described = {"name": shape.name, "schema": shape.json}
         described |= {"strict": True} if strict else {}
         self._settings = {"response_format": {"type": "json_schema", "json_schema": described}}
+
+    @property
+    def schema_spec(self) -> Any:
+        """The response's `name`, `schema` and `strict`."""
+        return self._shape
+
+    def to_model_kwargs(self) -> dict[str, Any]:
+        """The settings that ask a model for this response."""
+        return deepcopy(self._settings)
 
     def _read(self, message: AIMessage) -> ModelResponse[Any]:
         if message.tool_calls or message.invalid_tool_calls:

@@ -7,7 +7,8 @@ import httpx
 import pytest
 
 from flowfn.agents import ScriptedModel, create_agent
-from flowfn.agents.structured_output import ProviderStrategy
+from flowfn.agents.middleware import wrap_model_call
+from flowfn.agents.structured_output import ProviderStrategy, ToolStrategy
 from tests.agents.provider import client
 
 HI = {"messages": "Hi"}
@@ -86,3 +87,19 @@ def test_strict_is_asked_for_as_older_clients_do_not_assume_it(uses_responses, s
     model = Client(['{"value": 3}'], use_responses_api=uses_responses)
     create_agent(model, [add], response_format=ProviderStrategy(Total)).invoke(HI)
     assert model.bindings[0].get("strict") == strict
+
+
+def test_a_wrapper_narrows_a_union_by_its_specs():
+    @dataclass
+    class Refusal:
+        why: str
+
+    @wrap_model_call
+    def narrow(request, handler):
+        (spec,) = (each for each in request.response_format.schema_specs if each.name == "Total")
+        return handler(request.override(response_format=ProviderStrategy(spec.schema)))
+
+    model, either = ScriptedModel(['{"value": 3}']), ToolStrategy(Refusal | Total)
+    state = create_agent(model, response_format=either, middleware=[narrow]).invoke(HI)
+    assert state["structured_response"] == Total(3)
+    assert model.bindings[0] == {"tools": [], **ProviderStrategy(Total).to_model_kwargs()}
