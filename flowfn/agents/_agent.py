@@ -33,6 +33,8 @@ from flowfn.graph._subgraphs import Memory, own_options, prepare_as_subgraph
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
+    from flowfn._drawing.diagram import Graph
+
 
 class Agent(Flow[..., dict[str, Any], dict[str, Any]]):
     """What `create_agent` returns: a flow from `{"messages": ...}` to the agent's state."""
@@ -97,6 +99,12 @@ class Agent(Flow[..., dict[str, Any], dict[str, Any]]):
     def _type_of(self, side: Side) -> tuple[Any, Container[str]]:
         schema = self._plan.schema
         return schema.as_type(), schema.not_input if side == "Input" else schema.not_output
+
+    def get_graph(self, config: Config | None = None, *, xray: int | bool = False) -> Graph:
+        """Its model, its tools and its hooks."""
+        from flowfn.agents._drawing import draw
+
+        return draw(self._plan)
 
     # Async callers
 

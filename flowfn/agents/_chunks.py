@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from flowfn._adapter.chunks import Namespace, Path, Translator
+from flowfn._adapter.command import Command
 from flowfn._api.places import FlowKind
 from flowfn._concurrency import locks
 from flowfn._model.events import Event
@@ -42,7 +43,9 @@ class AgentChunks:
 
     def on_end(self, path: Path, value: Any, error: BaseException | None) -> None:
         tag, namespace = path[-1].tag, self._to.flow_namespace(path)
-        if tag == NODE and error is None:
+        if tag == NODE and isinstance(value, dict) and Command.PARENT in value:
+            self._to.send_result(path)  # The update is that of the node which holds the agent.
+        elif tag == NODE and error is None:
             value = _without_kept(value)
             self._to.send_update(path, value, value or {})
         elif tag != FLOW:

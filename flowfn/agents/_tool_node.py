@@ -56,7 +56,8 @@ class ToolNode(Runnable[Any, Any]):
         wrappers = Chain([wrapper] if wrap_tool_call or awrap_tool_call else [])
         on_error = partial(_error_text, handle_tool_errors)
         self._toolbox = _NodeToolbox(tools, wrappers, on_error, messages_key)
-        self._key = messages_key
+        # langgraph-supervisor reads these two by name, to make the node again with more tools.
+        self._messages_key, self._handle_tool_errors = messages_key, handle_tool_errors
         self.name = name
         self.tags = tags
         self.tools_by_name = self._toolbox.by_name
@@ -88,7 +89,7 @@ class ToolNode(Runnable[Any, Any]):
         is_list = isinstance(state, list) and not _are_calls(state)
 
         def shaped(messages: list[Any]) -> Any:
-            return messages if is_list else {self._key: messages}
+            return messages if is_list else {self._messages_key: messages}
 
         if all(isinstance(each, ToolMessage) for each in results):
             return shaped(results)
@@ -101,9 +102,9 @@ class ToolNode(Runnable[Any, Any]):
         if _are_calls(input):
             return input, state_around(running_step()) or input
         if not (isinstance(input, dict) and OPEN_CALL in input):
-            return calls_in(input, self._key), input
+            return calls_in(input, self._messages_key), input
         state = state_around(running_step())
-        calls = open_calls(_messages_in(state, self._key))
+        calls = open_calls(_messages_in(state, self._messages_key))
         return [call for call in calls if call["id"] == input[OPEN_CALL]["id"]], state
 
     def _configured(self, given: Config, call: Any, request: Any, handler: Any) -> Any:
@@ -123,7 +124,7 @@ class ToolNode(Runnable[Any, Any]):
         update = command.update
         has_list = isinstance(update, list) and not any(isinstance(u, tuple) for u in update)
         if update and command.graph is None and has_list != is_list:
-            wanted = "[message]" if is_list else f"{{{self._key!r}: [message]}}"
+            wanted = "[message]" if is_list else f"{{{self._messages_key!r}: [message]}}"
             raise ToolUsageError(
                 f"A tool's Command does not fit this state. Give it update={wanted}."
             )
