@@ -240,3 +240,12 @@ def test_a_validation_node(lib):
     graph = alone(lib, lib.ValidationNode([add], format_error=lambda error, call, schema: "Bad"))
     messages = graph.invoke(asking_for(ADD, ("add", {"a": "x"})))["messages"]
     return [(each.text, each.additional_kwargs) for each in messages]
+
+
+@same
+async def test_the_tokens_and_events_of_a_run(lib):
+    agent = react(lib, [ADD, "It is 3"], lib.ToolNode([add], tags=["sums"]), checkpointer=None)
+    tokens = agent.astream(HI, stream_mode="messages")
+    heard = [(message.text, about["langgraph_node"]) async for message, about in tokens]
+    events = agent.astream_events(HI, version="v2", include_types=["tool", "chat_model"])
+    return heard, [(each["event"], each["metadata"]["langgraph_node"]) async for each in events]
