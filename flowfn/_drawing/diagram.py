@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -140,8 +141,8 @@ class Graph:
             wrap_label_n_words: How many words of an edge's label go on one line.
             frontmatter_config: Mermaid's front matter, such as `{"title": "Orders"}`.
         """
-        body = [*_node_lines(self.nodes.values(), "", with_styles)]
-        body += (_edge_line(edge, wrap_label_n_words) for edge in self.edges)
+        flowchart = _Flowchart(self, with_styles, wrap_label_n_words)
+        body = list(flowchart.lines(self.nodes.values(), ""))
         head = []
         if with_styles:
             matter, curve = frontmatter_config or {}, getattr(curve_style, "value", curve_style)
@@ -197,34 +198,76 @@ def _from_langchain(module: str) -> Any:
         ) from error
 
 
-def _node_lines(nodes: Iterable[Node], path: str, with_styles: bool) -> Iterator[str]:
-    """The nodes of the subgraph whose ids begin with `path`, and then the subgraphs in it."""
-    subgraphs: dict[str, list[Node]] = {}
-    for node in nodes:
-        if node.id.endswith(f":{node.name}") and node.id != path + node.name:
-            subgraphs.setdefault(node.id.removeprefix(path).partition(":")[0], []).append(node)
-            continue
+class _Flowchart:
+    """The lines of nodes, edges and subgraphs. Plain names are written as LangGraph writes them."""
+
+    def __init__(self, graph: Graph, with_styles: bool, words_per_line: int) -> None:
+        self._with_styles, self._words_per_line = with_styles, max(words_per_line, 1)
+        self._paths = paths = {id: _path_of(node) for id, node in graph.nodes.items()}
+        self._edges: dict[str, list[Edge]] = {}
+        for edge in graph.edges:
+            shared = paths.get(edge.source, "")
+            while not paths.get(edge.target, "").startswith(shared):
+                shared = shared[: shared.rfind(":", 0, -1) + 1]
+            self._edges.setdefault(shared, []).append(edge)
+        self._linked = {end for edge in graph.edges for end in (edge.source, edge.target)}
+        subgraphs = {
+            tuple(path.split(":")[: depth + 1])
+            for path in paths.values()
+            for depth in range(path.count(":"))
+        }
+        self._uses = Counter([*graph.nodes, *(names[-1] for names in subgraphs)])
+
+    def lines(self, nodes: Iterable[Node], path: str) -> Iterator[str]:
+        """The nodes and edges of the subgraph at `path`, and then the subgraphs in it."""
+        subgraphs: dict[str, list[Node]] = {}
+        for node in nodes:
+            if inner := _path_of(node).removeprefix(path):
+                subgraphs.setdefault(inner.partition(":")[0], []).append(node)
+            elif self._with_styles or not (_is_plain(node.id) and node.id in self._linked):
+                yield self._node_line(node)
+        edges = sorted(self._edges.get(path, ()), key=lambda edge: edge.source == edge.target)
+        yield from map(self._edge_line, edges)
+        for name, members in subgraphs.items():
+            titled = f"{_mermaid_id(f'{path}{name}:')} [{mermaid_label(name)}]"
+            yield f"subgraph {name if _is_word(name) and self._uses[name] == 1 else titled}"
+            yield from self.lines(members, f"{path}{name}:")
+            yield "end"
+
+    def _id(self, id: str) -> str:
+        is_readable = self._paths.get(id) and all(map(_is_plain, id.split(":")))
+        return id.replace(":", r"\3a") if is_readable else _mermaid_id(id)
+
+    def _node_line(self, node: Node) -> str:
         notes = [f"{key} = {value}" for key, value in (node.metadata or {}).items()]
         label = mermaid_label(node.name, *notes)
-        if label[1:-1] == node.name and _is_plain(node.name):
-            label = node.name  # A plain word needs no quotes.
-        if node.id in _CLASSES:
-            yield f"{node.id}([{label}])" + (f":::{_CLASSES[node.id]}" if with_styles else "")
-        else:
-            yield f"{_mermaid_id(node.id)}({label})"
-    for name, inner in subgraphs.items():
-        yield f"subgraph {_mermaid_id(f'{path}{name}:')} [{mermaid_label(name)}]"
-        yield from _node_lines(inner, f"{path}{name}:", with_styles)
-        yield "end"
+        if not notes and node.name in _CLASSES:
+            label = f"<p>{node.name}</p>"  # Or Markdown would make it bold.
+        elif not notes and _is_word(node.name):
+            label = node.name
+        if node.id not in _CLASSES:
+            return f"{self._id(node.id)}({label})"
+        return f"{node.id}([{label}])" + (f":::{_CLASSES[node.id]}" if self._with_styles else "")
+
+    def _edge_line(self, edge: Edge) -> str:
+        arrow, text = "-.->" if edge.conditional else "-->", str(edge.data)
+        if edge.data is not None and (_is_word(text) or (text.isascii() and text.isdigit())):
+            arrow = f"{arrow[:2]} &nbsp;{text}&nbsp; {arrow[-3:]}"
+        elif edge.data is not None:
+            words, size = text.split(" "), self._words_per_line
+            lines = (" ".join(words[at : at + size]) for at in range(0, len(words), size))
+            arrow += f"|{mermaid_label(*lines)}|"
+        return f"{self._id(edge.source)} {arrow} {self._id(edge.target)};"
 
 
-def _edge_line(edge: Edge, words_per_line: int) -> str:
-    arrow = "-.->" if edge.conditional else "-->"
-    if edge.data is not None:
-        words, size = str(edge.data).split(" "), max(words_per_line, 1)
-        lines = (" ".join(words[at : at + size]) for at in range(0, len(words), size))
-        arrow += f"|{mermaid_label(*lines)}|"
-    return f"{_mermaid_id(edge.source)} {arrow} {_mermaid_id(edge.target)};"
+def _path_of(node: Node) -> str:
+    """The names of the subgraphs around a node, each followed by a colon."""
+    return node.id.removesuffix(node.name) if node.id.endswith(f":{node.name}") else ""
+
+
+def _is_word(text: str) -> bool:
+    """Whether it needs neither quotes nor escapes."""
+    return _is_plain(text) and not _MARKUP.search(text)
 
 
 def _yaml_lines(settings: Mapping[str, Any]) -> Iterator[str]:

@@ -10,6 +10,7 @@ from flowfn._adapter.tracing import GraphInterruptEvent, GraphResumeEvent
 from flowfn._api.places import TracePolicy
 from flowfn._model.errors import GraphBubbleUp, NodeCancelledError
 from flowfn.graph._builder import MessageGraph, StateGraph
+from flowfn.graph._channels import DeltaChannel
 from flowfn.graph._compiled import CompiledStateGraph
 from flowfn.graph._errors import (
     GraphInterrupt,
@@ -43,6 +44,7 @@ __all__ = [
     "START",
     "Command",
     "CompiledStateGraph",
+    "DeltaChannel",
     "GraphBubbleUp",
     "GraphInterrupt",
     "GraphInterruptEvent",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -30,6 +31,8 @@ class Action:
     """A function, a task, a flow, a graph, or an object with `invoke` and `ainvoke`."""
 
     def __init__(self, given: Any, role: str) -> None:
+        if isinstance(given, Mapping) and (module := sys.modules.get("langchain_core.runnables")):
+            given = module.RunnableParallel(given)  # LangChain's meaning of a dict of runnables.
         self.given = given
         self.flow = given if isinstance(given, BaseFlow) else None
         self.has_twin = self.flow is None and all(hasattr(given, m) for m in ("invoke", "ainvoke"))

@@ -21,11 +21,17 @@ def draw(plan: GraphPlan, xray: int | bool) -> Graph:
         graph.add_node(node.action and node.action.given, name, metadata=metadata or None)
     graph.add_node(None, END)
     edges = {(edge.source, edge.target): edge for edge in reversed(list(_edges(plan)))}
-    graph.edges = [edges[ends] for ends in sorted(edges)]
+    graph.edges = [
+        edges[ends] for ends in sorted(edges, key=lambda ends: (_is_exit(edges[ends]), ends))
+    ]
     for name, node in plan.nodes.items():
         if xray and node.subgraph is not None:
             _open(graph, name, draw(node.subgraph._plan, xray=xray is True or xray - 1))
     return graph
+
+
+def _is_exit(edge: Edge) -> bool:
+    return edge.target == END and not edge.conditional
 
 
 def _edges(plan: GraphPlan) -> Iterator[Edge]:

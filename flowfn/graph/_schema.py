@@ -123,7 +123,10 @@ def split_hint(hint: Any) -> tuple[Any, tuple[Any, ...]]:
 
 def _key(name: str, base: Any, marks: tuple[Any, ...]) -> Key:
     if any(str(getattr(m, "__module__", "")).startswith("langgraph.channels") for m in marks):
-        raise InvalidGraphError(f"The key {name!r} has a channel. Annotate it with a reducer.")
+        raise InvalidGraphError(
+            f"The key {name!r} has one of LangGraph's channels. Annotate it with a reducer, or "
+            "with the DeltaChannel of flowfn.graph. Pass what must not be stored as the context."
+        )
     reducer = next((mark for mark in reversed(marks) if callable(mark)), None)
     if reducer is None:
         return Key()

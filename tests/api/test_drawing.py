@@ -40,14 +40,14 @@ def test_labels_metadata_and_subgraphs():
     inner.add_edge(inner.add_node(None, START), a, "go", conditional=True)
     inner.add_edge(a, inner.add_node(None, END))
     assert inner.edges == theirs.compile().get_graph().edges
-    assert '\t__start__ -.->|"go"| a;\n' in inner.draw_mermaid()
+    assert "\t__start__ -. &nbsp;go&nbsp; .-> a;\n" in inner.draw_mermaid()
     for id in (START, END):
         inner.remove_node(inner.nodes[id])
     outer = Graph()
     first, last = outer.extend(inner, prefix="sub")
     assert first == last == ("sub:a", "a", "body", {"k": 1})
     drawn = outer.draw_mermaid(with_styles=False)
-    assert re.fullmatch(r'graph TD;\s+subgraph \w+ \["sub"]\s+\w+\("a<br/>k = 1"\)\s+end\n', drawn)
+    assert re.fullmatch(r'graph TD;\s+subgraph sub\s+sub\\3aa\("a<br/>k = 1"\)\s+end\n', drawn)
 
 
 def test_front_matter():
@@ -63,7 +63,7 @@ def test_names_stay_text(text):
     assert re.sub(r"#(\d+);", lambda code: chr(int(code[1])), label) == printable(text)
     assert not re.search(r"[\"`<>&%#;|*$:\[\]{}]|direction ", re.sub(r"#\d+;", "", label))
     lines = flow_graph(text).draw_mermaid(with_styles=False).splitlines()
-    assert len(lines) == 6
+    assert len(lines) == 4
     assert re.fullmatch(rf'\t_x[0-9a-f]+\("{re.escape(label)}"\)', lines[1])
 
 
