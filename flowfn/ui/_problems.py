@@ -58,7 +58,8 @@ class Problem(Exception):
             return error
         if isinstance(error, HTTPException):
             return cls(error.status_code, str(error.detail), headers=error.headers)
-        name = type(error).__name__
+        kind = errors.InvalidAnswer if isinstance(error, errors.InvalidAnswer) else type(error)
+        name = kind.__name__
         if isinstance(error, errors.StorageError) and "read-only" in str(error):
             return cls(409, "The database is read-only, so nothing was changed.", type=name)
         if isinstance(error, errors.StorageError):

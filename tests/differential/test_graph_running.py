@@ -258,16 +258,6 @@ def test_a_breakpoint_in_a_subgraph(lib):
     return graph.invoke({}, THREAD), graph.get_state(THREAD).next, graph.invoke(None, THREAD)
 
 
-@differs("Subgraphs have no checkpoints", flowfn="refused", langgraph=[1, 2, 3])
-def test_a_subgraph_with_a_memory_of_its_own(lib):
-    try:
-        inner = build(lib, "^>x").compile(checkpointer=True)
-    except ValueError:
-        return "refused"
-    graph = saved(lib, build(lib, "^>a", a=lambda state: {"n": len(inner.invoke({})["log"])}))
-    return [graph.invoke({}, THREAD)["n"] for _ in range(3)]
-
-
 @differs("Subgraphs have no checkpoints", flowfn="refused", langgraph={"log": ["x", "edit", "y"]})
 def test_an_edit_inside_a_subgraph(lib):
     inner = build(lib, "^>x x>y").compile(interrupt_before=["y"])

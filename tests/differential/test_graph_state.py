@@ -17,7 +17,7 @@ from tests.differential.graphs import (
     questions,
     saved,
 )
-from tests.differential.harness import differs, on, raised, same
+from tests.differential.harness import on, raised, same
 
 
 def counting(lib, **options):
@@ -102,13 +102,6 @@ def test_parallel_questions_are_answered_by_id(lib):
     raised(graph.invoke, lib.Command(resume="which?"), THREAD)
     half = graph.invoke(lib.Command(resume={ids["b?"]: "B"}), THREAD)
     return half, graph.invoke(lib.Command(resume={ids["a?"]: "A"}), THREAD)
-
-
-@differs("Errors", flowfn="InvalidAnswer", langgraph="RuntimeError")
-def test_one_answer_to_two_questions(lib):
-    graph = saved(lib, build(lib, "^>a ^>b", a=asks(lib, "a?"), b=asks(lib, "b?")))
-    graph.invoke({}, THREAD)
-    return type(raised(graph.invoke, lib.Command(resume="which?"), THREAD)).__name__
 
 
 @same

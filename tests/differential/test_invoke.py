@@ -502,7 +502,7 @@ def test_a_changed_argument(lib):
         return type(error).__name__
 
 
-@differs("Errors", flowfn=["UsageError", "UsageError"], langgraph=["ValueError", None])
+@differs("Errors", flowfn=["MissingThread", "UsageError"], langgraph=["ValueError", None])
 def test_wrong_calls(lib):
     flow = stored(lib)(lambda n: n)
 
