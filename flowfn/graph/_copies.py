@@ -61,6 +61,31 @@ def warn_of_lost_changes(
             )
 
 
+def warn_of_lost_items(who: str, key: str, original: Any, copies: Any, returned: Any) -> None:
+    """For a list with a reducer, which a node has both added to in place and returned items for."""
+    if type(original) is not list or type(copies) is not list or len(copies) <= len(original):
+        return
+    pairs = enumerate(zip(original, copies, strict=False))
+    first_new = next((at for at, pair in pairs if _differs(*pair)), len(original))
+    if not _holds(returned, copies[first_new]):
+        warn(
+            f"{who} added to {key!r} in place, and returned other items. It added to a copy, as "
+            "replay could not repeat that, so only what it returned is kept. Return the new "
+            "items too, or add them to a list of its own."
+        )
+
+
+def _holds(value: Any, item: Any, depth: int = 6) -> bool:
+    """Whether the item is in an update, which may lie in a `Command` in a list."""
+    if value is item or not depth:
+        return value is item
+    if isinstance(value, dict | list | tuple):
+        parts = value.values() if isinstance(value, dict) else value
+    else:
+        parts = getattr(value, "__dict__", {}).values()
+    return any(_holds(part, item, depth - 1) for part in parts)
+
+
 def _differs(original: Any, copies: Any) -> bool:
     with suppress(Exception):  # Arrays have no plain answer to this.
         if original == copies:

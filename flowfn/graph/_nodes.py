@@ -16,7 +16,7 @@ from flowfn._hosts.future import Future
 from flowfn._lowlevel import RunningStep, Spec
 from flowfn._model.errors import UsageError
 from flowfn._model.policies import retry_policies
-from flowfn.graph._copies import isolated, warn_of_lost_changes
+from flowfn.graph._copies import isolated, warn_of_lost_changes, warn_of_lost_items
 from flowfn.graph._errors import InvalidGraphError, NodeError, ParentCommand
 from flowfn.graph._frontier import KEPT, START, NodeRecord, Task, updates_in, with_routes
 from flowfn.graph._messages import add_messages
@@ -128,7 +128,10 @@ class NodeSteps:
             returned = [*call.pushed, *parts_of(returned)]
         record: NodeRecord = call.isolate(self._plan.record(node.name, returned))
         if copies and call.is_stored:
-            warn_of_lost_changes(self._who, call.values, copies, _keys_in(record))
+            warn_of_lost_changes(self._who, call.values, copies, written := _keys_in(record))
+            for key in written:
+                if key in copies and self._plan.keys[key].reducer:
+                    warn_of_lost_items(self._who, key, call.values[key], copies[key], returned)
         if "parent" in record and step.is_called_by_root:
             raise InvalidGraphError(
                 f"{self._who} returned a Command for the parent graph, but this graph has no "

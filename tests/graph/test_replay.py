@@ -3,6 +3,7 @@
 import operator
 import subprocess
 import sys
+import warnings
 from typing import Annotated, TypedDict
 
 import pytest
@@ -28,6 +29,24 @@ def test_a_change_in_place_is_reported_and_dropped():
     graph = wired("^>a a>b", a=lambda state: state["log"].append("lost")).compile(InMemorySaver())
     with pytest.warns(FlowWarning, match="node 'a' changed 'log' in place"):
         assert graph.invoke({}, THREAD) == {"log": ["b"]}
+
+
+@pytest.mark.parametrize("at", [0, 1])
+def test_an_item_added_in_place_is_reported_unless_it_is_returned(at):
+    def add(state, shape):
+        state["log"].insert(at, item := ["new"])
+        return shape(item)
+
+    def run(shape):
+        graph = wired("^>a", a=lambda state: add(state, shape)).compile(InMemorySaver())
+        return graph.invoke({"log": ["old"]}, THREAD)["log"]
+
+    with pytest.warns(FlowWarning, match="node 'a' added to 'log' in place"):
+        assert run(lambda item: {"log": ["other"]}) == ["old", "other"]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert run(lambda item: {"log": [item]}) == ["old", ["new"]]
+        assert run(lambda item: [Command(update={"log": [item]})]) == ["old", ["new"]]
 
 
 def test_a_retry_starts_from_the_same_state():
