@@ -98,7 +98,7 @@ class Approvals:
         """Run the request once every reviewer has seen it. An edit starts the others over."""
         action = _action_in(request)
         name = next((name for name in self._reviewers if seen.get(name) != action), None)
-        if name is None or (_CHECK not in _steps.unclaimed_names() and has_begun()):
+        if name is None or (_CHECK not in _steps.unclaimed_names() and has_begun(action["name"])):
             return await run(request)  # A call that is under way is past asking about.
         reviewer, before = self._reviewers[name], seen.get(name)
 

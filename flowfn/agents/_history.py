@@ -35,6 +35,7 @@ _NO_RESULT = (
     "This call has no result, as a new message came first. It was not approved, or it was cut "
     "off. Check before you take it as done."
 )
+_UNREADABLE = "This call did not run, as its arguments were not valid JSON."
 
 # Loading runs users' code, so it is left until the transaction is over.
 Loader = Callable[[State], list[Update]]
@@ -46,7 +47,20 @@ def opening(state: State, left_over: list[Update], given: Any) -> list[Update]:
     before, left_over = state.trying(left_over) if left_over else (state, [])
     # A run that ends before the model has answered must not show the last run's response.
     stale = [{STRUCTURED: None}] if before.read().get(STRUCTURED) is not None else []
-    return [*left_over, *stale, *closing(before, new), new]
+    return [*left_over, *stale, *closing(before, new), _with_unreadable_answered(before, new)]
+
+
+def _with_unreadable_answered(state: State, new: Update) -> Update:
+    """A supplied history may have calls that cannot run, and providers want each answered."""
+    given = new.get("messages")
+    if not (isinstance(given, list) and any(getattr(m, "invalid_tool_calls", 0) for m in given)):
+        return new
+    answered = {getattr(each, "tool_call_id", None) for each in (*state.messages, *given)} | {None}
+    messages = []
+    for each in given:
+        calls = () if state.has_message(each.id) else getattr(each, "invalid_tool_calls", ())
+        messages += [each, *(feedback(c, _UNREADABLE) for c in calls if c["id"] not in answered)]
+    return with_ids({**new, "messages": messages})
 
 
 def closing(state: State, new: Update) -> list[Update]:

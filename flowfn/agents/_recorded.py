@@ -78,13 +78,16 @@ class RecordedSteps:
         return None if name in (None, TOOLS) else not str(name).endswith(".after_agent")
 
 
-def has_begun() -> bool:
-    """Whether the records that the running step has yet to replay show that it got further."""
+def has_begun(tool: str) -> bool:
+    """Whether the records that a tool call has yet to replay show that this tool is under way.
+
+    With wrappers, a tool has a step in its name. Without, the call's steps are the tool's own.
+    """
     step = step_in_flow("An agent")
-    under = step.attempt.recorded_under
-    return any(
-        _counts(each) or any(map(_counts, under(each.first.step))) for each in step.yet_to_replay()
-    )
+    entries, under = list(step.yet_to_replay()), step.attempt.recorded_under
+    if any(_name(each).startswith(f"{TOOLS}.") for each in entries):
+        entries = [each for each in entries if _name(each) == f"{TOOLS}.{tool}"]
+    return any(_counts(each) or any(map(_counts, under(each.first.step))) for each in entries)
 
 
 def _name(entry: Entry) -> str:

@@ -191,3 +191,12 @@ def test_return_direct_follows_the_tool_that_ran(saver, direct, last):
     agent = Bank(saver, LOOK).agent(HumanInTheLoopMiddleware({"look": True}), direct=[direct])
     agent.invoke(HI, THREAD)
     assert agent.invoke(edit(*PAY), THREAD)["messages"][-1].type == last
+
+
+def test_a_call_that_is_under_way_cannot_turn_to_a_reviewed_tool_unasked(saver):
+    bank = Bank(saver, LOOK)
+    faulty = wrap_tool_call(name="Faulty")(lambda request, handler: handler(request).txet)
+    with pytest.raises(AttributeError):
+        bank.agent(REVIEW, faulty).invoke(HI, THREAD)
+    assert asked(bank.agent(REVIEW, reroute).invoke(None, THREAD)) == ("pay", {"amount": 50})
+    assert bank.done == ["look"]

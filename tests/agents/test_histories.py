@@ -104,3 +104,11 @@ def test_a_turns_results_are_moved_to_files_until_they_fit(tool, middleware):
         file for path, file in state["files"].items() if "large" in path and path in largest
     )
     assert moved["content"].count("8") > 1900 * 9
+
+
+def test_an_unreadable_call_in_a_supplied_history_gets_one_result():
+    broken = AIMessage("", invalid_tool_calls=[{"name": "find", "args": "{", "id": "c"}])
+    agent = create_agent(always("Done"))
+    first = agent.invoke({"messages": ["Find it", broken, "Well?"]})["messages"]
+    assert [each.type for each in first] == ["human", "ai", "tool", "human", "ai"]
+    assert agent.invoke({"messages": first})["messages"][:-1] == first
