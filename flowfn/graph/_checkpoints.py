@@ -223,7 +223,8 @@ class RunView:
                 loaded = codec.load(record.value or b"", record.step)
             except SerializationError as error:
                 raise SerializationError(f"Thread {run.thread!r}, an update: {error}.") from error
-            return plan.with_input(loaded, input) if "input" in loaded else loaded
+            is_input = record.scope == records.ROOT and "input" in loaded
+            return plan.with_input(loaded, input) if is_input else loaded
 
         before = await result_before(tables, run)
         values, frontier = from_saved(saved_in(do, before))

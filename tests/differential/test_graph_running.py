@@ -258,16 +258,13 @@ def test_a_breakpoint_in_a_subgraph(lib):
     return graph.invoke({}, THREAD), graph.get_state(THREAD).next, graph.invoke(None, THREAD)
 
 
-@differs("Subgraphs have no checkpoints", flowfn="refused", langgraph={"log": ["x", "edit", "y"]})
+@same
 def test_an_edit_inside_a_subgraph(lib):
     inner = build(lib, "^>x x>y").compile(interrupt_before=["y"])
     graph = saved(lib, build(lib, "^>sub", sub=inner))
     graph.invoke({}, THREAD)
     inside = graph.get_state(THREAD, subgraphs=True).tasks[0].state
-    try:
-        graph.update_state(inside.config, {"log": ["edit"]})
-    except RuntimeError:
-        return "refused"
+    graph.update_state(inside.config, {"log": ["edit"]})
     return graph.invoke(None, THREAD)
 
 
