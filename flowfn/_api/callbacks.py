@@ -191,8 +191,8 @@ async def _in_chain_run(step: RunningStep, proceed: Proceed, own: Mapping[str, A
     tags = [] if number is None or not kind.is_level else [f"graph:step:{number}"]
     is_top = step.is_root and not _has_root.get()
     start = partial(run.start, step.spec.label, kind.input(step), tags, kind.trace_policy)
-    if refusal := await _objection(start):
-        return refusal
+    if (refusal := await _objection(start)) is not None:
+        return Ending(error=refusal)
     with run.as_parent():
         value, error = ending = await proceed()
 
@@ -206,14 +206,16 @@ async def _in_chain_run(step: RunningStep, proceed: Proceed, own: Mapping[str, A
         else:
             await run.fail(error)
 
-    refusal = await _objection(close)
-    return refusal if refusal and error is None else ending
+    # A handler's failure stops the run, but the work that is done is still recorded.
+    if (refusal := await _objection(close)) is not None and error is None:
+        step.attempt.drain(refusal)
+    return ending
 
 
-async def _objection(tell: Callable[[], Awaitable[None]]) -> Ending | None:
-    """The failure that a handler with `raise_error` gives the step."""
+async def _objection(tell: Callable[[], Awaitable[None]]) -> Exception | None:
+    """The failure of a handler that has `raise_error`."""
     try:
         await tell()
     except Exception as error:
-        return Ending(error=error)
+        return error
     return None

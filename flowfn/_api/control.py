@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from flowfn._lowlevel import RunningStep
+from flowfn._lowlevel import AttemptHandle, RunningStep
 from flowfn._model.errors import FlowError, GraphBubbleUp
+from flowfn._model.events import Event
 
 
 class GraphDrained(FlowError, GraphBubbleUp):
@@ -32,6 +33,16 @@ class RunControl:
 
 
 def stop_if_drained(step: RunningStep, control: RunControl) -> None:
+    """Pause this step. The run is queued, unless a step beside it has a question to show."""
     if control.drain_reason is not None and step.may_run_again:
-        step.attempt.drain()
+        step.attempt.local(_queue_when_paused)
         step.pause()
+
+
+def _queue_when_paused(attempt: AttemptHandle) -> bool:
+    def hear(event: Event) -> None:
+        if event.kind == "paused" and not event.path and not event.interrupts:
+            attempt.drain()
+
+    attempt.listen(hear)
+    return True
