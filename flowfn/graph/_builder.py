@@ -286,8 +286,12 @@ class StateGraph(OfSchemas[StateT, ContextT, InputT, OutputT]):
         )
 
     def _with_defaults(self, node: Node) -> Node:
-        lacking = {k: v for k, v in self._node_defaults.items() if getattr(node, k) is None}
-        return replace(node, **lacking) if lacking and node.name != START else node
+        defaults = self._node_defaults
+        if not defaults or node.name == START:
+            return node
+        lacking = {key: value for key, value in defaults.items() if getattr(node, key) is None}
+        for_handler = {key: defaults.get(key) for key in ("retry_policy", "timeout")}
+        return replace(node, **lacking, handler_options=for_handler)
 
     def _schema(self, kind: Any) -> Schema | None:
         return None if kind is None else self._plan.keys.include(Schema(kind))

@@ -81,7 +81,7 @@ class NodeSteps:
         self.handler: NodeSteps | None = None
         if node.error_handler is not None:  # It is a node of its own, with no edges.
             handler = Node(handler_name(node.name), node.error_handler, node.reads)
-            self.handler = NodeSteps(plan, handler)
+            self.handler = NodeSteps(plan, replace(handler, **(node.handler_options or {})))
 
     def spec(self, routes: bool, *, is_alone: bool = False, has_async_caller: bool = False) -> Spec:
         return (self._routing if routes else self._specs[has_async_caller])[is_alone]

@@ -54,6 +54,8 @@ class Node:
     """Where its commands may lead, each with a label for drawings."""
     subgraph: Subgraph | None = None
     error_handler: Action | None = None
+    handler_options: Mapping[str, Any] | None = None
+    """The graph's default `retry_policy` and `timeout`, which hold for its error handler too."""
     trace_policy: TracePolicy | None = None
 
     @property
