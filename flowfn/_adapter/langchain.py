@@ -19,6 +19,8 @@ from flowfn._model.errors import UsageError
 _handlers: dict[str, ContextVar[Any]] = {
     mode: ContextVar(f"flowfn_{mode}_handler", default=None) for mode in ("messages", "tools")
 }
+is_muted: ContextVar[bool] = ContextVar("flowfn_is_muted", default=False)
+"""Keeps models out of streams. The tag "nostream" is lost on a model that has tags of its own."""
 
 
 class Token(NamedTuple):
@@ -92,7 +94,7 @@ class _ToolHandler:
         self._calls: dict[Any, tuple[Callable[[ToolEvent], None], str]] = {}
 
     def on_tool_start(self, tool: Any, text: str, *, run_id: Any, **call: Any) -> None:
-        if running_step() is not None and "nostream" not in (call.get("tags") or ()):
+        if running_step() is not None and _may_stream(call.get("tags") or ()):
             self._calls[run_id] = get_stream_writer(), call.get("tool_call_id") or str(run_id)
             given = text if call.get("inputs") is None else call["inputs"]
             self._send(self._calls[run_id], "tool-started", tool_name=tool["name"], input=given)
@@ -117,7 +119,7 @@ class _TokenHandler:
 
     def on_chat_model_start(self, *_: Any, run_id: Any, **call: Any) -> None:
         tags = call.get("tags") or ()
-        if running_step() is not None and "nostream" not in tags:
+        if running_step() is not None and _may_stream(tags):
             metadata = dict(call.get("metadata") or {})
             if own_tags := [tag for tag in tags if not tag.startswith(("seq:step", "graph:step"))]:
                 metadata["tags"] = own_tags
@@ -145,6 +147,10 @@ class _TokenHandler:
         return output
 
     tap_output_aiter = tap_output_iter
+
+
+def _may_stream(tags: Any) -> bool:
+    return "nostream" not in tags and not is_muted.get()
 
 
 def messages_in(value: Any, depth: int = 2) -> Iterator[Any]:

@@ -12,6 +12,7 @@ from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.runnables.config import var_child_runnable_config
 
 from flowfn._adapter.command import answers_in
+from flowfn._adapter.langchain import is_muted
 from flowfn._model.errors import UsageError
 from flowfn.agents import _steps
 from flowfn.agents._state import STRUCTURED, Update, new_id, with_ids
@@ -151,7 +152,9 @@ def unstreamed() -> Iterator[None]:
     """The tokens of models that are called in here reach no stream."""
     config = var_child_runnable_config.get() or {}
     token = var_child_runnable_config.set({**config, "tags": [*config.get("tags", ()), "nostream"]})
+    muting = is_muted.set(True)
     try:
         yield
     finally:
+        is_muted.reset(muting)
         var_child_runnable_config.reset(token)

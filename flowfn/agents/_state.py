@@ -166,7 +166,7 @@ class State:
 
     def trying(self, updates: Iterable[Update | None]) -> tuple[State, list[Update]]:
         """A copy with these updates, and those of them that no reducer has refused."""
-        trial = State(self.schema, {key: copy.copy(value) for key, value in self._values.items()})
+        trial = State(self.schema, {key: copy.copy(value) for key, value in self.to_save().items()})
         accepted = []
         for update in filter(None, updates):
             with suppress(Exception):  # Its own run has failed with that. The thread must go on.

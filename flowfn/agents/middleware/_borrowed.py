@@ -39,6 +39,10 @@ NAMES = frozenset(
 def borrow(name: str) -> Any:
     if name not in NAMES:
         raise AttributeError(f"module 'flowfn.agents.middleware' has no attribute {name!r}")
+    return from_langchain(name)
+
+
+def from_langchain(name: str) -> Any:
     try:
         module = importlib.import_module("langchain.agents.middleware")
     except ImportError as missing:

@@ -18,9 +18,11 @@ from flowfn.agents._injection import tool_runtime
 from flowfn.agents._state import AgentState, PrivateStateAttr, feedback, last_turn, open_calls
 from flowfn.agents._tool_results import with_results_changed
 from flowfn.agents.middleware._base import AsyncToolHandler, PortableMiddleware
+from flowfn.agents.middleware._borrowed import from_langchain
 from flowfn.agents.middleware._requests import ToolCallRequest
 
 DecisionType = Literal["approve", "edit", "reject", "respond"]
+InterruptMode = Literal["batched", "per_call"]
 
 APPROVED = "approved_tool_calls"
 
@@ -63,9 +65,16 @@ class HumanInTheLoopMiddleware(PortableMiddleware):
     Args:
         interrupt_on: By tool name: True for all decisions, False for no review, or a config.
         edit_notice: What the model is told with the result of an edited call. None for nothing.
+        interrupt_mode: "per_call" asks one question for each call, which takes a single decision.
+            The object is then LangChain's middleware of this name.
     """
 
     state_schema = _ReviewState
+
+    def __new__(cls, *args: Any, **options: Any) -> Any:
+        if options.get("interrupt_mode") == "per_call" and cls is HumanInTheLoopMiddleware:
+            return from_langchain(cls.__name__)(*args, **options)
+        return super().__new__(cls)
 
     def __init__(
         self,
@@ -73,7 +82,15 @@ class HumanInTheLoopMiddleware(PortableMiddleware):
         *,
         description_prefix: str = "Tool execution requires approval",
         edit_notice: str | None = _EDIT_NOTICE,
+        interrupt_mode: InterruptMode = "batched",
     ) -> None:
+        check_choice("interrupt_mode", interrupt_mode, InterruptMode)
+        if interrupt_mode != "batched":
+            raise UsageError(
+                "For interrupt_mode='per_call', subclass the HumanInTheLoopMiddleware of "
+                "langchain.agents.middleware."
+            )
+        self.interrupt_mode = interrupt_mode
         self.interrupt_on = {
             name: _checked(name, config)
             for name, config in interrupt_on.items()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ from flowfn.agents._model import to_model
 from flowfn.agents._state import feedback
 from flowfn.agents._steps import on_loop
 from flowfn.agents.middleware._base import AsyncModelHandler, AsyncToolHandler, PortableMiddleware
+from flowfn.agents.middleware._builtin import caching
 from flowfn.agents.middleware._requests import ModelCallResult, ModelRequest, ToolCallRequest
 
 ErrorFilter = type[Exception] | Sequence[type[Exception]] | Callable[[Exception], bool]
@@ -26,6 +28,11 @@ _OLDER_NAMES: dict[str, OnFailure] = {"return_message": "continue", "raise": "er
 def is_retryable(error: Exception) -> bool:
     """LangChain's model errors say so themselves. All else is, but a misuse of flowfn."""
     return bool(getattr(error, "is_retryable", not isinstance(error, UsageError)))
+
+
+def warn_deprecated(old: str, new: str) -> None:
+    """Call it from the `__init__` that was given an option under its name in LangChain 1.0."""
+    warnings.warn(f"{old} is deprecated. Write {new}.", DeprecationWarning, stacklevel=3)
 
 
 def _to_test(option: str, given: ErrorFilter) -> Callable[[Exception], bool]:
@@ -52,14 +59,15 @@ class ModelFallbackMiddleware(PortableMiddleware):
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: AsyncModelHandler
     ) -> ModelCallResult:
+        current = request
         for model in self.models:
             try:
-                return await handler(request)
+                return await handler(current)
             except Exception as error:
                 if isinstance(error, GraphBubbleUp) or not self._falls_back(error):
                     raise
-            request = request.override(model=model)
-        return await handler(request)
+            current = caching.for_model(request, model)
+        return await handler(current)
 
 
 class ToolRetryMiddleware(PortableMiddleware):
@@ -90,8 +98,10 @@ class ToolRetryMiddleware(PortableMiddleware):
             raise UsageError("max_retries= and backoff_factor= must be 0 or more.")
         if isinstance(tools, str):
             raise UsageError(f"tools= takes a list, as in [{tools!r}].")
+        if isinstance(on_failure, str) and (newer := _OLDER_NAMES.get(on_failure)):
+            warn_deprecated(f"on_failure={on_failure!r}", f"on_failure={newer!r}")
+            on_failure = newer
         if not callable(on_failure):
-            on_failure = _OLDER_NAMES.get(on_failure, on_failure)
             check_choice("on_failure", on_failure, OnFailure)
         self.max_retries, self.on_failure = max_retries, on_failure
         self.backoff_factor, self.jitter = backoff_factor, jitter
