@@ -108,6 +108,11 @@ class Schema:
     def outline(self) -> Outline:
         return {"agent": outline_of(self.keys)}
 
+    def as_type(self) -> Any:
+        """One TypedDict with all the keys."""
+        hints = {key: self._hints.get(key, Any) for key in self.keys}
+        return TypedDict("AgentState", hints)  # type: ignore[operator]
+
     def to_input(self, given: Any) -> Update:
         if isinstance(given, BaseModel) or is_dataclass(given):  # The state of a graph.
             given = {key: getattr(given, key) for key in self.keys if hasattr(given, key)}

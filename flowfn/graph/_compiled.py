@@ -153,6 +153,10 @@ class CompiledStateGraph(Flow[[Any], Any, Any], OfSchemas[StateT, ContextT, Inpu
     def _is_named(self) -> bool:
         return self.name != getattr(self.builder.state_schema, "__name__", "graph")
 
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        """A notebook draws it from Mermaid's text, with no web service."""
+        return {**self.get_graph()._repr_mimebundle_(), "text/plain": repr(self)}
+
     def __repr__(self) -> str:
         return f"<graph {self.name}>"
 
