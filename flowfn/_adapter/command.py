@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Generic, TypeVar
 
 from flowfn._model.errors import UnknownThread, UsageError
@@ -22,6 +22,8 @@ class Send:
 
     node: str
     arg: Any
+    timeout: Any = field(default=None, repr=False)
+    """For this call, in place of the node's own: a duration or a `TimeoutPolicy`."""
 
 
 @dataclass(frozen=True, kw_only=True)

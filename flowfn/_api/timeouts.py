@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Awaitable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from flowfn._concurrency import background
 from flowfn._lowlevel import Ending, Proceed, RunningStep, Spec, as_wrapper
@@ -34,20 +34,30 @@ class TimeoutPolicy:
 Timeout = TimeoutPolicy | Duration | None
 
 
-def with_timeout(spec: Spec, given: Timeout) -> Spec:
-    if given is None:
-        return spec
+def plain_timeout(given: Timeout) -> list[Any]:
+    """The fields of its `TimeoutPolicy`, checked, with the durations in seconds."""
     policy: TimeoutPolicy = given if hasattr(given, "run_timeout") else TimeoutPolicy(given)  # type: ignore[assignment]
     check_choice("refresh_on", policy.refresh_on, RefreshOn)
     if policy.run_timeout is None and policy.idle_timeout is None:
         raise UsageError("A TimeoutPolicy needs a run_timeout, an idle_timeout or both.")
-    limit = _NEVER if policy.run_timeout is None else to_seconds(policy.run_timeout, "timeout=")
-    if policy.idle_timeout is None:
+    run, idle = policy.run_timeout, policy.idle_timeout
+    return [
+        None if run is None else to_seconds(run, "timeout="),
+        None if idle is None else to_seconds(idle, "idle_timeout="),
+        policy.refresh_on,
+    ]
+
+
+def with_timeout(spec: Spec, given: Timeout) -> Spec:
+    if given is None:
+        return spec
+    limit, seconds, refresh_on = plain_timeout(given)
+    limit = _NEVER if limit is None else limit
+    if seconds is None:
         return replace(spec, timeout=limit)
-    seconds = to_seconds(policy.idle_timeout, "idle_timeout=")
 
     def watch(step: RunningStep, proceed: Proceed) -> Awaitable[Ending]:
-        return step.local(IdleWatch).over(proceed, seconds, policy.refresh_on)
+        return step.local(IdleWatch).over(proceed, seconds, refresh_on)
 
     return replace(spec, timeout=limit, around=(*spec.around, as_wrapper(watch)))
 

@@ -12,7 +12,17 @@ Options = TypeVar("Options")
 
 MAX_THREAD_ID_BYTES = 1024
 
-NOTHING: Any = type("Nothing", (), {"__repr__": lambda self: "..."})()
+
+class Nothing:
+    def __repr__(self) -> str:
+        return "..."
+
+    def __reduce__(self) -> str:
+        """A copy is the same object, as in a `Command` that a `Send` carries."""
+        return "NOTHING"
+
+
+NOTHING: Any = Nothing()
 """The default of parameters for which None is a value."""
 
 

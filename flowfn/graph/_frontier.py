@@ -17,7 +17,7 @@ input: Its update is the run's input, which is stored already.
 defaults: In `START`'s, the values that keys with a reducer and a default begin with.
 seed: What the ids of the update's new messages are made from.
 next, later: The nodes that it leads to. Those in `later` are deferred.
-sends: Pairs of a node and its input.
+sends: For each, a node, its input and perhaps the fields of a `TimeoutPolicy`.
 joins: For each join that it is a source of: the target, all sources, and whether it is deferred.
 unrouted: Its edges are yet to be followed, by a step of their own.
 parent: The commands that it gave to the parent graph.

@@ -23,7 +23,7 @@ from flowfn.graph._errors import GraphRecursionError, NodeError, ParentCommand
 from flowfn.graph._frontier import NO_SEND, START, Task, from_saved, to_saved, with_routes
 from flowfn.graph._nodes import NodeCall, NodeSteps
 from flowfn.graph._outlines import note_outline
-from flowfn.graph._plan import GraphPlan
+from flowfn.graph._plan import GraphPlan, send_from
 from flowfn.graph._positions import (
     BREAKPOINT,
     EDIT,
@@ -228,17 +228,21 @@ class SuperstepLoop:
     def _node_call(self, task: Task) -> NodeCall:
         at = self._at
         given: Sequence[Any] = (self._input,) if task.node == START else ()
+        timeout = None
         if task.send != NO_SEND:
-            given = at.frontier.sends[task.send][1:]
+            send = send_from(*at.frontier.sends[task.send])
+            given, timeout = (send.arg,), send.timeout
         step = at.first_step + at.position + 1
         remaining = self._limit if self._last_allowed is None else self._last_allowed - at.position
-        return NodeCall(task, at.values, given, step, remaining, self._stores)
+        return NodeCall(task, at.values, given, step, remaining, self._stores, timeout=timeout)
 
     def _spec(self, call: NodeCall, routes: bool, is_alone: bool) -> Spec:
         node, is_async = call.task.node, self._has_async_caller
         steps = self._steps.get(node if call.failure is None else call.failure.node)
         if steps is not None and call.failure is not None:
             steps = steps.handler
+        elif steps is not None and call.timeout is not None and not routes:
+            return steps.spec_with(call.timeout, has_async_caller=is_async)
         if steps is not None:
             return steps.spec(routes, is_alone=is_alone, has_async_caller=is_async)
         # The node is gone, but its records still replay.

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from flowfn._adapter.command import Command, Send, is_command, is_send
+from flowfn._adapter.command import Command, is_command, is_send
 from flowfn._api.task import with_cache
-from flowfn._api.timeouts import with_timeout
+from flowfn._api.timeouts import Timeout, with_timeout
 from flowfn._hosts.future import Future
 from flowfn._lowlevel import RunningStep, Spec
 from flowfn._model.errors import UsageError
@@ -21,7 +21,7 @@ from flowfn.graph._errors import InvalidGraphError, NodeError, ParentCommand
 from flowfn.graph._frontier import KEPT, START, NodeRecord, Task, updates_in, with_routes
 from flowfn.graph._messages import add_messages
 from flowfn.graph._node_kind import NodeKind, path_of
-from flowfn.graph._plan import GraphPlan, Node, Router, listed, parts_of
+from flowfn.graph._plan import GraphPlan, Node, Router, listed, parts_of, send_from
 from flowfn.graph._positions import graph_step, handler_name, routing_name
 from flowfn.graph._schema import Schema, Values
 from flowfn.graph._subgraphs import kept_in
@@ -46,6 +46,8 @@ class NodeCall:
     routing_error: Exception | None = None
     failure: NodeError | None = None
     """How the node has failed. The call of its error handler begins with this."""
+    timeout: Timeout = None
+    """That of its send."""
     is_cached: bool = False
     pushed: tuple[Command[Any], ...] = ()
     """The writes of `push_message` in its latest try."""
@@ -74,7 +76,7 @@ class NodeSteps:
         routes_async = any(self._router_kinds) if self._routers else self._on_loop
         is_async = routes_async if node.action is None else node.action.is_async
         twins = (is_async, is_async or bool(node.action and node.action.has_twin))
-        self._specs = [self._variants(self._node_spec(each)) for each in twins]
+        self._specs = [self._variants(self._node_spec(each, node.timeout)) for each in twins]
         name = routing_name(node.name)
         routing = graph_step(name, self._route_alone, is_async=routes_async, retries=self._retries)
         self._routing = self._variants(routing)
@@ -86,16 +88,20 @@ class NodeSteps:
     def spec(self, routes: bool, *, is_alone: bool = False, has_async_caller: bool = False) -> Spec:
         return (self._routing if routes else self._specs[has_async_caller])[is_alone]
 
+    def spec_with(self, timeout: Timeout, *, has_async_caller: bool) -> Spec:
+        """For a send that has a timeout of its own."""
+        return self._node_spec(self._specs[has_async_caller][0].is_async, timeout)
+
     def _variants(self, spec: Spec) -> tuple[Spec, Spec]:
         """The spec among others, and alone. Alone it needs no thread, unless it blocks a loop."""
         return spec, replace(spec, inline=spec.is_async or not self._on_loop)
 
-    def _node_spec(self, is_async: bool) -> Spec:
+    def _node_spec(self, is_async: bool, timeout: Timeout) -> Spec:
         node = self._node
         kind = NodeKind.of(self._plan, node, partial(input_of, node))
         options = {} if node.action is None else {"fn": node.action.fn, "tag": kind}
         spec = graph_step(node.name, self._run, is_async=is_async, retries=self._retries, **options)
-        return with_cache(with_timeout(spec, node.timeout), self._cache_policy())
+        return with_cache(with_timeout(spec, timeout), self._cache_policy())
 
     def _cache_policy(self) -> CachePolicy | None:
         policy = self._node.cache_policy
@@ -240,7 +246,9 @@ def _commands(raised: ParentCommand) -> list[Command[Any]]:
 
 
 def _command(update: Any, gotos: list[Any]) -> Command[Any]:
-    return Command(update=update, goto=[to if isinstance(to, str) else Send(*to) for to in gotos])
+    return Command(
+        update=update, goto=[to if isinstance(to, str) else send_from(*to) for to in gotos]
+    )
 
 
 def _keys_in(record: NodeRecord) -> set[str]:

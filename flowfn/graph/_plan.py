@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
-from flowfn._adapter.command import Command, is_command, is_langgraphs, is_send
+from flowfn._adapter.command import Command, Send, is_command, is_langgraphs, is_send
 from flowfn._api.places import TracePolicy
-from flowfn._api.timeouts import Timeout
+from flowfn._api.timeouts import Timeout, TimeoutPolicy, plain_timeout
 from flowfn._codec.preview import preview
 from flowfn._model.errors import UsageError
 from flowfn._model.options import NOTHING
@@ -240,7 +240,7 @@ class GraphPlan:
             if node is None:
                 raise InvalidGraphError(f"{who} leads to {name!r}, which is no node. {self.hint()}")
             if sends:
-                routes.setdefault("sends", []).append([node.name, target.arg])
+                routes.setdefault("sends", []).append([node.name, *_carried(target)])
             else:
                 routes.setdefault("later" if node.is_deferred else "next", []).append(node.name)
 
@@ -274,7 +274,9 @@ def listed(targets: Any) -> list[Any]:
 
 def for_parent(command: Command[Any]) -> list[Any]:
     """A command for the parent graph, as the plain data that is recorded."""
-    gotos = [[each.node, each.arg] if is_send(each) else each for each in listed(command.goto)]
+    gotos = [
+        [each.node, *_carried(each)] if is_send(each) else each for each in listed(command.goto)
+    ]
     return [command.update, gotos]
 
 
@@ -282,6 +284,16 @@ def parts_of(returned: Any) -> Any:
     """A list with a command in it is several results. Any other value is one."""
     has_commands = isinstance(returned, list | tuple) and any(map(_steers, returned))
     return returned if has_commands else [returned]
+
+
+def _carried(send: Any) -> list[Any]:
+    timeout = getattr(send, "timeout", None)
+    return [send.arg] if timeout is None else [send.arg, plain_timeout(timeout)]
+
+
+def send_from(node: str, arg: Any, timeout: Sequence[Any] | None = None) -> Send:
+    """A send that was recorded."""
+    return Send(node, arg, TimeoutPolicy(*timeout) if timeout else None)
 
 
 def _steers(part: Any) -> bool:

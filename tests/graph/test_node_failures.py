@@ -110,6 +110,18 @@ def test_a_superstep_times_out_and_can_be_continued(is_async):
         graph.step_timeout = "soon"
 
 
+def test_a_sends_timeout_replaces_its_nodes_and_is_stored():
+    async def hangs(state):
+        await asyncio.Event().wait()
+
+    builder = StateGraph(Log).add_node(hangs, timeout=600)
+    builder.add_conditional_edges(START, lambda state: Send("hangs", {}, timeout=0.01))
+    graph = builder.compile(InMemorySaver(), interrupt_before=["hangs"])
+    graph.invoke({}, THREAD)
+    with pytest.raises(TaskTimeout, match=r"0\.01"):
+        graph.invoke(None, THREAD)
+
+
 # CancelledError
 
 
