@@ -98,10 +98,11 @@ def test_a_superstep_times_out_and_can_be_continued(is_async):
 
     slow = hangs if is_async else lambda state: over.wait() and None
     builder = wired("^>a a>b", calls, b=slow)
-    graph, other = builder.compile(InMemorySaver()), builder.compile()
-    graph.step_timeout = 0.3
+    graph, other = builder.compile(InMemorySaver(), interrupt_before=["b"]), builder.compile()
+    graph.invoke({}, THREAD)
+    graph.step_timeout = 0.01
     with pytest.raises(TaskTimeout, match=r"b\(superstep=2\) took longer"):
-        graph.invoke({}, THREAD)
+        graph.invoke(None, THREAD)
     over.set()
     graph.step_timeout = None
     assert graph.invoke(None, THREAD) == {"log": ["a"]}
