@@ -161,7 +161,7 @@ def _of_flow(saved: Callable[[], Any], load: Callable[[], Loaded]) -> Loaded:
 def _to_tuple(do: Records, checkpoint: Checkpoint) -> CheckpointTuple:
     shown = present(do, checkpoint)
     values, is_partial = shown.values, any(isinstance(v, Unknown) for v in shown.values.values())
-    stored = {
+    stored: dict[str, Any] = {
         "v": 4,
         "id": checkpoint.id,
         "ts": shown.created_at,

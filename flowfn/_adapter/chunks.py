@@ -78,6 +78,7 @@ class Translator:
         """It is shown each chunk as that is sent."""
         # For each graph that is running, by the id of its step:
         self.graph_steps: dict[str, int] = {}
+        self.checkpoint_maps: dict[str, dict[str, str]] = {}
         self.on_graph_pause: dict[str, Callable[[Translator, Path], None]] = {}
         self.on_node_end: dict[str, Callable[[Translator, Path, Event], None]] = {}
         self._channel = channel  # None if its chunks are only printed.
@@ -166,7 +167,7 @@ class Translator:
         self.has_resumed = True
         self.send((), "values", values)
 
-    def on_checkpoint(self, snapshot: StateSnapshot) -> None:
+    def on_checkpoint(self, snapshot: StateSnapshot, namespace: Namespace = ()) -> None:
         names = "config", "parent_config", "values", "metadata"
         payload = {name: getattr(snapshot, name) for name in names}
         payload |= {"next": list(snapshot.next), "tasks": []}
@@ -174,8 +175,8 @@ class Translator:
             shown: dict[str, Any] = {"id": task.id, "name": task.name}
             shown |= {"interrupts": plain_interrupts(task.interrupts), "state": task.state}
             payload["tasks"].append(shown)
-        self.send((), "checkpoints", payload)
-        self.send_debug((), "checkpoint", (snapshot.metadata or {}).get("step", 0), payload)
+        self.send(namespace, "checkpoints", payload)
+        self.send_debug(namespace, "checkpoint", (snapshot.metadata or {}).get("step", 0), payload)
 
     def on_start(self, path: Path, event: Event) -> None:
         frame = path[-1]

@@ -15,7 +15,6 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from flowfn._codec.codec import Codec
@@ -117,10 +116,15 @@ class Checkpointer(Closing):
 
     def get_tuple(self, config: Config) -> CheckpointTuple | None:
         """A thread's newest checkpoint, or the config's `checkpoint_id`, if there is one."""
-        return blocking(_inspection().newest, self, config)
+        return blocking(self._newest, config)
 
     async def aget_tuple(self, config: Config) -> CheckpointTuple | None:
-        return await awaiting(_inspection().newest, self, config)
+        return await awaiting(self._newest, config)
+
+    async def _newest(self, host: Host, config: Config) -> CheckpointTuple | None:
+        from flowfn._inspection import newest
+
+        return await newest(host, self, config)
 
     def get(self, config: Config) -> dict[str, Any] | None:
         """Just the `checkpoint` of that tuple."""
@@ -138,7 +142,9 @@ class Checkpointer(Closing):
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
         """A thread's checkpoints, newest first. With None, those of one thread after another."""
-        listing = _inspection().Listing(self, config, limit, filter=filter, before=before)
+        from flowfn._inspection import Listing
+
+        listing = Listing(self, config, limit, filter=filter, before=before)
         while page := blocking(listing.next):
             yield from page
 
@@ -150,17 +156,12 @@ class Checkpointer(Closing):
         before: Config | None = None,
         limit: int | None = None,
     ) -> AsyncIterator[CheckpointTuple]:
-        listing = _inspection().Listing(self, config, limit, filter=filter, before=before)
+        from flowfn._inspection import Listing
+
+        listing = Listing(self, config, limit, filter=filter, before=before)
         while page := await awaiting(listing.next):
             for each in page:
                 yield each
-
-
-def _inspection() -> ModuleType:
-    """It knows of graphs and agents, so it lies above this package, and is loaded on demand."""
-    import flowfn._inspection
-
-    return flowfn._inspection
 
 
 class InMemorySaver(Checkpointer):

@@ -129,6 +129,11 @@ class RunningStep(_StepView):
         return self._step.tries + 1
 
     @property
+    def began(self) -> int:
+        """The place of its start in the journal."""
+        return self._step.began
+
+    @property
     def called_at(self) -> float:
         return self._step.started
 

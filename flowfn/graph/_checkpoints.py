@@ -38,7 +38,7 @@ from flowfn.graph._frontier import (
     Task,
     from_saved,
 )
-from flowfn.graph._nodes import path_of
+from flowfn.graph._node_kind import path_of
 from flowfn.graph._plan import GraphPlan
 from flowfn.graph._positions import BREAKPOINT, key_at
 from flowfn.graph._recorded import RecordedGraph, Superstep
@@ -134,7 +134,7 @@ class GraphCheckpoint(Checkpoint):
         if (called := self.view.inner(self.superstep, task)) is None:
             return []
         (call, view), found = called, list[SubgraphCheckpoint]()
-        for superstep in view.kept(0, call.began):
+        for superstep in view.kept(0, call.began, call.done.seq if call.done else 0):
             checkpoint = SubgraphCheckpoint.of(
                 view,
                 superstep,
@@ -248,25 +248,26 @@ class RunView:
         waits = await tables.waits(run.id)
         return cls(do, recorded, waits, input, result, has_only_end, attempts=attempts)
 
-    def kept(self, start: int, reached: int) -> list[Superstep]:
+    def kept(self, start: int, reached: int, ended: int = 0) -> list[Superstep]:
         """The supersteps from `start` on, but for those that one sparse attempt reached and left.
 
-        `reached` is the place in the journal where the first was reached.
+        The first was `reached` at that place in the journal. A subgraph that has `ended` has left
+        its last.
         """
         supersteps, starts = self.recorded.supersteps[start:], [at for at, _ in self.attempts]
         if not starts:
             return supersteps
         found = []
-        for superstep in supersteps[:-1]:
-            left = max((e.end.seq for e in self.recorded.begun(superstep) if e.end), default=0)
+        for superstep in supersteps:
+            ends = (each.end.seq for each in self.recorded.begun(superstep) if each.end)
+            left = ended if superstep is supersteps[-1] else max(ends, default=0)
             attempt = bisect(starts, reached)
-            is_passed = (
-                attempt and attempt == bisect(starts, left) and self.attempts[attempt - 1][1]
-            )
-            if not is_passed or superstep.jump or superstep.source:
+            is_sparse = attempt and self.attempts[attempt - 1][1]
+            is_edited = superstep.jump or superstep.source
+            if is_edited or not is_sparse or attempt != bisect(starts, left):
                 found.append(superstep)
             reached = left
-        return found + supersteps[-1:]
+        return found
 
     def state(self, superstep: Superstep) -> tuple[Values, Frontier]:
         if self.result is None or superstep is not self.recorded.supersteps[-1]:
@@ -303,14 +304,9 @@ class RunView:
         id, record = history.journal.step_id(superstep.keys[task]), superstep.records.get(task)
         result = None if record is None else plan.result(record)
         asked = interrupts(self.do, history.run, self.asked(superstep, task))
-        state = None
-        if task.node in plan.nodes and plan.nodes[task.node].subgraph is not None:
-            state = config_of(history.run.thread, None, self._namespace(task.node, id))
         error = next(filter(None, map(self._error, superstep.entries.get(task, ()))), None)
-        return PregelTask(id, task.node, path_of(task), error, asked, state, result)
-
-    def _namespace(self, node: str, id: str) -> str:
-        return f"{self.namespace}|{node}:{id}".removeprefix("|")
+        listed = listed_task(plan, history.run, self.namespace, task, id)
+        return listed._replace(error=error, interrupts=asked, result=result)
 
     def _error(self, entry: Entry) -> str | None:
         last = self.recorded.history.ending(entry)
@@ -344,7 +340,7 @@ class RunView:
         call = calls[-1].first
         first = Superstep(0, Frontier().restarted(), call.at)
         recorded = RecordedGraph(graph, history, call.step, self.recorded.load, {}, first)
-        namespace = self._namespace(task.node, history.journal.step_id(key))
+        namespace = _below(self.namespace, task.node, history.journal.step_id(key))
         return calls[-1], RunView(
             self.do, recorded, self.waits, namespace=namespace, attempts=self.attempts
         )
@@ -352,6 +348,18 @@ class RunView:
 
 def _is_graph(history: History, key: bytes) -> bool:
     return key_at(key, START, 0) in history.journal.scopes.get(key, ())
+
+
+def listed_task(plan: GraphPlan, run: Run, namespace: str, task: Task, id: str) -> PregelTask:
+    """A task as it is before it runs."""
+    node, state = plan.nodes.get(task.node), None
+    if node is not None and node.subgraph is not None:
+        state = config_of(run.thread, None, _below(namespace, task.node, id))
+    return PregelTask(id, task.node, path_of(task), state=state)
+
+
+def _below(namespace: str, node: str, id: str) -> str:
+    return f"{namespace}|{node}:{id}".removeprefix("|")
 
 
 def _latest(asked: Sequence[Question]) -> tuple[Question, ...]:

@@ -11,15 +11,20 @@ from typing import Any
 
 from flowfn._adapter.chunks import INTERRUPT, GraphEvent, Path, Translator, plain_interrupts
 from flowfn._adapter.state.checkpoints import checkpoint_id, metadata_of, origin_of
-from flowfn._adapter.state.shapes import PregelTask
-from flowfn._adapter.state.snapshots import config_of, to_snapshot
+from flowfn._adapter.state.snapshots import config_in, to_snapshot
 from flowfn._lowlevel import CalledStep, RunningStep
 from flowfn._lowlevel.positions import next_ids
 from flowfn._model.events import Event, Frame
-from flowfn.graph._checkpoints import questions_among, source_of
+from flowfn._model.records import Run
+from flowfn.graph._checkpoints import (
+    listed_task,
+    questions_among,
+    source_of,
+    subgraph_checkpoint_id,
+)
 from flowfn.graph._copies import isolated
 from flowfn.graph._frontier import NO_SEND, START, Frontier, NodeRecord, Task, updates_in
-from flowfn.graph._node_kind import path_of, position_of, triggers_of
+from flowfn.graph._node_kind import position_of, triggers_of
 from flowfn.graph._nodes import NodeCall, input_of
 from flowfn.graph._plan import GraphPlan
 from flowfn.graph._positions import Position
@@ -108,17 +113,33 @@ class GraphEvents:
         to.graph_steps[path[-1].id] = at.first_step + at.position + 1
         to.on_graph_pause[path[-1].id] = self._send_pause
         to.on_node_end[path[-1].id] = self._send_witnessed
-        if run is None or not self._step.is_root or not to.wants_checkpoints:
+        if run is None or not to.wants_checkpoints:
             return
-        position, ids = at.position, self._ids(tasks)
-        parent = checkpoint_id(run, position - 1) if position else to.parent_checkpoint
-        source = source_of(origin_of(run), position, START in at.frontier.nodes)
-        ordered = sorted(tasks, key=lambda task: task.send == NO_SEND)
-        listed = tuple(PregelTask(ids[task], task.node, path_of(task)) for task in ordered)
-        config = config_of(run.thread, checkpoint_id(run, position))
-        metadata = metadata_of(run, source, at.first_step + position)
-        values = self._snapshot(at.values)
-        to.on_checkpoint(to_snapshot(values, listed, config, metadata, parent=parent))
+        outer = (to.checkpoint_maps.get(frame.id) for frame in reversed(path[:-1]))
+        if (callers := {} if self._step.is_root else next(filter(None, outer), None)) is None:
+            return  # It lies in a flow, or is streamed from inside another run.
+        namespace = "|".join(to.namespace(path))
+        id, parent = self._checkpoint_ids(run, to)
+        to.checkpoint_maps[path[-1].id] = {**callers, namespace: id}
+        place = partial(config_in, run.thread, namespace, callers)
+        origin = None if callers else origin_of(run)
+        source = source_of(origin, at.position, START in at.frontier.nodes)
+        metadata = {**metadata_of(run, source, at.first_step + at.position), "parents": callers}
+        ids, ordered = self._ids(tasks), sorted(tasks, key=lambda task: task.send == NO_SEND)
+        listed = tuple(listed_task(self._plan, run, namespace, t, ids[t]) for t in ordered)
+        snapshot = to_snapshot(self._snapshot(at.values), listed, place(id), metadata)
+        snapshot = snapshot._replace(parent_config=place(parent) if parent else None)
+        to.on_checkpoint(snapshot, to.namespace(path))
+
+    def _checkpoint_ids(self, run: Run, to: Translator) -> tuple[str, str | None]:
+        """That of this checkpoint, and that of the one before it in the history."""
+        at, id_at, first = self._at, partial(checkpoint_id, run), to.parent_checkpoint
+        if not self._step.is_root:
+            id_at, first = partial(subgraph_checkpoint_id, run, self._step.began), None
+        before = at.position - 1
+        if to.request.durability == "exit" and at.position > at.resumed_at:
+            before = at.resumed_at if at.resumed_at or origin_of(run) else -1
+        return id_at(at.position), first if before < 0 else id_at(before)
 
     def _send_start(self, call: NodeCall, id: str, to: Translator, path: Path) -> None:
         node, triggers = self._plan.nodes[call.task.node], triggers_of(self._plan, call.task)

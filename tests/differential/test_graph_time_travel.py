@@ -123,6 +123,16 @@ def test_durability_exit_shows_where_each_call_ended(lib):
     return [(brief(each), each.config, each.parent_config) for each in history(graph)]
 
 
+@same
+def test_a_stream_has_the_checkpoints_of_subgraphs(lib):
+    graph = saved(lib, build(lib, "^>sub", sub=build(lib, "^>x").compile()))
+    chunks = list(graph.stream({}, THREAD, stream_mode="checkpoints", subgraphs=True))
+    ids = [chunk["config"]["configurable"]["checkpoint_id"] for _, chunk in chunks]
+    stored = [graph.get_state(chunk["config"]).config for _, chunk in chunks]
+    assert [each["configurable"]["checkpoint_id"] for each in stored] == ids
+    return [(at, each["values"], each["metadata"], each["tasks"]) for at, each in chunks]
+
+
 def stored(found):
     values = found.checkpoint["channel_values"]
     state = {key: values[key] for key in ("log", "n") if values.get(key)}

@@ -26,19 +26,17 @@ def config_of(thread: str, checkpoint_id: str | None, namespace: str = "") -> di
     return {"configurable": {"thread_id": thread, "checkpoint_ns": namespace, **place}}
 
 
-def inner_config(thread: str, id: str, namespace: str, parents: dict[str, str]) -> dict[str, Any]:
-    """The config of a checkpoint in an inner flow or a subgraph, below those of `parents`."""
+def config_in(thread: str, namespace: str, callers: dict[str, str], id: str) -> dict[str, Any]:
+    """The config of a checkpoint, which in an inner flow or a subgraph names those of `callers`."""
     config = config_of(thread, id, namespace)
-    config["configurable"]["checkpoint_map"] = {**parents, namespace: id}
+    if namespace:
+        config["configurable"]["checkpoint_map"] = {**callers, namespace: id}
     return config
 
 
 def config_at(checkpoint: Checkpoint, id: str) -> dict[str, Any]:
     """The config of a checkpoint, or of another in its graph."""
-    thread, namespace = checkpoint.run.thread, checkpoint.namespace
-    if namespace:
-        return inner_config(thread, id, namespace, checkpoint.callers)
-    return config_of(thread, id)
+    return config_in(checkpoint.run.thread, checkpoint.namespace, checkpoint.callers, id)
 
 
 def to_snapshot(
@@ -48,7 +46,6 @@ def to_snapshot(
     metadata: dict[str, Any],
     *,
     at: float | None = None,
-    parent: str | None = None,
 ) -> StateSnapshot:
     return StateSnapshot(
         values=values,
@@ -56,7 +53,7 @@ def to_snapshot(
         config=config,
         metadata=metadata,
         created_at=None if at is None else to_datetime(at).isoformat(),
-        parent_config=config_of(config["configurable"]["thread_id"], parent) if parent else None,
+        parent_config=None,
         tasks=tasks,
         interrupts=tuple(each for task in tasks for each in task.interrupts),
     )
@@ -183,7 +180,7 @@ def present(do: Records, checkpoint: Checkpoint, *, subgraphs: bool = False) -> 
         within = tuple(each for each in asked if call in each.within)
         waiting = checkpoints.interrupts(do, checkpoint.run, within)
         own_id = checkpoints.inner_id(checkpoint.id, int(call.step.hex()[:14], 16))
-        config = inner_config(thread, own_id, namespace, parents)
+        config = config_in(thread, namespace, parents, own_id)
         own = PregelTask(checkpoints.as_uuid(call.step.hex()), name, (PULL, name), None, waiting)
         metadata = {"source": "input", "step": -1, "parents": parents}
         tasks = (with_inner_flow(own, config["configurable"]["checkpoint_map"]),)
