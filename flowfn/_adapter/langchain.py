@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from flowfn._adapter.request import Config, joined_callbacks
 from flowfn._api.inside import get_stream_writer
@@ -48,9 +48,9 @@ def reaching_models(config: Config, modes: Collection[str]) -> Iterator[None]:
             from langchain_core.runnables.config import var_child_runnable_config as ambient
 
             outer = langchain_config()
-            own: Any = {key: config[key] for key in config.keys() - {"run_id", "run_name"}}
+            own = {key: config[key] for key in config.keys() - {"run_id", "run_name"}}
             own["callbacks"] = joined_callbacks(outer.get("callbacks"), config.get("callbacks"))
-            stack.callback(ambient.reset, ambient.set({**outer, **own}))  # type: ignore[typeddict-item]
+            stack.callback(ambient.reset, ambient.set(cast(Any, {**outer, **own})))
         yield
 
 

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from inspect import isawaitable
-from typing import Any
+from typing import Any, cast
 
 from flowfn._api.places import TracePolicy, kind_of, langchain_config
 from flowfn._api.runtime import config_of
@@ -62,7 +62,7 @@ class ChainRun:
         for part in ("configurable", "metadata"):
             self._config[part] = {**outer.get(part, {}), **config.get(part, {})}
         self._own, self._variable = own, configs.var_child_runnable_config
-        complete = configs.ensure_config(self._config)
+        complete = configs.ensure_config(cast(Any, self._config))
         self._manager: Any = (
             configs.get_async_callback_manager_for_config(complete)
             if host.loop is not None and running_asyncio() is not None

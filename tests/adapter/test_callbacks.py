@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import pickle
+from functools import partial
 from typing import TypedDict
 
 import pytest
@@ -267,6 +268,7 @@ def test_a_handlers_failure_at_the_end_of_a_flow_is_raised(saver, call):
                 raise PermissionError
 
     flow = entrypoint(lambda _: "secret", checkpointer=saver)
-    chain = RunnableLambda(lambda given: getattr(flow, call)(given, *[THREAD][: call == "invoke"]) * 0)
+    run = partial(flow.invoke, config=THREAD) if call == "invoke" else flow
+    chain = RunnableLambda(lambda given: len(run(given)))
     with pytest.raises(PermissionError):
         chain.invoke(0, {"callbacks": [Handler()]})
