@@ -9,7 +9,7 @@ from datetime import datetime, timezone
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
-from flowfn._adapter import langchain
+from flowfn._adapter import langchain, output_keys
 from flowfn._adapter.request import Request, StreamMode
 from flowfn._adapter.state.shapes import StateSnapshot
 from flowfn._api.places import FlowKind, kind_of
@@ -292,8 +292,13 @@ class Translator:
     ) -> None:
         """`interrupts` go with the "values" of a pause."""
         request = self.request
+        if (keys := request.output_keys) is not None and not namespace:
+            if mode == "values":
+                data = output_keys.of_state(keys, data)
+            elif mode == "updates":
+                data = output_keys.of_updates(keys, data)
         if interrupts is not None and not request.is_v2:
-            data = {**data, INTERRUPT: interrupts}
+            data = {**(data if isinstance(data, dict) else {}), INTERRUPT: interrupts}
         if mode in request.printed:
             print(f"[{mode}]", *([f"[graph={namespace}]"] if namespace else []), repr(data))
         if self._channel is None or mode not in request.modes:

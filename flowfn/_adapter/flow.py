@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, overload
 
-from flowfn._adapter import langchain
+from flowfn._adapter import langchain, output_keys
 from flowfn._adapter.background import batch
 from flowfn._adapter.chaining import Chainable
 from flowfn._adapter.channel import Channel
@@ -174,10 +174,18 @@ class Flow(Chainable[P, T, R]):
 
     _invocation: type[Invocation] = Invocation
 
+    input_channels = "__start__"
+
+    @property
+    def output_channels(self) -> str | list[str]:
+        """What `output_keys=` may name: the keys of its output, or one name for the whole."""
+        return "__end__"
+
     def _output(
         self, request: Request, value: Any, interrupts: Sequence[Interrupt] | None = None
     ) -> Any:
         """What `invoke` returns. `interrupts` is None unless the run waits."""
+        value = output_keys.of_state(request.output_keys, value)
         if request.is_v2:
             return GraphOutput(value, tuple(interrupts or ()))
         if interrupts is None:
@@ -203,6 +211,8 @@ class Flow(Chainable[P, T, R]):
         self, taker: str, input: Any, config: Config | None, options: RunOptions, mode: StreamMode
     ) -> Request:
         request = Request(taker, input, merged(self.config, config), options, mode)
+        if (keys := request.output_keys) is not None:
+            request.output_keys = output_keys.checked(keys, self.output_channels, self.name)
         self._check(request)
         return request
 

@@ -28,6 +28,7 @@ class RunOptions(TypedDict, total=False):
     context: Any
     control: RunControl | None
     durability: Durability | None
+    output_keys: str | Sequence[str] | None
     stream_mode: Modes | None
     subgraphs: bool
     version: Version
@@ -64,6 +65,7 @@ class Request:
         self.control = options.get("control")
         if not (self.control is None or hasattr(self.control, "drain_reason")):
             raise UsageError(f"control= takes a RunControl, not {self.control!r}.")
+        self.output_keys = options.get("output_keys")
         self.is_v2 = options.get("version") == "v2"
         self.subgraphs = options.get("subgraphs")
         self.breakpoints = options.get("interrupt_before"), options.get("interrupt_after")

@@ -100,6 +100,10 @@ class Agent(Flow[..., dict[str, Any], dict[str, Any]]):
         schema = self._plan.schema
         return schema.as_type(), schema.not_input if side == "Input" else schema.not_output
 
+    @property
+    def output_channels(self) -> list[str]:
+        return list(self._plan.schema.to_output(self._plan.schema.keys))
+
     def get_graph(self, config: Config | None = None, *, xray: int | bool = False) -> Graph:
         """Its model, its tools and its hooks."""
         from flowfn.agents._drawing import draw

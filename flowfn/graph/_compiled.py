@@ -37,7 +37,7 @@ from flowfn.graph._loop import SuperstepLoop
 from flowfn.graph._nodes import NodeSteps
 from flowfn.graph._outlines import remember
 from flowfn.graph._plan import GraphPlan, Names, Node
-from flowfn.graph._schema import Key
+from flowfn.graph._schema import WHOLE, Key
 from flowfn.graph._subgraphs import own_options, prepare_as_subgraph
 from flowfn.graph._updates import Editor
 
@@ -106,6 +106,10 @@ class CompiledStateGraph(Flow[[Any], Any, Any], OfSchemas[StateT, ContextT, Inpu
     def channels(self) -> dict[str, Key]:
         """The keys of its state, each with its `reducer`."""
         return dict(self._plan.keys)
+
+    @property
+    def output_channels(self) -> str | list[str]:
+        return WHOLE if self._plan.output.is_whole else list(self._plan.output.keys)
 
     @property
     def input_schema(self) -> type[BaseModel]:
