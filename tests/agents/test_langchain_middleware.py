@@ -180,6 +180,17 @@ def test_a_rejection_is_not_lost_when_the_rule_changes(desk, mode):
     assert (said(desk.send(None))[-1], desk.done) == ("Done", [])
 
 
+def test_a_call_that_one_reviewer_lets_through_is_asked_about_by_the_next(desk):
+    class First(lc.HumanInTheLoopMiddleware):
+        pass
+
+    rule = {"allowed_decisions": ["approve"], "when": lambda request: request.tool.return_direct}
+    first = First({"pay": rule}, interrupt_mode="per_call")
+    desk.open([PAY, "Done"], first, review(interrupt_mode="per_call"))
+    desk.begin()
+    assert said(desk.answer({"type": "approve"})) == ["Hi", "Paid", "Done"]
+
+
 # What is recorded
 
 

@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any, get_args
 
-from flowfn._api.runtime import get_runtime
 from flowfn._lowlevel import BUILT_IN
 from flowfn._model.errors import UsageError
 from flowfn.agents import _steps
@@ -39,9 +38,11 @@ class _Backstop(HumanInTheLoopMiddleware):
 class AdoptedReview(Adopted):
     def __init__(self, original: Any) -> None:
         super().__init__(original)
-        prefix = original.description_prefix
-        self._reviewer = _Backstop(original.interrupt_on, description_prefix=prefix)
         self._asks_per_call = getattr(original, "interrupt_mode", None) == "per_call"
+        rules = original.interrupt_on
+        if self._asks_per_call:  # Its `when` may read the request's tool, which ours leaves out.
+            rules = {name: {**rule, "when": _always} for name, rule in rules.items()}
+        self._reviewer = _Backstop(rules, description_prefix=original.description_prefix)
 
     def answer_schema(self, question: Any) -> Any:
         """An answer is kept for good, so one that the hook would raise at must be refused."""
@@ -52,7 +53,8 @@ class AdoptedReview(Adopted):
 
     async def call_node(self, hook: TheirHook, state: Any) -> Any:
         update = await super().call_node(hook, state)
-        self._check_has_asked()
+        if BUILT_IN + "interrupt" in _steps.unclaimed_names():
+            raise self._no_longer_asks()
         if isinstance(update, Mapping) and update.get(_EDITS):
             return {**update, APPROVED: update[_EDITS]}
         return update
@@ -60,11 +62,16 @@ class AdoptedReview(Adopted):
     async def call_wrapper(self, hook: TheirHook, request: Any, handler: Handler) -> Any:
         if not hasattr(request, "tool_call"):
             return await super().call_wrapper(hook, request, handler)
-        is_reviewed = self._reviewer._review_of(request.tool_call, request.state, get_runtime())
+        rule = self.original.interrupt_on.get(request.tool_call["name"])
+        is_reviewed = rule is not None and bool(rule.get("when", _always)(request))
+
+        async def note() -> bool:
+            return is_reviewed
+
+        if self._asks_per_call and await _steps.run("review", self.name, note) and not is_reviewed:
+            raise self._no_longer_asks()
 
         async def run(passed: Any) -> Any:
-            if self._asks_per_call and "approval.check" not in _steps.unclaimed_names():
-                self._check_has_asked()
             token = _just_reviewed.set(self._asks_per_call and (self._reviewer, passed.tool_call))
             try:
                 return await handler(passed.override(at_most_once=True) if is_reviewed else passed)
@@ -73,10 +80,13 @@ class AdoptedReview(Adopted):
 
         return await super().call_wrapper(hook, request, run)
 
-    def _check_has_asked(self) -> None:
-        if BUILT_IN + "interrupt" in _steps.unclaimed_names():
-            raise UsageError(
-                f"{self.name} asked about a call that its interrupt_on now lets through, so the "
-                "answer would be ignored. Put the rule back and continue the run with "
-                "invoke(None, config), or send a new message."
-            )
+    def _no_longer_asks(self) -> UsageError:
+        return UsageError(
+            f"{self.name} asked about a call that its interrupt_on now lets through, so the "
+            "answer would be ignored. Put the rule back and continue the run with "
+            "invoke(None, config), or send a new message."
+        )
+
+
+def _always(request: Any) -> bool:
+    return True
