@@ -24,6 +24,7 @@ from flowfn.agents._structured import to_strategy
 from flowfn.agents._tools import Toolbox
 from flowfn.agents.middleware._base import NODE_HOOKS, AgentMiddleware, Chain, hooks_of
 from flowfn.agents.middleware._requests import ModelRequest, to_system_message
+from flowfn.graph._subgraphs import saver_option
 
 
 def create_agent(
@@ -81,7 +82,7 @@ def create_agent(
     wrappers = Chain(hooks_of(middleware, "wrap_model_call"))
     options = FlowOptions(
         name=name or "agent",
-        checkpointer=None if checkpointer is False else checkpointer,
+        checkpointer=saver_option(checkpointer),
         store=store,
         cache=cache,
         context=context,

@@ -23,6 +23,7 @@ from flowfn.graph._generic import ContextT, InputT, OfSchemas, OutputT, StateT
 from flowfn.graph._messages import add_messages
 from flowfn.graph._plan import GraphPlan, Names, Node, Router
 from flowfn.graph._schema import Key, Keys, Schema
+from flowfn.graph._subgraphs import saver_option
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -249,7 +250,7 @@ class StateGraph(OfSchemas[StateT, ContextT, InputT, OutputT]):
         """
         plan = self._checked_plan()
         options = FlowOptions(
-            checkpointer=None if checkpointer is False else checkpointer,
+            checkpointer=saver_option(checkpointer),
             name=getattr(self.state_schema, "__name__", "graph") if name is None else name,
             store=store,
             cache=cache,

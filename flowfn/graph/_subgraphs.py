@@ -49,6 +49,11 @@ class Holder(Protocol):
         """
 
 
+def saver_option(given: object) -> Any:
+    """For `FlowOptions`. True stays there, so that a copy remembers too, until `own_options`."""
+    return None if given is False else given
+
+
 def own_options(options: FlowOptions) -> FlowOptions:
     """The options without `checkpointer=True`, which names no saver."""
     return {**options, "checkpointer": None} if _remembers(options) else options
