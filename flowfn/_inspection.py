@@ -87,7 +87,7 @@ async def newest(host: Host, checkpointer: Checkpointer, config: Config) -> Chec
 class _Reader:
     """Gives the checkpoints of one thread's runs, whose values are their channels."""
 
-    outline: Outline = field(default_factory=dict)
+    outline: Outline | None = None
     """The last that was seen. An edit has none of its own."""
 
     async def of_run(self, tables: Tables, do: Records, run: Run) -> list[Checkpoint]:
@@ -106,11 +106,12 @@ class _Reader:
         return [replace(each, load=partial(show, state, each.load)) for each, state in pairs]
 
     async def _outline_near(self, tables: Tables, run: Run) -> Outline:
-        for each in [run, *([] if self.outline else await tables.runs_before(run, _RUNS_TO_ASK))]:
+        earlier = await tables.runs_before(run, _RUNS_TO_ASK) if self.outline is None else []
+        for each in [run, *earlier]:
             opening = await JournalReader(tables, each.id).at(_OPENING_RECORDS)
             if outline := Journal(each.uid, opening).notes.get(OUTLINE):
                 return dict(outline)
-        return self.outline
+        return self.outline or {}
 
 
 async def _graphs_checkpoints(

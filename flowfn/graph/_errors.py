@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from flowfn._lowlevel import Pause
-from flowfn._model.errors import FlowError, GraphBubbleUp
+from flowfn._model.errors import FlowError, GraphBubbleUp, UsageError
 from flowfn._model.outcome import Interrupt
 
 GraphInterrupt = Pause
@@ -30,6 +30,10 @@ class NodeError:
 
 class InvalidGraphError(FlowError, ValueError):
     """The nodes and edges do not make a graph, or a route leads to no node."""
+
+
+class SubgraphNotFound(UsageError, ValueError):
+    """A config's `checkpoint_ns` names no subgraph that can be edited or gone on from."""
 
 
 class InvalidUpdateError(FlowError):

@@ -15,18 +15,17 @@ from typing import Any
 
 from flowfn._adapter.request import Config
 from flowfn._adapter.state.branches import Branch, leave_to_caller
-from flowfn._adapter.state.checkpoints import checkpoint_id, configurable, wanted_checkpoint
+from flowfn._adapter.state.checkpoints import checkpoint_id, namespace_of
 from flowfn._adapter.state.snapshots import Pages, config_at
 from flowfn._api.operations import Operations
 from flowfn._lowlevel import Host
-from flowfn._model.errors import UsageError
 from flowfn._model.records import Run
 from flowfn._runs import history, runs
 from flowfn._runs.answers import Answer
 from flowfn._savers.tables import Tables
 from flowfn.graph._branches import OutsideStep, check_unchanged
 from flowfn.graph._checkpoints import GraphCheckpoint, SubgraphCheckpoint, of_graph
-from flowfn.graph._errors import InvalidUpdateError
+from flowfn.graph._errors import InvalidUpdateError, SubgraphNotFound
 from flowfn.graph._frontier import to_saved
 from flowfn.graph._plan import GraphPlan
 from flowfn.graph._positions import JUMP
@@ -48,18 +47,18 @@ class SubgraphPoint:
     async def read(
         cls, host: Host, plan: GraphPlan, do: Operations, config: Config
     ) -> SubgraphPoint:
+        path = "|".join(level.partition(":")[0] for level in namespace_of(config).split("|"))
         for found in await Pages.at(do, partial(of_graph, plan), config, limit=1).next(host):
             assert isinstance(found, SubgraphCheckpoint)
             if not found.view.recorded.plan.nodes:
-                raise UsageError(
-                    "This subgraph can only be read, as its node's code does not name it. Give "
+                raise SubgraphNotFound(
+                    f"Subgraph {path} not found in its node's code, so it can only be read. Give "
                     "it to add_node(), or call it through a plain variable."
                 )
             return cls(do, config, found)
-        which = f" {wanted!r}" if (wanted := wanted_checkpoint(config)) else ""
-        raise UsageError(
-            f"Thread {do.address.thread!r} has no checkpoint{which} of a subgraph at "
-            f"{configurable(config)['checkpoint_ns']!r}. Pass the config in a task's `state`."
+        raise SubgraphNotFound(
+            f"Subgraph {path} not found in thread {do.address.thread!r}, at that task and "
+            "checkpoint. Pass the config in a task's `state`."
         )
 
     async def update(self, host: Host, drafts: Sequence[Draft]) -> dict[str, Any]:
