@@ -25,6 +25,7 @@ from flowfn._model.log import log
 from flowfn._model.policies import Final
 
 _SWITCHES = "LANGSMITH_TRACING", "LANGSMITH_TRACING_V2", "LANGCHAIN_TRACING_V2"
+_HOMES_OF_HOOKS = "langchain_core.tracers.context", "langsmith.run_helpers"
 
 _has_root: ContextVar[bool] = ContextVar("flowfn_has_root_run", default=False)
 """Whether the caller has opened the chain run of the flow that starts next."""
@@ -39,7 +40,7 @@ class StreamHandler:
 def are_heard() -> bool:
     """Whether a handler would hear of a chain that began here."""
     config = langchain_config()
-    may_have_hooks = "langchain_core.tracers.context" in sys.modules
+    may_have_hooks = any(map(sys.modules.__contains__, _HOMES_OF_HOOKS))
     if not (config.get("callbacks") or may_have_hooks or any(map(os.environ.get, _SWITCHES))):
         return False
     from langchain_core.callbacks import CallbackManager
