@@ -102,11 +102,11 @@ class GraphEvents:
 
     def _send_values(self, to: Translator, path: Path, values: Values) -> None:
         if "values" in to.wanted:
-            to.send(to.namespace(path), "values", self._shown_values(to, path, values))
+            to.send(to.namespace(path), "values", self._shown_values(to, values))
 
-    def _shown_values(self, to: Translator, path: Path, values: Values) -> Any:
+    def _shown_values(self, to: Translator, values: Values) -> Any:
         shown = self._snapshot(values)
-        return self._plan.state.typed(shown) if to.request.is_v2 and len(path) == 1 else shown
+        return self._plan.state.typed(shown) if to.request.is_v2 else shown
 
     def _send_checkpoint(self, tasks: list[Task], to: Translator, path: Path) -> None:
         at, run = self._at, self._step.attempt.held_run
@@ -127,7 +127,7 @@ class GraphEvents:
         metadata = {**metadata_of(run, source, at.first_step + at.position), "parents": callers}
         ids, ordered = self._ids(tasks), sorted(tasks, key=lambda task: task.send == NO_SEND)
         listed = tuple(listed_task(self._plan, run, namespace, t, ids[t]) for t in ordered)
-        snapshot = to_snapshot(self._snapshot(at.values), listed, place(id), metadata)
+        snapshot = to_snapshot(self._shown_values(to, at.values), listed, place(id), metadata)
         snapshot = snapshot._replace(parent_config=place(parent) if parent else None)
         to.on_checkpoint(snapshot, to.namespace(path))
 
@@ -185,7 +185,7 @@ class GraphEvents:
             if own or is_top:
                 to.send(namespace, "updates", {INTERRUPT: own})
             if own and "values" in to.wanted:
-                shown = self._shown_values(to, path, values)
+                shown = self._shown_values(to, values)
                 can_hold = to.request.is_v2 or isinstance(shown, dict)
                 to.send(namespace, "values", shown if can_hold else {}, own)
             frame = Frame(step.spec.label, step.id)

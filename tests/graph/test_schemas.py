@@ -142,6 +142,17 @@ def test_the_values_of_a_pause_are_of_the_states_class():
     assert {type(part["data"]) for part in parts} == {Model}
 
 
+def test_a_subgraphs_values_and_the_checkpoints_are_of_their_states_classes():
+    inner = wired("^>b", schema=Record, b=asks).compile()
+    graph = wired("^>a", schema=Model, a=inner).compile(InMemorySaver())
+    options = {"stream_mode": ["values", "checkpoints"], "version": "v2", "subgraphs": True}
+    kinds = set()
+    for part in graph.stream({}, THREAD, **options):
+        state = part["data"] if part["type"] == "values" else part["data"]["values"]
+        kinds.add((len(part["ns"]), type(state)))
+    assert kinds == {(0, Model), (1, Record)}
+
+
 def test_a_bare_list_never_shows_its_inner_key():
     def twice(state):
         return [Command(update=[1]), Command(update=[2])]
