@@ -91,7 +91,7 @@ if _typing.TYPE_CHECKING:
     from flowfn._limits.limit import Limit
     from flowfn._model.file import File
     from flowfn._rollback.block import rollback
-    from flowfn._store.base import BaseStore, InvalidNamespaceError, Item, SearchItem
+    from flowfn._store.base import NOT_PROVIDED, BaseStore, InvalidNamespaceError, Item, SearchItem
     from flowfn._store.kinds import (
         AsyncPostgresStore,
         DatabaseStore,
@@ -112,6 +112,7 @@ MemorySaver = InMemorySaver
 NodeTimeoutError = TaskTimeout
 
 __all__ = [
+    "NOT_PROVIDED",
     "AsyncPostgresSaver",
     "AsyncPostgresStore",
     "AsyncSqliteSaver",
@@ -231,7 +232,7 @@ _ON_DEMAND = {
     "_cache.policy": "CachePolicy",
     "_checkpointers.postgres": "AsyncPostgresSaver PostgresSaver",
     "_checkpointers.pruning": "Pruned aprune prune",
-    "_store.base": "BaseStore InvalidNamespaceError Item SearchItem",
+    "_store.base": "BaseStore InvalidNamespaceError Item NOT_PROVIDED SearchItem",
     "_store.kinds": "AsyncPostgresStore DatabaseStore InMemoryStore PostgresStore SqliteStore",
     "_limits.limit": "Limit",
     "_thread_pool": "ThreadPoolExecutor",

@@ -96,6 +96,14 @@ class Chainable(StateMethods[P, T, R]):
         kind = self.context_schema
         return None if kind is None else self._model_of("Context", kind).model_json_schema()
 
+    def get_config_jsonschema(self) -> dict[str, Any]:
+        """The older form of that, which has the context's schema under "configurable"."""
+        context = self.get_context_jsonschema() or {}
+        shared = {"$defs": context.pop("$defs")} if "$defs" in context else {}
+        properties = {"configurable": context} if context else {}
+        title = f"{self._call_name}Config"
+        return {**shared, "properties": properties, "title": title, "type": "object"}
+
     def _model_of(self, side: str, kind: Any, left_out: Container[str] = ()) -> type[BaseModel]:
         from flowfn._adapter.models import model_of
 

@@ -16,6 +16,9 @@ from flowfn._savers.namespaces import Namespace
 Fields = Literal[False] | Sequence[str] | None
 Minutes = float | timedelta | None
 
+NOT_PROVIDED: Any = NOTHING
+"""The `ttl` that stands for the store's own, for code that passes one on."""
+
 
 class InvalidNamespaceError(UsageError, ValueError):
     """A store cannot keep items under this namespace."""

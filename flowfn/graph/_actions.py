@@ -78,8 +78,12 @@ class Action:
 
     def find(self, kind: type[T]) -> T | None:
         """The object of that class that it is, or else the first that its code names."""
-        function, named = function_of(self.fn), [self.given]
-        if inspect.isfunction(function):
+        # A runnable that is made of functions has them as `func` and `afunc`.
+        inside = [getattr(self.given, name, None) for name in ("func", "afunc") if self.has_twin]
+        named = [self.given]
+        for function in filter(
+            inspect.isfunction, map(function_of, filter(None, [self.fn, *inside]))
+        ):
             named += closure_of(function).values()
             named += map(function.__globals__.get, function.__code__.co_names)
         return next((each for each in named if issubclass(type(each), kind)), None)

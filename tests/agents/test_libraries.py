@@ -8,9 +8,19 @@ from typing import Any
 
 import pytest
 from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import tool
+from pydantic import BaseModel
 
-from flowfn import Command, InMemorySaver, InMemoryStore, UsageError, entrypoint, interrupt
+from flowfn import (
+    NOT_PROVIDED,
+    Command,
+    InMemorySaver,
+    InMemoryStore,
+    UsageError,
+    entrypoint,
+    interrupt,
+)
 from flowfn.agents import RunnableCallable, ScriptedModel, ToolNode, create_agent
 from flowfn.agents.middleware import after_agent, before_model
 from flowfn.graph import START, MessagesState, Pregel, StateGraph
@@ -77,6 +87,31 @@ def test_pregel_is_the_type_of_whatever_can_be_invoked():
     assert (Pregel[Any] | None).__args__[0].__origin__ is Pregel
     with pytest.raises(UsageError, match="only a type"):
         Pregel(nodes={})
+
+
+@pytest.mark.parametrize("wrap", [RunnableCallable, RunnableLambda])
+def test_a_subgraph_is_found_in_the_functions_of_a_runnable(wrap):
+    inner = alone(lambda state: None)
+    assert dict(alone(wrap(lambda state: inner.invoke(state))).get_subgraphs()) == {"n": inner}
+
+
+def test_the_older_schema_of_a_config_holds_that_of_the_context():
+    class User(BaseModel):
+        name: str
+
+    class Context(BaseModel):
+        user: User
+
+    assert alone(lambda state: None).get_config_jsonschema()["properties"] == {}
+    schema = entrypoint(lambda x: x, context_schema=Context).get_config_jsonschema()
+    assert schema["properties"]["configurable"]["properties"] == {"user": {"$ref": "#/$defs/User"}}
+    assert schema["$defs"]["User"]["required"] == ["name"]
+
+
+def test_a_wrapper_of_a_store_can_pass_on_that_it_got_no_ttl():
+    store = InMemoryStore()
+    store.put(("a",), "k", {"n": 1}, ttl=NOT_PROVIDED)
+    assert store.get(("a",), "k").value == {"n": 1}
 
 
 @tool
