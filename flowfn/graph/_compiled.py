@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Container, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -46,6 +46,8 @@ if TYPE_CHECKING:
 
     from flowfn._drawing.diagram import Graph
     from flowfn.graph._builder import StateGraph
+
+_SETTABLE = ("name", "checkpointer", "store", "cache", "config", "debug", "step_timeout")
 
 
 class CompiledStateGraph(Flow[[Any], Any, Any], OfSchemas[StateT, ContextT, InputT, OutputT]):
@@ -118,6 +120,16 @@ class CompiledStateGraph(Flow[[Any], Any, Any], OfSchemas[StateT, ContextT, Inpu
     @property
     def output_schema(self) -> type[BaseModel]:
         return self.get_output_schema()
+
+    def copy(self, update: Mapping[str, Any] | None = None) -> CompiledStateGraph:
+        """Another graph like it, with some attributes set, as in `{"checkpointer": saver}`."""
+        twin = self.with_config()
+        twin._change()  # It gets a plan of its own, which holds `step_timeout`.
+        for name, value in (update or {}).items():
+            if name not in _SETTABLE:
+                raise UsageError(f"copy() cannot set {name!r}. It can set {', '.join(_SETTABLE)}.")
+            setattr(twin, name, value)
+        return twin
 
     def get_subgraphs(
         self, *, namespace: str | None = None, recurse: bool = False

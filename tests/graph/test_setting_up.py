@@ -69,6 +69,15 @@ def test_a_setting_reaches_no_other_copy_and_a_bad_one_changes_nothing():
     assert (graph.step_timeout, graph.invoke({})) == (5, {"log": ["a"]})
 
 
+def test_a_copy_has_settings_of_its_own():
+    graph, saver = wired("^>a").compile(), InMemorySaver()
+    twin = graph.copy({"step_timeout": 5, "checkpointer": saver})
+    assert (twin.step_timeout, twin.checkpointer) == (5, saver)
+    assert (graph.step_timeout, graph.checkpointer) == (None, None)
+    with pytest.raises(UsageError, match="cannot set 'nodes'"):
+        graph.copy({"nodes": {}})
+
+
 def test_a_bound_method_refuses_a_setting_that_would_be_lost():
     class Shop:
         @entrypoint
