@@ -50,6 +50,7 @@ def threads_in(found):
     return [each.config["configurable"]["thread_id"] for each in found]
 
 
+@pytest.mark.slow
 def test_another_process_reads_the_conversations(tmp_path):
     subprocess.run([sys.executable, "-c", WRITER, tmp_path / "runs.db"], check=True, timeout=120)
     with SqliteSaver(tmp_path / "runs.db") as saver:
