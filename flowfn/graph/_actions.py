@@ -81,9 +81,8 @@ class Action:
         # A runnable that is made of functions has them as `func` and `afunc`.
         inside = [getattr(self.given, name, None) for name in ("func", "afunc") if self.has_twin]
         named = [self.given]
-        for function in filter(
-            inspect.isfunction, map(function_of, filter(None, [self.fn, *inside]))
-        ):
+        functions = [function_of(each) for each in (self.fn, *inside) if each is not None]
+        for function in filter(inspect.isfunction, functions):
             named += closure_of(function).values()
             named += map(function.__globals__.get, function.__code__.co_names)
         return next((each for each in named if issubclass(type(each), kind)), None)

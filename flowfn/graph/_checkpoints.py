@@ -295,8 +295,10 @@ class RunView:
             is_question = wait.kind == "interrupt" and wait.key != BREAKPOINT
             if entry and is_question and wait.id == history.journal.step_id(wait.step):
                 within = tuple(outer.first for outer in history.ancestors(entry))[::-1]
-                if any(r.step in keys for r in within) and (wait.state == "open" or not is_waiting):
-                    found.append(Question(wait, within, entry.end.seq if entry.end else inf))
+                own = next((at for at, outer in enumerate(within) if outer.step in keys), None)
+                if own is not None and (wait.state == "open" or not is_waiting):
+                    inside = within[own + 1 :]  # A node may well have the name of a flow.
+                    found.append(Question(wait, inside, entry.end.seq if entry.end else inf))
         return _latest(found)
 
     def _task(self, superstep: Superstep, task: Task) -> PregelTask:

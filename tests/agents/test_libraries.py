@@ -95,6 +95,20 @@ def test_a_subgraph_is_found_in_the_functions_of_a_runnable(wrap):
     assert dict(alone(wrap(lambda state: inner.invoke(state))).get_subgraphs()) == {"n": inner}
 
 
+@pytest.mark.parametrize("kind", ["graph", "flow"])
+def test_a_node_with_the_name_of_what_it_calls_is_one_level_of_a_paused_state(kind):
+    def ask(state):
+        interrupt("?")
+
+    inner = alone(ask, name="alice") if kind == "graph" else entrypoint(ask, name="alice")
+    builder = StateGraph(MessagesState).add_node("alice", lambda state: inner.invoke(state))
+    graph = builder.add_edge(START, "alice").compile(InMemorySaver())
+    graph.invoke({"messages": []}, THREAD)
+    (outer,) = graph.get_state(THREAD, subgraphs=True).tasks
+    (asking,) = outer.state.tasks
+    assert (asking.interrupts[0].value, asking.state) == ("?", None)
+
+
 def test_the_older_schema_of_a_config_holds_that_of_the_context():
     class User(BaseModel):
         name: str

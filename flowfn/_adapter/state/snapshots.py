@@ -165,9 +165,9 @@ class Pages:
 def present(do: Records, checkpoint: Checkpoint, *, subgraphs: bool = False) -> StateSnapshot:
     thread = checkpoint.run.thread
 
-    def with_inner_flow(task: PregelTask, parents: dict[str, str]) -> PregelTask:
+    def with_inner_flow(task: PregelTask, parents: dict[str, str], depth: int = 0) -> PregelTask:
         """An inner flow has no runs, so a task shows one only while that has a question."""
-        depth, ids = len(parents) - 1, {each.id for each in task.interrupts}
+        ids = {each.id for each in task.interrupts}
         asked = [each for each in checkpoint.questions if each.wait.id in ids]
         flow_calls = ([call for call in each.within if call.name in flow_labels] for each in asked)
         call = next((calls[depth] for calls in flow_calls if len(calls) > depth), None)
@@ -183,7 +183,7 @@ def present(do: Records, checkpoint: Checkpoint, *, subgraphs: bool = False) -> 
         config = config_in(thread, namespace, parents, own_id)
         own = PregelTask(checkpoints.as_uuid(call.step.hex()), name, (PULL, name), None, waiting)
         metadata = {"source": "input", "step": -1, "parents": parents}
-        tasks = (with_inner_flow(own, config["configurable"]["checkpoint_map"]),)
+        tasks = (with_inner_flow(own, config["configurable"]["checkpoint_map"], depth + 1),)
         return task._replace(state=to_snapshot(None, tasks, config, metadata, at=call.at))
 
     values, tasks = checkpoint.load()
