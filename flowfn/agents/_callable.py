@@ -44,23 +44,23 @@ class RunnableCallable(Runnable[Any, Any]):
         if (func := self.func) is None:
             raise UsageError(f"{self.name} has only an async function. Use ainvoke or astream.")
 
-        def call(input: Any, config: RunnableConfig) -> Any:
+        def call(input: Any, run_manager: object, config: RunnableConfig) -> Any:
             return func(input, **self._arguments(func, config, kwargs))
 
         if self.trace:
             return self._call_with_config(call, input, self._tagged(config))
-        return call(input, ensure_config(config))
+        return call(input, None, ensure_config(config))
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         if (afunc := self.afunc) is None:
             return await super().ainvoke(input, config, **kwargs)
 
-        async def call(input: Any, config: RunnableConfig) -> Any:
+        async def call(input: Any, run_manager: object, config: RunnableConfig) -> Any:
             return await afunc(input, **self._arguments(afunc, config, kwargs))
 
         if self.trace:
             return await self._acall_with_config(call, input, self._tagged(config))
-        return await call(input, ensure_config(config))
+        return await call(input, None, ensure_config(config))
 
     def _tagged(self, config: RunnableConfig | None) -> RunnableConfig:
         return merge_configs(ensure_config(config), {"tags": list(self.tags or ())})
