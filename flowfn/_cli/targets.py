@@ -6,8 +6,11 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -65,7 +68,8 @@ def _in_module(typed: str) -> Target:
     module = import_code(place)
     flows = every(module, BaseFlow) if name is None else [_named(module, place, name)]
     if not flows:
-        raise Refusal(f"{place} has no flow at its top level. Put @entrypoint on a function.")
+        hint = f" For a graph of {MANIFEST}, write {MANIFEST}:ID." * os.path.isfile(MANIFEST)
+        raise Refusal(f"{place} has no flow at its top level. Put @entrypoint on a function.{hint}")
     return Target(typed, module, flows, name is None, _flow_names(module))
 
 
@@ -77,17 +81,26 @@ def _in_manifest(typed: str, file: str, id: str | None) -> Target:
 
 
 def _is_graph_id(typed: str) -> bool:
-    """Whether this folder's manifest has a graph of that id. It is then not a module's name."""
-    if not (re.fullmatch(r"[\w -]+", typed) and os.path.isfile(MANIFEST)):
+    """Whether this folder's manifest has a graph of that id, and no module of yours that name."""
+    if not (re.fullmatch(r"[\w -]+", typed) and os.path.isfile(MANIFEST)) or _is_module(typed):
         return False
     from flowfn._cli.manifest import Manifest
 
-    try:
-        return typed in Manifest(MANIFEST).graphs
-    except Refusal:
-        if PathFinder.find_spec(typed, [os.getcwd(), *sys.path]) is None:
-            raise
-        return False  # A broken manifest is no reason to refuse a module.
+    return typed in Manifest(MANIFEST).graphs
+
+
+def _is_module(name: str) -> bool:
+    """Whether importing it may give a flow. It is not imported: a manifest's `env` comes first."""
+    spec = PathFinder.find_spec(name, [os.getcwd()])
+    if not (spec and spec.origin) and name not in sys.stdlib_module_names:
+        spec = find_spec(name) if name != "__main__" else None
+    return bool(spec and spec.origin and not _is_empty(spec.origin))
+
+
+def _is_empty(file: str) -> bool:
+    with suppress(OSError):
+        return not Path(file).read_bytes().strip()
+    return False
 
 
 def every(module: ModuleType | None, kind: type[T]) -> list[T]:

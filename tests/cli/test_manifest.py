@@ -82,6 +82,12 @@ def test_a_bad_manifest_is_refused(cli, monkeypatch, text, problem):
     assert problem in " ".join(ran.err.split())
 
 
+def test_a_module_wins_over_a_graph_of_its_name(cli):
+    project()
+    Path("sales.py").write_text("import flowfn\nsell = flowfn.entrypoint()(lambda order: 'sold')")
+    assert flowfn("run", "sales", "{}", "--json").json["value"] == "sold"
+
+
 def test_a_worker_with_nothing_to_serve_asks_for_a_target(cli):
     ran = cli("worker")
     assert (ran.code, "Name a TARGET" in ran.err) == (2, True)
