@@ -195,7 +195,8 @@ class _PartlyKnown(Mapping[str, Any]):
         if isinstance(value := self._values[key], Unknown):
             raise UsageError(
                 f"Thread {self._run.thread!r} has only updates of the key {key!r} here, and this "
-                "process lacks their reducer. Compile the graph or create the agent first."
+                "process lacks their reducer, or has several of its name. Compile the graph or "
+                "create the agent first, or call its get_state()."
             )
         return value
 

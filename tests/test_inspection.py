@@ -2,12 +2,13 @@
 
 import subprocess
 import sys
-from typing import Annotated
+from typing import Annotated, TypedDict
 
 import pytest
 
 from flowfn import InMemorySaver, SqliteSaver, UsageError, entrypoint, interrupt
 from flowfn.graph import START, MessagesState, StateGraph
+from tests.graph.support import THREAD, wired
 
 WRITER = """
 import sys
@@ -93,3 +94,20 @@ def test_a_listing_goes_over_many_threads_and_stops_at_its_limit():
 def test_get_tuple_needs_a_thread(config):
     with pytest.raises(UsageError, match="thread_id"):
         InMemorySaver().get_tuple(config)
+
+
+def test_a_saver_does_not_guess_between_reducers_of_one_name():
+    saver = InMemorySaver()
+
+    def weighing(weight):
+        class State(TypedDict):
+            n: Annotated[int, lambda old, new: old + weight * new]
+
+        return wired("^>a", schema=State).compile(saver, interrupt_before=["a"])
+
+    graphs = [weighing(1), weighing(1)]
+    graphs[0].invoke({"n": 2}, THREAD)
+    assert saver.get(THREAD)["channel_values"]["n"] == 2
+    graphs.append(weighing(100))
+    with pytest.raises(UsageError, match="several of its name"):
+        saver.get(THREAD)["channel_values"]["n"]

@@ -39,6 +39,7 @@ from flowfn.graph._frontier import (
     from_saved,
 )
 from flowfn.graph._node_kind import path_of
+from flowfn.graph._outlines import OUTLINE, defined
 from flowfn.graph._plan import GraphPlan
 from flowfn.graph._positions import BREAKPOINT, key_at
 from flowfn.graph._recorded import RecordedGraph, Superstep
@@ -334,10 +335,10 @@ class RunView:
         called = history.journal.scopes.get(key, {}).values()
         graph = None if node is None or node.subgraph is None else node.subgraph._plan
         calls = [entry for entry in called if graph and entry.first.name == graph.name]
-        if graph is None or not calls:  # One that the node does not name is read by our own keys.
-            graph = replace(self.recorded.plan, nodes={})
-            calls = [entry for entry in called if _is_graph(history, entry.first.step)]
         if not calls:
+            calls = [entry for entry in called if _start_of(history, entry)]
+            graph = self._outlined(calls[-1]) if calls else None
+        if graph is None:
             return None
         call = calls[-1].first
         first = Superstep(0, Frontier().restarted(), call.at)
@@ -347,9 +348,19 @@ class RunView:
             self.do, recorded, self.waits, namespace=namespace, attempts=self.attempts
         )
 
+    def _outlined(self, call: Entry) -> GraphPlan | None:
+        """What reads a subgraph that its node does not name. It has no nodes, so cannot edit."""
+        start = _start_of(self.recorded.history, call)
+        outline = self.recorded.load(start.done).get(OUTLINE) if start and start.done else None
+        if outline is None:  # An older version's record has none.
+            return None
+        return replace(defined(GraphPlan, outline) or GraphPlan.from_outline(outline), nodes={})
 
-def _is_graph(history: History, key: bytes) -> bool:
-    return key_at(key, START, 0) in history.journal.scopes.get(key, ())
+
+def _start_of(history: History, call: Entry) -> Entry | None:
+    """The first step of a graph, if this is a call of one."""
+    key = call.first.step
+    return history.journal.scopes.get(key, {}).get(key_at(key, START, 0))
 
 
 def listed_task(plan: GraphPlan, run: Run, namespace: str, task: Task, id: str) -> PregelTask:

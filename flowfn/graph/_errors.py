@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from traceback import walk_tb
 from typing import Any
 
 from flowfn._lowlevel import Pause
@@ -18,6 +19,14 @@ class NodeInterrupt(Pause):
 
     def __init__(self, value: Any, id: str | None = None) -> None:
         super().__init__([Interrupt(value, id or "")])
+
+
+def is_bare(pause: Pause) -> bool:
+    """Whether the user's code raised it with no question, so that nothing would end the pause."""
+    *_, (frame, _) = walk_tb(pause.__traceback__)
+    return pause.args[0] in ((), []) and not frame.f_globals.get("__name__", "").startswith(
+        "flowfn."
+    )
 
 
 @dataclass(frozen=True)

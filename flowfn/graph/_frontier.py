@@ -15,6 +15,7 @@ NodeRecord = dict[str, Any]
 update: A dict, or a list of them if a key is written twice.
 input: Its update is the run's input, which is stored already.
 defaults: In `START`'s, the values that keys with a reducer and a default begin with.
+outline: In a subgraph's `START`'s, its keys and their reducers' names.
 seed: What the ids of the update's new messages are made from.
 next, later: The nodes that it leads to. Those in `later` are deferred.
 sends: For each, a node, its input and perhaps the fields of a `TimeoutPolicy`.

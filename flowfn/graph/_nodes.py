@@ -17,10 +17,18 @@ from flowfn._lowlevel import RunningStep, Spec
 from flowfn._model.errors import UsageError
 from flowfn._model.policies import retry_policies
 from flowfn.graph._copies import isolated, warn_of_lost_changes, warn_of_lost_items
-from flowfn.graph._errors import InvalidGraphError, NodeError, ParentCommand
+from flowfn.graph._errors import (
+    GraphInterrupt,
+    InvalidGraphError,
+    NodeError,
+    NodeInterrupt,
+    ParentCommand,
+    is_bare,
+)
 from flowfn.graph._frontier import KEPT, START, NodeRecord, Task, updates_in, with_routes
 from flowfn.graph._messages import add_messages
 from flowfn.graph._node_kind import NodeKind, path_of
+from flowfn.graph._outlines import OUTLINE
 from flowfn.graph._plan import GraphPlan, Node, Router, listed, parts_of, send_from
 from flowfn.graph._positions import graph_step, handler_name, routing_name
 from flowfn.graph._schema import Schema, Values
@@ -130,6 +138,10 @@ class NodeSteps:
                     returned = await _resolved(step, returned)
             except ParentCommand as raised:
                 returned = _commands(raised)
+            except GraphInterrupt as raised:
+                if is_bare(raised):
+                    raise NodeInterrupt(None) from None
+                raise
         if call.pushed:
             returned = [*call.pushed, *parts_of(returned)]
         record: NodeRecord = call.isolate(self._plan.record(node.name, returned))
@@ -154,6 +166,8 @@ class NodeSteps:
         if kept := kept_in(step):
             record["kept"] = kept
         is_input = node.name == START and step.is_called_by_root
+        if node.name == START and not is_input and call.is_stored:
+            record[OUTLINE] = self._plan.outline()
         if is_input and step.attempt.has_stored_input and record.pop("update", None):
             record["input"] = True
         return record

@@ -6,12 +6,17 @@ finds a graph or an agent that this process has defined, or one of a few well-kn
 
 from __future__ import annotations
 
+import inspect
 import operator
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar, cast
 
+from flowfn._codec.format1.objects import closure_of
 from flowfn._lowlevel import AttemptHandle
+from flowfn.graph._channels import DeltaChannel
 from flowfn.graph._messages import add_messages
 from flowfn.graph._schema import Key, Keys
 
@@ -29,6 +34,9 @@ _KNOWN: dict[str, Callable[..., Any]] = {
 
 class Unknown:
     """The value of a key whose reducer this process does not have."""
+
+    def __repr__(self) -> str:
+        return "<unknown: this process lacks the key's reducer>"
 
 
 def outline_of(keys: Keys) -> dict[str, list[Any]]:
@@ -56,10 +64,32 @@ def remember(schema: object) -> None:
 
 
 def defined(kind: type[S], outline: Outline) -> S | None:
-    """The newest plan or schema of this process that has this outline."""
+    """The newest plan or schema of this process that has this outline.
+
+    None too if several have it whose reducers differ, as those that one function makes may.
+    """
     alive = filter(None, (ref() for ref in reversed(_defined.valuerefs())))
-    fitting = (each for each in alive if each.outline() == outline)
-    return next((each for each in fitting if isinstance(each, kind)), None)
+    fitting: list[Any] = [
+        each for each in alive if each.outline() == outline and isinstance(each, kind)
+    ]
+    reducers = [[_essence(key.reducer) for key in each.keys.values()] for each in fitting]
+    with suppress(Exception):  # What a reducer holds may have no plain answer to `==`.
+        if fitting and all(each == reducers[0] for each in reducers[1:]):
+            return cast(S, fitting[0])
+    return None
+
+
+def _essence(fn: Any, depth: int = 3) -> Any:
+    """What is equal for two functions that were made apart and do the same."""
+    inner = partial(_essence, depth=depth - 1)
+    if depth and isinstance(fn, DeltaChannel):
+        return inner(fn.reducer)
+    if depth and isinstance(fn, partial):
+        return inner(fn.func), fn.args, fn.keywords
+    if depth and inspect.isfunction(fn):
+        code, held = fn.__code__, [inner(each) for each in closure_of(fn).values()]
+        return code.co_code, code.co_consts, code.co_names, fn.__defaults__, fn.__kwdefaults__, held
+    return fn
 
 
 def _name(fn: Any) -> str | None:

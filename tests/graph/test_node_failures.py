@@ -243,3 +243,14 @@ def test_a_wrapper_sees_pauses_and_commands_and_passes_them_on():
     assert questions(graph.invoke({}, THREAD)) == ["?"]
     assert graph.invoke(Command(resume="!"), THREAD) == {"log": ["b"]}
     assert seen == ["?", ParentCommand]
+
+
+@either
+def test_a_graph_interrupt_with_no_question_pauses(saver, kind):
+    def stop(state):
+        if not state.get("n"):
+            raise GraphInterrupt
+
+    graph = wired("^>a a>b", a=kind(stop)).compile(saver)
+    assert [each.value for each in graph.invoke({}, THREAD)["__interrupt__"]] == [None]
+    assert graph.invoke(Command(update={"n": 1}, resume=True), THREAD) == {"log": ["b"], "n": 1}

@@ -1,6 +1,7 @@
 """Editing a subgraph, going back into one, and edits that are refused."""
 
 import threading
+from typing import Annotated, TypedDict
 
 import pytest
 
@@ -141,3 +142,18 @@ def test_a_copy_of_the_first_checkpoint_waits():
     copy = graph.update_state(list(graph.get_state_history(THREAD))[-1].config, None, "__copy__")
     assert calls == ["a"]
     assert graph.invoke(None, copy) == {"log": ["a"], "n": 1}
+
+
+def test_a_subgraph_that_its_node_does_not_name_is_read_with_its_own_reducers(saver):
+    class Inner(TypedDict):
+        log: list
+        n: Annotated[int, lambda old, new: old + new]
+
+    def write(state):
+        return {"log": ["x"], "n": 2}
+
+    graphs = {"inner": wired("^>x x>y", schema=Inner, x=write, y=ask).compile()}
+    graph = wired("^>a", a=lambda _: graphs["inner"].invoke({"log": ["in"], "n": 1})).compile(saver)
+    graph.invoke({}, THREAD)
+    inner = graph.get_state(THREAD, subgraphs=True).tasks[0].state
+    assert (inner.values, inner.next) == ({"log": ["x"], "n": 3}, ("y",))
