@@ -7,7 +7,9 @@ to the reviewer here. What each has seen follows from the loop's steps, so none 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from copy import deepcopy
 from typing import Any
 
@@ -24,6 +26,19 @@ Action = dict[str, Any]
 """A call's `name` and `args`."""
 
 _CHECK = "approval.check"
+
+_let_through: ContextVar[Mapping[object, Action]] = ContextVar("flowfn_let_through")
+
+
+@contextmanager
+def let_through(reviewer: HumanInTheLoopMiddleware, call: Mapping[str, Any]) -> Iterator[None]:
+    """For a reviewer that asks in its `wrap_tool_call`: this is the call that it has seen."""
+    # A copy, as a later wrapper may change the call in place.
+    token = _let_through.set({**_let_through.get({}), reviewer: deepcopy(_action_of(call))})
+    try:
+        yield
+    finally:
+        _let_through.reset(token)
 
 
 def reviewer_of(middleware: object) -> HumanInTheLoopMiddleware | None:
@@ -85,7 +100,9 @@ class Approvals:
             )
         meant = _action_of(self._edits.get(call["id"]) or call)
         aware = [name for name in self._reviewers if self._passed.get((name, call["id"])) == meant]
-        return await self._check(dict.fromkeys(aware, meant), run, request, is_wrapped=True)
+        seen, wrapping = dict.fromkeys(aware, meant), _let_through.get({})
+        seen |= {name: wrapping[each] for name, each in self._reviewers.items() if each in wrapping}
+        return await self._check(seen, run, request, is_wrapped=True)
 
     async def _check(
         self,
@@ -104,7 +121,7 @@ class Approvals:
 
         def question_for(action: Action) -> Any:
             call = {**request.tool_call, **action}
-            return reviewer._review_of(call, request.state, get_runtime())
+            return reviewer._review_of(call, request.state, get_runtime(), request.tool)
 
         async def choose() -> Any:
             # A wrapper is the program's own code, so it may fill in a call that was approved.

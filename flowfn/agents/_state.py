@@ -6,7 +6,7 @@ import copy
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, is_dataclass, replace
 from types import MappingProxyType
 from typing import Annotated, Any, Generic, Literal
 from uuid import UUID
@@ -22,6 +22,7 @@ from typing_extensions import (
     is_typeddict,
 )
 
+from flowfn._adapter.command import is_command
 from flowfn._codec.classes import is_a, lineage
 from flowfn._model.errors import UsageError
 from flowfn.graph import add_messages
@@ -157,7 +158,11 @@ class State:
         """Take the untracked keys out of a step's updates, before those are recorded."""
         if isinstance(result, list):
             return list(map(self.withhold, result))
-        if not (result and (found := self.schema.untracked.intersection(result))):
+        if not self.schema.untracked:
+            return result
+        if is_command(result) and result.graph is None:
+            return replace(result, update=self.withhold(result.update))
+        if not (isinstance(result, dict) and (found := self.schema.untracked.intersection(result))):
             return result
         self._values.update({key: result[key] for key in found})
         return {key: value for key, value in result.items() if key not in found}

@@ -16,7 +16,7 @@ from flowfn._concurrency.signal import run_now
 from flowfn._lowlevel import running_step
 from flowfn._model.errors import FlowError, UsageError
 from flowfn.agents import _steps
-from flowfn.agents._state import feedback, last_turn, open_calls
+from flowfn.agents._state import State, feedback, last_turn, open_calls
 from flowfn.agents._structured import ErrorHandling, error_text
 from flowfn.agents._tool_results import ToolUsageError, is_result, to_result
 from flowfn.agents._tools import Guard, Toolbox
@@ -134,9 +134,9 @@ class ToolNode(Runnable[Any, Any]):
 class _NodeToolbox(Toolbox):
     """Unlike an agent, a graph can obey several commands, and one that only leads elsewhere."""
 
-    async def _answer(self, call: Any, values: Any, guard: Guard) -> Any:
+    async def _answer(self, call: Any, values: Any, guard: Guard, state: State | None) -> Any:
         try:
-            return await super()._answer(call, values, guard)
+            return await super()._answer(call, values, guard, state)
         except FlowError:
             raise
         except Exception as error:

@@ -65,10 +65,13 @@ def _joined(call: Any, parts: list[Any], key: str) -> Command[Any]:
 def with_sendable_content(result: Any) -> Any:
     """LangChain takes a tool's list of strings for blocks of content, which providers refuse."""
     content = result.content if isinstance(result, ToolMessage) else None
-    if isinstance(content, list) and any(isinstance(each, str) for each in content):
-        text = json.dumps(content, ensure_ascii=False, default=str)
-        return result.model_copy(update={"content": text})
-    return result
+    if not (isinstance(content, list) and any(isinstance(each, str) for each in content)):
+        return result
+    if all(isinstance(each, str) for each in content):
+        return result.model_copy(update={"content": json.dumps(content, ensure_ascii=False)})
+    # Among real blocks, such as an image, which would be lost as text.
+    blocks = [{"type": "text", "text": each} if isinstance(each, str) else each for each in content]
+    return result.model_copy(update={"content": blocks})
 
 
 def check_is_answered(call: Any, result: Any, key: str) -> None:

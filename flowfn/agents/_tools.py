@@ -19,7 +19,7 @@ from flowfn._model.errors import UsageError
 from flowfn._model.typevars import T
 from flowfn.agents import _steps
 from flowfn.agents._injection import Hidden, tool_runtime
-from flowfn.agents._state import feedback, invalid
+from flowfn.agents._state import State, feedback, invalid
 from flowfn.agents._tool_results import (
     check_is_answered,
     is_result,
@@ -87,12 +87,13 @@ class Toolbox:
         values: Any,
         finish: Callable[[Any], T],
         guard: Guard = lambda call, request, handler: handler(request),
+        state: State | None = None,
         **options: Any,
     ) -> list[Future[T]]:
         """A step for each call. Its result is what `finish` makes of a message or a `Command`."""
 
         async def work(call: Any) -> T:
-            return finish(await self._answer(call, values, guard))
+            return finish(await self._answer(call, values, guard, state))
 
         return [
             _steps.start(
@@ -101,6 +102,7 @@ class Toolbox:
                 partial(work, call),
                 is_async=self._is_async(call),
                 alone=len(calls) == 1,
+                state=state,
                 **options,
             )
             for index, call in enumerate(calls)
@@ -111,7 +113,7 @@ class Toolbox:
             return self._wrappers.is_async()
         return _is_async(self.by_name.get(call["name"]))
 
-    async def _answer(self, call: Any, values: Any, guard: Guard) -> Any:
+    async def _answer(self, call: Any, values: Any, guard: Guard, state: State | None) -> Any:
         if "error" in call:
             text = "Error: the arguments were not valid JSON. Make the call again."
             return invalid(feedback(call, text))
@@ -130,7 +132,7 @@ class Toolbox:
             if request.tool is not tool:
                 shown = self._shown(request.tool_call, request.tool, call)
                 request = request.override(tool_call=shown)
-            result = self._to_result(request.tool_call, await self._execute(request))
+            result = self._to_result(request.tool_call, await self._execute(request, state))
             return with_tool_name(request.tool_call, result, key)
 
         result = await self._wrappers(request, lambda last: guard(call, last, innermost), tidy)
@@ -152,14 +154,18 @@ class Toolbox:
         made_up = [(name, asked["args"][name]) for name in hidden if name in asked["args"]]
         return {**call, "args": dict(item for item in call["args"].items() if item not in made_up)}
 
-    async def _execute(self, request: ToolCallRequest) -> Any:
+    async def _execute(self, request: ToolCallRequest, state: State | None) -> Any:
         call, tool = request.tool_call, request.tool
         if tool is None:
             known = ", ".join(self.by_name) or "none"
             text = f"Error: no tool is named {call['name']!r}. There are: {known}."
             return invalid(feedback(call, text))
         once = request.at_most_once or bool((tool.metadata or {}).get("at_most_once"))
-        work = partial(self._invoke, tool, request)
+
+        async def work() -> Any:
+            result = await self._invoke(tool, request)
+            return state.withhold(result) if state else result
+
         # A step of its own, as a wrapper may pause or crash after the tool has done its work.
         # But a call that is under way goes on as it began, or its inner steps would run again.
         name, begun = f"{TOOLS}.{tool.name}", _steps.unclaimed_names()

@@ -19,12 +19,13 @@ from flowfn._lowlevel import step_in_flow
 from flowfn._lowlevel.decorated import is_async
 from flowfn.agents import _steps
 from flowfn.agents._react.models import chat_model_in
-from flowfn.agents._state import STRUCTURED, Update, new_id
+from flowfn.agents._state import INVALID, STRUCTURED, Update, new_id
 from flowfn.graph._actions import Action
 from flowfn.graph._messages import to_messages
 
 MODEL_INPUT = "llm_input_messages"
-_UNREADABLE_TURNS = 3
+_MOST_INVALID_TURNS = 3
+_NO_VALID_CALL = "Sorry, I could not write a valid tool call."
 
 
 def read(state: Any, key: str) -> Any:
@@ -46,9 +47,12 @@ class Speaker:
 
     async def reply(self, state: Any) -> Update:
         model, update = await self._model_for(state), dict[str, Any]()
+        is_stuck = _is_stuck(read(state, "messages") or ())
         if shown := read(state, MODEL_INPUT):
             state = _with_messages(state, shown)
             update[MODEL_INPUT] = []  # Or a hook that gives none next time would repeat this turn.
+        if is_stuck:
+            return {"messages": [AIMessage(_NO_VALID_CALL, name=self.name)], **update}
         history = to_messages(list(read(state, "messages") or ()))
         _check_is_answered(history)
         message = await _steps.invoke(model, await self._prompted(state, history))
@@ -131,10 +135,22 @@ def _why_to_stop(message: AIMessage, history: Sequence[Any], remaining: int | No
     if remaining is not None and remaining < 2:
         return "Sorry, I ran out of steps before I could finish."
     earlier = (each for each in reversed(history) if not isinstance(each, ToolMessage))
-    turns = [message, *islice(earlier, _UNREADABLE_TURNS - 1)]
-    if sum(map(_is_unreadable, turns)) == _UNREADABLE_TURNS:
-        return "Sorry, I could not write a valid tool call."
+    turns = [message, *islice(earlier, _MOST_INVALID_TURNS - 1)]
+    if sum(map(_is_unreadable, turns)) == _MOST_INVALID_TURNS:
+        return _NO_VALID_CALL
     return None
+
+
+def _is_stuck(messages: Sequence[Any]) -> bool:
+    """Whether the last turns had only calls that made no sense, such as of an unknown tool."""
+    turns = 0
+    for message in reversed(messages):
+        if isinstance(message, AIMessage) and (message.tool_calls or message.invalid_tool_calls):
+            if (turns := turns + 1) == _MOST_INVALID_TURNS:
+                return True
+        elif not (isinstance(message, ToolMessage) and INVALID in message.response_metadata):
+            break
+    return False
 
 
 def _is_unreadable(message: Any) -> bool:

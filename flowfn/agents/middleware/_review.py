@@ -122,12 +122,14 @@ class HumanInTheLoopMiddleware(PortableMiddleware):
                 messages.append(_instead_of(call, decision))
         return {"messages": messages, APPROVED: approved}
 
-    def _review_of(self, call: Any, state: Any, runtime: Any) -> list[dict[str, Any]] | None:
+    def _review_of(
+        self, call: Any, state: Any, runtime: Any, tool: Any = None
+    ) -> list[dict[str, Any]] | None:
         name, args = call["name"], call["args"]
         config = self.interrupt_on.get(name)
         if config is None:
             return None
-        request = ToolCallRequest(call, None, state, tool_runtime(call, state, []))
+        request = ToolCallRequest(call, tool, state, tool_runtime(call, state, []))
         if "when" in config and not config["when"](request):
             return None
         text = config.get("description", f"{self.description_prefix}\n\nTool: {name}\nArgs: {args}")

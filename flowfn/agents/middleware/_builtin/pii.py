@@ -24,6 +24,9 @@ from flowfn.agents.middleware._requests import ModelCallResult, ModelRequest, To
 
 Detector = Callable[[str], Iterable[Mapping[str, Any]]]
 
+_TEXT_FIELDS = ("text", "json", "title", "context")
+"""What a model reads as text in a block of content. The rest is ids, signatures and files."""
+
 
 class PIIDetectionError(FlowError):
     """Raised under `strategy="block"`. What was found is in `matches`, and not in the message."""
@@ -114,8 +117,25 @@ class PIIMiddleware(PortableMiddleware):
     def _clean_block(self, block: Any) -> Any:
         if isinstance(block, str):
             return self._clean(block)
-        text = block.get("text")
-        return {**block, "text": self._clean(text)} if isinstance(text, str) else block
+        if not isinstance(block, dict):
+            return block
+        clean = {key: self._clean_data(block[key]) for key in _TEXT_FIELDS if key in block}
+        # A search result, a document or a provider's tool result has blocks of its own.
+        for key in filter(block.__contains__, ("content", "source")):
+            if isinstance(inner := block[key], list):
+                clean[key] = list(map(self._clean_block, inner))
+            elif isinstance(inner, dict) or (key == "content" and isinstance(inner, str)):
+                clean[key] = self._clean_block(inner)
+        if block.get("type") == "text" and isinstance(block.get("data"), str):
+            clean["data"] = self._clean(block["data"])
+        return {**block, **clean}
+
+    def _clean_data(self, data: Any) -> Any:
+        if isinstance(data, dict):
+            return {self._clean_data(key): self._clean_data(each) for key, each in data.items()}
+        if isinstance(data, list | tuple):
+            return list(map(self._clean_data, data))
+        return self._clean(data) if isinstance(data, str) else data
 
     def _clean(self, text: str) -> str:
         spans = detectors.outside_stand_ins(text, self._find(text))

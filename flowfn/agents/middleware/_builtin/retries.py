@@ -10,7 +10,7 @@ from langchain_core.language_models import BaseChatModel
 
 from flowfn import UsageError, asleep, random, sleep
 from flowfn._model.clock import Duration, to_seconds
-from flowfn._model.errors import GraphBubbleUp
+from flowfn._model.errors import GraphBubbleUp, ReplayMismatch, SerializationError
 from flowfn._model.policies import check_choice
 from flowfn.agents._model import to_model
 from flowfn.agents._state import feedback
@@ -24,10 +24,13 @@ OnFailure = Literal["continue", "error"]
 
 _OLDER_NAMES: dict[str, OnFailure] = {"return_message": "continue", "raise": "error"}
 
+MISUSES = (UsageError, SerializationError, ReplayMismatch)
+"""Another try would end the same, and would repeat what the call has done."""
+
 
 def is_retryable(error: Exception) -> bool:
     """LangChain's model errors say so themselves. All else is, but a misuse of flowfn."""
-    return bool(getattr(error, "is_retryable", not isinstance(error, UsageError)))
+    return bool(getattr(error, "is_retryable", not isinstance(error, MISUSES)))
 
 
 def warn_deprecated(old: str, new: str) -> None:

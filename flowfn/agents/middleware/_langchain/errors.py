@@ -8,12 +8,13 @@ from contextlib import contextmanager
 from langchain.agents import middleware, structured_output
 from langgraph import errors
 
-from flowfn._model.errors import GraphBubbleUp, UsageError
+from flowfn._model.errors import GraphBubbleUp
 from flowfn.agents._structured import (
     MultipleStructuredOutputsError,
     StructuredOutputValidationError,
 )
 from flowfn.agents.middleware._builtin.pii import PIIDetectionError
+from flowfn.agents.middleware._builtin.retries import MISUSES
 
 
 class Disguises:
@@ -53,6 +54,6 @@ def _theirs_for(error: Exception) -> Exception | None:
         return structured_output.MultipleStructuredOutputsError(error.tool_names, error.ai_message)
     if isinstance(error, PIIDetectionError):
         return middleware.PIIDetectionError(error.pii_type, error.matches)
-    if isinstance(error, GraphBubbleUp | UsageError):  # No retry or fallback may swallow these.
+    if isinstance(error, (GraphBubbleUp, *MISUSES)):  # No retry or fallback may swallow these.
         return errors.GraphBubbleUp(str(error))
     return None

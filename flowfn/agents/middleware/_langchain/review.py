@@ -7,12 +7,13 @@ call that comes to a tool without its review.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextvars import ContextVar
+from contextlib import nullcontext
 from typing import Any, get_args
 
 from flowfn._lowlevel import BUILT_IN
 from flowfn._model.errors import UsageError
 from flowfn.agents import _steps
+from flowfn.agents._approvals import let_through
 from flowfn.agents.middleware._base import Handler
 from flowfn.agents.middleware._langchain.adopted import Adopted, TheirHook
 from flowfn.agents.middleware._review import (
@@ -24,25 +25,13 @@ from flowfn.agents.middleware._review import (
 
 _EDITS = "hitl_edited_tool_calls"
 
-_just_reviewed: ContextVar[Any] = ContextVar("flowfn_just_reviewed", default=None)
-"""With `interrupt_mode="per_call"`, the reviewer and the call that its wrapper has let through."""
-
-
-class _Backstop(HumanInTheLoopMiddleware):
-    def _review_of(self, call: Any, state: Any, runtime: Any) -> list[dict[str, Any]] | None:
-        if _just_reviewed.get() == (self, call):
-            return None
-        return super()._review_of(call, state, runtime)
-
 
 class AdoptedReview(Adopted):
     def __init__(self, original: Any) -> None:
         super().__init__(original)
         self._asks_per_call = getattr(original, "interrupt_mode", None) == "per_call"
-        rules = original.interrupt_on
-        if self._asks_per_call:  # Its `when` may read the request's tool, which ours leaves out.
-            rules = {name: {**rule, "when": _always} for name, rule in rules.items()}
-        self._reviewer = _Backstop(rules, description_prefix=original.description_prefix)
+        rules, prefix = original.interrupt_on, original.description_prefix
+        self._reviewer = HumanInTheLoopMiddleware(rules, description_prefix=prefix)
 
     def answer_schema(self, question: Any) -> Any:
         """An answer is kept for good, so one that the hook would raise at must be refused."""
@@ -72,11 +61,9 @@ class AdoptedReview(Adopted):
             raise self._no_longer_asks()
 
         async def run(passed: Any) -> Any:
-            token = _just_reviewed.set(self._asks_per_call and (self._reviewer, passed.tool_call))
-            try:
+            call = passed.tool_call
+            with let_through(self._reviewer, call) if self._asks_per_call else nullcontext():
                 return await handler(passed.override(at_most_once=True) if is_reviewed else passed)
-            finally:
-                _just_reviewed.reset(token)
 
         return await super().call_wrapper(hook, request, run)
 
