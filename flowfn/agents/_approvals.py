@@ -25,6 +25,9 @@ from flowfn.agents.middleware._review import APPROVED, HumanInTheLoopMiddleware,
 Action = dict[str, Any]
 """A call's `name` and `args`."""
 
+LANGCHAIN_EDITS = "hitl_edited_tool_calls"
+"""The key of the state where LangChain's reviewers keep their edits, all of them in one."""
+
 _CHECK = "approval.check"
 
 _let_through: ContextVar[Mapping[object, Action]] = ContextVar("flowfn_let_through")
@@ -88,7 +91,9 @@ class Approvals:
 
     def for_tools(self, values: Update) -> Update:
         """The state with this turn's approvals alone, and with those of every reviewer."""
-        return {**values, APPROVED: self._edits} if APPROVED in values else values
+        edits = {id: edit for id, edit in self._edits.items() if edit}
+        own = {APPROVED: self._edits, LANGCHAIN_EDITS: edits}
+        return {**values, **{key: value for key, value in own.items() if key in values}}
 
     async def guard(self, call: Any, request: ToolCallRequest, run: AsyncToolHandler) -> Any:
         """The innermost wrapper of a tool. `call` is the one in the conversation."""

@@ -191,6 +191,20 @@ def test_a_call_that_one_reviewer_lets_through_is_asked_about_by_the_next(desk):
     assert said(desk.answer({"type": "approve"})) == ["Hi", "Paid", "Done"]
 
 
+def test_one_reviewers_edit_holds_and_goes_to_the_other(desk):
+    class Second(lc.HumanInTheLoopMiddleware):
+        pass
+
+    rule = {"allowed_decisions": ["approve"], "when": lambda r: r.tool_call["args"]["amount"] > 9}
+    desk.open([PAY, "Done"], Second({"pay": rule}), review())
+    desk.begin()
+    edit = {"type": "edit", "edited_action": {"name": "pay", "args": {"amount": 50}}}
+    (action,) = asked(desk.answer({"decisions": [edit]}))["action_requests"]
+    assert (action["args"], desk.done) == ({"amount": 50}, [])
+    desk.answer(APPROVE)
+    assert desk.done == [50]
+
+
 # What is recorded
 
 

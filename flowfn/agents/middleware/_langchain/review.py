@@ -13,7 +13,7 @@ from typing import Any, get_args
 from flowfn._lowlevel import BUILT_IN
 from flowfn._model.errors import UsageError
 from flowfn.agents import _steps
-from flowfn.agents._approvals import let_through
+from flowfn.agents._approvals import LANGCHAIN_EDITS, let_through
 from flowfn.agents.middleware._base import Handler
 from flowfn.agents.middleware._langchain.adopted import Adopted, TheirHook
 from flowfn.agents.middleware._review import (
@@ -22,8 +22,6 @@ from flowfn.agents.middleware._review import (
     HumanInTheLoopMiddleware,
     _answer_schema,
 )
-
-_EDITS = "hitl_edited_tool_calls"
 
 
 class AdoptedReview(Adopted):
@@ -44,8 +42,8 @@ class AdoptedReview(Adopted):
         update = await super().call_node(hook, state)
         if BUILT_IN + "interrupt" in _steps.unclaimed_names():
             raise self._no_longer_asks()
-        if isinstance(update, Mapping) and update.get(_EDITS):
-            return {**update, APPROVED: update[_EDITS]}
+        if isinstance(update, Mapping) and update.get(LANGCHAIN_EDITS):
+            return {**update, APPROVED: update[LANGCHAIN_EDITS]}
         return update
 
     async def call_wrapper(self, hook: TheirHook, request: Any, handler: Handler) -> Any:
