@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -51,7 +50,6 @@ if TYPE_CHECKING:
 # The notes that a run's loop leaves in its journal.
 LAST_STEP = "last_step"
 STUCK = "stuck"  # The position of a superstep whose updates could not be merged.
-SPARSE = "sparse"  # Whether this attempt is to show no checkpoint but the one that it ends at.
 
 
 def questions_among(asked: Iterable[Interrupt]) -> tuple[Interrupt, ...]:
@@ -135,7 +133,7 @@ class GraphCheckpoint(Checkpoint):
         if (called := self.view.inner(self.superstep, task)) is None:
             return []
         (call, view), found = called, list[SubgraphCheckpoint]()
-        for superstep in view.kept(0, call.began, call.done.seq if call.done else 0):
+        for superstep in view.recorded.supersteps:
             checkpoint = SubgraphCheckpoint.of(
                 view,
                 superstep,
@@ -191,9 +189,7 @@ async def of_graph(plan: GraphPlan, tables: Tables, do: Records, run: Run) -> li
     if view.result is not None:
         first = notes.get(LAST_STEP, first + supersteps[-1].position) - supersteps[-1].position
     start = supersteps[-1].position if view.has_only_end else origin.position if origin else 0
-    is_new = origin is None or origin.source == "input"
-    began = min((each.began for each in view.recorded.begun(supersteps[0])), default=0)
-    for superstep in view.kept(start, began if is_new else 0):
+    for superstep in supersteps[start:]:
         source = source_of(origin, superstep.position, START in superstep.frontier.nodes)
         step = first + superstep.position
         found.append(GraphCheckpoint.of(view, superstep, step=step, source=source))
@@ -212,8 +208,6 @@ class RunView:
     has_only_end: bool = False
     """Its journal or the run before it is gone, so only its result tells of a state."""
     namespace: str = ""
-    attempts: Sequence[tuple[int, bool]] = ()
-    """Where each attempt began, from the first sparse one on, and whether it was sparse."""
 
     @classmethod
     async def of(cls, plan: GraphPlan, tables: Tables, do: Records, run: Run) -> RunView:
@@ -232,10 +226,7 @@ class RunView:
         stored = await tables.input(run.id)
         input = {} if stored is None else input_among(codec.load(stored, INPUT))
         first = Superstep(0, frontier if input is None else frontier.restarted(), run.created)
-        journal = await tables.records(run.id, after=0)
-        history = History(run, journal)
-        notes = ((each.seq, detail_of(each)) for each in journal if each.kind == records.NOTED)
-        attempts = [(seq, note[SPARSE]) for seq, note in notes if SPARSE in note]
+        history = History(run, await tables.records(run.id, after=0))
         recorded = RecordedGraph(plan, history, records.ROOT, load, values, first)
         result = await tables.result(run.id) if run.status == "done" else None
         last = recorded.supersteps[-1]
@@ -247,28 +238,7 @@ class RunView:
             recorded.supersteps.pop()
         has_only_end = lacks_journal or (run.parent is not None and before is None)
         waits = await tables.waits(run.id)
-        return cls(do, recorded, waits, input, result, has_only_end, attempts=attempts)
-
-    def kept(self, start: int, reached: int, ended: int = 0) -> list[Superstep]:
-        """The supersteps from `start` on, but for those that one sparse attempt reached and left.
-
-        The first was `reached` at that place in the journal. A subgraph that has `ended` has left
-        its last.
-        """
-        supersteps, starts = self.recorded.supersteps[start:], [at for at, _ in self.attempts]
-        if not starts:
-            return supersteps
-        found = []
-        for superstep in supersteps:
-            ends = (each.end.seq for each in self.recorded.begun(superstep) if each.end)
-            left = ended if superstep is supersteps[-1] else max(ends, default=0)
-            attempt = bisect(starts, reached)
-            is_sparse = attempt and self.attempts[attempt - 1][1]
-            is_edited = superstep.jump or superstep.source
-            if is_edited or not is_sparse or attempt != bisect(starts, left):
-                found.append(superstep)
-            reached = left
-        return found
+        return cls(do, recorded, waits, input, result, has_only_end)
 
     def state(self, superstep: Superstep) -> tuple[Values, Frontier]:
         if self.result is None or superstep is not self.recorded.supersteps[-1]:
@@ -344,9 +314,7 @@ class RunView:
         first = Superstep(0, Frontier().restarted(), call.at)
         recorded = RecordedGraph(graph, history, call.step, self.recorded.load, {}, first)
         namespace = _below(self.namespace, task.node, history.journal.step_id(key))
-        return calls[-1], RunView(
-            self.do, recorded, self.waits, namespace=namespace, attempts=self.attempts
-        )
+        return calls[-1], RunView(self.do, recorded, self.waits, namespace=namespace)
 
     def _outlined(self, call: Entry) -> GraphPlan | None:
         """What reads a subgraph that its node does not name. It has no nodes, so cannot edit."""

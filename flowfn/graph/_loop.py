@@ -17,7 +17,7 @@ from flowfn._model.errors import ReplayMismatch, UsageError
 from flowfn._model.options import NOTHING
 from flowfn._model.policies import Final
 from flowfn._model.resources import Resources
-from flowfn.graph._checkpoints import LAST_STEP, SPARSE, STUCK, first_step, input_among
+from flowfn.graph._checkpoints import LAST_STEP, STUCK, first_step, input_among
 from flowfn.graph._copies import isolated
 from flowfn.graph._errors import GraphRecursionError, NodeError, ParentCommand
 from flowfn.graph._frontier import NO_SEND, START, Task, from_saved, to_saved, with_routes
@@ -99,9 +99,6 @@ class SuperstepLoop:
         self._breakpoints = noted or self._breakpoints
         if self._stores:
             note_outline(attempt, self._plan.outline())
-            is_sparse = request is not None and request.durability == "exit"
-            if is_sparse or attempt.journal.notes.get(SPARSE):
-                attempt.note(SPARSE, is_sparse)
         if (run := attempt.held_run) is not None and (run.parent or run.depth):
             at.first_step = await step.read(lambda tables: first_step(tables, run))
 

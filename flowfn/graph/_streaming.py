@@ -137,8 +137,6 @@ class GraphEvents:
         if not self._step.is_root:
             id_at, first = partial(subgraph_checkpoint_id, run, self._step.began), None
         before = at.position - 1
-        if to.request.durability == "exit" and at.position > at.resumed_at:
-            before = at.resumed_at if at.resumed_at or origin_of(run) else -1
         return id_at(at.position), first if before < 0 else id_at(before)
 
     def _send_start(self, call: NodeCall, id: str, to: Translator, path: Path) -> None:

@@ -114,16 +114,6 @@ def test_updates_in_bulk(lib):
 
 
 @same
-def test_durability_exit_shows_where_each_call_ended(lib):
-    graph = saved(lib, build(lib, "^>a a>b b>c c>d"), interrupt_before=["b", "d"])
-    graph.invoke({}, THREAD, durability="exit")
-    graph.invoke(None, THREAD, durability="sync")
-    graph.invoke(None, THREAD, durability="exit")
-    graph.invoke({}, THREAD, durability="exit")
-    return [(brief(each), each.config, each.parent_config) for each in history(graph)]
-
-
-@same
 def test_a_stream_has_the_checkpoints_of_subgraphs(lib):
     graph = saved(lib, build(lib, "^>sub", sub=build(lib, "^>x").compile()))
     chunks = list(graph.stream({}, THREAD, stream_mode="checkpoints", subgraphs=True))

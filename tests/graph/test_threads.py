@@ -153,3 +153,10 @@ def test_batch_passes_a_breakpoint_as_invoke_does():
     graph = wired("^>a a>b").compile(InMemorySaver(), interrupt_before=["b"])
     assert graph.batch([{}], THREAD) == [{"log": ["a"]}]
     assert graph.batch([None], THREAD) == [{"log": ["a", "b"]}]
+
+
+def test_durability_exit_keeps_every_checkpoint(saver):
+    graph = wired("^>a a>b").compile(saver)
+    graph.invoke({}, THREAD, durability="exit")
+    history = graph.get_state_history(THREAD)
+    assert [each.next for each in history] == [(), ("b",), ("a",), ("__start__",)]
