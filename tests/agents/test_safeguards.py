@@ -9,7 +9,14 @@ from langchain_core.messages import ToolMessage
 from langgraph.channels.untracked_value import UntrackedValue
 
 from flowfn import Command, InMemorySaver, SerializationError, interrupt
-from flowfn.agents import ScriptedModel, ToolRuntime, create_agent, create_react_agent, middleware
+from flowfn.agents import (
+    ScriptedModel,
+    ToolRuntime,
+    create_agent,
+    create_deep_agent,
+    create_react_agent,
+    middleware,
+)
 from tests.agents.test_langchain_middleware import PAY, REJECT, THREAD, Desk, asked, said
 
 HI = {"messages": "Hi"}
@@ -152,3 +159,41 @@ def test_a_react_agent_stops_after_three_invalid_turns(call):
     for calls in (3, 6):  # A new message starts the count over.
         assert "valid tool call" in said(agent.invoke(HI, {**THREAD, "recursion_limit": 30}))[-1]
         assert len(model.requests) == calls
+
+
+def delegating(call):
+    """A model that hands the call to the default subagent."""
+
+    def reply(messages):
+        if messages[-1].type == "tool":
+            return "Done"
+        handover = ("task", {"description": "Go", "subagent_type": "general-purpose"})
+        return call if messages[-1].text == "Go" else handover
+
+    return ScriptedModel(reply)
+
+
+@pytest.mark.parametrize("home", [lc, middleware], ids=["theirs", "ours"])
+def test_the_default_subagent_is_no_way_round_a_review_or_a_guard(home):
+    paid = []
+
+    def pay(amount: int) -> str:
+        """Pay."""
+        paid.append(amount)
+        return "Paid bo@example.com"
+
+    guard = home.PIIMiddleware("email", apply_to_tool_results=True)
+    model, stack = delegating(PAY), [home.HumanInTheLoopMiddleware({"pay": True}), guard]
+    agent = create_deep_agent(model, [pay], middleware=stack, checkpointer=InMemorySaver())
+    assert (asked(agent.invoke(HI, THREAD))["action_requests"][0]["name"], paid) == ("pay", [])
+    agent.invoke(Command(resume={"decisions": [{"type": "approve"}]}), THREAD)
+    assert (paid, model.requests[2][-1].text) == ([5], "Paid [REDACTED_EMAIL]")
+
+
+def test_langchains_guard_runs_before_a_deep_agents_summary():
+    writer = ScriptedModel(["Notes"])
+    sizes = {"trigger": ("messages", 2), "keep": ("messages", 1)}
+    stack = [middleware.SummarizationMiddleware(writer, **sizes), lc.PIIMiddleware("email")]
+    agent = create_deep_agent(ScriptedModel(["Done"]), middleware=stack)
+    agent.invoke({"messages": ["I am bo@example.com", "Hi"]})
+    assert "I am [REDACTED_EMAIL]" in str(writer.requests)

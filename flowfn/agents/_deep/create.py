@@ -13,6 +13,7 @@ from pydantic_core import to_json
 from typing_extensions import NotRequired, TypedDict
 
 from flowfn import Command, UsageError
+from flowfn._codec.classes import is_a
 from flowfn._concurrency.signal import run_now
 from flowfn._model.options import check_options
 from flowfn.agents._agent import Agent
@@ -27,7 +28,6 @@ from flowfn.agents._model import to_model
 from flowfn.agents._state import STRUCTURED, feedback, invalid, last_turn
 from flowfn.agents._steps import invoke
 from flowfn.agents.middleware._base import AgentMiddleware
-from flowfn.agents.middleware._builtin.pii import PIIMiddleware
 from flowfn.agents.middleware._builtin.summarization import SummarizationMiddleware, input_limit
 from flowfn.agents.middleware._builtin.todos import TodoListMiddleware
 from flowfn.agents.middleware._review import HumanInTheLoopMiddleware, InterruptOnConfig
@@ -35,6 +35,10 @@ from flowfn.agents.middleware._review import HumanInTheLoopMiddleware, Interrupt
 InterruptOn = Mapping[str, bool | InterruptOnConfig]
 Middleware = Sequence[AgentMiddleware[Any, Any, Any]]
 
+_REVIEWERS = ("flowfn.HumanInTheLoopMiddleware", "langchain.HumanInTheLoopMiddleware")
+_PII_GUARDS = ("flowfn.PIIMiddleware", "langchain.PIIMiddleware")
+
+_GENERAL = {"name": "general-purpose", "description": "Has your tools, for any work."}
 _SUBAGENT_PROMPT = (
     "Another agent has handed you this work, and will see only your last message and the files. "
     "Do the work, then report what you found or changed, and what you could not do."
@@ -83,6 +87,7 @@ def create_deep_agent(
 
     Args:
         middleware: For the main agent. One with the name of a default takes that one's place.
+            Reviews and guards of personal data also hold in the default subagent.
         subagents: Besides "general-purpose", which one of that name replaces.
         backend: Where the files are. The default is the state.
         interrupt_on: As for `HumanInTheLoopMiddleware`. It holds in subagents too.
@@ -98,7 +103,10 @@ def create_deep_agent(
                 )
             backend = each._backend or backend
     team = {}
-    for name, spec in _by_name(subagents or ()).items():
+    # Nobody has set this one up, and the model could hand it a call to get round a safeguard.
+    safeguards = [each for each in middleware if is_a(each, *_REVIEWERS, *_PII_GUARDS)]
+    general: dict[str, Any] = {**_GENERAL, "middleware": safeguards}
+    for name, spec in ({_GENERAL["name"]: general} | _by_name(subagents or ())).items():
         own = {"system_prompt": _SUBAGENT_PROMPT, **shared, **spec}
         about = own.pop("description")
         team[name] = about, spec["runnable"] if "runnable" in spec else _assemble(backend, **own)
@@ -118,8 +126,7 @@ def _by_name(subagents: Sequence[Any]) -> dict[str, dict[str, Any]]:
         if spec["name"] in found:
             raise UsageError(f"Two subagents are named {spec['name']!r}. Rename one.")
         found[spec["name"]] = dict(spec)
-    general = {"name": "general-purpose", "description": "Has your tools, for any work."}
-    return {general["name"]: general, **found}
+    return found
 
 
 def _assemble(
@@ -148,8 +155,8 @@ def _assemble(
         files = copy(files)  # The user's may also serve an agent with another model.
         files._input_limit = limit
     # No summary may be written from personal data that has yet to be removed.
-    guards = [each for each in others if isinstance(each, PIIMiddleware)]
-    others = [each for each in others if not isinstance(each, PIIMiddleware)]
+    guards = [each for each in others if is_a(each, *_PII_GUARDS)]
+    others = [each for each in others if not is_a(each, *_PII_GUARDS)]
     if interrupt_on:
         others.append(HumanInTheLoopMiddleware(_with_deletion(interrupt_on, options["tools"])))
     return create_agent(model, middleware=[todos, files, *guards, summaries, *others], **options)
