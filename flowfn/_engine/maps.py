@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
+from flowfn._concurrency import background
 from flowfn._concurrency.signal import Signal
 from flowfn._engine import calls
 from flowfn._engine.host import Ending
@@ -50,6 +51,7 @@ class MapCall:
         self._news = Signal()
         self._has_paused = False
         self._failed: list[Step] = []
+        self._dropped: list[Step] = []
         self._last_item: Any = None
         self.in_flight: dict[int, Step] = {}
         self.aside: set[Step] = set()
@@ -141,6 +143,21 @@ class MapCall:
             for step in [step for step in self.in_flight.values() if step.state is HELD]:
                 self._scope.give_up_holding(step)
 
+    def drop_running(self) -> None:
+        """Leave behind the items that still run. Any thread may call this."""
+        with self._scope.attempt.lock:
+            self._dropped += filter(_drop, list(self.in_flight.values()))
+
+    def first_dropped(self) -> Step | None:
+        with self._scope.attempt.lock:
+            return next(iter(self._dropped), None)
+
+    def stop_when_safe(self) -> None:
+        """Stop the async items. The others cannot be stopped, and are seen through."""
+        for step in list(self.in_flight.values()):
+            if step.spec.is_async:
+                _stop_when_safe(step)
+
     def finish(self, *, failed: bool) -> None:
         """Let the stand-in through: as paused if an item is, unless the map fails anyway."""
         scope, stand_in = self._scope, self.stand_in
@@ -165,3 +182,23 @@ class MapCall:
             if not self.stand_in.is_set:
                 scope.drop(self.stand_in)
                 scope.nudge()
+
+
+def _drop(step: Step) -> bool:
+    """Cancel a step that still runs. Nothing is recorded, so the next attempt runs it again."""
+    if step.state is not RUNNING:
+        return False
+    step.emit("cancelled")
+    step.scope.drop(step)
+    step.scope.nudge()
+    return True
+
+
+def _stop_when_safe(step: Step) -> None:
+    """Drop a step, once nothing runs in it that would go on unrecorded or be in doubt."""
+    with step.scope.attempt.lock:
+        for inner in step.with_inner_steps():
+            if not inner.is_set and (inner.spec.at_most_once or not inner.spec.is_async):
+                inner.on_set(partial(background.submit, partial(_stop_when_safe, step)))
+                return
+        _drop(step)

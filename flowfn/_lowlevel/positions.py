@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Container, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from flowfn._codec.calls import Binder
@@ -22,7 +21,7 @@ from flowfn._engine.journal import step_key as step_key
 from flowfn._engine.maps import MapCall
 from flowfn._engine.scope import Scope, current_scope
 from flowfn._engine.spec import BUILT_IN
-from flowfn._engine.step import CANCELLED, RUNNING, Spec, Step
+from flowfn._engine.step import CANCELLED, Spec, Step
 from flowfn._hosts.calling import Raised
 from flowfn._hosts.future import Future
 from flowfn._hosts.loops import running_asyncio
@@ -130,7 +129,6 @@ async def call_together(
             on_end(0, CalledStep(alone))
         return
     batch, errors = MapCall(scope, calls[0][0]), dict[int, BaseException]()
-    late: list[str] = []
 
     def note_end(index: int, step: Step) -> None:
         if step.state is CANCELLED:
@@ -139,23 +137,18 @@ async def call_together(
         if step.ending and step.ending.error is not None and index not in may_fail:
             errors[index] = step.ending.error
 
-    def expire() -> None:
-        with scope.attempt.lock:
-            late.extend(step.describe() for step in list(batch.in_flight.values()) if _drop(step))
-
     timer, is_stopping = None, False
     try:
         for index, (spec, args, kwargs) in enumerate(calls):
             if step := batch.add(index, args, kwargs, spec=spec):
                 note_end(index, step)
-        timer = None if timeout is None else background.after(timeout, expire)
+        timer = None if timeout is None else background.after(timeout, batch.drop_running)
         while batch.in_flight:
             if isinstance(found := batch.next_ended(), tuple):
                 note_end(*found)
             elif errors and not is_stopping:
                 is_stopping = True
-                for step in list(batch.in_flight.values()):
-                    _stop_when_safe(step)
+                batch.stop_when_safe()
             else:
                 await host.wait(found)
     except BaseException:
@@ -164,33 +157,10 @@ async def call_together(
     finally:
         if timer is not None:
             timer.cancel()
-    with scope.attempt.lock:  # The timer may be at work.
-        error = errors[min(errors)] if errors else None
-        if error is None and late:
-            error = TaskTimeout(f"{caller.about()}: {late[0]} took longer than {timeout} s.")
+    error = errors[min(errors)] if errors else None
+    if error is None and timer is not None and (late := batch.first_dropped()):
+        error = TaskTimeout(f"{caller.about()}: {late.describe()} took longer than {timeout} s.")
     batch.finish(failed=error is not None)
     await result_of(host, Future(batch.stand_in))
     if error is not None:
         raise error
-
-
-def _drop(step: Step) -> bool:
-    """Cancel a step that still runs. Nothing is recorded, so the next attempt runs it again."""
-    if step.state is not RUNNING:
-        return False
-    step.emit("cancelled")
-    step.scope.drop(step)
-    step.scope.nudge()
-    return True
-
-
-def _stop_when_safe(step: Step) -> None:
-    """Cancel an async step, once nothing runs in it that would go on unrecorded or be in doubt."""
-    if not step.spec.is_async:
-        return
-    with step.scope.attempt.lock:
-        for inner in step.with_inner_steps():
-            if not inner.is_set and (inner.spec.at_most_once or not inner.spec.is_async):
-                inner.on_set(partial(background.submit, partial(_stop_when_safe, step)))
-                return
-        _drop(step)
