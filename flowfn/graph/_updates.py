@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from flowfn._adapter.entrypoint import entrypoint
 from flowfn._adapter.request import Config, thread_of
-from flowfn._adapter.state.shapes import StateUpdate
+from flowfn._adapter.state.shapes import StateUpdate, to_state_update
 from flowfn._lowlevel import Host, Settings, steps
 from flowfn._model.resources import Resources
 from flowfn.graph._checkpoints import GraphCheckpoint
@@ -127,7 +127,7 @@ def _without_nesting(supersteps: Sequence[Sequence[StateUpdate]]) -> list[Sequen
     for updates in supersteps:
         given, node, _ = updates[0]
         if len(updates) == 1 and node == COPY and isinstance(given, list) and given:
-            flat += [[StateUpdate(None, COPY)], list(map(StateUpdate.of, given))]
+            flat += [[StateUpdate(None, COPY)], list(map(to_state_update, given))]
         else:
             flat.append(updates)
     return flat

@@ -13,7 +13,7 @@ from flowfn._adapter.state.checkpoints import (
     flow_labels,
     wanted_checkpoint,
 )
-from flowfn._adapter.state.shapes import StateSnapshot, StateUpdate
+from flowfn._adapter.state.shapes import StateSnapshot, StateUpdate, to_state_update
 from flowfn._adapter.state.snapshots import Pages, config_of, inner_state, present
 from flowfn._api.flow import BaseFlow, FlowOptions
 from flowfn._api.operations import Operations, Records
@@ -184,7 +184,7 @@ def _checked(supersteps: Supersteps) -> Supersteps:
             f"No {'updates' if supersteps else 'supersteps'} provided. Pass a list of supersteps, "
             "each a list of StateUpdate(values, as_node)."
         )
-    return [list(map(StateUpdate.of, updates)) for updates in supersteps]
+    return [list(map(to_state_update, updates)) for updates in supersteps]
 
 
 AnyFlow = StateMethods[..., Any, Any]

@@ -29,11 +29,11 @@ class StateUpdate(NamedTuple):
     as_node: str | None = None
     task_id: str | None = None
 
-    @classmethod
-    def of(cls, given: object) -> StateUpdate:
-        if not isinstance(given, tuple) or not 1 <= len(given) <= len(cls._fields):
-            raise UsageError(f"An update is a StateUpdate(values, as_node), not {given!r}.")
-        return cls(*given)
+
+def to_state_update(given: object) -> StateUpdate:
+    if not isinstance(given, tuple) or not 1 <= len(given) <= len(StateUpdate._fields):
+        raise UsageError(f"An update is a StateUpdate(values, as_node), not {given!r}.")
+    return StateUpdate(*given)
 
 
 class StateSnapshot(NamedTuple):
