@@ -12,11 +12,14 @@ from flowfn._api.control import RunControl
 from flowfn._api.inside import writer_of
 from flowfn._api.places import langchain_config, place_of
 from flowfn._api.timeouts import heartbeat
+from flowfn._codec.classes import UNCOUNTED
 from flowfn._lowlevel import RunningStep, step_in_flow
 from flowfn._model.resources import FLOW
 from flowfn._model.step_config import StepConfig, with_namespace
 
 C = TypeVar("C")
+
+_SERVERS_KEYS = "assistant_id", "graph_id", "langgraph_auth_user"
 
 StreamWriter = Callable[[Any], None]
 
@@ -29,9 +32,9 @@ class ExecutionInfo:
     thread_id: str | None
     run_id: str | None
     node_attempt: int
-    node_first_attempt_time: float | None = None
+    node_first_attempt_time: float | None = field(default=None, metadata=UNCOUNTED)
     """When the step was called in this attempt, in seconds since the epoch."""
-    checkpoint_ns: str = ""
+    checkpoint_ns: str = field(default="", metadata=UNCOUNTED)
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,8 @@ class Runtime(Generic[C]):
     """Tells an `idle_timeout` that the work goes on."""
     previous: Any = None
     execution_info: ExecutionInfo | None = None
-    server_info: ServerInfo | None = None
-    control: RunControl | None = None
+    server_info: ServerInfo | None = field(default=None, metadata=UNCOUNTED)
+    control: RunControl | None = field(default=None, metadata=UNCOUNTED)
 
     @property
     def drain_requested(self) -> bool:
@@ -86,7 +89,7 @@ def config_of(step: RunningStep) -> dict[str, Any]:
     metadata = dict(given.get("metadata") or {})
     if (thread_id := step.attempt.thread_id) is not None:
         metadata.setdefault("thread_id", configurable.setdefault("thread_id", thread_id))
-    metadata["langgraph_node"], place = step.spec.label, place_of(step)
+    metadata["langgraph_node"], place = step.spec.label, step.local(place_of)
     lasting = {
         **given,
         "configurable": with_namespace(configurable, place.get("langgraph_checkpoint_ns", "")),
@@ -99,11 +102,11 @@ def config_of(step: RunningStep) -> dict[str, Any]:
 
 
 def runtime_of(step: RunningStep) -> Runtime[Any]:
-    attempt, flow = step.attempt, step
+    attempt, resources, flow = step.attempt, step.resources, step
     while flow.spec.tag != FLOW and (caller := flow.caller) is not None:
         flow = caller
     return Runtime(
-        context=step.resources.context,
+        context=resources.context,
         store=store_of(step),
         stream_writer=writer_of(step),
         heartbeat=partial(heartbeat, step),
@@ -114,18 +117,20 @@ def runtime_of(step: RunningStep) -> Runtime[Any]:
             run_id=attempt.run_id,
             node_attempt=step.try_number,
             node_first_attempt_time=step.called_at,
-            checkpoint_ns=place_of(step).get("langgraph_checkpoint_ns", ""),
+            checkpoint_ns=step.local(place_of).get("langgraph_checkpoint_ns", ""),
         ),
-        server_info=_server_info(step.resources.config.get("configurable") or {}),
-        control=step.resources.control,
+        server_info=_server_info(resources.config.get("configurable") or {}),
+        control=resources.control,
     )
 
 
 def _server_info(given: Mapping[str, Any]) -> ServerInfo | None:
-    found = given.get("assistant_id"), given.get("graph_id"), given.get("langgraph_auth_user")
-    if all(each is None for each in found):
+    if given.keys().isdisjoint(_SERVERS_KEYS):
         return None
-    return ServerInfo(str(found[0] or ""), str(found[1] or ""), found[2])
+    assistant, graph, user = map(given.get, _SERVERS_KEYS)
+    if assistant is None and graph is None and user is None:
+        return None
+    return ServerInfo(str(assistant or ""), str(graph or ""), user)
 
 
 def get_config() -> dict[str, Any]:

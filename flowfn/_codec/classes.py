@@ -13,6 +13,9 @@ from flowfn._model.typevars import T
 
 MISSING: Any = object()
 
+UNCOUNTED = {"flowfn_counts": False}
+"""The metadata of a field of our own that differs between attempts, or that older runs lack."""
+
 # Python 3.12 took list, set and dict comprehensions out of qualified names.
 _COMPREHENSION = r"<(?:list|set|dict)comp>\."
 
@@ -31,6 +34,7 @@ class Field(NamedTuple):
     factory_takes: str = ""  # "instance" or "values", if the factory has a parameter
     init: bool = True
     shown: bool = True
+    counts: bool = True  # Whether it is part of a fingerprint
 
 
 def name_of(thing: Any) -> str:
@@ -97,7 +101,8 @@ def _dataclass_field(field: Any) -> Field:
     absent = type(dataclasses.MISSING)
     default = MISSING if isinstance(field.default, absent) else field.default
     factory: Any = None if isinstance(field.default_factory, absent) else field.default_factory
-    return Field(field.name, default, factory, "", field.init, field.repr)
+    counts = field.metadata != UNCOUNTED
+    return Field(field.name, default, factory, "", field.init, field.repr, counts)
 
 
 def _attrs_field(field: Any) -> Field:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 _OWN_NAMESPACE = "__flowfn_ns"
+_PLACE = {"checkpoint_ns", "langgraph_checkpoint_ns", "langgraph_triggers"}
 
 
 class StepConfig(dict[str, Any]):
@@ -34,6 +35,21 @@ class StepConfig(dict[str, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (self.lasting(),)
+
+
+def lasting(value: dict[Any, Any]) -> dict[Any, Any]:
+    """What a dict counts as. A plain copy of a config, as LangChain makes, counts as the config."""
+    if type(value) is StepConfig:
+        return value.lasting()
+    if _OWN_NAMESPACE in value:
+        return dict(without_namespace(value))
+    if "configurable" not in value or type(metadata := value.get("metadata")) is not dict:
+        return value
+    if not isinstance(part := value["configurable"], dict) or _OWN_NAMESPACE not in part:
+        return value
+    # Only a graph's node has always been told its superstep.
+    place = _PLACE if "langgraph_path" in metadata else {*_PLACE, "langgraph_step"}
+    return {**value, "metadata": {key: metadata[key] for key in metadata if key not in place}}
 
 
 def with_namespace(configurable: Mapping[str, Any], namespace: str) -> StepConfig:

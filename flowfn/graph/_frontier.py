@@ -14,6 +14,7 @@ NodeRecord = dict[str, Any]
 
 update: A dict, or a list of them if a key is written twice.
 input: Its update is the run's input, which is stored already.
+aliased: That input may name its keys by their aliases.
 defaults: In `START`'s, the values that keys with a reducer and a default begin with.
 outline: In a subgraph's `START`'s, its keys and their reducers' names.
 seed: What the ids of the update's new messages are made from.

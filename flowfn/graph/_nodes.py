@@ -170,6 +170,8 @@ class NodeSteps:
             record[OUTLINE] = self._plan.outline()
         if is_input and step.attempt.has_stored_input and record.pop("update", None):
             record["input"] = True
+            if self._plan.has_aliases:
+                record["aliased"] = True
         return record
 
     def _follows_edges(self, spec: Spec) -> bool:

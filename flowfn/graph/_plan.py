@@ -109,6 +109,10 @@ class GraphPlan:
         actions += [router.action for routers in self.routers.values() for router in routers]
         return any(action.is_async for action in actions)
 
+    @property
+    def has_aliases(self) -> bool:
+        return bool(self.input.aliases or self.state.aliases or self.output.aliases)
+
     def outline(self) -> Outline:
         """What it takes to fold a run's records into states."""
         outline: Outline = {"graph": outline_of(self.keys)}
@@ -162,6 +166,9 @@ class GraphPlan:
 
     def with_input(self, record: NodeRecord, input: Any) -> NodeRecord:
         """`START`'s record, with the update that it leaves to the run's arguments."""
+        if "aliased" not in record and self.has_aliases and isinstance(input, Mapping):
+            # The run began when an alias in its input was ignored, and its nodes have seen that.
+            input = {key: value for key, value in input.items() if key in self.keys}
         return {**record, "update": self.record(START, input).get("update", {})}
 
     def _obey(self, node: str, part: Any, record: NodeRecord) -> list[Any]:

@@ -21,7 +21,7 @@ from flowfn._codec.encoding import SCALARS, Steps, as_steps, each, sized, text
 from flowfn._codec.format1 import arrays, objects
 from flowfn._codec.format1.columns import mapping, sequence, unordered
 from flowfn._codec.format1.objects import Receiver
-from flowfn._model.step_config import StepConfig
+from flowfn._model.step_config import StepConfig, lasting
 
 Encoder = Callable[[Any], bytes | Steps]
 
@@ -63,8 +63,7 @@ def _alias(value: Any) -> Steps:
 BUILTINS: dict[type, Kind] = {
     list: Kind(MUTABLE, functools.partial(sequence, b"l")),
     tuple: Kind(FROZEN, functools.partial(sequence, b"t")),
-    dict: Kind(MUTABLE, functools.partial(mapping, b"d")),
-    StepConfig: Kind(MUTABLE, lambda value: mapping(b"d", value.lasting())),
+    **dict.fromkeys((dict, StepConfig), Kind(MUTABLE, lambda value: mapping(b"d", lasting(value)))),
     set: Kind(MUTABLE, functools.partial(unordered, b"e")),
     frozenset: Kind(FROZEN, functools.partial(unordered, b"z")),
     bytearray: Kind(MUTABLE, functools.partial(sized, b"B")),

@@ -91,7 +91,7 @@ class RecordEncoder:
         self._fields = [
             (field.name, text(field.name), known_default(field), field.factory)
             for field in sorted(fields, key=lambda field: field.name)
-            if not (is_message and field.name == "id")
+            if field.counts and not (is_message and field.name == "id")
         ]
 
     def __call__(self, value: Any) -> Steps:

@@ -22,7 +22,7 @@ from flowfn._codec.identity.pins import Pins
 from flowfn._codec.identity.table import entry_of
 from flowfn._codec.identity.views.frames import lasting_values
 from flowfn._codec.modules import module_of
-from flowfn._model.step_config import StepConfig
+from flowfn._model.step_config import StepConfig, lasting
 
 Track = Callable[[Any, str], bytes | None]
 """`track(obj, label)` gives what stands for an object, or None if its content is to."""
@@ -35,11 +35,11 @@ NAMESPACE = Data(vars)
 _PANDAS = (arrays.pandas_frame, arrays.pandas_series, arrays.pandas_index, arrays.pandas_array)
 _CHANGEABLE = (MUTABLE, OTHER)
 
-
+_DICT = Kind(MUTABLE, lambda value: paired(b"d", items_in_order(lasting(value))))
 _BUILTINS = {
     **BUILTINS,
-    dict: Kind(MUTABLE, lambda value: paired(b"d", items_in_order(value))),
-    StepConfig: Kind(MUTABLE, lambda value: paired(b"d", items_in_order(value.lasting()))),
+    dict: _DICT,
+    StepConfig: _DICT,
     set: Kind(MUTABLE, lambda value: unordered(b"e", members_in_order(value))),
     frozenset: Kind(FROZEN, lambda value: unordered(b"z", members_in_order(value))),
 }
