@@ -73,20 +73,16 @@ def kind_of(tag: Any) -> StepKind:
 
 
 def place_of(step: RunningStep) -> dict[str, Any]:
-    """The metadata that says where a step is."""
-    steps = [step]
-    while (caller := steps[-1].caller) is not None:
-        steps.append(caller)
-    place: dict[str, Any] = {}
-    levels = []
-    for each in reversed(steps):
-        kind = kind_of(each.spec.tag)
-        if kind.is_level:
-            levels.append(f"{each.spec.label}:{each.id}")
-            place.pop("langgraph_path", None)
-            place |= {"langgraph_node": each.spec.label, **kind.position(each)}
-        place |= kind.metadata
-    return place | {"langgraph_checkpoint_ns": "|".join(levels)} if levels else place
+    """The metadata that says where a step is. `step.local` keeps it, so it is never changed."""
+    caller, spec = step.caller, step.spec
+    place, kind = {} if caller is None else caller.local(place_of), kind_of(spec.tag)
+    if not kind.is_level:
+        return {**place, **kind.metadata}
+    level, outer = f"{spec.label}:{step.id}", place.get("langgraph_checkpoint_ns")
+    place = {**place, "langgraph_node": spec.label}
+    place.pop("langgraph_path", None)
+    namespace = level if outer is None else f"{outer}|{level}"
+    return {**place, **kind.position(step), **kind.metadata, "langgraph_checkpoint_ns": namespace}
 
 
 def langchain_config() -> Mapping[str, Any]:

@@ -193,6 +193,9 @@ class RunningStep(_StepView):
         """This try's own `kind(step)`, which is made when it is first asked for."""
         return self._scope.local(kind, self)
 
+    def has_local(self, kind: Callable[[RunningStep], object]) -> bool:
+        return self._scope.local_if_made(kind) is not None
+
     # What is recorded
 
     @property

@@ -99,11 +99,11 @@ class AgentLoop:
         result = await self._step(MODEL, turn, self._plan.model_wrappers.is_async())
         self._has_response = updates_in(result)[0].get(STRUCTURED) is not None
         jump = self._merge(result) or await self._hooks("after_model")
+        if open_calls(self._state.messages):
+            return jump or "tools"
         self._count_if_invalid()
         if jump:
             return jump
-        if open_calls(self._state.messages):
-            return "tools"
         # Results with no call left to run are from a hook, or about an invalid response.
         return "model" if last_turn(self._state.messages)[1] and not self._has_response else "end"
 

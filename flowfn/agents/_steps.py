@@ -83,7 +83,8 @@ async def _work(step: RunningStep) -> Any:
     _, work, state = step.args
     result = await work()
     if state is not None:
-        result = state.withhold(result)
+        if state.schema.untracked:
+            result = state.withhold(result)
         # A hook may have changed one of the last messages in place, so those count as new.
         known = islice(state.messages, max(len(state.messages) - _RECENT, 0))
         note_messages(step, [result] if isinstance(result, dict) else result or [], known)

@@ -76,6 +76,8 @@ def with_sendable_content(result: Any) -> Any:
 
 def check_is_answered(call: Any, result: Any, key: str) -> None:
     """`result` may also be a list of results, of which one must answer."""
+    if isinstance(result, ToolMessage) and _answers(call, result):
+        return
     parts = [with_tool_name(call, each, key) for each in listed(result)]
     if sum(_answers(call, each) for each in parts) > 1:
         raise ToolUsageError(f"The tool {call['name']} gave more than one result. Join them.")

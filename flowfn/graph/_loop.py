@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from flowfn._adapter.command import EmptyInputError
@@ -62,13 +63,16 @@ class SuperstepLoop:
         self._last_allowed: int | None = None  # Known once replay has caught up.
         self._stores, self._has_async_caller = step.attempt.stores, step.attempt.on_loop
         self._unclaimed = step.unclaimed()
+        self._has_handlers = any(map(attrgetter("handler"), steps.values()))
+        self._has_failures = False  # Whether this superstep has work for an error handler.
         self._events = GraphEvents(step, self._at) if step.attempt.has_listeners else None
 
     async def run(self, input: Any) -> Any:
         await self._begin(input)
         while True:
-            self._apply_jumps()
-            self._apply_commands()
+            if self._unclaimed:
+                self._apply_jumps()
+                self._apply_commands()
             tasks = self._at.frontier.tasks()
             self._arrive(tasks)
             if tasks or not self._step.is_root:
@@ -170,7 +174,7 @@ class SuperstepLoop:
     def _stop_if_asked(self, tasks: list[Task]) -> None:
         """A breakpoint is an interrupt. One that was reached stands, and one passed by is gone."""
         is_new = self._is_stop(tasks) and not any(self._entry(*task) for task in tasks)
-        if is_new or self._entry(STOP.name) is not None:
+        if is_new or (self._unclaimed and self._entry(STOP.name) is not None):
             where = {"next": [task.node for task in tasks]}
             ask = partial(self._step.interrupt, STOP, self._at.position, where, key=BREAKPOINT)
             await_reply(lambda timeout: ask(), None, NOTHING)
@@ -184,8 +188,8 @@ class SuperstepLoop:
         if events:
             events.starting([call for call in calls if not self._is_done(call.task)])
         await self._run_steps(calls, routes=False)
-        if failed := [call for call in calls if call.failure is not None]:
-            await self._handle(failed)
+        if self._has_failures:
+            await self._handle([call for call in calls if call.failure is not None])
         if unrouted := [call for call in calls if "unrouted" in (call.record or ())]:
             for call in unrouted:
                 if call.routing_error is not None:
@@ -209,6 +213,7 @@ class SuperstepLoop:
 
     async def _handle(self, failed: list[NodeCall]) -> None:
         """Run the error handlers. The record of each stands for that of its node."""
+        self._has_failures = False
         calls = [replace(c, task=c.task._replace(node=handler_name(c.task.node))) for c in failed]
         try:
             await self._run_steps(calls, routes=False)
@@ -267,10 +272,13 @@ class SuperstepLoop:
                     call.record = self._plan.with_input(value, self._input)
             elif ending is not None and ending.error is not None and index in may_fail:
                 call.failure = NodeError(call.task.node, ending.error)
+                self._has_failures = True
             if events:
                 events.ended(call, step)
 
-        may_fail = () if routes else {i for i, c in enumerate(calls) if self._may_fail(c.task)}
+        may_fail: Container[int] = ()
+        if not routes and (self._unclaimed or self._has_handlers):
+            may_fail = {index for index, call in enumerate(calls) if self._may_fail(call.task)}
         position, timeout = self._at.position, self._plan.tuning.step_timeout
         is_alone = len(calls) == 1 and timeout is None
         steps = [

@@ -230,7 +230,7 @@ class Keys(dict[str, Key]):
             self._begin(values, record.get("defaults", {}), setters)
         for update in updates_in(record):
             for name, value in update.items():
-                overwrites = _is_overwrite(value)
+                overwrites = type(value) is dict and _is_overwrite(value)
                 if overwrites or name not in self or self[name].reducer is None:
                     if name in setters:
                         raise _conflict(name, setters[name], node)

@@ -171,6 +171,6 @@ def _left_in(node: RunningStep) -> dict[str, Any]:
 
 def kept_in(node: RunningStep) -> dict[str, Any]:
     """What the subgraphs of a node are to remember, by their places."""
-    if not node.is_called_by_root or not (node.entry or node.attempt.local(_latest_keepers)):
+    if not (node.entry or node.has_local(_left_in)) or not node.is_called_by_root:
         return {}
     return dict(node.local(_left_in).values())
