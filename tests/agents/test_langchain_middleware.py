@@ -283,7 +283,7 @@ def test_theirs_takes_the_place_of_a_deep_agents_default():
     assert model.bindings[0]["tools"].count("write_todos") == 1
 
 
-def payer(folder, is_killed=False):
+def payer(folder, mode, is_killed=False):
     def log(word):
         with Path(folder, "log").open("a") as file:
             print(word, file=file)
@@ -296,16 +296,17 @@ def payer(folder, is_killed=False):
         return "Paid"
 
     model = ScriptedModel([lambda _: log("model") or PAY, "Done"])
-    stack = [lc.ModelRetryMiddleware(), lc.ToolRetryMiddleware(), review()]
+    stack = [lc.ModelRetryMiddleware(), lc.ToolRetryMiddleware(), review(interrupt_mode=mode)]
     agent = create_agent(model, [pay], middleware=stack, checkpointer=Path(folder, "runs.db"))
     return agent.thread("1")
 
 
 @pytest.mark.slow
-def test_an_approved_tool_that_is_killed_does_not_run_again_unasked(tmp_path):
-    thread = payer(tmp_path)
+@pytest.mark.parametrize("mode", ["batched", "per_call"])
+def test_an_approved_tool_that_is_killed_does_not_run_again_unasked(tmp_path, mode):
+    thread = payer(tmp_path, mode)
     thread.run({"messages": "Pay"})
-    command = [sys.executable, "-m", "tests.agents.test_langchain_middleware", tmp_path]
+    command = [sys.executable, "-m", "tests.agents.test_langchain_middleware", tmp_path, mode]
     assert subprocess.run(command, cwd=Path(__file__).parents[2]).returncode == -signal.SIGKILL
     (question,) = thread.resume().interrupts
     assert "pay" in question.value["step"]
@@ -376,4 +377,5 @@ def test_a_wrappers_command_cannot_jump(desk):
 
 
 if __name__ == "__main__":
-    payer(sys.argv[1], is_killed=True).resume(APPROVE)
+    approval = APPROVE if sys.argv[2] == "batched" else {"type": "approve"}
+    payer(*sys.argv[1:], is_killed=True).resume(approval)

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import langchain.agents.middleware as lc
 import pytest
+from langchain_core import decisions
 from langchain_core.messages import ToolMessage
 from langgraph.channels.untracked_value import UntrackedValue
 
@@ -70,13 +71,32 @@ def test_a_wrapper_fills_in_a_call_that_was_edited_per_call(desk):
     assert (said(desk.answer(edit))[-1], desk.done) == ("Done", [8])
 
 
-def test_an_emulated_call_is_paid_for_once(desk):
-    @lc.wrap_tool_call
-    def confirm(request, handler):
-        result = handler(request)
-        interrupt("Go on?")
-        return result
+@lc.wrap_tool_call
+def confirm(request, handler):
+    result = handler(request)
+    interrupt("Go on?")
+    return result
 
+
+@pytest.mark.filterwarnings("ignore:.*beta")
+@pytest.mark.parametrize(("risk", "paid"), [(0.1, [5]), (0.9, [])])
+def test_auto_modes_verdict_is_paid_for_once(desk, risk, paid):
+    risks = [risk]
+
+    class Judge(decisions.BaseDecisionModel):
+        _provider = property(lambda self: "scripted")
+
+        def _classify(self, state, questions):
+            answer = decisions.NoulAnswer(type="noul", noul=risks.pop())  # There is no second.
+            return decisions.ClassifierResponse(model="j", answers=dict.fromkeys(questions, answer))
+
+    auto = lc.AutoModeMiddleware(tools=["pay"], classifier=Judge(model="j"))
+    desk.open([PAY, "Done"], confirm, auto)
+    desk.begin()
+    assert (said(desk.answer("Yes"))[-1], desk.done) == ("Done", paid)
+
+
+def test_an_emulated_call_is_paid_for_once(desk):
     emulator = ScriptedModel(["Made up"])
     desk.open([PAY, "Done"], confirm, lc.LLMToolEmulator(tools=["pay"], model=emulator))
     desk.begin()
