@@ -90,12 +90,14 @@ def config_of(step: RunningStep) -> dict[str, Any]:
     if (thread_id := step.attempt.thread_id) is not None:
         metadata.setdefault("thread_id", configurable.setdefault("thread_id", thread_id))
     metadata["langgraph_node"], place = step.spec.label, step.local(place_of)
+    withheld = {key: given[key] for key in ("run_id", "run_name") if key in given}
+    namespace = place.get("langgraph_checkpoint_ns", "")
     lasting = {
         **given,
-        "configurable": with_namespace(configurable, place.get("langgraph_checkpoint_ns", "")),
+        "configurable": with_namespace(configurable, namespace, withheld),
         "metadata": StepConfig(metadata | place, metadata),
     }
-    shown = {key: lasting[key] for key in lasting if key not in ("run_id", "run_name")}
+    shown = {key: lasting[key] for key in lasting if key not in withheld}
     if hasattr(callbacks := langchain_config().get("callbacks"), "parent_run_id"):
         shown["callbacks"] = callbacks  # What is called with it lies under the step's own run.
     return StepConfig(shown, lasting)

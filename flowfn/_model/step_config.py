@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 _OWN_NAMESPACE = "__flowfn_ns"
+_WITHHELD = "__flowfn_withheld"
 _PLACE = {"checkpoint_ns", "langgraph_checkpoint_ns", "langgraph_triggers"}
 
 
@@ -49,11 +50,17 @@ def lasting(value: dict[Any, Any]) -> dict[Any, Any]:
         return value
     # Only a graph's node has always been told its superstep.
     place = _PLACE if "langgraph_path" in metadata else {*_PLACE, "langgraph_step"}
-    return {**value, "metadata": {key: metadata[key] for key in metadata if key not in place}}
+    metadata = {key: metadata[key] for key in metadata if key not in place}
+    return {**part.get(_WITHHELD, {}), **value, "metadata": metadata}
 
 
-def with_namespace(configurable: Mapping[str, Any], namespace: str) -> StepConfig:
-    own = {"checkpoint_ns": namespace, _OWN_NAMESPACE: namespace}
+def with_namespace(
+    configurable: Mapping[str, Any], namespace: str, withheld: Mapping[str, Any] = {}
+) -> StepConfig:
+    """`withheld` has the caller's entries that a step is not shown. Its copies count them."""
+    own: dict[str, Any] = {"checkpoint_ns": namespace, _OWN_NAMESPACE: namespace}
+    if withheld:
+        own[_WITHHELD] = withheld
     return StepConfig({**configurable, **own}, configurable)
 
 
@@ -62,6 +69,7 @@ def without_namespace(configurable: Mapping[str, Any]) -> Mapping[str, Any]:
     if _OWN_NAMESPACE not in configurable:
         return configurable
     rest = dict(configurable)
+    rest.pop(_WITHHELD, None)
     if rest.pop(_OWN_NAMESPACE) == rest.get("checkpoint_ns"):
         del rest["checkpoint_ns"]
     return rest

@@ -8,7 +8,7 @@ from flowfn import Command, entrypoint, interrupt, task
 from flowfn.graph import START, StateGraph
 from tests.compatibility.released import released
 
-CONFIG = {"configurable": {"thread_id": "1", "user": "Ann"}}
+CONFIG = {"configurable": {"thread_id": "1", "user": "Ann"}, "run_name": "nightly"}
 calls = []
 
 
