@@ -1,0 +1,6 @@
+"""Try a change before it is deployed: backtests of recorded runs, and evaluations on cases."""
+
+from flowfn.evals._results import Case, Report, Result
+from flowfn.evals._statistics import Mean
+
+__all__ = ["Case", "Mean", "Report", "Result"]
