@@ -21,6 +21,7 @@ from flowfn._cli.database import read_answer, require_runs, snapshot_in, snapsho
 from flowfn._cli.families import family_lines, first_asking
 from flowfn._cli.options import Exit, Refusal, TakesValues
 from flowfn._cli.values import read_arguments, read_value
+from flowfn._codec.answers.json_values import value_json
 from flowfn._codec.preview import preview
 from flowfn._hosts.calling import blocking
 from flowfn._lowlevel import AttemptHandle, Host, describe_call
@@ -306,7 +307,7 @@ class _Session:
             # This process has the value itself, so it is not cut short as a stored view is.
             shown = outcome.to_json()
             if outcome.status == "done":
-                shown |= {"value": showing.value_json(outcome.value), "value_is_whole": True}
+                shown |= {"value": value_json(outcome.value), "value_is_whole": True}
             terminal.write_json(shown)
             return
         if outcome.status == "done" and outcome.value is not None:

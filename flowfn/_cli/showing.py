@@ -13,8 +13,7 @@ from typing import Any
 
 from flowfn._cli.database import SHORT_ID, schema_of
 from flowfn._cli.terminal import STYLES, Line, Piece, status
-from flowfn._codec.answers.json_values import plain
-from flowfn._codec.preview import clip, preview
+from flowfn._codec.preview import clip
 from flowfn._drawing.folds import Part
 from flowfn._drawing.runs import RunGraph
 from flowfn._model.outcome import Doubt, Outcome, to_datetime
@@ -148,17 +147,3 @@ def _part_pieces(graph: RunGraph, part: Part) -> Iterator[Piece]:
     if step.status == "done" and step.result not in (None, "None"):
         yield f" -> {clip(step.result or '', _LONGEST_RESULT)}"
     yield f"  ({step.id[:SHORT_ID]})", "dim"
-
-
-def value_json(value: Any) -> Any:
-    """A value as JSON. Dataclasses and models become objects, and what else it lacks, text."""
-
-    def one_level(part: Any) -> Any:
-        if (flat := plain(part)) is not part:
-            return flat
-        return part.isoformat() if hasattr(part, "isoformat") else str(part)
-
-    try:
-        return json.loads(json.dumps(value, default=one_level), parse_constant=str)
-    except (TypeError, ValueError, RecursionError):
-        return preview(value)

@@ -1,6 +1,7 @@
 """Try a change before it is deployed: backtests of recorded runs, and evaluations on cases."""
 
+from flowfn.evals._comparing import Comparison, compare
 from flowfn.evals._results import Case, Report, Result
 from flowfn.evals._statistics import Mean
 
-__all__ = ["Case", "Mean", "Report", "Result"]
+__all__ = ["Case", "Comparison", "Mean", "Report", "Result", "compare"]

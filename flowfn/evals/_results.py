@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -24,6 +24,8 @@ ABSENT: Any = _Absent.ABSENT
 Kind = Literal["evaluation", "backtest"]
 Status = Literal["failed", "diverged", "changed", "paused", "unchecked", "same", "ok"]
 """The worst first, as a table lists them."""
+JUDGED = ("changed", "same", "ok")
+"""The statuses of a run that went to its end, so that there is something to judge."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class Report:
 
     kind: Kind
     flow: str
-    results: Sequence[Result]
+    results: Sequence[Result] = field(repr=False)
     name: str | None = None
 
     @property
@@ -91,3 +93,43 @@ class Report:
     def means(self) -> dict[str, Mean]:
         """The mean of each score over the cases that have it."""
         return means_of((result.id, result.scores) for result in self.results)
+
+    # The modules below are about reports, so they import this one.
+
+    def __str__(self) -> str:
+        return self.table()
+
+    def table(self, limit: int | None = 20, *, lower_is_better: Collection[str] = ()) -> str:
+        """The first `limit` results, the changed and the worst first, and then the means."""
+        from flowfn.evals._tables import report_lines
+
+        return "\n".join(report_lines(self, limit, lower_is_better))
+
+    def check(
+        self,
+        *,
+        at_least: Mapping[str, float] | None = None,
+        at_most: Mapping[str, float] | None = None,
+        max_changed: int | None = None,
+        max_errors: int = 0,
+    ) -> None:
+        """Raise `AssertionError` if a mean is out of bounds, or too many results changed.
+
+        It also does if there is no result, or more than `max_errors` could not be judged.
+        """
+        from flowfn.evals._thresholds import require, shortfalls
+
+        require(shortfalls(self, at_least or {}, at_most or {}, max_changed, max_errors))
+
+    def to_json(self) -> dict[str, Any]:
+        """The report as JSON's types. A value that has no JSON form becomes text."""
+        from flowfn.evals._json import report_json
+
+        return report_json(self)
+
+    @staticmethod
+    def from_json(data: Mapping[str, Any] | str | bytes) -> Report:
+        """Load what `to_json` gave, or its text. Inputs and outputs stay as JSON has them."""
+        from flowfn.evals._json import load_report
+
+        return load_report(data)

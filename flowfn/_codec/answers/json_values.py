@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime as dt
 import enum
+import json
 import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal
@@ -64,3 +65,17 @@ def same(left: Any, right: Any) -> bool:
     if isinstance(left, dict) and isinstance(right, dict):
         return left.keys() == right.keys() and all(same(left[key], right[key]) for key in left)
     return isinstance(left, bool) == isinstance(right, bool) and (left == right) is True
+
+
+def value_json(value: Any) -> Any:
+    """A value as JSON. Dataclasses and models become objects, and what else it lacks, text."""
+
+    def one_level(part: Any) -> Any:
+        if (flat := plain(part)) is not part:
+            return flat
+        return part.isoformat() if hasattr(part, "isoformat") else str(part)
+
+    try:
+        return json.loads(json.dumps(value, default=one_level), parse_constant=str)
+    except (TypeError, ValueError, RecursionError):
+        return preview(value)
