@@ -96,4 +96,4 @@ def claim_record(step: Step) -> Mapping[bytes, Entry]:
 
 def _must_hold(step: Step) -> bool:
     choice = step.on_mismatch or ("error" if step.batch is None else "run")
-    return choice == "error" and bool(step.similar_records())
+    return (choice == "error" or step.spec.must_find_record) and bool(step.similar_records())

@@ -45,6 +45,8 @@ class Declaration:
     retries: tuple[RetryPolicy, ...] = ()
     timeout: float | None = None
     on_mismatch: OnMismatch | None = None
+    must_find_record: bool = False
+    """Under "reuse" too, it is a mismatch if it gets no record while one of its name is left."""
     at_most_once: bool = False
     changes: frozenset[str] = frozenset()
     """The parameters whose arguments it changes in place. Replay puts those changes back."""

@@ -14,6 +14,7 @@ from flowfn._model.outcome import Outcome
 from flowfn._runs.answers import Answer
 from flowfn._runs.runs import Taken
 from flowfn.graph._branches import BranchPoint
+from flowfn.graph._carrying import with_edited_memories
 from flowfn.graph._checkpoints import questions_among
 from flowfn.graph._copies import isolated
 from flowfn.graph._frontier import START, NodeRecord
@@ -42,7 +43,9 @@ class GraphInvocation(Invocation):
             return await self._go_on(host, do)
         base = await BranchPoint(self.flow._plan, do, config).read(host)
         if is_input:
-            await base.branch(host, "input", *base.state(), given)
+            values, frontier = base.state()
+            values = with_edited_memories(values, base.checkpoint)
+            await base.branch(host, "input", values, frontier, given)
         elif edits_state(given):
             await self._edit(host, do, base)
         elif base.is_newest or base.checkpoint is None:

@@ -67,7 +67,9 @@ class RecordedGraph:
         self.plan, self.history, self.load = plan, history, load
         self._scope, self._start = scope, values
         self._entries = history.journal.scopes.get(scope, {})
-        if (recalled := self._value(self._entry(RECALL.name, first))) is not None:
+        recall = self._entry(RECALL.name, first)
+        self.remembers = recall is not None
+        if (recalled := self._value(recall)) is not None:
             self._start, frontier = from_saved(recalled)
             first.frontier = frontier.restarted()
         self._states: list[Values] | None = None

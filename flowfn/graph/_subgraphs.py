@@ -8,7 +8,7 @@ branches, and is pruned and deleted, with that state.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, runtime_checkable
@@ -78,14 +78,20 @@ def _as_inner(remembers: bool, spec: Spec) -> Spec:
         return spec
     if is_positional(caller.spec):
         # A node need not be deterministic. The subgraph goes on from the input that it recorded.
-        spec = replace(spec, on_mismatch=caller.on_mismatch or "reuse")
+        chosen = caller.on_mismatch
+        spec = replace(spec, on_mismatch=chosen or "reuse", must_find_record=chosen is None)
     if not remembers:
         return spec
     calls = caller.local(_calls_by_name)
     calls[spec.name] += 1
     path = (frame.name for frame in caller.path())
-    place = "|".join((*path, spec.name, str(calls[spec.name])))
+    place = place_of((*path, spec.name), calls[spec.name])
     return replace(spec, around=(*spec.around, as_wrapper(partial(_open_memory, place))))
+
+
+def place_of(path: Iterable[str], number: int) -> str:
+    """What a memory is kept under: the steps down to its subgraph, and which call of it that is."""
+    return "|".join((*path, str(number)))
 
 
 def _calls_by_name(step: RunningStep) -> Counter[str]:

@@ -180,3 +180,35 @@ def test_a_subgraph_that_its_node_does_not_name_can_be_read_but_not_edited():
     assert (task.state.values, task.state.next) == ({"log": ["x"]}, ("y",))
     with pytest.raises(UsageError, match="only be read"):
         graph.update_state(task.state.config, {"n": 1})
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_new_input_keeps_an_edit_of_a_paused_subgraph_that_remembers(is_nested):
+    inner = wired("^>x x>y", y=asks).compile(checkpointer=True)
+    called = wired("^>m", m=inner).compile() if is_nested else inner
+    graph = wired("^>a", a=lambda state: called.invoke({})).compile(InMemorySaver())
+    graph.invoke({}, THREAD)
+    paused = graph.get_state(THREAD, subgraphs=True)
+    while paused.tasks[0].state:
+        paused = paused.tasks[0].state
+    graph.update_state(paused.config, {"log": ["edit"]})
+    graph.invoke({}, THREAD)
+    assert graph.invoke(Command(resume="!"), THREAD) == {"log": ["x", "edit", "x", "!"]}
+
+
+def test_a_call_whose_record_a_reworded_sibling_took_is_refused():
+    inner, words = wired("^>x", x=asks).compile(), ["p", "q"]
+
+    def delegates(state):
+        return {"log": [inner.invoke({"log": [word]})["log"] for word in words]}
+
+    graph = wired("^>a", a=delegates).compile(InMemorySaver())
+    graph.invoke({}, THREAD)
+    graph.invoke(Command(resume="one"), THREAD)
+    words[:] = "qr"
+    with pytest.raises(ReplayMismatch):
+        graph.invoke(Command(resume="two"), THREAD)
+    with pytest.raises(ReplayMismatch):
+        graph.invoke(None, THREAD)
+    words[:] = "pq"
+    assert graph.invoke(None, THREAD) == {"log": [["p", "one"], ["q", "two"]]}
