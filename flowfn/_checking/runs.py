@@ -70,7 +70,7 @@ async def _check_storage(host: Host, given: list[AnyFlow], others: bool) -> list
     read_page, after = partial(Tables.unfinished_runs, limit=_RUNS_PER_READ), 0
     while page := await host.read(storage._saver, partial(read_page, after=after)):
         after = page[-1].id
-        for run in page:
+        for run in (each for each in page if not each.is_of_evaluation):
             if origin := flow_for_run(run, flows):
                 findings.append(_finding(run, await _replay(host, flows[origin], run)))
             elif others and any(each.name == run.flow for each in flows):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from flowfn._api.flow import AnyFlow
@@ -33,6 +34,7 @@ from flowfn._lowlevel import (
 from flowfn._lowlevel.children import SpawnStep
 from flowfn._model import clock
 from flowfn._model.errors import RunCancelled, SerializationError, UnknownThread, UsageError
+from flowfn._model.records import IN_EVALUATION
 from flowfn._model.tracebacks import add_note
 from flowfn._runs import family
 from flowfn._runs.execution import INPUT, RESULT, Arguments
@@ -101,9 +103,12 @@ class _Parent:
         self._lock = locks.Lock()
         self._continued: dict[str, int] = {}
         self._uncommitted = 0
+        is_case = self._execution.lease.run.flow.endswith(IN_EVALUATION)
+        self.mark = IN_EVALUATION if is_case else ""
+        """What it adds to the names of its children's flows."""
 
     def check_storage(self, flow: AnyFlow, about: str) -> None:
-        if flow.checkpointer is None or flow.checkpointer is self.checkpointer:
+        if flow.checkpointer is None or flow.checkpointer is self.checkpointer or self.mark:
             return
         # A test keeps in memory a whole family whose flows name another checkpointer.
         root = self._execution if self.driver is None else self.driver.root
@@ -139,7 +144,7 @@ class _Parent:
                 if not run.has_children:
                     run.has_children = True
                     attempt.commit_with(lambda tables: family.mark_as_parent(tables, run))
-                flow, new = child.flow.name, child.new_run()
+                flow, new = child.flow.name + self.mark, child.new_run()
                 wait = step.add_row(_shown(flow, new.args, thread))
                 attempt.commit_with(lambda tables: family.start(tables, run, wait, flow, new))
             elif self._continued.get(thread, row.continued) < (failures := step.failures):
@@ -200,12 +205,12 @@ class _Child:
         return self._new
 
     def operations(self, thread: str, settings: Settings) -> Operations:
-        flow = self.flow
+        flow, mark = self.flow, self._parent.mark
         return Operations(
             self._parent.checkpointer,
-            Address(thread, flow.name),
+            Address(thread, flow.name + mark),
             is_child=True,
-            program=flow._program,
+            program=replace(flow._program, on_failure=None) if mark else flow._program,
             receiver=flow._receiver,
             settings=settings,
         )

@@ -25,6 +25,10 @@ MESSAGES: Final = "messages"
 """In the detail of a step of an agent or a graph, the view of the messages that it wrote."""
 FOR_UNDO: Final = "undo"
 """The key in the row of a child that an undo call has spawned."""
+EVALUATION: Final = "flowfn.evaluate"
+"""The flow whose runs are evaluations."""
+IN_EVALUATION: Final = " (evaluation)"
+"""Ends the flow's name in the run of a case and in its children, so none passes for a real run."""
 
 # The kinds of record. The numbers are part of the storage format.
 STARTED: Final = 1
@@ -109,6 +113,10 @@ class Run:
     @property
     def is_in_family(self) -> bool:
         return bool(self.has_children) or self.spawned_by is not None
+
+    @property
+    def is_of_evaluation(self) -> bool:
+        return self.flow == EVALUATION or self.flow.endswith(IN_EVALUATION)
 
     @property
     def was_continued(self) -> bool:

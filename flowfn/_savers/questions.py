@@ -7,6 +7,7 @@ from functools import cache
 from math import inf
 from typing import NamedTuple
 
+from flowfn._model.records import IN_EVALUATION
 from flowfn._savers.schema import flow_from
 from flowfn._savers.tables import Tables
 
@@ -31,7 +32,7 @@ class OpenQuestion(NamedTuple):
 
 
 async def open_questions(tables: Tables, now: float) -> list[OpenQuestion]:
-    """Those that can still be answered: the soonest deadline first, and then the oldest."""
+    """Those of real runs that can be answered: the soonest deadline first, and then the oldest."""
 
     @cache
     def read_labels(lines: str) -> dict[str, str]:
@@ -39,8 +40,9 @@ async def open_questions(tables: Tables, now: float) -> list[OpenQuestion]:
 
     found = []
     for run, id, thread, flow, format, labels, own, runs, at, began in await tables.rows(_OPEN):
-        if (deadline := sooner(own, runs)) > now:
-            about = thread, flow_from(flow, format), read_labels(labels)
+        name = flow_from(flow, format)
+        if (deadline := sooner(own, runs)) > now and not name.endswith(IN_EVALUATION):
+            about = thread, name, read_labels(labels)
             found.append(OpenQuestion(deadline, at, began, run, id, *about))
     return sorted(found)
 

@@ -3,5 +3,7 @@
 from flowfn.evals._comparing import Comparison, compare
 from flowfn.evals._results import Case, Report, Result
 from flowfn.evals._statistics import Mean
+from flowfn.evals._steps import Step
+from flowfn.evals._stored import evaluations
 
-__all__ = ["Case", "Comparison", "Mean", "Report", "Result", "compare"]
+__all__ = ["Case", "Comparison", "Mean", "Report", "Result", "Step", "compare", "evaluations"]

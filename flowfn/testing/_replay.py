@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from flowfn._api.flow import BaseFlow
+from flowfn._api.script import Answers, Script
 from flowfn._checking.erasures import Erasure, Watch, is_branch
 from flowfn._codec.format1.fingerprint import fingerprint
 from flowfn._codec.preview import preview
@@ -15,7 +16,7 @@ from flowfn._model.events import Event
 from flowfn._model.tracebacks import show_site
 from flowfn._model.typevars import T
 from flowfn._runs.execution import Arguments
-from flowfn.testing._script import Answers, Script, in_memory, play
+from flowfn.testing._script import in_memory, play
 
 # A branch that a coin decides goes unnoticed once in a thousand checks.
 _FINAL_REPLAYS = 10

@@ -2,46 +2,22 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from flowfn._api.flow import BaseFlow
 from flowfn._api.operations import Operations, Records
+from flowfn._api.script import Answers, Script
 from flowfn._checkpointers.base import InMemorySaver
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._lowlevel import Host
 from flowfn._model.errors import UsageError
 from flowfn._model.options import NOTHING
-from flowfn._model.outcome import Interrupt, Outcome
+from flowfn._model.outcome import Outcome
 from flowfn._model.typevars import T
 from flowfn._runs.answers import Answer
 from flowfn._runs.execution import Arguments
 from flowfn._runs.runs import Address
 from flowfn.testing._clock import skip_to
-
-Answers = Sequence[Any] | Mapping[Any, Any] | Callable[[Interrupt], Any]
-
-
-class Script:
-    """The answers that a test gives in advance."""
-
-    def __init__(self, answers: Answers) -> None:
-        if isinstance(answers, str | bytes) or not (
-            isinstance(answers, Sequence | Mapping) or callable(answers)
-        ):
-            raise UsageError(f"answers= takes a list, a dict or a function, not {answers!r}.")
-        self._answers = answers
-        self.left = deque(answers if isinstance(answers, Sequence) else ())
-
-    def answer_to(self, question: Interrupt) -> Any:
-        if callable(self._answers):
-            return self._answers(question)
-        if isinstance(self._answers, Mapping):
-            names = [question.value] if question.key is None else [question.key, question.value]
-            found = (answer for name, answer in self._answers.items() if name in names)
-            return next(found, NOTHING)
-        return self.left.popleft() if self.left else NOTHING
 
 
 def in_memory(flow: BaseFlow[Any, Any, Any], **options: Any) -> Operations:
