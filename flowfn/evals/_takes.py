@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,14 +14,17 @@ from flowfn._codec.annotations import resolved, signature
 from flowfn._codec.answers.schema import conform
 from flowfn._codec.answers.type_schema import Member, Shape, members_of, shape_of
 from flowfn._model.errors import InvalidAnswer, UsageError
+from flowfn._model.resources import FLOW
 
 
 class Takes:
     """What a flow takes, and what it says that it returns."""
 
     def __init__(self, flow: AnyFlow) -> None:
-        declared, skipped = signature(flow.fn), len(flow._receiver)
-        parameters = Parameters(flow.fn, skipped)
+        spec = flow._program.spec
+        declared, skipped = signature(spec.fn), len(flow._receiver)
+        parameters = Parameters(spec.fn, skipped)
+        self._takes_state = spec.tag != FLOW  # A state may have a key named as the parameter is.
         own = list(declared.parameters.values())[skipped:]
         own = [each for each in own if each.name not in parameters.injected]
         self._signature = declared.replace(parameters=own)
@@ -41,7 +44,7 @@ class Takes:
 
     def are_named(self, inputs: Any) -> bool:
         """Whether `inputs` holds the arguments by name. If not, it is the first argument."""
-        if not isinstance(inputs, Mapping):
+        if self._takes_state or not isinstance(inputs, Mapping):
             return False
         if self.takes_any_name or self.fields is None:
             return True
@@ -60,6 +63,19 @@ class Takes:
             names = ", ".join(self.parameters) or "nothing"
             raise Misfit(f"The inputs do not fit the flow, which takes {names}: {error}.") from None
         return args, kwargs
+
+    def inputs_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """The inputs that stand for a call: the reverse of `arguments`."""
+        inputs: Any
+        if len(args) == 1 and not (kwargs or self.are_named(args[0]) or type(args[0]) is tuple):
+            inputs = args[0]
+        elif len(args) > len(self.parameters) and not kwargs:
+            inputs = tuple(args)
+        else:
+            inputs = {**dict(zip(self.parameters, args, strict=False)), **kwargs}
+        if sum(map(len, self.arguments(inputs))) != len(args) + len(kwargs):
+            raise Misfit("Its arguments can be given neither all by name nor all in order.")
+        return inputs
 
     def converted(self, inputs: Any) -> Any:
         """Inputs that were read from a file, as the types that the annotations name."""
