@@ -89,11 +89,17 @@ async def list_evaluations(
     limit: int | None = None,
 ) -> list[Evaluation]:
     def is_wanted(run: Run) -> bool:
-        about = _about(run)
+        about = notes_of(run)
         return flow in (None, about["flow"]) and name in (None, about["name"])
 
     found = await tables.select_runs(f"{_OURS} ORDER BY id DESC", _OUR_PARAMETERS)
     return [await describe(tables, storage, run) for run in [*filter(is_wanted, found)][:limit]]
+
+
+async def newest_runs(tables: Tables, before: int | None, limit: int) -> list[Run]:
+    """The runs of evaluations, from before the run with that number."""
+    where = f"{_OURS} AND id < ? ORDER BY id DESC LIMIT ?"
+    return await tables.select_runs(where, [*_OUR_PARAMETERS, before or 2**62, limit])
 
 
 async def find_run(tables: Tables, id: str) -> Run | None:
@@ -107,7 +113,7 @@ async def describe(tables: Tables, storage: Checkpointer, run: Run) -> Evaluatio
     view = stored_view(result.view if result else None)
     # A summary is too long for its view only with hundreds of scores.
     summary = view.value if view and view.is_whole else {"counts": {}, "means": {}}
-    about = _about(run)
+    about = notes_of(run)
     return Evaluation(
         id=run.uid,
         thread_id=run.thread,
@@ -128,7 +134,7 @@ async def read_report(tables: Tables, run: Run) -> Report:
         detail_of(entry.done).get(RESULT_NOTE) for entry in journal.scopes.get(ROOT, {}).values()
     )
     results = [_load_result(result) for _, result in sorted(filter(None, noted))]
-    return Report("evaluation", _about(run)["flow"], results, _about(run)["name"])
+    return Report("evaluation", notes_of(run)["flow"], results, notes_of(run)["name"])
 
 
 async def _load_again(host: Host, storage: Checkpointer, id: str) -> Report:
@@ -148,6 +154,6 @@ def summary_of(report: Report) -> dict[str, Any]:
     return {"counts": report.counts, "means": means_json(report.means)}
 
 
-def _about(run: Run) -> dict[str, Any]:
+def notes_of(run: Run) -> dict[str, Any]:
     about: dict[str, Any] = json.loads(run.notes or "{}")
     return about

@@ -14,13 +14,23 @@ from starlette.types import Message, Receive, Scope, Send
 from flowfn._checkpointers.base import Checkpointer
 from flowfn._codec.codec import Codec
 from flowfn._codec.serializers import JsonSerializer
-from flowfn.ui import _api, _fleet_page, _guards, _inbox, _patterns, _run_page, _runs_page
+from flowfn.ui import (
+    _api,
+    _evaluation_pages,
+    _fleet_page,
+    _guards,
+    _inbox,
+    _patterns,
+    _run_page,
+    _runs_page,
+)
 from flowfn.ui._access import Authorize
 from flowfn.ui._problems import Problem
 from flowfn.ui._templates import STATIC
 from flowfn.ui._visit import Visit
 
-ROUTES = [*_inbox.ROUTES, *_runs_page.ROUTES, *_run_page.ROUTES, *_fleet_page.ROUTES, *_api.ROUTES]
+_PARTS = _inbox, _runs_page, _run_page, _evaluation_pages, _fleet_page, _api
+ROUTES = [route for part in _PARTS for route in part.ROUTES]
 _MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 
 

@@ -33,7 +33,7 @@ from flowfn.ui._visit import Visit
 
 STATUSES: tuple[Status, ...] = get_args(Status)
 MOST_ASKED = 5000
-_LONGEST_ASKING = 2.0  # Seconds, for an `authorize` that is slow.
+LONGEST_ASKING = 2.0  # Seconds, for an `authorize` that is slow.
 _PER_READ = 1000
 _MOST_LABELS, _LONGEST_FILTER = 20, 2000
 # With a bare LIKE, PostgreSQL expects few rows, and reads the whole table for each page of them.
@@ -143,7 +143,7 @@ class _Scan:
         self, size: int = _PER_READ, action: Action = "view", *, whole: bool = False
     ) -> AsyncIterator[list[_Row]]:
         left = math.inf if whole or self._visit.sees_all else MOST_ASKED
-        end = math.inf if math.isinf(left) else time.monotonic() + _LONGEST_ASKING
+        end = math.inf if math.isinf(left) else time.monotonic() + LONGEST_ASKING
         statuses = self._filters.statuses or STATUSES
         while left > 0 and time.monotonic() < end:
             size = int(min(size, left))

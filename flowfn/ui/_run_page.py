@@ -57,10 +57,10 @@ async def _read(tables: Tables, visit: Visit, thread: str) -> dict[str, Any]:
     """All that the page shows, from one snapshot."""
     run, now = await _chosen_run(tables, thread, visit.query.get("run")), await tables.now()
     steps, only = await timeline.read(tables, run), _only(visit)
-    after, before = _number(visit, "after"), _number(visit, "before") or None
+    after, before = visit.number("after"), visit.number("before") or None
     page = await steps.page(after=after, before=before, limit=_STEPS, only=only)
     status = runs.status_of(run, now)
-    skips = {name: _number(visit, name) for name in ("children", "runs")}
+    skips = {name: visit.number(name) for name in ("children", "runs")}
     children = await surroundings.children(tables, run, skips["children"], _CHILDREN + 1)
     fellows = await surroundings.runs_of_thread(tables, thread, skips["runs"], _RUNS + 1)
     is_open = run.current and not run.finished
@@ -76,7 +76,7 @@ async def _read(tables: Tables, visit: Visit, thread: str) -> dict[str, Any]:
         "page": page,
         "only": only,
         "rows": _run_steps.rows(page.steps, status),
-        "chat": await conversation.read(tables, steps, _number(visit, "said") or END),
+        "chat": await conversation.read(tables, steps, visit.number("said") or END),
         "waits": waits,
         "questions": {id: Question(run, wait) for id, wait in questions.items()},
         "awaited": await surroundings.count_awaited_children(tables, run) if is_open else 0,
@@ -102,13 +102,6 @@ def _only(visit: Visit) -> Only | None:
     if (given := visit.query.get("only") or None) not in (None, *get_args(Only)):
         raise Problem(400, "In the address, only= takes failed or waiting.")
     return cast("Only | None", given)
-
-
-def _number(visit: Visit, name: str) -> int:
-    given = visit.query.get(name) or "0"
-    if not (given.isascii() and given.isdigit() and len(given) < 10):
-        raise Problem(400, f"In the address, {name}= takes a whole number below a billion.")
-    return int(given)
 
 
 def _neighbours(skip: int, size: int, found: int) -> tuple[int | None, int | None]:

@@ -78,6 +78,13 @@ class Visit:
             raise Problem(400, "The form is not in UTF-8.") from None
         return ImmutableMultiDict(fields)
 
+    def number(self, name: str) -> int:
+        """A whole number in the address, or 0 if it has none of that name."""
+        given = self.query.get(name) or "0"
+        if not (given.isascii() and given.isdigit() and len(given) < 10):
+            raise Problem(400, f"In the address, {name}= takes a whole number below a billion.")
+        return int(given)
+
     # Who may do what
 
     async def allow(self, action: Action, thread: str | Run | None = None) -> None:
