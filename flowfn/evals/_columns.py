@@ -16,7 +16,7 @@ Role = Literal["input", "inputs", "expected", "id", "metadata", "note"]
 
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(("inputs", "input"), "inputs"),
-    **dict.fromkeys(("expected", "expectedoutput", "referenceoutputs"), "expected"),
+    **dict.fromkeys(("expected", "expectedoutput", "referenceoutputs", "outputs"), "expected"),
     **dict.fromkeys(("id", "caseid"), "id"),
     "metadata": "metadata",
 }

@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import copy
 import hashlib
+import inspect
 import os
 import sys
 import sysconfig
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from types import MethodType
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from flowfn._adapter.entrypoint import entrypoint
@@ -47,6 +50,8 @@ from flowfn.evals._takes import Takes
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+Target = Callable[..., Any]
+
 _CONCURRENCY = 8
 
 
@@ -61,9 +66,9 @@ class EvaluateOptions(TypedDict, total=False):
 
 
 def evaluate(
-    flow: AnyFlow, cases: CasesLike, scorers: ScorersLike = (), **options: Unpack[EvaluateOptions]
+    flow: Target, cases: CasesLike, scorers: ScorersLike = (), **options: Unpack[EvaluateOptions]
 ) -> Report:
-    """Run a flow, a graph or an agent on each case, and score what it returns.
+    """Run a flow, a graph, an agent or a plain function on each case, and score what it returns.
 
     If it is cut short, the same call goes on from there. Once it has ended, the same call makes a
     new evaluation.
@@ -84,7 +89,7 @@ def evaluate(
 
 
 async def aevaluate(
-    flow: AnyFlow, cases: CasesLike, scorers: ScorersLike = (), **options: Unpack[EvaluateOptions]
+    flow: Target, cases: CasesLike, scorers: ScorersLike = (), **options: Unpack[EvaluateOptions]
 ) -> Report:
     """`evaluate`, for async callers."""
     return await awaiting(_Evaluation(flow, cases, scorers, options).run)
@@ -94,10 +99,10 @@ class _Evaluation:
     """One call of `evaluate`. Making it refuses what cannot work, and stores nothing."""
 
     def __init__(
-        self, flow: AnyFlow, cases: CasesLike, scorers: ScorersLike, options: EvaluateOptions
+        self, target: Target, cases: CasesLike, scorers: ScorersLike, options: EvaluateOptions
     ) -> None:
         check_options("evaluate()", options, EvaluateOptions)
-        _check_flow(flow)
+        flow = _to_flow(target)
         self._repetitions, self._name = options.get("repetitions", 1), options.get("name")
         concurrency = options.get("concurrency")
         self._concurrency = _CONCURRENCY if concurrency is None else concurrency
@@ -154,8 +159,8 @@ class _Evaluation:
         outcome = await do.run(host, ((), {}), anew=True)
         if outcome.status in ("paused", "sleeping"):
             raise RunPaused(
-                f"A scorer waits for {outcome.summary or 'its timer'}, on thread "
-                f"{outcome.thread_id!r}. Once it has that, call evaluate() again.",
+                f"A scorer waits for {outcome.summary or 'its timer'}. Answer any question with "
+                f"`flowfn answer {outcome.thread_id} VALUE`, and then call evaluate() again.",
                 outcome,
             )
         outcome.value  # noqa: B018  # It raises if the evaluation was cancelled.
@@ -212,14 +217,17 @@ def _as_function(work: Callable[..., Coroutine[Any, Any, Any]], is_async: bool) 
     return on_loop if is_async else on_thread
 
 
-def _check_flow(flow: object) -> None:
+def _to_flow(target: Any) -> AnyFlow:
+    is_plain = inspect.isfunction(target) or isinstance(target, MethodType | partial)
+    flow = entrypoint(target) if is_plain else target
     if not isinstance(flow, BaseFlow):
         raise UsageError(
-            f"evaluate() takes a flow, a compiled graph or an agent, not {preview(flow)}. For a "
-            "plain function, pass entrypoint(function)."
+            "evaluate() takes a flow, a compiled graph, an agent or a plain function, not "
+            f"{preview(flow)}. Wrap anything else in a function that calls it."
         )
     if flow._lacks_self:
         raise UsageError(f"{flow.name} is a method. Evaluate it as an attribute of an instance.")
+    return flow
 
 
 async def _cancel_unfinished(host: Host, do: Operations) -> None:

@@ -18,7 +18,6 @@ from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import SerializationError, UsageError
 from flowfn._model.options import check_counts
 from flowfn._model.records import Result, Run, Wait
-from flowfn._model.resources import FLOW
 from flowfn._model.tracebacks import warn_caller
 from flowfn._runs.execution import INPUT, RESULT
 from flowfn._runs.runs import NO_CALL
@@ -62,8 +61,7 @@ def recorded_cases(
         ago = not isinstance(since, datetime)
         moment = clock.current.now() - to_seconds(since, "since=") if ago else since.timestamp()
         tests.append(Condition("created >= ?", [moment]))
-    program = flow._program
-    if program.spec.tag != FLOW or "previous" in program._injectable:
+    if Takes(flow).is_state or "previous" in flow._program._injectable:
         tests.append(Condition("parent IS NULL"))
     return blocking(_collect, flow, tests, limit)
 

@@ -27,8 +27,9 @@ Scorer = Callable[..., Any]
 ScorersLike = Scorer | Iterable[Scorer] | Mapping[str, Scorer]
 
 _OFFERED = ("inputs", "output", "expected", "steps", "metadata")
-# Scorers that were written for LangSmith use the last two.
-_ALIASES = {"old_output": "expected", "outputs": "output", "reference_outputs": "expected"}
+# Scorers that were written for LangSmith use some of these.
+_ALIASES = {"outputs": "output"}
+_ALIASES |= dict.fromkeys(("old_output", "expected_output", "reference_outputs"), "expected")
 
 
 class Scored(NamedTuple):
@@ -161,7 +162,9 @@ def _to_scores(scorer: str, returned: Any) -> dict[str, float | bool]:
         return {k: v for each in returned for k, v in _to_scores(scorer, each).items()}
     if _is_feedback(returned):
         returned = {returned.get("key", scorer): returned["score"]}
-    scores = returned if isinstance(returned, Mapping) else {scorer: returned}
+    scores = dict(returned) if isinstance(returned, Mapping) else {scorer: returned}
+    if len(scores) > 1 and isinstance(scores.get("comment"), str):
+        del scores["comment"]
     for name in scores:
         if not isinstance(name, str) or not name:
             raise UsageError(f"A score's name is text, and not {preview(name)}.")

@@ -10,11 +10,11 @@ from typing import Any
 
 from flowfn._api.flow import AnyFlow
 from flowfn._api.parameters import Misfit, Parameter, Parameters
+from flowfn._api.places import StepKind
 from flowfn._codec.annotations import resolved, signature
 from flowfn._codec.answers.schema import conform
 from flowfn._codec.answers.type_schema import Member, Shape, members_of, shape_of
 from flowfn._model.errors import InvalidAnswer, UsageError
-from flowfn._model.resources import FLOW
 
 
 class Takes:
@@ -24,7 +24,8 @@ class Takes:
         spec = flow._program.spec
         declared, skipped = signature(spec.fn), len(flow._receiver)
         parameters = Parameters(spec.fn, skipped)
-        self._takes_state = spec.tag != FLOW  # A state may have a key named as the parameter is.
+        self.is_state = isinstance(spec.tag, StepKind)
+        """Whether it is a graph or an agent, which takes its inputs whole, whatever their keys."""
         own = list(declared.parameters.values())[skipped:]
         own = [each for each in own if each.name not in parameters.injected]
         self._signature = declared.replace(parameters=own)
@@ -44,7 +45,7 @@ class Takes:
 
     def are_named(self, inputs: Any) -> bool:
         """Whether `inputs` holds the arguments by name. If not, it is the first argument."""
-        if self._takes_state or not isinstance(inputs, Mapping):
+        if self.is_state or not isinstance(inputs, Mapping):
             return False
         if self.takes_any_name or self.fields is None:
             return True
