@@ -34,6 +34,7 @@ from flowfn import (
     sleep,
     task,
 )
+from flowfn.evals import Case, evaluate
 
 PRICES = {"desk": 420, "lamp": 35, "piano": 2900, "rug": 180}
 OUTAGE = threading.Event()
@@ -143,6 +144,43 @@ def sales_report() -> int:
     return sum(price.map(list(PRICES)))
 
 
+KEYWORDS = {"refund": "billing", "invoice": "billing", "parcel": "shipping"}
+TICKETS = [
+    ("I would like a refund for the lamp.", "billing"),
+    ("The invoice has my old address.", "billing"),
+    ("You charged me twice.", "billing"),
+    ("Why was I charged a late fee?", "billing"),
+    ("Where is my parcel?", "shipping"),
+    ("The desk is a week late.", "shipping"),
+    ("My rug is late again.", "shipping"),
+    ("Does the lamp come in green?", "sales"),
+    ("Do you have the latest catalogue?", "sales"),
+    ("Can you tune a piano?", "sales"),
+]
+
+
+@task
+def choose_team(text: str) -> str:
+    return next((team for word, team in KEYWORDS.items() if word in text), "sales")
+
+
+@entrypoint
+def triage(text: str) -> str:
+    return choose_team(text).result()
+
+
+def right_team(output: str, expected: str) -> bool:
+    return output == expected
+
+
+def evaluate_triage():
+    """Two evaluations to compare: more keywords mend four tickets, and break one."""
+    cases = [Case(text, team, f"ticket-{n}") for n, (text, team) in enumerate(TICKETS, 1)]
+    evaluate(triage, cases, [right_team], name="three keywords")
+    KEYWORDS.update(charged="billing", late="shipping")
+    evaluate(triage, cases, [right_team], name="five keywords")
+
+
 def pay_back(order: str, amount: float) -> str:
     """Pay back an amount for an order."""
     return f"Paid back {amount} for {order}."
@@ -171,6 +209,7 @@ def support_agent():
 def fill():
     """Make the runs, and return the flows that a worker needs for them."""
     flows = [order, ship, refund, onboard, newsletter, delivery, catalogue, stocktake]
+    evaluate_triage()
     eu, us = {"region": "eu"}, {"region": "us"}
     order.thread("order-1001", labels=eu).run("Ines Duarte", ["desk", "lamp"])
     order.thread("order-1002", labels=us).run("Tom Okafor", ["piano", "rug"])

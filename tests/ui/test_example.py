@@ -23,11 +23,13 @@ def test_the_example_serves_varied_runs_and_leaves_nothing_behind(tmp_path):
                 inbox = client.get(address).text
                 failed = client.get(address.join("/runs?status=failed")).text
                 doubted = client.get(address.join("/run?thread=stocktake-march")).text
+                evaluated = client.get(address.join("/evaluations")).text
         finally:
             example.send_signal(signal.SIGTERM)
             errors = example.communicate(timeout=60)[1]
     assert "5 questions are waiting" in inbox
     assert "The bank did not answer" in failed
+    assert "three keywords" in evaluated and "five keywords" in evaluated
     assert "1 doubt" in doubted
     assert (example.returncode, "Traceback" in errors) == (0, False), errors
     assert not list(home.iterdir())
