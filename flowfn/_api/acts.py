@@ -41,6 +41,8 @@ def offered(run: Run, status: Status) -> list[Act]:
         "fork": True,
         "cancel": not run.finished and not run.is_cancelling,
     }
+    if run.is_of_evaluation:  # No worker would go on with it.
+        fits = {"cancel": fits["cancel"]}
     return [act for act, is_fit in fits.items() if is_fit and run.current]
 
 

@@ -42,7 +42,7 @@ async def current_run(visit: Visit, thread: str, action: Action) -> Run:
 
 async def lacks_worker(visit: Visit, run: Run, status: Status) -> bool:
     """Whether it is for a worker to go on with, and none is there."""
-    if not run.current or status not in ("queued", "crashed", "sleeping"):
+    if not run.current or run.is_of_evaluation or status not in ("queued", "crashed", "sleeping"):
         return False
     return not await visit.read(lambda tables: workers.has_worker(tables, run.flow))
 

@@ -56,7 +56,11 @@ def test_the_list_has_means_and_leads_to_the_worst_case_and_its_run(saver, conne
     assert cases_on(page) == ["n4", "n2", "n1", "n3", "n5"]
     assert "0.75 95% interval: 0.3006 to 0.9544 The mean of the 4 cases" in text_of(page)
     assert "n2 exact no Open its run Inputs 2 Expected 4 Output 5" in text_of(page)
-    assert "ValueError: no fours" in text_of(client.get(link(page, "Open its run")))
+    run = client.get(link(page, "Open its run"))
+    assert "ValueError: no fours" in text_of(run) and "Retry" not in run.text
+    assert cases_on(client.get(link(run, "See the scores"))) == ["n4"]
+    own = client.get(link(page, "Its own run"))
+    assert cases_on(client.get(link(own, "See the scores"))) == cases_on(page)
 
 
 def test_a_comparison_goes_from_the_older_and_names_what_it_cannot_pair(db, client):
