@@ -2,6 +2,7 @@
 
 reading, changing   The commands that need only the database. They load no pickle.
 running, deploying  The commands that import the user's code.
+evaluating          The commands for backtests and evaluations.
 encrypting          The commands for keys.
 serving             The command for the web page.
 terminal            All output goes through it, so that stored text stays text.
@@ -16,7 +17,16 @@ from typing import NoReturn
 
 import click
 
-from flowfn._cli import changing, deploying, encrypting, reading, running, serving, terminal
+from flowfn._cli import (
+    changing,
+    deploying,
+    encrypting,
+    evaluating,
+    reading,
+    running,
+    serving,
+    terminal,
+)
 from flowfn._cli.options import Exit
 from flowfn._model.errors import FlowError, StorageError
 
@@ -31,7 +41,7 @@ def flowfn() -> None:
     """
 
 
-for _module in (reading, changing, running, deploying, encrypting, serving):
+for _module in (reading, changing, running, deploying, evaluating, encrypting, serving):
     for _command in vars(_module).values():
         if isinstance(_command, click.Command):
             flowfn.add_command(_command)

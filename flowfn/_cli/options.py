@@ -126,6 +126,9 @@ delay = click.option(
 deadline = click.option(
     "--deadline", metavar="WHEN", callback=_to_when, help="Cancel it if it has not ended by then."
 )
+since = click.option(
+    "--since", metavar="WHEN", callback=_to_when, help="Only runs since 7d ago, say, or 2030-01-31."
+)
 to = click.option("--to", metavar="KEY_OR_ID", help="The question, if several wait.")
 by = click.option("--by", metavar="NAME", help="Who answers, for `show` to tell.")
 on_mismatch = click.option(

@@ -42,6 +42,7 @@ _CLI_TERMS = {
     r"and resume\(\) it": "and use `flowfn resume`",
     r"cancel\(rollback=False\)": "`flowfn cancel --no-rollback`",
     r"a later deadline=": "a later --deadline",
+    r"\bmax_(errors|changed)=": r"--max-\1",
     r"no secret= is set": "$FLOWFN_SECRET is not set",
 }
 

@@ -68,6 +68,8 @@ def read_column(name: str, cells: Sequence[Cell], hint: Any, marks: str) -> list
 def decimal_marks(texts: Iterable[str], delimiter: str) -> str:
     """The decimal marks that a file may have, going by the numbers that can be read one way."""
     proven = {found for text in texts if len(found := _marks_of(text)) == 1}
+    if delimiter == "," and "," in proven:  # There, "1,2" may as well be a list.
+        return ".,"
     # Semicolons are what a spreadsheet writes where the comma is the decimal mark.
     return proven.pop() if len(proven) == 1 else ".," if proven or delimiter == ";" else ""
 
@@ -110,10 +112,11 @@ def _can_read(reader: Reader, text: str) -> bool:
 
 def _numbers(name: str, cells: Sequence[Cell], cls: type | None, marks: str) -> list[Any]:
     if not marks:  # Nothing speaks against 1.234 being what it is in Python.
-        marks = ".," if cls is not int and any("," in cell.text for cell in cells) else "."
-    advice = "Write it as in 1234."
+        doubtful = r"-?[1-9]\d{0,2}\.000" if cls is int else ".*,.*"
+        marks = ".," if any(re.fullmatch(doubtful, cell.text) for cell in cells) else "."
+    advice = "Use no unit or thousands mark."
     if cls is not int:
-        advice = "Write it with no unit or thousands mark, and not with three decimals: 1234.5000."
+        advice += " Three decimals can look like thousands, so add a 0 to them."
     readers = [partial(_number, cls, mark) for mark in marks]
     return _one_way(name, cells, readers, "a whole number" if cls is int else "a number", advice)
 

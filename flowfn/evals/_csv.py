@@ -39,7 +39,9 @@ def read_table(
         delimiters, text = declared[1], text[declared.end() :]
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # A cell may hold a document.
     delimiter, header = _find_header(text, delimiters, takes)
-    rows = (x for x in _rows(text, delimiter) if x.line > header.line and x.cells != header.cells)
+    # Files that were joined repeat their header. One cell alone may be a value, though.
+    repeated = header.cells if header.filled > 1 else None
+    rows = (x for x in _rows(text, delimiter) if x.line > header.line and x.cells != repeated)
     body = list(islice(rows, most_rows + 1))
     if len(body) > most_rows:
         raise BadCell(body[-1].line, f"There are more than {most_rows:,} cases. Split the file.")

@@ -84,6 +84,9 @@ class Report:
     results: Sequence[Result] = field(repr=False)
     name: str | None = None
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "results", list(self.results))
+
     @property
     def counts(self) -> dict[str, int]:
         """How many results have each status."""

@@ -42,7 +42,7 @@ class Scorers:
     """The scorers of an evaluation or a backtest. Making this refuses any that cannot work."""
 
     def __init__(self, given: ScorersLike | None) -> None:
-        self._scorers = [_Scorer(name, fn) for name, fn in _by_name(given).items()]
+        self._scorers = [_Scorer(name, fn) for name, fn in by_name(given).items()]
         self.names = [scorer.name for scorer in self._scorers]
         self.wants_steps = any("steps" in scorer.asks.values() for scorer in self._scorers)
         self.is_async = any(scorer.is_async for scorer in self._scorers)
@@ -76,7 +76,7 @@ class Scorers:
         return scored
 
 
-def _by_name(given: Any) -> dict[str, Scorer]:
+def by_name(given: Any) -> dict[str, Scorer]:
     if isinstance(given, Mapping):
         pairs = list(given.items())
     else:

@@ -90,6 +90,8 @@ def convert(value: Any, hint: Any, name: str) -> Any:
     """A value from JSON as the type that a hint names, or `Misfit`."""
     if hint is Any or type(value) is hint:
         return value
+    if hint is int and type(value) is float and value.is_integer() and abs(value) < 2**53:
+        return int(value)  # A data frame writes 2.0 once a column has a gap.
 
     def read_as(schema: Any) -> Any:
         try:
