@@ -123,13 +123,13 @@ async def _remarks_on(flow: AnyFlow, dry: DryRun) -> list[_Remark]:
     if bodies and not any(body.left_behind for body in bodies):
         return []  # Past its last record, raising may be just what the flow is meant to do.
     reason = f"It raises {preview_error(raised)} before it gets as far as it was."
-    if _may_need_context(flow):
+    if may_need_context(flow.fn):
         return [("unchecked", f"{reason} It may need its caller's context or config.")]
     return [("fails", reason)]
 
 
-def _may_need_context(flow: AnyFlow) -> bool:
-    code = getattr(flow.fn, "__code__", None)
+def may_need_context(fn: object) -> bool:
+    code = getattr(fn, "__code__", None)
     return code is None or not _WAYS_TO_A_CONTEXT.isdisjoint(code.co_names + code.co_varnames)
 
 

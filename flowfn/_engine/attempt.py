@@ -186,6 +186,7 @@ class Attempt:
         self.scratch = scratch
         self.unclaimed: list[Entry] = []
         self.guard: Guard | None = None
+        self.reviser: Callable[[Step], None] | None = None  # Only a backtest has one.
         # What `continue_as_new` was given.
         self.next_arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None
 
@@ -296,6 +297,10 @@ class Attempt:
 
     def set_guard(self, guard: Guard) -> None:
         self.guard = guard
+
+    def revise_with(self, reviser: Callable[[Step], None]) -> None:
+        """Have it see each call with its record, under the lock, before either is acted on."""
+        self.reviser = reviser
 
     def recorded_under(self, key: bytes) -> list[Entry]:
         with self.lock:

@@ -89,6 +89,8 @@ def claim_record(step: Step) -> Mapping[bytes, Entry]:
     if claims.recorded:
         key, entry = claims.claim(first, key, spec, may_reuse=step.on_mismatch == "reuse")
     step.identify(key, entry)
+    if (reviser := scope.attempt.reviser) is not None:
+        reviser(step)
     if (guard := scope.attempt.guard) is not None:
         guard.note_call(step)
     return claims.unclaimed

@@ -25,12 +25,15 @@ class Queued(Protocol):
     """A step, as the gate sees it."""
 
     seq: int
+    place: int
     number: int
     entry: Entry | None
     timed_from: float
 
     @property
     def is_ready(self) -> bool: ...
+    @property
+    def is_under_way(self) -> bool: ...
     @property
     def awaits_cancel(self) -> bool: ...
     def on_set(self, callback: Callable[[], object]) -> None: ...
@@ -55,6 +58,7 @@ class Gate(Generic[S]):
         self._settle, self._review = settle, review
         self._results: list[tuple[int, int, S]] = []
         self._cancels: list[tuple[int, int, S]] = []
+        self._reserved: list[tuple[int, int, S]] = []
         self._rounds = 0
         self.is_turning = False
         self.passed = 0
@@ -66,6 +70,10 @@ class Gate(Generic[S]):
         queue = self._results if step.is_ready else self._cancels
         heapq.heappush(queue, (step.seq, step.number, step))
         self.nudge()
+
+    def reserve(self, step: S) -> None:
+        """Have the results that come after a step's `place` wait for it."""
+        heapq.heappush(self._reserved, (step.place, step.number, step))
 
     def nudge(self) -> None:
         """Give the scope's branches their turns, and then have the scope reviewed."""
@@ -83,7 +91,7 @@ class Gate(Generic[S]):
             step = results[0][2] if results else None
             early = step is not None and self._expects_before(step.seq)
             if is_quiet or not early or self._rounds >= _ROUNDS_TO_CLAIM:
-                if step is None or (self._cancels and self._waits_for_cancel(step)):
+                if step is None or self._must_wait(step):
                     self.is_turning = False
                     self._review()
                     return
@@ -93,6 +101,14 @@ class Gate(Generic[S]):
                 self.passed += 1
                 self._settle(step)
             self.loop.after_turns(self._end_round)
+
+    def _must_wait(self, step: S) -> bool:
+        reserved = self._reserved
+        while reserved and not reserved[0][2].is_under_way:
+            heapq.heappop(reserved)
+        if reserved and reserved[0][0] < step.seq:
+            return True
+        return bool(self._cancels) and self._waits_for_cancel(step)
 
     def _waits_for_cancel(self, step: S) -> bool:
         """A recorded result comes after an earlier timeout again, unless that would take longer

@@ -91,9 +91,14 @@ class Host(Protocol):
     async def read(self, saver: Saver, transaction: Transaction[T]) -> T: ...
 
 
-async def commit(host: Host, saver: Saver, transaction: Transaction[T]) -> T:
-    if only_replaying.get():  # A flow's own code may write too: to a store, or another thread.
+def stop_if_only_replaying() -> None:
+    """Goes before a write. A flow's own code may write too: to a store, or to another thread."""
+    if only_replaying.get():
         raise Pause
+
+
+async def commit(host: Host, saver: Saver, transaction: Transaction[T]) -> T:
+    stop_if_only_replaying()
     if (check := before_commit.get()) is not None:
         check(saver)
     pending = saver.write(transaction, may_block=host.loop is None)

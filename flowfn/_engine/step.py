@@ -90,6 +90,8 @@ class Spec(Declaration):
     """Runs the function, for one try. An executor goes here."""
     around: tuple[Around, ...] = ()
     """These wrap each try, the wait for its inner steps included. The first is the outermost."""
+    revisit: Callable[[Any], Any] | None = None
+    """In a backtest, gets a `Revisit` and may return a `Choice`. See `_lowlevel/revision.py`."""
 
 
 class Fingerprints(Protocol):
@@ -159,8 +161,8 @@ class Step(Signal):
     __slots__ = (
         "args", "armed", "asks", "batch", "began", "call", "changes", "check_globals", "context",
         "detail", "ending", "entry", "gated", "inner", "is_root", "kept", "key", "kwargs",
-        "loop_token", "moment", "number", "preview", "reading", "scope", "seen_at", "seq", "site",
-        "spec", "started", "state", "timed_from", "tries",
+        "loop_token", "moment", "number", "place", "preview", "reading", "scope", "seen_at", "seq",
+        "site", "spec", "started", "state", "timed_from", "tries",
     )  # fmt: skip
 
     def __init__(
@@ -201,6 +203,7 @@ class Step(Signal):
         # A scope that can be retried replays its records within the attempt, so they are kept.
         self.kept: bool = scope.keeps_records or bool(spec.retries)
         self.began = self.seq = 0  # The places of its start and its end in the journal.
+        self.place = 0  # That of its recorded end, if it runs anew but must end in its old turn.
         self.detail: dict[str, Any] | None = None
         self.armed: int | None = None  # Its ARMED record, while the fate of its body is unknown.
 
@@ -232,6 +235,10 @@ class Step(Signal):
     @property
     def is_ready(self) -> bool:
         return self.state is READY
+
+    @property
+    def is_under_way(self) -> bool:
+        return self.state < READY
 
     @property
     def awaits_cancel(self) -> bool:
@@ -327,6 +334,16 @@ class Step(Signal):
         self.tries, self.armed = entry.tries, entry.armed
         if (last := entry.last) is not None and not self.spec.is_branch:
             self.seq = last.seq
+
+    def keep_place(self, place: int) -> None:
+        """Its scope gets no result from after this place in the journal before it has ended."""
+        self.place = place
+        if self.scope.gate is not None:
+            self.scope.gate.reserve(self)
+
+    def keep_records(self) -> None:
+        """Have the journal in memory take all that is recorded inside it."""
+        self.kept = True
 
     def replay(self, ending: Ending) -> None:
         """Take an ending from the journal."""
@@ -453,7 +470,7 @@ class Step(Signal):
 
     def end(self, ending: Ending, seq: int) -> None:
         self.move(ENDED)
-        self.ending, self.seq = ending, seq
+        self.ending, self.seq = ending, self.place or seq
 
     def release(self) -> None:
         """Its ending is as durable as it has to be."""

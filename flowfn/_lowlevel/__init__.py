@@ -18,7 +18,7 @@ for maps, `order` for races, `branches` for thread pools, `changes`, `dry_run` f
 from flowfn._engine.attempt import Values
 from flowfn._engine.doubts import read as read_doubts
 from flowfn._engine.doubts import warn
-from flowfn._engine.host import Ending, Host, Pause, commit
+from flowfn._engine.host import Ending, Host, Pause, commit, only_replaying, stop_if_only_replaying
 from flowfn._engine.journal import Entry, Journal, describe_call, detail_of
 from flowfn._engine.lanes import THREADS
 from flowfn._engine.sleeping import sleep as sleep_body

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
 from flowfn._engine import doubts, skips
 from flowfn._engine.attempt import Attempt, Values
-from flowfn._engine.host import Ending, Host
-from flowfn._engine.journal import Entry
+from flowfn._engine.host import Ending, Host, only_replaying
+from flowfn._engine.journal import Entry, Journal
 from flowfn._engine.scope import Scope
 from flowfn._engine.spec import BUILT_IN
 from flowfn._engine.spec import task_names as task_names
@@ -75,6 +76,21 @@ class DryRun:
             (doubt, place.startswith(skips.PLACE) and place not in self._known)
             for place, doubt in doubts.recorded(self._attempt.journal).items()
         ]
+
+
+def doubts_since(before: Journal, after: Journal) -> list[Doubt]:
+    known = doubts.recorded(before)
+    return [doubt for place, doubt in doubts.recorded(after).items() if place not in known]
+
+
+@contextmanager
+def refusing_writes() -> Iterator[None]:
+    """Meanwhile, code outside a dry attempt is stopped with a `Pause` where it would write."""
+    reset = only_replaying.set(True)
+    try:
+        yield
+    finally:
+        only_replaying.reset(reset)
 
 
 def _summary(scope: Scope, stopped: list[Step]) -> ReplayedBody:

@@ -24,6 +24,8 @@ class Completed(Generic[T]):
         self._lock = locks.Lock()
         self._left: dict[Future[T], None] = {}
         self._ended: list[tuple[float, int, Future[T]]] = []
+        self._reserved: list[tuple[int, int]] = []  # Of the steps that must end in their old turn.
+        self._noted: set[int] = set()
         self._news = Signal()
         self._added = 0
         for future in futures:
@@ -38,6 +40,8 @@ class Completed(Generic[T]):
         if future not in self._left:
             self._left[future] = None
             self._added += 1
+            if future._step.place:
+                heapq.heappush(self._reserved, (future._step.place, self._added))
             future._step.on_set(partial(self._note, future, self._added))
 
     def _note(self, future: Future[T], place: int) -> None:
@@ -46,12 +50,17 @@ class Completed(Generic[T]):
         order = step.seq if step.state is SETTLED else float("inf")
         with self._lock:
             heapq.heappush(self._ended, (order, place, future))
+            if step.place:
+                self._noted.add(place)
             news = self._news
         news.set()
 
     def _next_or_signal(self) -> Future[T] | Signal:
         with self._lock:
-            if self._ended:
+            reserved = self._reserved
+            while reserved and reserved[0][1] in self._noted:
+                self._noted.remove(heapq.heappop(reserved)[1])
+            if self._ended and not (reserved and reserved[0][0] < self._ended[0][0]):
                 future = self._ended[0][2]
                 is_placed = future._step.state is SETTLED
                 if is_placed or len(self._ended) == len(self._left):

@@ -52,6 +52,11 @@ def remove(paths: Iterable[str]) -> None:
 
 
 def new_folder(attempt: Attempt) -> str:
+    if attempt.reviser is not None:  # A backtest's tasks need one, far from those of real runs.
+        import tempfile
+
+        make(path := os.path.join(tempfile.gettempdir(), _PREFIX + os.urandom(16).hex()))
+        return path
     path = os.path.join(os.path.abspath(_parent(attempt)), _PREFIX + attempt.run_id)
     if attempt.is_dry:
         return path

@@ -1,5 +1,6 @@
 """Try a change before it is deployed: backtests of recorded runs, and evaluations on cases."""
 
+from flowfn.evals._backtest import abacktest, backtest
 from flowfn.evals._comparing import Comparison, compare
 from flowfn.evals._evaluating import aevaluate, evaluate
 from flowfn.evals._recorded_cases import recorded_cases
@@ -15,7 +16,9 @@ __all__ = [
     "Report",
     "Result",
     "Step",
+    "abacktest",
     "aevaluate",
+    "backtest",
     "compare",
     "evaluate",
     "evaluations",

@@ -1,0 +1,70 @@
+"""The tasks that `rerun=` names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Any
+
+from flowfn._api.flow import BaseFlow
+from flowfn._api.task import Task
+from flowfn._codec.preview import preview
+from flowfn._lowlevel import BUILT_IN, Spec
+from flowfn._lowlevel.dry_run import task_names
+from flowfn._lowlevel.revision import Names
+from flowfn._model.errors import UsageError
+
+
+class Rerun(Names):
+    """Each is given as itself, which no namesake matches, or by its name."""
+
+    def __init__(self, given: Any) -> None:
+        is_many = isinstance(given, Iterable) and not isinstance(given, str)
+        self._specs: dict[str, list[Spec]] = {}
+        self.texts: set[str] = set()
+        for each in () if given is None else given if is_many else [given]:
+            if isinstance(each, str):
+                self.texts.add(each)
+            elif isinstance(each, Task | BaseFlow):
+                spec = each._definition.spec if isinstance(each, Task) else each._program.spec
+                self._specs.setdefault(spec.name, []).append(spec)
+            else:
+                raise UsageError(
+                    f"rerun= takes functions under @task, or their names, not {preview(each)}."
+                )
+
+    def __bool__(self) -> bool:
+        return bool(self._specs or self.texts)
+
+    def has_call(self, spec: Spec) -> bool:
+        if spec.tag == BUILT_IN:  # No name lets a backtest send, spawn or store.
+            return False
+        own = spec.name.removeprefix(f"{spec.module}:")
+        if any(each.has_same_function(spec) for each in self._specs.get(own, ())):
+            return True
+        return bool(self.texts) and not self.texts.isdisjoint(_spellings(spec.name))
+
+    def has_record(self, name: str) -> bool:
+        if name in self._specs or name.partition(":")[2] in self._specs:
+            return True
+        return bool(self.texts) and not self.texts.isdisjoint(_spellings(name))
+
+    def unknown(self, names: Iterable[str] = ()) -> set[str]:
+        """The texts that stand for none of these names, nor for a task of this process."""
+        known = {each for name in [*task_names, *names] for each in _spellings(name)}
+        return self.texts - known
+
+
+def refusal(name: str, recorded: Iterable[str]) -> UsageError:
+    names = {each for name in [*task_names, *recorded] for each in _spellings(name)}
+    close = get_close_matches(name, sorted(names), n=1)
+    advice = f"Did you mean {close[0]!r}?" if close else "Import its module, or pass the task."
+    return UsageError(f"rerun= names {name!r}, but no task has that name. {advice}")
+
+
+def _spellings(name: str) -> set[str]:
+    """A recorded name may have a module before it, and a class or a function around it."""
+    if name.startswith(BUILT_IN):
+        return set()
+    own = name.partition(":")[2] or name
+    return {name, own, own.rpartition("<locals>.")[2], own.rpartition(".")[2]}
