@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any, cast
 
 from flowfn._api.operations import Operations
-from flowfn._lowlevel import Host
+from flowfn._lowlevel import Host, stop_if_only_replaying
 from flowfn._model.errors import UsageError
 from flowfn._model.typevars import T
 from flowfn._savers.saver import Transaction
@@ -20,6 +20,7 @@ class _Joining(Operations):
     connection: Any
 
     async def write(self, host: Host, transaction: Transaction[T]) -> T:
+        stop_if_only_replaying()
         saver, thread = self.checkpointer._saver, self.address.thread
         return await joining.write(host, self.connection, saver, thread, transaction)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from flowfn._cache.keys import Uncacheable, key_of, namespace_of, version_of
 from flowfn._cache.kinds import BaseCache, check_cache
-from flowfn._lowlevel import Ending, Proceed, RunningStep, Spec, as_wrapper
+from flowfn._lowlevel import Ending, Proceed, RunningStep, Spec, as_wrapper, only_replaying
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import SerializationError, StorageError, UsageError
 from flowfn._model.log import log
@@ -52,7 +52,7 @@ class _Caching:
     async def __call__(self, step: RunningStep, proceed: Proceed) -> Ending:
         cache = step.resources.cache
         # A step that is continued must use its own records and answers, and its result is its own.
-        if cache is None or step.attempt.is_dry or step.attempt.journal.scopes.get(step.key):
+        if cache is None or only_replaying.get() or step.attempt.journal.scopes.get(step.key):
             return await proceed()
         try:
             check_cache(cache)

@@ -13,7 +13,7 @@ from flowfn._checkpointers.base import Closing, InMemorySaver
 from flowfn._checkpointers.opening import CheckpointerLike, InDatabase
 from flowfn._checkpointers.postgres import Database, PostgresSaver
 from flowfn._hosts.calling import awaiting, blocking
-from flowfn._lowlevel import Host, commit
+from flowfn._lowlevel import Host, commit, only_replaying
 from flowfn._model import clock
 from flowfn._model.errors import SerializationError, UsageError
 from flowfn._model.options import NOTHING, check_counts
@@ -185,7 +185,8 @@ class DatabaseStore(BaseStore, InDatabase, Closing):
 
     async def _refresh(self, host: Host, rows: list[Row], wanted: bool | None) -> None:
         ids, now = [row.id for row in rows if row.ttl is not None], clock.current.now()
-        if ids and (self._refresh_on_read if wanted is None else wanted):
+        is_wanted = self._refresh_on_read if wanted is None else wanted
+        if ids and is_wanted and not only_replaying.get():
             await commit(host, self._saver, lambda tables: store_items.refresh(tables, ids, now))
 
     def _value(self, row: Row) -> Any:

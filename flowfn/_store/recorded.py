@@ -12,7 +12,14 @@ from functools import cache
 from types import FrameType
 from typing import Any
 
-from flowfn._lowlevel import RunningStep, Spec, built_in, running_step, steps
+from flowfn._lowlevel import (
+    RunningStep,
+    Spec,
+    built_in,
+    running_step,
+    steps,
+    stop_if_only_replaying,
+)
 from flowfn._lowlevel.decorated import function_of
 from flowfn._model.errors import ReplayMismatch, UsageError
 from flowfn._model.policies import OnMismatch
@@ -46,6 +53,7 @@ class RecordedStore(BaseStore):
     def _call(self, method: str, /, *args: Any, **options: Any) -> Any:
         call = getattr(self._store, method)
         if (step := running_step()) is None or step.spec.tag != FLOW:
+            _check_unrecorded(method)
             return _as_items(_as_data(call(*args, **options)))
         spec, keys = _spec_for(step, method), step.local(_Keys)
         args = keys.as_first_put(args)
@@ -54,6 +62,7 @@ class RecordedStore(BaseStore):
     async def _acall(self, method: str, /, *args: Any, **options: Any) -> Any:
         call = getattr(self._store, "a" + method)
         if (step := running_step()) is None or step.spec.tag != FLOW:
+            _check_unrecorded(method)
             return _as_items(_as_data(await call(*args, **options)))
         spec, keys = _spec_for(step, "a" + method), step.local(_Keys)
         args = keys.as_first_put(args)
@@ -72,6 +81,11 @@ class RecordedStore(BaseStore):
 
     def __repr__(self) -> str:
         return repr(self._store)
+
+
+def _check_unrecorded(method: str) -> None:
+    if method in ("put", "delete"):  # Another library's store would not stop by itself.
+        stop_if_only_replaying()
 
 
 def _as_data(result: Any) -> Any:

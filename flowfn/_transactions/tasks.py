@@ -23,6 +23,7 @@ from flowfn._lowlevel import (
     Spec,
     as_body,
     as_wrapper,
+    only_replaying,
     running_step,
 )
 from flowfn._lowlevel.effects import Effect
@@ -91,6 +92,8 @@ class _Try:
 
     async def see_through(self, database: Database, proceed: Proceed) -> Ending:
         """Give the ending that agrees with the database. No timeout covers finding that out."""
+        if only_replaying.get():  # A backtest commits nothing, even for a task that it names.
+            return Ending(error=Pause())
         step = self._step
         self._database, self._effect = database, Effect(step)
         self._row = Row(step.id, step.attempt.thread_id, step.attempt.run_id)

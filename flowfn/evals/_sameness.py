@@ -1,4 +1,4 @@
-"""Whether a new result is the old one, also where `==` raises, gives an array or goes by identity."""
+"""Whether a new result is the old one, also where `==` cannot tell."""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ from flowfn._codec.annotations import signature
 from flowfn._codec.preview import preview, preview_error
 from flowfn._hosts.calling import Raised, in_background
 from flowfn._hosts.future import Future
-from flowfn._lowlevel import Host, steps
+from flowfn._lowlevel import Host, Pause, only_replaying, steps
 from flowfn._lowlevel.decorated import is_async, names_of
 from flowfn._lowlevel.positions import result_of
 from flowfn._model.errors import UsageError
@@ -70,6 +70,10 @@ class Scorers:
                 for name in scores.keys() & scored.scores.keys():
                     raise UsageError(f"Another scorer has given the score {name!r}. Rename one.")
                 scored.scores.update(scores)
+            except Pause:
+                if not only_replaying.get():
+                    raise
+                scored.errors[scorer.name] = "It was stopped, as a backtest writes nothing."
             except Exception as error:
                 own = error.error if isinstance(error, Raised) else error
                 scored.errors[scorer.name] = preview_error(own)
