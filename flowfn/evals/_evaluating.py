@@ -31,7 +31,9 @@ from flowfn._concurrency.signal import run_now
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._lowlevel import Host, step_in_flow
 from flowfn._model.errors import RunPaused, UsageError
+from flowfn._model.log import log
 from flowfn._model.options import check_at_least, check_options, check_text
+from flowfn._model.queueing import show_time
 from flowfn._model.records import EVALUATION
 from flowfn._model.tracebacks import warn_caller
 from flowfn._runs import runs
@@ -153,7 +155,7 @@ class _Evaluation:
         body = _as_function(self._all_cases, is_async)
         own = entrypoint(body, name=EVALUATION, checkpointer=self._storage, on_mismatch="run")
         notes = _stored.notes_for(self._flow.name, self._name, self._total)
-        do = own._operations(self._thread(), notes=notes, announce=_warn_of_edits)
+        do = own._operations(self._thread(), notes=notes, announce=_tell_of_resuming)
         if not self._options.get("resume", True):
             await _cancel_unfinished(host, do)
         outcome = await do.run(host, ((), {}), anew=True)
@@ -239,12 +241,16 @@ async def _cancel_unfinished(host: Host, do: Operations) -> None:
     await do.write(host, cancel)
 
 
-async def _warn_of_edits(host: Host, do: Operations, taken: Taken) -> None:
-    if not taken.is_new and (file := _edited_since(taken.run.created)):
-        warn_caller(
-            f"An unfinished evaluation goes on, but {file} has changed since it began. The cases "
-            "that had ended keep their results. To run them all again, pass resume=False."
-        )
+async def _tell_of_resuming(host: Host, do: Operations, taken: Taken) -> None:
+    """Nothing shows that the flow is still the same, so going on is never silent."""
+    if taken.is_new:
+        return
+    news = f"The unfinished evaluation of {show_time(taken.run.created)} goes on"
+    advice = "The cases that had ended keep their results. To run them again, pass resume=False."
+    if file := _edited_since(taken.run.created):
+        warn_caller(f"{news}, though {file} has changed since. {advice}")
+    else:
+        log.warning("%s. %s", news, advice)
 
 
 def _edited_since(moment: float) -> str | None:

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from functools import cache, partial
+from itertools import chain, count
 from typing import Any, NamedTuple
 
 from flowfn._api.task import Task, task
@@ -94,12 +95,9 @@ def by_name(given: Any) -> dict[str, Scorer]:
                 "scorers= takes a list of functions, or a dict of them by name, as in "
                 f"[lambda output, expected: output == expected]. It was given {preview(fn)}."
             )
-        if name in found:
-            raise UsageError(
-                f"Two scorers are named {name!r}. Pass a dict to name them, as in "
-                "scorers={'exact': ..., 'short': ...}."
-            )
-        found[name] = fn
+        # Lambdas share a name, and so do the scorers that one factory makes.
+        numbered = chain([name], (f"{name}_{number}" for number in count(2)))
+        found[next(each for each in numbered if each not in found)] = fn
     return found
 
 

@@ -19,6 +19,7 @@ from flowfn import (
     RunPaused,
     SqliteSaver,
     UsageError,
+    Worker,
     entrypoint,
     get_runtime,
     interrupt,
@@ -159,11 +160,14 @@ def interrupted(saver):
     return flow, cases, calls
 
 
-def test_an_unfinished_evaluation_goes_on(saver):
+def test_an_unfinished_evaluation_goes_on(saver, caplog):
     flow, cases, calls = interrupted(saver)
     assert outputs(evaluations(saver)[0].report()) == [0, 1]
     assert check_runs(flow, others=True) == []
+    Worker(flow).run(until_idle=True)
+    assert calls == [0, 1, 2]
     assert outputs(evaluate(flow, cases)) == [0, 1, 2, 3]
+    assert "unfinished evaluation" in caplog.text
     assert sorted(calls) == [0, 1, 2, 2, 3]
     assert len(evaluations(saver)) == 1
 

@@ -66,6 +66,10 @@ def test_any_kind_of_function_scores_in_an_evaluation(left_out):
     assert (result.scores, result.score_errors) == (dict.fromkeys(kinds, 2), {})
 
 
+def test_scorers_of_one_name_are_numbered(score):
+    assert list(score([plain] * 3).scores) == ["plain", "plain_2", "plain_3"]
+
+
 def test_a_scorer_gets_what_it_names(score):
     def scorer(metadata, old_output, inputs, *, outputs, reference_outputs, steps, own=7, **rest):
         given = [metadata, old_output, inputs, outputs, reference_outputs, steps, own, rest]
@@ -116,7 +120,6 @@ def test_a_bad_scorer_spoils_only_its_own_score(score):
     ("scorers", "message"),
     [
         ([lambda run, example: 1], "`run`, which nothing fills"),
-        ([lambda: 1, lambda: 2], "Two scorers"),
         (["exact"], "list of functions"),
         ([Judge], "list of functions"),
     ],

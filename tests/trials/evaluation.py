@@ -4,6 +4,7 @@ Only the cases that were in flight at a kill run again, and so it is with a judg
 """
 
 import asyncio
+import logging
 import time
 from collections import Counter
 from contextlib import closing
@@ -23,6 +24,8 @@ def make_cases(count):
 
 
 def evaluate_all(parent, checkpointer, log, name, cases, concurrency, is_async):
+    logging.getLogger("flowfn").setLevel(logging.ERROR)  # Each resumption is a warning.
+
     @task
     def square(n):
         log.add("square", n)
