@@ -24,6 +24,7 @@ from flowfn.agents import ScriptedModel, ToolRuntime, create_agent, create_deep_
 THREAD = {"configurable": {"thread_id": "1"}}
 PAY = ("pay", {"amount": 5})
 APPROVE, REJECT = ({"decisions": [{"type": kind}]} for kind in ("approve", "reject"))
+since_1_7 = pytest.mark.only_if(sys.version_info >= (3, 11))  # Python 3.10 gets langchain 1.4.
 
 
 class Desk:
@@ -252,7 +253,15 @@ def test_the_shell_keeps_its_session_between_calls(desk, tmp_path):
     assert said(desk.begin())[-2].strip() == "kept"
 
 
-@pytest.mark.parametrize("home", [lc, middleware], ids=["theirs", "ours"])
+def test_the_guard_of_an_older_langchain_is_refused(monkeypatch):
+    monkeypatch.setattr("langchain.__version__", "1.4.10")
+    with pytest.raises(UsageError, match="Import PIIMiddleware from flowfn"):
+        create_agent(ScriptedModel([]), middleware=[lc.PIIMiddleware("email")])
+
+
+@pytest.mark.parametrize(
+    "home", [pytest.param(lc, marks=since_1_7), middleware], ids=["theirs", "ours"]
+)
 def test_redaction_covers_commands_and_a_model_with_tags_of_its_own(home):
     def find(runtime: ToolRuntime) -> Any:
         """Find."""
@@ -266,6 +275,7 @@ def test_redaction_covers_commands_and_a_model_with_tags_of_its_own(home):
     assert list(filter(None, streamed)) == ["[REDACTED_EMAIL]", "Or [REDACTED_EMAIL]"]
 
 
+@since_1_7
 def test_their_retries_let_our_refusals_through(desk):
     block = middleware.PIIMiddleware("email", strategy="block", apply_to_output=True)
     desk.open(["bo@example.com"], middleware.ModelRetryMiddleware(initial_delay=0), block)
@@ -317,6 +327,7 @@ def test_an_approved_tool_that_is_killed_does_not_run_again_unasked(tmp_path, mo
 # Our own names
 
 
+@since_1_7
 def test_borrowed_names(monkeypatch):
     for name in middleware._borrowed.NAMES:
         assert getattr(middleware, name) is getattr(lc, name)

@@ -5,7 +5,6 @@ from typing import Annotated, Any
 
 import langchain.agents.middleware as lc
 import pytest
-from langchain_core import decisions
 from langchain_core.messages import ToolMessage
 from langgraph.channels.untracked_value import UntrackedValue
 
@@ -18,7 +17,7 @@ from flowfn.agents import (
     create_react_agent,
     middleware,
 )
-from tests.agents.test_langchain_middleware import PAY, REJECT, THREAD, Desk, asked, said
+from tests.agents.test_langchain_middleware import PAY, REJECT, THREAD, Desk, asked, said, since_1_7
 
 HI = {"messages": "Hi"}
 IMAGE = {"type": "image", "base64": "AAAA", "mime_type": "image/png"}
@@ -78,9 +77,12 @@ def confirm(request, handler):
     return result
 
 
+@since_1_7
 @pytest.mark.filterwarnings("ignore:.*beta")
 @pytest.mark.parametrize(("risk", "paid"), [(0.1, [5]), (0.9, [])])
 def test_auto_modes_verdict_is_paid_for_once(desk, risk, paid):
+    from langchain_core import decisions
+
     risks = [risk]
 
     class Judge(decisions.BaseDecisionModel):
@@ -210,6 +212,7 @@ def test_the_default_subagent_is_no_way_round_a_review_or_a_guard(home):
     assert (paid, model.requests[2][-1].text) == ([5], "Paid [REDACTED_EMAIL]")
 
 
+@since_1_7
 def test_langchains_guard_runs_before_a_deep_agents_summary():
     writer = ScriptedModel(["Notes"])
     sizes = {"trigger": ("messages", 2), "keep": ("messages", 1)}

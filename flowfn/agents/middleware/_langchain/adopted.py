@@ -8,9 +8,12 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
+import langchain
 from langchain.agents.middleware import AgentMiddleware as TheirMiddleware
+from langchain.agents.middleware import PIIMiddleware
 
 from flowfn._concurrency.signal import run_now
+from flowfn._model.errors import UsageError
 from flowfn.agents._steps import on_loop
 from flowfn.agents.middleware._base import (
     NODE_HOOKS,
@@ -32,6 +35,7 @@ class Adopted(AgentMiddleware):
     """It has the hooks that the original has, each in the kinds that the original has it in."""
 
     def __init__(self, original: Any) -> None:
+        _refuse_a_leaky_guard(original)
         self.original = original
         self.state_schema = original.state_schema
         self.tools = getattr(original, "tools", ())
@@ -67,6 +71,15 @@ class Adopted(AgentMiddleware):
         with as_in_langgraph(self.answer_schema) as config, disguises.taken_off():
             shown = translation.their_request(request, runtime_in(config))
             return await _result(hook(shown, inner if on_loop() else lambda r: run_now(inner(r))))
+
+
+def _refuse_a_leaky_guard(original: Any) -> None:
+    version = langchain.__version__
+    if isinstance(original, PIIMiddleware) and tuple(map(int, version.split(".")[:2])) < (1, 7):
+        raise UsageError(
+            f"The PIIMiddleware of langchain {version} lets personal data into streams and "
+            "summaries here. Import PIIMiddleware from flowfn.agents.middleware instead."
+        )
 
 
 async def _call(kind: str, hook: TheirHook, owner: Adopted, first: Any, second: Any) -> Any:
