@@ -11,7 +11,7 @@ from typing import Any
 from flowfn._codec.answers.json_values import value_json
 from flowfn._drawing.diagram import printable
 from flowfn._model.errors import UsageError
-from flowfn.evals._json import means_json, record_json
+from flowfn.evals._json import as_json, means_json, record_json
 from flowfn.evals._results import ABSENT, JUDGED, Report, Result
 from flowfn.evals._statistics import Mean, average, by_score, difference_of, is_close
 from flowfn.evals._tables import SEVERITY, counted, grid, interval, more, number, shown
@@ -146,7 +146,8 @@ def _is_same(old: Any, new: Any) -> bool:
     with suppress(Exception):  # `==` is the user's code, and an array's has no truth.
         if old == new:
             return True
-    return bool(value_json(old) == value_json(new))
+    was, now = value_json(old), value_json(new)
+    return bool(was == now or as_json(old) == now or was == as_json(new))
 
 
 def _pair(

@@ -44,7 +44,6 @@ from flowfn._savers.tables import Tables
 from flowfn.evals import _stored
 from flowfn.evals._case_runs import CaseRunner, read_steps
 from flowfn.evals._cases import CasesLike, to_cases
-from flowfn.evals._json import record_json
 from flowfn.evals._results import Case, Report, Result
 from flowfn.evals._scoring import Scorers, ScorersLike
 from flowfn.evals._takes import Takes
@@ -199,7 +198,7 @@ class _Evaluation:
                 metadata=case.metadata,
                 steps=await read_steps(host, do) if self._scorers.wants_steps else list,
             )
-        step.note(_stored.RESULT_NOTE, [place, record_json(self._result(place, fields))])
+        _stored.note_result(step, place, self._result(place, fields))
         return fields
 
     def _result(self, place: int, fields: dict[str, Any]) -> Result:

@@ -59,14 +59,14 @@ def means_json(means: Mapping[str, Mean]) -> dict[str, Any]:
 
 def record_json(record: Result | Difference | Mean) -> dict[str, Any]:
     return {
-        each.name: record_json(value) if isinstance(value, Difference) else _as_json(value)
+        each.name: record_json(value) if isinstance(value, Difference) else as_json(value)
         for each in fields(record)
         if (value := getattr(record, each.name)) is not ABSENT
     }
 
 
-def _as_json(value: Any) -> Any:
-    return value if value is None or type(value) is str else value_json(value)
+def as_json(value: Any) -> Any:
+    return value if value is None or type(value) is str else value_json(value, hiding=True)
 
 
 def load_report(given: Mapping[str, Any] | str | bytes) -> Report:

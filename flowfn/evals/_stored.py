@@ -15,8 +15,9 @@ from typing import Any
 
 from flowfn._checkpointers.base import Checkpointer
 from flowfn._checkpointers.opening import CheckpointerLike, default_checkpointer, to_checkpointer
+from flowfn._codec import views
 from flowfn._hosts.calling import blocking
-from flowfn._lowlevel import Host, Journal, detail_of
+from flowfn._lowlevel import Host, Journal, RunningStep, detail_of
 from flowfn._model.errors import UnknownThread
 from flowfn._model.options import check_counts
 from flowfn._model.outcome import to_datetime
@@ -25,13 +26,14 @@ from flowfn._runs.details import stored_view
 from flowfn._runs.runs import read_statuses, status_of
 from flowfn._savers.schema import stored_flows
 from flowfn._savers.tables import Tables
-from flowfn.evals._json import _load_result, means_json
-from flowfn.evals._results import Report
+from flowfn.evals._json import _load_result, means_json, record_json
+from flowfn.evals._results import Report, Result
 from flowfn.evals._statistics import Mean
 
 THREAD_PREFIX = "evaluation-"
-RESULT_NOTE = "result"
+_RESULT_NOTE = "result"
 """In the detail of a case's step: its place in the report, and its result."""
+_LONGEST_PREVIEW = 120
 
 # The range of threads has an index, which the flow has not. "." follows "-".
 _OURS = "thread > ? AND thread < ? AND flow IN (?, ?)"
@@ -111,8 +113,9 @@ async def find_run(tables: Tables, id: str) -> Run | None:
 async def describe(tables: Tables, storage: Checkpointer, run: Run) -> Evaluation:
     result = await tables.result(run.id) if run.status == "done" else None
     view = stored_view(result.view if result else None)
-    # A summary is too long for its view only with hundreds of scores.
     summary = view.value if view and view.is_whole else {"counts": {}, "means": {}}
+    if result and not summary["counts"]:  # It has a custom serializer, or hundreds of scores.
+        summary = summary_of(await read_report(tables, run))
     about = notes_of(run)
     return Evaluation(
         id=run.uid,
@@ -131,7 +134,7 @@ async def describe(tables: Tables, storage: Checkpointer, run: Run) -> Evaluatio
 async def read_report(tables: Tables, run: Run) -> Report:
     journal = Journal(run.uid, await tables.records(run.id, values=False))
     noted = (
-        detail_of(entry.done).get(RESULT_NOTE) for entry in journal.scopes.get(ROOT, {}).values()
+        detail_of(entry.done).get(_RESULT_NOTE) for entry in journal.scopes.get(ROOT, {}).values()
     )
     results = [_load_result(result) for _, result in sorted(filter(None, noted))]
     return Report("evaluation", notes_of(run)["flow"], results, notes_of(run)["name"])
@@ -144,6 +147,14 @@ async def _load_again(host: Host, storage: Checkpointer, id: str) -> Report:
         return await read_report(tables, run)
 
     return await host.read(storage._saver, look)
+
+
+def note_result(step: RunningStep, place: int, result: Result) -> None:
+    noted = record_json(result)
+    if step.attempt.codec.dump_view(None) is None:  # Its serializer may be there to encrypt.
+        for name in noted.keys() & {"inputs", "expected", "output"}:
+            noted[name] = views.view(noted[name], _LONGEST_PREVIEW).value
+    step.note(_RESULT_NOTE, [place, noted])
 
 
 def notes_for(flow: str, name: str | None, total: int) -> str:

@@ -3,12 +3,12 @@
 import html
 import pickle
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pytest
 
-from flowfn import entrypoint
-from flowfn.evals import Case, _stored, evaluate, evaluations
+from flowfn import SqliteSaver, entrypoint
+from flowfn.evals import Case, _stored, compare, evaluate, evaluations
 from flowfn.ui import _evaluation_pages, _evaluations
 
 CASES = [Case(n, 2 * n, f"n{n}") for n in range(1, 6)]
@@ -123,6 +123,7 @@ def test_a_user_gets_only_the_evaluations_that_authorize_allows(db, connect, mon
 @dataclass
 class Verdict:
     words: str
+    key: str = field(default="sk-123", repr=False)
 
 
 def test_text_stays_text_and_nothing_is_unpickled(db, client, monkeypatch):
@@ -144,7 +145,21 @@ def test_text_stays_text_and_nothing_is_unpickled(db, client, monkeypatch):
             page = client.get(path, params={"id": id, "case": case})
             assert "<img src=x" not in page.text and "\u202e" not in page.text
             assert '"words": "<img src=x>' in text_of(page)
+            assert "sk-123" not in page.text
             assert ("xend" in page.text) == bool(case)
+
+
+def test_a_hidden_field_does_not_keep_a_stored_report_from_pairing_with_a_new_one(db):
+    report = evaluate(entrypoint(lambda given: given, checkpointer=db), [Case(Verdict("yes"))])
+    assert compare(evaluations(db)[0].report(), report).counts == {"same": 1}
+
+
+def test_under_a_serializer_that_may_encrypt_only_the_start_of_a_value_is_kept(tmp_path, connect):
+    with SqliteSaver(tmp_path / "own.db", serializer=pickle) as db:
+        id, client = evaluated(db, "own", {1: "x" * 200 + "end"}), connect(db)
+        assert "exact 0.8" in text_of(client.get("/evaluations"))
+        said = text_of(client.get("/evaluation", params={"id": id, "case": "n1"}))
+    assert "xxx…" in said and "xend" not in said
 
 
 def test_a_wrong_address_says_what_is_wrong(db, client):

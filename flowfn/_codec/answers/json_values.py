@@ -67,12 +67,17 @@ def same(left: Any, right: Any) -> bool:
     return isinstance(left, bool) == isinstance(right, bool) and (left == right) is True
 
 
-def value_json(value: Any) -> Any:
-    """A value as JSON. Dataclasses and models become objects, and what else it lacks, text."""
+def value_json(value: Any, *, hiding: bool = False) -> Any:
+    """A value as JSON. Dataclasses and models become objects, and what else it lacks, text.
+
+    With `hiding`, a field with `repr=False` is only named, as it may hold a credential.
+    """
 
     def one_level(part: Any) -> Any:
         if (flat := plain(part)) is not part:
-            return flat
+            fields = fields_of(type(part)) if hiding and isinstance(flat, dict) else None
+            hidden = {each.name: "<hidden>" for each in fields or () if not each.shown}
+            return flat | hidden if hidden else flat
         return part.isoformat() if hasattr(part, "isoformat") else str(part)
 
     try:
