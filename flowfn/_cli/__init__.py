@@ -41,10 +41,13 @@ def flowfn() -> None:
     """
 
 
-for _module in (reading, changing, running, deploying, evaluating, encrypting, serving):
+for _module in (reading, changing, running, deploying, encrypting, serving):
     for _command in vars(_module).values():
         if isinstance(_command, click.Command):
             flowfn.add_command(_command)
+# By name, since the module also has the subcommands of `eval`.
+flowfn.add_command(evaluating.backtest)
+flowfn.add_command(evaluating.evaluation)
 
 
 def main() -> NoReturn:
