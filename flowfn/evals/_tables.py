@@ -44,11 +44,19 @@ def report_lines(
     is_backtest, means = report.kind == "backtest", report.means
     listed = worst_first(report.results, lower_is_better)[:limit]
     is_repeated = any(result.repetition for result in report.results)
+    threads = Counter(result.thread_id for result in report.results)
+
+    def name_of(result: Result) -> str:
+        """People know a run by its thread, and need its own id only if that has several."""
+        if is_backtest and result.thread_id:
+            return result.thread_id + f" {result.id[:8]}" * (threads[result.thread_id] > 1)
+        return result.id + f" #{result.repetition + 1}" * is_repeated
+
     heads = ["RUN" if is_backtest else "CASE", "STATUS", *means, "INPUTS"]
     heads += ["OLD", "NEW"] if is_backtest else ["EXPECTED", "OUTPUT"]
     rows = [
         [
-            result.id + f" #{result.repetition + 1}" * is_repeated,
+            name_of(result),
             result.status,
             *(number(result.scores[name]) if name in result.scores else "-" for name in means),
             shown(result.inputs),
