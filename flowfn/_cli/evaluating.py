@@ -9,7 +9,6 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from datetime import datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -150,7 +149,6 @@ def backtest(
     target: str,
     rerun: Sequence[str],
     scorers: Sequence[str],
-    since: datetime | timedelta | None,
     db: str | None,
     **settings: Any,
 ) -> Exit:
@@ -161,8 +159,6 @@ def backtest(
     from flowfn import evals
 
     judge = _judge_from(settings)
-    if isinstance(since, timedelta):
-        since = datetime.now().astimezone() - min(since, timedelta(days=100 * 365))
     with terminal.prints_to_stderr(judge.as_json):
         loaded = targets.load(target, db)
         flow = loaded.only_flow()
@@ -170,7 +166,7 @@ def backtest(
         terminal.show_log(logging.WARNING)
         tasks = [_task_named(loaded, name) for name in rerun]
         report = evals.backtest(
-            flow, rerun=tasks, scorers=_scorers_named(loaded, scorers), since=since, **settings
+            flow, rerun=tasks, scorers=_scorers_named(loaded, scorers), **settings
         )
     return judge.judge(report)
 

@@ -81,7 +81,9 @@ def load_report(given: Mapping[str, Any] | str | bytes) -> Report:
         raise UsageError(
             f"This is not a report that to_json() or --json gave: {problem}."
         ) from None
-    return Report(**_known(Report, data) | {"results": list(map(_load_result, data["results"]))})
+    found = _known(Report, data)
+    found["results"] = list(map(_load_result, data["results"]))
+    return Report(**found)
 
 
 def _load_result(data: Mapping[str, Any]) -> Result:

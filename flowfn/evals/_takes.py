@@ -53,6 +53,7 @@ class Takes:
 
     def arguments(self, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The call that a case stands for. It raises `Misfit` if the flow cannot take it."""
+        args: tuple[Any, ...]
         if self.are_named(inputs):
             args, kwargs = (), dict(inputs)
         else:

@@ -100,3 +100,16 @@ def test_misuse_is_refused_before_anything_is_stored(app, command, message):
     refused = app(command)
     assert refused.code == 2 and message in refused.err
     assert not Path("runs.db").exists()
+
+
+def test_a_backtest_tells_which_runs_would_differ(app):
+    app("run eval_app.py pen 1 --thread small")
+    app("run eval_app.py ink 20 --thread large --label size=large")
+    unchanged = app("backtest eval_app.py --max-changed 0 --since 1h")
+    assert unchanged.code == 0 and "2 same" in unchanged.out and "pricing" not in unchanged.out
+    rerun = "backtest eval_app.py --rerun price -s exact"
+    changed = app(f"{rerun} --max-changed 0 --json", CAPPED)
+    assert changed.code == 1 and changed.json["counts"] == {"changed": 1, "same": 1}
+    assert "1 run: 1 changed" in app(f"{rerun} --label size=large", CAPPED).out
+    assert app(f"{rerun} --max-changed 1", CAPPED).code == 0
+    assert app("backtest eval_app.py --label size=none").code == 1
