@@ -34,9 +34,10 @@ def shortfalls(
     total = f"of {len(report.results):,} {unit}"
     spoilt = [each for each in report.results if each.status not in JUDGED or each.score_errors]
     if len(spoilt) > max_errors:
+        first = (report.kind == "backtest" and spoilt[0].thread_id) or spoilt[0].id
         yield (
             f"{len(spoilt):,} {total} could not be judged, and max_errors= allows {max_errors:,}. "
-            f"The first is {spoilt[0].id}: {_why(spoilt[0])}"
+            f"The first is {first}: {_why(spoilt[0])}"
         )
     if max_changed is not None:
         changed = sum(each.status not in ("same", "unchecked") for each in report.results)
