@@ -52,14 +52,7 @@ def report_lines(
             return result.thread_id + f" {result.id[:8]}" * (threads[result.thread_id] > 1)
         return result.id + f" #{result.repetition + 1}" * is_repeated
 
-    threads = Counter(result.thread_id for result in report.results)
-
-    def label(result: Result) -> str:
-        if is_backtest and result.thread_id:  # It is what `flowfn show` takes.
-            return result.thread_id + f" ({result.id[:8]})" * (threads[result.thread_id] > 1)
-        return result.id + f" #{result.repetition + 1}" * is_repeated
-
-    heads = ["THREAD" if is_backtest else "CASE", "STATUS", *means, "INPUTS"]
+    heads = ["RUN" if is_backtest else "CASE", "STATUS", *means, "INPUTS"]
     heads += ["OLD", "NEW"] if is_backtest else ["EXPECTED", "OUTPUT"]
     rows = [
         [
