@@ -195,7 +195,9 @@ def delegating(call):
     return ScriptedModel(reply)
 
 
-@pytest.mark.parametrize("home", [lc, middleware], ids=["theirs", "ours"])
+@pytest.mark.parametrize(
+    "home", [pytest.param(lc, marks=since_1_7), middleware], ids=["theirs", "ours"]
+)
 def test_the_default_subagent_is_no_way_round_a_review_or_a_guard(home):
     paid = []
 
