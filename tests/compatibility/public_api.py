@@ -14,6 +14,7 @@ MODULES = [
     "flowfn.testing",
     "flowfn.graph",
     "flowfn.ui",
+    "flowfn.evals",
     "flowfn.agents",
     "flowfn.agents.chat_agent_executor",
     "flowfn.agents.interrupt",
