@@ -487,6 +487,8 @@ async def retry_run(tables: Tables, run: Run, turn: Turn) -> None:
     about = f"Thread {run.thread!r} cannot be retried"
     if run.status != "failed":
         raise ThreadConflict(f"{about}: its run is {run.status}, and has not failed.")
+    if run.is_of_evaluation:
+        raise ThreadConflict(f"{about} by a worker: it belongs to an evaluation. Evaluate again.")
     if await tables.input(run.id) is None:
         raise ThreadConflict(
             f"{about} by a worker: it was begun with an argument that cannot be stored, so only "

@@ -63,6 +63,12 @@ def test_the_list_has_means_and_leads_to_the_worst_case_and_its_run(saver, conne
     assert cases_on(client.get(link(own, "See the scores"))) == cases_on(page)
 
 
+def test_retrying_all_failed_runs_queues_no_case_that_no_worker_would_take(db, client):
+    evaluated(db, "first", {4: ValueError("no fours")})
+    page = client.submit("/runs/retry?status=failed", {"count": 1, "as_of": 1e12})
+    assert "Queued 0 runs again. 1 refused." in page.text and "to an evaluation" in page.text
+
+
 def test_a_comparison_goes_from_the_older_and_names_what_it_cannot_pair(db, client):
     old = evaluated(db, "old", {1: 0, 2: 0})
     new = evaluated(db, "new", {2: 1, 3: 0}, [*CASES[:4], Case(9, 18, "n9")])
