@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from flowfn._api.flow import AnyFlow
+from flowfn._api.parameters import Misfit
 from flowfn._checking.runs import may_need_context
 from flowfn._codec.preview import preview_error
 from flowfn._lowlevel import Ending, Host, Pause, describe_call
@@ -25,6 +26,7 @@ from flowfn.evals._results import ABSENT, Difference, Result, Status
 from flowfn.evals._sameness import is_same
 from flowfn.evals._scoring import Scorers
 from flowfn.evals._steps import steps_in
+from flowfn.evals._takes import Takes
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,10 @@ class Retrial:
     @property
     def _codec(self) -> Any:
         return self.flow._storage()._codec
+
+    @cached_property
+    def _takes(self) -> Takes:
+        return Takes(self.flow)
 
     async def of(self, run: Run) -> Result:
         result = Result(run.uid, "unchecked", thread_id=run.thread, run_id=run.uid)
@@ -135,14 +141,12 @@ class Retrial:
         return tuple(args), kwargs
 
     def _inputs(self, source: Source) -> Any:
-        """As a case has them: the only argument, or else all by their names."""
-        args, kwargs = self._arguments(source)
-        if len(args) == 1 and not kwargs:
-            return args[0]
-        names = self.flow._program.spec.binder.names[len(self.flow._receiver) :]
-        return (
-            {**dict(zip(names, args, strict=False)), **kwargs} if len(args) <= len(names) else args
-        )
+        """As a case has them."""
+        arguments = self._arguments(source)
+        try:
+            return self._takes.inputs_of(*arguments)
+        except Misfit:  # The replay then fails, as a call with them would.
+            return arguments[0] if not arguments[1] else arguments
 
     # Judging
 
