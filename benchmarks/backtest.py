@@ -54,16 +54,12 @@ def report(runs, steps):
         for about, rerun in ("no task", []), ("one task in each", [round_off]):
             start, cpu = time.perf_counter(), time.process_time()
             check(backtest(flow, rerun=rerun).counts, {"same": runs})
-            print(
-                f"{runs:,} runs of {steps} steps, with {about} rerun: "
-                f"{time.perf_counter() - start:.1f} s, and {time.process_time() - cpu:.1f} s of CPU.",
-                flush=True,
-            )
+            seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
+            what = f"{runs:,} runs of {steps} steps, with {about} rerun"
+            print(f"{what}: {seconds:.1f} s, and {cpu:.1f} s of CPU.", flush=True)
         for count in max(runs // 10, 1), runs:
-            print(
-                f"Memory for {count:,} runs, the report apart: {working_memory(flow, count) / 1e6:.1f} MB.",
-                flush=True,
-            )
+            megabytes = working_memory(flow, count) / 1e6
+            print(f"Memory for {count:,} runs, the report apart: {megabytes:.1f} MB.", flush=True)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from flowfn._api.timeouts import Timeout, with_timeout
 from flowfn._checkpointers.base import Checkpointer
 from flowfn._checkpointers.opening import CheckpointerLike, default_checkpointer, to_checkpointer
 from flowfn._hosts.calling import Raised, awaiting, blocking
-from flowfn._lowlevel import Host, Settings, as_wrapper, running_step, steps
+from flowfn._lowlevel import Host, Settings, as_wrapper, only_replaying, running_step, steps
 from flowfn._lowlevel.decorated import Decorated, spec_of, unwrap_method
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import RunPaused, UsageError
@@ -177,7 +177,8 @@ class BaseFlow(Decorated, Generic[P, T, R]):
         try:
             return await execute_unstored(host, job, self.name, thread_id)
         except Raised as raised:
-            if (handler := self._program.on_failure) and isinstance(raised.error, Exception):
+            handler = None if only_replaying.get() else self._program.on_failure
+            if handler and isinstance(raised.error, Exception):
                 await handler.call_unstored(host, settings, self.name, thread_id, raised.error)
             raise
 

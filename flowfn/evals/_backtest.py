@@ -14,6 +14,7 @@ from flowfn._model.errors import UsageError
 from flowfn._model.queueing import When
 from flowfn._model.records import Run
 from flowfn._model.resources import Resources
+from flowfn._model.tracebacks import warn_caller
 from flowfn._savers.tables import Tables
 from flowfn.evals._rerun import Rerun, refusal
 from flowfn.evals._results import Report
@@ -86,7 +87,13 @@ async def _backtest(
     retrial = Retrial(host, flow, job, names, Scorers(scorers))
     if names.texts:
         await _check_names(host, flow, names, runs())
-    return Report("backtest", flow.name, [await retrial.of(run) async for run in runs()])
+    results = [await retrial.of(run) async for run in runs()]
+    if names.unmet and results and all(each.status == "same" for each in results):
+        warn_caller(
+            f"rerun= names {min(names.unmet)}(), but none of the runs came to a call of it, so the "
+            "backtest says nothing about that task. If it was defined anew, pass the new one."
+        )
+    return Report("backtest", flow.name, results)
 
 
 async def _check_names(

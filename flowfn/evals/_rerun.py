@@ -22,12 +22,15 @@ class Rerun(Names):
         is_many = isinstance(given, Iterable) and not isinstance(given, str)
         self._specs: dict[str, list[Spec]] = {}
         self.texts: set[str] = set()
+        self.unmet: set[str] = set()
+        """The names of the tasks that were given as themselves, and that no run has called."""
         for each in () if given is None else given if is_many else [given]:
             if isinstance(each, str):
                 self.texts.add(each)
             elif isinstance(each, Task | BaseFlow):
                 spec = each._definition.spec if isinstance(each, Task) else each._program.spec
                 self._specs.setdefault(spec.name, []).append(spec)
+                self.unmet |= {spec.name} if isinstance(each, Task) else set()
             else:
                 raise UsageError(
                     f"rerun= takes functions under @task, or their names, not {preview(each)}."
@@ -41,11 +44,13 @@ class Rerun(Names):
             return False
         own = spec.name.removeprefix(f"{spec.module}:")
         if any(each.has_same_function(spec) for each in self._specs.get(own, ())):
+            self.unmet.discard(own)
             return True
         return bool(self.texts) and not self.texts.isdisjoint(_spellings(spec.name))
 
     def has_record(self, name: str) -> bool:
         if name in self._specs or name.partition(":")[2] in self._specs:
+            self.unmet -= {name, name.partition(":")[2]}
             return True
         return bool(self.texts) and not self.texts.isdisjoint(_spellings(name))
 
@@ -63,8 +68,8 @@ def refusal(name: str, recorded: Iterable[str]) -> UsageError:
 
 
 def _spellings(name: str) -> set[str]:
-    """A recorded name may have a module before it, and a class or a function around it."""
+    """A recorded name may have a module before it, and a function around it."""
     if name.startswith(BUILT_IN):
         return set()
     own = name.partition(":")[2] or name
-    return {name, own, own.rpartition("<locals>.")[2], own.rpartition(".")[2]}
+    return {name, own, own.rpartition("<locals>.")[2]}

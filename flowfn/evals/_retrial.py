@@ -153,6 +153,9 @@ class Retrial:
     async def _judge(self, new: Revision, old: Ending, result: Result, source: Source) -> Result:
         if source.run.scratch is not None:
             raise _UncheckedError("It used scratch_dir(), whose files a backtest cannot have.")
+        has_memory = self._takes.is_state or "previous" in self.flow._program._injectable
+        if has_memory and source.run.parent is not None and source.previous is None:
+            raise _UncheckedError("The run that it went on from is no longer stored.")
         ending = await new.replay(self._arguments(source))
         if new.attempt.is_draining and isinstance(ending.error, SerializationError):
             raise ending.error

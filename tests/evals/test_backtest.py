@@ -115,7 +115,8 @@ def test_a_name_that_matches_nothing_is_refused_before_anything_runs():
 
 def test_a_namesake_of_a_named_task_does_not_run():
     other = task(lambda n: 0, name="price")
-    only(recorded(checkout), rerun=[other])
+    with pytest.warns(Warning, match="none of the runs came to a call of it"):
+        only(recorded(checkout), rerun=[other])
     assert code.ran == []
 
 
@@ -138,7 +139,7 @@ def test_a_named_task_in_a_grandchild_run_diverges():
     grandchild = entrypoint(lambda n: price(n).result(), name="grandchild")
     child = entrypoint(lambda n: grandchild.spawn(n).result(), name="child")
     flow = recorded(lambda n: child.spawn(n).result())
-    assert only(flow, rerun=[charge]).status == "same"
+    assert only(flow, rerun=["charge"]).status == "same"
     assert "price(n=1), of a child run," in only(flow, rerun=[price]).error
 
 
@@ -259,6 +260,16 @@ def test_previous_and_continue_as_new():
     assert {last.status, continued.status, first.status} == {"changed"}
     assert (last.output, last.first_difference.old, last.first_difference.new) == (5, 7, 9)
     assert (continued.expected.args, continued.output.args) == ((2,), (4,))
+
+
+def test_a_run_whose_previous_was_pruned_is_unchecked():
+    flow = entrypoint(lambda n, *, previous=0: previous + n, checkpointer=InMemorySaver())
+    with FakeClock() as clock:
+        for n in range(1, 4):
+            clock.advance(timedelta(days=1))
+            flow.thread("t").start(n)
+        flow.checkpointer.prune(older_than=timedelta(hours=1))
+    assert [each.status for each in backtest(flow).results] == ["same", "unchecked"]
 
 
 def test_changes_to_arguments():
