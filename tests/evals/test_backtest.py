@@ -268,7 +268,7 @@ def test_a_run_whose_previous_was_pruned_is_unchecked():
         for n in range(1, 4):
             clock.advance(timedelta(days=1))
             flow.thread("t").start(n)
-        flow.checkpointer.prune(older_than=timedelta(hours=1))
+        flowfn.prune(flow.checkpointer, older_than=timedelta(hours=1))
     assert [each.status for each in backtest(flow).results] == ["same", "unchecked"]
 
 
