@@ -382,6 +382,8 @@ class Step(Signal):
         scope, writer = self.scope, self.scope.attempt.writer
         seq, took = writer.next_seq(), (at or clock.current.monotonic()) - self.timed_from
         ends = kind in _ENDS
+        if ends and self.place:  # A retry of its caller replays it in that turn too.
+            seq = self.place
         if self.moment:
             self.note("moment", self.moment)
         if ends and writer.take_back_start(self.key):

@@ -236,6 +236,8 @@ class Revision:
         old = self.old.scopes.get(step.scope.key, {}).get(key)
         is_repeat, self._steps[key] = key in self._steps, step  # As when its caller is retried.
         if is_repeat and key in self._anew:
+            if old is not None and old.end is not None and (entry is None or entry.last is None):
+                step.keep_place(old.end.seq)
             self._prepare(step, "rerun" if self.names.has_call(step.spec) else "enter")
             return
         if old is not None and old.last is not None:
