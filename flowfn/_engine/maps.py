@@ -27,7 +27,13 @@ class _Maps:
 
     def __init__(self) -> None:
         self.count = 0
+        self.failed: set[int] = set()
         self.going: WeakValueDictionary[int, MapCall] = WeakValueDictionary()
+
+
+def failed_maps(scope: Scope) -> set[int]:
+    """The numbers of those that have raised, and so may have left items out."""
+    return scope.local(_Maps).failed
 
 
 def stepping_aside(step: Step) -> AbstractContextManager[None]:
@@ -164,6 +170,8 @@ class MapCall:
         with scope.attempt.lock:
             if stand_in.state is not RUNNING:
                 return
+            if failed:
+                failed_maps(scope).add(self._number)
             # Only now: a step that is called while the map goes on is no reaction to a failure.
             for step in self._failed:
                 step.take()

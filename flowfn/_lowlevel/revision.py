@@ -16,6 +16,7 @@ from typing import Any, Literal, NamedTuple
 from flowfn._engine.attempt import Attempt, Values
 from flowfn._engine.host import Ending, Host, Pause
 from flowfn._engine.journal import Entry, Journal, describe_call, detail_of
+from flowfn._engine.maps import failed_maps
 from flowfn._engine.scope import Scope
 from flowfn._engine.spec import BUILT_IN, UNDO
 from flowfn._engine.step import Spec, Step, call_function
@@ -205,7 +206,9 @@ class Revision:
             self.old.scopes[key].get(each)
             for key, scope in self._scopes.items()
             if key in self.old.scopes and not scope.abandoned
-            for each in scope.claims.unclaimed
+            for each, entry in scope.claims.unclaimed.items()
+            # How many more items a failing map starts is a matter of timing.
+            if entry.first.batch not in failed_maps(scope)
         )
         found = [
             entry

@@ -187,6 +187,17 @@ def test_maps():
     assert only(flow, rerun=[price]).output == list(range(51))
 
 
+def test_a_failing_map_need_not_start_as_many_items_again():
+    all_begun = threading.Barrier(3)
+
+    @task
+    def item(n):
+        all_begun.wait(10)
+        return n or int("none")
+
+    assert only(recorded(lambda n: item.map(range(n)), 3)).status == "same"
+
+
 @pytest.mark.parametrize("is_async", [False, True])
 def test_a_task_that_runs_anew_ends_in_its_old_turn(is_async):
     seen, called = threading.Event(), threading.Event()
