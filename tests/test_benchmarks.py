@@ -121,3 +121,11 @@ def test_the_benchmark_of_objects_prints_a_line_for_each(capsys):
 
     report(1, 2, 1)
     assert capsys.readouterr().out.count("ms a call") == len(HOLDINGS)
+
+
+def test_the_benchmark_of_backtests_prints_times_and_memory(capsys):
+    from benchmarks.backtest import report
+
+    report(3, 2)
+    printed = capsys.readouterr().out
+    assert (printed.count("s of CPU"), printed.count(" MB")) == (2, 2)
