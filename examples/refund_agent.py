@@ -57,11 +57,11 @@ def script(messages):
     return "Sorry, that refund was not approved." if last.status == "error" else last.text
 
 
-def build(model, database):
+def build(model, database, rules=()):
     return create_agent(
         model or ScriptedModel(script),
         [price_of, refund],
-        middleware=[with_history, HumanInTheLoopMiddleware({"refund": True})],
+        middleware=[with_history, HumanInTheLoopMiddleware({"refund": True}), *rules],
         context_schema=Customer,
         checkpointer=database,
         store=SqliteStore(database),

@@ -86,7 +86,9 @@ def claim_record(step: Step) -> Mapping[bytes, Entry]:
             "replay cannot repeat, so they may get each other's results. Make each branch a "
             "task, or pass an argument that tells them apart."
         )
-    if claims.recorded:
+    if spec.revisit is not None:
+        key, entry = spec.revisit(step)
+    elif claims.recorded:
         key, entry = claims.claim(first, key, spec, may_reuse=step.on_mismatch == "reuse")
     step.identify(key, entry)
     if (reviser := scope.attempt.reviser) is not None:

@@ -90,8 +90,8 @@ class Spec(Declaration):
     """Runs the function, for one try. An executor goes here."""
     around: tuple[Around, ...] = ()
     """These wrap each try, the wait for its inner steps included. The first is the outermost."""
-    revisit: Callable[[Any], Any] | None = None
-    """In a backtest, gets a `Revisit` and may return a `Choice`. See `_lowlevel/revision.py`."""
+    revisit: Callable[[Step], tuple[bytes, Entry | None]] | None = None
+    """In a backtest, gives the step its key and its record. See `_lowlevel/matching.py`."""
 
 
 class Fingerprints(Protocol):
@@ -340,6 +340,9 @@ class Step(Signal):
         self.place = place
         if self.scope.gate is not None:
             self.scope.gate.reserve(self)
+
+    def leave_unrecorded(self) -> None:
+        self.call = None
 
     def keep_records(self) -> None:
         """Have the journal in memory take all that is recorded inside it."""

@@ -33,6 +33,7 @@ class AttemptHandle:
         self.codec: Final = attempt.codec
         self.journal: Final = attempt.journal
         self.execution: object = None  # The `Execution` of `_api` that it belongs to, if any.
+        self.revision: object = None  # The `Revision` that it belongs to, in a backtest.
         self._has_begun = False
         # These are the engine's own methods, and are documented there.
         self.drain: Final = attempt.drain

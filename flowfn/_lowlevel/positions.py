@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Container, Coroutine, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from flowfn._codec.calls import Binder
@@ -31,6 +31,22 @@ from flowfn._model.typevars import T
 
 Work = Callable[[RunningStep], Coroutine[Any, Any, Any]]
 Call = tuple[Spec, tuple[Any, ...], dict[str, Any]]
+
+part_names: dict[str, set[str]] = {}
+"""What this process calls its nodes, routers, tools and middleware, each with its steps' names."""
+
+
+def offer_name(part: object, step: str) -> None:
+    """Let a backtest's `rerun` name it."""
+    if isinstance(name := name_of_part(part), str):
+        part_names.setdefault(name, set()).add(step)
+
+
+def name_of_part(part: object) -> object:
+    if isinstance(part, str):
+        return part
+    name = getattr(part, "name", None)
+    return name if isinstance(name, str) else getattr(part, "__name__", type(part).__name__)
 
 
 def positional(name: str, binder: Binder, work: Work | None = None, **options: Any) -> Spec:
@@ -69,6 +85,15 @@ def _is_own_cancellation(step: RunningStep, error: BaseException) -> bool:
 
     task = asyncio.current_task() if step.spec.is_async and running_asyncio() else None
     return not getattr(task, "cancelling", int)()  # Python 3.10 does not count cancellations.
+
+
+def work_of(spec: Spec) -> Work:
+    assert isinstance(spec.body, _PositionalBody)
+    return spec.body.work
+
+
+def with_work(spec: Spec, work: Work) -> Spec:
+    return replace(spec, body=_PositionalBody(work))
 
 
 def is_positional(spec: Spec) -> bool:

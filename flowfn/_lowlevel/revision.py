@@ -8,8 +8,10 @@ that would need it drains the attempt.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from copy import copy
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -23,7 +25,7 @@ from flowfn._engine.step import Spec, Step, call_function
 from flowfn._hosts.runner import Runner
 from flowfn._lowlevel.attempts import handle_of
 from flowfn._lowlevel.dry_run import doubts_since
-from flowfn._lowlevel.handles import CalledStep, Proceed
+from flowfn._lowlevel.handles import Proceed
 from flowfn._lowlevel.positions import is_positional
 from flowfn._model import records
 from flowfn._model.outcome import Doubt, to_datetime
@@ -45,7 +47,7 @@ _WRITES = "writes to a checkpointer or a store, or has transaction="
 _ENDINGS = records.DONE, records.FAILED, records.CANCELLED
 _TAKINGS_BACK = records.REOPENED, records.UNFINISHED
 # A run that no longer makes these calls has not, by that alone, gone differently.
-_BOOKKEEPING = {
+_BOOKKEEPING = {BUILT_IN + "keep"} | {
     BUILT_IN + name
     for name in ("now", "uuid", "random", "patched", "rollback", "result_timeout", "at_most_once")
 }
@@ -57,23 +59,26 @@ class Names:
     def has_call(self, spec: Spec) -> bool:
         return False
 
+    def has(self, part: object) -> bool:
+        """Whether this is the name, the function or the object of a named part of a graph."""
+        return False
+
+    def has_entry(self, entry: Entry) -> bool:
+        return self.has_record(entry.first.name or "")
+
     def has_record(self, name: str) -> bool:
         """Whether a record of this name may be of one of them."""
         return False
 
 
-@dataclass(frozen=True)
-class Revisit:
-    """A call in a backtest, as `Spec.revisit` gets it. That runs under the attempt's lock."""
+class Match(NamedTuple):
+    """What a graph or an agent has chosen for one of its steps."""
 
-    step: CalledStep
-    entry: Entry | None
-    """What the old run recorded under the call's key."""
-    revision: Revision
-
-    @property
-    def is_named(self) -> bool:
-        return self.revision.names.has_call(self.step.spec)
+    choice: Choice
+    old: Entry | None
+    call: str = ""
+    reason: str = ""
+    is_recorded: bool = True
 
 
 class Departure(NamedTuple):
@@ -85,6 +90,8 @@ class Departure(NamedTuple):
     new: Record | None
     reason: str = ""
     """If there is none, only `old` and `new` can tell whether anything differs."""
+    results: dict[str, Any] | None = None
+    """The `old` and `new` to show, if a graph or an agent has found that they differ."""
 
 
 class Source(NamedTuple):
@@ -112,6 +119,15 @@ class Revision:
         """The call that the replay could not get past."""
         self.functions: set[Callable[..., Any]] = set()
         """The functions whose bodies have run."""
+        self.old_value: Any = None
+        """What the old run returned."""
+        self.also_named: list[Any] = []
+        """The functions of the tasks that named nodes and tools are."""
+        self.unknowns: list[str] = []
+        """What could not be told from the records, each as a clause."""
+        self._matches: dict[bytes, Match] = {}
+        self._noted: list[Departure] = []
+        self._latest = 0  # The number of the last call.
         self._steps: dict[bytes, Step] = {}
         self._anew: dict[bytes, Entry | None] = {}  # Each with the record to compare it with.
         self._scopes: dict[bytes, Scope] = {}
@@ -133,6 +149,7 @@ class Revision:
         self._attempt.revise_with(self._note_call)
         self._attempt.drained.on_set(self._give_up_on_cancels)
         self.attempt = handle_of(self._attempt)
+        self.attempt.revision = self
         self.close = self._attempt.close
 
     def local(self, kind: Callable[[], T]) -> T:
@@ -180,6 +197,7 @@ class Revision:
         """All that may differ from the old run, in no order."""
         if self.divergence is not None:
             yield self.divergence
+        yield from self._noted
         replaced = {entry.first.step for entry in self._anew.values() if entry is not None}
         for key, entry in self._anew.items():
             step = self._steps[key]
@@ -193,12 +211,16 @@ class Revision:
             elif new is not None and not step.spec.is_branch:
                 # What differs inside a step comes before its own ending.
                 yield Departure(self._last_number(key) + 0.5, step.describe(), old, new)
-        for entry in self._dropped() if self.divergence is None else ():
+        for entry in self._dropped() if self.divergence is None and not self._noted else ():
             if entry.first.step not in replaced:
                 before = (s.number for s in self._steps.values() if 0 < s.began < entry.began)
                 order, reason = max(before, default=0) + 0.75, "This call is no longer made."
                 yield Departure(order, entry.describe(), entry.last, None, reason)
                 return
+
+    def note_difference(self, call: str, reason: str, results: dict[str, Any]) -> None:
+        if not self._noted:
+            self._noted.append(Departure(self._latest + 0.25, call, None, None, reason, results))
 
     def _dropped(self) -> list[Entry]:
         """The calls that the old run saw through, and that bodies which have ended now lack."""
@@ -234,8 +256,39 @@ class Revision:
 
     # What the engine calls, under its lock
 
+    def claim(self, match: Match, step: Step) -> tuple[bytes, Entry | None]:
+        """Give a step the record that was chosen for it, from whichever scope."""
+        key, entry = os.urandom(16) if match.old is None else match.old.first.step, None
+        self._matches[key] = match
+        if match.old is not None:
+            entry = copy(match.old) if match.choice == "replay" else Entry(match.old.first)
+        elif not match.is_recorded:
+            entry = Entry(Record(0, records.STARTED, key, step.scope.key, 0))
+        if not match.is_recorded:
+            step.leave_unrecorded()
+        elif entry is not None:
+            step.scope.claims.retire([key], 2**62)
+            self._attempt.journal.scopes.setdefault(step.scope.key, {})[key] = entry
+        return key, entry
+
+    def _follow(self, step: Step, match: Match) -> None:
+        old, reason = match.old, match.reason
+        self._steps.setdefault(step.key, step)
+        if match.choice == "rerun":
+            self._prepare(step, "rerun")
+        elif old is None or step.entry is None:
+            self._diverge(step, reason, match.call)
+        elif old.last is None:  # It was in flight when the old run left it behind.
+            step.entry.apply(_remark(step, records.CANCELLED))
+        elif old.cancel is None and (inner := self._named_inside(old)):
+            reason = f"{inner} was called inside it, and cannot run alone. Name both in rerun=."
+            self._diverge(step, reason, match.call)
+
     def _note_call(self, step: Step) -> None:
-        key, entry = step.key, step.entry
+        key, entry, self._latest = step.key, step.entry, step.number
+        if step.spec.revisit is not None:
+            self._follow(step, self._matches[key])
+            return
         old = self.old.scopes.get(step.scope.key, {}).get(key)
         is_repeat, self._steps[key] = key in self._steps, step  # As when its caller is retried.
         if is_repeat and key in self._anew:
@@ -272,13 +325,9 @@ class Revision:
             return "enter"
         if old is not None and (old.last is None or old.cancel is not None):
             return "replay"  # Who lost a race, or ran out of time, is history.
-        if spec.revisit is not None:
-            choice: Choice | None = spec.revisit(Revisit(CalledStep(step), old, self))
-            if choice is not None:
-                return choice
         if spec.tag == FLOW or spec.name == UNDO:
             return "replay" if old is not None and "cached" in detail_of(old.end) else "enter"
-        if self.names.has_call(spec):
+        if self.names.has_call(spec) or spec.fn in self.also_named:
             return "rerun"
         if old is None and spec.tag == BUILT_IN and not (spec.has_effects or is_positional(spec)):
             return "enter"
@@ -328,17 +377,17 @@ class Revision:
     def _named_inside(self, entry: Entry) -> str | None:
         children = self._source.in_children
         for each in (entry, *self.old.under(entry.first.step)):
-            if each is not entry and self.names.has_record(each.first.name or ""):
+            if each is not entry and self.names.has_entry(each):
                 return each.describe()
             if children and (found := children.get(self.old.step_id(each.first.step))):
                 return f"{found}, of a child run,"
         return None
 
-    def _diverge(self, step: Step, reason: str) -> None:
+    def _diverge(self, step: Step, reason: str, call: str = "") -> None:
         if self.divergence is None:
             is_reused = step.entry and step.call and step.entry.digest != step.call.digest
             shown = step.call.preview() if step.call and is_reused else None
-            call = step.describe() if shown is None else describe_call(step.spec.name, shown)
+            call = call or (describe_call(step.spec.name, shown) if shown else step.describe())
             self.divergence = Departure(step.number, call, None, None, reason.strip())
         if not step.is_root:
             if step.entry is not None:
@@ -355,6 +404,8 @@ class Revision:
         if step.is_root:
             step.keep_records()
             self._prepare(step, "enter")
+        elif step.spec.revisit is not None and self._matches[step.key].choice == "rerun":
+            return True
         elif step.key not in self._anew:
             if step.entry is not None and step.entry.end is not None:
                 why = "It changed its arguments in place, which its record cannot repeat."

@@ -61,6 +61,10 @@ class Agent(Flow[..., dict[str, Any], dict[str, Any]]):
         state = State(self._plan.schema, memory.recalled or previous)
         if (request := request_of(step_in_flow("An agent"))) is not None:
             request.progress = state
+        if (step := step_in_flow("An agent")).attempt.revision is not None:
+            from flowfn.agents._backtest import AgentRecords
+
+            step.local(AgentRecords).read(self._plan, state)
         work = partial(self._open, state, input)
         state.apply(*await _steps.run(_history.OPENING, None, work, state=state))
         try:

@@ -14,11 +14,12 @@ from flowfn._api.flow import FlowOptions, StoreStream
 from flowfn._checkpointers.opening import CheckpointerLike
 from flowfn._codec.classes import is_a
 from flowfn._lowlevel import warn
+from flowfn._lowlevel.positions import offer_name
 from flowfn._model.errors import UsageError
 from flowfn.agents._agent import Agent, refuse_breakpoints
 from flowfn.agents._approvals import reviewer_of
 from flowfn.agents._loop import AgentPlan
-from flowfn.agents._model import to_model
+from flowfn.agents._model import MODEL, to_model
 from flowfn.agents._state import Schema
 from flowfn.agents._structured import to_strategy
 from flowfn.agents._tools import Toolbox
@@ -63,6 +64,9 @@ def create_agent(
         raise UsageError("tools= takes a list, as in tools=[search].")
     middleware = list(map(_adopted, middleware))
     _check_middleware(middleware)
+    offer_name(MODEL, MODEL)
+    for each in middleware:
+        offer_name(each, each.name)
     given = [*(tool for each in middleware for tool in each.tools), *(tools or ())]
     own = [tool for tool in given if not isinstance(tool, dict)]
     toolbox = Toolbox(own, Chain(hooks_of(middleware, "wrap_tool_call")))

@@ -113,6 +113,10 @@ class Hidden:
                 if name in self._sources or issubclass(kind, InjectedToolArg):
                     self.names.add(name)
 
+    @property
+    def takes_state(self) -> bool:
+        return any(source is not _store for source in self._sources.values())
+
     def values(self, request: ToolCallRequest) -> dict[str, Any]:
         """What the run has for them. A parameter that it has nothing for keeps its default."""
         found = {name: source(request) for name, source in self._sources.items()}

@@ -17,8 +17,9 @@ from flowfn._model.errors import UsageError
 from flowfn._model.policies import check_choice
 from flowfn.agents import _steps
 from flowfn.agents._approvals import Approvals
-from flowfn.agents._model import MODEL, ModelCaller
+from flowfn.agents._model import MODEL, ModelCaller, setup_of_request
 from flowfn.agents._recorded import RecordedSteps
+from flowfn.agents._setup import SETUP
 from flowfn.agents._state import (
     INVALID,
     JUMP,
@@ -72,6 +73,9 @@ class AgentLoop:
         self._round = self._stages = self._invalid_turns = 0
         self._limit = get_config().get("recursion_limit", _RECURSION_LIMIT)
         self._has_response = False
+        self._setup: str | None = None
+        if self._own_step.attempt.stores:
+            self._setup = setup_of_request(plan.request, plan.model_wrappers)
 
     async def run(self) -> None:
         goto: str | None = await self._hooks("before_agent") or "model"
@@ -88,6 +92,7 @@ class AgentLoop:
 
     async def _model(self) -> str:
         async def turn() -> Result:
+            _steps.note(SETUP, self._setup)
             values, blank = self._state.read(), self._plan.request
             own = {"messages": list(values["messages"]), "tools": list(blank.tools)}
             request = blank.override(**own, state=values, runtime=get_runtime(), model_settings={})
@@ -189,7 +194,8 @@ class AgentLoop:
                     del each[JUMP]
             return result
 
-        return await _steps.run(name, at, tidied, is_async=is_async, state=state, tag=NODE)
+        options = {"state": state, "about": self._setup, "tag": NODE}
+        return await _steps.run(name, at, tidied, is_async=is_async, **options)
 
     def _merge(self, result: Result) -> str | None:
         """Fold a result into the state, and return where it jumps."""

@@ -15,6 +15,7 @@ from flowfn._adapter.command import answers_in
 from flowfn._adapter.langchain import is_muted
 from flowfn._model.errors import UsageError
 from flowfn.agents import _steps
+from flowfn.agents._setup import REWRITTEN, SETUP, setup_of
 from flowfn.agents._state import STRUCTURED, Update, new_id, with_ids
 from flowfn.agents._structured import (
     ProviderStrategy,
@@ -38,6 +39,14 @@ def to_model(given: Any) -> BaseChatModel:
     if not hasattr(given, "ainvoke"):
         raise UsageError(f"A model is a LangChain chat model or 'provider:name', not {given!r}.")
     return cast(BaseChatModel, given)
+
+
+def setup_of_request(request: ModelRequest[Any], wrappers: Chain | None = None) -> str:
+    model = request.model, request.model_settings, request.response_format
+    hooks = (
+        [(hook.name, hook.awaitable or hook.sync) for hook in wrappers.hooks] if wrappers else ()
+    )
+    return setup_of(request.system_message, model, (request.tools, request.tool_choice), hooks)
 
 
 class ModelCaller:
@@ -82,18 +91,28 @@ class ModelCaller:
         if strategy is None and not self._wrappers.hooks and _CALL not in _steps.unclaimed_names():
             return ModelResponse([await self._ask(model, messages)])
         retries = strategy.max_retries if isinstance(strategy, ProviderStrategy) else 0
+        is_altered = request.messages != request.state.get("messages")
+        about = _steps.ModelCall(request.model, setup_of_request(request), is_altered)
         while True:
-            work = partial(self._ask_for, strategy, model, messages, may_retry=retries > 0)
+            work = partial(self._ask_for, about, strategy, model, messages, may_retry=retries > 0)
             # With no effects, so that a resume tries again each model that has failed.
-            reply = await _steps.run(_CALL, None, work, label=MODEL, has_effects=False)
+            reply = await _steps.run(_CALL, None, work, label=MODEL, has_effects=False, about=about)
             if isinstance(reply, ModelResponse):
                 return reply
             messages, retries = [*messages, *reply], retries - 1
 
     async def _ask_for(
-        self, strategy: Any, model: Any, messages: list[Any], *, may_retry: bool
+        self,
+        about: _steps.ModelCall,
+        strategy: Any,
+        model: Any,
+        messages: list[Any],
+        *,
+        may_retry: bool,
     ) -> ModelResponse[Any] | list[Any]:
         """A response, or the messages that ask for a better one."""
+        _steps.note(SETUP, about.setup)
+        _steps.note(REWRITTEN, about.is_altered)
         message = await self._ask(model, messages)
         try:
             return ModelResponse([message]) if strategy is None else strategy._read(message)

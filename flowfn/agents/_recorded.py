@@ -32,6 +32,8 @@ class RecordedSteps:
     def __init__(self) -> None:
         step = step_in_flow("An agent")
         self._unclaimed, entries = step.unclaimed(), step.yet_to_replay()
+        if step.attempt.revision is not None:  # A backtest is there to follow the code.
+            entries = []
         done = finished_in_order(entries)
         newest = max((each.began for each in done), default=0)
         later = (each for each in entries if each.began > newest)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Coroutine
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from flowfn._api.places import StepKind
 from flowfn._codec.calls import Binder
@@ -36,6 +36,32 @@ NODE = _NodeKind("agent node")
 _RECENT = 8
 
 
+class ToolCall(NamedTuple):
+    """What the step of one of the model's calls is about."""
+
+    toolbox: Any
+    call: Any
+    values: Any
+
+
+class ToolRun(NamedTuple):
+    """What the step of a tool inside its wrappers is about."""
+
+    tool: Any
+    call: Any
+    rewritten: str | None
+    """A digest of the call, unless it is as the model made it."""
+
+
+class ModelCall(NamedTuple):
+    """What the step of the model inside its wrappers is about."""
+
+    model: Any
+    setup: str
+    is_altered: bool
+    """Whether it gets other messages than the state has."""
+
+
 def start(
     name: str,
     at: Any,
@@ -44,6 +70,7 @@ def start(
     is_async: bool | None = None,
     alone: bool = True,
     state: object = None,
+    about: object = None,
     **options: Any,
 ) -> Future[T]:
     """Start a step that only `name` and `at` identify.
@@ -52,10 +79,15 @@ def start(
         is_async: The default is the caller's kind.
         alone: The caller waits for it next, so it may run on the caller's thread.
         state: The agent's state, for a step whose result updates it. Streams show it.
+        about: What a backtest needs to choose its record.
         options: Fields of its `Spec`.
     """
     is_async = on_loop() if is_async is None else is_async
     spec = _spec(name, is_async=is_async, inline=alone and is_async == on_loop(), **options)
+    if (caller := steps.running_step()) is not None and caller.attempt.revision is not None:
+        from flowfn.agents._backtest import matched
+
+        spec = matched(caller, spec, state, about)
     return steps.start(spec, (at, work, state), {})
 
 
@@ -97,6 +129,12 @@ async def _work(step: RunningStep) -> Any:
 def unclaimed_names() -> set[str]:
     """The names of the running step's recorded inner steps that have yet to replay."""
     return {entry.first.name or "" for entry in step_in_flow("An agent").yet_to_replay()}
+
+
+def note(name: str, value: Any) -> None:
+    """Add to the detail of the running step's record."""
+    if value and (step := steps.running_step()) is not None and step.attempt.stores:
+        step.note(name, value)
 
 
 def finished(futures: list[Future[T]]) -> list[T]:

@@ -82,7 +82,7 @@ class ToolNode(Runnable[Any, Any]):
         return await entrypoint(_run).ainvoke(input, config, **options)
 
     async def _run(self, input: Any, config: Config | None) -> Any:
-        calls, state = self._calls_and_state(input)
+        calls, state = self._calls_and_state(input, lambda: state_around(running_step()))
         guard = partial(self._configured, config or {})
         futures = self._toolbox.start(calls, (), state, lambda result: result, guard)
         results = [part for future in futures for part in listed(await _steps.result_of(future))]
@@ -98,14 +98,21 @@ class ToolNode(Runnable[Any, Any]):
             for each in results
         ]
 
-    def _calls_and_state(self, input: Any) -> tuple[list[Any], Any]:
+    def _calls_and_state(self, input: Any, around: Callable[[], Any]) -> tuple[list[Any], Any]:
         if _are_calls(input):
-            return input, state_around(running_step()) or input
+            return input, around() or input
         if not (isinstance(input, dict) and OPEN_CALL in input):
             return calls_in(input, self._messages_key), input
-        state = state_around(running_step())
+        state = around()
         calls = open_calls(_messages_in(state, self._messages_key))
         return [call for call in calls if call["id"] == input[OPEN_CALL]["id"]], state
+
+    def _file_calls(self, recorded: Any, entries: list[Any], input: Any, state: Any) -> None:
+        """For a backtest: file the records of one of this node's old calls."""
+        from flowfn.agents._backtest import file_calls
+
+        calls, state = self._calls_and_state(input, lambda: state)
+        file_calls(recorded, self._toolbox, entries, calls, state)
 
     def _configured(self, given: Config, call: Any, request: Any, handler: Any) -> Any:
         """Run a tool with the config that this node was called with, over that of its step."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Coroutine, Iterable, Sequence
+from contextlib import suppress
 from functools import partial, wraps
 from typing import Any
 
@@ -14,11 +15,14 @@ from pydantic import ValidationError
 from flowfn._adapter.command import Command
 from flowfn._api.task import Task
 from flowfn._hosts.future import Future
+from flowfn._lowlevel import step_in_flow
 from flowfn._lowlevel.decorated import is_async
+from flowfn._lowlevel.positions import offer_name
 from flowfn._model.errors import UsageError
 from flowfn._model.typevars import T
 from flowfn.agents import _steps
 from flowfn.agents._injection import Hidden, tool_runtime
+from flowfn.agents._setup import REWRITTEN, digest_of_call
 from flowfn.agents._state import State, feedback, invalid
 from flowfn.agents._tool_results import (
     check_is_answered,
@@ -31,6 +35,8 @@ from flowfn.agents.middleware._base import Chain, Handler, Hook
 from flowfn.agents.middleware._requests import ToolCallRequest
 
 TOOLS = "tools"
+ASKED = "asked"
+"""The note with the digest of a call that a `ToolNode` was given."""
 
 Guard = Callable[[Any, ToolCallRequest, Handler], Coroutine[Any, Any, Any]]
 """Stands between the wrappers and the tool. It gets the model's call, the request and a handler."""
@@ -79,6 +85,14 @@ class Toolbox:
         self._on_error = on_error
         self._messages_key = messages_key
         self._hidden = {id(tool): Hidden(tool) for tool in self.by_name.values()}
+        for tool in self.by_name.values():
+            for part in filter(
+                None, (tool, *(getattr(tool, f, None) for f in ("func", "coroutine")))
+            ):
+                offer_name(part, "")
+
+    def reads_state(self, name: str) -> bool:
+        return name in self.by_name and self._hidden_of(self.by_name[name]).takes_state
 
     def start(
         self,
@@ -93,6 +107,7 @@ class Toolbox:
         """A step for each call. Its result is what `finish` makes of a message or a `Command`."""
 
         async def work(call: Any) -> T:
+            _steps.note(ASKED, state is None and digest_of_call(call))
             return finish(await self._answer(call, values, guard, state))
 
         return [
@@ -103,6 +118,7 @@ class Toolbox:
                 is_async=self._is_async(call),
                 alone=len(calls) == 1,
                 state=state,
+                about=_steps.ToolCall(self, call, values),
                 **options,
             )
             for index, call in enumerate(calls)
@@ -132,7 +148,7 @@ class Toolbox:
             if request.tool is not tool:
                 shown = self._shown(request.tool_call, request.tool, call)
                 request = request.override(tool_call=shown)
-            result = self._to_result(request.tool_call, await self._execute(request, state))
+            result = self._to_result(request.tool_call, await self._execute(request, state, call))
             return with_tool_name(request.tool_call, result, key)
 
         result = await self._wrappers(request, lambda last: guard(call, last, innermost), tidy)
@@ -154,7 +170,7 @@ class Toolbox:
         made_up = [(name, asked["args"][name]) for name in hidden if name in asked["args"]]
         return {**call, "args": dict(item for item in call["args"].items() if item not in made_up)}
 
-    async def _execute(self, request: ToolCallRequest, state: State | None) -> Any:
+    async def _execute(self, request: ToolCallRequest, state: State | None, asked: Any) -> Any:
         call, tool = request.tool_call, request.tool
         if tool is None:
             known = ", ".join(self.by_name) or "none"
@@ -162,7 +178,13 @@ class Toolbox:
             return invalid(feedback(call, text))
         once = request.at_most_once or bool((tool.metadata or {}).get("at_most_once"))
 
+        is_as_asked = False
+        with suppress(Exception):  # A wrapper may pass on what has no plain answer to `==`.
+            is_as_asked = (call["name"], call["args"]) == (asked["name"], asked["args"])
+        about = _steps.ToolRun(tool, call, None if is_as_asked else digest_of_call(call))
+
         async def work() -> Any:
+            _steps.note(REWRITTEN, about.rewritten)
             result = await self._invoke(tool, request)
             return state.withhold(result) if state else result
 
@@ -170,10 +192,14 @@ class Toolbox:
         # But a call that is under way goes on as it began, or its inner steps would run again.
         name, begun = f"{TOOLS}.{tool.name}", _steps.unclaimed_names()
         is_step = name in begun if begun else bool(self._wrappers.hooks)
+        if (step := step_in_flow("A tool")).attempt.revision is not None:
+            from flowfn.agents._backtest import must_be_step
+
+            is_step = is_step or must_be_step(step)
         if not (once or is_step) and (_steps.on_loop() or not _is_async(tool)):
             return await work()
         options = {"label": TOOLS, "is_async": _is_async(tool), "at_most_once": once}
-        return await _steps.run(name, call["id"], work, **options)
+        return await _steps.run(name, call["id"], work, about=about, **options)
 
     async def _invoke(self, tool: BaseTool, request: ToolCallRequest) -> Any:
         call, hidden = request.tool_call, self._hidden_of(tool)

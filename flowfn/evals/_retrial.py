@@ -156,6 +156,7 @@ class Retrial:
         has_memory = self._takes.is_state or "previous" in self.flow._program._injectable
         if has_memory and source.run.parent is not None and source.previous is None:
             raise _UncheckedError("The run that it went on from is no longer stored.")
+        new.old_value = old.value
         ending = await new.replay(self._arguments(source))
         if new.attempt.is_draining and isinstance(ending.error, SerializationError):
             raise ending.error
@@ -183,6 +184,8 @@ class Retrial:
         return await self._scored(result, new, source) if ending.error is None else result
 
     def _why_unsure(self, new: Revision, status: Status, ending: Ending) -> str | None:
+        if status == "same" and new.unknowns:
+            return f"It ends as it did, but its records do not say {new.unknowns[0]}."
         if status == "same":
             return next(map(str, new.new_doubts()), None)
         is_lacking = isinstance(ending.error, AttributeError | TypeError | KeyError)
@@ -206,6 +209,8 @@ class Retrial:
 
     def _first_difference(self, new: Revision) -> Difference | None:
         for each in sorted(new.departures(), key=lambda each: each.order):
+            if each.results is not None:
+                return Difference(each.call, reason=each.reason, **each.results)
             if reason := each.reason or self._how_it_differs(each):
                 reason = "" if reason is _BY_ENDING else reason
                 return Difference(each.call, self._shown(each.old), self._shown(each.new), reason)

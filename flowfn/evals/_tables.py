@@ -118,7 +118,20 @@ def grid(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
 
 
 def shown(value: Any) -> str:
-    return "" if value is ABSENT else preview(value, _WIDEST_VALUE)
+    return "" if value is ABSENT else preview(_last_said(value), _WIDEST_VALUE)
+
+
+def _last_said(value: Any) -> Any:
+    """A conversation shows as its structured response, or else as its last message's text."""
+    if not (isinstance(value, dict) and "messages" in value):
+        return value
+    if (response := value.get("structured_response")) is not None:
+        return response
+    last = value["messages"]
+    last = last[-1] if isinstance(last, list) and last else last
+    if isinstance(last, dict | tuple) and last:
+        return last.get("content", last) if isinstance(last, dict) else last[-1]
+    return last if isinstance(last, str) else getattr(last, "content", value)
 
 
 def number(value: float, sign: str = "") -> str:

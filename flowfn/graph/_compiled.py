@@ -224,7 +224,12 @@ class CompiledStateGraph(Flow[[Any], Any, Any], OfSchemas[StateT, ContextT, Inpu
 
 def _body(plan: GraphPlan, nodes: dict[str, NodeSteps]) -> Callable[[Any], Any]:
     async def on_loop(input: Any) -> Any:
-        return await SuperstepLoop(plan, nodes, step_in_flow("A graph")).run(input)
+        step = step_in_flow("A graph")
+        if step.attempt.revision is None:
+            return await SuperstepLoop(plan, nodes, step).run(input)
+        from flowfn.graph._backtest import BacktestLoop
+
+        return await BacktestLoop(plan, nodes, step).run(input)
 
     def on_thread(input: Any) -> Any:
         return run_now(on_loop(input))

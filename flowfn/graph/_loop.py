@@ -51,9 +51,7 @@ class SuperstepLoop:
         self._memory = step.local(Memory)
         self._previous = step.previous()
         if self._memory.is_open:
-            self._previous = isolated(
-                step.start(RECALL, (0,), {"call": self._memory.recalled}).result()
-            )
+            self._previous = isolated(self._recall())
         saved, frontier = from_saved(self._previous)
         self._at = GraphProgress(plan, plan.keys.initial(saved), frontier)
         self._input: Any = None
@@ -66,6 +64,9 @@ class SuperstepLoop:
         self._has_handlers = any(map(attrgetter("handler"), steps.values()))
         self._has_failures = False  # Whether this superstep has work for an error handler.
         self._events = GraphEvents(step, self._at) if step.attempt.has_listeners else None
+
+    def _recall(self) -> Any:
+        return self._step.start(RECALL, (0,), {"call": self._memory.recalled}).result()
 
     async def run(self, input: Any) -> Any:
         await self._begin(input)

@@ -14,6 +14,7 @@ from flowfn._api.task import with_cache
 from flowfn._api.timeouts import Timeout, with_timeout
 from flowfn._hosts.future import Future
 from flowfn._lowlevel import RunningStep, Spec
+from flowfn._lowlevel.positions import offer_name
 from flowfn._model.errors import UsageError
 from flowfn._model.policies import retry_policies
 from flowfn.graph._copies import isolated, warn_of_lost_changes, warn_of_lost_items
@@ -38,6 +39,10 @@ from flowfn.graph._transcript import note_messages
 if TYPE_CHECKING:
     from flowfn._cache.policy import CachePolicy
 
+ROUTES = "next", "later", "sends"
+GOTOS = "gotos"
+"""The note of how many of each kind of a record's routes came from the node's own `Command`."""
+
 
 @dataclass(slots=True)
 class NodeCall:
@@ -61,6 +66,8 @@ class NodeCall:
     """The writes of `push_message` in its latest try."""
     reads: Schema | None = None
     """What its node sees of the state, once it runs."""
+    is_routed_apart: bool = False
+    """Its edges get a step of their own in any case, as in a backtest."""
 
     def kept(self) -> tuple[Values, int] | None:
         """A cached record would carry what a subgraph remembers to other threads."""
@@ -79,6 +86,8 @@ class NodeSteps:
         self._who = f"The node {node.name!r}"
         self._routers = plan.routers.get(node.name, [])
         self._router_kinds = {router.action.is_async for router in self._routers}
+        for action in filter(None, (node.action, *(router.action for router in self._routers))):
+            offer_name(action.given, node.name if action is node.action else "")
         self._on_loop = plan.is_async
         self._retries = retry_policies(node.retry_policy)
         routes_async = any(self._router_kinds) if self._routers else self._on_loop
@@ -158,7 +167,9 @@ class NodeSteps:
         if call.is_stored and _is_chat(self._plan):
             note_messages(step, updates_in(record), call.values.get("messages", ()))
         record["unrouted"] = True
-        if self._follows_edges(step.spec):
+        if call.is_stored and type(returned) is not dict and not record.keys().isdisjoint(ROUTES):
+            step.note(GOTOS, [len(record.get(key, ())) for key in ROUTES])
+        if self._follows_edges(step.spec) and not call.is_routed_apart:
             try:
                 record = with_routes(record, await self._route(step, call, record))
             except Exception as error:  # The node has finished all the same.

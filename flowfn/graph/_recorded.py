@@ -65,12 +65,12 @@ class RecordedGraph:
         first: Superstep,
     ) -> None:
         self.plan, self.history, self.load = plan, history, load
-        self._scope, self._start = scope, values
+        self._scope, self.start = scope, values
         self._entries = history.journal.scopes.get(scope, {})
         recall = self._entry(RECALL.name, first)
         self.remembers = recall is not None
         if (recalled := self._value(recall)) is not None:
-            self._start, frontier = from_saved(recalled)
+            self.start, frontier = from_saved(recalled)
             first.frontier = frontier.restarted()
         self._states: list[Values] | None = None
         self._was_asked = False
@@ -138,7 +138,7 @@ class RecordedGraph:
 
     def _fold(self, last: int, *, keeps_all: bool) -> list[Values]:
         keys, states = self.plan.keys, []
-        values = keys.initial(isolated(self._start))
+        values = keys.initial(isolated(self.start))
         for superstep in self.supersteps[: last + 1]:
             for command in superstep.commands:
                 values = keys.merged(values, [(EDIT.label, isolated(command))])

@@ -149,7 +149,8 @@ class Memory:
         if node is None:
             return
         left, kept = node.local(_left_in), [self._place, isolated(saved)]
-        node.start(_KEEP, (self._key, kept), {}).result()
+        if step.attempt.revision is None:
+            node.start(_KEEP, (self._key, kept), {}).result()
         left[self._key] = kept
         latest, at = step.attempt.local(_latest_keepers), (self._place, self._turn)
         if latest.get(at, self._key) not in (self._key, self._follows):
@@ -167,7 +168,9 @@ def _latest_keepers(attempt: AttemptHandle) -> dict[tuple[str, int], str]:
 
 def _left_in(node: RunningStep) -> dict[str, Any]:
     """The place and state that each of a node's subgraphs has left, by its key, oldest first."""
-    left = {}
+    left: dict[str, Any] = {}
+    if node.attempt.revision is not None:  # In a backtest, each subgraph runs again from its start.
+        return left
     for entry in node.yet_to_replay():
         if entry.first.name == _KEEP.name and (end := entry.done) is not None:
             owner, _ = node.attempt.codec.load(end.value or b"", end.step)

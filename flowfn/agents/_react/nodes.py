@@ -15,10 +15,12 @@ from langchain_core.runnables import Runnable, run_in_executor
 
 from flowfn._api.runtime import get_runtime
 from flowfn._concurrency.signal import run_now
-from flowfn._lowlevel import step_in_flow
+from flowfn._lowlevel import Entry, step_in_flow
 from flowfn._lowlevel.decorated import is_async
+from flowfn._lowlevel.positions import offer_name
 from flowfn.agents import _steps
 from flowfn.agents._react.models import chat_model_in
+from flowfn.agents._setup import SETUP, setup_of
 from flowfn.agents._state import INVALID, STRUCTURED, Update, new_id
 from flowfn.graph._actions import Action
 from flowfn.graph._messages import to_messages
@@ -42,10 +44,21 @@ class Speaker:
 
     def node(self, work: Callable[[Any], Any]) -> Any:
         """A node that does the work in the way of the run's caller, if its parts allow both."""
+        offer_name("model", "model")
         awaits = isinstance(self.prompt, Action) and self.prompt.is_async
         return work if awaits or (self._is_chosen and is_async(self.model)) else _EitherWay(work)
 
+    def _setup(self) -> str:
+        return setup_of(getattr(self.prompt, "given", self.prompt), self.model, ())
+
+    def _objection_to(self, trial: Any, entry: Entry) -> str | None:
+        """For a backtest: why this record does not answer the same input today."""
+        from flowfn.agents._backtest import objection_to
+
+        return objection_to(trial, entry, self._setup())
+
     async def reply(self, state: Any) -> Update:
+        _steps.note(SETUP, self._setup())
         model, update = await self._model_for(state), dict[str, Any]()
         is_stuck = _is_stuck(read(state, "messages") or ())
         if shown := read(state, MODEL_INPUT):
@@ -65,6 +78,7 @@ class Speaker:
         return {"messages": [message], **update}
 
     async def structured(self, prompt: str | None, schema: Any, state: Any) -> Update:
+        _steps.note(SETUP, self._setup())
         model = chat_model_in(await self._model_for(state)).with_structured_output(schema)
         messages = [*([SystemMessage(prompt)] if prompt else []), *read(state, "messages")]
         return {STRUCTURED: await _steps.invoke(model, messages)}
