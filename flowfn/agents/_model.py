@@ -91,7 +91,9 @@ class ModelCaller:
         if strategy is None and not self._wrappers.hooks and _CALL not in _steps.unclaimed_names():
             return ModelResponse([await self._ask(model, messages)])
         retries = strategy.max_retries if isinstance(strategy, ProviderStrategy) else 0
-        is_altered = request.messages != request.state.get("messages")
+        is_altered = list(map(id, request.messages)) != list(
+            map(id, request.state.get("messages", ()))
+        )
         about = _steps.ModelCall(request.model, setup_of_request(request), is_altered)
         while True:
             work = partial(self._ask_for, about, strategy, model, messages, may_retry=retries > 0)

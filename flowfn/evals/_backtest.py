@@ -41,7 +41,7 @@ def backtest(
         labels: Take only the runs that have these.
         since: Take only the runs that began after this time, or at most so long ago.
         limit: Take at most so many, the newest first.
-        rerun: The tasks that really run, or their names.
+        rerun: The tasks, nodes, tools, middleware and models that really run, or their names.
         scorers: Functions that score each new output.
         context: What `get_runtime().context` gives, since a run does not store its own.
     """

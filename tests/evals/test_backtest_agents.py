@@ -2,6 +2,7 @@
 
 import asyncio
 import operator
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,11 +12,12 @@ from uuid import uuid4
 import pytest
 from langchain_core.messages import AIMessage
 
-from flowfn import Command, InMemorySaver, UsageError, entrypoint, interrupt, task
+from flowfn import Command, InMemorySaver, SqliteSaver, UsageError, entrypoint, interrupt, task
 from flowfn.agents import ScriptedModel, create_agent, create_deep_agent, create_react_agent
 from flowfn.agents.middleware import HumanInTheLoopMiddleware, dynamic_prompt, wrap_tool_call
 from flowfn.evals import abacktest, backtest
 from flowfn.graph import END, START, StateGraph
+from tests.compatibility import stored_programs
 from tests.trials import graph_backtests
 
 THREAD = {"configurable": {"thread_id": "t"}}
@@ -243,6 +245,31 @@ def test_a_subgraph_that_remembers():
     assert backtest(build(3), rerun=["first"]).counts == {"diverged": 2}
     report = backtest(build(3), rerun=["first", "last"])
     assert [each.output["seen"] for each in report.results] == [5, 3]
+
+
+@pytest.mark.parametrize(("name", "status"), [("graph", "same"), ("agent", "unchecked")])
+def test_runs_of_the_first_release(name, status, tmp_path):
+    source = Path(stored_programs.__file__).with_name("format_1") / f"{name}s.db"
+    stored_programs.ran.clear()
+    with SqliteSaver(shutil.copyfile(source, tmp_path / source.name)) as saver:
+        report = backtest(getattr(stored_programs, name)(saver))
+    assert set(report.counts) == {status} and not stored_programs.ran, str(report)
+    assert name == "graph" or "the prompt, the model" in report.results[0].error
+
+
+def test_async_nodes_and_a_node_that_is_a_task():
+    def build(step):
+        @task(name="first")
+        async def first(state):
+            return {"n": step}
+
+        return counting(saver, first=first)
+
+    saver = InMemorySaver()
+    asyncio.run(build(2).ainvoke({"n": 1}, THREAD))
+    assert asyncio.run(abacktest(build(3))).counts == {"same": 1}
+    [result] = asyncio.run(abacktest(build(3), rerun=["first", "last"])).results
+    assert (result.status, result.output) == ("changed", {"n": 4, "seen": 4})
 
 
 def test_random_graphs():

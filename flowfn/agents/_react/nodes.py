@@ -15,7 +15,7 @@ from langchain_core.runnables import Runnable, run_in_executor
 
 from flowfn._api.runtime import get_runtime
 from flowfn._concurrency.signal import run_now
-from flowfn._lowlevel import Entry, step_in_flow
+from flowfn._lowlevel import Entry, running_step, step_in_flow
 from flowfn._lowlevel.decorated import is_async
 from flowfn._lowlevel.positions import offer_name
 from flowfn.agents import _steps
@@ -51,6 +51,10 @@ class Speaker:
     def _setup(self) -> str:
         return setup_of(getattr(self.prompt, "given", self.prompt), self.model, ())
 
+    def _note_setup(self) -> None:
+        if (step := running_step()) is not None and step.attempt.stores:
+            step.note(SETUP, self._setup())
+
     def _objection_to(self, trial: Any, entry: Entry) -> str | None:
         """For a backtest: why this record does not answer the same input today."""
         from flowfn.agents._backtest import objection_to
@@ -58,7 +62,7 @@ class Speaker:
         return objection_to(trial, entry, self._setup())
 
     async def reply(self, state: Any) -> Update:
-        _steps.note(SETUP, self._setup())
+        self._note_setup()
         model, update = await self._model_for(state), dict[str, Any]()
         is_stuck = _is_stuck(read(state, "messages") or ())
         if shown := read(state, MODEL_INPUT):
@@ -78,7 +82,7 @@ class Speaker:
         return {"messages": [message], **update}
 
     async def structured(self, prompt: str | None, schema: Any, state: Any) -> Update:
-        _steps.note(SETUP, self._setup())
+        self._note_setup()
         model = chat_model_in(await self._model_for(state)).with_structured_output(schema)
         messages = [*([SystemMessage(prompt)] if prompt else []), *read(state, "messages")]
         return {STRUCTURED: await _steps.invoke(model, messages)}
