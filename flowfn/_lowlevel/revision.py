@@ -357,11 +357,12 @@ class Revision:
 
     def _similar(self, step: Step) -> Iterator[Entry]:
         """The old calls of this task that nothing has claimed or been compared with."""
-        recorded, taken = self.old.scopes.get(step.scope.key, {}), step.scope.local(_Compared)
-        for key in step.similar_records():
-            if key in recorded and key not in taken:
-                taken.add(key)
-                yield recorded[key]
+        recorded, left = self.old.scopes.get(step.scope.key, {}), step.scope.local(_Uncompared)
+        if similar := step.similar_records():
+            if id(similar) not in left:
+                left[id(similar)] = iter(list(similar))
+            keys = left[id(similar)]
+            yield from (recorded[key] for key in keys if key in similar and key in recorded)
 
     def _why_new(self, step: Step, old: Entry | None) -> str:
         other = old or next(self._similar(step), None)
@@ -416,8 +417,8 @@ class Revision:
         return True
 
 
-class _Compared(set[bytes]):
-    """The records of a scope that new calls are taken to stand for."""
+class _Uncompared(dict[int, Iterator[bytes]]):
+    """For each group of similar records in a scope, those that no new call stands for yet."""
 
 
 class _Runner(Runner):
