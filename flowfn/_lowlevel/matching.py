@@ -33,7 +33,7 @@ class Trial:
 
     def is_named(self, *things: Any) -> bool:
         """Whether `rerun` has any of these names, functions or objects."""
-        return any(each is not None and self.names.has(each) for each in things)
+        return sum(self.names.has(each) for each in things if each is not None) > 0
 
     def is_named_model(self, model: Any) -> bool:
         return self.is_named(MODEL, model, getattr(model, "bound", None))

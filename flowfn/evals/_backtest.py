@@ -91,7 +91,7 @@ async def _backtest(
     if names.unmet and results and all(each.status == "same" for each in results):
         warn_caller(
             f"rerun= names {min(names.unmet)}(), but none of the runs came to a call of it, so the "
-            "backtest says nothing about that task. If it was defined anew, pass the new one."
+            "backtest says nothing about it. If it was defined anew, pass the one that is in use."
         )
     return Report("backtest", flow.name, results)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from difflib import get_close_matches
-from inspect import ismethod
+from inspect import ismethod, isroutine
 from typing import Any
 
 from flowfn._api.flow import BaseFlow
@@ -27,7 +27,7 @@ class Rerun(Names):
         self._specs: dict[str, list[Spec]] = {}
         self.texts: set[str] = set()
         self.unmet: set[str] = set()
-        """The names of the tasks that were given as themselves, and that no run has called."""
+        """The names of the tasks and parts that were given as themselves, and that no run has called."""
         self._parts: list[Any] = []  # Of graphs and agents.
         self._part_names: set[str] = set()
         for each in () if given is None else given if is_many else [given]:
@@ -41,6 +41,8 @@ class Rerun(Names):
             elif _is_part(each):
                 self._parts.append(each)
                 self._part_names.add(MODEL if _is_model(each) else str(name_of_part(each)))
+                if not hasattr(each, "wrap_model_call"):  # Middleware is known by its name.
+                    self.unmet.add(str(name_of_part(each)))
             else:
                 raise UsageError(
                     "rerun= takes functions under @task, nodes, tools, middleware and models, or "
@@ -62,7 +64,11 @@ class Rerun(Names):
     def has(self, part: object) -> bool:
         if isinstance(part, str):
             return part in self.texts
-        return any(each is part or (ismethod(part) and each == part) for each in self._parts)
+        for each in self._parts:
+            if each is part or (ismethod(part) and each == part):
+                self.unmet.discard(str(name_of_part(each)))
+                return True
+        return isroutine(part) and part.__name__ in self.texts
 
     def has_entry(self, entry: Entry) -> bool:
         name, given = entry.first.name or "", self.texts | self._part_names

@@ -12,7 +12,16 @@ from uuid import uuid4
 import pytest
 from langchain_core.messages import AIMessage
 
-from flowfn import Command, InMemorySaver, SqliteSaver, UsageError, entrypoint, interrupt, task
+from flowfn import (
+    Command,
+    FlowWarning,
+    InMemorySaver,
+    SqliteSaver,
+    UsageError,
+    entrypoint,
+    interrupt,
+    task,
+)
 from flowfn.agents import ScriptedModel, create_agent, create_deep_agent, create_react_agent
 from flowfn.agents.middleware import HumanInTheLoopMiddleware, dynamic_prompt, wrap_tool_call
 from flowfn.evals import abacktest, backtest
@@ -142,6 +151,20 @@ def test_named_middleware_runs_and_what_it_wraps_does_not():
         assert not shop.asked and not shop.model.requests
     unnamed = shop.agent(middleware=[prompting("Two."), ordering("X")])
     assert shop.backtest(unnamed).counts == {"diverged": 2}
+
+
+def test_a_model_that_the_agent_does_not_have_is_pointed_out():
+    shop = Shop("plain")
+    with pytest.warns(FlowWarning, match="ScriptedModel"):
+        shop.backtest(shop.agent(), model("B"))
+
+
+def test_a_node_goes_by_the_name_of_its_function_too():
+    def three(state):
+        return {"n": 3}
+
+    counting(saver := InMemorySaver()).invoke({"n": 1}, THREAD)
+    assert backtest(counting(saver, first=three), rerun=["three", "last"]).counts == {"changed": 1}
 
 
 def test_a_misspelt_tool_is_refused():
