@@ -27,7 +27,7 @@ class Rerun(Names):
         self._specs: dict[str, list[Spec]] = {}
         self.texts: set[str] = set()
         self.unmet: set[str] = set()
-        """The names of the tasks and parts that were given as themselves, and that no run has called."""
+        """The names of what was given as itself, and that no run has called."""
         self._parts: list[Any] = []  # Of graphs and agents.
         self._part_names: set[str] = set()
         for each in () if given is None else given if is_many else [given]:
