@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -13,6 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from flowfn._model.options import is_storable
+from flowfn._model.records import EVALUATION, IN_EVALUATION
 
 Action = Literal[
     "view", "answer", "start", "send", "retry", "cancel", "redo", "fork", "view_workers"
@@ -34,6 +36,13 @@ class ThreadId(str):
         self = super().__new__(cls, thread)
         self.flow, self.labels = flow, labels or {}
         return self
+
+
+def shown_flow(flow: str, notes: str | None) -> str:
+    """The flow whose data a run shows. An evaluation and its cases show the evaluated one's."""
+    if flow == EVALUATION and notes:
+        return str(json.loads(notes)["flow"])
+    return flow.removesuffix(IN_EVALUATION)
 
 
 @dataclass(frozen=True)

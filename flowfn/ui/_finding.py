@@ -27,7 +27,7 @@ from flowfn._runs import bulk
 from flowfn._runs.runs import as_stored, status_of
 from flowfn._savers.schema import flow_from
 from flowfn._savers.tables import Condition, Tables, labels_from, placeholders, run_conditions
-from flowfn.ui._access import Action, ThreadId
+from flowfn.ui._access import Action, ThreadId, shown_flow
 from flowfn.ui._problems import Problem
 from flowfn.ui._visit import Visit
 
@@ -158,17 +158,18 @@ class _Scan:
     async def _read(self, tables: Tables, size: int) -> list[_Row]:
         where, parameters = self._filters.where(self.before)
         found = await tables.rows(
-            f"SELECT id, thread, uid, status, updated, flow, format, labels, {_IS_READY} "
+            f"SELECT id, thread, uid, status, updated, flow, format, labels, notes, {_IS_READY} "
             f"FROM flowfn_runs WHERE {where} ORDER BY id DESC LIMIT ?",
             [*parameters, size],
         )
         is_any_held = any(row[3] == "running" for row in found)
         running = {run.id for run in await executing(tables)} if is_any_held else set()
         rows = []
-        for run, thread, uid, status, updated, flow, format, labels, is_ready in found:
+        for run, thread, uid, status, updated, flow, format, labels, notes, is_ready in found:
             if status == "running" and run not in running:
                 status = "crashed"
-            named = ThreadId(thread, flow_from(flow, format), self._labels_from(labels))
+            flow = shown_flow(flow_from(flow, format), notes)
+            named = ThreadId(thread, flow, self._labels_from(labels))
             rows.append(_Row(named, bulk.Match(run, thread, uid, status, updated), is_ready))
         return rows
 

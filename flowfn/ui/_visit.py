@@ -22,7 +22,7 @@ from flowfn._runs import runs
 from flowfn._savers.saver import Transaction
 from flowfn._savers.tables import Tables
 from flowfn.ui import _guards
-from flowfn.ui._access import Action, Authorize, ThreadId, User, ask
+from flowfn.ui._access import Action, Authorize, ThreadId, User, ask, shown_flow
 from flowfn.ui._problems import Problem
 from flowfn.ui._templates import environment, version_of
 
@@ -183,7 +183,7 @@ class Visit:
 
 def _to_id(thread: Run | ThreadId | None) -> ThreadId | None:
     if isinstance(thread, Run):
-        return ThreadId(thread.thread, thread.flow, dict(thread.labels))
+        return ThreadId(thread.thread, shown_flow(thread.flow, thread.notes), dict(thread.labels))
     return thread
 
 

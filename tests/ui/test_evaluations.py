@@ -126,6 +126,16 @@ def test_a_user_gets_only_the_evaluations_that_authorize_allows(db, connect, mon
     assert not any("secret" in page.text for page in pages)
 
 
+def test_a_rule_that_hides_a_flow_hides_its_evaluations(db, connect):
+    ids = [evaluated(db, "nightly", cases=CASES[:1], flow=flow) for flow in ("payroll", "double")]
+    client = connect(db, lambda _, action, it: None if it and it.flow == "payroll" else "bob")
+    assert [client.get(f"/evaluation?id={id}").status_code for id in ids] == [403, 200]
+    hidden, shown = (evaluations(db, flow=flow)[0] for flow in ("payroll", "double"))
+    runs = client.get("/runs").text
+    assert shown.thread_id in runs and "double (evaluation)" in runs
+    assert hidden.thread_id not in runs and "payroll" not in runs
+
+
 @dataclass
 class Verdict:
     words: str
