@@ -413,8 +413,9 @@ class Scope:
             owes = has_lost and step.seen_at is None and step.key in self.attempt.mail.held
             if step.state >= SETTLED and not owes:
                 return step.state is CANCELLED
-            if step.place and self.gate is None and step.is_under_way:
-                return False  # In the run that is backtested, it had ended by now.
+            if step.place and step.is_under_way:
+                # In the run that is backtested it came to its end: with no gate, even before now.
+                return self.gate is not None
             if (self.paused or self.closed) and step.state is not AWAITING_CANCEL:
                 # A step in flight is shielded from the cancellations that a pause causes.
                 return True
