@@ -14,6 +14,7 @@ from flowfn._lowlevel.handles import RunningStep
 from flowfn._lowlevel.positions import Work, with_work
 from flowfn._lowlevel.revision import Match, Revision
 from flowfn._model.policies import Final
+from flowfn._model.records import Record
 
 MODEL = "model"
 """In `rerun`, it names every agent's model."""
@@ -81,10 +82,10 @@ class Trial:
         """Report a step's `old` and `new` results."""
         self._revision.note_difference(call, reason, results)
 
-    def pass_over(self, step: RunningStep, is_passed: Callable[[str], bool]) -> None:
-        """The step's records of such names are no longer called, and that is no difference."""
+    def pass_over(self, step: RunningStep, is_passed: Callable[[Record], bool]) -> None:
+        """The step's records of this sort go to no call, and that is no difference."""
         scope = step._scope
         with scope.attempt.lock:
             left = scope.claims.unclaimed.items()
-            keys = [key for key, entry in left if is_passed(entry.first.name or "")]
+            keys = [key for key, entry in left if is_passed(entry.first)]
             scope.claims.retire(keys, 2**62)

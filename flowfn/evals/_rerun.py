@@ -68,7 +68,7 @@ class Rerun(Names):
             if each is part or (ismethod(part) and each == part):
                 self.unmet.discard(str(name_of_part(each)))
                 return True
-        return isroutine(part) and part.__name__ in self.texts
+        return isroutine(part) and getattr(part, "__name__", None) in self.texts
 
     def has_entry(self, entry: Entry) -> bool:
         name, given = entry.first.name or "", self.texts | self._part_names

@@ -64,7 +64,7 @@ class BacktestLoop(SuperstepLoop):
 
     def _recall(self) -> Any:
         """What it remembers today. Its record says what it remembered then."""
-        self._trial.pass_over(self._step, RECALL.name.__eq__)
+        self._trial.pass_over(self._step, lambda record: record.name == RECALL.name)
         return self._memory.recalled
 
     # The old run
@@ -74,7 +74,9 @@ class BacktestLoop(SuperstepLoop):
         plan, step = self._plan, self._step
         saved, frontier = from_saved(isolated(step.previous()))
         first = Superstep(0, frontier if input is None else frontier.restarted(), 0)
-        self._trial.pass_over(step, lambda name: name == STOP.name or name.endswith(_EDGES))
+        self._trial.pass_over(
+            step, lambda record: (record.name or "").endswith((STOP.name, _EDGES))
+        )
         history = cast(History, self._trial)  # Only its journal is read.
         old = RecordedGraph(plan, history, step.key, self._load, saved, first)
         self._old, values = old.supersteps, plan.keys.initial(isolated(old.start))

@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from flowfn._codec.preview import preview, preview_error
-from flowfn._lowlevel import Entry, RunningStep, Spec
+from flowfn._lowlevel import BUILT_IN, Entry, RunningStep, Spec
 from flowfn._lowlevel.matching import Trial
 from flowfn._lowlevel.positions import work_of
+from flowfn._model.records import Record
 from flowfn.graph._content import CallIds, ToolCall, digest, messages_in, readable
 from flowfn.graph._outlines import OUTLINE, outline_of
 from flowfn.graph._schema import Keys
@@ -80,6 +81,8 @@ class Recorded:
 
         async def compared(step: RunningStep) -> Any:
             step.local(Running).rerun = rerun
+            if not rerun.has_same_input:
+                self.trial.pass_over(step, _is_keyed_question)
             try:
                 new = await work(step)
             except Exception as error:
@@ -114,6 +117,11 @@ class Recorded:
             differ(rerun.call, old=rerun.shown(rerun.own(self.load(entry))), new=new)
         elif (old := self.trial.failure_of(entry)) != new or not has_failed:
             differ(rerun.call, old=old, new=new)
+
+
+def _is_keyed_question(record: Record) -> bool:
+    """Its record does not say what was asked, which another input may well change."""
+    return record.name == BUILT_IN + "interrupt" and (record.args or "").startswith("key=")
 
 
 def _references(value: Any, known: set[str | None]) -> list[Any]:

@@ -10,6 +10,7 @@ from typing import Annotated, TypedDict
 from uuid import uuid4
 
 import pytest
+from langchain.agents import middleware as theirs
 from langchain_core.messages import AIMessage
 
 from flowfn import (
@@ -245,6 +246,30 @@ def test_an_edit_from_outside_holds_only_for_the_same_state():
     graph.invoke({"n": 1}, THREAD)
     graph.invoke(Command(resume=2, update={"n": 10}), THREAD)
     assert backtest(graph).counts == backtest(graph, rerun=[asking]).counts == {"same": 1}
+
+
+def test_a_keyed_answer_does_not_go_to_a_node_with_another_input():
+    def build(amount):
+        builder = StateGraph(TypedDict("State", {"n": int, "paid": bool}))
+        builder.add_node("quote", lambda state: {"n": amount})
+        builder.add_node("ask", lambda state: {"paid": interrupt(state["n"], key="pay")})
+        return builder.add_edge(START, "quote").add_edge("quote", "ask").compile(saver)
+
+    saver = InMemorySaver()
+    build(5).invoke({"n": 0}, THREAD)
+    build(5).invoke(Command(resume=True), THREAD)
+    assert backtest(build(5), rerun=["quote", "ask"]).counts == {"same": 1}
+    assert backtest(build(500), rerun=["quote", "ask"]).counts == {"diverged": 1}
+
+
+def test_middleware_of_langchain():
+    def made():
+        return [theirs.HumanInTheLoopMiddleware({"price": True})]
+
+    shop = Shop("plain", middleware=made())
+    assert shop.backtest(shop.agent(middleware=made()), "model").counts == {"same": 2}
+    wordy = shop.agent(model(opening="One moment."), middleware=made())
+    assert shop.backtest(wordy, "model").counts == {"changed": 2} and not shop.asked
 
 
 def test_a_failed_run_fails_alike_or_is_mended():
