@@ -228,6 +228,12 @@ class Scope:
                 )
         return self._claims
 
+    def retire_records(self, is_retired: Callable[[Entry], bool]) -> None:
+        """Keep these of its unclaimed records from all calls."""
+        with self.attempt.lock:
+            keys = [key for key, entry in self.claims.unclaimed.items() if is_retired(entry)]
+            self.claims.retire(keys, 2**62)
+
     def unclaimed_records(self) -> list[Entry]:
         with self.attempt.lock:
             return list(self.claims.unclaimed.values())

@@ -84,8 +84,4 @@ class Trial:
 
     def pass_over(self, step: RunningStep, is_passed: Callable[[Record], bool]) -> None:
         """The step's records of this sort go to no call, and that is no difference."""
-        scope = step._scope
-        with scope.attempt.lock:
-            left = scope.claims.unclaimed.items()
-            keys = [key for key, entry in left if is_passed(entry.first)]
-            scope.claims.retire(keys, 2**62)
+        step._scope.retire_records(lambda entry: is_passed(entry.first))
