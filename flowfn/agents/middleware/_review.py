@@ -13,6 +13,7 @@ from flowfn._api.inside import interrupt
 from flowfn._model.errors import UsageError
 from flowfn._model.options import check_options
 from flowfn._model.policies import check_choice
+from flowfn._model.reviews import answer_schema, question_of
 from flowfn.agents import _steps
 from flowfn.agents._injection import tool_runtime
 from flowfn.agents._state import AgentState, PrivateStateAttr, feedback, last_turn, open_calls
@@ -26,19 +27,6 @@ InterruptMode = Literal["batched", "per_call"]
 
 APPROVED = "approved_tool_calls"
 
-_TEXT = {"type": "string"}
-_ACTION = {
-    "type": "object",
-    "properties": {"name": _TEXT, "args": {"type": "object"}},
-    "required": ["name", "args"],
-}
-# What each type of decision may have besides its type, and what it must.
-_FIELDS: dict[str, tuple[dict[str, Any], list[str]]] = {
-    "approve": ({}, []),
-    "edit": ({"edited_action": _ACTION}, ["edited_action"]),
-    "reject": ({"message": {"type": ["string", "null"]}}, []),
-    "respond": ({"message": _TEXT}, ["message"]),
-}
 _EDIT_NOTICE = "A reviewer changed this call on purpose, so do not make it again as you had it."
 _REJECTED = "A reviewer rejected this call, so it did not run."
 
@@ -168,8 +156,8 @@ class HumanInTheLoopMiddleware(PortableMiddleware):
 def ask(reviews: list[Any]) -> list[Any]:
     """A decision for each review, which is a pair of an action request and its config."""
     actions, configs = map(list, zip(*reviews, strict=True))
-    question = {"action_requests": actions, "review_configs": configs}
-    return list(interrupt(question, response_schema=_answer_schema(configs))["decisions"])
+    question = question_of(actions, configs)
+    return list(interrupt(question, response_schema=answer_schema(configs))["decisions"])
 
 
 def _checked(name: str, config: bool | InterruptOnConfig) -> InterruptOnConfig:
@@ -184,22 +172,6 @@ def _checked(name: str, config: bool | InterruptOnConfig) -> InterruptOnConfig:
     for decision in config["allowed_decisions"]:
         check_choice("allowed_decisions", decision, DecisionType)
     return config
-
-
-def _answer_schema(configs: list[Any]) -> dict[str, Any]:
-    def of_type(kind: str) -> dict[str, Any]:
-        fields, required = _FIELDS[kind]
-        # An approval that also has an edit must not run the call as it was.
-        properties = {"type": {"const": kind}, **fields}
-        return {"properties": properties, "required": required, "additionalProperties": False}
-
-    def decision(kinds: list[str]) -> dict[str, Any]:
-        shape = {"type": "object", "properties": {"type": {"enum": kinds}}, "required": ["type"]}
-        return {**shape, "anyOf": list(map(of_type, kinds))}
-
-    each = [decision(config["allowed_decisions"]) for config in configs]
-    decisions = {"type": "array", "prefixItems": each, "minItems": len(each), "maxItems": len(each)}
-    return {"type": "object", "properties": {"decisions": decisions}, "required": ["decisions"]}
 
 
 def _instead_of(call: Any, decision: Mapping[str, Any]) -> ToolMessage:

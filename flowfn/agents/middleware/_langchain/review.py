@@ -12,6 +12,7 @@ from typing import Any, get_args
 
 from flowfn._lowlevel import BUILT_IN
 from flowfn._model.errors import UsageError
+from flowfn._model.reviews import answer_schema
 from flowfn.agents import _steps
 from flowfn.agents._approvals import LANGCHAIN_EDITS, let_through
 from flowfn.agents.middleware._base import Handler
@@ -20,7 +21,6 @@ from flowfn.agents.middleware._review import (
     APPROVED,
     DecisionType,
     HumanInTheLoopMiddleware,
-    _answer_schema,
 )
 
 
@@ -36,7 +36,7 @@ class AdoptedReview(Adopted):
         configs = question.get("review_configs", ()) if isinstance(question, Mapping) else ()
         kinds = {kind for config in configs for kind in config["allowed_decisions"]}
         is_usual = kinds and kinds.issubset(get_args(DecisionType))
-        return _answer_schema(list(configs)) if is_usual else None
+        return answer_schema(list(configs)) if is_usual else None
 
     async def call_node(self, hook: TheirHook, state: Any) -> Any:
         update = await super().call_node(hook, state)

@@ -1,0 +1,1 @@
+"""Make the agents of other frameworks durable. Each module needs the extra of its name."""

@@ -1,0 +1,40 @@
+"""What the integrations share: a step for a call, a review of tool calls, and streamed text."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from flowfn._api.inside import get_stream_writer, interrupt
+from flowfn._api.task import task
+from flowfn._lowlevel import running_step
+from flowfn._model.reviews import answer_schema, question_of
+
+Work = Callable[[], Awaitable[Any]]
+
+
+def is_in_flow() -> bool:
+    step = running_step()
+    return step is not None and step.attempt.in_flow
+
+
+async def _perform(work: Work, /, **identity: Any) -> Any:
+    return await work()
+
+
+def step_named(name: str, **options: Any) -> Callable[..., Awaitable[Any]]:
+    """A task that is called as `(work, **identity)`. Only the keywords tell its calls apart."""
+    return task(_perform, inline=True, name=name, ignore=["work"], **options)
+
+
+def review(name: str, args: Mapping[str, Any], description: str, allowed: list[str]) -> Any:
+    """Ask about one tool call, and give the decision. Call it in a step that stands for the call."""
+    action = {"name": name, "args": args, "description": description}
+    config = {"action_name": name, "allowed_decisions": allowed}
+    answer = interrupt(question_of([action], [config]), response_schema=answer_schema([config]))
+    return answer["decisions"][0]
+
+
+def send_text(agent: str, text: str) -> None:
+    """Give a piece of a model's reply to whoever streams the run."""
+    get_stream_writer()({"agent": agent, "text": text})
