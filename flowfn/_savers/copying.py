@@ -105,7 +105,7 @@ def copy(old: Saver, new: Saver) -> Copied:
 
 async def _copy(source: Tables, target: Tables) -> Copied:
     now = await source.now()
-    running = await source.current_runs(statuses=["running"])
+    running = await source.current_runs(statuses=["running"], with_cases=True)
     if busy := [run.thread for run in running if is_executing(run, now)]:
         raise ThreadBusy(
             f"Nothing was copied, as these threads are being executed: {_listed(busy)}. Stop the "

@@ -15,6 +15,7 @@ from flowfn._model.records import (
     CANCELLED,
     DONE,
     HELD,
+    IN_EVALUATION,
     SPENT,
     STANDING,
     UNDO_PENDING,
@@ -247,12 +248,16 @@ class Tables(ResultsTable):
         newest_first: bool = False,
         before: int | None = None,
         spawned_by: str | None = None,
+        with_cases: bool = False,
     ) -> list[Run]:
         """One run for each thread: by the threads' ids, or by their own from `before` down.
 
-        An empty `spawned_by` asks for those that have no parent.
+        An empty `spawned_by` asks for those that have no parent. The runs of an evaluation's cases
+        would crowd out the real ones, so only their flow, label or parent brings them.
         """
         tests = run_conditions(flow, statuses, labels, spawned_by)
+        if not (with_cases or flow or spawned_by or {"evaluation", "case"} & set(labels or ())):
+            tests.append(Condition("flow NOT LIKE ?", [f"%{IN_EVALUATION}%"]))
         if after is not None:
             tests.append(Condition("thread > ?", [after]))
         if before is not None:
