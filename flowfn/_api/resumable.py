@@ -5,8 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import signal
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -24,7 +22,7 @@ from flowfn._lowlevel import Host
 from flowfn._model.errors import ReplayMismatch, RunPaused
 from flowfn._model.outcome import Outcome
 from flowfn._model.records import Result, Run
-from flowfn._model.tracebacks import add_note, warn_caller
+from flowfn._model.tracebacks import add_note, warn_caller, was_told_to_stop
 from flowfn._runs import runs
 from flowfn._runs.execution import RESULT, Arguments
 from flowfn._runs.namesakes import FlowOrigin
@@ -114,10 +112,7 @@ def _is_clean_exit(error: BaseException) -> bool:
     status = error.code if isinstance(error, SystemExit) else getattr(error, "exit_code", 1)
     if status not in (0, None) or not (is_clicks or isinstance(error, SystemExit)):
         return False
-    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-    handling = {getattr(handler, "__code__", None) for handler in handlers}
-    frames = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
-    return not isinstance(error.__context__, KeyboardInterrupt) and handling.isdisjoint(frames)
+    return not was_told_to_stop(error)
 
 
 async def _end(tables: Tables, do: Operations) -> None:

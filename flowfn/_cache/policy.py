@@ -11,6 +11,7 @@ from flowfn._lowlevel import Ending, Proceed, RunningStep, Spec, as_wrapper, onl
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import SerializationError, StorageError, UsageError
 from flowfn._model.log import log
+from flowfn._model.records import IN_EVALUATION
 from flowfn._savers.cache_entries import FullKey
 
 
@@ -50,7 +51,10 @@ class _Caching:
         self._told: set[str] = set()
 
     async def __call__(self, step: RunningStep, proceed: Proceed) -> Ending:
-        cache = step.resources.cache
+        run = step.attempt.held_run
+        # A case would be served what older code gave, and leave behind what undeployed code gives.
+        is_case = run is not None and run.flow.endswith(IN_EVALUATION)
+        cache = None if is_case else step.resources.cache
         # A step that is continued must use its own records and answers, and its result is its own.
         if cache is None or only_replaying.get() or step.attempt.journal.scopes.get(step.key):
             return await proceed()

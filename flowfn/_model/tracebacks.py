@@ -61,3 +61,14 @@ def add_note(error: BaseException, note: str) -> None:
     notes = vars(error).setdefault("__notes__", [])
     if note not in notes:
         notes.append(note)
+
+
+def was_told_to_stop(error: BaseException) -> bool:
+    """Whether an exit comes from a signal's handler or follows Ctrl-C."""
+    import signal
+    import traceback
+
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    handling = {getattr(handler, "__code__", None) for handler in handlers}
+    frames = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+    return isinstance(error.__context__, KeyboardInterrupt) or not handling.isdisjoint(frames)

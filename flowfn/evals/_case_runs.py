@@ -21,6 +21,8 @@ from flowfn._model.options import NOTHING
 from flowfn._model.outcome import Outcome
 from flowfn._model.records import IN_EVALUATION, Run, Wait
 from flowfn._model.resources import Resources
+from flowfn._model.tracebacks import was_told_to_stop
+from flowfn._runs import runs
 from flowfn._runs.answers import Answer
 from flowfn._runs.execution import Arguments
 from flowfn._savers.tables import Tables
@@ -42,10 +44,7 @@ class CaseEnding(NamedTuple):
 
 
 class CaseRunner:
-    """Runs cases with a copy of the flow that has neither a cache nor an `on_failure`.
-
-    A cache would serve what older code gave, and fill up with what undeployed code gives.
-    """
+    """Runs cases with a copy of the flow that has no `on_failure`. Their name bars all caches."""
 
     def __init__(self, flow: AnyFlow, storage: Checkpointer, context: Any) -> None:
         changes = {"checkpointer": storage, "cache": None, "on_failure": None}
@@ -85,15 +84,26 @@ class CaseRunner:
             except ThreadBusy:  # An earlier call of the evaluation has yet to let go of it.
                 await do.wait_while(host, ["running"], None)
                 continue
-            except (Raised, InvalidAnswer) as caught:
+            except (Raised, InvalidAnswer, SystemExit) as caught:
                 error = caught.error if isinstance(caught, Raised) else caught
+                if has_quit := isinstance(error, SystemExit) and not was_told_to_stop(error):
+                    await cancel_unfinished(host, do, preview_error(error))
                 outcome = await do.outcome(host)
-                if outcome.status != "failed" and not isinstance(error, InvalidAnswer):
+                if not (outcome.status == "failed" or has_quit or isinstance(error, InvalidAnswer)):
                     raise error from None
                 return CaseEnding("failed", outcome.run_id, error=preview_error(error))
             if outcome.status != "queued":
                 return _ending(outcome)
             await host.wait(Signal(), _POLL_SECONDS)  # It waits for a limit.
+
+
+async def cancel_unfinished(host: Host, do: Operations, why: str) -> None:
+    async def cancel(tables: Tables) -> None:
+        if (run := await tables.lock(do.address.thread)) is not None and not run.finished:
+            await runs.check_free(tables, run)
+            await runs.cancel_run(tables, run, why)
+
+    await do.write(host, cancel)
 
 
 def _stop_soon(stopper: Stopper) -> None:

@@ -121,6 +121,8 @@ def _text_of(path: Path, place: str) -> str:
             data = file.read(MOST_BYTES + 1)
         if len(data) > MOST_BYTES:
             raise UsageError(f"{str(path)!r} is larger than {MOST_BYTES >> 20} MiB. Split it.")
+        if b"\0" in data[:4]:  # It is UTF-16, which without its mark may pass for UTF-8.
+            raise UnicodeDecodeError("utf-8", data, 0, 1, "NUL")
         return data.decode("utf-8-sig")
     except OSError as error:
         raise UsageError(f"The file {str(path)!r} cannot be read: {error.strerror}.") from None

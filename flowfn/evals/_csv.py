@@ -53,6 +53,8 @@ def read_table(
     for row in body:
         _check_width(row, header, delimiter)
     cells = [[Cell(row.line, row.cells[place]) for row in body] for place in places]
+    if takes.is_state and any(each[:2] == ("input", "messages") for each in columns):
+        columns = list(map(_in_conversation, columns, cells))
     numeric = (x for x, c in zip(cells, columns, strict=True) if _may_be_numeric(c))
     marks = decimal_marks((cell.text for column in numeric for cell in column), delimiter)
     values = [_values(*each, marks) for each in zip(columns, cells, strict=True)]
@@ -118,6 +120,16 @@ def _check_width(row: _Row, header: _Row, delimiter: str) -> None:
             raise BadCell(row.line, f"Column {place} has a value, but no name in the header.")
 
 
+def _in_conversation(column: Column, cells: Sequence[Cell]) -> Column:
+    """What is said to an agent, and what it should say, is text even if it is 4 or true."""
+    is_said = column.role == "expected" or column[:2] == ("input", "messages")
+    return column._replace(hint=str) if is_said and not _is_json(cells) else column
+
+
+def _is_json(cells: Sequence[Cell]) -> bool:
+    return all(cell.text[0] in "[{" for cell in cells if cell.text)
+
+
 def _may_be_numeric(column: Column) -> bool:
     return column.role != "note" and bare_shape(column.hint)[0].cls is not str
 
@@ -125,10 +137,9 @@ def _may_be_numeric(column: Column) -> bool:
 def _values(column: Column, cells: Sequence[Cell], marks: str) -> list[Any]:
     filled = [cell for cell in cells if cell.text]
     shape, may_be_none = bare_shape(hint := column.hint)
-    is_json = all(cell.text[0] in "[{" for cell in filled)
     if column.role == "expected" and shape.sort not in ("scalar", "format", "literal"):
         hint = Any  # It may be a part of the output, or what a judge should look for.
-    elif column.role == "inputs" and is_json and shape.cls is not str:
+    elif column.role == "inputs" and _is_json(filled) and shape.cls is not str:
         hint = Any  # It may hold the arguments by name, which are converted later.
     read: list[Any] = [cell.text for cell in filled]
     if column.role != "note":

@@ -6,7 +6,6 @@ begins a new one once the last has ended.
 
 from __future__ import annotations
 
-import copy
 import hashlib
 import inspect
 import os
@@ -36,16 +35,14 @@ from flowfn._model.options import check_at_least, check_options, check_text
 from flowfn._model.queueing import show_time
 from flowfn._model.records import EVALUATION
 from flowfn._model.tracebacks import warn_caller
-from flowfn._runs import runs
 from flowfn._runs.execution import Arguments
 from flowfn._runs.run_call import RunCall
 from flowfn._runs.runs import Taken
-from flowfn._savers.tables import Tables
 from flowfn.evals import _stored
-from flowfn.evals._case_runs import CaseRunner, read_steps
+from flowfn.evals._case_runs import CaseRunner, cancel_unfinished, read_steps
 from flowfn.evals._cases import CasesLike, to_cases
 from flowfn.evals._results import Case, Report, Result
-from flowfn.evals._scoring import Scorers, ScorersLike
+from flowfn.evals._scoring import Scorers, ScorersLike, copy_of
 from flowfn.evals._takes import Takes
 
 if TYPE_CHECKING:
@@ -112,6 +109,8 @@ class _Evaluation:
         if self._name is not None:
             check_text("name=", self._name)
         self._flow, self._options, self._scorers = flow, options, Scorers(scorers)
+        bound = [target.args, target.keywords] if isinstance(target, partial) else None
+        self._variant = [options.get("context"), bound]
         self._takes, self._cases = Takes(flow), to_cases(cases, flow)
         for case in self._cases:
             self._check_case(case)
@@ -132,10 +131,7 @@ class _Evaluation:
 
     def _arguments(self, case: Case) -> Arguments:
         """They are a copy, since the flow may change them."""
-        inputs = case.inputs
-        with suppress(Exception):  # What cannot be copied, such as a client, is shared.
-            inputs = copy.deepcopy(inputs)
-        return self._takes.arguments(inputs)
+        return self._takes.arguments(copy_of(case.inputs))
 
     def _thread(self) -> str:
         """It differs with anything that would make the results so far those of another call."""
@@ -144,8 +140,8 @@ class _Evaluation:
         about = [flow.name, flow.module, self._name, self._repetitions, scorers]
         digest = hashlib.sha256(repr(about).encode())
         binder = Binder(lambda case: None)
-        for case in cases:
-            digest.update(RunCall(binder, (case,), {}).call.digest)
+        for each in [self._variant, *cases]:
+            digest.update(RunCall(binder, (each,), {}).call.digest)
         return _stored.THREAD_PREFIX + digest.hexdigest()[:16]
 
     async def run(self, host: Host) -> Report:
@@ -156,7 +152,7 @@ class _Evaluation:
         notes = _stored.notes_for(self._flow.name, self._name, self._total)
         do = own._operations(self._thread(), notes=notes, announce=_tell_of_resuming)
         if not self._options.get("resume", True):
-            await _cancel_unfinished(host, do)
+            await cancel_unfinished(host, do, "a new evaluation took its place")
         outcome = await do.run(host, ((), {}), anew=True)
         if outcome.status in ("paused", "sleeping"):
             raise RunPaused(
@@ -229,15 +225,6 @@ def _to_flow(target: Any) -> AnyFlow:
     if flow._lacks_self:
         raise UsageError(f"{flow.name} is a method. Evaluate it as an attribute of an instance.")
     return flow
-
-
-async def _cancel_unfinished(host: Host, do: Operations) -> None:
-    async def cancel(tables: Tables) -> None:
-        if (run := await tables.lock(do.address.thread)) is not None and not run.finished:
-            await runs.check_free(tables, run)
-            await runs.cancel_run(tables, run, "a new evaluation took its place")
-
-    await do.write(host, cancel)
 
 
 async def _tell_of_resuming(host: Host, do: Operations, taken: Taken) -> None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import math
 import numbers
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
 from functools import cache, partial
@@ -21,6 +23,8 @@ from flowfn._lowlevel import Host, Pause, only_replaying, steps
 from flowfn._lowlevel.decorated import is_async, names_of
 from flowfn._lowlevel.positions import result_of
 from flowfn._model.errors import UsageError
+from flowfn._model.tracebacks import was_told_to_stop
+from flowfn._model.typevars import T
 from flowfn.evals._results import ABSENT
 from flowfn.evals._steps import Step
 
@@ -75,10 +79,19 @@ class Scorers:
                 if not only_replaying.get():
                     raise
                 scored.errors[scorer.name] = "It was stopped, as a backtest writes nothing."
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 own = error.error if isinstance(error, Raised) else error
+                if isinstance(own, SystemExit) and was_told_to_stop(own):
+                    raise
                 scored.errors[scorer.name] = preview_error(own)
         return scored
+
+
+def copy_of(value: T) -> T:
+    """For code that may change it. What cannot be copied, such as a client, is shared."""
+    with suppress(Exception):
+        return copy.deepcopy(value)
+    return value
 
 
 def by_name(given: Any) -> dict[str, Scorer]:
@@ -128,8 +141,11 @@ class _Scorer:
 
     def _arguments(self, offered: Mapping[str, Any]) -> inspect.BoundArguments:
         bound = self._signature.bind_partial()
-        for name, meaning in self.asks.items():
-            value = list(offered[meaning]()) if meaning == "steps" else offered[meaning]
+        asked = {
+            name: offered[x]() if x == "steps" else offered[x] for name, x in self.asks.items()
+        }
+        # What one scorer sorts or pops must not reach the next, a repetition or the report.
+        for name, value in copy_of(asked).items():
             if value is not ABSENT:
                 bound.arguments[name] = value
             elif self._signature.parameters[name].default is inspect.Parameter.empty:

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
-from flowfn._codec.preview import preview_error
-from flowfn._lowlevel import BUILT_IN, Entry, Journal, Values
+from flowfn._codec.classes import is_a
+from flowfn._codec.preview import preview, preview_error
+from flowfn._lowlevel import BUILT_IN, Entry, Journal, Values, describe_call
 from flowfn._model import records
 from flowfn._model.outcome import StepStatus
+
+# An agent records each tool call as "tools", at a position that ends with its name and its id.
+_TOOL_CALL = re.compile(r"tools\(at=\((?:\d+, )*'([^']+)'(?:, '([^']*)')?")
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,32 @@ def steps_in(journal: Journal, codec: Values) -> list[Step]:
     for entry in entries:
         depths[entry.first.step] = depths[entry.first.scope] + 1
     entries.sort(key=lambda entry: entry.began)
-    return [_step(entry, codec, depths[entry.first.step]) for entry in entries]
+    steps = [_step(entry, codec, depths[entry.first.step]) for entry in entries]
+    return list(_with_tools(steps)) if any(each.name == "tools" for each in steps) else steps
+
+
+def _with_tools(steps: list[Step]) -> Iterator[Step]:
+    """Name each tool call after its tool, and show the arguments that the model gave it."""
+    asked: dict[tuple[str, str | None], Any] = {}
+    for step in steps:
+        if found := _TOOL_CALL.match(step.call):
+            args = asked.get((found[1], found[2]))
+            shown = (
+                "..." if args is None else ", ".join(f"{k}={preview(args[k], 60)}" for k in args)
+            )
+            yield replace(step, name=found[1], call=describe_call(found[1], shown))
+        else:
+            asked |= {(x["name"], x["id"]): x["args"] for x in _tool_calls_in(step.result)}
+            yield step
+
+
+def _tool_calls_in(result: Any, depth: int = 4) -> Iterator[Any]:
+    """A step's messages lie in its update, which a graph's node records inside a list."""
+    if isinstance(result, dict | list | tuple):
+        for part in (result.values() if isinstance(result, dict) else result) if depth else ():
+            yield from _tool_calls_in(part, depth - 1)
+    elif is_a(result, "langchain_core.AIMessage"):
+        yield from result.tool_calls
 
 
 def _step(entry: Entry, codec: Values, depth: int) -> Step:

@@ -113,3 +113,15 @@ def test_a_backtest_tells_which_runs_would_differ(app):
     assert "1 run: 1 changed" in app(f"{rerun} --label size=large", CAPPED).out
     assert app(f"{rerun} --max-changed 1", CAPPED).code == 0
     assert app("backtest eval_app.py --label size=none").code == 1
+
+
+def test_the_runs_of_cases_are_listed_and_retried_only_if_asked_for(app):
+    assert app(EVAL, "1 // (qty - 1)").code == 1
+    assert [each["flow"] for each in app("ls --json").json] == ["flowfn.evaluate"]
+    assert [each["status"] for each in app("ls --label case=1 --json").json] == ["failed"]
+    retried = app("retry --status failed --yes --json")
+    assert (retried.code, retried.json["matched"]) == (0, 0)
+
+
+def test_a_case_that_exits_with_0_does_not_pass_the_build(app):
+    assert app(f"{EVAL} --min exact=1", "__import__('sys').exit(0)").code == 1

@@ -10,10 +10,11 @@ import pytest
 
 from flowfn import entrypoint
 from flowfn._model.errors import UsageError
+from flowfn.agents import ScriptedModel, create_agent
 from flowfn.evals import Case, _cases
 from flowfn.evals._cases import to_cases
 from flowfn.evals._results import ABSENT
-from flowfn.graph import START, StateGraph
+from flowfn.graph import START, MessagesState, StateGraph
 
 
 @entrypoint
@@ -99,6 +100,8 @@ def test_a_file_gives_the_same_cases_however_it_was_saved(read, way):
         (CLEAN.replace("rush", ""), "line 2: Column 4 has a value, but no name"),
         ("id,order_id,amount,bought\n" + "x,a,1,2030-01-31\n" * 2, "line 3: The id 'x' .* line 2"),
         ((CLEAN + "café").encode("cp1252"), "line 4: The text is not UTF-8"),
+        (CLEAN.encode("utf-16"), "line 1: The text is not UTF-8"),
+        (CLEAN.encode("utf-16-le"), "line 1: The text is not UTF-8"),
         (HEAD, "has no cases"),
         ("", "no header"),
     ],
@@ -182,3 +185,12 @@ def test_too_much_is_refused_before_it_is_read(read, monkeypatch):
     monkeypatch.setattr(_cases, "MOST_BYTES", 10)
     with pytest.raises(UsageError, match="is larger than"):
         read(CLEAN)
+
+
+def test_what_is_said_in_a_conversation_stays_text(read):
+    graph = StateGraph(MessagesState).add_node("n", lambda state: {}).add_edge(START, "n").compile()
+    for flow in graph, create_agent(ScriptedModel([])):
+        assert read("messages,expected\n2030,4.50", flow) == [
+            Case({"messages": "2030"}, "4.50", "1")
+        ]
+        assert read('messages,expected\n["a"],[4]', flow) == [Case({"messages": ["a"]}, [4], "1")]

@@ -1,10 +1,12 @@
 import asyncio
 import operator
 import os
+import signal
 import sys
 import threading
 import types
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, TypedDict
 
 import pytest
@@ -28,7 +30,7 @@ from flowfn import (
 )
 from flowfn._checking.runs import check_runs
 from flowfn._savers.questions import open_questions
-from flowfn.agents import ScriptedModel, create_agent
+from flowfn.agents import ScriptedModel, create_agent, create_react_agent
 from flowfn.evals import Case, aevaluate, evaluate, evaluations, recorded_cases
 from flowfn.graph import START, StateGraph
 
@@ -342,7 +344,7 @@ def test_an_agent(run):
 
     report = run(agent, [Case({"messages": "Weather?"})], [answers])
     assert report.results[0].scores == {"answers": True}
-    assert seen[-3:] == ["model", "tools", "model"]
+    assert seen[-3:] == ["model", "weather", "model"]
 
 
 @pytest.mark.parametrize(
@@ -389,3 +391,80 @@ def test_a_later_turn_of_a_conversation_is_no_case():
     for n in (1, 2):
         chat.invoke({"input": [n]}, {"configurable": {"thread_id": "a"}})
     assert [case.inputs for case in recorded_cases(chat)] == [{"input": [1]}]
+
+
+@pytest.mark.parametrize("make", [create_agent, create_react_agent])
+def test_a_tool_call_is_a_step_in_its_tools_name(make):
+    def add(a: int, b: int) -> int:
+        """Add."""
+        return a + b
+
+    asked = [("add", {"a": 1, "b": 2}), ("add", {"a": 3, "b": 4})]
+    agent, seen = make(ScriptedModel([asked, "Done."]), [add]), []
+    cases = [Case({"messages": "Add"})]
+    evaluate(agent, cases, lambda steps: seen.extend(steps) or {}, checkpointer=InMemorySaver())
+    assert [step.call for step in seen if step.name == "add"] == ["add(a=1, b=2)", "add(a=3, b=4)"]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_an_exit_spoils_only_its_case_or_its_score(run, is_async):
+    leave = task(lambda n: sys.exit(3) if n == 2 else n)
+
+    def flow(n):
+        return sys.exit(0) if n == 1 else leave(n).result()
+
+    async def flow_async(n):
+        return sys.exit(0) if n == 1 else await leave(n)
+
+    cases, scorers = list(map(Case, range(4))), {"fine": lambda output: output or sys.exit(0)}
+    report = run(flow_async if is_async else flow, cases, scorers, checkpointer=InMemorySaver())
+    assert [each.error for each in report.results] == [None, "SystemExit: 0", "SystemExit: 3", None]
+    assert report.results[0].score_errors == {"fine": "SystemExit: 0"}
+    assert report.results[3].scores == {"fine": 3}
+
+
+def test_the_exit_of_a_signal_handler_stops_the_evaluation():
+    def stop(*_):
+        sys.exit(0)
+
+    before, saver = signal.signal(signal.SIGTERM, stop), InMemorySaver()
+    try:
+        for flow, scorer in (lambda n: stop(), lambda: 1), (lambda n: n, lambda: stop()):
+            with pytest.raises(SystemExit):
+                evaluate(flow, [Case(1)], scorer, checkpointer=saver)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def test_a_flow_that_a_case_calls_leaves_its_own_cache_alone():
+    factor = [2]
+    scale = task(lambda n: n * factor[0], cache_policy=CachePolicy())
+    inner = entrypoint(lambda n: scale(n).result(), cache=InMemoryCache(), name="inner")
+    assert inner(1) == 2
+    factor[0] = 3
+    report = evaluate(lambda n: inner(n), [Case(1), Case(2)], checkpointer=InMemorySaver())
+    factor[0] = 2
+    assert (outputs(report), inner(2)) == ([3, 6], 4)
+
+
+@pytest.mark.parametrize("by", ["context", "partial"])
+def test_another_variant_does_not_take_over_an_unfinished_evaluation(by):
+    saver = InMemorySaver()
+
+    def reply(n, prompt=None):
+        prompt = prompt or get_runtime().context
+        if (n, prompt) == (2, "old"):
+            raise KeyboardInterrupt
+        return prompt
+
+    def run(prompt):
+        flow, context = (
+            (partial(reply, prompt=prompt), None) if by == "partial" else (reply, prompt)
+        )
+        return evaluate(
+            flow, [Case(1), Case(2)], checkpointer=saver, concurrency=1, context=context
+        )
+
+    with pytest.raises(KeyboardInterrupt):
+        run("old")
+    assert outputs(run("new")) == ["new", "new"]

@@ -150,3 +150,12 @@ def test_steps_have_their_values():
         Step("invert", "invert(n=2)", result=0.5, depth=1),
         Step("invert", "invert(n=0)", "failed", error="ZeroDivisionError: division by zero"),
     ]
+
+
+def test_what_a_scorer_changes_reaches_no_other(score):
+    output = [2, 1]
+    scorers = {
+        "top": lambda output: output.sort() or output.pop(),
+        "size": lambda output: len(output),
+    }
+    assert (score(scorers, output=output).scores, output) == ({"top": 2, "size": 2}, [2, 1])
