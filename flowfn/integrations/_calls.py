@@ -28,7 +28,7 @@ def step_named(name: str, **options: Any) -> Callable[..., Awaitable[Any]]:
 
 
 def review(name: str, args: Mapping[str, Any], description: str, allowed: list[str]) -> Any:
-    """Ask about one tool call, and give the decision. Call it in a step that stands for the call."""
+    """Ask about one tool call, and give the decision. Call it in a step for that call alone."""
     action = {"name": name, "args": args, "description": description}
     config = {"action_name": name, "allowed_decisions": allowed}
     answer = interrupt(question_of([action], [config]), response_schema=answer_schema([config]))
