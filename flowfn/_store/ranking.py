@@ -32,8 +32,8 @@ class Index:
         if not (callable(embed) or hasattr(embed, "embed_documents")):
             raise UsageError(
                 'index= takes {"embed": ..., "dims": ..., "fields": [...]}. "embed" is a function '
-                "from a list of texts to a list of vectors, or a LangChain Embeddings object, "
-                "such as init_embeddings('provider:model') returns."
+                "from a list of texts to a list of vectors, a SentenceTransformer, or a LangChain "
+                "Embeddings object, such as init_embeddings('provider:model') returns."
             )
         self._embedder: Any = embed
         self._fields = _paths(config.get("fields") or [_WHOLE])
@@ -53,7 +53,11 @@ class Index:
 
     async def _embed(self, host: Host, texts: list[str], *, is_query: bool) -> list[Vector]:
         embedder = self._embedder
-        if not hasattr(embedder, "embed_documents"):
+        if callable(embedder) and hasattr(embedder, "encode_document"):
+            # A SentenceTransformer, which wants tensors when it is called.
+            encode = embedder.encode_query if is_query else embedder.encode_document
+            found = await _call(host, encode, texts)
+        elif not hasattr(embedder, "embed_documents"):
             found = await _call(host, embedder, texts)
         elif is_query:
             found = [await _call(host, _method(host, embedder, "embed_query"), texts[0])]

@@ -15,6 +15,7 @@ from flowfn._adapter.command import answers_in
 from flowfn._adapter.langchain import is_muted
 from flowfn._model.errors import UsageError
 from flowfn.agents import _steps
+from flowfn.agents._cut_off import reply_of
 from flowfn.agents._setup import REWRITTEN, SETUP, setup_of
 from flowfn.agents._state import STRUCTURED, Update, new_id, with_ids
 from flowfn.agents._structured import (
@@ -124,7 +125,7 @@ class ModelCaller:
             return [message, HumanMessage(error_text(True, error))]
 
     async def _ask(self, model: Any, messages: list[Any]) -> AIMessage:
-        message: AIMessage = await _steps.invoke(model, messages)
+        message: AIMessage = await reply_of(model, messages)
         message.name = self._speaker or message.name
         # A repeated id would replace an earlier message, or give two calls one decision.
         if self._is_known(message.id):

@@ -33,7 +33,8 @@ class StructuredOutputError(FlowError):
 
 class StructuredOutputValidationError(StructuredOutputError):
     def __init__(self, tool_name: str, source: Exception, ai_message: AIMessage) -> None:
-        super().__init__(f"The response is no valid {tool_name}: {source}")
+        why = f"it is not JSON ({source})" if isinstance(source, json.JSONDecodeError) else source
+        super().__init__(f"The response is no valid {tool_name}: {why}")
         self.tool_name, self.source, self.ai_message = tool_name, source, ai_message
 
 

@@ -166,6 +166,23 @@ def test_langchain_embeddings(make):
     assert keys(store.search(NS, query="a")) == ["b", "a"]
 
 
+def test_a_sentence_transformer_is_asked_to_encode(make):
+    class Transformer:
+        def __call__(self, features):
+            return features.get("input_ids")
+
+        def encode_document(self, texts):
+            return letters(texts)
+
+        def encode_query(self, texts):
+            return [vector[::-1] for vector in letters(texts)]
+
+    store = make(index={"embed": Transformer(), "fields": ["t"]})
+    store.put(NS, "a", {"t": "a"})
+    store.put(NS, "b", {"t": "b"})
+    assert keys(store.search(NS, query="a")) == ["b", "a"]
+
+
 @pytest.mark.parametrize("vectors", [[], [[]], [[float("nan")]], [1.0], None])
 def test_a_bad_embedding_stores_nothing(vectors):
     store = InMemoryStore(index={"embed": lambda texts: vectors})

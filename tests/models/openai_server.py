@@ -19,6 +19,9 @@ from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
+OUT_OF_TOKENS = object()
+"""As the last part of a reply, has a chat completion say that its length has ended it."""
+
 
 class Call:
     """A tool call. Give text in place of keywords for arguments that are not valid JSON."""
@@ -189,7 +192,8 @@ def _completion(parts, model):
         message |= {"content": text or None, "tool_calls": calls}
     head = {"id": _new_id("chatcmpl"), "created": int(time.time()), "model": model}
     usage = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 15}
-    ending = {"index": 0, "finish_reason": "tool_calls" if calls else "stop"}
+    reason = "length" if OUT_OF_TOKENS in parts else "tool_calls" if calls else "stop"
+    ending = {"index": 0, "finish_reason": reason}
     chunks = [{"choices": [{"index": 0, "delta": d, "finish_reason": None}]} for d in deltas]
     chunks.append({"choices": [{**ending, "delta": {}}], "usage": usage})
     events = [json.dumps({**head, "object": "chat.completion.chunk", **each}) for each in chunks]

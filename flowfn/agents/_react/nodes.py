@@ -19,6 +19,7 @@ from flowfn._lowlevel import Entry, running_step, step_in_flow
 from flowfn._lowlevel.decorated import is_async
 from flowfn._lowlevel.positions import offer_name
 from flowfn.agents import _steps
+from flowfn.agents._cut_off import reply_of
 from flowfn.agents._react.models import chat_model_in
 from flowfn.agents._setup import SETUP, setup_of
 from flowfn.agents._state import INVALID, STRUCTURED, Update, new_id
@@ -72,7 +73,7 @@ class Speaker:
             return {"messages": [AIMessage(_NO_VALID_CALL, name=self.name)], **update}
         history = to_messages(list(read(state, "messages") or ()))
         _check_is_answered(history)
-        message = await _steps.invoke(model, await self._prompted(state, history))
+        message = await reply_of(model, await self._prompted(state, history))
         if isinstance(message, AIMessage):
             if apology := _why_to_stop(message, history, read(state, "remaining_steps")):
                 message = AIMessage(apology, id=message.id)
