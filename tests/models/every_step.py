@@ -1,5 +1,6 @@
 """Kill an agent's run with SIGKILL at every step in turn, and check what resuming it does."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -92,10 +93,14 @@ def _latest(calls):
 
 
 def _fork(function):
+    def run(parent):
+        gc.disable()  # A collection would copy every page that has an object.
+        return function(parent)
+
     with warnings.catch_warnings():
         # The other threads are the server's, and flowfn's, which are ready for a fork.
         warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
-        return Child(function, context=multiprocessing.get_context("fork"))
+        return Child(run, context=multiprocessing.get_context("fork"))
 
 
 class _Trial:
