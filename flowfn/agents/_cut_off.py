@@ -35,7 +35,7 @@ class _Listener(BaseCallbackHandler):
 
 
 _listener: ContextVar[_Listener | None] = ContextVar("flowfn_cut_off", default=None)
-register_configure_hook(_listener, inheritable=False)  # type: ignore[arg-type]
+register_configure_hook(_listener, inheritable=False)
 
 
 async def reply_of(model: Any, messages: Any) -> Any:
