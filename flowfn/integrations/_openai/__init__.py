@@ -1,0 +1,1 @@
+"""The parts of `flowfn.integrations.openai_agents`."""
