@@ -47,7 +47,7 @@ NO = {"decisions": [{"type": "reject", "message": "Too dear."}]}
 
 @pytest.fixture
 def server(monkeypatch):
-    """It makes the calls in `plans` for the agent with that prompt, and then repeats the results."""
+    """It makes the calls in `plans` for the agent with that prompt, then repeats the results."""
 
     def script(request):
         plan = server.plans.get("".join(request.texts("system")), [])

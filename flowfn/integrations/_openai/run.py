@@ -85,7 +85,7 @@ class Run:
             self._places[call_id] = f"{self.turn}.{number}"
 
     def place_of(self, call_id: str | None) -> str:
-        """Such as "2.1", for the first call of the second reply. Unlike an id, it is no accident."""
+        """Such as "2.1", for the first call of the second reply. Unlike an id, it can recur."""
         return self._places.get(call_id) or call_id or str(self.turn)
 
     async def drive(self, loop: Callable[[], Awaitable[T]]) -> T:

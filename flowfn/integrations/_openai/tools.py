@@ -27,8 +27,8 @@ def check_tool(tool: Tool) -> None:
     is_local = isinstance(tool, ApplyPatchTool | ComputerTool | CustomTool | LocalShellTool)
     if is_local or (isinstance(tool, ShellTool) and tool.executor is not None):
         raise UsageError(
-            f"A durable agent cannot record the calls of a {type(tool).__name__}, so a resume would "
-            "repeat them. Offer the same work as a @function_tool."
+            f"A durable agent cannot record the calls of a {type(tool).__name__}, so a resume "
+            "would repeat them. Offer the same work as a @function_tool."
         )
 
 
