@@ -54,6 +54,14 @@ def durable(agent: AnyAgent) -> AnyAgent:
 class _Durable(Agent[Any]):
     """Marks an agent. As it is a class, clones have the mark too."""
 
+    async def get_system_prompt(self, run_context: RunContextWrapper[Any]) -> str | None:
+        if current_run.get() is None and is_in_flow():
+            warn(
+                f"The agent {self.name!r} is durable, but its run is not, so a resume will "
+                "repeat its calls. Call durable() on the agent that the run starts with."
+            )
+        return await super().get_system_prompt(run_context)
+
 
 class _Recorded(Agent[Any]):
     """An agent whose model and tools are steps while a durable run is under way."""
@@ -70,11 +78,6 @@ class _Recorded(Agent[Any]):
     async def get_all_tools(self, run_context: RunContextWrapper[Any]) -> list[Tool]:
         found = await super().get_all_tools(run_context)
         if (run := current_run.get()) is None:
-            if isinstance(self, _Durable) and is_in_flow():
-                warn(
-                    f"The agent {self.name!r} is durable, but its run is not, so a resume will "
-                    "repeat its calls. Call durable() on the agent that the run starts with."
-                )
             return found
         run.agent = self.name
         return list(map(tools.recorded, found))
