@@ -20,6 +20,7 @@ MODULES = [
     "flowfn.agents.interrupt",
     "flowfn.agents.middleware",
     "flowfn.agents.structured_output",
+    "flowfn.integrations.openai_agents",
 ]
 PLAIN = (bool, int, float, str, type(None))
 
