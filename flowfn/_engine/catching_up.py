@@ -24,6 +24,8 @@ def end_in_turn(step: Step, end: Callable[[], bool]) -> bool:
     """Take over the ending of a step, if another may have to go first. Call this under the lock."""
     if step.entry is None or step.moment > step.started or not step.gated:
         return False
+    if step.spec.is_branch and step.place:  # It had its turn in an earlier attempt.
+        return False
     return step.scope.local(_Line, step.scope).add(step, end)
 
 

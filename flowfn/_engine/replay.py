@@ -19,7 +19,9 @@ def resume(step: Step, entry: Entry) -> None:
     step.resume_from(entry)
     if step.reading is not None and last is not None and entry.alias is None:
         step.reading.compare(entry)
-    if last is None or step.spec.is_branch:
+    if last is None or step.runs_again:
+        if last is not None and step.spec.is_async:  # So the same branch wins a race.
+            step.keep_place(last.seq)
         scope.launch(step)
         return
     scope.count_replayed(last.took or 0)

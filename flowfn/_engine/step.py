@@ -330,9 +330,15 @@ class Step(Signal):
         if entry is not None:
             self.entry, self.began, self.preview = entry, entry.began, entry.first.args or ""
 
+    @property
+    def runs_again(self) -> bool:
+        """A branch does so despite its record, unless it is a coroutine that was cancelled."""
+        was_cancelled = self.entry is not None and self.entry.cancel is not None
+        return self.spec.is_branch and not (self.spec.is_async and was_cancelled)
+
     def resume_from(self, entry: Entry) -> None:
         self.tries, self.armed = entry.tries, entry.armed
-        if (last := entry.last) is not None and not self.spec.is_branch:
+        if (last := entry.last) is not None and not self.runs_again:
             self.seq = last.seq
 
     def keep_place(self, place: int) -> None:

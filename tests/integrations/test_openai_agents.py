@@ -399,13 +399,41 @@ def test_concurrent_runs_keep_their_own_records_in_any_order(server):
         thread_of(together).run()
 
 
+@pytest.mark.parametrize("cancels", [False, True])
+def test_the_same_run_wins_a_race_in_every_attempt(server, cancels):
+    """The winner has more steps, so it would be the slower one to replay."""
+    gates = []
+
+    @function_tool
+    async def wait(is_loser: bool) -> str:
+        if is_loser:
+            note(server.url, "waits")
+            gates[-1][0].set()
+        await gates[-1][is_loser].wait()
+        return "over"
+
+    winner = durable(server.agent("W", *[Call("wait", is_loser=False)] * 4, tools=[wait]))
+    loser = durable(server.agent("L", Call("wait", is_loser=True), tools=[wait]))
+
+    async def compete():
+        gates.append((asyncio.Event(), asyncio.Event()))
+        runs = [asyncio.ensure_future(Runner.run(each, "Go")) for each in (loser, winner)]
+        done, (late,) = await asyncio.wait(runs, return_when=asyncio.FIRST_COMPLETED)
+        late.cancel() if cancels else gates[-1][1].set()
+        await asyncio.wait(runs)
+        return done.pop().result().last_agent.name, late.cancelled()
+
+    assert replayed(server, compete) == ("W", cancels)
+
+
 def test_another_input_is_a_mismatch(server):
     agent, texts = shop(server), iter(["Buy", "Sell"])
 
     async def trade():
         await Runner.run(agent, next(texts))
 
-    (thread := thread_of(trade)).run()
+    thread = entrypoint(trade, checkpointer=InMemorySaver(), quiet_seconds=0.05).thread("1")
+    thread.run()
     with pytest.raises(ReplayMismatch, match="Sell"):
         thread.resume(YES)
     assert len(server.calls) == 4
