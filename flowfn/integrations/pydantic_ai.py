@@ -31,6 +31,7 @@ from flowfn._model.errors import InterruptTimeout, UsageError
 from flowfn._model.extras import how_to_install
 from flowfn._model.typevars import T
 from flowfn.integrations._calls import is_in_flow, review, send_text, step_named
+from flowfn.integrations._context import call_with
 
 try:
     from pydantic_ai import durable_exec as durable
@@ -68,6 +69,7 @@ __all__ = ["FlowfnDurability"]
 
 _KEY = "flowfn"
 _OPTIONS = ("retry_policy", "timeout", "limit")
+_ONE_BY_ONE = "give the tool sequential=True"
 _INCIDENTAL = frozenset({"timestamp", "run_id", "conversation_id", "tool_call_id"})
 
 _mark: ContextVar[str | None] = ContextVar("flowfn_agent_run", default=None)
@@ -151,10 +153,20 @@ class FlowfnDurability(durable.BaseDurabilityCapability[AgentDepsT]):
         if not is_in_flow():
             return await handler()
         given = {"prompt": ctx.prompt, "history": _said(ctx.messages) or None, "deps": ctx.deps}
+        given["model"] = self._other_model(ctx)
         given = {name: value for name, value in given.items() if value is not None}
         mark = await step_named(self.name)(_new_mark, **given)
         with _set(_mark, mark), _set(_tool_call, None), durable.replay_scope():
             return await super().wrap_run(ctx, handler=handler)
+
+    def _other_model(self, ctx: RunContext[AgentDepsT]) -> str | None:
+        """A model that is chosen for one run is input to it. The agent's own may be edited."""
+        own, name = self.agent and self.agent.model, ctx.model.model_name
+        own_name = own.model_name if isinstance(own, Model) else own
+        is_own = (
+            own_name is None or own_name in (name, ctx.model_id) or own_name.endswith(f":{name}")
+        )
+        return None if is_own else name
 
     async def wrap_tool_execute(
         self, ctx: RunContext[AgentDepsT], *, call: ToolCallPart, **others: Any
@@ -268,7 +280,7 @@ class _Backend(durable.DurableOperationBackend[Any]):
     async def call_tool(
         self, ctx: RunContext[Any], work: Callable[[RunContext[Any]], Awaitable[T]], options: Any
     ) -> T:
-        """What a tool adds to `ctx.usage`, as by running another agent, is recorded with it."""
+        """What a tool changes in `ctx.deps` or adds to `ctx.usage` is recorded with its result."""
 
         async def counting() -> tuple[T, Any]:
             before, own = copy(ctx.usage), replace(ctx, usage=copy(ctx.usage))
@@ -279,7 +291,9 @@ class _Backend(durable.DurableOperationBackend[Any]):
         # The arguments as they were sent: validation may add a default such as the time.
         call = _tool_call.get() or ToolCallPart(ctx.tool_name or "tool")
         identity = {"args": call.args_as_dict(), "at": _place(ctx, ctx.tool_call_id)}
-        result, used = await self.call(call.tool_name, "tool", counting, identity, options)
+        step = partial(self.call, call.tool_name, "tool", identity=identity, options=options)
+        result: T
+        result, used = await call_with(ctx.deps, step, counting, _ONE_BY_ONE)
         if used is not None:
             ctx.usage.incr(used)
         return result

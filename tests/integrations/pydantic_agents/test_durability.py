@@ -32,6 +32,8 @@ from flowfn.integrations import pydantic_ai as integration
 from flowfn.integrations.pydantic_ai import FlowfnDurability
 from tests.models.every_step import kill_at_every_step
 from tests.models.openai_server import Call, OpenAIServer, note
+from tests.ui.conftest import Client, anyone, mounted
+from tests.ui.test_inbox import form_on
 
 APPROVE = {"decisions": [{"type": "approve"}]}
 
@@ -173,6 +175,42 @@ def test_other_input_is_a_mismatch(agent_of, tmp_path, calls, pay, changed):
     given[changed] = before
     assert flow.thread("1").resume().value == "Buy paid 1"
     assert calls == ["model", 1, "model"]
+
+
+def test_runs_on_other_models_keep_their_records_in_another_order(tmp_path):
+    models = {name: AnyModel(custom_output_text=name, model_name=name) for name in "ab"}
+    order, seen = list(models), []
+
+    @entrypoint(checkpointer=tmp_path / "runs.db")
+    async def flow():
+        order.reverse()
+        own = AnyModel(model_name=str(uuid4()))
+        agent = Agent(own, name="shop", capabilities=[FlowfnDurability(models=models)])
+        await agent.run("Hi")
+        results = await asyncio.gather(*(agent.run("Hi", model=name) for name in order))
+        seen.append([result.output for result in results])
+        interrupt("Done?")
+
+    flow.thread("1").run()
+    flow.thread("1").resume(True)
+    assert seen == [["b", "a"], ["a", "b"]]
+
+
+def test_what_a_tool_changes_in_the_deps_is_put_back(agent_of, tmp_path, calls, pay):
+    def add(ctx: RunContext[list], item: str) -> None:
+        calls.append(item)
+        ctx.deps.append(item)
+
+    agent = agent_of([("add", {"item": "lamp"})], [("pay", {"total": 1})], tools=[add, pay])
+
+    @entrypoint(checkpointer=tmp_path / "runs.db")
+    async def flow():
+        await agent.run("Buy", deps=(cart := []))
+        return cart
+
+    flow.thread("1").run()
+    assert flow.thread("1").resume(APPROVE).value == ["lamp"]
+    assert calls.count("lamp") == 1
 
 
 def test_times_ids_and_usage_replay(agent_of, tmp_path, calls):
@@ -451,3 +489,17 @@ def test_no_private_name_of_pydantic_ai_is_used():
     [ours] = [node for node in nodes if getattr(node, "name", None) == "FlowfnDurability"]
     used = {getattr(node, "attr", None) or getattr(node, "name", "") for node in ast.walk(ours)}
     assert not {name for name in used & theirs if name.startswith("_") and name[-2:] != "__"}
+
+
+def test_an_approval_is_edited_in_the_inbox(agent_of, tmp_path, pay):
+    agent = agent_of([("pay", {"total": 1})], tools=[pay])
+
+    @entrypoint(checkpointer=tmp_path / "runs.db")
+    async def flow():
+        return (await agent.run("Buy")).output
+
+    flow.thread("t").run()
+    with Client(mounted(tmp_path / "runs.db", anyone)) as client:
+        assert "shop wants to call pay" in client.get("/inbox/question?thread=t").text
+        form_on(client)({"a.0.0": "1", "a.0.0.1.1.1.0": "7"})
+    assert flow.thread("t").resume().value == "Buy paid 7"
