@@ -26,9 +26,14 @@ def _calls_by_context(attempt: AttemptHandle) -> dict[int, set[_Call]]:
     return {}
 
 
-async def call_with(context: object, step: Callable[[Work], Awaitable[Any]], work: Work) -> Any:
-    """Give the result of `step(work)`, with what `work` did to the context."""
-    caller, call = step_in_flow("A tool"), _Call(context, work)
+async def call_with(
+    context: object, step: Callable[[Work], Awaitable[Any]], work: Work, one_by_one: str
+) -> Any:
+    """Give the result of `step(work)`, with what `work` did to the context.
+
+    `one_by_one` tells the user how to have this framework run tools one by one.
+    """
+    caller, call = step_in_flow("A tool"), _Call(context, work, one_by_one)
     running = caller.attempt.local(_calls_by_context).setdefault(id(context), set())
     if context is not None:
         for other in running.difference(_around.get()):
@@ -50,8 +55,8 @@ async def call_with(context: object, step: Callable[[Work], Awaitable[Any]], wor
 
 
 class _Call:
-    def __init__(self, context: object, work: Work) -> None:
-        self._context, self._work = context, work
+    def __init__(self, context: object, work: Work, one_by_one: str) -> None:
+        self._context, self._work, self._one_by_one = context, work, one_by_one
         self.is_alone, self.has_run = True, False
 
     async def perform(self) -> tuple[Any, bytes | None]:
@@ -69,8 +74,8 @@ class _Call:
             step.attempt.doubt(
                 f"context:{step.spec.name}",
                 f"{step.about()}: the run's context changed in a way that a resume will lack: "
-                f"{why}. Have the tool return what it found. To run tools one by one, set "
-                "max_function_tool_concurrency=1 in the RunConfig's tool_execution.",
+                f"{why}. Have the tool return what it found. To run tools one by one, "
+                f"{self._one_by_one}.",
                 None,
             )
         return value, delta.data if self.is_alone else None

@@ -21,6 +21,7 @@ MODULES = [
     "flowfn.agents.middleware",
     "flowfn.agents.structured_output",
     "flowfn.integrations.openai_agents",
+    "flowfn.integrations.pydantic_ai",
 ]
 PLAIN = (bool, int, float, str, type(None))
 

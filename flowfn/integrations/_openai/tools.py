@@ -80,7 +80,8 @@ async def _call(name: str, invoke: Any, context: Any, arguments: str) -> Any:
         return output, digest(str(output)), added(usage)
 
     step = partial(run.step, f"{run.agent}:{name}", arguments=arguments, call=place)
-    output, outcome, usage = await call_with(context.context, step, work)
+    one_by_one = "set max_function_tool_concurrency=1 in the RunConfig's tool_execution"
+    output, outcome, usage = await call_with(context.context, step, work, one_by_one)
     run.outcomes[f"{place} {name} {arguments}"] = outcome
     total.add(usage)
     return output
