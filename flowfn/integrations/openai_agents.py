@@ -116,7 +116,7 @@ class _Started:
         self.running: dict[tuple[str, str], Agent[Any]] = {}
 
 
-def _is_durable(agent: Agent[Any]) -> bool:
+def _is_durable(agent: object) -> bool:
     if not is_in_flow():
         return False
     if isinstance(agent, _Durable) or current_run.get() is not None:

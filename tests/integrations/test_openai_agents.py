@@ -5,6 +5,7 @@ import asyncio
 import pickle
 import sys
 import threading
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -138,12 +139,16 @@ def test_a_kill_at_any_step_repeats_no_finished_call(server, tmp_path, run, api)
 
     def make_flow(path):
         async def buy():
-            return (await run(agent, "Buy")).final_output
+            if run is plainly:
+                return (await run(agent, "Buy")).final_output, None
+            with closing(SQLiteSession("s", path.with_suffix(".chat"))) as session:
+                result = await run(agent, "Buy", session=session)
+                return result.final_output, len(await session.get_items())
 
         return entrypoint(buy, checkpointer=path)
 
     report = kill_at_every_step(server, tmp_path, make_flow, answer=lambda question: YES)
-    assert report.result == "4 5 paid"
+    assert report.result == ("4 5 paid", None if run is plainly else 8)
     assert len(report.calls) == 6 and len(report.questions) == 1 and report.kills >= 11
 
 
@@ -518,6 +523,21 @@ def test_a_tool_that_timed_out_does_so_again_in_replay(server):
         return (await Runner.run(agent, "Hi")).final_output
 
     assert "timed out" in replayed(server, ask) and len(started) <= 1
+
+
+def test_a_failure_of_a_tool_with_an_output_schema_replays(server):
+    @function_tool(output_type=Verdict)
+    def judge() -> Verdict:
+        note(server.url, "judge")
+        raise ValueError
+
+    model = OpenAIResponsesModel("m", server.client)
+    agent = durable(server.agent("A", Call("judge"), tools=[judge], model=model))
+
+    async def ask():
+        return (await Runner.run(agent, "Hi")).final_output
+
+    assert "error" in replayed(server, ask) and server.calls.count("judge") == 1
 
 
 def test_a_durable_agent_can_be_pickled():

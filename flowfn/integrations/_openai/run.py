@@ -23,19 +23,21 @@ _REJECTED = "A reviewer rejected this call, so it did not run."
 _SECONDS_TO_UNWIND = 1
 _COUNTS = "input_tokens output_tokens total_tokens input_tokens_details output_tokens_details"
 _step_named = cache(step_named)
+_mixed: dict[tuple[type, type], type] = {}
 
 
 def digest(value: object) -> str:
     return blake2b(repr(value).encode(errors="replace"), digest_size=8).hexdigest()
 
 
-@cache
 def mixed(mixin: type, cls: type) -> type:
     """A subclass of `cls` under its own name, so that the SDK treats it as before."""
     if issubclass(cls, mixin):
         return cls
-    bases = (mixin,) if issubclass(mixin, cls) else (mixin, cls)
-    return type(cls.__name__, bases, {"__module__": cls.__module__})
+    if (mixin, cls) not in _mixed:
+        bases = (mixin,) if issubclass(mixin, cls) else (mixin, cls)
+        _mixed[mixin, cls] = type(cls.__name__, bases, {"__module__": cls.__module__})
+    return _mixed[mixin, cls]
 
 
 def view(original: T, mixin: type) -> T:

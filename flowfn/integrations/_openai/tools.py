@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import json
 from copy import copy
 from functools import partial, wraps
 from typing import Any
@@ -39,16 +40,30 @@ def recorded(tool: Tool) -> Tool:
         return tool
     tool = copy(tool)
     invoke = tool.on_invoke_tool
+    is_sdks_own = type(invoke).__module__.startswith("agents.")
 
     @wraps(invoke, updated=())
     async def invoke_as_step(context: Any, arguments: str) -> Any:
-        return await _call(tool.qualified_name, invoke, context, arguments)
+        output = await _call(tool.qualified_name, invoke, context, arguments)
+        if is_sdks_own and tool.output_json_schema is not None and _is_prose(output):
+            # The SDK lets its message of a failure past the schema only if it has just seen the
+            # call fail. Invalid arguments show it one, and never reach the tool's function.
+            await invoke(context, "{")
+        return output
 
     tool.on_invoke_tool = invoke_as_step
-    if type(invoke).__module__.startswith("agents."):
+    if is_sdks_own:
         # The SDK checks the arguments before an approval only if the invoker has its own class.
         tool.on_invoke_tool = _in_class_of(invoke, invoke_as_step)
     return tool
+
+
+def _is_prose(output: object) -> bool:
+    try:
+        json.loads(output if isinstance(output, str) else "null")
+    except ValueError:
+        return True
+    return False
 
 
 def _in_class_of(invoke: Any, call: Any) -> Any:
