@@ -161,7 +161,7 @@ class FlowfnDurability(durable.BaseDurabilityCapability[AgentDepsT]):
 
     def _other_model(self, ctx: RunContext[AgentDepsT]) -> str | None:
         """A model that is chosen for one run is input to it. The agent's own may be edited."""
-        own, name = self.agent and self.agent.model, ctx.model.model_name
+        own, name = self.agent.model if self.agent else None, ctx.model.model_name
         own_name = own.model_name if isinstance(own, Model) else own
         is_own = (
             own_name is None or own_name in (name, ctx.model_id) or own_name.endswith(f":{name}")
