@@ -1,9 +1,15 @@
-"""The process's background threads. They start on demand, and end when the last user leaves."""
+"""The process's background threads. They start on demand, and end when the last user leaves.
+
+Starting and joining a thread costs as much as the rest of a short run. So while users come in quick
+succession, the threads wait a moment for the next.
+"""
 
 from __future__ import annotations
 
 import heapq
 import itertools
+import math
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -19,6 +25,9 @@ Work = Callable[[], object]
 _FASTEST_POLL, _SLOWEST_POLL = 0.001, 0.004
 _POLLS_BEFORE_SLEEP = 20
 _LONGEST_JOIN = 2.0
+# After so many users in a row, each of whom came so soon after the last, the threads linger.
+_STREAK, _SOON = 8, 0.005
+_LINGER = 0.02
 
 in_user_code: set[int] = set()
 """The threads that run a task's body. One that was abandoned there is not waited for."""
@@ -48,6 +57,7 @@ class _ThreadPool:
         self.sweep_at = 64
         self.wakeup: Wakeup | None = None
         self.is_polling = False
+        self.next_look = math.inf  # When the timer thread will wake by itself.
 
     def submit(self, job: Work) -> None:
         with self.lock:
@@ -75,11 +85,26 @@ class _ThreadPool:
             if len(self.timers) > self.sweep_at:
                 self.timers = sorted(entry for entry in self.timers if entry[2].job)
                 self.sweep_at = 64 + 2 * len(self.timers)
-            heapq.heappush(self.timers, (time.monotonic() + seconds, next(_order), timer))
-            if self.is_polling or self.timers[0][2] is not timer:
+            at = time.monotonic() + seconds
+            heapq.heappush(self.timers, (at, next(_order), timer))
+            if self.is_polling or (self.next_look <= at and self.wakeup is not None):
                 return timer
+            self.next_look = at
         self._wake_timer_thread()
         return timer
+
+    def is_at_rest(self) -> bool:
+        """Whether it has a timer thread, and no worker that is busy."""
+        return self.wakeup is not None and self.idle == len(self.threads) - 1
+
+    def take_jobs(self) -> object:
+        """Jobs that will never run would keep their attempts, and so users' values, in memory.
+
+        The caller lets go of them under no lock, as that may run users' finalizers.
+        """
+        with self.lock:
+            dropped, self.offers, self.timers = (self.offers, self.timers), [], []
+        return dropped
 
     def end(self) -> None:
         with self.lock:
@@ -87,9 +112,7 @@ class _ThreadPool:
             for _ in range(self.idle):
                 self.jobs.put(None)
             self.idle = 0
-            # Jobs that will never run would keep their attempts, and so users' values, in memory.
-            dropped, self.offers, self.timers = (self.offers, self.timers), [], []
-        del dropped  # Not under the lock, as this may run users' finalizers.
+        self.take_jobs()
         if self.wakeup is not None:
             self.wakeup.set()
         threads, self.threads = self.threads, []
@@ -134,13 +157,15 @@ class _ThreadPool:
                     if job := heapq.heappop(self.timers)[2].job:
                         due.append(job)
                 pause = None if self.is_polling else self.timers[0][0] - now if self.timers else 60
-            were_idle = bool(offers) and not any(list(map(_run, offers)))
-            interval = min(2 * interval, _SLOWEST_POLL) if were_idle else _FASTEST_POLL
+                self.next_look = now + (pause or 0)
+            if offers:
+                were_idle = not any(list(map(_run, offers)))
+                interval = min(2 * interval, _SLOWEST_POLL) if were_idle else _FASTEST_POLL
             while due:
                 _run(due.pop(0))
             job, offers = None, []
             if wakeup.wait(interval if pause is None else min(pause, 60)):
-                empty_polls = 0
+                empty_polls, interval = 0, _FASTEST_POLL
 
 
 def _run(job: Work) -> object:
@@ -152,35 +177,60 @@ def _run(job: Work) -> object:
 
 
 def _reset() -> None:
-    global _lock, _pool, _users
+    global _is_lingering, _left, _lock, _pool, _streak, _users
     _lock, _users, _pool = locks.Lock(), 0, _ThreadPool()
     _pool.over = True
+    _is_lingering, _left, _streak = False, -math.inf, 0
 
 
 _order = itertools.count()
 _lock: locks.Lock
 _users: int
 _pool: _ThreadPool
+_is_lingering: bool
+_left: float  # When the last user left.
+_streak: int
 _reset()
 forks.in_child(_reset)
 
 
 def hold() -> None:
-    global _pool, _users
+    global _is_lingering, _pool, _streak, _users
     with _lock:
         _users += 1
         if _users == 1:
-            _pool = _ThreadPool()
+            _streak = _streak + 1 if time.monotonic() - _left < _SOON else 0
+            if not _is_lingering:
+                _pool = _ThreadPool()
+            _is_lingering = False
 
 
 def release() -> None:
-    global _users
+    global _is_lingering, _left, _users
     with _lock:
         _users = max(0, _users - 1)
         if _users:
             return
-        pool = _pool
+        pool, _left = _pool, time.monotonic()
+        if _streak >= _STREAK and pool.is_at_rest():
+            _dropped = pool.take_jobs()
+            pool.after(_LINGER, _stop_lingering)
+            _is_lingering = True
+            return
     pool.end()
+
+
+def _stop_lingering() -> None:
+    global _is_lingering
+    with _lock:
+        if not _is_lingering:
+            return
+        pool, _is_lingering = _pool, False
+    pool.end()
+
+
+if hasattr(os, "register_at_fork"):  # Python warns of a fork in a process that has threads.
+    os.register_at_fork(before=_stop_lingering)
 
 
 def submit(job: Work) -> None:
