@@ -11,6 +11,7 @@ from pathlib import Path
 
 from benchmarks.__main__ import ROOT, positive
 from benchmarks.measuring import Workload
+from benchmarks.queues import QUEUES
 from benchmarks.report import FAILED, line, show
 from benchmarks.warm import RELEASE, WarmEngines
 from benchmarks.workloads import WORKLOADS
@@ -60,6 +61,10 @@ TARGETS = {
     "chain-memory-async": Target(WORKLOADS["chain-memory-async"], as_fast(1.5, RELEASE)),
     "whole-run-memory": Target(WORKLOADS["whole-run-memory"], as_fast(2, RELEASE)),
     "whole-run": Target(WORKLOADS["whole-run"], as_fast(1.5, RELEASE)),
+    "drain": Target(QUEUES["drain"], as_fast(5, "DBOS")),
+    "drain-postgres": Target(QUEUES["drain-postgres"], as_fast(2, "DBOS")),
+    "wake-up": Target(QUEUES["wake-up"], under(25), most_rounds=3),
+    "wake-up-postgres": Target(QUEUES["wake-up-postgres"], under(25), most_rounds=3),
     "array-argument": Target(WORKLOADS["array-argument"], as_slow(1.5, "LangGraph")),
     "frame-argument": Target(WORKLOADS["frame-argument"], as_slow(1.2, "LangGraph")),
     "import": Target(WORKLOADS["import"], as_fast(10, "LangGraph")),

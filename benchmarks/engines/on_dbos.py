@@ -1,6 +1,7 @@
-"""DBOS's workflows and steps on its SQLite system database, in the workloads' dialect."""
+"""DBOS's workflows and steps on its system database, in the workloads' dialect."""
 
 import inspect
+import sqlite3
 import threading
 import time
 from contextlib import asynccontextmanager, contextmanager
@@ -78,12 +79,18 @@ def entrypoint(checkpointer):
 
 def set_pragmas(connection, _):
     # Left alone, DBOS uses a rollback journal, which takes four syncs for a commit.
-    connection.executescript(PRAGMAS)
+    if isinstance(connection, sqlite3.Connection):
+        connection.executescript(PRAGMAS)
+
+
+def url_of(path):
+    is_url = "://" in str(path)
+    return path if is_url else URL.create("sqlite", database=str(path)).render_as_string()
 
 
 @contextmanager
 def saver(path):
-    url = URL.create("sqlite", database=str(path)).render_as_string()
+    url = url_of(path)
     config = {"name": "bench", "application_version": "1", "log_level": "ERROR"}
     event.listen(Pool, "connect", set_pragmas)
     try:
