@@ -11,6 +11,10 @@ from flowfn import InMemorySaver, entrypoint, task
 from flowfn._concurrency import background
 
 
+class Thing:
+    pass
+
+
 def our_threads():
     return {thread for thread in threading.enumerate() if thread.name == "flowfn"}
 
@@ -50,9 +54,6 @@ def test_steps_still_run_side_by_side(lingering):
 
 
 def test_they_keep_no_value_alive(lingering):
-    class Thing:
-        pass
-
     thing = Thing()
     left = weakref.ref(thing)
     entrypoint(lambda given: task(id)(given).result()).thread("t").run(thing)
