@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypedDict
 
 from flowfn._adapter.command import is_command
@@ -15,6 +14,7 @@ from flowfn._model.options import check_options
 from flowfn._model.policies import Durability, check_choice
 from flowfn._model.resources import Resources
 from flowfn._model.step_config import StepConfig, without_namespace
+from flowfn._model.structs import struct
 
 Config = Mapping[str, Any]
 StreamMode = Literal[
@@ -92,7 +92,7 @@ class Request:
         return self.progress.so_far() if self.progress else {}
 
 
-@dataclass(frozen=True, kw_only=True)
+@struct(kw_only=True)
 class RequestResources(Resources):
     """How a request reaches the body of its flow."""
 

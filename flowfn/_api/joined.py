@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import Any, cast
 
 from flowfn._api.operations import Operations
 from flowfn._lowlevel import Host, stop_if_only_replaying
 from flowfn._model.errors import UsageError
+from flowfn._model.structs import struct
 from flowfn._model.typevars import T
 from flowfn._savers.saver import Transaction
 from flowfn._transactions import joining
 
 
-@dataclass(frozen=True, kw_only=True)
+@struct(kw_only=True)
 class _Joining(Operations):
     """Operations whose writes are part of the caller's transaction."""
 

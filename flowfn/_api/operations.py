@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextvars import copy_context
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -28,6 +28,7 @@ from flowfn._model.outcome import Doubt, Outcome, StepInfo
 from flowfn._model.policies import IfUnfinished
 from flowfn._model.queueing import Queueing
 from flowfn._model.records import Result, Run, Status, Wait
+from flowfn._model.structs import struct
 from flowfn._model.tracebacks import call_site, warn_caller
 from flowfn._model.typevars import T
 from flowfn._runs import answers, history, runs, scratch
@@ -71,7 +72,7 @@ class FailureHandler(Protocol):
     ) -> None: ...
 
 
-@dataclass(frozen=True)
+@struct()
 class Records:
     """The operations that need only the database."""
 
@@ -254,7 +255,7 @@ class Execution:
         return outcome
 
 
-@dataclass(frozen=True, kw_only=True)
+@struct(kw_only=True)
 class Operations(Records):
     """The operations that may run the flow."""
 

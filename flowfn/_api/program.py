@@ -7,7 +7,7 @@ import logging
 import os
 import sys
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +33,7 @@ from flowfn._lowlevel.decorated import names_of
 from flowfn._model.errors import SerializationError
 from flowfn._model.log import log
 from flowfn._model.policies import Final, OnMismatch
+from flowfn._model.structs import struct
 from flowfn._runs.execution import INPUT, Arguments, FlowCall
 from flowfn._runs.namesakes import FlowOrigin
 from flowfn._runs.run_call import RunCall
@@ -87,7 +88,7 @@ def _origin_of(spec: Spec) -> FlowOrigin:
     return FlowOrigin(spec.name, names_of(fn)[1], module if has_module else None, file)
 
 
-@dataclass
+@struct(frozen=False)
 class Program:
     """What a flow and all its bound copies share: the function, and how to call it."""
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import inspect
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from flowfn._lowlevel import Ending, Proceed, RunningStep
 from flowfn._model.errors import UsageError
+from flowfn._model.structs import struct
 
 
-@dataclass(frozen=True)
+@struct()
 class Provider:
     """The wrapper that provides a flow's own resources. It gets the rest from its caller."""
 

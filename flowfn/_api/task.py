@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import (
     TYPE_CHECKING,
@@ -25,6 +24,7 @@ from flowfn._lowlevel.decorated import Decorated, spec_of, unwrap_method
 from flowfn._model.errors import UsageError
 from flowfn._model.options import check_options, respelled
 from flowfn._model.policies import OnMismatch, Retries
+from flowfn._model.structs import struct
 from flowfn._model.typevars import P, Q, R, S, T
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class TaskOptions(TypedDict, total=False):
     limit: Limit | Sequence[Limit] | None
 
 
-@dataclass
+@struct(frozen=False)
 class Definition:
     """A task's spec. A method's bound copies share it, so that a fake reaches them all."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from flowfn._model import clock
 from flowfn._model.errors import LeaseLost, SerializationError
 from flowfn._model.outcome import Outcome, to_datetime
 from flowfn._model.records import Run
+from flowfn._model.structs import struct
 from flowfn._runs import family, runs
 from flowfn._runs.runs import Snapshot, Taken
 from flowfn._savers.lease import Lease, is_executing
@@ -38,7 +39,7 @@ class Aborted(BaseException):
     """The call that executed the family is over."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@struct(kw_only=True)
 class _Driven(Operations):
     """The operations of a child that a driver executes. Its own children go to the same one."""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from flowfn._codec import modules
@@ -12,6 +11,7 @@ from flowfn._codec.calls import Binder
 from flowfn._engine.host import Host
 from flowfn._model.events import Listener
 from flowfn._model.policies import Durability, OnMismatch, RetryPolicy
+from flowfn._model.structs import struct
 
 BUILT_IN = "flowfn."
 """The start of the names of our own steps."""
@@ -28,7 +28,7 @@ task_names: set[str] = set()
 Width = Callable[[Host], Awaitable[int]]
 
 
-@dataclass(frozen=True, slots=True)
+@struct(slots=True)
 class Declaration:
     """What is known of a task as plain data. `step.Spec` adds the hooks."""
 
@@ -95,7 +95,7 @@ def _parts_of(fn: Any) -> tuple[object, ...]:
     return tuple(parts)
 
 
-@dataclass(frozen=True, slots=True)
+@struct(slots=True)
 class Settings:
     """The options of one attempt."""
 

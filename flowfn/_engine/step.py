@@ -21,7 +21,6 @@ import contextvars
 import enum
 import json
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from flowfn._codec.calls import Call
@@ -35,6 +34,7 @@ from flowfn._model.events import Event, EventKind, Frame, Listener
 from flowfn._model.outcome import Interrupt
 from flowfn._model.policies import OnMismatch
 from flowfn._model.records import Record, Wait
+from flowfn._model.structs import struct
 from flowfn._model.tracebacks import call_site, show_site
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ def call_function(scope: Scope, host: Host) -> Awaitable[Ending]:
     return host.call(scope, scope.step.invoke)
 
 
-@dataclass(frozen=True, slots=True)
+@struct(slots=True)
 class Spec(Declaration):
     """A task's declaration, with the hooks through which features act on its steps."""
 
@@ -125,7 +125,7 @@ class ArgumentChanges(Protocol):
     def put_back(self) -> bool: ...
 
 
-@dataclass(frozen=True)
+@struct()
 class Ask:
     """A wait that this attempt reached, and that has no reply."""
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from typing import Any
@@ -16,6 +15,7 @@ from flowfn._engine.journal import Journal
 from flowfn._model import clock
 from flowfn._model.policies import Durability
 from flowfn._model.records import Record
+from flowfn._model.structs import struct
 from flowfn._savers.lease import Lease
 from flowfn._savers.saver import Transaction
 from flowfn._savers.tables import Tables
@@ -27,8 +27,10 @@ WriteBatch = Callable[[list[tuple[int, Any]], Tables], Coroutine[Any, Any, None]
 """Stores some items, each with the seq that says where it came among the records."""
 
 
-@dataclass
+@struct(frozen=False)
 class _Batch:
+    """The items that one commit has for `write`."""
+
     write: WriteBatch
     items: list[tuple[int, Any]]
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Container, Coroutine, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from flowfn._codec.calls import Binder
@@ -27,6 +27,7 @@ from flowfn._hosts.future import Future
 from flowfn._hosts.loops import running_asyncio
 from flowfn._lowlevel.handles import CalledStep, RunningStep
 from flowfn._model.errors import NodeCancelledError, TaskTimeout
+from flowfn._model.structs import struct
 from flowfn._model.typevars import T
 
 Work = Callable[[RunningStep], Coroutine[Any, Any, Any]]
@@ -60,8 +61,10 @@ def positional(name: str, binder: Binder, work: Work | None = None, **options: A
     return Spec(name=name, binder=binder, on_mismatch="run", **options)
 
 
-@dataclass(frozen=True, slots=True)
+@struct(slots=True)
 class _PositionalBody:
+    """The body of a step that is known by its position."""
+
     work: Work
 
     async def __call__(self, scope: Scope, host: Host) -> Ending:

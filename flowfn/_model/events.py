@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from flowfn._model.outcome import Interrupt
+from flowfn._model.structs import struct
 
 EventKind = Literal["started", "retrying", "ended", "replayed", "paused", "cancelled", "custom"]
 
@@ -20,7 +21,7 @@ class Frame:
     tag: Any = None  # Whatever the layer that made the task wants to know it by.
 
 
-@dataclass(frozen=True, slots=True)
+@struct(slots=True)
 class Event:
     """Something that happened to a step.
 

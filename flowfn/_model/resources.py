@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
+
+from flowfn._model.structs import struct
 
 FLOW = "flow"
 """The tag of a flow's step."""
 
 
-@dataclass(frozen=True)
+@struct()
 class Resources:
     """Each step has those of the nearest flow around it."""
 

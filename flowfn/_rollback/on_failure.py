@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -25,6 +25,7 @@ from flowfn._model.errors import FlowError, UsageError
 from flowfn._model.log import log
 from flowfn._model.outcome import Outcome
 from flowfn._model.records import Result, Run
+from flowfn._model.structs import struct
 from flowfn._model.tracebacks import trim
 from flowfn._runs import runs
 from flowfn._runs.execution import RESULT, Arguments
@@ -104,7 +105,7 @@ class FailureHandler:
         await _logged(run, self._flow._run_unstored(host, arguments, settings))
 
 
-@dataclass(frozen=True, kw_only=True)
+@struct(kw_only=True)
 class _Delivery(Operations):
     """The operations of a handler's flow, whose thread is removed when no call is left."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 from typing import Any
 
@@ -25,6 +25,7 @@ from flowfn._model.outcome import Outcome
 from flowfn._model.policies import Final
 from flowfn._model.queueing import Turn
 from flowfn._model.records import Message, Record, Result, Run, Status
+from flowfn._model.structs import struct
 from flowfn._runs import failures, runs, scratch
 from flowfn._runs.details import details_of
 from flowfn._runs.runs import Address, NewRun, Snapshot, Taken
@@ -43,7 +44,7 @@ INPUT, RESULT = b"input", b"result"
 _VIEW_LIMIT = 64_000
 
 
-@dataclass(frozen=True)
+@struct()
 class FlowCall:
     """A call of a flow, in the form that `execute` takes."""
 
@@ -62,7 +63,7 @@ class FlowCall:
     """Is part of the commit that stores a failure."""
 
 
-@dataclass
+@struct(frozen=False)
 class _Verdict:
     """What is to be stored of an attempt that has ended."""
 

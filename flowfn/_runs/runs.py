@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import NamedTuple
 
 from flowfn._engine.host import Host
@@ -15,6 +15,7 @@ from flowfn._model.errors import ThreadBusy, ThreadConflict, UnknownThread
 from flowfn._model.policies import IfUnfinished, check_choice
 from flowfn._model.queueing import Turn, show_time
 from flowfn._model.records import Message, Record, Result, Run, Status, Wait
+from flowfn._model.structs import struct
 from flowfn._model.typevars import T
 from flowfn._runs import scratch
 from flowfn._runs.namesakes import FlowOrigin
@@ -46,7 +47,7 @@ class Address(NamedTuple):
     """Where the flow is defined, which tells it from others of its name."""
 
 
-@dataclass(frozen=True)
+@struct()
 class NewRun:
     """A run that is about to be stored."""
 

@@ -11,13 +11,14 @@ import re
 import weakref
 from collections.abc import Iterable
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from flowfn._engine import host as hosts
 from flowfn._engine.attempt import Attempt
 from flowfn._hosts.calling import in_background
 from flowfn._model.errors import StorageError
 from flowfn._model.records import Run
+from flowfn._model.structs import struct
 from flowfn._model.tracebacks import warn_caller
 from flowfn._model.typevars import T
 from flowfn._savers.memory import SqliteMemory
@@ -105,8 +106,10 @@ def check_present(run: Run) -> StorageError | None:
     )
 
 
-@dataclass
+@struct(frozen=False)
 class _Changes:
+    """The folders of the runs that a transaction ends or revives."""
+
     released: dict[str, Run] = field(default_factory=dict)
     revived: dict[str, Run] = field(default_factory=dict)
 

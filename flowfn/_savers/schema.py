@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from flowfn._model.structs import struct
 
-@dataclass(frozen=True, eq=False)
+
+@struct()
 class Dialect:
     """What differs between databases."""
 

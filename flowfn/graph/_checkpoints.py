@@ -26,6 +26,7 @@ from flowfn._model import records
 from flowfn._model.errors import SerializationError
 from flowfn._model.outcome import Interrupt
 from flowfn._model.records import Record, Result, Run, Wait
+from flowfn._model.structs import struct
 from flowfn._runs.execution import INPUT, Arguments
 from flowfn._runs.history import Question
 from flowfn._runs.runs import NO_CALL
@@ -77,7 +78,7 @@ async def first_step(tables: Tables, run: Run) -> int:
     return step_of(run, 0)
 
 
-@dataclass(kw_only=True)
+@struct(frozen=False, kw_only=True)
 class GraphCheckpoint(Checkpoint):
     view: RunView
     superstep: Superstep

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from flowfn._adapter.command import answers_in, is_command
@@ -16,6 +16,7 @@ from flowfn._lowlevel import Host
 from flowfn._model.errors import InterruptClosed, SerializationError, UsageError
 from flowfn._model.policies import Final
 from flowfn._model.records import Result, Run
+from flowfn._model.structs import struct
 from flowfn._runs import answers, history, runs
 from flowfn._runs.answers import Answer
 from flowfn._runs.execution import RESULT, Arguments, result_of
@@ -80,7 +81,7 @@ async def update(
     return await operations.write(host, transaction)
 
 
-@dataclass
+@struct(frozen=False)
 class Branch:
     """Adds the runs that follow one checkpoint, its `base`, within a transaction."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, NamedTuple
 
 from flowfn._adapter.request import Config
@@ -16,6 +16,7 @@ from flowfn._model.errors import UsageError
 from flowfn._model.outcome import Interrupt
 from flowfn._model.records import Result, Run, Status
 from flowfn._model.step_config import without_namespace
+from flowfn._model.structs import struct
 from flowfn._runs import history
 from flowfn._runs.execution import RESULT
 from flowfn._runs.history import Question
@@ -33,7 +34,7 @@ flow_labels: dict[str | None, str] = {}
 """The flows of this process, by their names in journals, where they look like tasks."""
 
 
-@dataclass
+@struct(frozen=False)
 class Checkpoint:
     """A place in a run that can be shown as a snapshot, or gone on from."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from flowfn._adapter.request import Config
@@ -15,6 +14,7 @@ from flowfn._lowlevel import Host
 from flowfn._model.errors import UsageError
 from flowfn._model.outcome import to_datetime
 from flowfn._model.records import Run
+from flowfn._model.structs import struct
 from flowfn._runs import runs
 from flowfn._savers.tables import Tables
 
@@ -72,7 +72,7 @@ async def linked(tables: Tables, do: Records, supply: Supplier, run: Run) -> lis
     return own
 
 
-@dataclass
+@struct(frozen=False)
 class Pages:
     """A reader of a thread's history. It holds no transaction between two pages."""
 
