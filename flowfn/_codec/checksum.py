@@ -20,12 +20,18 @@ def checksum(value: object) -> int | None:
     """
     if sys.getrecursionlimit() > _SAFE_DEPTH:
         return None
+    if _is_array(value):  # To fingerprint it again is one pass, and two checksums are two.
+        return None
     sink = _Sink()
     try:
         _PlainPickler(sink, 5).dump(value)
     except Exception:
         return None
     return sink.crc
+
+
+def _is_array(value: object) -> bool:
+    return type(value) is getattr(sys.modules.get("numpy"), "ndarray", None)
 
 
 class _Sink:
@@ -44,8 +50,6 @@ class _PlainPickler(pickle.Pickler):
         """Refuse all but plain data, which pickle never asks about. So no user's code runs."""
         if obj is tuple:
             return NotImplemented
-        if type(obj) is getattr(sys.modules.get("numpy"), "ndarray", None) and (
-            obj.dtype.kind in "biufc"
-        ):
+        if _is_array(obj) and obj.dtype.kind in "biufc":
             return tuple, ([obj.dtype.str, obj.shape, obj.strides, pickle.PickleBuffer(obj)],)
         raise TypeError("not plain data")

@@ -69,10 +69,17 @@ def pandas_series(value: Any, values: Callable[[Any], Any] = pandas_values) -> S
 
 
 def pandas_index(value: Any, values: Callable[[Any], Any] = pandas_values) -> Steps:
-    if value.dtype == "int64" and value.equals(sys.modules["pandas"].RangeIndex(len(value))):
+    if _is_positions(value):
         return each(b"P", ["positions", value.name, len(value)])
     levels = (values(value.get_level_values(level)) for level in range(value.nlevels))
     return each(b"P", ["index", list(value.names), *levels])
+
+
+def _is_positions(index: Any) -> bool:
+    ranged = sys.modules["pandas"].RangeIndex
+    if type(index) is ranged:
+        return range(index.start, index.stop, index.step) == range(len(index))
+    return index.dtype.kind != "O" and index.dtype == "int64" and index.equals(ranged(len(index)))
 
 
 def pandas_array(value: Any, values: Callable[[Any], Any] = pandas_values) -> Steps:

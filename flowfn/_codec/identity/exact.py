@@ -23,6 +23,7 @@ from flowfn._codec.identity.walk import Encoded, StrictWalk, fields_in
 from flowfn._codec.modules import module_of
 
 _CONTAINERS = (Mapping, MappingView, list, tuple, deque, UserList)
+_FRAMES = (arrays.pandas_frame, arrays.pandas_series)
 
 
 class _Variables(dict[str, Any]):
@@ -64,7 +65,7 @@ class ExactWalk(StrictWalk):
         if cls is _Variables:
             return Kind(MUTABLE, lambda variables: mapping(b"d", variables))
         kind = super()._kind_of(value)
-        if getattr(kind.encode, "func", None) in (arrays.pandas_frame, arrays.pandas_series):
+        if kind.nature is MUTABLE and kind_of(value).encode in _FRAMES:
             return Kind(MUTABLE, self._frame)
         if kind.encode is kind_of(value).encode and not hasattr(cls, "__flowfn_key__"):
             if isinstance(value, BaseException):

@@ -20,7 +20,7 @@ from flowfn._codec.identity.entries import Data, Entry, Ignoring, Row
 from flowfn._codec.identity.parts import WHOLE, Parts, readable_parts, without_ignored
 from flowfn._codec.identity.pins import Pins
 from flowfn._codec.identity.table import entry_of
-from flowfn._codec.identity.views.frames import lasting_values
+from flowfn._codec.identity.views.columns import Columns
 from flowfn._codec.modules import module_of
 from flowfn._model.step_config import StepConfig, lasting
 
@@ -32,7 +32,7 @@ Encoded = dict[str, bytes]
 
 NAMESPACE = Data(vars)
 
-_PANDAS = (arrays.pandas_frame, arrays.pandas_series, arrays.pandas_index, arrays.pandas_array)
+_PANDAS = (arrays.pandas_series, arrays.pandas_index, arrays.pandas_array)
 _CHANGEABLE = (MUTABLE, OTHER)
 
 _DICT = Kind(MUTABLE, lambda value: paired(b"d", items_in_order(lasting(value))))
@@ -59,7 +59,7 @@ def _is_namespace(cls: type) -> bool:
 class StrictWalk(Walk):
     """One pass over a value. With no `track`, every object counts by its content as it is now."""
 
-    __slots__ = ("_pins", "_track", "cycles", "enclosed", "found_object")
+    __slots__ = ("_columns", "_pins", "_track", "cycles", "enclosed", "found_object")
 
     hashes_quickly = True
     omits_defaults = True
@@ -69,12 +69,14 @@ class StrictWalk(Walk):
         self._pins, self._track = pins, track
         self.found_object = False  # Whether it has been inside a closure, or any other object.
         self.cycles = Cycles()
+        self._columns = Columns()
         self.enclosed: list[object] = []
         """The data that functions hold, which counts by its content and which a task may change."""
 
     def again(self) -> StrictWalk:
         walk = StrictWalk(self._pins, lambda obj, label: b"")
         walk._sealed, walk._seen = dict(self._sealed), dict(self._sealed)
+        walk._columns = self._columns
         return walk
 
     def encode(self, value: Any) -> bytes:
@@ -157,8 +159,10 @@ class StrictWalk(Walk):
             return Kind(FROZEN, self._named)
         if isinstance(value, enum.Enum) and encode is not objects.keyed:
             return Kind(FROZEN, self._member)
+        if encode is arrays.pandas_frame:
+            return Kind(kind.nature, self._columns.frame)
         if encode in _PANDAS:
-            return Kind(kind.nature, functools.partial(encode, values=lasting_values))
+            return Kind(kind.nature, functools.partial(encode, values=self._columns.values))
         return kind
 
     # Definitions

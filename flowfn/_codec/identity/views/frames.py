@@ -1,15 +1,13 @@
-"""Views of data frames: the columns of pandas, and the lazy frames of polars."""
+"""Views of the lazy frames of polars."""
 
 from __future__ import annotations
 
 import hashlib
 import io
 import re
-import sys
 import weakref
 from typing import Any
 
-from flowfn._codec.format1.arrays import pandas_values
 from flowfn._codec.identity.entries import Data
 
 # A plan is MessagePack, in which a short text follows a byte that holds its length.
@@ -20,26 +18,6 @@ _PICKLE_BEGINS = re.compile(rb"\x80[\x04\x05]\x95")
 
 # By the id of a frame, which never changes, and whose plan is slow to write.
 _known: dict[int, Data] = {}
-
-
-def lasting_values(column: Any) -> Any:
-    """A column's values, alike in pandas 2 and 3, which differ in the dtypes of text and times."""
-    pandas, dtype = sys.modules["pandas"], column.dtype
-    if isinstance(dtype, pandas.StringDtype) or (
-        dtype.name == "object" and pandas.api.types.infer_dtype(column) in ("string", "empty")
-    ):
-        return "text", column.to_numpy(dtype=object, na_value=None).tolist()
-    if getattr(dtype, "tz", None) is not None:
-        return str(dtype.tz), _microseconds(column.to_numpy(dtype=dtype.base))
-    if isinstance(dtype, sys.modules["numpy"].dtype) and dtype.kind in "mM":
-        return _microseconds(column.to_numpy())
-    return pandas_values(column)
-
-
-def _microseconds(times: Any) -> Any:
-    converted = times.astype(f"{times.dtype.kind}8[us]")
-    is_exact = (converted.astype(times.dtype).view("i8") == times.view("i8")).all()
-    return converted if is_exact else times
 
 
 def lazy_frame(frame: Any) -> Data:
