@@ -160,7 +160,7 @@ async def load_attempt(
         return await tables.records_to_replay(run.id), await tables.last_seq(run.id), previous
 
     nothing: tuple[list[Record], int, Result | None] = [], 0, None
-    is_blank = taken.is_new and parent is None
+    is_blank = (taken.is_new or not taken.has_records) and parent is None
     stored, last_seq, previous = nothing if is_blank else await host.read(saver, load)
     journal = Journal(run.uid, stored)
     attempt = Attempt(

@@ -22,6 +22,7 @@ from flowfn._runs.namesakes import FlowOrigin
 from flowfn._savers.lease import Lease, is_executing
 from flowfn._savers.saver import Saver, Transaction
 from flowfn._savers.tables import Tables
+from flowfn._savers.taking import Survey, survey
 
 NO_CALL = b""
 """The `call` of a run that was given its result, and has no arguments to run with."""
@@ -91,6 +92,8 @@ class Taken(NamedTuple):
     is_new: bool = False
     waits: tuple[Wait, ...] = ()
     messages: tuple[Message, ...] = ()
+    has_records: bool = True
+    """False if its journal is known to hold only the input."""
 
 
 def status_of(run: Run, now: float) -> Status:
@@ -318,31 +321,38 @@ async def begin(
 
 
 async def take(
-    tables: Tables, run: Run, lease: Lease, labels: Mapping[str, str], *, has_args: bool = False
+    tables: Tables,
+    run: Run,
+    lease: Lease,
+    labels: Mapping[str, str],
+    *,
+    has_args: bool = False,
+    found: Survey | None = None,
 ) -> Taken:
     """Take an unfinished run, and settle the deadlines that have passed."""
-    if run.token != lease.token:
+    if run.token not in (None, lease.token):
         await check_free(tables, run)
-    stored = await tables.input(run.id)
-    if stored is None and not has_args:
+    found = found or (await survey(tables, [run]))[run.id]
+    if found.input is None and not has_args:
         raise ThreadConflict(
             f"Thread {run.thread!r} was begun with an argument that cannot be stored, so only "
             "run() with the same arguments continues it. Give any answer with answer() first."
         )
-    if run.status in ("failed", "queued"):  # An error is the run's result only until it goes on.
-        await tables.drop_result(run.id)
+    if found.has_result and run.status in ("failed", "queued"):
+        await tables.drop_result(run.id)  # An error is the run's result only until it goes on.
     crashed = run.status == "running" and run.token not in (None, lease.token)
     run.crashes = run.crashes + 1 if crashed else run.crashes if run.status == "running" else 0
     run.labels, run.updated = {**run.labels, **labels}, clock.current.now()
-    await lease.take(tables, run)
+    await lease.take(tables, run, found.at)
     await tables.update_run(run)
-    waits = await tables.waits(run.id)
+    waits = await tables.waits(run.id) if found.has_waits else []
     for wait in waits:
         if wait.state in ("open", "withdrawn") and is_overdue(wait):
             wait.state = "expired"
             await tables.put_wait(run.id, wait)
-    messages = await tables.messages(run.thread, (records.WAITING, records.HELD))
-    return Taken(run, stored, False, tuple(waits), tuple(messages))
+    states = records.WAITING, records.HELD
+    messages = await tables.messages(run.thread, states) if found.has_messages else []
+    return Taken(run, found.input, False, tuple(waits), tuple(messages), found.has_records)
 
 
 def is_overdue(wait: Wait) -> bool:

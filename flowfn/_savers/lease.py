@@ -54,13 +54,13 @@ class Lease:
         _held_here.discard(self.token)
         self.saver.leases.discard(self)
 
-    async def take(self, tables: Tables, run: Run) -> None:
-        """Mark the run as held by this lease. The caller stores the run."""
-        self._renewed = Moment.now()
+    async def take(self, tables: Tables, run: Run, at: tuple[Moment, float] | None = None) -> None:
+        """Mark the run as held by this lease, from now or from `at`. The caller stores the run."""
+        self._renewed, now = at or (Moment.now(), await tables.now())
         self.run = run
         self.saver.leases.add(self)
         run.status, run.token, run.holder = "running", self.token, this_process()
-        run.due, run.wake_at, run.summary = await tables.now() + self.seconds, None, None
+        run.due, run.wake_at, run.summary = now + self.seconds, None, None
 
     async def tend(self, tables: Tables) -> tuple[bool, Moment]:
         """Whether it still holds, and since when. It writes only if a renewal is due."""

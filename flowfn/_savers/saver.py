@@ -300,11 +300,25 @@ class Saver(ABC, ForkAware):
                 raise
 
     async def _run_each(self, tables: Tables, batch: list[_Write[Any]]) -> None:
-        """Run a batch. A transaction that refuses to go on is undone alone; a fault undoes all."""
+        """Run a batch. A transaction that refuses to go on is undone alone; a fault undoes all.
+
+        Few refuse, so only after one has does each get a savepoint, in a second pass.
+        """
         if len(batch) == 1:
             batch[0].value = await batch[0].transaction(tables)
             return
-        for write in sorted(batch, key=attrgetter("last")):
+        batch = sorted(batch, key=attrgetter("last"))
+        if not all(write.atomic for write in batch):
+            await tables.change("SAVEPOINT whole")
+            try:
+                for write in batch:
+                    write.error, write.value = None, await write.transaction(tables)
+                return
+            except self.faults:
+                raise
+            except Exception:
+                await tables.change("ROLLBACK TO SAVEPOINT whole")
+        for write in batch:
             write.error = None
             if not write.atomic:
                 await tables.change("SAVEPOINT one")

@@ -6,7 +6,7 @@ import os
 import sqlite3
 import weakref
 from collections.abc import Callable, Coroutine
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -160,6 +160,11 @@ class SqliteFile(Sqlite):
     def close(self) -> None:
         self._reader.close()
         self._writer.close()
+
+    def listen(self, wake: Callable[[], object]) -> AbstractContextManager[None]:
+        from flowfn._savers.sqlite_listener import listening
+
+        return listening(self._writer, wake)
 
     def erase_deleted(self) -> None:
         async def empty_log(tables: Tables) -> None:

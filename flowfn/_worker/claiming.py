@@ -16,9 +16,10 @@ from flowfn._model.records import Result, Run
 from flowfn._runs import runs
 from flowfn._runs.execution import RESULT
 from flowfn._runs.namesakes import FlowOrigin, flow_for_run
-from flowfn._savers import due
+from flowfn._savers import due, taking
 from flowfn._savers.lease import Lease, not_executing
 from flowfn._savers.tables import Tables
+from flowfn._savers.taking import Survey
 from flowfn._worker.assignment import Assignment
 
 _SPARE_RUNS = 16  # To fall back on, as other workers may be claiming the most urgent ones.
@@ -38,6 +39,8 @@ class Claim:
     refused: list[tuple[Run, Exception]] = field(default_factory=list)
     cancelled: int = 0
     """How many were past their deadline."""
+    has_more: bool = field(default=False, compare=False)
+    """Whether more were due than it had leases for."""
 
 
 def urgency(run: Run) -> tuple[float, ...]:
@@ -118,17 +121,25 @@ class Source:
     ) -> Claim:
         """Take the most urgent runs, or if any are `awaited`, those."""
         claim, asked = Claim(), [run for run in awaited if run.thread not in busy]
-        for run in asked if awaited else await self._due(tables, len(leases) + _SPARE_RUNS, busy):
-            flow = flow_for_run(run, self.flows)
-            if flow is None or await tables.try_lock(run.thread) != run:  # Another came between.
+        wanted = asked if awaited else await self._due(tables, len(leases) + _SPARE_RUNS, busy)
+        claim.has_more = len(wanted) > len(leases)
+        locked: dict[int, Survey | None] = {}
+        for place, run in enumerate(wanted):
+            if run.id not in locked:
+                count = min(len(leases) - len(claim.taken), taking.BATCH)
+                locked = await _lock(tables, wanted[place : place + count])
+            flow, found = flow_for_run(run, self.flows), locked[run.id]
+            if flow is None or found is None:  # Another came between.
                 continue
             if runs.is_past_deadline(run):
                 await runs.enforce_deadline(tables, run)
                 claim.cancelled += 1
+                locked.clear()  # A run's end may change its relatives.
                 continue
             crashes = await _count_crashes(tables, run)
             if crashes >= self.max_crashes:
                 claim.refused.append((run, await self._set_aside(tables, flow, run, crashes)))
+                locked.clear()
                 continue
             # Nobody can tell which run killed a worker, so the later tries are made alone.
             if 2 * crashes >= self.max_crashes:
@@ -139,7 +150,7 @@ class Source:
                     break
             lease = leases[len(claim.taken)]
             try:
-                taken = await runs.take(tables, run, lease, {})
+                taken = await runs.take(tables, run, lease, {}, found=found)
                 claim.taken.append(Assignment(self.flows[flow], lease, taken))
             except ThreadConflict as error:
                 run.due = None  # It stays as it is, for the caller who has its arguments.
@@ -166,6 +177,13 @@ class Source:
         if (handler := self.flows[flow].program.on_failure) is not None:
             await handler.queue_call(codec, tables, run, result)
         return error
+
+
+async def _lock(tables: Tables, wanted: Sequence[Run]) -> dict[int, Survey | None]:
+    """None for each run that another has locked or changed."""
+    ours = await taking.lock_unchanged(tables, wanted)
+    found = await taking.survey(tables, ours) if ours else {}
+    return {run.id: found.get(run.id) for run in wanted}
 
 
 async def _count_crashes(tables: Tables, run: Run) -> int:

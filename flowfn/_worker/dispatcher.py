@@ -42,6 +42,8 @@ if TYPE_CHECKING:
 
 
 _LONGEST_BACKOFF = 10.0
+# A poll spares an idle worker the write lock. While runs are left over, it seldom needs one.
+_POLL_IN_BACKLOG = 0.1
 # How long cancelled async bodies get to clean up. A sync one cannot be stopped at all.
 _UNWIND_SECONDS = 1.0
 
@@ -99,7 +101,8 @@ class Dispatcher:
         self._making_room_for: tuple[Source, int] | None = None
         self._side_loop: SideLoop | None = None
         self._backoffs: dict[Saver, _Backoff] = defaultdict(lambda: _Backoff(options.poll_interval))
-        self._may_have_missed = False
+        self._may_have_missed = self._has_backlog = False
+        self._next_poll = -math.inf
         self._places = Places(options.concurrency, self.wake, self._serves)
         self._alarms_of: dict[Source, Alarms] = {}
         self._alarms: list[Alarms | LimitWatch] = []
@@ -212,6 +215,9 @@ class Dispatcher:
             return True
         if not (room := min(room, self._places.room_for_others)):
             return False
+        if self._has_backlog and time.monotonic() < self._next_poll:
+            return self._claim(self._options.sources[0], room)
+        self._next_poll = time.monotonic() + min(self._options.poll_interval, _POLL_IN_BACKLOG)
         found: list[tuple[Source, Run]] = []
         for source, alarms in self._alarms_of.items():
             was_ringing = alarms.is_ringing
@@ -252,6 +258,9 @@ class Dispatcher:
         claim = self._write(
             source, lambda tables: source.claim(tables, leases, busy, is_idle, awaited)
         )
+        # With several sources, only a poll of each tells which has the most urgent runs.
+        is_simple = len(self._options.sources) == 1 and not awaited
+        self._has_backlog = bool(is_simple and claim and claim.has_more and not claim.suspect)
         for unused in leases[len(claim.taken) if claim else 0 :]:
             unused.__exit__()
         if claim is None or claim == claiming.Claim():  # Others have the due runs locked.

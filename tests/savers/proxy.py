@@ -9,7 +9,10 @@ from contextlib import suppress
 from tests.savers.servers import PASSWORD
 
 # The end of a writing transaction, or of a change made outside one, and then "ready and idle".
-_COMMITTED = re.compile(rb"C\0\0\0.(COMMIT|INSERT 0 \d+|UPDATE \d+)\0Z\0\0\0\x05I$", re.DOTALL)
+_COMMITTED = re.compile(
+    rb"C\0\0\0.(COMMIT|NOTIFY|INSERT 0 \d+|UPDATE \d+)\0Z\0\0\0\x05I$", re.DOTALL
+)
+_COMMIT = re.compile(rb"COMMIT(; NOTIFY .*)?\0$")
 
 
 class Proxy:
@@ -75,6 +78,6 @@ class Proxy:
         if self._loses == "reply":
             is_commit = not is_request and _COMMITTED.search(data)
         else:
-            is_commit = is_request and data.endswith(b"COMMIT\0")
+            is_commit = is_request and _COMMIT.search(data)
         self.commits += bool(is_commit)
         return is_commit and self.commits == self.point

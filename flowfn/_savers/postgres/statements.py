@@ -49,6 +49,7 @@ class Statements:
     def __init__(self, raw: psycopg.Connection[Any], schema: str, *, may_prepare: bool) -> None:
         self.dialect = dialect_of(schema)
         self._raw, self._schema, self._may_prepare = raw, schema, may_prepare
+        self._owes_notice = False
         self._cursor = psycopg.RawCursor(raw, row_factory=tuple_row)
 
     async def rows(self, sql: str, parameters: Any = ()) -> list[Any]:
@@ -56,6 +57,14 @@ class Statements:
         return self._cursor.fetchall()
 
     async def change(self, sql: str, parameters: Any = ()) -> int:
+        # The server lets one transaction with a NOTIFY commit at a time, flush and all. On its own
+        # right after the commit, a NOTIFY needs no flush, and no round trip either.
+        if sql == self.dialect.notify:
+            self._owes_notice = True
+            return 0
+        if self._owes_notice and sql in ("COMMIT", "ROLLBACK"):
+            self._owes_notice = False
+            sql = f"{sql}; {self.dialect.notify}" if sql == "COMMIT" else sql
         # In text mode, SQL without parameters may be several statements in one round trip.
         self._execute(sql, parameters, binary=False)
         return self._cursor.rowcount
