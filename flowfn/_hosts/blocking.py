@@ -11,6 +11,7 @@ from typing import Any
 from flowfn._concurrency import background
 from flowfn._concurrency.signal import Pending, Signal
 from flowfn._engine.host import Ending, Pause, Try
+from flowfn._hosts import borrowed
 from flowfn._model.errors import UsageError
 from flowfn._model.typevars import T
 from flowfn._savers.saver import Saver, Transaction
@@ -61,6 +62,8 @@ def call_here(scope: Try, body: Callable[[], Any]) -> Ending:
     finally:
         if is_outermost:
             background.in_user_code.discard(thread)
+        if borrowed.unfinished:
+            borrowed.finish_steps(scope)
     if type(value) is CoroutineType:
         value.close()
         return Ending(

@@ -56,6 +56,8 @@ class Future(FutureProtocol, _Base[T]):
     def exception(self, timeout: float | None = None) -> BaseException | None:
         timed_out = self._wait(timeout)
         error = (timed_out or self._take()).error
+        if isinstance(error, Pause) and self._signal is not None and running_asyncio() is not None:
+            return error  # `gather` asks in a callback, and would never end if that raised.
         if error is not None and (timed_out or self._step.state is not SETTLED or self._gave_up):
             raise error
         return error

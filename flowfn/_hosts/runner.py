@@ -16,8 +16,15 @@ from flowfn._engine.lanes import Lanes, leave_thread
 from flowfn._engine.perform import perform
 from flowfn._engine.scope import Scope
 from flowfn._engine.step import HELD, Step
+from flowfn._hosts import borrowed
 from flowfn._hosts.blocking import BLOCKING
-from flowfn._hosts.loops import LoopHost, is_on_loop_of, running_host, running_token
+from flowfn._hosts.loops import (
+    LoopHost,
+    is_on_loop_of,
+    running_asyncio,
+    running_host,
+    running_token,
+)
 from flowfn._model.errors import UsageError
 
 if TYPE_CHECKING:
@@ -105,6 +112,10 @@ class Runner:
     def _spawn(self, step: Step, host: LoopHost, then: Callable[[], None] | None) -> None:
         step.meet_loop(host.token)
         step.scope.count_cleanups(1)
+        if step.scope.host.loop is None and host.token is running_asyncio() and not step.is_root:
+            then = borrowed.note_step(
+                step.scope, host, then, partial(self._lose_loop, step, "ended")
+            )
         work = partial(self._perform_on_loop, step, host, then)
         host.spawn(work, step.context, partial(self._lose_loop, step))
 
@@ -118,9 +129,9 @@ class Runner:
             if then is not None:
                 then()
 
-    def _lose_loop(self, step: Step) -> None:
+    def _lose_loop(self, step: Step, event: str = "began") -> None:
         step.scope.attempt.abort(
-            UsageError(f"The event loop ended before {step.describe()} began.")
+            UsageError(f"The event loop ended before {step.describe()} {event}.")
         )
         step.scope.count_cleanups(-1)
 
