@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.messages.tool import invalid_tool_call
 from langchain_core.tracers.context import register_configure_hook
 
@@ -43,12 +43,27 @@ async def reply_of(model: Any, messages: Any) -> Any:
     token = _listener.set(listener := _Listener())
     try:
         message = await _steps.invoke(model, messages)
+    except UnicodeEncodeError:
+        # A lone surrogate, which a model's JSON can spell, would block its thread for good.
+        if (sendable := _without_surrogates(messages)) == messages:
+            raise
+        message = await _steps.invoke(model, sendable)
     finally:
         _listener.reset(token)
     if listener.chunks and isinstance(message, AIMessage):
         first, *rest = listener.chunks
         _set_aside(message, (first + rest).tool_call_chunks)
     return message
+
+
+def _without_surrogates(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, BaseMessage):
+        return value.model_copy(update=_without_surrogates(vars(value)))
+    if isinstance(value, dict):
+        return {_without_surrogates(key): _without_surrogates(each) for key, each in value.items()}
+    return list(map(_without_surrogates, value)) if isinstance(value, list) else value
 
 
 def _set_aside(message: AIMessage, written: list[Any]) -> None:

@@ -105,3 +105,15 @@ def test_a_reply_that_the_client_cannot_read_is_asked_for_again_on_resume(tmp_pa
         with pytest.raises(ValueError, match="valid dictionary"):
             agent.invoke(HI, THREAD)
         assert results(agent.invoke(None, THREAD)) == ["Paid 1"]
+
+
+@pytest.mark.parametrize("options", CLIENTS, ids=str)
+def test_a_lone_surrogate_does_not_block_the_thread(options):
+    def echo(text: str) -> str:
+        """Echo."""
+        return text
+
+    with OpenAIServer([Call("echo", '{"text": "a\\ud83d"}'), "Done"]) as server:
+        state = create_agent(client(server.url, **options), [echo]).invoke(HI)
+    assert (results(state), state["messages"][-1].text) == (["a\ud83d"], "Done")
+    assert [each.texts("tool") for each in server.requests] == [[], ["a\ufffd"]]
