@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
+from hashlib import blake2b
 from typing import Any
 
 from flowfn._api.inside import get_stream_writer, interrupt
 from flowfn._api.task import task
-from flowfn._lowlevel import running_step
+from flowfn._lowlevel import running_step, step_in_flow
+from flowfn._model.errors import SerializationError, UsageError
 from flowfn._model.reviews import answer_schema, question_of
 
 Work = Callable[[], Awaitable[Any]]
@@ -16,6 +18,23 @@ Work = Callable[[], Awaitable[Any]]
 def is_in_flow() -> bool:
     step = running_step()
     return step is not None and step.attempt.in_flow
+
+
+def digest(value: object) -> str:
+    return blake2b(repr(value).encode(errors="replace"), digest_size=8).hexdigest()
+
+
+def check_storable(reply: object) -> None:
+    """Try the serializer on an empty reply, before a real one is paid for and lost."""
+    attempt = step_in_flow("An agent").attempt
+    try:
+        if attempt.stores:
+            attempt.codec.load(attempt.codec.dump(reply, b"reply"), b"reply")
+    except SerializationError as error:
+        raise UsageError(
+            "A durable agent stores its framework's own objects, which this checkpointer's "
+            "serializer refuses. Give this flow a checkpointer with the default serializer."
+        ) from error
 
 
 async def _perform(work: Work, /, **identity: Any) -> Any:

@@ -27,11 +27,16 @@ def _calls_by_context(attempt: AttemptHandle) -> dict[int, set[_Call]]:
 
 
 async def call_with(
-    context: object, step: Callable[[Work], Awaitable[Any]], work: Work, one_by_one: str
+    context: object,
+    step: Callable[[Work], Awaitable[Any]],
+    work: Work,
+    one_by_one: str,
+    from_answer: Callable[[Any], Any],
 ) -> Any:
     """Give the result of `step(work)`, with what `work` did to the context.
 
-    `one_by_one` tells the user how to have this framework run tools one by one.
+    `one_by_one` tells the user how to have this framework run tools one by one. If the step is
+    `at_most_once` and was cut off, a person may give its result, which `from_answer` converts.
     """
     caller, call = step_in_flow("A tool"), _Call(context, work, one_by_one)
     running = caller.attempt.local(_calls_by_context).setdefault(id(context), set())
@@ -40,9 +45,12 @@ async def call_with(
             other.is_alone = call.is_alone = False
     running.add(call)
     try:
-        value, changes = await step(call.perform)
+        result = await step(call.perform)
     finally:
         running.discard(call)
+    if not (isinstance(result, tuple) and result[:1] == (_SEAL,)):
+        return from_answer(result)
+    _, value, changes = result
     if changes is not None and not call.has_run:
         try:
             Patch(caller.attempt.codec.load(changes, _SEAL), {"context": context}).apply()
@@ -59,11 +67,11 @@ class _Call:
         self._context, self._work, self._one_by_one = context, work, one_by_one
         self.is_alone, self.has_run = True, False
 
-    async def perform(self) -> tuple[Any, bytes | None]:
+    async def perform(self) -> tuple[bytes, Any, bytes | None]:
         step, self.has_run = step_in_flow("A tool"), True
         _around.set((*_around.get(), self))
         if self._context is None or not step.attempt.stores:
-            return await self._work(), None
+            return _SEAL, await self._work(), None
         snapshot, codec = Snapshot({"context": self._context}), step.attempt.codec
         value = await self._work()
         delta = make_delta(snapshot, None, lambda data: codec.dump(data, _SEAL))
@@ -78,4 +86,4 @@ class _Call:
                 f"{self._one_by_one}.",
                 None,
             )
-        return value, delta.data if self.is_alone else None
+        return _SEAL, value, delta.data if self.is_alone else None

@@ -18,10 +18,21 @@ from typing import Any, TypeVar
 from flowfn._lowlevel import RunningStep, step_in_flow, warn
 from flowfn._lowlevel.async_branch import call_as_branch
 from flowfn._model.errors import UsageError
-from flowfn.integrations._calls import is_in_flow
+from flowfn.integrations._calls import check_storable, is_in_flow
+from flowfn.integrations._twins import Twins, mark_of
 
 try:
-    from agents import Agent, RunConfig, RunContextWrapper, RunHooks, Runner, RunState, Tool
+    from agents import (
+        Agent,
+        ModelResponse,
+        RunConfig,
+        RunContextWrapper,
+        RunHooks,
+        Runner,
+        RunState,
+        Tool,
+        Usage,
+    )
 except ImportError as error:
     raise ImportError(
         "This needs the OpenAI Agents SDK. Install flowfn with its openai-agents extra."
@@ -141,6 +152,7 @@ def _recording(agent: Agent[Any], input: Any, options: dict[str, Any]) -> dict[s
             )
     for tool in agent.tools:
         tools.check_tool(tool)
+    check_storable(ModelResponse([], Usage(), None))
     _prepare(agent)
     provider, session = models.RecordingProvider(config.model_provider), options.get("session")
     return {
@@ -152,7 +164,7 @@ def _recording(agent: Agent[Any], input: Any, options: dict[str, Any]) -> dict[s
 
 
 async def _run(leg: Leg, agent: Agent[Any], input: Any, options: dict[str, Any]) -> Any:
-    context, started = options.get("context"), step_in_flow("An agent").local(_Started)
+    context, caller = options.get("context"), step_in_flow("An agent")
     identity = {
         "input": input,
         "context": context.context if isinstance(context, RunContextWrapper) else context,
@@ -171,10 +183,13 @@ async def _run(leg: Leg, agent: Agent[Any], input: Any, options: dict[str, Any])
         return result
 
     async def branch() -> Any:
+        mark = mark_of(step_in_flow("An agent").key)
+        caller.local(Twins).check(agent.name, mark, _setup(agent, options["run_config"]))
         run = Run(agent.name)
         return await run.drive(partial(loop, run))
 
-    key = agent.name, repr(input)
+    # Two agents may also differ in what no setup shows, such as the closures of their tools.
+    key, started = (agent.name, repr(input)), caller.local(_Started)
     if started.running.setdefault(key, agent) is not agent:
         warn(
             f"Two different agents are named {agent.name!r} and run at once with the same input, "
@@ -187,6 +202,13 @@ async def _run(leg: Leg, agent: Agent[Any], input: Any, options: dict[str, Any])
         started.running.pop(key, None)
     started.last_agents[id(result.last_agent)] = result.last_agent
     return result
+
+
+def _setup(agent: Agent[Any], config: RunConfig) -> object:
+    model = config.model or agent.model
+    settings = agent.model_settings, config.model_settings, agent.output_type
+    tools = [tool.name for tool in agent.tools]
+    return agent.instructions, agent.prompt, getattr(model, "model", model), settings, tools
 
 
 def _run_sync(agent: Agent[Any], input: Any, options: dict[str, Any]) -> Any:

@@ -7,7 +7,6 @@ no records, and a replay notices other input, but not other instructions, times 
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -19,19 +18,17 @@ from itertools import count, takewhile
 from typing import Any, Literal
 from uuid import NAMESPACE_OID, uuid5
 
-import anyio
-
 from flowfn import identify
 from flowfn._api.inside import interrupt
 from flowfn._api.task import TaskOptions
 from flowfn._api.waits import asleep
-from flowfn._hosts.loops import running_asyncio
 from flowfn._lowlevel import RunningStep, step_in_flow
 from flowfn._model.errors import InterruptTimeout, UsageError
 from flowfn._model.extras import how_to_install
 from flowfn._model.typevars import T
-from flowfn.integrations._calls import is_in_flow, review, send_text, step_named
+from flowfn.integrations._calls import check_storable, is_in_flow, review, send_text, step_named
 from flowfn.integrations._context import call_with
+from flowfn.integrations._twins import Twins, mark_of
 
 try:
     from pydantic_ai import durable_exec as durable
@@ -40,10 +37,12 @@ except ModuleNotFoundError as error:
         f"This needs Pydantic AI, and so Python 3.11 or later. {how_to_install('pydantic-ai')}"
     ) from error
 
+from pydantic import TypeAdapter
 from pydantic_ai import (
     AbstractToolset,
     AgentRunResult,
     AgentStreamEvent,
+    ApprovalRequired,
     DeferredToolRequests,
     DeferredToolResults,
     ModelMessage,
@@ -152,6 +151,7 @@ class FlowfnDurability(durable.BaseDurabilityCapability[AgentDepsT]):
     ) -> AgentRunResult[Any]:
         if not is_in_flow():
             return await handler()
+        check_storable(ModelResponse([]))
         given = {"prompt": ctx.prompt, "history": _said(ctx.messages) or None, "deps": ctx.deps}
         given["model"] = self._other_model(ctx)
         given = {name: value for name, value in given.items() if value is not None}
@@ -171,6 +171,10 @@ class FlowfnDurability(durable.BaseDurabilityCapability[AgentDepsT]):
     async def wrap_tool_execute(
         self, ctx: RunContext[AgentDepsT], *, call: ToolCallPart, **others: Any
     ) -> Any:
+        if is_in_flow() and not ctx.tool_call_approved:
+            notes = step_in_flow("A tool").attempt.journal.notes
+            if notes.get(f"held back {_place(ctx, call.tool_call_id)}"):
+                raise ApprovalRequired  # It was asked about, though an edit has dropped that need.
         with _set(_tool_call, call):
             return await super().wrap_tool_execute(ctx, call=call, **others)
 
@@ -204,9 +208,13 @@ class FlowfnDurability(durable.BaseDurabilityCapability[AgentDepsT]):
     ) -> DeferredToolResults | None:
         if not (self._asks and is_in_flow()):
             return None
-        results = DeferredToolResults()
+        results, step = DeferredToolResults(), step_in_flow("An agent")
         for call in requests.approvals:
-            args = call.args_as_dict()
+            args, place = call.args_as_dict(), _place(ctx, call.tool_call_id)
+            # A tool that has run to ask for its own approval replays that request.
+            is_held_back = place not in step.local(_calls_made)
+            if is_held_back and f"held back {place}" not in step.attempt.journal.notes:
+                step.attempt.note(f"held back {place}", True)
             notes = requests.metadata.get(call.tool_call_id)
             about = f"{self.name} wants to call {call.tool_name}." + (f" {notes}" if notes else "")
             shown = requests.validated_args.get(call.tool_call_id, args)
@@ -214,7 +222,7 @@ class FlowfnDurability(durable.BaseDurabilityCapability[AgentDepsT]):
                 partial(_ask_about, call.tool_name, shown, about),
                 tool=call.tool_name,
                 args=args,
-                at=_place(ctx, call.tool_call_id),
+                at=place,
             )
         return results
 
@@ -246,6 +254,11 @@ class _Backend(durable.DurableOperationBackend[Any]):
         metadata = tool.tool_def.metadata if isinstance(tool, ToolsetTool) else None
         return _checked(f"The metadata[{_KEY!r}] of {tool_name}", (metadata or {}).get(_KEY))
 
+    def check_twins(self, request: durable.ModelRequestParams) -> None:
+        asked, twins = request.model_request_parameters, step_in_flow("An agent").local(Twins)
+        setup = asked.instruction_parts, asked.output_tools, asked.output_object
+        twins.check(self._agent, _mark.get() or "", setup, request.model_settings)
+
     async def call(
         self,
         name: str,
@@ -254,31 +267,25 @@ class _Backend(durable.DurableOperationBackend[Any]):
         identity: Mapping[str, Any],
         options: Any = None,
     ) -> T:
-        has_run, tasks = False, []
-        is_sync = step_in_flow("An agent").host.loop is None
+        has_run = False
 
         async def unit() -> T:
             nonlocal has_run
             has_run = True
-            if is_sync and running_asyncio() and (task := asyncio.current_task()):
-                tasks.append(task)
             with durable.durable_unit_scope():
                 return await work()
 
         options = {**self._options.get(role, {}), **(options or {})}
-        try:
-            result: T = await step_named(f"{self._agent}.{name}", **options)(unit, **identity)
-        except asyncio.CancelledError:
-            # `run_sync` stops its loop when it returns, and a step left on it would never end.
-            if tasks:
-                with anyio.CancelScope(shield=True):
-                    await asyncio.wait(tasks)
-            raise
+        result: T = await step_named(f"{self._agent}.{name}", **options)(unit, **identity)
         durable.record_durable_unit(executed=has_run)
         return result
 
     async def call_tool(
-        self, ctx: RunContext[Any], work: Callable[[RunContext[Any]], Awaitable[T]], options: Any
+        self,
+        ctx: RunContext[Any],
+        work: Callable[[RunContext[Any]], Awaitable[T]],
+        options: Any,
+        wrap: Callable[[Any], Any] = lambda given: given,
     ) -> T:
         """What a tool changes in `ctx.deps` or adds to `ctx.usage` is recorded with its result."""
 
@@ -291,9 +298,13 @@ class _Backend(durable.DurableOperationBackend[Any]):
         # The arguments as they were sent: validation may add a default such as the time.
         call = _tool_call.get() or ToolCallPart(ctx.tool_name or "tool")
         identity = {"args": call.args_as_dict(), "at": _place(ctx, ctx.tool_call_id)}
+        step_in_flow("A tool").local(_calls_made).add(identity["at"])
+        options = {**(options or {}), "at_most_once": ctx.tool_call_approved}
         step = partial(self.call, call.tool_name, "tool", identity=identity, options=options)
         result: T
-        result, used = await call_with(ctx.deps, step, counting, _ONE_BY_ONE)
+        result, used = await call_with(
+            ctx.deps, step, counting, _ONE_BY_ONE, lambda given: (wrap(given), None)
+        )
         if used is not None:
             ctx.usage.incr(used)
         return result
@@ -311,11 +322,13 @@ class _Bound(durable.BoundDurableOperation[Any, Any, Any]):
         kind, handler = self._operation.operation_id, self._operation.handler
         if isinstance(kind, durable.ToolsetCallToolId):
             return await self._backend.call_tool(
-                params.ctx, lambda ctx: handler(replace(params, ctx=ctx)), config
+                params.ctx, lambda ctx: handler(replace(params, ctx=ctx)), config, _as_tool_result
             )
         ctx = getattr(params, "ctx", None) or params.run_context
         name, identity = _describe(kind, params)
         identity["at"] = (*_place(ctx, ctx and ctx.tool_call_id), name)
+        if isinstance(kind, durable.ModelRequestId):
+            self._backend.check_twins(params)
         # These follow from the agent's code, so an edit may add some or drop some.
         may_differ = isinstance(
             params, durable.ToolsetGetToolsParams | durable.EventStreamHandlerParams
@@ -490,7 +503,16 @@ def _text_of(event: AgentStreamEvent) -> str:
 
 
 async def _new_mark() -> str:
-    return step_in_flow("An agent").key.hex()[:12]
+    return mark_of(step_in_flow("An agent").key)
+
+
+def _as_tool_result(given: Any) -> Any:
+    adapter: TypeAdapter[Any] = TypeAdapter(durable.CallToolResult)
+    return adapter.validate_python({"kind": "tool_return", "result": given})
+
+
+def _calls_made(step: RunningStep) -> set[object]:
+    return set()
 
 
 def _run_numbers(step: RunningStep) -> Iterator[int]:

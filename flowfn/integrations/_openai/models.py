@@ -12,8 +12,8 @@ from typing import Any
 
 from agents import Model, ModelProvider, ModelResponse
 
-from flowfn.integrations._calls import Work, send_text
-from flowfn.integrations._openai.run import digest, the_run, view
+from flowfn.integrations._calls import Work, digest, send_text
+from flowfn.integrations._openai.run import the_run, view
 from flowfn.integrations._openai.tools import approval_rules, follow_rules
 
 _LAST_EVENTS = "response.completed", "response.incomplete", "response.failed"

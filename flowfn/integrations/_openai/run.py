@@ -7,13 +7,12 @@ import json
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from functools import cache, partial
-from hashlib import blake2b
 from typing import Any, TypeVar, cast
 
 from agents import RunState, ToolApprovalItem, Usage
 
 from flowfn._lowlevel import Pause, step_in_flow
-from flowfn.integrations._calls import Work, review, step_named
+from flowfn.integrations._calls import Work, digest, review, step_named
 
 T = TypeVar("T")
 
@@ -24,10 +23,6 @@ _SECONDS_TO_UNWIND = 1
 _COUNTS = "input_tokens output_tokens total_tokens input_tokens_details output_tokens_details"
 _step_named = cache(step_named)
 _mixed: dict[tuple[type, type], type] = {}
-
-
-def digest(value: object) -> str:
-    return blake2b(repr(value).encode(errors="replace"), digest_size=8).hexdigest()
 
 
 def mixed(mixin: type, cls: type) -> type:
@@ -90,6 +85,9 @@ class Run:
         """Such as "2.1", for the first call of the second reply. Unlike an id, it can recur."""
         return self._places.get(call_id) or call_id or str(self.turn)
 
+    def was_reviewed(self, place: str) -> bool:
+        return f"review {place}" in self.outcomes
+
     async def drive(self, loop: Callable[[], Awaitable[T]]) -> T:
         """Run the SDK's loop in a task of its own, which a pause can cancel."""
         current_run.set(self)
@@ -101,9 +99,9 @@ class Run:
                 self._scope.pause()
             raise
 
-    async def step(self, name: str, work: Work, /, **identity: Any) -> Any:
+    async def step(self, name: str, work: Work, once: bool = False, /, **identity: Any) -> Any:
         try:
-            return await _step_named(name)(work, **identity)
+            return await _step_named(name, at_most_once=once)(work, **identity)
         except (Pause, asyncio.CancelledError):
             if not self._scope.is_pausing:
                 raise

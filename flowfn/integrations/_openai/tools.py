@@ -20,8 +20,9 @@ from agents import (
 )
 
 from flowfn._model.errors import UsageError
+from flowfn.integrations._calls import Work, digest
 from flowfn.integrations._context import call_with
-from flowfn.integrations._openai.run import digest, mixed, the_run, usage_from_now
+from flowfn.integrations._openai.run import mixed, the_run, usage_from_now
 
 
 def check_tool(tool: Tool) -> None:
@@ -91,15 +92,22 @@ async def _call(name: str, invoke: Any, context: Any, arguments: str) -> Any:
             output = await invoke(context, arguments)
         finally:
             context.usage = total
-        # The digest is recorded, as the text of an object that was loaded may differ.
-        return output, digest(str(output)), added(usage)
+        return _to_record(output, added(usage))
 
-    step = partial(run.step, f"{run.agent}:{name}", arguments=arguments, call=place)
+    async def step(work: Work) -> Any:
+        once = run.was_reviewed(place)
+        return await run.step(f"{run.agent}:{name}", work, once, arguments=arguments, call=place)
+
     one_by_one = "set max_function_tool_concurrency=1 in the RunConfig's tool_execution"
-    output, outcome, usage = await call_with(context.context, step, work, one_by_one)
+    output, outcome, usage = await call_with(context.context, step, work, one_by_one, _to_record)
     run.outcomes[f"{place} {name} {arguments}"] = outcome
     total.add(usage)
     return output
+
+
+def _to_record(output: Any, usage: Usage | None = None) -> tuple[Any, str, Usage]:
+    """The digest is recorded, as the text of an object that was loaded may differ."""
+    return output, digest(str(output)), usage or Usage()
 
 
 def approval_rules(tools: list[Tool]) -> dict[str, bool | None]:
