@@ -20,7 +20,6 @@ import typing as _typing
 from flowfn._adapter.command import Command, EmptyInputError, Send
 from flowfn._adapter.entrypoint import entrypoint
 from flowfn._adapter.flow import Flow, GraphOutput
-from flowfn._adapter.state.shapes import CheckpointTuple, PregelTask, StateSnapshot
 from flowfn._api.control import GraphDrained, RunControl
 from flowfn._api.inside import (
     current_step,
@@ -33,11 +32,9 @@ from flowfn._api.inside import (
     scratch_dir,
     uuid,
 )
-from flowfn._api.runtime import Runtime, StreamWriter, get_config, get_runtime, get_store
 from flowfn._api.task import Task, task
 from flowfn._api.thread import Thread
 from flowfn._api.timeouts import TimeoutPolicy
-from flowfn._api.waits import as_completed, asleep, continue_as_new, race, receive, sleep
 from flowfn._checkpointers.base import Checkpointer, InMemorySaver, SqliteSaver
 from flowfn._codec.serializers import JsonSerializer, PickleSerializer, Serializer
 from flowfn._hosts.future import Future
@@ -74,6 +71,9 @@ from flowfn._model.outcome import (
 from flowfn._model.policies import RetryPolicy
 
 if _typing.TYPE_CHECKING:
+    from flowfn._adapter.state.shapes import CheckpointTuple, PregelTask, StateSnapshot
+    from flowfn._api.runtime import Runtime, StreamWriter, get_config, get_runtime, get_store
+    from flowfn._api.waits import as_completed, asleep, continue_as_new, race, receive, sleep
     from flowfn._cache.kinds import (
         BaseCache,
         DatabaseCache,
@@ -225,6 +225,9 @@ __all__ = [
 
 # Most programs use few of these, so each module is imported when one of its names is asked for.
 _ON_DEMAND = {
+    "_api.waits": "as_completed asleep continue_as_new race receive sleep",
+    "_api.runtime": "Runtime StreamWriter get_config get_runtime get_store",
+    "_adapter.state.shapes": "CheckpointTuple PregelTask StateSnapshot",
     "_checking.runs": "Finding acheck_runs check_runs",
     "_children.future": "ChildFuture",
     "_drawing.runs": "RunGraph",
@@ -250,7 +253,8 @@ if not _typing.TYPE_CHECKING:  # A checker that saw this would accept any misspe
     def __getattr__(name: str) -> object:
         for module, names in _ON_DEMAND.items():
             if name in names.split():
-                return getattr(_importlib.import_module(f"flowfn.{module}"), name)
+                globals()[name] = getattr(_importlib.import_module(f"flowfn.{module}"), name)
+                return globals()[name]
         raise AttributeError(f"module 'flowfn' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any
 from flowfn._adapter.request import Config, thread_of
 from flowfn._adapter.state import checkpoints
 from flowfn._adapter.state.checkpoints import Checkpoint, result_before, saved_in
+from flowfn._adapter.state.configs import configurable
 from flowfn._adapter.state.shapes import CheckpointTuple, PregelTask
 from flowfn._adapter.state.snapshots import Pages, present
 from flowfn._api.operations import Records
@@ -78,7 +79,7 @@ class Listing:
 
 
 async def newest(host: Host, checkpointer: Checkpointer, config: Config) -> CheckpointTuple | None:
-    if checkpoints.configurable(config).get("thread_id") is None:
+    if configurable(config).get("thread_id") is None:
         raise UsageError("Name a thread: pass {'configurable': {'thread_id': ...}}.")
     return next(await Listing(checkpointer, config, 1).next(host) or iter(()), None)
 

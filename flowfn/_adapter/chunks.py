@@ -10,6 +10,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 from flowfn._adapter import langchain, output_keys
+from flowfn._adapter.command import INTERRUPT
 from flowfn._adapter.request import Request, StreamMode
 from flowfn._adapter.state.shapes import StateSnapshot
 from flowfn._api.places import FlowKind, kind_of
@@ -18,7 +19,6 @@ from flowfn._model.events import Event, Frame
 from flowfn._model.outcome import Interrupt
 from flowfn._model.resources import FLOW
 
-INTERRUPT = "__interrupt__"
 _IDS = (
     "thread_id", "checkpoint_id", "checkpoint_ns", "task_id", "run_id", "assistant_id", "graph_id"
 )  # fmt: skip

@@ -11,6 +11,8 @@ from flowfn._model.errors import UnknownThread, UsageError
 from flowfn._model.options import NOTHING
 from flowfn._runs.answers import Answer
 
+INTERRUPT = "__interrupt__"
+"""The key under which an output has its interrupts."""
 _INTERRUPT_ID = re.compile("[0-9a-f]{32}")
 
 N = TypeVar("N")

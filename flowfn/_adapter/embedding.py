@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import itertools
 import json
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -26,7 +25,7 @@ from flowfn._api.operations import Operations
 from flowfn._api.program import INJECTED
 from flowfn._codec.format1.fingerprint import fingerprint
 from flowfn._concurrency import locks
-from flowfn._lowlevel import AttemptHandle, Host, Settings, running_step
+from flowfn._lowlevel import AttemptHandle, Host, Settings
 from flowfn._model.errors import InterruptClosed, InvalidAnswer, RunPaused, UsageError
 from flowfn._model.events import Event
 from flowfn._model.outcome import Interrupt, Outcome
@@ -57,20 +56,6 @@ class _Execution:
 
 _executions: WeakKeyDictionary[object, dict[int, _Execution]] = WeakKeyDictionary()
 _lock = locks.Lock()
-
-
-def enclosing_node(flow: AnyFlow, given: Config) -> Config | None:
-    """The calling node's config, unless the flow has a checkpointer and a thread of its own."""
-    module = sys.modules.get("langgraph.config")
-    if module is None or running_step() is not None:
-        return None
-    try:
-        config: Config = module.get_config()
-    except RuntimeError:
-        return None
-    is_own = flow.checkpointer is not None and thread_of(given) not in (None, thread_of(config))
-    in_node = "__pregel_task_id" in config.get("configurable", {})
-    return config if in_node and not is_own else None
 
 
 async def run_in_node(

@@ -8,16 +8,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, overload
 
 from flowfn._adapter import langchain, output_keys
-from flowfn._adapter.background import batch
 from flowfn._adapter.chaining import Chainable
-from flowfn._adapter.channel import Channel
-from flowfn._adapter.chunks import INTERRUPT, Translator
-from flowfn._adapter.command import edits_state
-from flowfn._adapter.embedding import enclosing_node, run_in_node
-from flowfn._adapter.invocation import Invocation
-from flowfn._adapter.nested import InnerCall, is_nested
+from flowfn._adapter.command import INTERRUPT, edits_state
+from flowfn._adapter.invocation import Invocation, enclosing_node, is_nested
 from flowfn._adapter.request import Config, Request, RunOptions, StreamMode, merged
-from flowfn._adapter.streams import AsyncStream, sync_stream
 from flowfn._api.flow import FlowOptions
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._lowlevel import Host, Settings
@@ -29,6 +23,10 @@ from flowfn._runs.execution import Arguments
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
+    from flowfn._adapter.channel import Channel
+    from flowfn._adapter.chunks import Translator
+    from flowfn._adapter.nested import InnerCall
+    from flowfn._adapter.streams import AsyncStream
     from flowfn._children.future import ChildFuture
     from flowfn._drawing.diagram import Graph
 
@@ -82,7 +80,7 @@ class Flow(Chainable[P, T, R]):
         """
         request = self._request("invoke()", input, config, options, "values")
         if request.wants_chunks:
-            return list(sync_stream(partial(self._connect, request)))
+            return list(self._stream(request))
         return blocking(self._invoke, request)
 
     async def ainvoke(
@@ -90,7 +88,7 @@ class Flow(Chainable[P, T, R]):
     ) -> Any:
         request = self._request("ainvoke()", input, config, options, "values")
         if request.wants_chunks:
-            return [chunk async for chunk in AsyncStream(partial(self._connect, request))]
+            return [chunk async for chunk in self._astream(request)]
         return await awaiting(self._invoke, request)
 
     def stream(
@@ -104,13 +102,13 @@ class Flow(Chainable[P, T, R]):
             subgraphs: Also yield the chunks of inner flows. Each begins with its namespace.
         """
         request = self._request("stream()", input, config, options, "updates")
-        return sync_stream(partial(self._connect, request))
+        return self._stream(request)
 
     def astream(
         self, input: Any, config: Config | None = None, **options: Unpack[RunOptions]
     ) -> AsyncStream:
         request = self._request("astream()", input, config, options, "updates")
-        return AsyncStream(partial(self._connect, request))
+        return self._astream(request)
 
     def astream_events(
         self,
@@ -141,6 +139,8 @@ class Flow(Chainable[P, T, R]):
         **options: Unpack[RunOptions],
     ) -> list[Any]:
         """`invoke` for each input, concurrently. Give one config, or one for each input."""
+        from flowfn._adapter.background import batch
+
         calls = self._calls(inputs, config, options)
         return blocking(batch, calls, self._output, return_exceptions)
 
@@ -152,6 +152,8 @@ class Flow(Chainable[P, T, R]):
         return_exceptions: bool = False,
         **options: Unpack[RunOptions],
     ) -> list[Any]:
+        from flowfn._adapter.background import batch
+
         calls = self._calls(inputs, config, options)
         return await awaiting(batch, calls, self._output, return_exceptions)
 
@@ -230,10 +232,25 @@ class Flow(Chainable[P, T, R]):
         return [self._call_for(request, None) for request in requests]
 
     def _call_for(self, request: Request, translator: Translator | None) -> Invocation | InnerCall:
-        kind = InnerCall if is_nested(self, request) else self._invocation
-        return kind(self, request, translator)
+        if not is_nested(self, request):
+            return self._invocation(self, request, translator)
+        from flowfn._adapter.nested import InnerCall
+
+        return InnerCall(self, request, translator)
+
+    def _stream(self, request: Request) -> Generator[Any, None, None]:
+        from flowfn._adapter.streams import sync_stream
+
+        return sync_stream(partial(self._connect, request))
+
+    def _astream(self, request: Request) -> AsyncStream:
+        from flowfn._adapter.streams import AsyncStream
+
+        return AsyncStream(partial(self._connect, request))
 
     def _connect(self, request: Request, channel: Channel | None) -> Invocation | InnerCall:
+        from flowfn._adapter.chunks import Translator
+
         return self._call_for(request, Translator(self._program.spec, request, channel))
 
     async def _invoke(self, host: Host, request: Request) -> Any:
@@ -244,4 +261,6 @@ class Flow(Chainable[P, T, R]):
     async def _run_directly(self, host: Host, arguments: Arguments) -> Any:
         if (node := enclosing_node(self, {})) is None:
             return await super()._run_directly(host, arguments)
+        from flowfn._adapter.embedding import run_in_node
+
         return (await run_in_node(host, node, self, arguments, Settings())).value

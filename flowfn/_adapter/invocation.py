@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flowfn._adapter import langchain
-from flowfn._adapter.chunks import Translator
 from flowfn._adapter.command import EmptyInputError, answers_in, is_command
-from flowfn._adapter.embedding import enclosing_node, run_in_node
-from flowfn._adapter.request import Request, RequestResources
-from flowfn._adapter.state.branches import branch_if_asked
-from flowfn._adapter.state.checkpoints import Checkpoint, notes_of, step_of, task_id
+from flowfn._adapter.request import Config, Request, RequestResources, thread_of
+from flowfn._adapter.state.configs import notes_of, wanted_checkpoint
 from flowfn._adapter.state.methods import AnyFlow
-from flowfn._adapter.state.snapshots import linked, present
 from flowfn._api.control import GraphDrained
 from flowfn._api.operations import Operations
 from flowfn._concurrency import background
@@ -30,6 +27,10 @@ from flowfn._model.records import Run
 from flowfn._runs.runs import Taken, new_uid
 from flowfn._savers.tables import Tables
 
+if TYPE_CHECKING:
+    from flowfn._adapter.chunks import Translator
+    from flowfn._adapter.state.checkpoints import Checkpoint
+
 Reply = tuple[Any, Sequence[Interrupt] | None]
 """A run's value, or if it waits, its output so far and its interrupts."""
 
@@ -38,6 +39,29 @@ _WAITING = ("paused", "sleeping")
 
 _leaving: dict[tuple[int, str], tuple[Signal, Any]] = {}
 """The threads whose readers have left: when each will be free, and the loop that it runs on."""
+
+
+def is_nested(flow: AnyFlow, request: Request) -> bool:
+    """Whether the call is a step. It is not if the flow has a checkpointer and its own thread."""
+    step = running_step()
+    if step is None or not step.attempt.in_flow:
+        return False
+    thread = request.thread_id
+    return flow.checkpointer is None or thread is None or str(thread) == step.attempt.thread_id
+
+
+def enclosing_node(flow: AnyFlow, given: Config) -> Config | None:
+    """The calling node's config, unless the flow has a checkpointer and a thread of its own."""
+    module = sys.modules.get("langgraph.config")
+    if module is None or running_step() is not None:
+        return None
+    try:
+        config: Config = module.get_config()
+    except RuntimeError:
+        return None
+    is_own = flow.checkpointer is not None and thread_of(given) not in (None, thread_of(config))
+    in_node = "__pregel_task_id" in config.get("configurable", {})
+    return config if in_node and not is_own else None
 
 
 class StreamCanceller(Stopper):
@@ -138,6 +162,8 @@ class Invocation:
             thread_id = None if request.thread_id is None else str(request.thread_id)
             outcome = await flow._run_unstored(host, arguments, self._settings, thread_id, attach)
         else:
+            from flowfn._adapter.embedding import run_in_node
+
             outcome = await run_in_node(host, node, flow, arguments, self._settings, attach)
         if self._translator is not None and outcome.status == "done":
             self._translator.close(outcome.value)
@@ -164,7 +190,12 @@ class Invocation:
 
     async def _run_stored(self, host: Host, do: Operations) -> Outcome[Any]:
         flow, request = self.flow, self.request
-        given = await branch_if_asked(host, do, request, flow._checkpoints, flow._arguments)
+        given = request.input
+        if wanted_checkpoint(request.config) is not None:
+            from flowfn._adapter.state.branches import branch_at_checkpoint
+
+            supply = flow._checkpoints
+            given = await branch_at_checkpoint(host, do, request, supply, flow._arguments)
         if is_command(given):
             outcome = await do.resume(host, answers_in(given))
         elif given is not None:
@@ -185,6 +216,9 @@ class Invocation:
             ) from None
 
     async def _announce(self, host: Host, do: Operations, taken: Taken) -> None:
+        from flowfn._adapter.state.checkpoints import step_of, task_id
+        from flowfn._adapter.state.snapshots import present
+
         translator, self._run = self._translator, taken.run
         assert translator is not None
         translator.open(task_id(taken.run), step_of(taken.run, 0) + 1)
@@ -203,6 +237,8 @@ class Invocation:
         else:
             translator.close(outcome.value)
         if translator.wants_checkpoints:
+            from flowfn._adapter.state.snapshots import present
+
             run = self._run if self._run and self._run.uid == outcome.run_id else None
             translator.on_checkpoint(present(do, (await self._checkpoints_of(host, do, run))[-1]))
 
@@ -210,6 +246,7 @@ class Invocation:
         self, host: Host, do: Operations, run: Run | None
     ) -> list[Checkpoint]:
         """Those of a run as it is stored now, or else those of the thread's current run."""
+        from flowfn._adapter.state.snapshots import linked
 
         async def look(tables: Tables, current: Run) -> list[Checkpoint]:
             stored = run and await tables.run(run.id)

@@ -19,7 +19,6 @@ from flowfn._lowlevel import (
     Proceed,
     RunningStep,
     as_wrapper,
-    running_step,
     step_in_flow,
     steps,
 )
@@ -27,15 +26,6 @@ from flowfn._lowlevel.positions import result_of
 from flowfn._model.errors import UsageError
 from flowfn._model.events import Event
 from flowfn._model.resources import Resources
-
-
-def is_nested(flow: AnyFlow, request: Request) -> bool:
-    """Whether the call is a step. It is not if the flow has a checkpointer and its own thread."""
-    step = running_step()
-    if step is None or not step.attempt.in_flow:
-        return False
-    thread = request.thread_id
-    return flow.checkpointer is None or thread is None or str(thread) == step.attempt.thread_id
 
 
 class InnerCall:

@@ -6,8 +6,6 @@ import os
 from collections.abc import Callable
 from datetime import datetime
 from functools import partial
-from pathlib import Path
-from random import SystemRandom
 from typing import TYPE_CHECKING, Any, cast, overload
 
 from flowfn._api.timeouts import idle_watches
@@ -18,9 +16,11 @@ from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import InterruptTimeout, UsageError
 from flowfn._model.options import NOTHING, check_text
 from flowfn._model.outcome import CurrentStep, to_datetime
+from flowfn._model.policies import system_random
 from flowfn._model.typevars import T
 
 if TYPE_CHECKING:
+    from pathlib import Path
     from uuid import UUID
 
 
@@ -125,7 +125,7 @@ def _new_uuid() -> UUID:
 _recorded_value = partial(built_in, on_mismatch="run", has_effects=False)
 _NOW = _recorded_value("now", lambda: to_datetime(clock.current.now()))
 _UUID = _recorded_value("uuid", _new_uuid)
-_RANDOM = _recorded_value("random", lambda: SystemRandom().random())
+_RANDOM = _recorded_value("random", lambda: system_random())
 _PATCHED = _recorded_value("patched", lambda name, is_new: is_new, ignore=["is_new"])
 
 
@@ -170,4 +170,6 @@ def scratch_dir() -> Path:
     It has the same path in each attempt, in the flow's body and in its tasks. It is kept while the
     run is paused or has failed, and removed when the run is done, cancelled or deleted.
     """
+    from pathlib import Path
+
     return Path(step_in_flow("scratch_dir()").attempt.scratch_folder())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, TypedDict, cast
+from typing import Any, cast
 
 from flowfn._api.progress import Progress
 from flowfn._codec.preview import preview_error
@@ -18,14 +18,7 @@ from flowfn._lowlevel.window import Window
 from flowfn._model import clock
 from flowfn._model.errors import TooManyFailures, UsageError
 from flowfn._model.options import check_at_least
-
-
-class MapOptions(TypedDict, total=False):
-    shared: Mapping[str, Any] | None
-    concurrency: int | None
-    rate: float | None
-    max_failures: int | None
-    progress: bool | str
+from flowfn._model.policies import MapOptions
 
 
 class _RateLimiter:

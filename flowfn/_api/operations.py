@@ -34,7 +34,6 @@ from flowfn._model.typevars import T
 from flowfn._runs import answers, history, runs, scratch
 from flowfn._runs.answers import Answer
 from flowfn._runs.execution import Arguments, FlowCall, execute
-from flowfn._runs.polling import Polling
 from flowfn._runs.run_call import RunCall
 from flowfn._runs.runs import UNDER_WAY, Address, NewRun, Snapshot, Taken
 from flowfn._savers.lease import Lease
@@ -140,6 +139,7 @@ class Records:
 
         A parent whose children are under way counts as "queued".
         """
+        from flowfn._runs.polling import Polling
 
         async def look(tables: Tables, current: Run) -> Snapshot:
             followed = (run and await tables.run(run.id)) or current

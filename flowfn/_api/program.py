@@ -9,10 +9,11 @@ import sys
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import field, replace
 from functools import partial
+from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from flowfn._api.inside import writer_of
-from flowfn._api.runtime import config_of, runtime_of, store_of
 from flowfn._checkpointers.base import Checkpointer
 from flowfn._codec.annotations import signature
 from flowfn._codec.calls import Binder, Call
@@ -43,11 +44,16 @@ if TYPE_CHECKING:
     from flowfn._api.operations import FailureHandler
     from flowfn._limits.steps import Limiter
 
+
+def _runtime() -> ModuleType:
+    return import_module("flowfn._api.runtime")
+
+
 INJECTED: dict[str, Callable[[RunningStep, Any], Any]] = {
-    "config": lambda step, default: config_of(step),
+    "config": lambda step, default: _runtime().config_of(step),
     "previous": RunningStep.previous,
-    "runtime": lambda step, default: runtime_of(step),
-    "store": store_of,
+    "runtime": lambda step, default: _runtime().runtime_of(step),
+    "store": lambda step, default: _runtime().store_of(step, default),
     "writer": lambda step, default: writer_of(step),
 }
 """How to get each injected argument, given the step and the parameter's default."""

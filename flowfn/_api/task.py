@@ -15,7 +15,6 @@ from typing import (
     overload,
 )
 
-from flowfn._api.mapping import Map, MapOptions
 from flowfn._api.timeouts import Timeout, with_timeout
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._hosts.future import Future
@@ -23,13 +22,14 @@ from flowfn._lowlevel import Host, Spec, steps
 from flowfn._lowlevel.decorated import Decorated, spec_of, unwrap_method
 from flowfn._model.errors import UsageError
 from flowfn._model.options import check_options, respelled
-from flowfn._model.policies import OnMismatch, Retries
+from flowfn._model.policies import MapOptions, OnMismatch, Retries
 from flowfn._model.structs import struct
 from flowfn._model.typevars import P, Q, R, S, T
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+    from flowfn._api.mapping import Map
     from flowfn._cache.policy import CachePolicy
     from flowfn._limits.limit import Limit
     from flowfn._remote.executors import ExecutorOption
@@ -147,6 +147,8 @@ class Task(Decorated, Generic[P, T, R]):
         await awaiting(clear_cache, cache, self._definition.spec)
 
     def _map(self, items: Any, return_exceptions: bool, options: MapOptions) -> Map:
+        from flowfn._api.mapping import Map
+
         check_options("map()", options, MapOptions, "return_exceptions")
         return Map(self._definition.spec, self._receiver, items, return_exceptions, options)
 

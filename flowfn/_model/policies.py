@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, NamedTuple, get_args
+from typing import Any, Generic, Literal, NamedTuple, TypedDict, get_args
 
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
@@ -27,6 +26,14 @@ def check_choice(option: str, value: object, choices: Any) -> None:
 def check_on_mismatch(value: object) -> None:
     if value is not None:
         check_choice("on_mismatch", value, OnMismatch)
+
+
+class MapOptions(TypedDict, total=False):
+    shared: Mapping[str, Any] | None
+    concurrency: int | None
+    rate: float | None
+    max_failures: int | None
+    progress: bool | str
 
 
 class RetryPolicy(NamedTuple):
@@ -104,11 +111,14 @@ def retry_delay(policies: Sequence[RetryPolicy], error: Exception, tries: int) -
     except OverflowError:
         delay = longest
     delay = max(delay, _asked_to_wait(policy, error) or 0)
-    return delay + _jitter.uniform(0, min(delay, 1)) if policy.jitter else delay
+    return delay + system_random() * min(delay, 1) if policy.jitter else delay
 
 
-# Not the module's own generator, whose sequence belongs to users who seed it.
-_jitter = random.SystemRandom()
+def system_random() -> float:
+    """Not from the module's own generator, whose sequence belongs to users who seed it."""
+    from random import SystemRandom
+
+    return SystemRandom().random()
 
 
 def _asked_to_wait(policy: RetryPolicy, error: Exception) -> float | None:

@@ -7,7 +7,6 @@ import re
 import sys
 import weakref
 from collections.abc import Iterable
-from pathlib import Path
 
 from flowfn._codec.modules import is_same_module
 from flowfn._model.records import Run
@@ -73,7 +72,8 @@ class FlowOrigin:
     def _is_defined_in(self, file: str) -> bool:
         """It reads the text, since importing a script may run it."""
         try:
-            source = Path(file).read_text("utf-8", "replace")
+            with open(file, encoding="utf-8", errors="replace") as opened:
+                source = opened.read()
         except OSError:
             return False
         function, name = re.escape(self._function), re.escape(self.name)

@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager, closing, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from flowfn._concurrency import locks
@@ -222,6 +221,8 @@ def _read_untouched(path: str, description: str, work: Transaction[T]) -> T:
     Without a log, nobody has the file open. SQLite makes none for an immutable file, but then
     takes no locks and sees no later change. So each read has its own connection, and is checked.
     """
+    from pathlib import Path
+
     modified, had_log = os.stat(path).st_mtime_ns, os.path.exists(f"{os.path.realpath(path)}-wal")
     uri = f"{Path(path).as_uri()}?{'mode=ro' if had_log else 'immutable=1'}"
     try:

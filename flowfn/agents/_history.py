@@ -9,6 +9,7 @@ from typing import Any
 from flowfn._adapter.request import Config
 from flowfn._adapter.state import checkpoints
 from flowfn._adapter.state.checkpoints import origin_of, result_before, saved_in
+from flowfn._adapter.state.configs import wanted_checkpoint
 from flowfn._api.operations import Records
 from flowfn._lowlevel import Journal
 from flowfn._model import records
@@ -122,7 +123,7 @@ async def values_at(
 ) -> Callable[[], Update]:
     """The state at the config's checkpoint, or at the thread's newest."""
     current = await tables.current_run(do.address.thread)
-    wanted = checkpoints.wanted_checkpoint(config)
+    wanted = wanted_checkpoint(config)
     found = current and await checkpoints.find(tables, do, checkpoints.of_flow, current, wanted)
     if not found:
         return dict

@@ -13,7 +13,8 @@ from typing import Any
 
 from flowfn._adapter.request import Config, merged
 from flowfn._adapter.state.branches import Branch, leave_to_caller, run_with
-from flowfn._adapter.state.checkpoints import Origin, checkpoint_id, notes_of, wanted_checkpoint
+from flowfn._adapter.state.checkpoints import checkpoint_id
+from flowfn._adapter.state.configs import Origin, notes_of, wanted_checkpoint
 from flowfn._adapter.state.snapshots import config_of
 from flowfn._api.operations import Operations
 from flowfn._codec.preview import preview

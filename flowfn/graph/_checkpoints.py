@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from flowfn._adapter.state.checkpoints import (
     Checkpoint,
-    Origin,
     as_uuid,
     interrupts,
     origin_of,
@@ -18,6 +17,7 @@ from flowfn._adapter.state.checkpoints import (
     saved_in,
     step_of,
 )
+from flowfn._adapter.state.configs import Origin
 from flowfn._adapter.state.shapes import PregelTask, StateSnapshot
 from flowfn._adapter.state.snapshots import config_of, present
 from flowfn._api.operations import Records

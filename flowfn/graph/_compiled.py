@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from flowfn._adapter.chaining import Side, count_as_runnable
 from flowfn._adapter.chunks import GRAPH
 from flowfn._adapter.flow import Flow
-from flowfn._adapter.nested import is_nested
+from flowfn._adapter.invocation import is_nested
 from flowfn._adapter.request import Config, Request, RunOptions, StreamMode, merged
 from flowfn._adapter.state.checkpoints import Checkpoint, namespace_of
 from flowfn._adapter.state.methods import Supersteps

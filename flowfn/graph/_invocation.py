@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from flowfn._adapter.command import Command, EmptyInputError, answers_in, edits_state
 from flowfn._adapter.invocation import Invocation
-from flowfn._adapter.state.checkpoints import namespace_of, task_id, wanted_checkpoint
+from flowfn._adapter.state.checkpoints import namespace_of, task_id
+from flowfn._adapter.state.configs import wanted_checkpoint
 from flowfn._api.operations import Operations
 from flowfn._lowlevel import Host
 from flowfn._model.errors import UsageError

@@ -9,7 +9,8 @@ from typing import Any
 from flowfn._adapter.command import answers_in, is_command
 from flowfn._adapter.request import Config, Request
 from flowfn._adapter.state import checkpoints
-from flowfn._adapter.state.checkpoints import Checkpoint, Origin, Supplier, find, wanted_checkpoint
+from flowfn._adapter.state.checkpoints import Checkpoint, Supplier, find
+from flowfn._adapter.state.configs import Origin, configurable, notes_of, wanted_checkpoint
 from flowfn._api.operations import Operations
 from flowfn._codec.preview import preview
 from flowfn._lowlevel import Host
@@ -24,20 +25,18 @@ from flowfn._runs.runs import NewRun
 from flowfn._savers.tables import Tables
 
 
-async def branch_if_asked(
+async def branch_at_checkpoint(
     host: Host,
     operations: Operations,
     request: Request,
     supply: Supplier,
     to_arguments: Callable[[Any], Arguments],
 ) -> Any:
-    """Make the thread's current run the branch from the config's checkpoint, if it names one.
+    """Make the thread's current run the branch from the config's checkpoint.
 
     Returns the input that is still to be given: None once the branch has taken it.
     """
     config, input = request.config, request.input
-    if wanted_checkpoint(config) is None:
-        return input
     given = answers_in(input) if is_command(input) else []
     new = run_with(operations, to_arguments(input)) if request.has_new_input else None
 
@@ -94,7 +93,7 @@ class Branch:
     async def at(
         cls, tables: Tables, do: Operations, config: Config, supply: Supplier, current: Run | None
     ) -> Branch:
-        wanted, settings = wanted_checkpoint(config), checkpoints.configurable(config)
+        wanted, settings = wanted_checkpoint(config), configurable(config)
         if settings.get("checkpoint_ns"):
             raise UsageError(
                 "An inner flow is one step of its caller, so it cannot be edited or branched "
@@ -115,7 +114,7 @@ class Branch:
             parent = base.run.id if base.cut is None else base.run.parent
             depth = base.step + 2 - position
         origin = Origin(new.uid, source, base.id if base else None, position)
-        new = replace(new, notes=checkpoints.notes_of(self.config, origin))
+        new = replace(new, notes=notes_of(self.config, origin))
         return await runs.add_branch(self.tables, self.do.address, new, parent, depth)
 
     async def add_done(self, source: str, result: Result | None, summary: str | None) -> Run:

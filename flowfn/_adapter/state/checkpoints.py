@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import field
-from typing import Any, NamedTuple
+from typing import Any
 
 from flowfn._adapter.request import Config
+from flowfn._adapter.state.configs import Origin, configurable, flow_labels
 from flowfn._adapter.state.shapes import PregelTask, StateSnapshot
 from flowfn._api import outcomes
 from flowfn._api.operations import Records
-from flowfn._model.errors import UsageError
 from flowfn._model.outcome import Interrupt
 from flowfn._model.records import Result, Run, Status
-from flowfn._model.step_config import without_namespace
 from flowfn._model.structs import struct
 from flowfn._runs import history
 from flowfn._runs.execution import RESULT
@@ -28,10 +27,6 @@ START, END = 0, 1
 PULL = "__pregel_pull"
 
 CHECKPOINT_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_NOT_METADATA = {"thread_id", "checkpoint_id", "checkpoint_ns", "checkpoint_map"}
-
-flow_labels: dict[str | None, str] = {}
-"""The flows of this process, by their names in journals, where they look like tasks."""
 
 
 @struct(frozen=False)
@@ -89,43 +84,6 @@ def step_of(run: Run, position: int) -> int:
 def task_id(run: Run) -> str:
     """The id of the flow's own call."""
     return as_uuid(run.uid)
-
-
-def configurable(config: Config | None) -> Mapping[str, Any]:
-    found = config.get("configurable") or {} if isinstance(config, Mapping) else None
-    if not isinstance(found, Mapping):
-        raise UsageError(
-            f"A config is a dict like {{'configurable': {{'thread_id': ...}}}}, not {config!r}."
-        )
-    return without_namespace(found)
-
-
-def wanted_checkpoint(config: Config) -> str | None:
-    found = configurable(config).get("checkpoint_id")
-    return str(found) if found else None
-
-
-class Origin(NamedTuple):
-    """Where a run that branches or edits its thread came from."""
-
-    uid: str
-    """The run's own. Its notes pass to its continuations and copies, but its origin does not."""
-    source: str
-    parent: str | None
-    position: int = 0
-    """That of the run's first checkpoint. Any before it are copies of its source's."""
-
-
-def notes_of(config: Config, origin: Origin | None = None) -> str | None:
-    """What a run keeps of its config: as in LangGraph, the text and numbers."""
-    metadata = {
-        key: value
-        for key, value in {**configurable(config), **(config.get("metadata") or {})}.items()
-        if isinstance(key, str) and isinstance(value, str | int | float)
-        if not key.startswith("__") and key not in _NOT_METADATA
-    }
-    notes = {"metadata": metadata, "origin": origin}
-    return json.dumps(notes) if metadata or origin else None
 
 
 def origin_of(run: Run) -> Origin | None:

@@ -1,20 +1,15 @@
-"""A flow's state methods: reading a thread's checkpoints and editing them."""
+"""A flow's state methods: reading a thread's checkpoints and editing them.
+
+Each imports what it needs when it is called, as most programs call none.
+"""
 
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flowfn._adapter.request import Config, merged
-from flowfn._adapter.state import branches, checkpoints
-from flowfn._adapter.state.checkpoints import (
-    Checkpoint,
-    configurable,
-    flow_labels,
-    wanted_checkpoint,
-)
-from flowfn._adapter.state.shapes import StateSnapshot, StateUpdate, to_state_update
-from flowfn._adapter.state.snapshots import Pages, config_of, inner_state, present
+from flowfn._adapter.state.configs import configurable, flow_labels, wanted_checkpoint
 from flowfn._api.flow import BaseFlow, FlowOptions
 from flowfn._api.operations import Operations, Records
 from flowfn._hosts.calling import awaiting, blocking
@@ -25,7 +20,12 @@ from flowfn._model.typevars import P, R, T
 from flowfn._runs.execution import Arguments
 from flowfn._savers.tables import Tables
 
-Supersteps = Sequence[Sequence[StateUpdate]]
+if TYPE_CHECKING:
+    from flowfn._adapter.state.checkpoints import Checkpoint
+    from flowfn._adapter.state.shapes import StateSnapshot, StateUpdate
+    from flowfn._adapter.state.snapshots import Pages
+
+Supersteps = Sequence[Sequence["StateUpdate"]]
 
 
 class StateMethods(BaseFlow[P, T, R]):
@@ -67,6 +67,8 @@ class StateMethods(BaseFlow[P, T, R]):
             before: Only those older than this config's checkpoint.
             limit: At most this many.
         """
+        from flowfn._adapter.state.snapshots import present
+
         pages = self._pages(config, filter, before, limit)
         while page := blocking(pages.next):
             yield from (present(pages.operations, each) for each in page)
@@ -79,6 +81,8 @@ class StateMethods(BaseFlow[P, T, R]):
         before: Config | None = None,
         limit: int | None = None,
     ) -> AsyncIterator[StateSnapshot]:
+        from flowfn._adapter.state.snapshots import present
+
         pages = self._pages(config, filter, before, limit)
         while page := await awaiting(pages.next):
             for each in page:
@@ -91,11 +95,15 @@ class StateMethods(BaseFlow[P, T, R]):
 
         The next run gets them as `previous`. An unfinished run is cancelled.
         """
+        from flowfn._adapter.state.shapes import StateUpdate
+
         return self.bulk_update_state(config, [[StateUpdate(values, as_node)]])
 
     async def aupdate_state(
         self, config: Config, values: Any, as_node: str | None = None, task_id: str | None = None
     ) -> dict[str, Any]:
+        from flowfn._adapter.state.shapes import StateUpdate
+
         return await self.abulk_update_state(config, [[StateUpdate(values, as_node)]])
 
     def bulk_update_state(self, config: Config, supersteps: Supersteps) -> dict[str, Any]:
@@ -111,9 +119,15 @@ class StateMethods(BaseFlow[P, T, R]):
 
     async def _checkpoints(self, tables: Tables, do: Records, run: Run) -> list[Checkpoint]:
         """A run's checkpoints. A subclass that has others overrides this and `_edit`."""
+        from flowfn._adapter.state import checkpoints
+
         return await checkpoints.of_flow(tables, do, run)
 
     async def _get_state(self, host: Host, config: Config, subgraphs: bool) -> StateSnapshot:
+        from flowfn._adapter.state import checkpoints
+        from flowfn._adapter.state.shapes import StateSnapshot
+        from flowfn._adapter.state.snapshots import Pages, inner_state, present
+
         do, settings = self._on_thread(config), configurable(config)
         wanted = wanted_checkpoint(config)
         if namespace := checkpoints.namespace_of(config):
@@ -138,6 +152,9 @@ class StateMethods(BaseFlow[P, T, R]):
     async def _update_state(
         self, host: Host, config: Config, values: Any, as_node: str | None
     ) -> dict[str, Any]:
+        from flowfn._adapter.state import branches, checkpoints
+        from flowfn._adapter.state.snapshots import config_of
+
         do, name = self._on_thread(config), self._program.spec.label
         if as_node not in (None, name):
             raise UsageError(f"A flow has one node, {name!r}, so leave out as_node={as_node!r}.")
@@ -151,6 +168,9 @@ class StateMethods(BaseFlow[P, T, R]):
         before: Config | None,
         limit: int | None,
     ) -> Pages:
+        from flowfn._adapter.state import checkpoints
+        from flowfn._adapter.state.snapshots import Pages
+
         do = self._on_thread(config)
         if checkpoints.namespace_of(config) and not self._has_subgraphs:
             raise UsageError("An inner flow has no history of its own. See the thread's steps().")
@@ -179,6 +199,8 @@ class StateMethods(BaseFlow[P, T, R]):
 
 
 def _checked(supersteps: Supersteps) -> Supersteps:
+    from flowfn._adapter.state.shapes import to_state_update
+
     if not supersteps or not all(supersteps):
         raise ValueError(
             f"No {'updates' if supersteps else 'supersteps'} provided. Pass a list of supersteps, "

@@ -7,7 +7,8 @@ from typing import Any
 
 from flowfn._adapter.request import Config
 from flowfn._adapter.state import checkpoints
-from flowfn._adapter.state.checkpoints import PULL, Checkpoint, Supplier, flow_labels, origin_of
+from flowfn._adapter.state.checkpoints import PULL, Checkpoint, Supplier, origin_of
+from flowfn._adapter.state.configs import configurable, flow_labels, wanted_checkpoint
 from flowfn._adapter.state.shapes import PregelTask, StateSnapshot
 from flowfn._api.operations import Records
 from flowfn._lowlevel import Host
@@ -104,11 +105,11 @@ class Pages:
             raise UsageError(f"limit= takes a whole number that is not negative, not {limit!r}.")
         if filter is not None and not isinstance(filter, Mapping):
             raise UsageError(f"filter= takes a dict such as {{'source': 'loop'}}, not {filter!r}.")
-        bound = None if before is None else checkpoints.wanted_checkpoint(before)
+        bound = None if before is None else wanted_checkpoint(before)
         if bound is not None and not checkpoints.CHECKPOINT_ID.fullmatch(bound):
             raise UsageError(f"before= takes a snapshot's config, and {bound!r} is no checkpoint.")
-        only, namespace = checkpoints.wanted_checkpoint(config), checkpoints.namespace_of(config)
-        callers = (only and checkpoints.configurable(config).get("checkpoint_map")) or {}
+        only, namespace = wanted_checkpoint(config), checkpoints.namespace_of(config)
+        callers = (only and configurable(config).get("checkpoint_map")) or {}
         return cls(do, supply, only, bound, filter, limit, namespace, callers.get(""))
 
     async def next(self, host: Host) -> list[Checkpoint]:
