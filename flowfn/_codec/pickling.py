@@ -57,6 +57,12 @@ def _surely_loads(cls: type) -> bool:
     return cls is Page or str(cls.__module__).partition(".")[0] in _DATA_PACKAGES
 
 
+@per_class
+def _is_sure_record(cls: type) -> bool:
+    """One question in place of several, as a conversation has thousands of records."""
+    return is_restorable(cls) and _surely_loads(cls)
+
+
 class Reducers:
     """The reducers of errors, pages and forward references, for the journal and for executors."""
 
@@ -99,6 +105,9 @@ class _Rules(Reducers):
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
+        if _is_sure_record(cls):
+            self.latest = obj
+            return reduce_record(obj)
         if issubclass(cls, type) or cls is types.FunctionType:
             module, qualname = obj.__module__, obj.__qualname__
             if module in SCRIPT_MODULES and look_up(sys.modules.get(module), qualname) is obj:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import copyreg
+import functools
 from typing import Any
 
 from flowfn._codec.classes import (
@@ -25,6 +26,7 @@ from flowfn._model.errors import SerializationError
 
 _PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
 _GENERATED_HOOKS = "_dataclass_getstate", "_dataclass_setstate", "slots_getstate", "slots_setstate"
+_put = object.__setattr__
 
 
 @per_class
@@ -60,20 +62,30 @@ def fill(model: Any, stored: tuple[dict[str, Any], str, Any]) -> None:
         names = "__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__"
         restore(model, (dict(zip(names, (values, given.split(), extra, None), strict=True)), ()))
         return
-    put = object.__setattr__
-    put(model, "__dict__", values)
-    put(model, "__pydantic_fields_set__", set(given.split()))
-    put(model, "__pydantic_extra__", extra)
-    put(model, "__pydantic_private__", None)
+    _put(model, "__dict__", values)
+    _put(model, "__pydantic_fields_set__", set(_names_in(given)))
+    _put(model, "__pydantic_extra__", extra)
+    _put(model, "__pydantic_private__", None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(given: str) -> frozenset[str]:
+    return frozenset(given.split())
+
+
+@functools.lru_cache(maxsize=1024)
+def _spelled(names: frozenset[str]) -> str:
+    return " ".join(sorted(names))
 
 
 def reduce_record(record: Any) -> tuple[Any, ...]:
     cls: Any = type(record)
     names = _plain_fields(cls)
-    if names and record.__dict__.keys() == names and record.__pydantic_fields_set__ <= names:
-        given = " ".join(sorted(record.__pydantic_fields_set__))
-        short = record.__dict__, given, record.__pydantic_extra__
-        return copyreg.__newobj__, (cls,), short, None, None, fill  # type: ignore[attr-defined]
+    if names and (values := record.__dict__).keys() == names:
+        given = frozenset(record.__pydantic_fields_set__)
+        if given <= names:
+            short = values, _spelled(given), record.__pydantic_extra__
+            return copyreg.__newobj__, (cls,), short, None, None, fill  # type: ignore[attr-defined]
     if cls.__new__ is object.__new__:
         reduced: tuple[Any, ...] = copyreg.__newobj__, (cls,)  # type: ignore[attr-defined]
     else:

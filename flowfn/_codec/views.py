@@ -16,7 +16,7 @@ from itertools import islice
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from flowfn._codec.classes import attributes_of, fields_of, is_a, lineage
+from flowfn._codec.classes import attributes_of, fields_of, is_a, lineage, per_class
 from flowfn._codec.preview import preview, preview_error
 
 LIMIT = 200_000
@@ -68,6 +68,17 @@ def _width_if_plain(items: Any) -> float:
     return math.inf
 
 
+@per_class
+def _is_plain_record(cls: type) -> bool:
+    return fields_of(cls) is not None and not issubclass(cls, enum.Enum | str | int | float)
+
+
+@per_class
+def _names_if_all_shown(cls: type) -> tuple[str, ...] | None:
+    fields = fields_of(cls) or ()
+    return tuple(field.name for field in fields) if all(field.shown for field in fields) else None
+
+
 class _Viewer:
     def __init__(self, room: float) -> None:
         self._room, self.is_whole = room, True
@@ -104,6 +115,8 @@ class _Viewer:
             return self._entries(value.items())
         if cls is list:
             return self._items(iter(value))
+        if _is_plain_record(cls):
+            return self._record(value)
         if issubclass(cls, enum.Enum):
             return self.show(value._value_)
         if issubclass(cls, str):
@@ -115,8 +128,6 @@ class _Viewer:
             number = float.__float__(value)
             self._room -= len(repr(number))
             return number if math.isfinite(number) else repr(number)
-        if fields_of(cls) is not None:
-            return self._record(value)
         for kind in (OrderedDict, dict, MappingProxyType):
             if issubclass(cls, kind):
                 return self._entries(kind.items(value))
@@ -158,11 +169,14 @@ class _Viewer:
         held = value._asdict() if issubclass(cls, tuple) else attributes_of(value)
         if getattr(cls, "__pydantic_root_model__", False):
             return self.show(held["root"])
-        fields = [field for field in fields_of(cls) or () if field.name in held]
-        entries = [(f.name, held[f.name] if f.shown else self._instead("<hidden>")) for f in fields]
-        return self._entries(
-            [*entries, *(getattr(value, "__pydantic_extra__", None) or {}).items()]
-        )
+        entries: Iterable[tuple[Any, Any]] = held.items()
+        if tuple(held) != _names_if_all_shown(cls):
+            fields = [field for field in fields_of(cls) or () if field.name in held]
+            entries = [
+                (f.name, held[f.name] if f.shown else self._instead("<hidden>")) for f in fields
+            ]
+        extra = getattr(value, "__pydantic_extra__", None)
+        return self._entries([*entries, *extra.items()] if extra else entries)
 
     def _items(self, items: Iterator[Any]) -> list[Any]:
         shown: list[Any] = []
@@ -182,6 +196,15 @@ class _Viewer:
         for key, item in entries:
             if self._room <= 0:
                 return {**shown, CUT: self._instead(CUT)}
+            # What is its own view costs no call: most keys, and most of what a message holds.
+            if type(key) is str and key.isascii() and key not in shown:
+                room, cls = self._room - len(key) - 8, type(item)
+                if cls is str and item.isascii() and len(item) <= room:
+                    shown[key], self._room = item, room - len(item)
+                    continue
+                if room >= 0 and (item is None or ((cls is dict or cls is list) and not item)):
+                    shown[key], self._room = None if item is None else cls(), room
+                    continue
             name = self.show(key)
             name = name if isinstance(name, str) else json.dumps(name, ensure_ascii=False)
             # JSON spells 1 and "1" alike, and neither may hide the other.

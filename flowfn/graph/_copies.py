@@ -7,10 +7,13 @@ from collections.abc import Container, Mapping
 from contextlib import suppress
 from typing import Any
 
+from flowfn._codec.classes import per_class
 from flowfn._codec.format1.fingerprint import fingerprint
 from flowfn._lowlevel import warn
 
 _ATOMS = frozenset({str, int, float, bool, bytes, type(None)})
+_CONTAINERS = frozenset({dict, list})
+_new, _put = object.__new__, object.__setattr__
 
 
 def isolated(value: Any) -> Any:
@@ -23,31 +26,34 @@ def isolated(value: Any) -> Any:
 
 def _copy(value: Any) -> Any:
     kind = type(value)
+    if kind is dict:
+        twin = {**value}
+        for key, item in value.items():
+            if (cls := type(item)) not in _ATOMS:  # Most of what a message holds is empty.
+                twin[key] = item.copy() if cls in _CONTAINERS and not item else _copy(item)
+        return twin
+    if kind is list:
+        return [item if type(item) in _ATOMS else _copy(item) for item in value]
     if kind in _ATOMS:
         return value
-    if kind is dict:
-        return {k: v if type(v) in _ATOMS else _copy(v) for k, v in value.items()} if value else {}
-    if kind is list:
-        return [v if type(v) in _ATOMS else _copy(v) for v in value] if value else []
     if kind is tuple:
         return tuple(map(_copy, value))
-    if hasattr(kind, "__pydantic_fields__") and _is_plain_model(value):
-        twin, put = object.__new__(kind), object.__setattr__
-        put(twin, "__dict__", _copy(value.__dict__))
-        put(twin, "__pydantic_extra__", _copy(value.__pydantic_extra__))
-        put(twin, "__pydantic_fields_set__", set(value.__pydantic_fields_set__))
-        put(twin, "__pydantic_private__", None)
-        return twin
+    if _is_model(kind) and getattr(value, "__pydantic_private__", True) is None:
+        model, extra = _new(kind), value.__pydantic_extra__
+        _put(model, "__dict__", _copy(value.__dict__))
+        _put(model, "__pydantic_extra__", {} if extra == {} else _copy(extra))
+        _put(model, "__pydantic_fields_set__", set(value.__pydantic_fields_set__))
+        _put(model, "__pydantic_private__", None)
+        return model
     try:
         return copy.deepcopy(value)
     except Exception:  # It cannot be stored either, and that has the better error.
         return value
 
 
-def _is_plain_model(value: Any) -> bool:
-    return (
-        getattr(value, "__pydantic_private__", True) is None and not value.__pydantic_root_model__
-    )
+@per_class
+def _is_model(cls: type) -> bool:
+    return hasattr(cls, "__pydantic_fields__") and not getattr(cls, "__pydantic_root_model__", True)
 
 
 def warn_of_lost_changes(

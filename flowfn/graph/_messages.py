@@ -45,7 +45,7 @@ def add_messages(left: Any = None, right: Any = None, *, format: Format | None =
         return partial(add_messages, format=format)
     if left is None or right is None:
         raise ValueError("add_messages() takes two lists of messages, not None. Pass [] for none.")
-    merged = _merged(_named(left), _named(right))
+    merged = _merged(_by_id(to_messages(left)), _named(to_messages(right)))
     if format is None:
         return merged
     library = langchain_messages()
@@ -53,8 +53,13 @@ def add_messages(left: Any = None, right: Any = None, *, format: Format | None =
     return library.convert_to_messages(plain)
 
 
-def _merged(old: list[Any], new: list[Any]) -> list[Any]:
-    by_id, removed = {message.id: message for message in old}, set()
+def _by_id(messages: list[Any]) -> dict[str, Any]:
+    by_id = {message.id: message for message in messages}
+    return {message.id: message for message in _named(messages)} if None in by_id else by_id
+
+
+def _merged(by_id: dict[str, Any], new: list[Any]) -> list[Any]:
+    removed = set()
     for message in new:
         if message.type != "remove":
             by_id[message.id] = message
@@ -65,19 +70,25 @@ def _merged(old: list[Any], new: list[Any]) -> list[Any]:
             removed.add(message.id)
         else:
             raise ValueError(f"RemoveMessage names the id {message.id!r}, which no message has.")
-    return [message for id, message in by_id.items() if id not in removed]
+    for id in removed:
+        by_id.pop(id, None)
+    return list(by_id.values())
 
 
 def to_messages(given: Any) -> list[Any]:
     """A list of whole messages, from one or a list of anything that stands for a message."""
     library = langchain_messages()
-    messages = library.convert_to_messages(given if isinstance(given, list) else [given])
+    listed = given if isinstance(given, list) else [given]
     chunk, join = library.BaseMessageChunk, library.message_chunk_to_message
+    kinds = set(map(type, listed))  # A long conversation has few, and each is slow to ask about.
+    if all(issubclass(kind, library.BaseMessage) and not issubclass(kind, chunk) for kind in kinds):
+        return list(listed)
+    messages = library.convert_to_messages(listed)
     return [join(each) if isinstance(each, chunk) else each for each in messages]
 
 
-def _named(given: Any) -> list[Any]:
-    for message in (messages := to_messages(given)):
+def _named(messages: list[Any]) -> list[Any]:
+    for message in messages:
         if message.id is None:
             message.id = _new_id()
     return messages

@@ -71,3 +71,12 @@ def test_a_view_is_bounded(value):
     assert not shown.is_whole
     assert CUT in shown.dumps()
     assert len(json.dumps(shown.value)) < 2000
+
+
+@pytest.mark.parametrize("limit", range(0, 120, 7))
+def test_many_small_entries_keep_to_the_limit(limit):
+    value = {f"key {number}": [None, "text", {}, []][number % 4] for number in range(100)}
+    shown = view(value, limit)
+    assert not shown.is_whole
+    assert len(shown.dumps()) < limit + 40
+    assert view(value) == View(value)
