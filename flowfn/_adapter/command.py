@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from flowfn._model.errors import UnknownThread, UsageError
 from flowfn._model.options import NOTHING
-from flowfn._runs.answers import Answer
+
+if TYPE_CHECKING:
+    from flowfn._runs.answers import Answer
 
 INTERRUPT = "__interrupt__"
 """The key under which an output has its interrupts."""
@@ -71,6 +73,8 @@ def edits_state(given: Any) -> bool:
 
 
 def answers_in(command: Command[Any]) -> list[Answer]:
+    from flowfn._runs.answers import Answer
+
     resume = command.resume
     if resume is NOTHING or (resume is None and is_langgraphs(command, "Command")):
         return []

@@ -94,12 +94,20 @@ class Invocation:
         self._translator = translator
         self._run: Run | None = None
         self._place = id(flow.checkpointer), str(request.thread_id)
-        self._settings = Settings(
+        self._is_unheard = False
+
+    def _settings(self) -> Settings:
+        request, translator = self.request, self._translator
+        return Settings(
             request.durability,
             max_concurrency=request.config.get("max_concurrency"),
             listeners=() if translator is None else (partial(self._listen, translator),),
             resources=RequestResources(
-                request.context, config=request.config, control=request.control, request=request
+                request.context,
+                config=request.config,
+                control=request.control,
+                is_unheard=self._is_unheard,
+                request=request,
             ),
         )
 
@@ -128,6 +136,7 @@ class Invocation:
 
                 call = self.flow, self.request, self._translator
                 return await run_traced(host, *call, self._run_and_close)
+            self._is_unheard = "langchain_core" in sys.modules
             return await self._run_and_close(host)
 
     async def _run_and_close(self, host: Host) -> Outcome[Any]:
@@ -160,11 +169,11 @@ class Invocation:
         arguments = flow._arguments(request.input)
         if node is None:
             thread_id = None if request.thread_id is None else str(request.thread_id)
-            outcome = await flow._run_unstored(host, arguments, self._settings, thread_id, attach)
+            outcome = await flow._run_unstored(host, arguments, self._settings(), thread_id, attach)
         else:
             from flowfn._adapter.embedding import run_in_node
 
-            outcome = await run_in_node(host, node, flow, arguments, self._settings, attach)
+            outcome = await run_in_node(host, node, flow, arguments, self._settings(), attach)
         if self._translator is not None and outcome.status == "done":
             self._translator.close(outcome.value)
         return outcome
@@ -181,7 +190,7 @@ class Invocation:
             await host.wait(ended)
         return flow._operations(
             request.thread_id,
-            settings=self._settings,
+            settings=self._settings(),
             if_unfinished="cancel",
             on_attempt=self.canceller.attach,
             announce=None if self._translator is None else self._announce,

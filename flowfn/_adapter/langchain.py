@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any, NamedTuple, cast
 
 from flowfn._adapter.request import Config, joined_callbacks
 from flowfn._api.inside import get_stream_writer
-from flowfn._api.places import langchain_config
 from flowfn._lowlevel import Pause, running_step
 from flowfn._model.errors import UsageError
 
@@ -37,15 +36,23 @@ class ToolEvent(NamedTuple):
     data: dict[str, Any]
 
 
-@contextmanager
-def reaching_models(config: Config, modes: Collection[str]) -> Iterator[None]:
+def reaching_models(config: Config, modes: Collection[str]) -> AbstractContextManager[None]:
     """Have models and tools that are called in here get the config, and feed these modes."""
+    is_loaded = "langchain_core.runnables.config" in sys.modules
+    shares_config = bool(config and (config.get("callbacks") or is_loaded))
+    return _reaching(config, modes, shares_config) if modes or shares_config else nullcontext()
+
+
+@contextmanager
+def _reaching(config: Config, modes: Collection[str], shares_config: bool) -> Iterator[None]:
     with ExitStack() as stack:
         for mode, variable in _handlers.items():
             if mode in modes and variable.get() is None:  # One serves all the streams inside it.
                 stack.callback(variable.reset, variable.set(_handler_class(mode)()))
-        if config and (config.get("callbacks") or "langchain_core.runnables.config" in sys.modules):
+        if shares_config:
             from langchain_core.runnables.config import var_child_runnable_config as ambient
+
+            from flowfn._api.places import langchain_config
 
             outer = langchain_config()
             own = {key: config[key] for key in config.keys() - {"run_id", "run_name"}}

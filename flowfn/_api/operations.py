@@ -31,8 +31,7 @@ from flowfn._model.records import Result, Run, Status, Wait
 from flowfn._model.structs import struct
 from flowfn._model.tracebacks import call_site, warn_caller
 from flowfn._model.typevars import T
-from flowfn._runs import answers, history, runs, scratch
-from flowfn._runs.answers import Answer
+from flowfn._runs import runs, scratch
 from flowfn._runs.execution import Arguments, FlowCall, execute
 from flowfn._runs.run_call import RunCall
 from flowfn._runs.runs import UNDER_WAY, Address, NewRun, Snapshot, Taken
@@ -42,7 +41,11 @@ from flowfn._savers.tables import Tables
 
 if TYPE_CHECKING:
     from flowfn._drawing.runs import RunGraph
+    from flowfn._runs.answers import Answer
     from flowfn._runs.watching import Watcher
+
+
+_AT_ONCE = Queueing()
 
 
 def to_labels(given: Mapping[str, str] | None) -> dict[str, str]:
@@ -78,7 +81,7 @@ class Records:
     checkpointer: Checkpointer
     address: Address
     labels: Mapping[str, str] = field(default_factory=dict)
-    queueing: Queueing = field(default_factory=Queueing)
+    queueing: Queueing = _AT_ONCE
     around: Callable[[Transaction[Any]], Transaction[Any]] | None = None
     """Wraps the transaction of each write."""
 
@@ -105,6 +108,8 @@ class Records:
         return self.present(await self.read(host, runs.snapshot))
 
     async def steps(self, host: Host) -> list[StepInfo]:
+        from flowfn._runs import history
+
         return await self.read(host, history.steps)
 
     async def doubts(self, host: Host) -> list[Doubt]:
@@ -112,6 +117,7 @@ class Records:
 
     async def graph(self, host: Host, fold: bool = True) -> RunGraph:
         from flowfn._drawing.runs import run_graph
+        from flowfn._runs import history
 
         async def look(tables: Tables, run: Run) -> tuple[history.History, Status, list[Wait]]:
             waits = (await tables.open_waits([run.id]))[run.id]
@@ -157,6 +163,8 @@ class Records:
         return snapshot
 
     async def answer(self, host: Host, given: Sequence[Answer]) -> Outcome[Any]:
+        from flowfn._runs import answers
+
         codec = self.checkpointer._codec
         return self.present(
             await self.write(host, lambda t: answers.answer(t, self.address, codec, given))
@@ -198,12 +206,18 @@ class Records:
         await self.write(host, lambda tables: runs.delete(tables, self.address))
 
     async def redo(self, host: Host, step: str | None) -> Outcome[Any]:
+        from flowfn._runs import history
+
         return self.present(await self.write(host, lambda t: history.redo(t, self.address, step)))
 
     async def replay_again(self, host: Host) -> None:
+        from flowfn._runs import history
+
         await self.write(host, lambda tables: history.replay_again(tables, self.address))
 
     async def fork(self, host: Host, new_id: str, before: str | None) -> None:
+        from flowfn._runs import history
+
         await self.write(host, lambda t: history.fork(t, self.address, new_id, before, self.labels))
 
 
@@ -316,7 +330,7 @@ class Operations(Records):
         new = self.program.new_run(self.checkpointer._codec, call, arguments, must_store=must_store)
         if self.notes is not None or self.labels:
             new = replace(new, notes=self.notes, labels=self.labels)
-        if self.queueing != Queueing():
+        if self.queueing != _AT_ONCE:
             new = replace(new, turn=self.queueing.from_now())
         return call, new
 
@@ -380,6 +394,8 @@ class Operations(Records):
         return self.present(await self.write(host, add))
 
     async def resume(self, host: Host, given: Sequence[Answer]) -> Outcome[Any]:
+        from flowfn._runs import answers
+
         async def take(tables: Tables, lease: Lease) -> Taken | Snapshot:
             codec = self.checkpointer._codec
             return await answers.resume(tables, self.address, codec, given, self.labels, lease)

@@ -66,7 +66,7 @@ def _observed(step: RunningStep, proceed: Proceed) -> Awaitable[Ending]:
     """Wrap the root step in callbacks, a trace and a log, each imported only if it is in use."""
     if step.attempt.is_dry:
         return proceed()
-    if "langchain_core" in sys.modules:
+    if "langchain_core" in sys.modules and not step.resources.is_unheard:
         from flowfn._api import callbacks
 
         if callbacks.are_heard():
@@ -109,6 +109,8 @@ class Program:
     as_inner: Callable[[Spec], Spec] | None = None
     """Adapts the spec of each call from inside another flow."""
     _binders: dict[tuple[str, ...], Binder] = field(default_factory=dict)
+    _root: tuple[Spec, Spec] | None = None
+    """The `spec` of the last run, and the root step's that was made of it."""
 
     def __post_init__(self) -> None:
         self.origin = _origin_of(self.spec)
@@ -128,6 +130,8 @@ class Program:
         }
 
     def _missing(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[str, ...]:
+        if not self._injectable:
+            return ()
         return tuple(
             name
             for name, (place, _) in self._injectable.items()
@@ -200,20 +204,29 @@ class Program:
     ) -> FlowCall:
         """The flow as the root step of a run. With no `arguments`, it gets the stored ones."""
 
-        def call(step: RunningStep) -> Any:
-            args, kwargs = step.attempt.arguments_for_try((step.args, step.kwargs))
-            return self._call(step, receiver + args, kwargs)
-
         def successor(codec: Values, given: Arguments) -> NewRun:
             return self.new_run(codec, self.run_call(receiver, given), given, must_store=True)
 
         if settings.quiet_seconds != self.quiet_seconds:  # A `replace` is slow.
             settings = replace(settings, quiet_seconds=self.quiet_seconds)
+        if receiver:
+            spec = self._as_root(receiver)
+        else:
+            if self._root is None or self._root[0] is not self.spec:
+                self._root = self.spec, self._as_root(())
+            spec = self._root[1]
+        return FlowCall(spec, settings, successor, arguments, on_attempt and as_hook(on_attempt))
+
+    def _as_root(self, receiver: tuple[Any, ...]) -> Spec:
+        def call(step: RunningStep) -> Any:
+            args, kwargs = step.attempt.arguments_for_try((step.args, step.kwargs))
+            return self._call(step, receiver + args, kwargs)
+
         body = as_body(lambda step: step.run(lambda: call(step)))
         spec = replace(self.spec, body=body, around=(_OBSERVED, *self.spec.around))
         if receiver and self.limiter is not None:
             spec = self.limiter.with_receiver(spec, receiver)
-        return FlowCall(spec, settings, successor, arguments, on_attempt and as_hook(on_attempt))
+        return spec
 
     def as_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Spec, dict[str, Any]]:
         """The spec and the keywords for a call from inside another flow."""

@@ -41,6 +41,8 @@ class Provider:
         given = step.resources
         ending = None
         try:
+            if self.store is self.cache is self.context_schema is self.make_context is None:
+                return await proceed()  # The step has its caller's already.
             # It is closed without the flow's exception: a pause is no reason to roll back.
             async with AsyncExitStack() as stack:
                 context = given.context

@@ -15,10 +15,10 @@ from flowfn._model.options import NOTHING, check_text, to_thread_id
 from flowfn._model.outcome import Doubt, Interrupt, Outcome, RunEvent, StepEvent, StepInfo
 from flowfn._model.resources import FLOW
 from flowfn._model.typevars import P, T
-from flowfn._runs.answers import Answer
 
 if TYPE_CHECKING:
     from flowfn._drawing.runs import RunGraph
+    from flowfn._runs.answers import Answer
 
 
 To = Interrupt | str | None
@@ -240,6 +240,8 @@ def _is_step(do: object) -> bool:
 
 
 def _answers(value: Any, to: To, by: str | None) -> list[Answer]:
+    from flowfn._runs.answers import Answer
+
     if value is NOTHING:
         if to is not None or by is not None:
             raise UsageError("to= and by= go with an answer. Pass the value too.")

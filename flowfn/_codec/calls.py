@@ -7,7 +7,6 @@ import functools
 import inspect
 import struct
 from collections.abc import Callable, Container, Iterable, Mapping
-from hashlib import blake2b
 from typing import Any
 from zlib import crc32
 
@@ -20,6 +19,7 @@ from flowfn._codec.format1.objects import Receiver
 from flowfn._codec.preview import clip, preview
 from flowfn._codec.signatures import Parameters
 from flowfn._model.errors import UsageError
+from flowfn._model.hashes import blake2b
 
 _PREVIEW_LIMIT = 120
 _HINT = struct.Struct("<BH")  # a hash of the parameter's name, and one of its argument

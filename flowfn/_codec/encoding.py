@@ -9,8 +9,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable
 from contextvars import ContextVar
-from hashlib import blake2b, sha256
 from typing import Any
+
+from flowfn._model.hashes import blake2b
 
 Steps = Generator[Any, bytes, bytes]
 
@@ -33,6 +34,8 @@ def sized(tag: bytes, data: Any) -> bytes:
             from xxhash import xxh3_128_digest
 
             return b"%b$%b" % (tag, xxh3_128_digest(data))
+        from hashlib import sha256
+
         # Slower to start than BLAKE2, but twice as fast where the processor has it built in.
         return b"%b#%b" % (tag, sha256(data).digest()[:16])
     return b"%b%d:%b" % (tag, size, data)

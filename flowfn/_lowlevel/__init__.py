@@ -4,7 +4,7 @@ It offers three things:
 
 - A handle on a step: `RunningStep` for the code inside it, and `CalledStep` for its caller.
 - Control of an attempt: `AttemptHandle`.
-- A reader of a stored run: `History`, whose `Journal` has an `Entry` for each step.
+- A reader of a stored run: the `Journal` of a `History`, with an `Entry` for each step.
 
 The handles are read-only views, which are made only when they are asked for, so a plain task pays
 nothing for them. `as_body`, `as_wrapper` and `as_hook` turn a function of a handle into what the
@@ -28,4 +28,3 @@ from flowfn._engine.waits import MESSAGE, stored_interrupt
 from flowfn._lowlevel.attempts import AttemptHandle, as_hook
 from flowfn._lowlevel.handles import CalledStep, Proceed, RunningStep, as_body, as_wrapper
 from flowfn._lowlevel.steps import built_in, call, running_step, step_in_flow
-from flowfn._runs.history import History

@@ -54,9 +54,9 @@ def _warn_of_old_name(old: str, new: str) -> None:
 
 def check_options(taker: str, given: Iterable[str], known: type, *others: str) -> None:
     """`known` is a TypedDict. `others` are the options that have parameters of their own."""
-    if unknown := sorted(set(given) - known.__annotations__.keys()):
+    if unknown := set(given).difference(known.__annotations__):
         names = ", ".join([*others, *known.__annotations__])
-        raise TypeError(f"{taker} has no option {unknown[0]}=. It has {names}.")
+        raise TypeError(f"{taker} has no option {min(unknown)}=. It has {names}.")
 
 
 def check_text(what: str, text: object) -> None:

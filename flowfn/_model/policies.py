@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, NamedTuple, TypedDict, get_args
+from typing import Any, Generic, Literal, NamedTuple, TypedDict
 
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UsageError
@@ -17,7 +17,7 @@ IfUnfinished = Literal["error", "cancel", "continue", "skip", "replace"]
 
 
 def check_choice(option: str, value: object, choices: Any) -> None:
-    allowed = get_args(choices)
+    allowed = choices.__args__
     if value not in allowed:
         listed = ", ".join(map(repr, allowed))
         raise UsageError(f"{option}={value!r} is not known. Choose one of {listed}.")

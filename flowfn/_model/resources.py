@@ -21,3 +21,5 @@ class Resources:
     cache: Any = None
     config: Mapping[str, Any] = field(default_factory=dict)
     control: Any = None
+    is_unheard: bool = False
+    """Whether the run's caller has just found that no handler of LangChain's would hear it."""

@@ -32,6 +32,7 @@ UNREAD = b"json"
 UNDER_WAY = ("queued", "running", "crashed")
 
 _MOST_READS = 5
+_NO_TURN = Turn()
 
 
 def new_uid() -> str:
@@ -65,7 +66,7 @@ class NewRun:
     defaults: str | None = None
     scratch: str | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
-    turn: Turn = field(default_factory=Turn)
+    turn: Turn = _NO_TURN
     spawned_by: str | None = None
 
     def as_same_call(self, run: Run) -> NewRun:

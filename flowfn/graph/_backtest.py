@@ -13,10 +13,11 @@ from typing import Any, NoReturn, Protocol, cast, runtime_checkable
 
 from flowfn._api.task import Task as TaskFunction
 from flowfn._codec.preview import preview
-from flowfn._lowlevel import Entry, History, RunningStep, Spec, detail_of, running_step
+from flowfn._lowlevel import Entry, RunningStep, Spec, detail_of, running_step
 from flowfn._lowlevel.matching import Trial
 from flowfn._lowlevel.positions import work_of
 from flowfn._model.records import Record
+from flowfn._runs.history import History
 from flowfn.graph._barring import barring_models
 from flowfn.graph._content import digest, readable
 from flowfn.graph._copies import isolated

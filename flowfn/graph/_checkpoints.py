@@ -21,14 +21,14 @@ from flowfn._adapter.state.configs import Origin
 from flowfn._adapter.state.shapes import PregelTask, StateSnapshot
 from flowfn._adapter.state.snapshots import config_of, present
 from flowfn._api.operations import Records
-from flowfn._lowlevel import Entry, History, detail_of
+from flowfn._lowlevel import Entry, detail_of
 from flowfn._model import records
 from flowfn._model.errors import SerializationError
 from flowfn._model.outcome import Interrupt
 from flowfn._model.records import Record, Result, Run, Wait
 from flowfn._model.structs import struct
 from flowfn._runs.execution import INPUT, Arguments
-from flowfn._runs.history import Question
+from flowfn._runs.history import History, Question
 from flowfn._runs.runs import NO_CALL
 from flowfn._savers.tables import Tables
 from flowfn.graph._frontier import (

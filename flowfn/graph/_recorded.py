@@ -6,8 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 
-from flowfn._lowlevel import Entry, History
+from flowfn._lowlevel import Entry
 from flowfn._model.records import Record
+from flowfn._runs.history import History
 from flowfn.graph._copies import isolated
 from flowfn.graph._frontier import (
     Frontier,
