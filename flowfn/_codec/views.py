@@ -79,6 +79,18 @@ def _names_if_all_shown(cls: type) -> tuple[str, ...] | None:
     return tuple(field.name for field in fields) if all(field.shown for field in fields) else None
 
 
+def _overflows(items: list[Any], room: float) -> bool:
+    """Whether a long list begins with records whose names and texts alone need more room."""
+    for item in items if len(items) > _BLOCK else ():
+        names = _names_if_all_shown(cls) if _is_plain_record(cls := type(item)) else None
+        if not names or tuple(held := attributes_of(item)) != names:
+            return False
+        room -= len("".join([*names, *[part for part in held.values() if type(part) is str]]))
+        if (room := room - 8 * len(names)) < 0:
+            return True
+    return False
+
+
 class _Viewer:
     def __init__(self, room: float) -> None:
         self._room, self.is_whole = room, True
@@ -114,7 +126,9 @@ class _Viewer:
         if cls is dict:
             return self._entries(value.items())
         if cls is list:
-            return self._items(iter(value))
+            return (
+                self._start_of(value) if _overflows(value, self._room) else self._items(iter(value))
+            )
         if _is_plain_record(cls):
             return self._record(value)
         if issubclass(cls, enum.Enum):
@@ -177,6 +191,14 @@ class _Viewer:
             ]
         extra = getattr(value, "__pydantic_extra__", None)
         return self._entries([*entries, *extra.items()] if extra else entries)
+
+    def _start_of(self, items: list[Any]) -> list[Any]:
+        """A list that would be cut in any case takes little time, and leaves room for the rest."""
+        spared = self._room * 7 // 8
+        self._room -= spared
+        shown = self._items(iter(items))
+        self._room += spared
+        return shown
 
     def _items(self, items: Iterator[Any]) -> list[Any]:
         shown: list[Any] = []

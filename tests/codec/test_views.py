@@ -80,3 +80,21 @@ def test_many_small_entries_keep_to_the_limit(limit):
     assert not shown.is_whole
     assert len(shown.dumps()) < limit + 40
     assert view(value) == View(value)
+
+
+@dataclass
+class Line:
+    text: str
+
+
+def test_a_list_of_records_that_cannot_fit_leaves_room_for_what_follows():
+    shown = view({"lines": [Line("x" * 100)] * 1000, "total": 7}, 64_000)
+    *lines, last = shown.value["lines"]
+    assert (lines[0], last, shown.value["total"]) == ({"text": "x" * 100}, CUT, 7)
+    assert 50 < len(lines) < 100
+    assert not shown.is_whole
+
+
+def test_a_list_of_records_that_fits_is_whole_however_it_begins():
+    lines = [Line("x" * 1000)] * 50 + [Line("")] * 800
+    assert view(lines, 64_000) == View([{"text": line.text} for line in lines])
