@@ -22,6 +22,7 @@ from flowfn.agents._tool_results import ToolUsageError, is_result, to_result
 from flowfn.agents._tools import Guard, Toolbox
 from flowfn.agents.middleware._base import Chain, Hook
 from flowfn.graph import GraphBubbleUp
+from flowfn.graph._copies import isolated
 from flowfn.graph._nodes import state_around
 from flowfn.graph._plan import listed
 
@@ -82,7 +83,8 @@ class ToolNode(Runnable[Any, Any]):
         return await entrypoint(_run).ainvoke(input, config, **options)
 
     async def _run(self, input: Any, config: Config | None) -> Any:
-        calls, state = self._calls_and_state(input, lambda: state_around(running_step()))
+        around = partial(state_around, running_step(), for_user=self._toolbox.shows_state())
+        calls, state = self._calls_and_state(input, around)
         guard = partial(self._configured, config or {})
         futures = self._toolbox.start(calls, (), state, lambda result: result, guard)
         results = [part for future in futures for part in listed(await _steps.result_of(future))]
@@ -105,7 +107,7 @@ class ToolNode(Runnable[Any, Any]):
             return calls_in(input, self._messages_key), input
         state = around()
         calls = open_calls(_messages_in(state, self._messages_key))
-        return [call for call in calls if call["id"] == input[OPEN_CALL]["id"]], state
+        return isolated([call for call in calls if call["id"] == input[OPEN_CALL]["id"]]), state
 
     def _file_calls(self, recorded: Any, entries: list[Any], input: Any, state: Any) -> None:
         """For a backtest: file the records of one of this node's old calls."""

@@ -94,6 +94,10 @@ class Toolbox:
     def reads_state(self, name: str) -> bool:
         return name in self.by_name and self._hidden_of(self.by_name[name]).takes_state
 
+    def shows_state(self) -> bool:
+        """Whether a tool or a wrapper may be given the state."""
+        return bool(self._wrappers.hooks) or any(map(self.reads_state, self.by_name))
+
     def start(
         self,
         calls: Sequence[Any],

@@ -236,11 +236,17 @@ def input_of(node: Node, call: NodeCall, values: Values) -> Any:
     return call.given[0] if node.name == START else call.isolate(call.given[0])
 
 
-def state_around(step: RunningStep | None) -> Any:
-    """The state of the graph in whose node the step runs, even if a send gave that its input."""
+def state_around(step: RunningStep | None, *, for_user: bool) -> Any:
+    """The state of the graph in whose node the step runs, even if a send gave that its input.
+
+    It is a copy if the user's code will see it, as the state's own class does.
+    """
     while step is not None:
         if isinstance(call := step.kwargs.get("call"), NodeCall) and call.reads is not None:
-            return call.reads.instance(call.isolate(call.reads.pick(call.values)), call.remaining)
+            values = call.reads.pick(call.values)
+            if for_user or not call.reads.is_dict:
+                values = call.isolate(values)
+            return call.reads.instance(values, call.remaining)
         step = step.caller
     return None
 
