@@ -55,11 +55,11 @@ async def migrate(connection: Connection, where: str) -> None:
         if sql := statement.format_map(vars(connection.dialect)):
             await connection.change(sql)
         if version is not None and (made := _TABLE_MADE.match(statement)):
-            await _share(connection, made[1])
+            await share(connection, made[1])
     await connection.change("UPDATE flowfn_meta SET format = ?, applied = ?", LATEST)
 
 
-async def _share(connection: Connection, table: str) -> None:
+async def share(connection: Connection, table: str) -> None:
     """Give roles the rights to a new table that they have to the runs, so that they can go on."""
     if connection.dialect.rights is not None:
         for right, role in await connection.rows(connection.dialect.rights):

@@ -19,6 +19,10 @@ class Dialect:
     real: str
     has_meta: str  # A query with a row if the table flowfn_meta exists.
     refuse: str  # The body of a trigger that fails its statement with `REFUSAL`.
+    stamp_item: str  # The body of a trigger that gives an item a new stamp: see item_changes.py.
+    unstamp_item: str  # The body of one that removes its stamp.
+    item_mark: str  # A query for an era, and for "any:next stamp:uncommitted stamps".
+    define_stamping: str = ""  # A statement that makes what those bodies need.
     define_refusal: str = ""  # A statement that makes what that body needs.
     drop_trigger: str = "DROP TRIGGER IF EXISTS {name}"
     now: str | None = None  # A query for the database's clock, if that is not this process's.
@@ -37,6 +41,10 @@ class Dialect:
     for_share: str = ""
     for_update: str = ""
     skip_locked: str = ""
+
+
+class Untyped(bytes):
+    """A parameter in PostgreSQL's binary form, whose type the statement gives."""
 
 
 class Connection(Protocol):
@@ -191,6 +199,14 @@ MIGRATION = [
     "ALTER TABLE flowfn_waits ADD COLUMN refusal {text}",
     "CREATE TABLE flowfn_workers (token {text} NOT NULL PRIMARY KEY, until {real} NOT NULL, "
     "about {text} NOT NULL)",
+    "ALTER TABLE flowfn_meta ADD COLUMN item_stamp BIGINT NOT NULL DEFAULT 0",
+    "CREATE TABLE flowfn_item_stamps (item {integer_key}, stamp BIGINT NOT NULL)",
+    "CREATE INDEX flowfn_item_stamps_in_order ON flowfn_item_stamps (stamp)",
+    "{define_stamping}",
+    "CREATE TRIGGER flowfn_item_added AFTER INSERT ON flowfn_items FOR EACH ROW {stamp_item}",
+    "CREATE TRIGGER flowfn_item_changed AFTER UPDATE OF namespace, key, value, vectors "
+    "ON flowfn_items FOR EACH ROW {stamp_item}",
+    "CREATE TRIGGER flowfn_item_deleted AFTER DELETE ON flowfn_items FOR EACH ROW {unstamp_item}",
 ]
 
 

@@ -28,6 +28,12 @@ SQLITE = Dialect(
     real="REAL",
     has_meta="SELECT 1 FROM sqlite_master WHERE name = 'flowfn_meta'",
     refuse=f"BEGIN SELECT RAISE(ABORT, '{REFUSAL}'); END",
+    stamp_item="BEGIN UPDATE flowfn_meta SET item_stamp = item_stamp + 1; "
+    "DELETE FROM flowfn_item_stamps WHERE item = NEW.id; "
+    "INSERT INTO flowfn_item_stamps SELECT NEW.id, item_stamp FROM flowfn_meta; END",
+    unstamp_item="BEGIN DELETE FROM flowfn_item_stamps WHERE item = OLD.id; END",
+    item_mark="SELECT schema_version, ':' || (item_stamp + 1) || ':' "
+    "FROM flowfn_meta, pragma_schema_version",
 )
 
 # SQLite's own wait for a lock backs off far, and Ctrl-C cannot reach it. So it is kept short, and
@@ -120,6 +126,7 @@ class SqliteFile(Sqlite):
         super().__init__(description, timeout, writer=writer, reader=reader)
         self._identity: Identity = None  # It outlasts the connections, which a fork closes.
         self._is_lost = False
+        self.openings = 0  # It grows whenever reads may have come to another file.
 
     def use(self, work: Transaction[T], *, writing: bool) -> T:
         if self._has_lost_file():
@@ -135,6 +142,7 @@ class SqliteFile(Sqlite):
         with connection.lock:
             if connection.files is None:
                 self._is_migrated = False  # The file may have been replaced while it was closed.
+                self.openings += not writing
                 if not writing and is_read_only(self.path):
                     return _read_untouched(self.path, self.description, work)
                 _check_path(self.path, self.description)

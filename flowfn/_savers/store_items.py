@@ -1,4 +1,4 @@
-"""The store's SQL. Every query goes by an index, and none sees what has expired."""
+"""The store's SQL. Every query goes by an index."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from flowfn._savers.namespaces import LIVE, Namespace, pack, place, span, unpack, unpack_text
-from flowfn._savers.tables import Tables
+from flowfn._savers.tables import Tables, placeholders
 
 
 class Row(NamedTuple):
@@ -82,6 +82,43 @@ async def page(
             return rows, Cursor(position, rows[-1].id)
         position, after = position + 1, 0
     return rows, Cursor(position)
+
+
+async def has_more_than(tables: Tables, prefix: Namespace, count: int) -> bool:
+    query = (
+        "SELECT 1 FROM flowfn_items WHERE namespace >= ? AND namespace < ? "
+        "ORDER BY namespace LIMIT 1 OFFSET ?"
+    )
+    return bool(await tables.rows(query, [*span(prefix), count]))
+
+
+async def by_id(
+    tables: Tables, ids: Sequence[int], now: float | None, *, with_vectors: bool
+) -> list[Row]:
+    """Those of these items that exist, in the order given. With no `now`, expired ones too."""
+    found = await tables.rows(
+        f"SELECT id, key, created, updated, ttl, value, {'vectors' if with_vectors else 'NULL'}, "
+        f"namespace, expires FROM flowfn_items WHERE id IN ({placeholders(len(ids))})",
+        ids,
+    )
+    names = {packed: unpack(packed) for packed in {row[7] for row in found}}
+    rows = {
+        row[0]: _to_row(names[row[7]], row[:7])
+        for row in found
+        if now is None or row[8] is None or row[8] > now
+    }
+    return [rows[item] for item in ids if item in rows]
+
+
+async def oldest(tables: Tables, among: Sequence[Namespace], now: float) -> dict[Namespace, int]:
+    """The id of the oldest item in each of these namespaces that has one."""
+    found = await tables.rows(
+        "SELECT column1, (SELECT id FROM flowfn_items WHERE namespace BETWEEN column1 AND column1 "
+        f"AND {LIVE} ORDER BY namespace, id LIMIT 1) "
+        f"FROM (VALUES {', '.join(['(?)'] * len(among))}) AS wanted",
+        [now, *map(pack, among)],
+    )
+    return {unpack(namespace): item for namespace, item in found if item is not None}
 
 
 async def put(tables: Tables, row: Row) -> None:

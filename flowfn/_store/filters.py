@@ -5,11 +5,14 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import reduce
 from typing import Any
 
 from flowfn._savers.namespaces import Namespace
 
 Test = Callable[[Any], bool]
+
+_MAPPINGS = (dict, Mapping)  # The first is much quicker to check.
 
 
 def _ordering(compare: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
@@ -41,12 +44,9 @@ def to_test(wanted: Any) -> Test:
     """An unknown operator is refused here, so whether or not there are items to try it on."""
     if isinstance(wanted, Mapping):
         if any(str(name).startswith("$") for name in wanted):
-            checks = [(_operator(name), bound) for name, bound in wanted.items()]
-            return lambda value: all(check(value, bound) for check, bound in checks)
-        fields = {name: to_test(inner) for name, inner in wanted.items()}
-        return lambda value: (
-            isinstance(value, Mapping) and all(test(value.get(f)) for f, test in fields.items())
-        )
+            return reduce(_both, [_comparison(name, bound) for name, bound in wanted.items()])
+        fields = [_field(name, to_test(inner)) for name, inner in wanted.items()]
+        return reduce(_both, fields, lambda value: isinstance(value, _MAPPINGS))
     if isinstance(wanted, list | tuple):
         tests = [to_test(inner) for inner in wanted]
         return lambda value: (
@@ -57,10 +57,19 @@ def to_test(wanted: Any) -> Test:
     return lambda value: bool(value == wanted)
 
 
-def _operator(name: str) -> Callable[[Any, Any], bool]:
+def _both(first: Test, second: Test) -> Test:
+    return lambda value: first(value) and second(value)
+
+
+def _field(name: Any, test: Test) -> Test:
+    return lambda value: test(value.get(name))
+
+
+def _comparison(name: str, bound: Any) -> Test:
     if name not in _OPERATORS:
         raise ValueError(f"A filter has no operator {name!r}. It has {', '.join(_OPERATORS)}.")
-    return _OPERATORS[name]
+    compare = _OPERATORS[name]
+    return lambda value: bool(compare(value, bound))
 
 
 def starts_with(namespace: Namespace, pattern: Namespace) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Mapping
 from datetime import timedelta
 from functools import partial
 from itertools import takewhile
@@ -12,6 +12,7 @@ from typing import Any
 from flowfn._checkpointers.base import Closing, InMemorySaver
 from flowfn._checkpointers.opening import CheckpointerLike, InDatabase
 from flowfn._checkpointers.postgres import Database, PostgresSaver
+from flowfn._codec.codec import Codec
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._lowlevel import Host, commit, only_replaying
 from flowfn._model import clock
@@ -20,16 +21,16 @@ from flowfn._model.options import NOTHING, check_counts
 from flowfn._model.outcome import to_datetime
 from flowfn._savers import store_items
 from flowfn._savers.namespaces import Namespace, seal
-from flowfn._savers.store_items import Cursor, Row
+from flowfn._savers.store_items import Row
 from flowfn._store.base import BaseStore, Fields, InvalidNamespaceError, Item, Minutes, SearchItem
 from flowfn._store.filters import starts_with, to_test
-from flowfn._store.ranking import Index, Vector, score
+from flowfn._store.ranking import Index
+from flowfn._store.searching import Search
+from flowfn._store.shortlists import Shortlists
 
-_ROWS_PER_READ = 200
 # LangGraph's. Only the first two have an effect, as expired items are never returned.
 _TTL_OPTIONS = ("default_ttl", "refresh_on_read", "omit_expired", "sweep_interval_minutes")
 
-Found = tuple[Row, float | None]
 Options = Mapping[str, Any] | None
 
 
@@ -50,6 +51,7 @@ class DatabaseStore(BaseStore, InDatabase, Closing):
         self._index = None if index is None else Index(index)
         self._default_ttl = _to_seconds((ttl or {}).get("default_ttl"))
         self._refresh_on_read = (ttl or {}).get("refresh_on_read", True)
+        self._shortlists = Shortlists(self._saver, partial(_load, self._codec))
 
     def _call(self, method: str, /, *args: Any, **options: Any) -> Any:
         return blocking(getattr(self, "_" + method), *args, **options)
@@ -123,37 +125,20 @@ class DatabaseStore(BaseStore, InDatabase, Closing):
         if not isinstance(filter, Mapping | None):
             raise UsageError(f"filter= takes a dict, such as {{'kind': 'note'}}, not {filter!r}.")
         prefix, test = _labels(prefix), to_test(filter)
-        passes = (lambda row: test(self._value(row))) if filter else None
-        vector = await self._index.query(host, query) if query and self._index else None
-        found = (await self._best(host, prefix, passes, vector, offset + limit))[offset:]
+        search = Search(
+            host,
+            self._saver,
+            self._shortlists,
+            prefix,
+            filter or {},
+            passes=lambda row: test(self._value(row)),
+            query=await self._index.query(host, query) if query and self._index else None,
+            count=offset + limit,
+            now=clock.current.now(),
+        )
+        found = (await search.best())[offset:]
         await self._refresh(host, [row for row, _ in found], refresh_ttl)
         return [SearchItem(**self._item_fields(row), score=nearness) for row, nearness in found]
-
-    async def _best(
-        self,
-        host: Host,
-        prefix: Namespace,
-        passes: Callable[[Row], bool] | None,
-        query: Vector | None,
-        count: int,
-    ) -> list[Found]:
-        """Read in pages, to bound the memory and to keep no writer waiting."""
-        among, now = await self._namespaces(host, prefix), clock.current.now()
-        size = _ROWS_PER_READ if query or passes else min(count, _ROWS_PER_READ)
-        best: list[Found] = []
-        cursor = Cursor()
-        while cursor.position < len(among) and (query or len(best) < count):
-            read = partial(store_items.page, among=among, cursor=cursor, size=size, now=now)
-            rows, cursor = await host.read(self._saver, partial(read, with_vectors=bool(query)))
-            best += [
-                (row._replace(vectors=None), score(query, row.vectors) if query else None)
-                for row in rows
-                if passes is None or passes(row)
-            ]
-            if query:
-                best.sort(key=lambda found: (found[1] is None, -(found[1] or 0)))
-            del best[count:]
-        return best
 
     async def _list_namespaces(
         self,
@@ -190,16 +175,20 @@ class DatabaseStore(BaseStore, InDatabase, Closing):
             await commit(host, self._saver, lambda tables: store_items.refresh(tables, ids, now))
 
     def _value(self, row: Row) -> Any:
-        try:
-            return self._codec.load(row.value, seal(b"store", row.namespace, row.key))
-        except SerializationError as error:
-            raise SerializationError(
-                f"The item {row.key!r} in {row.namespace!r}: {error}. Put it again, or delete it."
-            ) from error
+        return _load(self._codec, row)
 
     def _item_fields(self, row: Row) -> dict[str, Any]:
         times = {"created_at": to_datetime(row.created), "updated_at": to_datetime(row.updated)}
         return {"namespace": row.namespace, "key": row.key, "value": self._value(row), **times}
+
+
+def _load(codec: Codec, row: Row) -> Any:
+    try:
+        return codec.load(row.value, seal(b"store", row.namespace, row.key))
+    except SerializationError as error:
+        raise SerializationError(
+            f"The item {row.key!r} in {row.namespace!r}: {error}. Put it again, or delete it."
+        ) from error
 
 
 def _labels(namespace: Namespace) -> Namespace:

@@ -105,14 +105,23 @@ def score(query: Vector, packed: bytes | None) -> float | None:
     """The cosine similarity of an item's nearest text."""
     if packed is None:
         return None
-    (size,) = _SIZE.unpack_from(packed)
+    size, _ = split(packed)
     if size != len(query):
         raise UsageError(
             f"An item was embedded with {size} dimensions, and the query with {len(query)}. "
             "After a change of embedding model, put the items again."
         )
-    vectors = struct.iter_unpack(f"<{size}d", packed[_SIZE.size :])
-    return float(max(sum(map(mul, query, vector)) for vector in vectors))
+    return float(max(sum(map(mul, query, vector)) for vector in unpack(packed)))
+
+
+def split(packed: bytes) -> tuple[int, bytes]:
+    """The length of an item's vectors, and their numbers as doubles."""
+    return _SIZE.unpack_from(packed)[0], packed[_SIZE.size :]
+
+
+def unpack(packed: bytes) -> Iterator[tuple[float, ...]]:
+    size, numbers = split(packed)
+    return struct.iter_unpack(f"<{size}d", numbers)
 
 
 def _paths(fields: Sequence[str]) -> list[str]:

@@ -105,7 +105,7 @@ def test_labels_and_keys_stay_text(make):
 
 
 def test_pages_cover_each_match_once(make, monkeypatch):
-    monkeypatch.setattr("flowfn._store.kinds._ROWS_PER_READ", 4)
+    monkeypatch.setattr("flowfn._store.searching._ROWS_PER_READ", 4)
     store, chance, model = make(), random.Random(7), {}
     for n in range(30):
         namespace = ("u", chance.choice("zyx"))
@@ -137,7 +137,7 @@ def test_filters(make):
 
 
 def test_ranking(make, monkeypatch):
-    monkeypatch.setattr("flowfn._store.kinds._ROWS_PER_READ", 2)
+    monkeypatch.setattr("flowfn._store.searching._ROWS_PER_READ", 2)
     store = make(index={"embed": letters, "fields": ["text", "parts[*]"]})
     store.put(NS, "plain", {"text": "a"}, index=False)
     store.put(NS, "far", {"text": "b"})

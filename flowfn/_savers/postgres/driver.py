@@ -96,6 +96,13 @@ class Postgres(Saver):
 
         return self._connections.lend(run, writing=writing)
 
+    def write_apart(self, transaction: Transaction[None]) -> None:
+        """Try once to write beside the queue, so that a refusal fails nobody else's write."""
+        try:
+            self.use(partial(self._within, self._begin, transaction), writing=False)
+        except self.faults as fault:
+            raise self.explain(fault, "written") from fault
+
     def close(self) -> None:
         self._connections.close()
 

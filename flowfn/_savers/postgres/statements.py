@@ -9,10 +9,13 @@ from typing import Any
 
 import psycopg
 from psycopg import errors
+from psycopg.adapt import Dumper
+from psycopg.pq import Format
 from psycopg.rows import tuple_row
 
 from flowfn._model.errors import LimitExceeded
 from flowfn._savers.postgres.dialect import dialect_of, translate
+from flowfn._savers.schema import Untyped
 
 # The server hangs up on a message of 1 GiB, which would pass for a fault worth retrying.
 _MOST_BYTES = 2**30 - 2**20
@@ -43,6 +46,13 @@ def _send(raw: psycopg.Connection[Any], parameters: Any, send: Callable[[], obje
             raw.pgconn.nonblocking = 1
 
 
+class _AsItIs(Dumper):
+    format = Format.BINARY
+
+    def dump(self, obj: Untyped) -> bytes:
+        return bytes(obj)
+
+
 class Statements:
     """A `Connection` of the saver's. It suits any pool, and any pooler if it may not prepare."""
 
@@ -51,6 +61,7 @@ class Statements:
         self._raw, self._schema, self._may_prepare = raw, schema, may_prepare
         self._owes_notice = False
         self._cursor = psycopg.RawCursor(raw, row_factory=tuple_row)
+        self._cursor.adapters.register_dumper(Untyped, _AsItIs)
 
     async def rows(self, sql: str, parameters: Any = ()) -> list[Any]:
         self._execute(sql, parameters, binary=True)
