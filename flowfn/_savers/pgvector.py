@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
 
-from flowfn._savers.item_changes import UNDER_PREFIX
+from flowfn._savers import item_changes
+from flowfn._savers.item_changes import UNDER_PREFIX, Mark
 from flowfn._savers.migration import key_ids, share
 from flowfn._savers.namespaces import LIVE, Namespace, span
 from flowfn._savers.schema import Untyped
@@ -49,15 +51,31 @@ async def create(tables: Tables) -> None:
     await share(tables, "flowfn_item_vectors")
 
 
-async def lacking(tables: Tables, prefix: Namespace) -> list[int]:
-    """The items that have vectors, and no copy of them."""
+class Lacking(NamedTuple):
+    """The items that have vectors and no copy of them, at one moment."""
+
+    mark: Mark
+    ids: list[int]
+
+
+async def lacking(tables: Tables, prefix: Namespace, before: Lacking | None) -> Lacking:
+    """Only a write removes a copy, so after the first look few items need another."""
+    now = await item_changes.mark(tables)
+    table = await tables.rows("SELECT tableoid FROM flowfn_item_vectors LIMIT 1")
+    now = now._replace(era=(now.era, table))
+    parameters: Sequence[object]
+    if before is None or not now.follows(before.mark):
+        items, copies, parameters = UNDER_PREFIX, UNDER_PREFIX, span(prefix)
+    else:
+        ids = before.ids + await item_changes.between(tables, prefix, before.mark, now)
+        items, copies, parameters = f"id {_AMONG}", f"item {_AMONG}", [_array(ids)]
     # A join would be planned from statistics, which are far off after many copies were made.
     found = await tables.rows(
-        f"SELECT id FROM flowfn_items WHERE {UNDER_PREFIX} AND vectors IS NOT NULL "
-        f"EXCEPT SELECT item FROM flowfn_item_vectors WHERE {UNDER_PREFIX}",
-        span(prefix) * 2,
+        f"SELECT id FROM flowfn_items WHERE {items} AND vectors IS NOT NULL "
+        f"EXCEPT SELECT item FROM flowfn_item_vectors WHERE {copies}",
+        [*parameters, *parameters],
     )
-    return sorted(row[0] for row in found)
+    return Lacking(now, sorted(row[0] for row in found))
 
 
 async def copy(

@@ -53,7 +53,8 @@ class Search:
 
     async def _is_among_many(self, tables: Tables) -> bool:
         """Before its migration, a database does not tell what has changed."""
-        has_many = await store_items.has_more_than(tables, self.prefix, _MANY)
+        has_many = self.shortlists.has_served(self.prefix)
+        has_many = has_many or await store_items.has_more_than(tables, self.prefix, _MANY)
         return has_many and await version_of(tables, self.saver.description) == LATEST
 
     async def _of_all(self) -> list[Found]:

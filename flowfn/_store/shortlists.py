@@ -38,11 +38,15 @@ class Shortlists(ForkAware):
         self._lock = locks.Lock()
         self._mirrors: dict[tuple[Namespace, int], Mirror] = {}  # The last used comes last.
         self._may_use_pgvector = hasattr(saver, "write_apart") and saver.encryption is None
+        self._lacking: dict[Namespace, pgvector.Lacking] = {}
         super().__init__()
 
     def after_fork(self, *, in_child: bool) -> None:
         if in_child:
             self._lock, self._mirrors = locks.Lock(), {}
+
+    def has_served(self, prefix: Namespace) -> bool:
+        return prefix in self._lacking or any(key[0] == prefix for key in self._mirrors.copy())
 
     def matches(self, prefix: Namespace, filter: Mapping[str, Any]) -> tuple[set[int], set[int]]:
         """See `FieldMirror.matches`."""
@@ -125,7 +129,9 @@ class Shortlists(ForkAware):
             if len(found) < count:
                 unranked = await pgvector.unranked(tables, prefix, clock.current.now())
                 found += [(-math.inf, item) for item in unranked]
-            return await pgvector.lacking(tables, prefix), found
+            lacking = await pgvector.lacking(tables, prefix, self._lacking.get(prefix))
+            self._lacking[prefix] = lacking
+            return lacking.ids, found
 
         lacking, found = self._read(rank)
         if len(lacking) >= _WORTH_COPYING:

@@ -86,7 +86,7 @@ def fill(store, count=60):
 def assert_as_if_all_were_read(store, prefix=("a",), **options):
     found = store.search(prefix, **options)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(searching, "_MANY", 10**9)
+        patch.setattr(searching.Search, "best", searching.Search._of_all)
         assert repr(found) == repr(store.search(prefix, **options)), (prefix, options)
     return found
 
