@@ -66,6 +66,25 @@ def test_a_plain_program_imports_no_feature_that_it_does_not_use(tmp_path, use):
     assert imported & {*features, "cryptography", "psycopg", "sqlalchemy"} == set()
 
 
+def test_a_first_invoke_imports_only_what_it_runs(tmp_path):
+    source = """
+        import sys
+        before = set(sys.modules)
+        from flowfn import entrypoint, task
+
+        flow = entrypoint(lambda n: task(abs)(n).result(), checkpointer="runs.db")
+        assert flow.invoke(-1, {"configurable": {"thread_id": "t"}}) == 1
+        print(*set(sys.modules) - before)
+    """
+    unused = """
+        _adapter.chunks _adapter.embedding _adapter.nested _adapter.state.checkpoints
+        _adapter.streams _api.mapping _api.runtime _runs.answers _runs.history _runs.polling
+    """
+    modules = {"pathlib", "random", *(f"flowfn.{name}" for name in unused.split())}
+    assert all(map(find_spec, modules)), "a name in the list is no module"
+    assert modules & set(output_of(tmp_path, source).split()) == set()
+
+
 def test_the_public_names_are_those_in_all():
     public = {name for name in dir(flowfn) if not name.startswith("_")}
     assert {name for name in public if f"flowfn.{name}" != _name_of(name)} == set(flowfn.__all__)
