@@ -73,7 +73,7 @@ class Schema:
         self.kind = kind
         hints = fields_of(kind) or {WHOLE: kind}
         self.is_whole = WHOLE in hints
-        self.is_dict = self.is_whole or issubclass(typing.get_origin(kind) or kind, dict)
+        self._is_dict = self.is_whole or issubclass(typing.get_origin(kind) or kind, dict)
         self.keys: dict[str, Key] = {}
         self._countdowns: dict[str, _Countdown] = {}
         for name, hint in hints.items():
@@ -82,9 +82,13 @@ class Schema:
                 self._countdowns[name] = marks[-1]
             else:
                 key = self.keys[name] = _key(name, base, marks)
-                if key.reducer is not None and not self.is_dict:
+                if key.reducer is not None and not self._is_dict:
                     self.keys[name] = key._replace(default=default_maker(kind, name, key.empty))
-        self.aliases = {} if self.is_dict else aliases_of(kind)
+        self.aliases = {} if self._is_dict else aliases_of(kind)
+
+    @property
+    def is_dict(self) -> bool:
+        return self._is_dict  # Stored graphs hold it under that name.
 
     def pick(self, values: Mapping[str, Any]) -> Values:
         return {name: values[name] for name in self.keys if name in values}
@@ -96,7 +100,7 @@ class Schema:
     def typed(self, plain: Any) -> Any:
         """The state as `version="v2"` gives it. One that is not yet whole stays a dict."""
         with suppress(Exception):
-            return plain if self.is_dict else self.instance(plain)
+            return plain if self._is_dict else self.instance(plain)
         return plain
 
     def instance(self, values: Mapping[str, Any], remaining: int = 0) -> Any:
@@ -106,7 +110,7 @@ class Schema:
             fields[name] = countdown.read(remaining)
         if self.aliases:
             fields = as_keywords(self.kind, self.aliases, fields)
-        return fields if self.is_dict else self.kind(**fields)
+        return fields if self._is_dict else self.kind(**fields)
 
 
 def split_hint(hint: Any) -> tuple[Any, tuple[Any, ...]]:

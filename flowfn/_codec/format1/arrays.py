@@ -79,7 +79,8 @@ def _is_positions(index: Any) -> bool:
     ranged = sys.modules["pandas"].RangeIndex
     if type(index) is ranged:
         return range(index.start, index.stop, index.step) == range(len(index))
-    return index.dtype.kind != "O" and index.dtype == "int64" and index.equals(ranged(len(index)))
+    is_int64 = index.dtype.kind != "O" and index.dtype == "int64"  # Text is slow to compare.
+    return bool(is_int64 and index.equals(ranged(len(index))))
 
 
 def pandas_array(value: Any, values: Callable[[Any], Any] = pandas_values) -> Steps:
