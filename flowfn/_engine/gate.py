@@ -89,9 +89,9 @@ class Gate(Generic[S]):
             while results and not results[0][2].is_ready:
                 heapq.heappop(results)
             step = results[0][2] if results else None
-            early = step is not None and self._expects_before(step.seq)
+            early = step is not None and self._expected and self._expects_before(step.seq)
             if is_quiet or not early or self._rounds >= _ROUNDS_TO_CLAIM:
-                if step is None or self._must_wait(step):
+                if step is None or ((self._reserved or self._cancels) and self._must_wait(step)):
                     self.is_turning = False
                     self._review()
                     return
@@ -99,7 +99,7 @@ class Gate(Generic[S]):
                     self._expected.pop()
                 self._rounds = 0
                 self.passed += 1
-                self._settle(step)
+                self._settle(heapq.heappop(results)[2])
             self.loop.after_turns(self._end_round)
 
     def _must_wait(self, step: S) -> bool:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from flowfn._concurrency.signal import Signal
 from flowfn._model.errors import GraphBubbleUp
@@ -27,11 +27,17 @@ class Pause(GraphBubbleUp):
         super().__init__(interrupts)
 
 
-class Ending(NamedTuple):
+class Ending:
     """How a body ended. As an exception, a `StopIteration` could not cross a coroutine."""
 
-    value: Any = None
-    error: BaseException | None = None
+    __slots__ = ("error", "value")  # A named tuple takes three times as long to make and read.
+
+    def __init__(self, value: Any = None, error: BaseException | None = None) -> None:
+        self.value = value
+        self.error = error
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.value, self.error))
 
 
 class Try(Protocol):

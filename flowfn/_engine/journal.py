@@ -11,12 +11,14 @@ from flowfn._model import records
 from flowfn._model.records import Record
 
 DIGEST_SIZE = 16
+_new_hasher = blake2b(digest_size=DIGEST_SIZE).copy  # Quicker than making one.
 
 
 def step_key(scope: bytes, name: str, digest: bytes) -> bytes:
     """The key of the first such call in a scope. This scheme is part of the storage format."""
-    text = name.encode("utf-8", "replace")
-    return blake2b(b"%b\0%b\0%b" % (scope, digest, text), digest_size=DIGEST_SIZE).digest()
+    hasher = _new_hasher()
+    hasher.update(b"\0".join((scope, digest, name.encode("utf-8", "replace"))))
+    return hasher.digest()
 
 
 def repeat_key(first: bytes, occurrence: int) -> bytes:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import types
 from collections import deque
-from collections.abc import Callable, Coroutine, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -59,7 +59,7 @@ class Lanes:
         self._running = 0
         self._waiting: dict[Step, _Lane] = {}  # A queue may still have steps that have left this.
         self._blocked: dict[_Lane, None] = {}  # The lanes that have work and no room.
-        self._suspended: dict[Step, Coroutine[Signal, None, None]] = {}
+        self._suspended: dict[Step, Iterator[Signal]] = {}
         self.for_waiters: set[Step] = set()  # Inline steps, which only their callers run.
 
     def add(self, step: Step, spawn: Spawn | None = None) -> None:
@@ -112,13 +112,10 @@ class Lanes:
 
     def _advance(self, step: Step) -> None:
         """Run a step until it is over, or leaves its thread."""
-        work = self._suspended.pop(step, None) or perform(step, self._blocking)
-        try:
-            over = step.context.run(work.send, None)
-        except StopIteration:
-            return
-        self._suspended[step] = work
-        over.on_set(partial(self._bring_back, step))
+        work = self._suspended.pop(step, None) or perform(step, self._blocking).__await__()
+        if (over := step.context.run(next, work, None)) is not None:
+            self._suspended[step] = work
+            over.on_set(partial(self._bring_back, step))
 
     def _bring_back(self, step: Step) -> None:
         with self._lock:

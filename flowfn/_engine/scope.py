@@ -579,8 +579,8 @@ class Scope:
         """Count work that must end before the scope does, and before the attempt does."""
         with self.attempt.lock:
             # The attempt does not wait for a sync body that it abandons, so it counts them too.
-            for scope in (self, self.attempt.top):
-                scope._count_cleanups(change)
+            self._count_cleanups(change)
+            self.attempt.top._count_cleanups(change)
 
     def _count_cleanups(self, change: int) -> None:
         self.pending_cleanups += change

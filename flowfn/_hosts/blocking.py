@@ -26,29 +26,31 @@ class BlockingHost:
         signal.block(timeout)
 
     async def call(self, scope: Try, body: Callable[[], Any]) -> Ending:
-        if scope.timeout is None:
-            return call_here(scope, body)
-        # A thread cannot be stopped, so the body gets one that can be left behind.
-        ended: Pending[Ending] = Pending()
-        ended.value = Ending(error=Pause())
-        context, returned = contextvars.copy_context(), Signal()
-
-        def work() -> None:
-            scope.adopt_thread()
-            ended.value = context.run(call_here, scope, body)
-            returned.set()
-            ended.set()
-
-        scope.stop.on_set(ended.set)
-        background.submit(work)
-        try:
-            ended.block()
-        finally:
-            scope.outlived_by(returned)
-        return ended.value
+        return call_here(scope, body) if scope.timeout is None else _call_aside(scope, body)
 
     async def read(self, saver: Saver, transaction: Transaction[T]) -> T:
         return saver.read(transaction, may_block=True).result()
+
+
+def _call_aside(scope: Try, body: Callable[[], Any]) -> Ending:
+    """A thread cannot be stopped, so a body with a timeout gets one that can be left behind."""
+    ended: Pending[Ending] = Pending()
+    ended.value = Ending(error=Pause())
+    context, returned = contextvars.copy_context(), Signal()
+
+    def work() -> None:
+        scope.adopt_thread()
+        ended.value = context.run(call_here, scope, body)
+        returned.set()
+        ended.set()
+
+    scope.stop.on_set(ended.set)
+    background.submit(work)
+    try:
+        ended.block()
+    finally:
+        scope.outlived_by(returned)
+    return ended.value
 
 
 def call_here(scope: Try, body: Callable[[], Any]) -> Ending:

@@ -47,10 +47,10 @@ class Future(FutureProtocol, _Base[T]):
         self._gave_up = False
 
     def result(self, timeout: float | None = None) -> T:
-        value: T
-        value, error = self._wait(timeout) or self._take()
-        if error is not None:
-            raise error
+        ending = self._wait(timeout) or self._take()
+        if ending.error is not None:
+            raise ending.error
+        value: T = ending.value
         return value
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
@@ -68,7 +68,8 @@ class Future(FutureProtocol, _Base[T]):
             return None
         if timeout is not None:
             return wait_at_most(step, timeout)
-        step.scope.attempt.runner.block(step)
+        if not step.is_set:
+            step.scope.attempt.runner.block(step)
         return None
 
     def _take(self) -> Ending:
@@ -193,10 +194,10 @@ class Future(FutureProtocol, _Base[T]):
                 except BaseException:
                     self.cancel()
                     raise
-        value: T
-        value, error = self._take()
-        if error is not None:
-            raise error
+        ending = self._take()
+        if ending.error is not None:
+            raise ending.error
+        value: T = ending.value
         return value
 
     __iter__: Any = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Awaitable, Callable
 from contextvars import Context
 from typing import Any
@@ -13,21 +13,24 @@ from flowfn._concurrency.signal import Signal
 from flowfn._engine.host import Ending, Try
 from flowfn._engine.scope import Scope, current_scope
 from flowfn._hosts.asyncio_internals import running_asyncio as running_asyncio
-from flowfn._hosts.turns import Turns
+from flowfn._hosts.turns import Soon, Turns
 from flowfn._model.errors import UsageError
 from flowfn._model.typevars import T
 from flowfn._savers.saver import Saver, Transaction
 
 
-class LoopHost(ABC):
-    """A host for one event loop, and that loop's face to the gate."""
+class LoopHost:
+    """A host for one event loop, and that loop's face to the gate.
+
+    It is no `ABC`, as that would slow the `isinstance` of every step.
+    """
 
     cancels_once: bool
 
-    def __init__(self, token: Any) -> None:
+    def __init__(self, token: Any, soon_from_loop: Soon | None = None) -> None:
         self.token = token
         self.loop = self
-        self.after_turns = Turns(self.soon, self.is_quiet).wait
+        self.after_turns = Turns(self.soon, soon_from_loop or self.soon, self.is_quiet).wait
 
     @abstractmethod
     def soon(self, callback: Callable[[], object]) -> None: ...

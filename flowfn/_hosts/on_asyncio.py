@@ -35,7 +35,7 @@ class AsyncioHost(LoopHost):
     cancels_once = True
 
     def __init__(self, token: asyncio.AbstractEventLoop) -> None:
-        super().__init__(token)
+        super().__init__(token, token.call_soon)
         self._stoppers: dict[Signal, _Stopper] = {}  # By the `stop` of each body that runs.
 
     def soon(self, callback: Callable[[], object], context: Context | None = None) -> None:

@@ -10,6 +10,7 @@ from functools import partial
 from flowfn._concurrency import locks
 
 Waiter = Callable[[bool], object]
+Soon = Callable[[Callable[[], None]], object]
 
 # How many turns of a busy loop a scope gets to react to a result.
 TURNS = 8
@@ -18,10 +19,8 @@ _STALE_SECONDS = 0.25
 
 
 class Turns:
-    def __init__(
-        self, soon: Callable[[Callable[[], None]], None], is_quiet: Callable[[], bool]
-    ) -> None:
-        self._soon, self._is_quiet = soon, is_quiet
+    def __init__(self, soon: Soon, soon_from_loop: Soon, is_quiet: Callable[[], bool]) -> None:
+        self._soon, self._soon_from_loop, self._is_quiet = soon, soon_from_loop, is_quiet
         self._lock = locks.Lock()
         self._waiting: deque[tuple[int, Waiter]] = deque()
         self._turn = 0
@@ -39,21 +38,24 @@ class Turns:
         self._soon(partial(self._count, counter))
 
     def _count(self, counter: object) -> None:
+        if counter is not self._counter:
+            return
+        self._turn += 1
+        self._counted_at = time.monotonic()
         waiting = self._waiting
-        with self._lock:
-            if counter is not self._counter:
-                return
-            self._turn += 1
-            self._counted_at = time.monotonic()
-            count = len(waiting)  # Those who come from now on are not done in this turn.
+        count = len(waiting)  # Those who come from now on are not done in this turn.
         is_quiet = self._is_quiet()
         try:
             while count and (is_quiet or waiting[0][0] <= self._turn):
                 count -= 1
                 waiting.popleft()[1](is_quiet)
         finally:
-            with self._lock:
-                if not (goes_on := bool(waiting)):
-                    self._counter = None
-            if goes_on:
-                self._soon(partial(self._count, counter))
+            if waiting or not self._rest():
+                self._soon_from_loop(partial(self._count, counter))
+
+    def _rest(self) -> bool:
+        """Stop counting, unless another thread has just begun to wait."""
+        with self._lock:
+            if not self._waiting:
+                self._counter = None
+            return self._counter is None

@@ -75,7 +75,7 @@ def running_step() -> RunningStep | None:
 def _open_scope() -> Scope | None:
     """The scope for a new call. Outside a flow, a branch may outlive the task that began it."""
     scope = current_scope.get()
-    return None if scope is None or (scope.closed and not scope.attempt.in_flow) else scope
+    return None if scope is None or (not scope.attempt.in_flow and scope.closed) else scope
 
 
 def open_step() -> RunningStep | None:

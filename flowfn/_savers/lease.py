@@ -30,8 +30,9 @@ class Moment(NamedTuple):
     def now(cls) -> Moment:
         return cls(time.monotonic(), time.time())
 
-    def age(self) -> float:
-        return max(time.monotonic() - self.monotonic, abs(time.time() - self.wall))
+    def is_older_than(self, seconds: float) -> bool:
+        monotonic, wall = self
+        return time.monotonic() - monotonic > seconds or abs(time.time() - wall) > seconds
 
 
 class Lease:
@@ -64,7 +65,7 @@ class Lease:
 
     async def tend(self, tables: Tables) -> tuple[bool, Moment]:
         """Whether it still holds, and since when. It writes only if a renewal is due."""
-        if self._renewed.age() < self.seconds / 3:
+        if not self._renewed.is_older_than(self.seconds / 3):
             return await tables.holds(self.run.id, self.token), self._renewed
         now = Moment.now()
         return await tables.renew(self.run.id, self.token, await tables.now() + self.seconds), now
@@ -74,7 +75,7 @@ class Lease:
 
     def is_stale(self) -> bool:
         """Whether it may have run out, as when the process was frozen."""
-        return self._renewed.age() > 0.9 * self.seconds
+        return self._renewed.is_older_than(0.9 * self.seconds)
 
 
 def is_any_held_here() -> bool:

@@ -25,6 +25,7 @@ class SqliteMemory(Sqlite):
         self._is_migrated = True
         self._backlogs: dict[tuple[int, str], list[Record]] = {}
         """For each run and token whose lease has been seen to hold since the last transaction."""
+        self._is_inserting = False
 
     def close(self) -> None:
         """Do nothing, as the connection is the data."""
@@ -32,10 +33,22 @@ class SqliteMemory(Sqlite):
     def use(self, work: Transaction[T], *, writing: bool) -> T:
         with self._writer.lock:
             tables = self._writer.ready()
+            self._is_inserting = True
             for (run, token), records in self._backlogs.items():
-                run_now(tables.append(run, token, records))
+                run_now(tables.append(run, token, records[:]))
             self._backlogs.clear()
+            self._is_inserting = False
             return run_now(work(tables))
+
+    def append_at_once(self, run: int, token: str, records: list[Record]) -> bool:
+        if (backlog := self._backlogs.get((run, token))) is None:
+            return False
+        for record in records:
+            if len(record.value or b"") > _LARGEST_IN_BACKLOG:
+                return False
+        backlog += records
+        # Another thread's transaction may have missed them. To append them twice is harmless.
+        return not self._is_inserting and self._backlogs.get((run, token)) is backlog
 
     def append(
         self, run: int, token: str, records: list[Record], then: Appended, *, may_block: bool
@@ -46,14 +59,9 @@ class SqliteMemory(Sqlite):
             super().append(run, token, records, then, may_block=may_block)
 
     def _defer(self, run: int, token: str, records: list[Record]) -> bool:
-        for record in records:
-            if len(record.value or b"") > _LARGEST_IN_BACKLOG:
-                return False
         with self._writer.lock:
-            backlog = self._backlogs.get((run, token))
-            if backlog is None:
+            if (run, token) not in self._backlogs:
                 if not run_now(self._writer.ready().holds(run, token)):
                     return False
-                backlog = self._backlogs[run, token] = []
-            backlog += records
-        return True
+                self._backlogs[run, token] = []
+            return self.append_at_once(run, token, records)

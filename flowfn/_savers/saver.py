@@ -229,6 +229,10 @@ class Saver(ABC, ForkAware):
                 background.submit(partial(self._commit_all, write))
         return write
 
+    def append_at_once(self, run: int, token: str, records: list[Record]) -> bool:
+        """Append records, if that needs no wait and no lock. After False, call `append`."""
+        return False
+
     def append(
         self, run: int, token: str, records: list[Record], then: Appended, *, may_block: bool
     ) -> None:

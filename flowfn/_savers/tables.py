@@ -38,6 +38,7 @@ _SEQ_BITS = 28
 _ROWS_PER_INSERT = 32
 _BYTES_PER_INSERT = 64 * 2**20  # PostgreSQL takes no statement of 1 GiB.
 _IDS_PER_QUERY = 500
+_WORTH_COPYING = 1024
 
 _RUN_FIELDS = [field.name for field in fields(Run) if field.name != "id"]
 _RUN_COLUMNS = ", ".join(_RUN_FIELDS).replace("current", "is_current")
@@ -136,9 +137,10 @@ def _to_bind(run: int, records: Sequence[Record], has_rare: bool) -> list[Any]:
         if seq >> _SEQ_BITS:
             raise LimitExceeded("The run's journal is full. Use continue_as_new().")
         # sqlite3 looks in vain for an adapter for bytes and for None, but not for a bytearray.
+        cell = bytearray(value) if value and len(value) < _WORTH_COPYING else value
         values += (
             run << _SEQ_BITS | seq, kind, bytearray(step), bytearray(scope), at, name,
-            call and bytearray(call), args, began, value, shown, took,
+            call and bytearray(call), args, began, cell, shown, took,
         )  # fmt: skip
         if has_rare:
             values += _rare_values(row)

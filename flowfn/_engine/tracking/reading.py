@@ -281,7 +281,7 @@ class Reading(ContentReader):
         for number, at, names in returned or ():
             if number < len(passed):
                 value = results.put_back(value, at, passed[number].obj, names)
-        return ending._replace(value=value)
+        return Ending(value, ending.error)
 
     # When the task has ended
 
