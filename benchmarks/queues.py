@@ -10,26 +10,11 @@ from functools import cache
 from statistics import median
 from uuid import uuid4
 
-from benchmarks.measuring import Timer, Workload, check
+from benchmarks.measuring import Workload, check
+from benchmarks.workloads import increment
 
 PATIENCE = 120
 DBOS_POLL = 0.01
-
-
-def increment(number):
-    return number + 1
-
-
-def short_flow(database):
-    from flowfn import entrypoint, task
-
-    step = task(increment)
-
-    @entrypoint(checkpointer=database)
-    def short(number):
-        return step(number).result()
-
-    return short
 
 
 def open_saver(url):
@@ -38,56 +23,53 @@ def open_saver(url):
     return PostgresSaver(url) if "://" in url else SqliteSaver(url)
 
 
-def drain_with_flowfn(runs, url):
-    """The time includes the worker's start and its end."""
-    from flowfn import Worker
+def drain_with_flowfn(body, runs, url, is_over):
+    from flowfn import Worker, entrypoint, task
 
+    step = task(increment)
     with open_saver(url) as saver:
-        flow = short_flow(saver)
+        flow = entrypoint(checkpointer=saver)(lambda n: body(lambda: step(n).result()))
         threads = [flow.thread(f"run-{number}") for number in range(runs)]
         for number, thread in enumerate(threads):
             thread.enqueue(number)
-        with Timer() as timer:
-            Worker(flow).run(until_idle=True)
-        return timer.ms, [thread.outcome().value for thread in threads]
+        Worker(flow).run(until_idle=True)
+        return [thread.outcome().value for thread in threads]
 
 
-def drain_with_dbos(runs, url):
-    """The time is from the start of the first workflow's body to the end of the last one's.
-
-    Its queue has no bound on concurrency, which is its default, and its fastest setting here.
-    """
+def drain_with_dbos(body, runs, url, is_over):
+    """Its queue has no bound on concurrency, which is its default."""
     from dbos import DBOS, DBOSClient
 
     from benchmarks.engines import on_dbos
 
-    step, began, ended, is_over = DBOS.step()(increment), [], [], threading.Event()
+    step = DBOS.step()(increment)
+    DBOS.workflow(name="short")(lambda n: body(lambda: step(n)))
+    with on_dbos.saver(url):
+        client = DBOSClient(system_database_url=on_dbos.url_of(url))
+        options = {"queue_name": "short", "workflow_name": "short", "app_version": "1"}
+        handles = [client.enqueue(options, number) for number in range(runs)]
+        DBOS.register_queue("short", polling_interval_sec=DBOS_POLL)  # Nothing runs until now.
+        check(is_over.wait(PATIENCE), True)
+        results = [handle.get_result(polling_interval_sec=DBOS_POLL) for handle in handles]
+        client.destroy()
+    return results
 
-    @DBOS.workflow(name="short")
-    def short(number):
+
+def drain(engine, runs, url):
+    """Return the time from the start of the first run's body to the end of the last one's."""
+    began, ended, is_over = [], [], threading.Event()
+
+    def body(call_step):
         began.append(time.perf_counter())
-        result = step(number)
+        result = call_step()
         ended.append(time.perf_counter())
         if len(ended) == runs:
             is_over.set()
         return result
 
-    with on_dbos.saver(url):
-        client = DBOSClient(system_database_url=on_dbos.url_of(url))
-        options = {"queue_name": "short", "workflow_name": "short", "app_version": "1"}
-        handles = [client.enqueue(options, number) for number in range(runs)]
-        DBOS.register_queue("short", polling_interval_sec=DBOS_POLL)  # Nothing ran until now.
-        check(is_over.wait(PATIENCE), True)
-        results = [handle.get_result(polling_interval_sec=DBOS_POLL) for handle in handles]
-        client.destroy()
-    return 1000 * (max(ended) - min(began)), results
-
-
-def drain(engine, runs, url):
     work = {"flowfn": drain_with_flowfn, "dbos": drain_with_dbos}[engine.IMPORT]
-    ms, results = work(runs, str(url))
-    check(results, list(range(1, runs + 1)))
-    return ms
+    check(work(body, runs, str(url), is_over), list(range(1, runs + 1)))
+    return 1000 * (max(ended) - min(began))
 
 
 def reporting_flow(saver, pipe):
