@@ -103,10 +103,10 @@ def stop_if_only_replaying() -> None:
         raise Pause
 
 
-async def commit(host: Host, saver: Saver, transaction: Transaction[T]) -> T:
+async def commit(host: Host, saver: Saver, transaction: Transaction[T], *, last: bool = False) -> T:
     stop_if_only_replaying()
     if (check := before_commit.get()) is not None:
         check(saver)
-    pending = saver.write(transaction, may_block=host.loop is None)
+    pending = saver.write(transaction, may_block=host.loop is None, last=last)
     await host.wait(pending, shield=True)
     return pending.result()

@@ -135,7 +135,9 @@ async def _is_needed(tables: Tables, path: str, run: Run) -> bool:
     return bool(await tables.select_runs(where, [first, path]))
 
 
-async def commit(host: hosts.Host, saver: Saver, transaction: Transaction[T]) -> T:
+async def commit(
+    host: hosts.Host, saver: Saver, transaction: Transaction[T], *, last: bool = False
+) -> T:
     """Commit a transaction that may end or revive runs, and then see to their folders."""
 
     async def noting(tables: Tables) -> tuple[T, _Changes]:
@@ -149,7 +151,7 @@ async def commit(host: hosts.Host, saver: Saver, transaction: Transaction[T]) ->
                 del changes.released[path]
         return value, changes
 
-    value, changes = await hosts.commit(host, saver, noting)
+    value, changes = await hosts.commit(host, saver, noting, last=last)
     if changes.released:
         await remove_aside(host, list(changes.released))
     for path, run in changes.revived.items():

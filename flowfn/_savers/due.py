@@ -19,14 +19,17 @@ async def candidates(
     others: Collection[tuple[str, str]] = (),
     *,
     running: bool = True,
+    locks: bool = False,
 ) -> list[Run]:
     """The first that are queued, the oldest whose time has come, and all that are `running`.
 
     SQL cannot tell whether a running run's holder lives. Each part reads only its own ranges of
     the index by `due`. `others` has the name and the module of each flow to leave out.
+    With `locks`, it locks those that wait and passes over any that are locked, so that workers who
+    claim at the same time get different ones.
     """
     wanted = "due IS NOT NULL" + " AND NOT (flow = ? AND coalesce(module, '') = ?)" * len(others)
-    first = partial(_first_due, tables.dialect, len(flows))
+    first = partial(_first_due, tables.dialect, len(flows), locks)
     due = (
         f"SELECT id FROM flowfn_runs WHERE flow IN ({placeholders(len(flows))}) AND {wanted} "
         f"AND status = 'running' AND {running} UNION ALL {first(['queued'], wanted)} "
@@ -40,7 +43,9 @@ async def candidates(
     return await tables.select_runs(f"id IN ({due} UNION ALL {due})", parameters)
 
 
-def _first_due(dialect: Dialect, flows: int, statuses: Sequence[str], test: str) -> str:
+def _first_due(
+    dialect: Dialect, flows: int, locks: bool, statuses: Sequence[str], test: str
+) -> str:
     """A query for the first ids. Its parameters are the flows, those of the test, and a limit."""
     if not dialect.has_lateral:  # SQLite leaves each range of an IN once it can add nothing.
         listed = ", ".join(map(repr, statuses))
@@ -51,9 +56,10 @@ def _first_due(dialect: Dialect, flows: int, statuses: Sequence[str], test: str)
     names = ", ".join([f"({dialect.typed.format('TEXT')})"] * flows)
     kinds = ", ".join(f"({status!r})" for status in statuses)
     where = f"flow = f.column1 AND status = s.column1 AND {test}"
+    ids = f"SELECT id FROM flowfn_runs WHERE {where} ORDER BY due LIMIT ?"
     return (
         f"SELECT id FROM (VALUES {names}) AS f, (VALUES {kinds}) AS s, "
-        f"LATERAL (SELECT id FROM flowfn_runs WHERE {where} ORDER BY due LIMIT ?) AS found"
+        f"LATERAL ({ids} {dialect.skip_locked * locks}) AS found"
     )
 
 

@@ -22,7 +22,7 @@ from flowfn._savers.tables import Tables
 from flowfn._savers.taking import Survey
 from flowfn._worker.assignment import Assignment
 
-_SPARE_RUNS = 16  # To fall back on, as other workers may be claiming the most urgent ones.
+_SPARE_RUNS = 4  # To fall back on, if another is at the thread of a more urgent one.
 # To find the runs that have crashed, it reads all that are running. After a look at so many that
 # all were well, a busy worker claims without another for so many seconds.
 _MANY_RUNNING, _TRUST_RUNNING = 20, 0.2
@@ -79,10 +79,14 @@ class Source:
             if await tables.try_lock(run.thread) == run:
                 await runs.wake(tables, run)
 
-    async def _candidates(self, tables: Tables, limit: int, running: bool) -> list[Run]:
+    async def _candidates(
+        self, tables: Tables, limit: int, running: bool, locks: bool
+    ) -> list[Run]:
         names, now = {origin.name for origin in self.flows}, clock.current.now()
         while True:
-            found = await due.candidates(tables, names, now, limit, self._others, running=running)
+            found = await due.candidates(
+                tables, names, now, limit, self._others, running=running, locks=locks
+            )
             met = {(r.flow, r.module or "") for r in found if flow_for_run(r, self.flows) is None}
             if not met:
                 return found
@@ -95,14 +99,16 @@ class Source:
         """What a claim would take. Trust ends here, so that a claim's lock is not held to look."""
         if time.monotonic() >= self._trusts_until:
             self._trusts_until = 0.0
-        return await self._due(tables, limit, busy)
+        return await self._due(tables, limit, busy, looks=True, locks=False)
 
-    async def _due(self, tables: Tables, limit: int, busy: Collection[str]) -> list[Run]:
+    async def _due(
+        self, tables: Tables, limit: int, busy: Collection[str], *, looks: bool, locks: bool
+    ) -> list[Run]:
         """The most urgent runs, but for those of the threads that this worker is `busy` with."""
-        looks = not (busy and self._trusts_until)
-        found = await self._candidates(tables, limit, looks)
+        looks = looks and not (busy and self._trusts_until)
+        found = await self._candidates(tables, limit, looks, locks)
         if any(run.thread in busy and run.status != "running" for run in found):
-            found = await self._candidates(tables, limit + len(busy), looks)
+            found = await self._candidates(tables, limit + len(busy), looks, locks)
         now = await tables.now() if found else 0
         free = not_executing((run for run in found if run.thread not in busy), now)
         if looks:
@@ -118,10 +124,17 @@ class Source:
         busy: Collection[str],
         is_idle: bool,
         awaited: Sequence[Run] = (),
+        is_polled: bool = True,
     ) -> Claim:
-        """Take the most urgent runs, or if any are `awaited`, those."""
-        claim, asked = Claim(), [run for run in awaited if run.thread not in busy]
-        wanted = asked if awaited else await self._due(tables, len(leases) + _SPARE_RUNS, busy)
+        """Take the most urgent runs, or if any are `awaited`, those.
+
+        Only a claim that follows a poll looks for crashed runs. A claim locks rows before their
+        threads, so it must go last in its commit: a later wait for a thread could deadlock.
+        """
+        claim, wanted = Claim(), [run for run in awaited if run.thread not in busy]
+        if not awaited:
+            limit = len(leases) + _SPARE_RUNS
+            wanted = await self._due(tables, limit, busy, looks=is_polled, locks=True)
         claim.has_more = len(wanted) > len(leases)
         locked: dict[int, Survey | None] = {}
         for place, run in enumerate(wanted):

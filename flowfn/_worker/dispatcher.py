@@ -44,6 +44,8 @@ if TYPE_CHECKING:
 _LONGEST_BACKOFF = 10.0
 # A poll spares an idle worker the write lock. While runs are left over, it seldom needs one.
 _POLL_IN_BACKLOG = 0.1
+# Whoever has the due runs locked may not take them all. The rests then double, up to the usual.
+_FIRST_RETRY = 0.01
 # How long cancelled async bodies get to clean up. A sync one cannot be stopped at all.
 _UNWIND_SECONDS = 1.0
 
@@ -101,7 +103,7 @@ class Dispatcher:
         self._making_room_for: tuple[Source, int] | None = None
         self._side_loop: SideLoop | None = None
         self._backoffs: dict[Saver, _Backoff] = defaultdict(lambda: _Backoff(options.poll_interval))
-        self._may_have_missed = self._has_backlog = False
+        self._may_have_missed = self._has_backlog = self._is_locked_out = False
         self._next_poll = -math.inf
         self._places = Places(options.concurrency, self.wake, self._serves)
         self._alarms_of: dict[Source, Alarms] = {}
@@ -145,8 +147,9 @@ class Dispatcher:
             self.ended.set()
 
     def _dispatch(self) -> None:
+        retry = _FIRST_RETRY
         while not self._deadlines:
-            self._may_have_missed = False
+            self._may_have_missed = self._is_locked_out = False
             self._reap()
             for ticker in self._tickers:
                 self._guarded(ticker.checkpointer._saver, ticker.advance)
@@ -163,9 +166,9 @@ class Dispatcher:
                     return
             times = [each.next_tick for each in self._tickers] + [a.first for a in self._alarms]
             lefts = (time - clock.current.now() for time in times)
-            self._wakeup.wait(
-                min([self._options.poll_interval, *(left for left in lefts if left > 0)])
-            )
+            rest = min(retry if self._is_locked_out else math.inf, self._options.poll_interval)
+            retry = 2 * rest if self._is_locked_out else _FIRST_RETRY
+            self._wakeup.wait(min([rest, *(left for left in lefts if left > 0)]))
 
     def _ring(self, *, look: bool) -> bool:
         has_rung = False
@@ -197,9 +200,13 @@ class Dispatcher:
         saver = source.checkpointer._saver
         return self._guarded(saver, lambda: run_now(BLOCKING.read(saver, transaction)))
 
-    def _write(self, source: Source, transaction: Transaction[T]) -> T | None:
+    def _write(
+        self, source: Source, transaction: Transaction[T], *, last: bool = False
+    ) -> T | None:
         saver = source.checkpointer._saver
-        return self._guarded(saver, lambda: run_now(scratch.commit(BLOCKING, saver, transaction)))
+        return self._guarded(
+            saver, lambda: run_now(scratch.commit(BLOCKING, saver, transaction, last=last))
+        )
 
     # Taking runs
 
@@ -216,7 +223,8 @@ class Dispatcher:
         if not (room := min(room, self._places.room_for_others)):
             return False
         if self._has_backlog and time.monotonic() < self._next_poll:
-            return self._claim(self._options.sources[0], room)
+            self._claim(self._options.sources[0], room, is_polled=False)
+            return True
         self._next_poll = time.monotonic() + min(self._options.poll_interval, _POLL_IN_BACKLOG)
         found: list[tuple[Source, Run]] = []
         for source, alarms in self._alarms_of.items():
@@ -251,12 +259,16 @@ class Dispatcher:
             self._alone = None
         return self._alone is not None
 
-    def _claim(self, source: Source, count: int, awaited: Sequence[Run] = ()) -> bool:
+    def _claim(
+        self, source: Source, count: int, awaited: Sequence[Run] = (), is_polled: bool = True
+    ) -> bool:
         """False if nothing more should be taken for now."""
         storage, busy, is_idle = source.checkpointer, self._busy(source), self._places.are_all_free
         leases = [Lease(storage._saver, storage._lease_seconds).__enter__() for _ in range(count)]
         claim = self._write(
-            source, lambda tables: source.claim(tables, leases, busy, is_idle, awaited)
+            source,
+            lambda tables: source.claim(tables, leases, busy, is_idle, awaited, is_polled),
+            last=True,
         )
         # With several sources, only a poll of each tells which has the most urgent runs.
         is_simple = len(self._options.sources) == 1 and not awaited
@@ -264,6 +276,7 @@ class Dispatcher:
         for unused in leases[len(claim.taken) if claim else 0 :]:
             unused.__exit__()
         if claim is None or claim == claiming.Claim():  # Others have the due runs locked.
+            self._is_locked_out = claim is not None
             self._may_have_missed = True
             return False
         for run, error in claim.refused:
