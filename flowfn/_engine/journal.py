@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator
-from hashlib import blake2b
 from typing import Any
 
 from flowfn._model import records
+from flowfn._model.hashes import blake2b
 from flowfn._model.records import Record
 
 DIGEST_SIZE = 16

@@ -76,6 +76,8 @@ class _Verdict:
     successor: NewRun | None = None
     heeds_cancel: bool = False
     """Whether a cancellation that came meanwhile is to be rolled back at once."""
+    had_waits: bool = True
+    """Whether the run had any when it was taken. Only a pause or a child adds one."""
 
 
 async def execute(
@@ -101,6 +103,7 @@ async def execute(
         verdict = _judge(attempt, job, *await attempt.finish())
         is_stopped = verdict.status == "running" and not isinstance(attempt.error, LeaseLost)
         verdict.heeds_cancel = not attempt.is_cancelling and not is_stopped
+        verdict.had_waits = bool(taken.waits)
         last = attempt.writer.last_commit()
         conclusion = partial(_conclude, lease=lease, job=job, last=last, verdict=verdict)
         write = commit if job.keeps_scratch else scratch.commit
@@ -325,7 +328,7 @@ async def _conclude(
     if verdict.successor is not None:
         return await _continue_as_new(tables, run, lease, verdict.successor)
     if verdict.status == "done":
-        await runs.store_finished(tables, run)
+        await runs.store_finished(tables, run, has_waits=verdict.had_waits)
         return Snapshot(run, "done", [], verdict.result)
     if verdict.status == "paused":
         _set_waiting(run, verdict.asks)

@@ -295,11 +295,12 @@ def cancelling_children(threads: Sequence[str]) -> Transaction[list[str]]:
     return cancel
 
 
-async def store_finished(tables: Tables, run: Run) -> Run:
+async def store_finished(tables: Tables, run: Run, *, has_waits: bool = True) -> Run:
     """Store a run that has ended, and return the thread's current run, which may be the next."""
     await tables.update_run(run)
     await tell_family(tables, run)
-    await tables.withdraw(run.id)
+    if has_waits or run.has_children:
+        await tables.withdraw(run.id)
     if run.rollback is not None:
         await tables.set_rollback(run, None)
     scratch.release(run)

@@ -42,6 +42,7 @@ _WORTH_COPYING = 1024
 
 _RUN_FIELDS = [field.name for field in fields(Run) if field.name != "id"]
 _RUN_COLUMNS = ", ".join(_RUN_FIELDS).replace("current", "is_current")
+_RUN_NAMES = tuple(_RUN_COLUMNS.split(", "))
 _SELECT_RUNS = f"SELECT {_RUN_COLUMNS}, id FROM flowfn_runs"
 _FLOW, _LABELS = _RUN_FIELDS.index("flow"), _RUN_FIELDS.index("labels")
 _run_values = attrgetter(*_RUN_FIELDS)
@@ -73,12 +74,14 @@ def chunks(items: Sequence[T], size: int = _IDS_PER_QUERY) -> Iterator[Sequence[
 
 
 def _label_lines(labels: Mapping[str, str]) -> list[str]:
+    if not labels:
+        return []
     # JSON holds no bare newline, so any database can match one whole label as a substring.
     return [f"\n{json.dumps(label)}\n" for label in sorted(labels.items())]
 
 
 def labels_from(stored: str) -> dict[str, str]:
-    return dict(json.loads(line) for line in stored.split("\n") if line)
+    return dict(json.loads(line) for line in stored.split("\n") if line) if stored else {}
 
 
 class Condition(NamedTuple):
@@ -120,10 +123,22 @@ def _to_run(row: Sequence[Any]) -> Run:
 
 
 def _to_row(run: Run) -> list[Any]:
-    values = [int(value) if isinstance(value, bool) else value for value in _run_values(run)]
+    values = [int(value) if type(value) is bool else value for value in _run_values(run)]
     values[_FLOW] = stored_flow(run.flow, run.format)
     values[_LABELS] = "".join(_label_lines(run.labels))
     return values
+
+
+def _insert(table: str, names: tuple[str, ...], row: Sequence[Any]) -> tuple[str, list[Any]]:
+    """An insert and its values. None is slow to bind, so it is left out where that is the same."""
+    # Encryption seals even a summary that is None.
+    given = {n: v for n, v in zip(names, row, strict=True) if v is not None or n == "summary"}
+    return _insert_sql(table, tuple(given)), list(given.values())
+
+
+@cache
+def _insert_sql(table: str, names: tuple[str, ...]) -> str:
+    return f"INSERT INTO {table} ({', '.join(names)}) VALUES ({placeholders(len(names))})"
 
 
 def journal_range(run: int) -> tuple[int, int]:
@@ -297,10 +312,8 @@ class Tables(ResultsTable):
         return found[0] if found else None
 
     async def add_run(self, run: Run) -> None:
-        values = _to_row(run)
-        marks = placeholders(len(values))
-        sql = f"INSERT INTO flowfn_runs ({_RUN_COLUMNS}) VALUES ({marks}) RETURNING id"
-        [(run.id,)] = await self.rows(sql, values)
+        sql, values = _insert("flowfn_runs", _RUN_NAMES, _to_row(run))
+        [(run.id,)] = await self.rows(f"{sql} RETURNING id", values)
         await self._tell_workers(run)
 
     async def rewrite_run(self, run: Run) -> None:
@@ -432,9 +445,8 @@ class Tables(ResultsTable):
 
     async def set_input(self, run: Run, record: Record) -> None:
         """Begin a journal. This takes no lease, as nobody else can know of the run yet."""
-        marks = placeholders(len(record))
-        sql = f"INSERT INTO flowfn_journal (place, {_RECORD_COLUMNS}) VALUES ({marks})"
-        await self.change(sql, [journal_range(run.id)[0], *record[1:]])
+        row = [journal_range(run.id)[0], *record[1:]]
+        await self.change(*_insert("flowfn_journal", ("place", *Record._fields[1:]), row))
 
     async def set_call(self, run: Run, token: str, arguments: bytes | None) -> None:
         """Store a run's call and its arguments anew, if `token` still holds it."""
