@@ -11,8 +11,8 @@ this. To abort drops them unrecorded: Ctrl-C, a failed write and a lost lease do
 is live, unstored or dry never changes.
 
 The attempt owns the one lock that guards its own state and that of its scopes and steps. Only the
-engine takes it, and nothing waits while it holds it. Only an attempt's own methods assign to its
-fields.
+engine takes it, and nothing waits while it holds it, but for the next page of a large journal or of
+a long backlog. Only an attempt's own methods assign to its fields.
 """
 
 from __future__ import annotations
@@ -30,11 +30,12 @@ from flowfn._engine.host import Ending, Host, Pause, only_replaying
 from flowfn._engine.journal import Entry, Journal
 from flowfn._engine.mail import Backlog, Mail
 from flowfn._engine.scope import Scope
+from flowfn._engine.shelf import Shelf
 from flowfn._engine.spec import AT_MOST_ONCE, Settings
 from flowfn._engine.step import SETTLED, Around, Ask, Spec, Step
 from flowfn._engine.writer import WriteBatch, Writer
 from flowfn._model import records
-from flowfn._model.errors import LeaseLost
+from flowfn._model.errors import LeaseLost, StorageError
 from flowfn._model.events import Listener
 from flowfn._model.log import log
 from flowfn._savers.lease import Lease, Moment
@@ -148,6 +149,7 @@ class Attempt:
         codec: Values | None = None,
         lease: Lease | None = None,
         mail: Mail | None = None,
+        shelf: Shelf | None = None,
         last_seq: int = 0,
         run: records.Run | None = None,
         input: bytes | None = None,
@@ -192,6 +194,8 @@ class Attempt:
 
         # Its parts
         self.journal = journal
+        self._shelf = shelf  # The journal's values, if they were too large to come with it.
+        self.replayed_until = 0.0  # When the latest call that had a record was made.
         self.mail = mail or Mail(journal)
         self.backlog = Backlog(journal, self.mail)
         self.writer = Writer(
@@ -389,6 +393,25 @@ class Attempt:
         )
 
     # Services for steps
+
+    def note_replaying(self, at: float) -> None:
+        self.replayed_until = at
+
+    def with_value(self, record: records.Record) -> records.Record:
+        """A record of the journal, with its value even if that was left in the database."""
+        if self._shelf is None or record.value is not None:
+            return record
+        with self.lock, self.reading():
+            return self._shelf.with_value(record)
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """A read that fails stops the attempt as a failed write does. The flow cannot catch it."""
+        try:
+            yield
+        except StorageError as error:
+            self.abort(error)
+            raise Pause from None
 
     def record_cancel(self, step: Step, at: float) -> None:
         self.mail.give_back(step.key, self.writer)

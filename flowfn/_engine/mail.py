@@ -1,19 +1,18 @@
 """A run's answers and messages. A message stays in its row while it may have to be given back.
 
 That is until the thread's next run, since `redo` may void the step that received it. Within an
-attempt all of this runs under the lock, and does no I/O.
+attempt all of this runs under the lock, and only the inbox reads, if the backlog is long.
 """
 
 from __future__ import annotations
 
 import json
 import time
-from bisect import insort
-from collections import defaultdict, deque
 from collections.abc import Iterable
 from itertools import pairwise, takewhile
 from typing import NamedTuple
 
+from flowfn._engine.inbox import Inbox
 from flowfn._engine.journal import Journal
 from flowfn._engine.writer import Writer
 from flowfn._model import records
@@ -47,7 +46,8 @@ class Mail:
         self,
         journal: Journal,
         waits: Iterable[Wait] = (),
-        messages: Iterable[Message] = (),
+        held: Iterable[Message] = (),
+        inbox: Inbox | None = None,
         *,
         expects_answers: bool = False,
     ) -> None:
@@ -55,7 +55,7 @@ class Mail:
         self._expects_answers = expects_answers
         # A step that was redone has a new id, and its old answer is not used twice.
         self.waits = {wait.step: wait for wait in waits if wait.id == journal.step_id(wait.step)}
-        self.messages: dict[str | None, deque[Message]] = defaultdict(deque)
+        self.inbox = inbox or Inbox()
         self.held: dict[bytes, dict[Message, Receipt]] = {}  # By each task that holds them.
         self.count_taken = 0
         self.children: dict[str, list[str]] = {}  # Their threads, by each step that they lie in.
@@ -63,10 +63,8 @@ class Mail:
         self._run = journal.uid
         for wait in [wait for wait in self.waits.values() if wait.kind == "child"]:
             self.add_child(wait)
-        for message in messages:
-            if not message.received:
-                self.messages[message.topic].append(message)
-            elif receipt := receipt_of(message, self._run):
+        for message in held:
+            if receipt := receipt_of(message, self._run):
                 self._hold(message, receipt)
 
     def add_child(self, wait: Wait) -> None:
@@ -90,14 +88,14 @@ class Mail:
 
     def next_for(self, step: bytes, topic: str, *, is_new: bool) -> Message | None:
         """The oldest, unless this very step gave one back: its task's records go with that."""
-        queue = self.messages[topic]
+        queue = self.inbox.queue(topic)
         for message in takewhile(lambda message: message.receipt, () if is_new else queue):
             if (receipt := receipt_of(message, self._run)) and receipt.path[-1] == step:
                 return message
         return queue[0] if queue else None
 
     def take(self, message: Message, path: tuple[bytes, ...], writer: Writer) -> None:
-        self.messages[message.topic].remove(message)
+        self.inbox.remove(message)
         self.count_taken += 1
         self._store(message, Receipt(self._run, writer.next_seq(), path), writer)
 
@@ -125,7 +123,7 @@ class Mail:
         if message.received:
             self._hold(message, receipt)
         else:
-            insort(self.messages[message.topic], message)
+            self.inbox.put_back(message)
 
     def _hold(self, message: Message, receipt: Receipt) -> None:
         for key in receipt.path[1:-1]:
@@ -164,7 +162,7 @@ class Backlog:
             wait = mail.waits.get(key)
             if wait is None or entry.cancel or (entry.end and scope == records.ROOT):
                 continue
-            queue = mail.messages[wait.key] if wait.kind == "receive" else None
+            queue = mail.inbox.queue(wait.key or "") if wait.kind == "receive" else None
             reply = queue[0].at if queue else wait.answered_at or NEVER
             timer = (wait.state == "expired" and wait.deadline) or NEVER
             self.first = min(self.first, reply, timer)

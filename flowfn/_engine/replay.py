@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import partial
 
 from flowfn._concurrency import background
 from flowfn._engine import mismatch
-from flowfn._engine.host import Ending
+from flowfn._engine.host import Ending, Pause
 from flowfn._engine.journal import Entry, detail_of
 from flowfn._engine.step import AWAITING_CANCEL, Step
 from flowfn._model import records
@@ -32,6 +33,8 @@ def resume(step: Step, entry: Entry) -> None:
         seconds = scope.seconds_saved + scope.attempt.settings.quiet_seconds
         step.on_set(background.after(seconds, partial(give_up_on_cancel, step)).cancel)
         return
+    if last.value is None:
+        last = scope.attempt.with_value(last)
     changed = None
     if last.detail:
         detail = detail_of(last)
@@ -98,5 +101,6 @@ def give_up_on_cancel(step: Step) -> None:
             scope.refuse(step, mismatch.not_cancelled(step))
             return
         step.entry.apply(step.record(records.REOPENED))
-        resume(step, step.entry)
+        with suppress(Pause):  # Its value could not be read, which has aborted the attempt.
+            resume(step, step.entry)
         scope.nudge()

@@ -141,11 +141,11 @@ class Scope:
     """Whose body this is. The attempt's top scope, which calls the flow, has none."""
 
     __slots__ = (
-        "_barred", "_claims", "_idle", "_locals", "_quiet", "_was_quiet", "active", "asks",
-        "attempt", "calls", "course", "depth", "failed_or_cancelled", "gate", "has_called", "held",
-        "host", "identity", "keeps_records", "key", "on_mismatch", "parked", "pending_cleanups",
-        "phase", "resources", "seconds_saved", "step", "stop", "thread", "timeout",
-        "unrecorded_cancels",
+        "_barred", "_claims", "_idle", "_locals", "_quiet", "_unwoken", "_was_quiet", "active",
+        "asks", "attempt", "calls", "course", "depth", "failed_or_cancelled", "gate", "has_called",
+        "held", "host", "identity", "keeps_records", "key", "on_mismatch", "parked",
+        "pending_cleanups", "phase", "resources", "seconds_saved", "step", "stop", "thread",
+        "timeout", "unrecorded_cancels",
     )  # fmt: skip
 
     def __init__(self, attempt: Attempt, step: Step | None, host: Host) -> None:
@@ -173,6 +173,7 @@ class Scope:
         self.active: dict[Step, None] = {}  # Those that can advance.
         self.held: dict[Step, None] = {}
         self.parked: dict[Step, None] = {}  # Those that have paused.
+        self._unwoken: list[Step] = []  # Those of them whose callers may not know yet.
         self.failed_or_cancelled: list[Step] = []
         self.unrecorded_cancels: list[tuple[Step, float]] = []
         self.asks: list[Ask] = []
@@ -360,6 +361,7 @@ class Scope:
             self.active.pop(step, None)
             if state is PAUSED:
                 self.parked[step] = None
+                self._unwoken.append(step)
 
     def launch(self, step: Step) -> None:
         attempt = self.attempt
@@ -620,8 +622,11 @@ class Scope:
                 self.stop.set()
             self.gate.nudge()
             return
-        for step in list(self.parked):
-            step.set()
+        if self._unwoken:
+            unwoken, self._unwoken = self._unwoken, []
+            for step in unwoken:
+                if step.state is PAUSED:
+                    step.set()
         if self._idle is not None:
             if not self.pending_cleanups:
                 self._idle.set()

@@ -329,6 +329,7 @@ class Step(Signal):
         self.key, self.number = key, self.scope.attempt.next_number()
         if entry is not None:
             self.entry, self.began, self.preview = entry, entry.began, entry.first.args or ""
+            self.scope.attempt.note_replaying(self.timed_from)
 
     @property
     def runs_again(self) -> bool:

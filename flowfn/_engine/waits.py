@@ -1,4 +1,4 @@
-"""Steps that wait for the outside world. Replies load with the journal, so this does no I/O."""
+"""Steps that wait for the outside world. Replies load with the journal, unless they are many."""
 
 from __future__ import annotations
 
@@ -120,7 +120,8 @@ def receive(scope: Scope, spec: Spec, topic: str, timeout: float | None) -> Any:
                 mail.keep_handled(outer.key, use.last_work, writer)
                 use.last_work = 0
             outer = outer.step.scope
-        message = mail.next_for(step.key, topic, is_new=step.entry is None)
+        with scope.attempt.reading():
+            message = mail.next_for(step.key, topic, is_new=step.entry is None)
         deadline = _deadline(step, timeout)
         if message is None or (deadline is not None and message.at > deadline):
             return None
@@ -219,7 +220,7 @@ def _reply(
         scope.nudge()
     if detail.get("expired"):
         raise InterruptTimeout(f"{step.about()} timed out. Give it a default=, or catch this.")
-    return step, _load(step, record.value or b"", step.key)
+    return step, _load(step, record.value or attempt.with_value(record).value or b"", step.key)
 
 
 def _load(step: Step, data: bytes, bound_to: bytes) -> Any:

@@ -9,6 +9,7 @@ from flowfn._engine.attempt import Attempt
 from flowfn._engine.host import Ending, Pause
 from flowfn._engine.journal import Entry
 from flowfn._engine.step import Step
+from flowfn._model.records import Record
 from flowfn._model.typevars import T
 from flowfn._runs import scratch
 from flowfn._runs.execution import Arguments, stored_arguments
@@ -70,6 +71,10 @@ class AttemptHandle:
     @property
     def has_listeners(self) -> bool:
         return bool(self._attempt.listeners)
+
+    def value_of(self, record: Record) -> bytes:
+        """The stored value of one of the journal's records, which may have come without it."""
+        return self._attempt.with_value(record).value or b""
 
     @property
     def messages_taken(self) -> int:

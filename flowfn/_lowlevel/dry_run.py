@@ -10,6 +10,7 @@ from typing import NamedTuple
 from flowfn._engine import doubts, skips
 from flowfn._engine.attempt import Attempt, Values
 from flowfn._engine.host import Ending, Host, only_replaying
+from flowfn._engine.inbox import read_front
 from flowfn._engine.journal import Entry, Journal
 from flowfn._engine.scope import Scope
 from flowfn._engine.spec import BUILT_IN
@@ -51,8 +52,8 @@ class DryRun:
     @classmethod
     async def load(cls, host: Host, saver: Saver, codec: Values, run: Run, job: FlowCall) -> DryRun:
         async def read(tables: Tables) -> Taken:
-            waits, messages = await tables.waits(run.id), await tables.messages(run.thread)
-            return Taken(run, await tables.input(run.id), False, tuple(waits), tuple(messages))
+            waits, front = await tables.waits(run.id), await read_front(tables, run.thread)
+            return Taken(run, await tables.input(run.id), False, tuple(waits), front)
 
         taken, job = await host.read(saver, read), replace(job, make_runner=_DryRunner)
         return cls(await load_attempt(host, saver, codec, taken, job, lease=None), job)

@@ -12,8 +12,10 @@ from flowfn._codec.preview import preview, preview_error
 from flowfn._codec.views import view
 from flowfn._engine.attempt import Attempt, Values
 from flowfn._engine.host import Ending, Host, Pause, commit
+from flowfn._engine.inbox import Inbox, first_on, page_reader
 from flowfn._engine.journal import Journal
 from flowfn._engine.mail import Mail
+from flowfn._engine.shelf import Shelf
 from flowfn._engine.spec import Settings
 from flowfn._engine.step import Ask, Spec
 from flowfn._engine.writer import Commit
@@ -24,11 +26,12 @@ from flowfn._model.errors import LeaseLost, SerializationError, StorageError
 from flowfn._model.outcome import Outcome
 from flowfn._model.policies import Final
 from flowfn._model.queueing import Turn
-from flowfn._model.records import Message, Record, Result, Run, Status
+from flowfn._model.records import Record, Result, Run, Status
 from flowfn._model.structs import struct
-from flowfn._runs import failures, runs, scratch
+from flowfn._runs import failures, long_loops, runs, scratch
 from flowfn._runs.details import details_of
 from flowfn._runs.runs import Address, NewRun, Snapshot, Taken
+from flowfn._savers import paging
 from flowfn._savers.lease import Lease
 from flowfn._savers.saver import Saver
 from flowfn._savers.tables import Tables
@@ -36,6 +39,8 @@ from flowfn._savers.tables import Tables
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 OnFailure = Callable[[Tables, Run, Result], Awaitable[None]]
+
+_Loaded = tuple[list[Record], int, Result | None, Shelf | None]
 
 # What the signatures of a run's own values are bound to.
 INPUT, RESULT = b"input", b"result"
@@ -85,6 +90,7 @@ async def execute(
 ) -> Outcome[Any]:
     """Make attempts until the run ends, or has to wait. The flow's own exception is raised."""
     while True:
+        began = clock.current.monotonic()
         try:
             attempt = await load_attempt(host, lease.saver, codec, taken, job, lease)
             arguments = job.arguments or stored_arguments(attempt)
@@ -104,6 +110,8 @@ async def execute(
         is_stopped = verdict.status == "running" and not isinstance(attempt.error, LeaseLost)
         verdict.heeds_cancel = not attempt.is_cancelling and not is_stopped
         verdict.had_waits = bool(taken.waits)
+        if verdict.status == "paused" and attempt.replayed_until - began > long_loops.SLOW_SECONDS:
+            long_loops.note_slow_replay(attempt, attempt.replayed_until - began)
         last = attempt.writer.last_commit()
         conclusion = partial(_conclude, lease=lease, job=job, last=last, verdict=verdict)
         write = commit if job.keeps_scratch else scratch.commit
@@ -155,17 +163,23 @@ async def execute_unstored(
 async def load_attempt(
     host: Host, saver: Saver, codec: Values, taken: Taken, job: FlowCall, lease: Lease | None
 ) -> Attempt:
-    """Read the journal, once: replay does no I/O."""
+    """Read the journal, once. Replay does no I/O, unless the values are too large to hold."""
     run, parent = taken.run, taken.run.parent
 
-    async def load(tables: Tables) -> tuple[list[Record], int, Result | None]:
+    async def load(tables: Tables) -> _Loaded:
         previous = None if parent is None else await tables.result(parent)
-        return await tables.records_to_replay(run.id), await tables.last_seq(run.id), previous
+        last_seq, size = await tables.extent(run.id)
+        stored = await tables.records_to_replay(run.id, values=size <= paging.MOST_AT_ONCE)
+        if size <= paging.MOST_AT_ONCE:
+            return stored, last_seq, previous, None
+        sizes = await paging.sizes_of(tables, run.id)
+        wanted = {record.seq: sizes[record.seq] for record in stored if record.seq in sizes}
+        return stored, last_seq, previous, Shelf(saver, run.id, wanted)
 
-    nothing: tuple[list[Record], int, Result | None] = [], 0, None
+    nothing: _Loaded = [], 0, None, None
     is_blank = (taken.is_new or not taken.has_records) and parent is None
-    stored, last_seq, previous = nothing if is_blank else await host.read(saver, load)
-    journal = Journal(run.uid, stored)
+    stored, last_seq, previous, shelf = nothing if is_blank else await host.read(saver, load)
+    journal, inbox = Journal(run.uid, stored), Inbox(taken.front, page_reader(saver, run.thread))
     attempt = Attempt(
         host,
         job.make_runner,
@@ -175,7 +189,8 @@ async def load_attempt(
         thread_id=run.thread,
         codec=codec,
         lease=lease,
-        mail=Mail(journal, taken.waits, taken.messages, expects_answers=lease is None),
+        mail=Mail(journal, taken.waits, taken.held, inbox, expects_answers=lease is None),
+        shelf=shelf,
         last_seq=last_seq,
         run=run,
         input=taken.input,
@@ -372,9 +387,8 @@ async def _publish(tables: Tables, run: Run, asks: list[Ask]) -> bool:
     # The rows of children have rules of their own, in `family.park`.
     stored = {wait.id: wait for wait in await tables.waits(run.id) if wait.kind != "child"}
     asks = [ask for ask in asks if ask.wait.kind != "child"]
-    first_messages: dict[str | None, Message] = {}
-    if any(ask.wait.kind == "receive" for ask in asks):
-        first_messages = {m.topic: m for m in reversed(await tables.messages(run.thread))}
+    topics = {ask.wait.key for ask in asks if ask.wait.kind == "receive"}
+    first_messages = await first_on(tables, run.thread, topics) if topics else {}
     has_news = False
     for ask in asks:
         wait, old = ask.wait, stored.pop(ask.wait.id, None)

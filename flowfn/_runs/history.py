@@ -15,6 +15,7 @@ from flowfn._model.outcome import StepInfo, StepStatus, to_datetime
 from flowfn._model.records import Message, Record, Run, Wait
 from flowfn._runs import runs, scratch
 from flowfn._runs.runs import Address, NewRun, Snapshot
+from flowfn._savers import paging
 from flowfn._savers.tables import Tables
 
 _STATUSES: dict[int, StepStatus] = {
@@ -186,12 +187,18 @@ async def replay_again(tables: Tables, address: Address) -> None:
     await queue_with(tables, run, [])
 
 
-async def queue_with(tables: Tables, run: Run, added: list[Record]) -> None:
+async def queue_with(
+    tables: Tables, run: Run, added: list[Record], *, values_of: Run | None = None
+) -> None:
+    """With `values_of`, the records get their values from that run's journal."""
     scratch.revive(run)
     run.deadline = None if run.finished else run.deadline  # It has met that one.
     run.token = token = runs.new_uid()  # This also fences off an executor that has stalled.
     await tables.update_run(run)
-    await tables.append(run.id, token, added)
+    if values_of is None:
+        await tables.append(run.id, token, added)
+    else:
+        await paging.copy(tables, values_of.id, run.id, token, added)
     await tables.drop_result(run.id)
     runs.set_status(run, "queued")
     await tables.update_run(run)
@@ -224,13 +231,13 @@ async def fork(
 
 
 async def branch(tables: Tables, source: Run, run: Run, cut: float) -> Journal:
-    """Queue a new run with the source's records from before `cut`."""
-    copied = list(_before(await tables.records(source.id, after=0), cut))
+    """Queue a new run with the source's records from before `cut`. The result lacks values."""
+    copied = list(_before(await tables.records(source.id, after=0, values=False), cut))
     if copied:
         scratch.revive(source)
     elif run.scratch is not None:  # No record holds the path, so it gets a folder of its own.
         await tables.set_scratch(run, None)
-    await queue_with(tables, run, copied)
+    await queue_with(tables, run, copied, values_of=source)
     return Journal(run.uid, copied)
 
 

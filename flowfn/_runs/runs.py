@@ -9,6 +9,7 @@ from dataclasses import field, replace
 from typing import NamedTuple
 
 from flowfn._engine.host import Host
+from flowfn._engine.inbox import Front, read_front
 from flowfn._engine.journal import describe_call
 from flowfn._model import clock, records
 from flowfn._model.errors import ThreadBusy, ThreadConflict, UnknownThread
@@ -92,7 +93,9 @@ class Taken(NamedTuple):
     input: bytes | None
     is_new: bool = False
     waits: tuple[Wait, ...] = ()
-    messages: tuple[Message, ...] = ()
+    front: Front = Front()
+    held: tuple[Message, ...] = ()
+    """The messages that it has received."""
     has_records: bool = True
     """False if its journal is known to hold only the input."""
 
@@ -319,7 +322,7 @@ async def begin(
     tables: Tables, address: Address, new: NewRun, before: Run | None, lease: Lease
 ) -> Taken:
     run = await add(tables, address, new, before, lease)
-    return Taken(run, new.input, True, (), tuple(await tables.messages(run.thread)))
+    return Taken(run, new.input, True, (), await read_front(tables, run.thread))
 
 
 async def take(
@@ -352,9 +355,11 @@ async def take(
         if wait.state in ("open", "withdrawn") and is_overdue(wait):
             wait.state = "expired"
             await tables.put_wait(run.id, wait)
-    states = records.WAITING, records.HELD
-    messages = await tables.messages(run.thread, states) if found.has_messages else []
-    return Taken(run, found.input, False, tuple(waits), tuple(messages), found.has_records)
+    taken = Taken(run, found.input, False, tuple(waits), has_records=found.has_records)
+    if not found.has_messages:
+        return taken
+    held = await tables.messages(run.thread, (records.HELD,))
+    return taken._replace(front=await read_front(tables, run.thread), held=tuple(held))
 
 
 def is_overdue(wait: Wait) -> bool:
@@ -532,9 +537,13 @@ async def delete(tables: Tables, address: Address) -> None:
 
 async def wake(tables: Tables, run: Run) -> None:
     """Something has come for the run. If it is executing, the commit that pauses it will see."""
-    if run.status not in ("running", "queued") or (run.is_parked and not run.is_delayed):
+    if _needs_waking(run):
         set_status(run, "queued")
         await tables.update_run(run)
+
+
+def _needs_waking(run: Run) -> bool:
+    return run.status not in ("running", "queued") or (run.is_parked and not run.is_delayed)
 
 
 async def send(
@@ -542,10 +551,13 @@ async def send(
 ) -> None:
     run = check_flow(address, await tables.lock(address.thread))
     is_new = await tables.add_message(address.thread, topic, name, value, clock.current.now())
-    if is_new and run is not None:
-        waits = (await tables.open_waits([run.id]))[run.id]
-        if any(wait.kind == "receive" and wait.key == topic for wait in waits):
-            await wake(tables, run)
+    if (
+        is_new
+        and run is not None
+        and _needs_waking(run)
+        and await tables.is_receiving(run.id, topic)
+    ):
+        await wake(tables, run)
 
 
 def to_statuses(given: Status | Iterable[Status] | None) -> set[Status]:

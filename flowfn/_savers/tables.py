@@ -58,6 +58,8 @@ _UPDATE_RUN = (
 _WAIT_FIELDS = [field.name for field in fields(Wait)]
 _WAIT_COLUMNS = ", ".join(_WAIT_FIELDS)
 _wait_values = attrgetter(*_WAIT_FIELDS)
+# With `received = 0`, PostgreSQL may look for the oldest by its id, among all that are spent.
+_WAITING_ON_THREAD = f"thread = ? AND received BETWEEN {WAITING} AND {WAITING}"
 _RECORD_COLUMNS = ", ".join(Record._fields[1:])
 # Binding a parameter is much of what an append costs, so it leaves out what no record has.
 _RARE_FIELDS = ["batch", "tries", "detail", "changes"]
@@ -423,13 +425,14 @@ class Tables(ResultsTable):
         where = "place BETWEEN ? AND ? ORDER BY place"
         return await self.select_records(run, where, [first + after + 1, last], values=values)
 
-    async def records_to_replay(self, run: int) -> list[Record]:
+    async def records_to_replay(self, run: int, *, values: bool = True) -> list[Record]:
         """The journal without the inner steps of steps that have a value to replay."""
         steps = "SELECT step FROM flowfn_journal WHERE place BETWEEN ? AND ? AND kind"
-        done = f"{steps} = {DONE} AND value IS NOT NULL"
+        done = f"{steps} = {DONE} AND length(value) >= 0"  # Unlike IS NOT NULL, it reads no value.
         done += f" EXCEPT {steps} IN {VOIDED, CANCELLED, UNFINISHED}"
         where = f"place BETWEEN ? AND ? AND (length(scope) < 2 OR scope NOT IN ({done}))"
-        return await self.select_records(run, f"{where} ORDER BY place", journal_range(run) * 3)
+        where += " ORDER BY place"
+        return await self.select_records(run, where, journal_range(run) * 3, values=values)
 
     async def select_records(
         self, run: int, where: str, parameters: Sequence[Any], *, values: bool = True
@@ -442,6 +445,15 @@ class Tables(ResultsTable):
         first, last = journal_range(run)
         sql = "SELECT max(place) FROM flowfn_journal WHERE place BETWEEN ? AND ?"
         return int((await self.rows(sql, [first, last]))[0][0] or first) - first
+
+    async def extent(self, run: int) -> tuple[int, int]:
+        """A journal's last seq, and how many bytes its steps' values take."""
+        first, last = journal_range(run)
+        sql = (
+            "SELECT max(place), sum(length(value)) FROM flowfn_journal WHERE place BETWEEN ? AND ?"
+        )
+        [(place, size)] = await self.rows(sql, [first + 1, last])
+        return int(place or first) - first, int(size or 0)
 
     async def set_input(self, run: Run, record: Record) -> None:
         """Begin a journal. This takes no lease, as nobody else can know of the run yet."""
@@ -489,6 +501,10 @@ class Tables(ResultsTable):
     async def is_waiting(self, run: int, wait_id: str) -> bool:
         sql = "SELECT 1 FROM flowfn_waits WHERE run = ? AND id = ? AND state = 'open'"
         return bool(await self.rows(sql, [run, wait_id]))
+
+    async def is_receiving(self, run: int, topic: str) -> bool:
+        sql = "SELECT 1 FROM flowfn_waits WHERE run = ? AND state = 'open' AND kind = 'receive'"
+        return bool(await self.rows(f"{sql} AND key = ? LIMIT 1", [run, topic]))
 
     async def is_in_line(self, step_id: str) -> bool:
         """Whether a step has a ticket that still waits for a limit."""
@@ -542,6 +558,23 @@ class Tables(ResultsTable):
             f"WHERE thread = ? AND received IN ({placeholders(len(states))})"
         )
         return sorted(map(Message._make, await self.rows(sql, [thread, *states])))
+
+    async def waiting_messages(
+        self, thread: str, limit: int, topic: str | None = None, after: int = 0
+    ) -> list[Message]:
+        """The oldest that wait, on one topic or on any, among those with an id past `after`."""
+        test, topics = ("", []) if topic is None else ("AND topic = ?", [topic])
+        sql = (
+            f"SELECT {', '.join(Message._fields)} FROM flowfn_messages WHERE {_WAITING_ON_THREAD} "
+            f"AND id > ? {test} ORDER BY received, id LIMIT {limit:d}"
+        )
+        return list(map(Message._make, await self.rows(sql, [thread, after, *topics])))
+
+    async def last_waiting(self, thread: str) -> int | None:
+        """The id of the newest message that waits."""
+        sql = f"SELECT id FROM flowfn_messages WHERE {_WAITING_ON_THREAD}"
+        found = await self.rows(f"{sql} ORDER BY received DESC, id DESC LIMIT 1", [thread])
+        return found[0][0] if found else None
 
     async def has_message_since(self, thread: str, since: float) -> bool:
         """Whether one that is still to be received came after that time."""

@@ -173,7 +173,7 @@ def _left_in(node: RunningStep) -> dict[str, Any]:
         return left
     for entry in node.yet_to_replay():
         if entry.first.name == _KEEP.name and (end := entry.done) is not None:
-            owner, _ = node.attempt.codec.load(end.value or b"", end.step)
+            owner, _ = node.attempt.codec.load(node.attempt.value_of(end), end.step)
             left[owner] = node.start(_KEEP, (owner, None), {}).result()[1]
     return left
 
