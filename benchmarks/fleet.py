@@ -221,7 +221,7 @@ def report_notify(bench, runs):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser("python -m benchmarks.fleet", description=__doc__)
-    parser.add_argument("--runs", type=positive, default=3000, help="runs that each fleet drains")
+    parser.add_argument("--runs", type=positive, default=2000, help="runs that each fleet drains")
     parser.add_argument("--concurrency", type=positive, default=50, help="of each worker")
     options = parser.parse_args(arguments)
     if reason := servers.why_missing():

@@ -109,7 +109,7 @@ class Source:
         found = await self._candidates(tables, limit, looks, locks)
         if any(run.thread in busy and run.status != "running" for run in found):
             found = await self._candidates(tables, limit + len(busy), looks, locks)
-        now = await tables.now() if found else 0
+        now = await tables.now() if any(run.token for run in found) else 0
         free = not_executing((run for run in found if run.thread not in busy), now)
         if looks:
             are_many = len(found) - len(free) >= _MANY_RUNNING
