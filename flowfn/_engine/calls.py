@@ -72,7 +72,7 @@ def prepare(
 def claim_record(step: Step) -> Mapping[bytes, Entry]:
     """Give a step its key, and its record if it has one. Returns the records that are left."""
     scope, spec, call, entry = step.scope, step.spec, step.call, None
-    claims = scope.claims
+    attempt, claims = scope.attempt, scope.claims
     first = step_key(scope.key, spec.name, call.digest if call else b"")
     key, first_caller = claims.count_call(first, spec)
     if first_caller is not spec and call and not first_caller.has_same_function(spec):
@@ -91,10 +91,10 @@ def claim_record(step: Step) -> Mapping[bytes, Entry]:
     elif claims.recorded:
         key, entry = claims.claim(first, key, spec, may_reuse=step.on_mismatch == "reuse")
     step.identify(key, entry)
-    if (reviser := scope.attempt.reviser) is not None:
-        reviser(step)
-    if (guard := scope.attempt.guard) is not None:
-        guard.note_call(step)
+    if attempt.reviser is not None:
+        attempt.reviser(step)
+    if attempt.guard is not None:
+        attempt.guard.note_call(step)
     return claims.unclaimed
 
 

@@ -99,7 +99,7 @@ async def _run(scope: Scope) -> Ending:
 
 def _finish(step: Step, host: Host, ending: Ending) -> None:
     attempt = step.scope.attempt
-    paused = isinstance(ending.error, Pause)
+    paused = ending.error is not None and isinstance(ending.error, Pause)
     recorded = step.call is not None and step.state is RUNNING and not paused
     value = shown = None
     if step.spec.is_branch:  # It has no value to replay, and its end is recorded only once.

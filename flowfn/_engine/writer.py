@@ -134,21 +134,19 @@ class Writer:
 
     def defer(self, release: Callable[[], None]) -> bool:
         """Keep an ending from its scope until the next flush has committed, if that is asked."""
-        if self._durability != "sync" or self._store_at_once():
+        if self._durability != "sync":
             return False
-        self._next.waiting.append(release)
-        return True
-
-    def _store_at_once(self) -> bool:
-        """A saver in memory needs no commit for plain records, if they overtake nothing."""
         lease, commit = self._lease, self._next
-        if lease is None or self._in_flight or self._sealed or self._broken:
+        # A saver in memory needs no commit for plain records that overtake nothing.
+        if (
+            lease is not None
+            and not (self._in_flight or self._sealed or self._broken)
+            and not (self._unwritten_starts or commit.effects or commit.waiting)
+            and lease.saver.append_at_once(lease.run.id, lease.token, commit.records)
+        ):
+            commit.records.clear()
             return False
-        if self._unwritten_starts or commit.effects or commit.waiting:
-            return False
-        if not lease.saver.append_at_once(lease.run.id, lease.token, commit.records):
-            return False
-        commit.records.clear()
+        commit.waiting.append(release)
         return True
 
     def flush_all(self, *, may_block: bool = False) -> Signal:

@@ -75,9 +75,9 @@ def running_token() -> Any:
     """What identifies this thread's running loop, or None."""
     if (loop := running_asyncio()) is not None:
         return loop
-    if lowlevel := sys.modules.get("trio.lowlevel"):
+    if "trio.lowlevel" in sys.modules:
         try:
-            return lowlevel.current_trio_token()
+            return sys.modules["trio.lowlevel"].current_trio_token()
         except RuntimeError:
             pass
     return None

@@ -31,8 +31,7 @@ class Moment(NamedTuple):
         return cls(time.monotonic(), time.time())
 
     def is_older_than(self, seconds: float) -> bool:
-        monotonic, wall = self
-        return time.monotonic() - monotonic > seconds or abs(time.time() - wall) > seconds
+        return time.monotonic() - self.monotonic > seconds or abs(time.time() - self.wall) > seconds
 
 
 class Lease:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from functools import cache
-from operator import attrgetter, countOf
+from operator import attrgetter, countOf, itemgetter
 from typing import Any, NamedTuple
 
 from flowfn._model.errors import LimitExceeded
@@ -64,7 +64,8 @@ _RECORD_COLUMNS = ", ".join(Record._fields[1:])
 # Binding a parameter is much of what an append costs, so it leaves out what no record has.
 _RARE_FIELDS = ["batch", "tries", "detail", "changes"]
 _USUAL_FIELDS = [name for name in Record._fields[1:] if name not in _RARE_FIELDS]
-_rare_values, _NONE_RARE = attrgetter(*_RARE_FIELDS), (None,) * len(_RARE_FIELDS)
+_rare_values = itemgetter(*map(Record._fields.index, _RARE_FIELDS))
+_NONE_RARE = (None,) * len(_RARE_FIELDS)
 
 
 def placeholders(count: int) -> str:
@@ -149,7 +150,8 @@ def journal_range(run: int) -> tuple[int, int]:
 
 def _to_bind(run: int, records: Sequence[Record], has_rare: bool) -> list[Any]:
     values: list[Any] = []
-    for row in records:
+    for record in records:
+        row = record[:]  # A plain tuple unpacks faster.
         seq, kind, step, scope, at, name, call, args, began, _, value, shown, took, _, _, _ = row
         if seq >> _SEQ_BITS:
             raise LimitExceeded("The run's journal is full. Use continue_as_new().")

@@ -39,7 +39,7 @@ class Pins:
     def take_news(self) -> dict[str, Any]:
         """The pins that the next new record must carry."""
         if not self._news:
-            return self._news.copy()
+            return {}
         with self._lock:
             news, self._news = self._news, {}
         return news
