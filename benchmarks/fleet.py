@@ -100,12 +100,18 @@ class Bench:
         pid = (server.folder / "data" / "postmaster.pid").read_text().split()[0]
         self._postmaster = psutil.Process(int(pid))
 
-    def _totals(self, connection):
-        """The server's CPU time leaves out the session that takes the samples."""
-        server = sum(self._postmaster.cpu_times()[:4])  # With the sessions that have ended.
-        for child in self._postmaster.children():
+    def _server_seconds(self, sampler):
+        """CPU time, but for the `sampler`'s. A process that ends leaves its own to its parent."""
+        while True:
+            children = self._postmaster.children()
             with suppress(psutil.NoSuchProcess):
-                server += sum(child.cpu_times()[:2]) * (child.pid != connection.info.backend_pid)
+                own = sum(self._postmaster.cpu_times()[:4])
+                theirs = sum(sum(each.cpu_times()[:2]) for each in children if each.pid != sampler)
+                if self._postmaster.children() == children:
+                    return own + theirs
+
+    def _totals(self, connection):
+        server = self._server_seconds(connection.info.backend_pid)
         machine = psutil.cpu_times()
         query = "SELECT (pg_current_wal_insert_lsn() - '0/0')::float8"
         [(log,)] = connection.execute(query)
