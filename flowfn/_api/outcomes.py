@@ -14,7 +14,6 @@ from flowfn._model.errors import SerializationError, ThreadConflict, UnknownThre
 from flowfn._model.outcome import Interrupt, Outcome
 from flowfn._model.records import Result, Run, Wait
 from flowfn._runs import runs
-from flowfn._runs.details import details_of, stored_view
 from flowfn._runs.execution import RESULT
 from flowfn._runs.runs import Snapshot
 from flowfn._savers.tables import Tables
@@ -30,6 +29,8 @@ def from_snapshot(checkpointer: Checkpointer, snapshot: Snapshot) -> Outcome[Any
 
     def load_details() -> dict[str, Any]:
         result = stored_result() if run.status == "done" and not run.was_continued else None
+        from flowfn._runs.details import details_of, stored_view
+
         return details_of(run, snapshot.waits, stored_view(result.view if result else None))
 
     def load_result() -> Any:

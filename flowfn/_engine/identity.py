@@ -15,7 +15,6 @@ from flowfn._codec.identity.pins import Pins
 from flowfn._codec.identity.rules import Format2Rules
 from flowfn._engine import mismatch
 from flowfn._engine.host import Ending
-from flowfn._engine.objects import Objects
 from flowfn._engine.scope import Scope
 from flowfn._engine.step import Fingerprints, Spec, Step
 from flowfn._model.tracebacks import call_site
@@ -26,7 +25,13 @@ if TYPE_CHECKING:
 
 
 def identity_of(scope: Scope) -> Fingerprints:
-    return scope.identity or scope.make_identity(Objects if scope.attempt.format == 1 else Identity)
+    return scope.identity or scope.make_identity(_first if scope.attempt.format == 1 else Identity)
+
+
+def _first(scope: Scope) -> Fingerprints:
+    from flowfn._engine.objects import Objects
+
+    return Objects(scope)
 
 
 class Identity(Format2Rules):

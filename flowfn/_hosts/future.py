@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 from flowfn._concurrency import background, locks
 from flowfn._concurrency.signal import Signal
 from flowfn._engine.host import Ending, Pause
-from flowfn._engine.result_timeout import wait_at_most
 from flowfn._engine.step import CANCELLED, PAUSED, RUNNING, SETTLED, Step
 from flowfn._hosts.asyncio_internals import FutureProtocol, running_asyncio
 from flowfn._hosts.loops import is_on_loop_of, keep_pause_quiet, running_host
@@ -67,6 +66,8 @@ class Future(FutureProtocol, _Base[T]):
         if self._gave_up:
             return None
         if timeout is not None:
+            from flowfn._engine.result_timeout import wait_at_most
+
             return wait_at_most(step, timeout)
         if not step.is_set:
             step.scope.attempt.runner.block(step)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from flowfn._model.outcome import Interrupt
 from flowfn._model.structs import struct
@@ -12,8 +11,7 @@ from flowfn._model.structs import struct
 EventKind = Literal["started", "retrying", "ended", "replayed", "paused", "cancelled", "custom"]
 
 
-@dataclass(frozen=True, slots=True)
-class Frame:
+class Frame(NamedTuple):
     """One task in the chain of calls that leads to an event."""
 
     name: str

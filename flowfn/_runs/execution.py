@@ -29,7 +29,6 @@ from flowfn._model.queueing import Turn
 from flowfn._model.records import Record, Result, Run, Status
 from flowfn._model.structs import struct
 from flowfn._runs import failures, long_loops, runs, scratch
-from flowfn._runs.details import details_of
 from flowfn._runs.runs import Address, NewRun, Snapshot, Taken
 from flowfn._savers import paging
 from flowfn._savers.lease import Lease
@@ -290,6 +289,8 @@ def _outcome(run: Run, status: Status, ending: Ending, asks: list[Ask]) -> Outco
     waits = [ask.wait for ask in asks]
 
     def load_details() -> dict[str, Any]:
+        from flowfn._runs.details import details_of
+
         return details_of(run, waits, view(value, _VIEW_LIMIT))
 
     return Outcome(run, status, lambda: value, lambda: asked, tuple, load_details)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import field, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from flowfn._engine.host import Host
 from flowfn._engine.inbox import Front, read_front
@@ -23,7 +23,9 @@ from flowfn._runs.namesakes import FlowOrigin
 from flowfn._savers.lease import Lease, is_executing
 from flowfn._savers.saver import Saver, Transaction
 from flowfn._savers.tables import Tables
-from flowfn._savers.taking import Survey, survey
+
+if TYPE_CHECKING:
+    from flowfn._savers.taking import Survey
 
 NO_CALL = b""
 """The `call` of a run that was given its result, and has no arguments to run with."""
@@ -335,6 +337,8 @@ async def take(
     found: Survey | None = None,
 ) -> Taken:
     """Take an unfinished run, and settle the deadlines that have passed."""
+    from flowfn._savers.taking import survey
+
     if run.token not in (None, lease.token):
         await check_free(tables, run)
     found = found or (await survey(tables, [run]))[run.id]

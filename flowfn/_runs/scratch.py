@@ -27,12 +27,12 @@ from flowfn._savers.sqlite import SqliteFile
 from flowfn._savers.tables import Tables
 
 _PREFIX = "flowfn-scratch-"
-_OWN_NAME = re.compile(_PREFIX + "[0-9a-f]{32}")
+_OWN_NAME = _PREFIX + "[0-9a-f]{32}"
 
 
 def _is_ours(path: str) -> bool:
     """A path comes from the database, so only one that `new_folder` could give is touched."""
-    return bool(_OWN_NAME.fullmatch(os.path.basename(path))) and not os.path.islink(path)
+    return bool(re.fullmatch(_OWN_NAME, os.path.basename(path))) and not os.path.islink(path)
 
 
 def make(path: str) -> None:

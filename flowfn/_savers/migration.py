@@ -10,8 +10,8 @@ from flowfn._model.errors import StorageError
 from flowfn._model.records import FORMAT
 from flowfn._savers.schema import FIRST_TABLES, MIGRATION, Connection, Dialect, columns
 
-_TABLE_READ = re.compile(r"\b(FROM|JOIN) (flowfn_\w+)(?: AS (\w+))?")
-_TABLE_MADE = re.compile(r"\s*CREATE TABLE (\w+)")
+_TABLE_READ = r"\b(FROM|JOIN) (flowfn_\w+)(?: AS (\w+))?"
+_TABLE_MADE = r"\s*CREATE TABLE (\w+)"
 
 
 class Version(NamedTuple):
@@ -54,7 +54,7 @@ async def migrate(connection: Connection, where: str) -> None:
     for statement in statements:
         if sql := statement.format_map(vars(connection.dialect)):
             await connection.change(sql)
-        if version is not None and (made := _TABLE_MADE.match(statement)):
+        if version is not None and (made := re.match(_TABLE_MADE, statement)):
             await share(connection, made[1])
     await connection.change("UPDATE flowfn_meta SET format = ?, applied = ?", LATEST)
 
@@ -99,4 +99,4 @@ def _widened(sql: str, dialect: Dialect, applied: int) -> str:
         rows = f"FROM {table}" if present else "WHERE 1 = 0"  # The table is yet to be made.
         return f"{clause} (SELECT {selected} {rows}) AS {alias}"
 
-    return _TABLE_READ.sub(widen, sql)
+    return re.sub(_TABLE_READ, widen, sql)
