@@ -70,4 +70,5 @@ nav:
       - cli.md
       - api.md
       - storage.md
+      - langgraph-differences.md
       - glossary.md

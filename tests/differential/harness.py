@@ -7,7 +7,7 @@ be async, and may take fixtures after `lib`. Under one of these decorators it is
     def test_doubling(lib):
         return lib.entrypoint()(lambda x: 2 * x).invoke(4)
 
-    @differs("Heading in docs/langgraph.md", flowfn=[1], langgraph=[])
+    @differs("Heading in docs/langgraph-differences.md", flowfn=[1], langgraph=[])
     def test_something_else(lib): ...
 """
 
@@ -21,7 +21,7 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
 
-PAGE = Path(__file__).parents[2] / "docs" / "langgraph.md"
+PAGE = Path(__file__).parents[2] / "docs" / "langgraph-differences.md"
 
 # Where LangGraph keeps each name. flowfn has these at its top level.
 MODULES = {
