@@ -67,6 +67,7 @@ nav:
       - internals.md
   - Reference:
       - reference.md
+      - errors.md
       - cli.md
       - api.md
       - storage.md
