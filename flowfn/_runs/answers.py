@@ -136,6 +136,11 @@ async def _find(tables: Tables, run: Run, waits: Mapping[str, Wait], given: Answ
         advice = "" if run.finished else " To continue it, call resume() with no value."
         if run.has_children and run.status == "paused":
             advice += " If a child of it asks, answer on the child's own thread."
+        if fitting:
+            last = fitting[-1]
+            is_repeat = last.answer_print == fingerprint(given.value)
+            why = "has this answer already" if is_repeat else _why_closed(last)
+            advice = f" Its last interrupt, {last.preview}, {why}.{advice}"
         raise InterruptClosed(
             f"Thread {run.thread!r} has no interrupt waiting, so this answer was not used.{advice}"
         )
