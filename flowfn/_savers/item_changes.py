@@ -25,7 +25,11 @@ class Mark(NamedTuple):
     """The earlier stamps that may yet appear, with commas between them."""
 
     def follows(self, earlier: Mark) -> bool:
-        return self.era == earlier.era and self.next_stamp >= earlier.next_stamp
+        """Whether it sees every commit that the other saw. A commit need not move `next_stamp`."""
+        if self.era != earlier.era or self.next_stamp < earlier.next_stamp:
+            return False
+        unseen = set(self.uncommitted.split(",")) - {"", *earlier.uncommitted.split(",")}
+        return all(int(stamp) >= earlier.next_stamp for stamp in unseen)
 
 
 async def mark(tables: Tables) -> Mark:
