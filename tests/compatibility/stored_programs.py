@@ -219,11 +219,14 @@ def write_each_status(begin, last_step):
 
 
 def write(folder):
+    from tests.compatibility import stored_features as features
+
     folder.mkdir()  # The databases of a format are written once.
-    for writer in (write_flows, write_signed, write_graphs, write_agents):
-        name = writer.__name__.removeprefix("write_")
-        path = folder / f"{name}.db"
-        with FakeClock(WRITTEN_AT), SqliteSaver(path, **OPTIONS.get(name, {})) as saver:
+    first = write_flows, write_signed, write_graphs, write_agents
+    writers = {each.__name__.removeprefix("write_"): each for each in first} | features.WRITERS
+    for name, writer in writers.items():
+        path, options = folder / f"{name}.db", (OPTIONS | features.OPTIONS).get(name, {})
+        with FakeClock(WRITTEN_AT), SqliteSaver(path, **options) as saver:
             writer(saver)
         with closing(sqlite3.connect(path)) as database:
             database.executescript("PRAGMA journal_mode = DELETE; PRAGMA page_size = 1024; VACUUM")

@@ -1,7 +1,7 @@
 """What any released version stored must open, and resume without redoing finished work."""
 
 import shutil
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from datetime import date, timedelta
 from decimal import Decimal
 from pathlib import Path
@@ -12,19 +12,25 @@ from flowfn import Command, DatabaseStore, ReplayMismatch, SqliteSaver
 from flowfn.testing import FakeClock
 from tests.compatibility import stored_programs as programs
 
-RELEASED_FORMATS = [1]
+RELEASED_FORMATS = [1, 2]
 STATUSES = ["paused", "sleeping", "failed", "done"]
+
+
+@contextmanager
+def copies_of(format, folder, options):
+    def open_copy(name):
+        source = Path(__file__).with_name(f"format_{format}") / f"{name}.db"
+        path = shutil.copyfile(source, folder / source.name)
+        return stack.enter_context(SqliteSaver(path, **options.get(name, {})))
+
+    programs.ran.clear()
+    with ExitStack() as stack, FakeClock(programs.WRITTEN_AT + timedelta(days=2)):
+        yield open_copy
 
 
 @pytest.fixture(params=RELEASED_FORMATS)
 def stored(request, tmp_path):
-    def open_copy(name):
-        source = Path(__file__).with_name(f"format_{request.param}") / f"{name}.db"
-        path = shutil.copyfile(source, tmp_path / source.name)
-        return stack.enter_context(SqliteSaver(path, **programs.OPTIONS.get(name, {})))
-
-    programs.ran.clear()
-    with ExitStack() as stack, FakeClock(programs.WRITTEN_AT + timedelta(days=2)):
+    with copies_of(request.param, tmp_path, programs.OPTIONS) as open_copy:
         yield open_copy
 
 
