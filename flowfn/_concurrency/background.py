@@ -28,6 +28,7 @@ _LONGEST_JOIN = 2.0
 # After so many users in a row, each of whom came so soon after the last, the threads linger.
 _STREAK, _SOON = 8, 0.005
 _LINGER = 0.02
+_BRIEF = 0.02  # After a user who stayed longer, such as a worker, they end at once.
 
 in_user_code: set[int] = set()
 """The threads that run a task's body. One that was abandoned there is not waited for."""
@@ -177,10 +178,10 @@ def _run(job: Work) -> object:
 
 
 def _reset() -> None:
-    global _is_lingering, _left, _lock, _pool, _streak, _users
+    global _came, _is_lingering, _left, _lock, _pool, _streak, _users
     _lock, _users, _pool = locks.Lock(), 0, _ThreadPool()
     _pool.over = True
-    _is_lingering, _left, _streak = False, -math.inf, 0
+    _is_lingering, _came, _left, _streak = False, -math.inf, -math.inf, 0
 
 
 _order = itertools.count()
@@ -188,6 +189,7 @@ _lock: locks.Lock
 _users: int
 _pool: _ThreadPool
 _is_lingering: bool
+_came: float  # When the first of the present users came.
 _left: float  # When the last user left.
 _streak: int
 _reset()
@@ -195,11 +197,12 @@ forks.in_child(_reset)
 
 
 def hold() -> None:
-    global _is_lingering, _pool, _streak, _users
+    global _came, _is_lingering, _pool, _streak, _users
     with _lock:
         _users += 1
         if _users == 1:
-            _streak = _streak + 1 if time.monotonic() - _left < _SOON else 0
+            _came = time.monotonic()
+            _streak = _streak + 1 if _came - _left < _SOON else 0
             if not _is_lingering:
                 _pool = _ThreadPool()
             _is_lingering = False
@@ -212,7 +215,7 @@ def release() -> None:
         if _users:
             return
         pool, _left = _pool, time.monotonic()
-        if _streak >= _STREAK and pool.is_at_rest():
+        if _streak >= _STREAK and _left - _came < _BRIEF and pool.is_at_rest():
             _dropped = pool.take_jobs()
             pool.after(_LINGER, _stop_lingering)
             _is_lingering = True

@@ -23,6 +23,7 @@ def our_threads():
 def lingering(monkeypatch):
     """The threads linger until the test ends, however slow the machine is."""
     monkeypatch.setattr(background, "_SOON", float("inf"))
+    monkeypatch.setattr(background, "_BRIEF", float("inf"))
     monkeypatch.setattr(background, "_LINGER", 600)
     flow = entrypoint(lambda: None, checkpointer=InMemorySaver())
     for _ in range(background._STREAK + 2):
@@ -43,6 +44,13 @@ def test_they_end_by_themselves(lingering, monkeypatch):
     entrypoint(lambda: None, checkpointer=InMemorySaver()).thread("t").run()
     for thread in lingering:
         thread.join(10)
+    assert lingering
+    assert not our_threads()
+
+
+def test_they_end_at_once_after_a_long_user(lingering, monkeypatch):
+    monkeypatch.setattr(background, "_BRIEF", 0)
+    entrypoint(lambda: None, checkpointer=InMemorySaver()).thread("t").run()
     assert lingering
     assert not our_threads()
 
