@@ -22,6 +22,7 @@ class _Listener(BaseCallbackHandler):
     """Keeps the chunks with tool calls of the last model that spoke, which may be a fallback."""
 
     run_inline = ignore_chain = True
+    ignore_chat_model = True  # Otherwise LangChain writes out the whole conversation for its start.
 
     def __init__(self) -> None:
         self._speaker: object = None

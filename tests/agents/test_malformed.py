@@ -117,3 +117,10 @@ def test_a_lone_surrogate_does_not_block_the_thread(options):
         state = create_agent(client(server.url, **options), [echo]).invoke(HI)
     assert (results(state), state["messages"][-1].text) == (["a\ud83d"], "Done")
     assert [each.texts("tool") for each in server.requests] == [[], ["a\ufffd"]]
+
+
+def test_watching_for_unfinished_calls_does_not_write_out_the_conversation(monkeypatch):
+    written = []
+    monkeypatch.setattr("langchain_core.callbacks.manager.get_buffer_string", written.append)
+    create_agent(ScriptedModel([("pay", {}), "Done"]), [pay]).invoke(HI)
+    assert written == []
