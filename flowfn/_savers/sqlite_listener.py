@@ -17,7 +17,8 @@ from flowfn._concurrency.signal import Wakeup
 if TYPE_CHECKING:
     from flowfn._savers.sqlite import LazyConnection
 
-_INTERVAL = 0.015
+# A run starts after half of this on average. To ask more often would take over 1% of a core.
+_INTERVAL = 0.032
 _LONGEST_JOIN = 2.0
 
 
