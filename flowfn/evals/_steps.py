@@ -32,13 +32,16 @@ class Step:
 
 
 def steps_in(journal: Journal, codec: Values) -> list[Step]:
-    """The steps of a journal that was read with its values, in the order in which they began."""
-    depths = {records.ROOT: -1}
+    """The steps of a journal that was read with its values, each followed by those inside it.
+
+    Steps inside parallel steps begin in any order, which a score must not depend on.
+    """
+    paths: dict[bytes, tuple[int, ...]] = {records.ROOT: ()}
     entries = list(journal.under(records.ROOT))
     for entry in entries:
-        depths[entry.first.step] = depths[entry.first.scope] + 1
-    entries.sort(key=lambda entry: entry.began)
-    steps = [_step(entry, codec, depths[entry.first.step]) for entry in entries]
+        paths[entry.first.step] = (*paths[entry.first.scope], entry.began)
+    entries.sort(key=lambda entry: paths[entry.first.step])
+    steps = [_step(entry, codec, len(paths[entry.first.step]) - 1) for entry in entries]
     return list(_with_tools(steps)) if any(each.name == "tools" for each in steps) else steps
 
 

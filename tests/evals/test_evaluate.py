@@ -468,3 +468,30 @@ def test_another_variant_does_not_take_over_an_unfinished_evaluation(by):
     with pytest.raises(KeyboardInterrupt):
         run("old")
     assert outputs(run("new")) == ["new", "new"]
+
+
+def test_steps_come_in_the_order_of_their_callers():
+    second_is_done = threading.Event()
+
+    @task
+    def inner(n):
+        return n
+
+    @task
+    def outer(n):
+        assert n == 2 or second_is_done.wait(30)
+        inner(n).result()
+        second_is_done.set()
+
+    @entrypoint(checkpointer=InMemorySaver())
+    def both(_):
+        return [each.result() for each in [outer(1), outer(2)]]
+
+    seen = []
+    evaluate(both, [Case(0)], lambda steps: seen.extend(steps) or {})
+    assert [(step.name, step.result, step.depth) for step in seen] == [
+        ("outer", None, 0),
+        ("inner", 1, 1),
+        ("outer", None, 0),
+        ("inner", 2, 1),
+    ]
