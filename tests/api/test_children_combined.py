@@ -1,5 +1,7 @@
 """Child runs together with limits, workers' places and agents."""
 
+import threading
+
 import pytest
 
 from flowfn import (
@@ -14,6 +16,7 @@ from flowfn import (
     task,
 )
 from flowfn._children import spawning
+from flowfn._concurrency.signal import Signal
 from flowfn._runs import family
 from flowfn.agents import ScriptedModel, create_agent
 from flowfn.testing import FakeClock
@@ -126,14 +129,23 @@ def test_an_agent_is_a_child_that_is_answered_on_its_own_thread(saver, flow):
 
 
 def test_a_parent_parks_at_once_after_a_burst_of_children(flow, monkeypatch):
-    lingers, wait = [], spawning._wait
+    lingers, wait, all_wait = [], spawning._wait, threading.Event()
+    all_came = Signal()
 
-    def note(running, sighting, linger):
+    async def note(running, sighting, linger):
         lingers.append(linger / spawning._LINGER_PER_CALL)
-        return wait(running, sighting, linger)
+        if len(lingers) == 50:
+            all_came.set()
+            all_wait.set()
+        await running.host.wait(all_came)  # It is one burst, however slow the machine is.
+        return await wait(running, sighting, linger)
 
     monkeypatch.setattr(spawning, "_wait", note)
-    child = flow(lambda n: n)
+
+    @flow
+    def child(n):
+        assert all_wait.wait(30)  # One that has ended rightly makes the later calls linger.
+        return n
 
     @flow
     def parent():
