@@ -334,7 +334,8 @@ class Scope:
         self.nudge()
 
     def give_up_holding(self, step: Step) -> None:
-        if similar := step.similar_records():
+        # The records that a scope which is cut short has left may be its cancelled branches'.
+        if self.course is not CUT_SHORT and (similar := step.similar_records()):
             self.refuse(step, mismatch.changed_call(self.attempt.about, step, similar.values()))
         elif self.paused:
             self.park(step)

@@ -7,7 +7,7 @@ from functools import partial
 import anyio
 import pytest
 
-from flowfn import RunPaused, entrypoint, interrupt, is_pausing, task
+from flowfn import ReplayMismatch, RunPaused, entrypoint, interrupt, is_pausing, task
 from tests.engine.support import PATIENCE, aask, ask, questions, statuses, together
 
 
@@ -261,6 +261,51 @@ def test_a_step_in_flight_outlives_the_task_group_that_a_pause_cancels(flow, ran
     assert questions(on_loop(main.thread("t").arun)) == ["ok?"]
     assert on_loop(main.thread("t").aresume, 1).value == ["slow", 1]
     assert ran.count("began") == 1
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_branch_that_a_pause_cancels_before_its_recorded_call_causes_no_mismatch(
+    flow, note, ran, on_loop, is_edited
+):
+    attempts = []
+
+    async def old():
+        if len(attempts) == 2:
+            await anyio.sleep_forever()
+        await note("old")
+
+    async def new():
+        if len(attempts) == 1:
+            await anyio.sleep_forever()
+        try:
+            await note("new")
+        finally:
+            with anyio.CancelScope(shield=True):
+                for _ in range(30):
+                    await anyio.lowlevel.checkpoint()
+
+    async def asking():
+        while not ran:
+            await anyio.lowlevel.checkpoint()
+        return interrupt("first?"), interrupt("second?")
+
+    @flow(quiet_seconds=PATIENCE)
+    async def main():
+        attempts.append(None)
+        if is_edited and len(attempts) == 3:
+            note("new")
+        else:
+            await together(old, new, asking)
+
+    thread = main.thread("t")
+    assert questions(on_loop(thread.arun)) == ["first?"]
+    assert questions(on_loop(thread.aresume, 1)) == ["second?"]
+    if is_edited:
+        with pytest.raises(ReplayMismatch, match="old"):
+            on_loop(thread.aresume, 2)
+    else:
+        assert on_loop(thread.aresume, 2).status == "done"
+    assert ran == (["old"] if is_edited else ["old", "new"])
 
 
 def test_branches_of_a_task_group_go_on_while_one_is_paused(flow, note, ran, on_loop):
