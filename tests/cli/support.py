@@ -2,6 +2,7 @@ import json
 import os
 import pty
 import re
+import signal
 import subprocess
 import sys
 import textwrap
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 from flowfn._checkpointers.opening import to_checkpointer
 from flowfn._savers import copying
+from tests.trials.processes import wait_until
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "flowfn"]
@@ -73,6 +75,13 @@ class Terminal:
             assert self._read(), self._seen
         self._at = found + 2
         os.write(self._fd, keys.encode())
+
+    def press_ctrl_c(self):
+        """Wait until it reads, as Python overlooks a signal that comes just before a read."""
+        self.type("")
+        stat = Path(f"/proc/{self.process.pid}/stat")
+        wait_until(lambda: stat.read_text().rpartition(")")[2].split()[0] == "S", "it reads")
+        self.process.send_signal(signal.SIGINT)
 
     def finish(self):
         while self._read():

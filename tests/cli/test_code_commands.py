@@ -1,6 +1,5 @@
 """The commands that import the user's code, each in a process of its own."""
 
-import signal
 import subprocess
 import sys
 
@@ -70,8 +69,7 @@ def test_it_asks_at_a_terminal(cli):
 def test_ctrl_c_at_the_prompt_leaves_the_question(cli):
     write("app.py", SHOP)
     terminal = Terminal("run", "app.py", "2", "-t", "t", "--json")
-    terminal.type("")
-    terminal.process.send_signal(signal.SIGINT)
+    terminal.press_ctrl_c()
     code, screen = terminal.finish()
     assert (code, "Traceback" in screen) == (130, False)
     assert cli("show", "t", "--exit-status").code == 3
