@@ -27,6 +27,7 @@ from flowfn._runs.answers import Answer
 from flowfn._runs.execution import RESULT
 from flowfn._runs.runs import NewRun
 from flowfn._savers.tables import Tables
+from flowfn.graph._carrying import state_to_go_on_from
 from flowfn.graph._checkpoints import GraphCheckpoint, of_graph
 from flowfn.graph._frontier import (
     Frontier,
@@ -65,7 +66,7 @@ class BranchPoint:
     def state(self) -> tuple[Values, Frontier]:
         if self.checkpoint is None:
             return self.plan.keys.initial(self.plan.keys.defaults({})), Frontier()
-        values, frontier = self.checkpoint.view.state(self.checkpoint.superstep)
+        values, frontier = state_to_go_on_from(self.checkpoint)
         return values, replace(frontier, is_held=False)
 
     async def branch(

@@ -15,7 +15,6 @@ from flowfn._model.outcome import Outcome
 from flowfn._runs.answers import Answer
 from flowfn._runs.runs import Taken
 from flowfn.graph._branches import BranchPoint
-from flowfn.graph._carrying import with_edited_memories
 from flowfn.graph._checkpoints import questions_among
 from flowfn.graph._copies import isolated
 from flowfn.graph._frontier import START, NodeRecord
@@ -45,7 +44,6 @@ class GraphInvocation(Invocation):
         base = await BranchPoint(self.flow._plan, do, config).read(host)
         if is_input:
             values, frontier = base.state()
-            values = with_edited_memories(values, base.checkpoint)
             await base.branch(host, "input", values, frontier, given)
         elif edits_state(given):
             await self._edit(host, do, base)

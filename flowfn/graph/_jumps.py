@@ -26,7 +26,7 @@ from flowfn._savers.tables import Tables
 from flowfn.graph._branches import OutsideStep, check_unchanged
 from flowfn.graph._checkpoints import GraphCheckpoint, SubgraphCheckpoint, of_graph
 from flowfn.graph._errors import InvalidUpdateError, SubgraphNotFound
-from flowfn.graph._frontier import to_saved
+from flowfn.graph._frontier import KEPT, to_saved
 from flowfn.graph._plan import GraphPlan
 from flowfn.graph._positions import JUMP
 from flowfn.graph._updates import Draft
@@ -115,4 +115,5 @@ class SubgraphPoint:
 
 def _to_record(draft: Draft) -> dict[str, Any]:
     frontier = to_saved({}, replace(draft.frontier, is_held=True))
-    return {"source": draft.source, "written": list(map(list, draft.written)), "then": frontier}
+    record = {"source": draft.source, "written": list(map(list, draft.written)), "then": frontier}
+    return {**record, "kept": draft.values[KEPT]} if KEPT in draft.values else record

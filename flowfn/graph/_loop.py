@@ -37,7 +37,7 @@ from flowfn.graph._positions import (
     routing_name,
 )
 from flowfn.graph._streaming import GraphEvents, GraphProgress
-from flowfn.graph._subgraphs import Memory
+from flowfn.graph._subgraphs import Memory, keep_edits
 
 RECURSION_LIMIT = 10_007
 
@@ -134,6 +134,7 @@ class SuperstepLoop:
         while self._entry(JUMP.name) is not None:
             jump = self._step.start(JUMP, (at.position,), {}).result()
             at.values = self._plan.keys.merged(at.values, jump["written"])
+            keep_edits(self._step, at.position, jump.get("kept", {}))
             at.frontier, self._ran = from_saved(jump["then"])[1], []
             at.position += 1
 

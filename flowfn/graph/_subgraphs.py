@@ -105,13 +105,20 @@ async def _refuse_alone(step: RunningStep, proceed: Proceed) -> Ending:
     return await proceed()
 
 
-async def _open_memory(place: str, step: RunningStep, proceed: Proceed) -> Ending:
+def _keeper_of(step: RunningStep) -> tuple[RunningStep, Mapping[str, Any], int] | None:
+    """The node of the run's own graph or agent that a step is in, and what `Holder.kept` gives."""
     node = step
     while not node.is_called_by_root and (caller := node.caller) is not None:
         node = caller
     given = (*node.args, *node.kwargs.values())
     holder = next((each for each in given if isinstance(each, Holder)), None)
     if holder is None or (found := holder.kept()) is None or node.spec.tag == BUILT_IN:
+        return None
+    return node, *found
+
+
+async def _open_memory(place: str, step: RunningStep, proceed: Proceed) -> Ending:
+    if (keeper := _keeper_of(step)) is None:
         return Ending(
             error=UsageError(
                 f"{step.spec.label} has checkpointer=True, so it must run in an agent, or in a "
@@ -119,15 +126,25 @@ async def _open_memory(place: str, step: RunningStep, proceed: Proceed) -> Endin
                 "thread_id of its own."
             )
         )
-    step.local(Memory).open(place, node, *found)
+    step.local(Memory).open(place, *keeper)
     return await proceed()
+
+
+def keep_edits(step: RunningStep, position: int, edited: Mapping[str, Any]) -> None:
+    """Leave the edited states of the calls that a subgraph's jump has replaced, once."""
+    for place, saved in edited.items():
+        owner, keeper = f"{step.key.hex()}|{position}|{place}", _keeper_of(step)
+        if keeper is not None and owner not in keeper[0].local(_left_in):
+            memory = Memory(step, owner)
+            memory.open(place, *keeper)
+            memory.keep(saved)
 
 
 class Memory:
     """What one call of a subgraph begins with, and where it leaves its state."""
 
-    def __init__(self, step: RunningStep) -> None:
-        self._step, self._key = step, step.key.hex()
+    def __init__(self, step: RunningStep, owner: str = "") -> None:
+        self._step, self._key = step, owner or step.key.hex()
         self._node: RunningStep | None = None
         self.recalled: Any = None
 

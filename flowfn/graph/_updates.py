@@ -11,6 +11,7 @@ from flowfn._adapter.request import Config, thread_of
 from flowfn._adapter.state.shapes import StateUpdate, to_state_update
 from flowfn._lowlevel import Host, Settings, steps
 from flowfn._model.resources import Resources
+from flowfn.graph._carrying import state_to_go_on_from, warn_of_dropped_edits
 from flowfn.graph._checkpoints import GraphCheckpoint
 from flowfn.graph._copies import isolated
 from flowfn.graph._errors import InvalidUpdateError
@@ -40,7 +41,7 @@ class Draft(NamedTuple):
     def copy_of(cls, plan: GraphPlan, checkpoint: GraphCheckpoint | None) -> Draft:
         if checkpoint is None:
             return cls("fork", plan.keys.initial(plan.keys.defaults({})), Frontier())
-        values, frontier = checkpoint.view.state(checkpoint.superstep)
+        values, frontier = state_to_go_on_from(checkpoint)
         input = checkpoint.view.input if START in frontier.nodes else None
         return cls("fork", values, frontier, input)
 
@@ -62,6 +63,8 @@ class Editor:
             finished = base.superstep.written if base and len(drafts) == 1 else []
             before = drafts[-1]._replace(values=isolated(drafts[-1].values), written=())
             drafts.append(await self._after(host, before, updates, finished))
+        if base is not None:
+            warn_of_dropped_edits(base)
         return drafts[1:]
 
     async def _after(

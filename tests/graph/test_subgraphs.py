@@ -182,16 +182,61 @@ def test_a_subgraph_that_its_node_does_not_name_can_be_read_but_not_edited():
         graph.update_state(task.state.config, {"n": 1})
 
 
+def paused_at(graph):
+    """The configs of the graph and of the subgraphs that it waits in, outermost first."""
+    states = [graph.get_state(THREAD, subgraphs=True)]
+    while states[-1].tasks[0].state:
+        states.append(states[-1].tasks[0].state)
+    return [state.config for state in states]
+
+
+@pytest.mark.parametrize(("values", "as_node"), [({"n": 7}, None), (None, "__copy__")])
+def test_an_edit_of_the_parent_keeps_that_of_a_subgraph_that_remembers(saver, values, as_node):
+    inner = wired("^>x x>y", y=asks).compile(checkpointer=True)
+    graph = wired("^>a", a=lambda state: inner.invoke({})).compile(saver)
+    graph.invoke({"n": 1}, THREAD)
+    graph.update_state(paused_at(graph)[1], {"log": ["edit"]})
+    graph.update_state(THREAD, values, as_node)
+    graph.invoke(None, THREAD)
+    ended = graph.invoke(Command(resume="!"), THREAD)
+    assert ended == {"log": ["x", "edit", "x", "!"], "n": 7 if values else 1}
+
+
+@pytest.mark.parametrize("then", [None, {}], ids=["goes on", "new input"])
+def test_an_edit_of_a_subgraph_keeps_that_of_one_inside_it(saver, then):
+    inner = wired("^>x x>y", y=asks).compile(checkpointer=True)
+    middle = wired("^>m", m=lambda state: {"n": state["n"] + 1, "log": [inner.invoke({})["log"]]})
+    middle = middle.add_conditional_edges("m", lambda s: "m" if s["n"] < 3 else "__end__").compile()
+    graph = wired("^>a", a=lambda state: middle.invoke({"n": 0})).compile(saver)
+    graph.invoke({}, THREAD)
+    graph.invoke(Command(resume="1"), THREAD)
+    graph.update_state(paused_at(graph)[2], {"log": ["edit"]})
+    graph.update_state(paused_at(graph)[1], {"log": ["middle"]})
+    graph.invoke(then, THREAD)
+    for answer in "23" if then is None else "234":
+        log = graph.invoke(Command(resume=answer), THREAD)["log"]
+    assert ("middle" in log) == (then is None)
+    assert "".join(log[-1]) == ("x1xeditx2x3" if then is None else "x1xeditx2x3x4")
+
+
+def test_an_edit_of_the_parent_tells_that_it_drops_that_of_another_subgraph():
+    inner = wired("^>x x>y", y=asks).compile()
+    graph = wired("^>a", a=lambda state: inner.invoke({})).compile(InMemorySaver())
+    graph.invoke({}, THREAD)
+    graph.update_state(paused_at(graph)[1], {"log": ["edit"]})
+    with pytest.raises(FlowWarning, match="drops that of the subgraph in node 'a'"):
+        graph.update_state(THREAD, {"n": 7})  # The suite turns warnings into errors.
+    graph.invoke(Command(update={"n": 7}), THREAD)
+    assert graph.invoke(Command(resume="!"), THREAD) == {"log": ["x", "edit", "!"], "n": 7}
+
+
 @pytest.mark.parametrize("is_nested", [False, True])
 def test_new_input_keeps_an_edit_of_a_paused_subgraph_that_remembers(is_nested):
     inner = wired("^>x x>y", y=asks).compile(checkpointer=True)
     called = wired("^>m", m=inner).compile() if is_nested else inner
     graph = wired("^>a", a=lambda state: called.invoke({})).compile(InMemorySaver())
     graph.invoke({}, THREAD)
-    paused = graph.get_state(THREAD, subgraphs=True)
-    while paused.tasks[0].state:
-        paused = paused.tasks[0].state
-    graph.update_state(paused.config, {"log": ["edit"]})
+    graph.update_state(paused_at(graph)[-1], {"log": ["edit"]})
     graph.invoke({}, THREAD)
     assert graph.invoke(Command(resume="!"), THREAD) == {"log": ["x", "edit", "x", "!"]}
 
