@@ -122,7 +122,8 @@ class SqliteFile(Sqlite):
         self.path = path
         description = f"The checkpointer {path!r}"
         connect = partial(open_database, path, description, fsync=fsync)
-        writer, reader = LazyConnection(connect, path), LazyConnection(connect, path)
+        writer = LazyConnection(connect, path)
+        reader = LazyConnection(partial(connect, only_reads=True), path)
         super().__init__(description, timeout, writer=writer, reader=reader)
         self._identity: Identity = None  # It outlasts the connections, which a fork closes.
         self._is_lost = False
@@ -146,7 +147,12 @@ class SqliteFile(Sqlite):
                 if not writing and is_read_only(self.path):
                     return _read_untouched(self.path, self.description, work)
                 _check_path(self.path, self.description)
-            tables = connection.ready()
+            try:
+                tables = connection.ready()
+            except _NotInWalMode:
+                tables = None
+            if tables is None:
+                return _read_without_wal(self.path, work)
             assert connection.files is not None
             self._identity = self._identity or connection.files.identity
             run = partial(self._run, work, tables, writing)
@@ -245,6 +251,16 @@ def _read_untouched(path: str, description: str, work: Transaction[T]) -> T:
             raise sqlite3.OperationalError("it changed while it was read without a lock")
 
 
+class _NotInWalMode(Exception):
+    """The file has a rollback journal, as a backup may. Only a write changes that."""
+
+
+def _read_without_wal(path: str, work: Transaction[T]) -> T:
+    """Each read has its own connection, as one that is kept needs the locks of `Files`."""
+    with closing(sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None)) as raw:
+        return run_now(work(Tables(_Connection(raw))))
+
+
 def _read_only(description: str) -> StorageError:
     return StorageError(
         f"{description} is read-only, or its folder is. Allow writing to both, or choose another "
@@ -261,12 +277,14 @@ def _no_database(description: str) -> StorageError:
 _creating = locks.Lock()
 
 
-def open_database(path: str, description: str, *, fsync: bool) -> sqlite3.Connection:
+def open_database(
+    path: str, description: str, *, fsync: bool, only_reads: bool = False
+) -> sqlite3.Connection:
     if sqlite3.sqlite_version_info < (3, 35):
         raise StorageError(f"flowfn needs SQLite 3.35 or later, not {sqlite3.sqlite_version}.")
     raw = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
     try:
-        run_now(_prepare(_Connection(raw), description, fsync))
+        run_now(_prepare(_Connection(raw), description, fsync, only_reads))
     except BaseException as error:
         raw.close()
         if "not a database" in str(error):
@@ -275,8 +293,12 @@ def open_database(path: str, description: str, *, fsync: bool) -> sqlite3.Connec
     return raw
 
 
-async def _prepare(connection: _Connection, description: str, fsync: bool) -> None:
+async def _prepare(
+    connection: _Connection, description: str, fsync: bool, only_reads: bool
+) -> None:
     is_new = await version_of(connection, description) is None
+    if only_reads and not is_new and await connection.rows("PRAGMA journal_mode") != [("wal",)]:
+        raise _NotInWalMode
     await connection.rows("PRAGMA journal_mode = WAL")
     await connection.rows(f"PRAGMA synchronous = {'FULL' if fsync else 'NORMAL'}")
     await connection.rows(f"PRAGMA fullfsync = {int(fsync)}")  # macOS needs it to mean it.

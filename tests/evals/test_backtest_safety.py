@@ -133,6 +133,19 @@ def test_a_read_only_file_in_a_read_only_folder(tmp_path, key):
     assert (path.read_bytes(), os.listdir(folder)) == (before, ["runs.db"])
 
 
+def test_a_writable_backup_that_is_not_in_wal_mode_keeps_its_bytes(tmp_path):
+    with SqliteSaver(path := tmp_path / "runs.db") as saver:
+        entrypoint(doubled, checkpointer=saver)(4)
+    (folder := tmp_path / "backups").mkdir()
+    with closing(sqlite3.connect(path)) as database:
+        database.execute("VACUUM INTO ?", [str(backup := folder / "runs.db")])
+    before = backup.read_bytes()
+    with SqliteSaver(backup) as saver:
+        report = backtest(entrypoint(doubled, checkpointer=saver), rerun=[double])
+    assert (report.counts, report.results[0].output) == ({"same": 1}, 8)
+    assert (backup.read_bytes(), os.listdir(folder)) == (before, ["runs.db"])
+
+
 def test_format_1_is_read_and_not_migrated(tmp_path):
     source = Path(stored_programs.__file__).with_name("format_1") / "flows.db"
     path = shutil.copyfile(source, tmp_path / "flows.db")

@@ -100,6 +100,20 @@ class TestRefusals:
             run(path / "runs.db", caller)
 
 
+@pytest.mark.parametrize("caller", ["sync", *LOOPS])
+def test_only_a_write_puts_a_file_into_wal_mode(path, caller):
+    run(path)
+    sql(path, "PRAGMA journal_mode = DELETE")
+    before = files(path.parent)
+    with SqliteSaver(path) as saver:
+        flow = entrypoint(abs, checkpointer=saver)
+        assert [each.value for each in call(caller, flow, "threads")] == [1]
+        assert files(path.parent) == before
+        call(caller, flow.thread("u"), "run", -2)
+        assert sorted(each.value for each in call(caller, flow, "threads")) == [1, 2]
+    assert sql(path, "PRAGMA journal_mode") == [("wal",)]
+
+
 def test_a_database_that_stays_locked_is_an_error_that_passes(path):
     with closing(sqlite3.connect(path, isolation_level=None)) as other:
         other.execute("BEGIN IMMEDIATE")
