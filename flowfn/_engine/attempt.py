@@ -188,7 +188,7 @@ class Attempt:
         self.scratch = scratch
         self.unclaimed: list[Entry] = []
         self.guard: Guard | None = None
-        self.reviser: Callable[[Step], None] | None = None  # Only a backtest has one.
+        self.reviser: Callable[[Step, bytes, bytes], None] | None = None  # Only a backtest has one.
         # What `continue_as_new` was given.
         self.next_arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None
 
@@ -302,8 +302,8 @@ class Attempt:
     def set_guard(self, guard: Guard) -> None:
         self.guard = guard
 
-    def revise_with(self, reviser: Callable[[Step], None]) -> None:
-        """Have it see each call with its record, under the lock, before either is acted on."""
+    def revise_with(self, reviser: Callable[[Step, bytes, bytes], None]) -> None:
+        """Have it identify each step, under the lock. It gets the keys for `Claims.claim` too."""
         self.reviser = reviser
 
     def recorded_under(self, key: bytes) -> list[Entry]:

@@ -71,7 +71,7 @@ def prepare(
 
 def claim_record(step: Step) -> Mapping[bytes, Entry]:
     """Give a step its key, and its record if it has one. Returns the records that are left."""
-    scope, spec, call, entry = step.scope, step.spec, step.call, None
+    scope, spec, call = step.scope, step.spec, step.call
     attempt, claims = scope.attempt, scope.claims
     first = step_key(scope.key, spec.name, call.digest if call else b"")
     key, first_caller = claims.count_call(first, spec)
@@ -86,13 +86,12 @@ def claim_record(step: Step) -> Mapping[bytes, Entry]:
             "replay cannot repeat, so they may get each other's results. Make each branch a "
             "task, or pass an argument that tells them apart."
         )
-    if spec.revisit is not None:
-        key, entry = spec.revisit(step)
-    elif claims.recorded:
-        key, entry = claims.claim(first, key, spec, may_reuse=step.on_mismatch == "reuse")
-    step.identify(key, entry)
     if attempt.reviser is not None:
-        attempt.reviser(step)
+        attempt.reviser(step, first, key)
+    elif claims.recorded:
+        step.identify(*claims.claim(first, key, spec, may_reuse=step.on_mismatch == "reuse"))
+    else:
+        step.identify(key, None)
     if attempt.guard is not None:
         attempt.guard.note_call(step)
     return claims.unclaimed

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
+from math import inf
 
 from flowfn._codec.calls import Call
 from flowfn._engine.journal import Entry, Journal, repeat_key, step_key
@@ -65,7 +66,7 @@ class Claims:
                     self.accept_mismatch(self.unclaimed[key], alias=own_key)
         return key, self._take(key)
 
-    def retire(self, keys: Iterable[bytes], until: int) -> None:
+    def retire(self, keys: Iterable[bytes], until: float = inf) -> None:
         """Keep those records that began by that place from all calls, which so get new keys."""
         for key in keys:
             if key in self.unclaimed and self.unclaimed[key].began <= until:

@@ -233,7 +233,7 @@ class Scope:
         """Keep these of its unclaimed records from all calls."""
         with self.attempt.lock:
             keys = [key for key, entry in self.claims.unclaimed.items() if is_retired(entry)]
-            self.claims.retire(keys, 2**62)
+            self.claims.retire(keys)
 
     def unclaimed_records(self) -> list[Entry]:
         with self.attempt.lock:

@@ -90,8 +90,8 @@ class Spec(Declaration):
     """Runs the function, for one try. An executor goes here."""
     around: tuple[Around, ...] = ()
     """These wrap each try, the wait for its inner steps included. The first is the outermost."""
-    revisit: Callable[[Step], tuple[bytes, Entry | None]] | None = None
-    """In a backtest, gives the step its key and its record. See `_lowlevel/matching.py`."""
+    revisit: Any = None
+    """The `Match` that a graph or an agent has chosen in a backtest. Only the reviser reads it."""
 
 
 class Fingerprints(Protocol):

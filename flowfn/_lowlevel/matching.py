@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from flowfn._codec.preview import preview_error
@@ -62,21 +61,17 @@ class Trial:
         return ended if isinstance(ended, dict) else {}
 
     def reusing(self, spec: Spec, entry: Entry, call: str) -> Spec:
-        return self._with(spec, Match("replay", entry, call))
+        return replace(spec, revisit=Match("replay", entry, call))
 
     def refusing(self, spec: Spec, call: str, reason: str) -> Spec:
-        return self._with(spec, Match("diverge", None, call, reason))
+        return replace(spec, revisit=Match("diverge", None, call, reason))
 
     def running(
         self, spec: Spec, entry: Entry | None, work: Work, *, is_recorded: bool = True
     ) -> Spec:
         """It runs past any cache, among the inner records of `entry`."""
-        spec = replace(with_work(spec, work), around=())
-        return self._with(spec, Match("rerun", entry, is_recorded=is_recorded))
-
-    def _with(self, spec: Spec, match: Match) -> Spec:
-        revisit: Callable[[Any], Any] = partial(self._revision.claim, match)
-        return replace(spec, revisit=revisit)
+        match = Match("rerun", entry, is_recorded=is_recorded)
+        return replace(with_work(spec, work), around=(), revisit=match)
 
     def differ(self, call: str, reason: str = "", **results: Any) -> None:
         """Report a step's `old` and `new` results."""

@@ -1,6 +1,6 @@
 """Replay a finished run against the present code, in memory, and run anew the tasks that are named.
 
-Theory of operation. The attempt is dry, so it writes nothing. Its runner hears of each call before
+Theory of operation. The attempt is dry, so it writes nothing. Its reviser gets each call before
 the engine acts on it, and makes a `Choice`. A step that is entered or rerun loses its recorded
 ending but keeps its place, so races come out as they did. No other step is let run: the first call
 that would need it drains the attempt.
@@ -125,7 +125,6 @@ class Revision:
         """The functions of the tasks that named nodes and tools are."""
         self.unknowns: list[str] = []
         """What could not be told from the records, each as a clause."""
-        self._matches: dict[bytes, Match] = {}
         self._noted: list[Departure] = []
         self._latest = 0  # The number of the last call.
         self._steps: dict[bytes, Step] = {}
@@ -146,7 +145,7 @@ class Revision:
             input=source.input,
             previous=source.previous,
         )
-        self._attempt.revise_with(self._note_call)
+        self._attempt.revise_with(self._revise)
         self._attempt.drained.on_set(self._give_up_on_cancels)
         self.attempt = handle_of(self._attempt)
         self.attempt.revision = self
@@ -256,10 +255,19 @@ class Revision:
 
     # What the engine calls, under its lock
 
-    def claim(self, match: Match, step: Step) -> tuple[bytes, Entry | None]:
+    def _revise(self, step: Step, first: bytes, own_key: bytes) -> None:
+        self._latest, spec = step.number, step.spec
+        if spec.revisit is not None:
+            step.identify(*self._claim(step, spec.revisit))
+            self._follow(step, spec.revisit)
+        else:
+            may_reuse = step.on_mismatch == "reuse"
+            step.identify(*step.scope.claims.claim(first, own_key, spec, may_reuse=may_reuse))
+            self._note_call(step)
+
+    def _claim(self, step: Step, match: Match) -> tuple[bytes, Entry | None]:
         """Give a step the record that was chosen for it, from whichever scope."""
         key, entry = os.urandom(16) if match.old is None else match.old.first.step, None
-        self._matches[key] = match
         if match.old is not None:
             entry = copy(match.old) if match.choice == "replay" else Entry(match.old.first)
         elif not match.is_recorded:
@@ -267,7 +275,7 @@ class Revision:
         if not match.is_recorded:
             step.leave_unrecorded()
         elif entry is not None:
-            step.scope.claims.retire([key], 2**62)
+            step.scope.claims.retire([key])
             self._attempt.journal.scopes.setdefault(step.scope.key, {})[key] = entry
         return key, entry
 
@@ -285,10 +293,7 @@ class Revision:
             self._diverge(step, reason, match.call)
 
     def _note_call(self, step: Step) -> None:
-        key, entry, self._latest = step.key, step.entry, step.number
-        if step.spec.revisit is not None:
-            self._follow(step, self._matches[key])
-            return
+        key, entry = step.key, step.entry
         old = self.old.scopes.get(step.scope.key, {}).get(key)
         is_repeat, self._steps[key] = key in self._steps, step  # As when its caller is retried.
         if is_repeat and key in self._anew:
@@ -405,7 +410,7 @@ class Revision:
         if step.is_root:
             step.keep_records()
             self._prepare(step, "enter")
-        elif step.spec.revisit is not None and self._matches[step.key].choice == "rerun":
+        elif step.spec.revisit is not None and step.spec.revisit.choice == "rerun":
             return True
         elif step.key not in self._anew:
             if step.entry is not None and step.entry.end is not None:
