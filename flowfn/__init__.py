@@ -19,7 +19,7 @@ import typing as _typing
 
 from flowfn._adapter.command import Command, EmptyInputError, Send
 from flowfn._adapter.entrypoint import entrypoint
-from flowfn._adapter.flow import Flow, GraphOutput
+from flowfn._adapter.flow import Flow
 from flowfn._api.control import GraphDrained, RunControl
 from flowfn._api.inside import (
     current_step,
@@ -34,7 +34,6 @@ from flowfn._api.inside import (
 )
 from flowfn._api.task import Task, task
 from flowfn._api.thread import Thread
-from flowfn._api.timeouts import TimeoutPolicy
 from flowfn._checkpointers.base import Checkpointer, InMemorySaver, SqliteSaver
 from flowfn._codec.serializers import JsonSerializer, PickleSerializer, Serializer
 from flowfn._hosts.future import Future
@@ -59,20 +58,13 @@ from flowfn._model.errors import (
     UsageError,
     WorkerDied,
 )
-from flowfn._model.outcome import (
-    CurrentStep,
-    Doubt,
-    Interrupt,
-    Outcome,
-    RunEvent,
-    StepEvent,
-    StepInfo,
-)
+from flowfn._model.outcome import CurrentStep, Interrupt, Outcome
 from flowfn._model.policies import RetryPolicy
 
 if _typing.TYPE_CHECKING:
-    from flowfn._adapter.state.shapes import CheckpointTuple, PregelTask, StateSnapshot
+    from flowfn._adapter.state.shapes import CheckpointTuple, GraphOutput, PregelTask, StateSnapshot
     from flowfn._api.runtime import Runtime, StreamWriter, get_config, get_runtime, get_store
+    from flowfn._api.timeouts import TimeoutPolicy
     from flowfn._api.waits import as_completed, asleep, continue_as_new, race, receive, sleep
     from flowfn._cache.kinds import (
         BaseCache,
@@ -90,6 +82,7 @@ if _typing.TYPE_CHECKING:
     from flowfn._drawing.runs import RunGraph
     from flowfn._limits.limit import Limit
     from flowfn._model.file import File
+    from flowfn._model.reports import Doubt, RunEvent, StepEvent, StepInfo
     from flowfn._rollback.block import rollback
     from flowfn._store.base import NOT_PROVIDED, BaseStore, InvalidNamespaceError, Item, SearchItem
     from flowfn._store.kinds import (
@@ -226,8 +219,9 @@ __all__ = [
 # Most programs use few of these, so each module is imported when one of its names is asked for.
 _ON_DEMAND = {
     "_api.waits": "as_completed asleep continue_as_new race receive sleep",
+    "_api.timeouts": "TimeoutPolicy",
     "_api.runtime": "Runtime StreamWriter get_config get_runtime get_store",
-    "_adapter.state.shapes": "CheckpointTuple PregelTask StateSnapshot",
+    "_adapter.state.shapes": "CheckpointTuple GraphOutput PregelTask StateSnapshot",
     "_checking.runs": "Finding acheck_runs check_runs",
     "_children.future": "ChildFuture",
     "_drawing.runs": "RunGraph",
@@ -246,6 +240,7 @@ _ON_DEMAND = {
     "_worker.worker": "Worker",
     "_codec.identity.table": "identify",
     "_model.file": "File",
+    "_model.reports": "Doubt RunEvent StepEvent StepInfo",
 }
 
 if not _typing.TYPE_CHECKING:  # A checker that saw this would accept any misspelt name.

@@ -78,7 +78,8 @@ def test_a_first_invoke_imports_only_what_it_runs(tmp_path):
     """
     unused = """
         _adapter.chunks _adapter.embedding _adapter.nested _adapter.state.checkpoints
-        _adapter.streams _api.mapping _api.runtime _runs.answers _runs.history _runs.polling
+        _adapter.state.shapes _adapter.streams _api.mapping _api.runtime _api.timeouts
+        _codec.format1 _model.reports _runs.answers _runs.history _runs.polling
     """
     modules = {"pathlib", "random", *(f"flowfn.{name}" for name in unused.split())}
     assert all(map(find_spec, modules)), "a name in the list is no module"

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Generator, Iterable, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, overload
+from typing import TYPE_CHECKING, Any, Concatenate, overload
 
 from flowfn._adapter import langchain, output_keys
 from flowfn._adapter.chaining import Chainable
@@ -32,14 +31,6 @@ if TYPE_CHECKING:
 
 
 Configs = Config | Sequence[Config] | None
-
-
-@dataclass(frozen=True)
-class GraphOutput(Generic[T]):
-    """What `invoke(..., version="v2")` returns."""
-
-    value: T
-    interrupts: tuple[Interrupt, ...] = ()
 
 
 class Flow(Chainable[P, T, R]):
@@ -189,6 +180,8 @@ class Flow(Chainable[P, T, R]):
         """What `invoke` returns. `interrupts` is None unless the run waits."""
         value = output_keys.of_state(request.output_keys, value)
         if request.is_v2:
+            from flowfn._adapter.state.shapes import GraphOutput
+
             return GraphOutput(value, tuple(interrupts or ()))
         if interrupts is None:
             return value

@@ -12,7 +12,6 @@ from flowfn._api.program import INJECTED, OnAttempt, Program
 from flowfn._api.resources import Provider
 from flowfn._api.task import clear_cache, with_cache
 from flowfn._api.thread import Thread
-from flowfn._api.timeouts import Timeout, with_timeout
 from flowfn._checkpointers.base import Checkpointer
 from flowfn._checkpointers.opening import CheckpointerLike, default_checkpointer, to_checkpointer
 from flowfn._hosts.calling import Raised, awaiting, blocking
@@ -42,6 +41,7 @@ from flowfn._savers.tables import Tables
 if TYPE_CHECKING:
     from uuid import UUID
 
+    from flowfn._api.timeouts import Timeout
     from flowfn._cache.policy import CachePolicy
     from flowfn._limits.limit import Limit
 
@@ -353,7 +353,10 @@ def _program(fn: Callable[..., Any], options: FlowOptions) -> Program:
 
         limiter = Limiter(spec, limit, INJECTED)
         spec = limiter.add_to(spec)
-    spec = with_timeout(spec, timeout)
+    if timeout is not None:
+        from flowfn._api.timeouts import with_timeout
+
+        spec = with_timeout(spec, timeout)
     quiet = to_seconds(options.get("quiet_seconds", Settings().quiet_seconds), "quiet_seconds=")
     storage = None if checkpointer is None else to_checkpointer(checkpointer)
     return Program(spec, storage, options.get("on_mismatch"), quiet, limiter=limiter)

@@ -8,7 +8,6 @@ from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast, overload
 
-from flowfn._api.timeouts import idle_watches
 from flowfn._hosts.loops import keep_pause_quiet
 from flowfn._lowlevel import Pause, RunningStep, built_in, running_step, step_in_flow, steps
 from flowfn._model import clock
@@ -105,6 +104,8 @@ def get_stream_writer() -> Callable[[Any], None]:
 
 
 def writer_of(step: RunningStep | None) -> Callable[[Any], None]:
+    from flowfn._api.timeouts import idle_watches
+
     watches = idle_watches(step)
 
     def write(chunk: Any) -> None:

@@ -24,7 +24,7 @@ from flowfn._lowlevel import (
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import SerializationError, ThreadConflict, UsageError
 from flowfn._model.options import check_text
-from flowfn._model.outcome import Doubt, Outcome, StepInfo
+from flowfn._model.outcome import Outcome
 from flowfn._model.policies import IfUnfinished
 from flowfn._model.queueing import Queueing
 from flowfn._model.records import Result, Run, Status, Wait
@@ -41,6 +41,7 @@ from flowfn._savers.tables import Tables
 
 if TYPE_CHECKING:
     from flowfn._drawing.runs import RunGraph
+    from flowfn._model.reports import Doubt, StepInfo
     from flowfn._runs.answers import Answer
     from flowfn._runs.watching import Watcher
 

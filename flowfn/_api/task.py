@@ -15,7 +15,6 @@ from typing import (
     overload,
 )
 
-from flowfn._api.timeouts import Timeout, with_timeout
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._hosts.future import Future
 from flowfn._lowlevel import Host, Spec, steps
@@ -30,6 +29,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from flowfn._api.mapping import Map
+    from flowfn._api.timeouts import Timeout
     from flowfn._cache.policy import CachePolicy
     from flowfn._limits.limit import Limit
     from flowfn._remote.executors import ExecutorOption
@@ -198,7 +198,10 @@ def _spec(fn: Callable[..., Any], inline: bool, options: TaskOptions) -> Spec:
         from flowfn._limits.steps import Limiter
 
         spec = Limiter(spec, limit).add_to(spec)
-    spec = with_timeout(spec, timeout)
+    if timeout is not None:
+        from flowfn._api.timeouts import with_timeout
+
+        spec = with_timeout(spec, timeout)
     if executor is not None:
         from flowfn._remote.tasks import with_executor
 

@@ -12,17 +12,19 @@ from flowfn._lowlevel import Host, running_step
 from flowfn._model.clock import Duration
 from flowfn._model.errors import UsageError
 from flowfn._model.options import NOTHING, check_text, to_thread_id
-from flowfn._model.outcome import Doubt, Interrupt, Outcome, RunEvent, StepEvent, StepInfo
+from flowfn._model.outcome import Interrupt, Outcome
 from flowfn._model.resources import FLOW
 from flowfn._model.typevars import P, T
 
 if TYPE_CHECKING:
     from flowfn._drawing.runs import RunGraph
+    from flowfn._model.reports import Doubt, RunEvent, StepEvent, StepInfo
     from flowfn._runs.answers import Answer
+
+    StepRef = StepInfo | str
 
 
 To = Interrupt | str | None
-StepRef = StepInfo | str
 
 
 class Thread(Generic[P, T]):
@@ -260,6 +262,8 @@ def _target(step: StepRef | None, failed: bool) -> str | None:
 
 
 def _step_id(step: StepRef) -> str:
+    from flowfn._model.reports import StepInfo
+
     if isinstance(step, StepInfo):
         return step.id
     if not isinstance(step, str):

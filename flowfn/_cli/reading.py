@@ -13,8 +13,8 @@ from flowfn._cli.database import open_database, open_thread, snapshot_of
 from flowfn._cli.families import family_lines
 from flowfn._cli.options import Exit
 from flowfn._hosts.calling import blocking
-from flowfn._model.outcome import step_json
 from flowfn._model.records import Status
+from flowfn._model.reports import step_json
 from flowfn._runs.failures import traceback_of
 
 

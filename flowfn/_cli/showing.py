@@ -16,8 +16,9 @@ from flowfn._cli.terminal import STYLES, Line, Piece, status
 from flowfn._codec.preview import clip
 from flowfn._drawing.folds import Part
 from flowfn._drawing.runs import RunGraph
-from flowfn._model.outcome import Doubt, Outcome, to_datetime
+from flowfn._model.outcome import Outcome, to_datetime
 from flowfn._model.records import Wait
+from flowfn._model.reports import Doubt
 from flowfn._runs.answers import names_of
 
 _LONGEST_RESULT = 60

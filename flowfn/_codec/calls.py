@@ -6,20 +6,19 @@ import copy
 import functools
 import inspect
 import struct
-from collections.abc import Callable, Container, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 from zlib import crc32
 
-from flowfn._codec.checksum import checksum
-from flowfn._codec.classes import MISSING, attributes_of, fields_of, name_of
+from flowfn._codec.classes import MISSING, Receiver, attributes_of, fields_of, is_wrapper, name_of
 from flowfn._codec.encoding import LARGE, SCALARS, text
-from flowfn._codec.format1.fingerprint import Resolver, Walk, fingerprint
-from flowfn._codec.format1.kinds import is_wrapper
-from flowfn._codec.format1.objects import Receiver
 from flowfn._codec.preview import clip, preview
 from flowfn._codec.signatures import Parameters
 from flowfn._model.errors import UsageError
 from flowfn._model.hashes import blake2b
+
+if TYPE_CHECKING:
+    from flowfn._codec.format1.arguments import Watched
 
 _PREVIEW_LIMIT = 120
 _HINT = struct.Struct("<BH")  # a hash of the parameter's name, and one of its argument
@@ -32,21 +31,6 @@ _new_hasher = blake2b(digest_size=16).copy
 def _label(name: str) -> tuple[bytes, int]:
     encoded = text(name)
     return encoded, crc32(encoded) & 0xFF
-
-
-class Watched:
-    """A data argument, and how it was at the call."""
-
-    __slots__ = ("_checksum", "_encoded", "_walk", "name", "value")
-
-    def __init__(self, name: str, value: object, walk: Walk, encoded: bytes) -> None:
-        self.name, self.value = name, value
-        self._walk, self._encoded, self._checksum = walk.again(), encoded, checksum(value)
-
-    def has_changed(self) -> bool:
-        if self._checksum is not None and checksum(self.value) == self._checksum:
-            return False
-        return self._walk.again().encode(self.value) != self._encoded
 
 
 class Reader:
@@ -74,21 +58,9 @@ class Rules:
         return is_default(value, default)
 
     def reader(self, caller: Any) -> Reader:
+        from flowfn._codec.format1.arguments import Format1Reader
+
         return Format1Reader(None)
-
-
-class Format1Reader(Reader):
-    def __init__(self, resolver: Resolver | None, unwatched: Container[str] = ()) -> None:
-        super().__init__()
-        self._resolver, self._unwatched = resolver, unwatched
-
-    def encode(self, name: str, value: Any, *, watch: bool) -> bytes:
-        walk = Walk(self._resolver)
-        encoded = walk.encode(value)
-        is_data = walk.found_mutable and type(value) is not Receiver
-        if watch and is_data and name.lstrip("*") not in self._unwatched:
-            self.watched.append(Watched(name, value, walk, encoded))
-        return encoded
 
 
 FORMAT_1_RULES = Rules()
@@ -203,14 +175,10 @@ def _is_returned(name: str, value: Any, result: object) -> bool:
         members = attributes_of(result).values()
     returned = {id(result), *map(id, members)}
     if _is_rest(name):
-        return all(id(item) in returned for item in value if _is_mutable(item))
+        from flowfn._codec.format1.arguments import is_mutable
+
+        return all(id(item) in returned for item in value if is_mutable(item))
     return id(value) in returned
-
-
-def _is_mutable(value: object) -> bool:
-    walk = Walk(lambda *_: b"")
-    walk.encode(value)
-    return walk.found_mutable
 
 
 class Binder:
@@ -324,9 +292,6 @@ def is_default(value: object, default: object) -> bool:
         return False
     if scalar := SCALARS.get(type(value)):
         return scalar(value) == scalar(default)
-    # An object that is not data is the default only if it is that very object.
-    return fingerprint(value, _by_identity) == fingerprint(default, _by_identity)
+    from flowfn._codec.format1.arguments import is_same_data
 
-
-def _by_identity(obj: object, type_name: str, state: Callable[[], bytes]) -> bytes:
-    return b"%d" % id(obj)
+    return is_same_data(value, default)

@@ -37,6 +37,14 @@ class Field(NamedTuple):
     counts: bool = True  # Whether it is part of a fingerprint
 
 
+class Receiver(NamedTuple):
+    """A mark on an object that may drift though it is data: a method's `self`, a closure's list."""
+
+    obj: object
+    label: str = ""
+    """What it is the only one of, if that is not its type."""
+
+
 def name_of(thing: Any) -> str:
     """The name of a class or function, without its module, which depends on how it was run."""
     name = str(getattr(thing, "__qualname__", None) or getattr(thing, "__name__", ""))
@@ -148,6 +156,11 @@ def attributes_of(obj: object) -> dict[str, Any]:
         found = {}
     slots = slots_of(type(obj))
     return found | filled(slots, obj) if slots else found
+
+
+def is_wrapper(value: object) -> bool:
+    # Not `hasattr(value, ...)`, which a proxy with `__getattr__` answers for any name.
+    return hasattr(type(value), "__wrapped__") or "__wrapped__" in attributes_of(value)
 
 
 def filled(slots: dict[str, Any], obj: object) -> dict[str, Any]:

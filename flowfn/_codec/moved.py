@@ -4,6 +4,7 @@ from functools import lru_cache
 
 # A package's entry holds for the modules in it too. A class's goes before its module's.
 _MOVED = {
+    "flowfn._adapter.flow.GraphOutput": "flowfn._adapter.state.shapes",
     "flowfn._api.cache": "flowfn._cache",
     "flowfn._api.checking": "flowfn._checking.runs",
     "flowfn._api.checkpointers": "flowfn._checkpointers.base",
@@ -21,6 +22,10 @@ _MOVED = {
     "flowfn._api.worker": "flowfn._worker",
     "flowfn._engine.spec.Spec": "flowfn._engine.step",
     "flowfn._engine.spec.call_function": "flowfn._engine.step",
+    "flowfn._model.outcome.Doubt": "flowfn._model.reports",
+    "flowfn._model.outcome.RunEvent": "flowfn._model.reports",
+    "flowfn._model.outcome.StepEvent": "flowfn._model.reports",
+    "flowfn._model.outcome.StepInfo": "flowfn._model.reports",
     "flowfn.agents._deep.subagents": "flowfn.agents._deep.create",
     "flowfn.agents.middleware._portable": "flowfn.agents.middleware._base",
     "flowfn.agents.middleware._portable.invoke": "flowfn.agents._steps",

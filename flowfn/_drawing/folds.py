@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal, TypeVar
 
-from flowfn._model.outcome import StepInfo, StepStatus
+from flowfn._model.reports import StepInfo, StepStatus
 from flowfn._model.typevars import T
 
 K = TypeVar("K", bound=Hashable)

@@ -10,8 +10,8 @@ from typing import Any
 from flowfn._codec.preview import clip
 from flowfn._drawing.diagram import mermaid_label, notebook_bundle, printable
 from flowfn._drawing.folds import Part, build_tree
-from flowfn._model.outcome import StepInfo
 from flowfn._model.records import Status, Wait
+from flowfn._model.reports import StepInfo
 from flowfn._runs.history import History
 
 _LONGEST_PREVIEW = 60

@@ -6,14 +6,16 @@ A doubt is a warning, and a note in the run's journal that keeps it from being r
 from __future__ import annotations
 
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flowfn._engine.journal import Journal
 from flowfn._model.errors import FlowWarning
-from flowfn._model.outcome import Doubt
 from flowfn._model.records import NOTED, Run
 from flowfn._model.tracebacks import call_site
 from flowfn._savers.tables import Tables
+
+if TYPE_CHECKING:
+    from flowfn._model.reports import Doubt
 
 Site = tuple[str, int]
 """A file and a line of the user's code."""
@@ -35,6 +37,8 @@ def issue(message: str, site: Site | None, *, is_recorded: bool) -> None:
 
 def recorded(journal: Journal) -> dict[str, Doubt]:
     """A run's doubts by their places, in the order in which they were raised."""
+    from flowfn._model.reports import Doubt
+
     return {
         name.removeprefix(NOTE): Doubt(note["message"], note["file"], note["line"])
         for name, note in journal.notes.items()

@@ -11,7 +11,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from flowfn._codec.calls import Call, Format1Reader, Reader, Rules
+from flowfn._codec.calls import Call, Reader, Rules
+from flowfn._codec.format1.arguments import Format1Reader
 from flowfn._codec.format1.fingerprint import fingerprint
 from flowfn._engine.host import Ending
 from flowfn._engine.scope import Scope

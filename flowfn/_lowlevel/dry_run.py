@@ -19,8 +19,8 @@ from flowfn._engine.step import Step
 from flowfn._hosts.runner import Runner
 from flowfn._lowlevel.attempts import handle_of
 from flowfn._lowlevel.handles import CalledStep, Proceed
-from flowfn._model.outcome import Doubt
 from flowfn._model.records import Run
+from flowfn._model.reports import Doubt
 from flowfn._model.resources import FLOW
 from flowfn._runs.execution import Arguments, FlowCall, load_attempt
 from flowfn._runs.runs import Taken

@@ -28,8 +28,9 @@ from flowfn._lowlevel.dry_run import doubts_since
 from flowfn._lowlevel.handles import Proceed
 from flowfn._lowlevel.positions import is_positional
 from flowfn._model import records
-from flowfn._model.outcome import Doubt, to_datetime
+from flowfn._model.outcome import to_datetime
 from flowfn._model.records import Record, Run
+from flowfn._model.reports import Doubt
 from flowfn._model.resources import FLOW
 from flowfn._model.typevars import T
 from flowfn._runs.execution import Arguments, FlowCall

@@ -1,21 +1,18 @@
-"""What users are told about runs and steps."""
+"""What users are told about a run, its questions and the step that is running."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime, timezone
 from functools import cached_property
-from typing import Any, Generic, Literal, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 from flowfn._model.errors import RunCancelled, RunPaused, ThreadConflict
 from flowfn._model.records import Run, Status
-from flowfn._model.tracebacks import show_site
 
 T_co = TypeVar("T_co", covariant=True)
 
-StepStatus = Literal["started", "waiting", "done", "failed", "cancelled"]
-StepEventKind = Literal["started", "retried", "waiting", "ended", "reopened", "voided"]
 
 _ROLLS_BACK = "cancelled, and yet to roll back"
 
@@ -54,71 +51,6 @@ class CurrentStep:
     """Which try this is, from 1. It counts failures, not crashes or pauses."""
     thread_id: str | None
     run_id: str
-
-
-@dataclass(frozen=True)
-class StepInfo:
-    """A step as the journal has it. It holds previews, so reading it runs no stored code."""
-
-    id: str
-    name: str
-    args: str
-    status: StepStatus
-    result: str | None
-    """A preview of its value or its error."""
-    parent_id: str | None
-    """The task that called it, or None if the flow did."""
-    started_at: datetime
-    duration: float | None
-    attempts: int
-    answered_by: str | None = None
-    span: tuple[int, int | None] = field(default=(0, None), repr=False)
-    """Its start's and its end's place in the journal. Steps ran in parallel if these overlap."""
-
-
-def step_json(step: StepInfo) -> dict[str, Any]:
-    fields = {name: value for name, value in vars(step).items() if name != "span"}
-    return {**fields, "started_at": iso(step.started_at)}
-
-
-@dataclass(frozen=True)
-class Doubt:
-    """A `FlowWarning` that a run has recorded: it went on, but its result may not be right."""
-
-    message: str
-    file: str | None
-    """The file of the code that it is about, if that is known."""
-    line: int | None
-
-    def __str__(self) -> str:
-        if self.file is None or self.line is None:
-            return self.message
-        return f"{show_site((self.file, self.line))}: {self.message}"
-
-
-@dataclass(frozen=True)
-class StepEvent:
-    """What `Thread.watch` tells of a step."""
-
-    kind: StepEventKind
-    step: StepInfo
-    """The step as it then stood. For "retried", its `result` is the error of the last try."""
-    run_id: str
-    cursor: str
-    """Pass it as `after=` to go on with the next event."""
-
-
-@dataclass(frozen=True)
-class RunEvent:
-    """What `Thread.watch` tells when a run's status has changed."""
-
-    status: Status
-    summary: str | None
-    """A preview of the value, the error or the first question."""
-    run_id: str
-    cursor: str
-    """Pass it as `after=` to go on with the next event."""
-    kind: Literal["status"] = "status"
 
 
 class Outcome(Generic[T_co]):

@@ -11,8 +11,9 @@ from flowfn._engine.mail import Receipt, receipt_of
 from flowfn._engine.spec import BUILT_IN
 from flowfn._model import clock, records
 from flowfn._model.errors import ThreadConflict, UsageError
-from flowfn._model.outcome import StepInfo, StepStatus, to_datetime
+from flowfn._model.outcome import to_datetime
 from flowfn._model.records import Message, Record, Run, Wait
+from flowfn._model.reports import StepInfo, StepStatus
 from flowfn._runs import runs, scratch
 from flowfn._runs.runs import Address, NewRun, Snapshot
 from flowfn._savers import paging

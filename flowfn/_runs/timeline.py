@@ -14,8 +14,8 @@ from typing import Any, Literal, NamedTuple
 from flowfn._engine import doubts
 from flowfn._engine.journal import Entry, Journal, detail_of
 from flowfn._model import records
-from flowfn._model.outcome import Doubt, StepInfo
 from flowfn._model.records import Record, Run
+from flowfn._model.reports import Doubt, StepInfo
 from flowfn._runs.history import History
 from flowfn._savers.journal_reader import JournalReader
 from flowfn._savers.tables import Tables

@@ -19,8 +19,8 @@ from flowfn._hosts.calling import awaiting, blocking
 from flowfn._model import records
 from flowfn._model.clock import Duration, to_seconds
 from flowfn._model.errors import UnknownThread, UsageError
-from flowfn._model.outcome import RunEvent, StepEvent, StepEventKind
 from flowfn._model.records import Record, Run, Status
+from flowfn._model.reports import RunEvent, StepEvent, StepEventKind
 from flowfn._runs import runs
 from flowfn._runs.history import History
 from flowfn._runs.polling import Polling

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, cast, get_args
 
 from flowfn._lowlevel import Host
 from flowfn._model.errors import UnknownThread, UsageError
-from flowfn._model.outcome import RunEvent, StepEvent
 from flowfn._model.records import CONTINUED, Run, Status
+from flowfn._model.reports import RunEvent, StepEvent
 from flowfn._runs import runs
 from flowfn._runs.runs import Address
 from flowfn._runs.watching import Cursor, Watcher, parse_cursor

@@ -11,7 +11,7 @@ from flowfn._codec.classes import is_a
 from flowfn._codec.preview import preview, preview_error
 from flowfn._lowlevel import BUILT_IN, Entry, Journal, Values, describe_call
 from flowfn._model import records
-from flowfn._model.outcome import StepStatus
+from flowfn._model.reports import StepStatus
 
 # An agent records each tool call as "tools", at a position that ends with its name and its id.
 _TOOL_CALL = re.compile(r"tools\(at=\((?:\d+, )*'([^']+)'(?:, '([^']*)')?")

@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 from flowfn._hosts.loops import running_host
 from flowfn._model.errors import StorageError, UnknownThread
 from flowfn._model.log import log
-from flowfn._model.outcome import RunEvent, StepEvent, step_json
+from flowfn._model.reports import RunEvent, StepEvent, step_json
 from flowfn._runs import runs
 from flowfn._streams.following import Followed, Follower, find_run
 from flowfn.ui._problems import Problem

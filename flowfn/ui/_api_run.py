@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from flowfn._api import acts, outcomes
 from flowfn._codec import tracebacks
-from flowfn._model.outcome import StepEventKind, step_json
+from flowfn._model.reports import StepEventKind, step_json
 from flowfn._runs import conversation, failures, runs, surroundings, timeline
 from flowfn._runs.timeline import END, Only
 from flowfn._savers import workers

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, get_args
 
-from flowfn._model.outcome import StepStatus
 from flowfn._model.queueing import HIGHEST_PRIORITY
 from flowfn._model.records import Status, WaitKind
+from flowfn._model.reports import StepStatus
 
 Json = dict[str, Any]
 

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flowfn._codec.calls import Binder, Format1Reader, Rules
+from flowfn._codec.calls import Binder, Rules
+from flowfn._codec.format1.arguments import Format1Reader
 from flowfn._model.errors import UsageError
 
 

@@ -1,11 +1,21 @@
-"""A thread's state, in LangGraph's shapes."""
+"""A thread's state and a call's output, in LangGraph's shapes."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple
 
 from flowfn._model.errors import UsageError
 from flowfn._model.outcome import Interrupt
+from flowfn._model.typevars import T
+
+
+@dataclass(frozen=True)
+class GraphOutput(Generic[T]):
+    """What `invoke(..., version="v2")` returns."""
+
+    value: T
+    interrupts: tuple[Interrupt, ...] = ()
 
 
 class PregelTask(NamedTuple):

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from flowfn._codec.classes import name_of
+from flowfn._codec.classes import Receiver, name_of
 from flowfn._codec.encoding import SCALARS, Steps, digest, sized, text
 from flowfn._codec.format1.kinds import MUTABLE, OTHER, SEALED, Encoder, kind_of
-from flowfn._codec.format1.objects import Receiver
 
 Resolver = Callable[[object, str, Callable[[], bytes]], bytes]
 """`resolver(obj, type_name, state)` gives the bytes that stand for an object that is not data."""

@@ -10,9 +10,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from flowfn._codec.classes import (
-    attributes_of,
+    Receiver,
     fields_of,
     is_frozen,
+    is_wrapper,
     name_of,
     nearest_in,
     per_class,
@@ -20,7 +21,6 @@ from flowfn._codec.classes import (
 from flowfn._codec.encoding import SCALARS, Steps, as_steps, each, sized, text
 from flowfn._codec.format1 import arrays, objects
 from flowfn._codec.format1.columns import mapping, sequence, unordered
-from flowfn._codec.format1.objects import Receiver
 from flowfn._model.step_config import StepConfig, lasting
 
 Encoder = Callable[[Any], bytes | Steps]
@@ -158,11 +158,6 @@ _CALLABLE = Kind(OTHER, objects.state)
 def kind_of(value: object) -> Kind:
     kind = _kind_of_class(type(value))
     return _WRAPPER if kind is _CALLABLE and is_wrapper(value) else kind
-
-
-def is_wrapper(value: object) -> bool:
-    # Not `hasattr(value, ...)`, which a proxy with `__getattr__` answers for any name.
-    return hasattr(type(value), "__wrapped__") or "__wrapped__" in attributes_of(value)
 
 
 @per_class

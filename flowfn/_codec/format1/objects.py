@@ -8,9 +8,9 @@ import functools
 import io
 import re
 import types
-from typing import Any, NamedTuple
+from typing import Any
 
-from flowfn._codec.classes import MISSING, Field, attributes_of, lineage, name_of
+from flowfn._codec.classes import MISSING, Field, Receiver, attributes_of, lineage, name_of
 from flowfn._codec.encoding import SCALARS, Steps, each, joined, text
 from flowfn._codec.exceptions import group_arguments
 from flowfn._codec.preview import error_text
@@ -20,14 +20,6 @@ _PURE_FACTORIES = (
     *(list, dict, set, frozenset, tuple, str, bytes, bytearray, int, float, bool),
     *(collections.deque, collections.Counter, collections.OrderedDict),
 )
-
-
-class Receiver(NamedTuple):
-    """A mark on an object that may drift though it is data: a method's `self`, a closure's list."""
-
-    obj: object
-    label: str = ""
-    """What it is the only one of, if that is not its type."""
 
 
 def function(value: Any) -> bytes | Steps:

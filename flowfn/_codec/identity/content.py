@@ -7,10 +7,9 @@ from itertools import islice
 from typing import Any
 
 from flowfn._codec.calls import Reader, is_default
-from flowfn._codec.classes import fields_of
+from flowfn._codec.classes import Receiver, fields_of
 from flowfn._codec.encoding import SCALARS, Steps, each, text
 from flowfn._codec.format1.kinds import OTHER, kind_of
-from flowfn._codec.format1.objects import Receiver
 from flowfn._codec.identity.entries import Row
 from flowfn._codec.identity.parts import WHOLE, readable_parts
 from flowfn._codec.identity.pins import Pins

@@ -9,12 +9,12 @@ from collections import UserList, defaultdict, deque
 from collections.abc import Iterator, Mapping, MappingView
 from typing import Any
 
-from flowfn._codec.classes import name_of
+from flowfn._codec.classes import Receiver, name_of
 from flowfn._codec.encoding import SCALARS, Steps, as_steps, each, joined, text
 from flowfn._codec.format1 import arrays
 from flowfn._codec.format1.columns import mapping
 from flowfn._codec.format1.kinds import BUILTINS, MUTABLE, Kind, kind_of
-from flowfn._codec.format1.objects import Receiver, closure_of
+from flowfn._codec.format1.objects import closure_of
 from flowfn._codec.identity.entries import Data, Entry, Handle, Row, UnreadableError
 from flowfn._codec.identity.parts import Parts, held_by, hidden_in_model, parts_of, without_ignored
 from flowfn._codec.identity.pins import Pins

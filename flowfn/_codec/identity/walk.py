@@ -8,13 +8,20 @@ import types
 from collections.abc import Callable, Generator
 from typing import Any, cast
 
-from flowfn._codec.classes import MISSING, fields_of, has_named_fields, lineage, name_of, per_class
+from flowfn._codec.classes import (
+    MISSING,
+    Receiver,
+    fields_of,
+    has_named_fields,
+    lineage,
+    name_of,
+    per_class,
+)
 from flowfn._codec.encoding import SCALARS, Steps, digest, each, joined, quick_hash, sized, text
 from flowfn._codec.format1 import arrays, objects
 from flowfn._codec.format1.columns import paired, unordered
 from flowfn._codec.format1.fingerprint import Stack, Walk
 from flowfn._codec.format1.kinds import BUILTINS, FROZEN, MUTABLE, OTHER, SEALED, Kind, kind_of
-from flowfn._codec.format1.objects import Receiver
 from flowfn._codec.identity.cycles import OWNER, Cycles, items_in_order, members_in_order
 from flowfn._codec.identity.entries import Data, Entry, Ignoring, Row
 from flowfn._codec.identity.parts import WHOLE, Parts, readable_parts, without_ignored

@@ -7,9 +7,10 @@ import types
 from functools import partial
 from typing import Any, NamedTuple
 
-from flowfn._codec.calls import Reader, Watched
+from flowfn._codec.calls import Reader
+from flowfn._codec.classes import Receiver
+from flowfn._codec.format1.arguments import Watched
 from flowfn._codec.format1.kinds import MUTABLE, kind_of
-from flowfn._codec.format1.objects import Receiver
 from flowfn._codec.identity.content import ContentReader, QuestionWalk
 from flowfn._codec.identity.entries import Data, Entry, Handle, Ignoring, Row
 from flowfn._codec.identity.looks import Look, differing, large_parts, look_at
