@@ -29,12 +29,19 @@ def end_in_turn(step: Step, end: Callable[[], bool]) -> bool:
     return step.scope.local(_Line, step.scope).add(step, end)
 
 
+def has_just_ended(step: Step) -> bool:
+    """Whether its ending is in line, and it is not yet known if another must go first."""
+    line = step.scope.local_if_made(_Line)
+    return line is not None and step in line.unseen
+
+
 class _Line:
     """The endings in a scope that wait for those of the tasks whose events came earlier."""
 
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self._ended: dict[Step, Callable[[], bool]] = {}
+        self.unseen: set[Step] = set()
         self._is_looking = False
         self._since = time.monotonic()
         journal, waits = scope.attempt.journal, scope.attempt.mail.waits
@@ -51,6 +58,7 @@ class _Line:
         if not (self._waiters or self._is_looking):
             return False
         self._ended[step] = end
+        self.unseen.add(step)
         if not self._is_looking:
             self._is_looking = True
             background.submit(self._look)
@@ -59,6 +67,7 @@ class _Line:
     def _look(self) -> None:
         scope = self._scope
         with scope.attempt.lock:
+            self.unseen.clear()
             waited = time.monotonic() - self._since
             first = self._first_to_come(waited)
             due = [

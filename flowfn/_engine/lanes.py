@@ -99,6 +99,9 @@ class Lanes:
             if lane is not None:
                 self._leave(lane)
 
+    def awaits_worker(self, step: Step) -> bool:
+        return (lane := self._waiting.get(step)) is not None and lane.awaits_worker
+
     @contextmanager
     def room(self, threads: int) -> Iterator[None]:
         more = 0 if self.has_users_limit or threads <= THREADS else threads

@@ -9,6 +9,7 @@ from flowfn._concurrency import background
 from flowfn._concurrency.signal import Signal
 from flowfn._engine import waits
 from flowfn._engine.attempt import Attempt
+from flowfn._engine.catching_up import has_just_ended
 from flowfn._engine.host import Ending, Host, Pause
 from flowfn._engine.scope import BodyWatch, Scope
 from flowfn._engine.step import RUNNING, Step
@@ -201,9 +202,9 @@ class _Sleepers:
         is_stopped = step.spec.is_async and step.loop_token in stopped_loops
         if not is_stopped and (step.state is not RUNNING or step in self._wakes):
             return False
-        inner = step.inner  # None: it waits for a thread, which a sleeper may be holding.
-        if inner is None:
-            return True
+        inner = step.inner
+        if inner is None:  # It waits for a thread or for its turn, which a sleeper may be holding.
+            return not (self._attempt.runner.awaits_worker(step) or has_just_ended(step))
         able = [each for each in inner.active if each.state is RUNNING or not is_stopped]
         return (is_stopped or bool(able)) and all(
             self._does_no_work(each, idle, stopped_loops) for each in able

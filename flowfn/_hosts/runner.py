@@ -102,6 +102,9 @@ class Runner:
         else:
             await host.wait(signal, seconds)
 
+    def awaits_worker(self, step: Step) -> bool:
+        return self._lanes.awaits_worker(step)
+
     def room(self, threads: int) -> AbstractContextManager[None]:
         return self._lanes.room(threads)
 

@@ -22,6 +22,7 @@ from flowfn import (
     sleep,
     task,
 )
+from flowfn._concurrency import background
 from flowfn._engine.scope import current_scope
 from flowfn.graph import START, StateGraph
 from flowfn.testing import FakeClock
@@ -333,6 +334,26 @@ def test_the_late_side_of_a_timer_starts_no_task(answered_after, effect, stall):
         thread.answer(True)
         clock.advance(7200)
         assert (thread.resume().status, effects) == ("done", [effect])
+
+
+@pytest.mark.parametrize("slow_job", ["_work", "_look"])
+def test_the_late_side_of_a_timer_starts_no_task_though_a_thread_is_slow(slow_job, monkeypatch):
+    """The early side waits for a thread: to begin, or to be given its turn to end."""
+    effects, submit = [], background.submit
+    act = task(lambda name: effects.append(name), name="act", inline=True)
+    approve = task(lambda: interrupt("ok?") and act("pay"), name="approve")
+    escalate = task(lambda: sleep(3600) or act("escalate"), name="escalate")
+
+    def submit_slowly(job):
+        is_slow = getattr(job, "func", job).__name__ == slow_job
+        background.after(0.25, lambda: submit(job)) if is_slow else submit(job)
+
+    with FakeClock() as clock:
+        (thread := thread_with(lambda: race(approve(), escalate()).result())).run()
+        clock.advance(4000)
+        thread.answer(True)
+        monkeypatch.setattr(background, "submit", submit_slowly)
+        assert (thread.resume().status, effects) == ("done", ["escalate"])
 
 
 def test_a_racer_that_is_called_late_wins_beside_a_branch_that_has_paused():
