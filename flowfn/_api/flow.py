@@ -14,6 +14,7 @@ from flowfn._api.task import clear_cache, with_cache
 from flowfn._api.thread import Thread
 from flowfn._checkpointers.base import Checkpointer
 from flowfn._checkpointers.opening import CheckpointerLike, default_checkpointer, to_checkpointer
+from flowfn._codec.preview import preview
 from flowfn._hosts.calling import Raised, awaiting, blocking
 from flowfn._lowlevel import Host, Settings, as_wrapper, only_replaying, running_step, steps
 from flowfn._lowlevel.decorated import Decorated, spec_of, unwrap_method
@@ -322,6 +323,17 @@ async def list_threads(
 
     snapshots = await read_statuses(host, checkpointer._saver, look)
     return [outcomes.from_snapshot(checkpointer, snapshot) for snapshot in snapshots]
+
+
+def require_flow(given: object, taker: str, kinds: str, advice: str = "") -> AnyFlow:
+    """Refuse what is no flow, and a method that is not bound. `kinds` says what is taken."""
+    if not isinstance(given, BaseFlow):
+        raise UsageError(f"{taker} takes {kinds}, not {preview(given)}. {advice}".rstrip())
+    if given._lacks_self:
+        raise UsageError(
+            f"{given.name} is a method. Pass it to {taker} bound, as instance.{given.__name__}."
+        )
+    return given
 
 
 def _in_flow() -> bool:

@@ -17,7 +17,7 @@ from flowfn._hosts.blocking import BLOCKING
 from flowfn._hosts.calling import Raised
 from flowfn._hosts.loops import LoopHost
 from flowfn._lowlevel import AttemptHandle, Host, Settings
-from flowfn._lowlevel.stopping import Stopper
+from flowfn._lowlevel.stopping import Aborted, Stopper
 from flowfn._model import clock
 from flowfn._model.errors import LeaseLost, SerializationError
 from flowfn._model.outcome import Outcome, to_datetime
@@ -33,10 +33,6 @@ PLACES = 32
 
 _UNSETTLED = ("paused", *runs.UNDER_WAY)
 _UNWIND_SECONDS = 1.0  # How long aborted children get to clean up. A sync body cannot be stopped.
-
-
-class Aborted(BaseException):
-    """The call that executed the family is over."""
 
 
 @struct(kw_only=True)

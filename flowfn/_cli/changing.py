@@ -14,7 +14,6 @@ from flowfn._cli import options, showing, terminal
 from flowfn._cli.database import open_database, open_thread, read_answer, snapshot_of, whole_id
 from flowfn._cli.matching import Action, Selection, takes_filters
 from flowfn._cli.options import Exit, Refusal, TakesValues
-from flowfn._cli.showing import counted
 from flowfn._cli.values import read_value
 from flowfn._codec.preview import preview
 from flowfn._hosts.calling import blocking
@@ -23,6 +22,7 @@ from flowfn._model.errors import SerializationError
 from flowfn._model.options import to_thread_id
 from flowfn._model.queueing import Queueing, When
 from flowfn._model.records import FORMAT, Status
+from flowfn._model.wording import counted
 from flowfn._runs.execution import INPUT
 from flowfn._runs.runs import Address
 from flowfn._savers import copying

@@ -10,10 +10,11 @@ from typing import Any, get_args
 import click
 
 from flowfn._checking.runs import Finding, check_runs
-from flowfn._cli import options, showing, targets, terminal
+from flowfn._cli import options, targets, terminal
 from flowfn._cli.database import require_runs
 from flowfn._cli.options import Exit, Refusal
 from flowfn._model.policies import Durability
+from flowfn._model.wording import counted
 
 _SHOWN_OF_EACH_VERDICT = 20
 _VERDICTS = {
@@ -133,4 +134,4 @@ def _print(findings: list[Finding]) -> None:
     tally = ", ".join(
         f"{counts[name]:,} {text}" for name, text in _VERDICTS.items() if counts[name]
     )
-    terminal.say(showing.counted(len(findings), "unfinished run"), tally and f": {tally}", ".")
+    terminal.say(counted(len(findings), "unfinished run"), tally and f": {tally}", ".")

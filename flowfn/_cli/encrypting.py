@@ -7,7 +7,7 @@ import click
 from flowfn._cli import options, terminal
 from flowfn._cli.database import open_database
 from flowfn._cli.options import Refusal
-from flowfn._cli.showing import counted
+from flowfn._model.wording import counted
 
 
 @click.command()

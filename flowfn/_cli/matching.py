@@ -13,11 +13,11 @@ import click
 from flowfn._cli import options, terminal
 from flowfn._cli.database import open_database
 from flowfn._cli.options import Exit, Refusal
-from flowfn._cli.showing import counted
 from flowfn._hosts.calling import blocking
 from flowfn._lowlevel import Host
 from flowfn._model.options import check_text
 from flowfn._model.records import Status
+from flowfn._model.wording import counted
 from flowfn._savers.saver import Saver
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from typing import Any, get_args
 
 import click
 
-from flowfn._model.durations import DURATIONS, seconds_in
+from flowfn._model.durations import DURATIONS, from_iso, seconds_in
 from flowfn._model.options import to_thread_id
 from flowfn._model.policies import OnMismatch
 from flowfn._model.queueing import HIGHEST_PRIORITY
@@ -67,7 +67,7 @@ def _to_when(context: click.Context, parameter: click.Parameter, text: str | Non
             return None
         if (seconds := seconds_in(text)) is not None:
             return timedelta(seconds=seconds)
-        return datetime.fromisoformat(re.sub("Z$", "+00:00", text)).astimezone()
+        return from_iso(datetime, text).astimezone()
     except (ValueError, OverflowError):
         raise click.BadParameter(
             f"{text!r} is neither a duration nor a time. Write {DURATIONS}, or 2030-01-31T09:00."

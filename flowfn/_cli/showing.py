@@ -36,10 +36,6 @@ def local_time(time: datetime) -> str:
     return f"{time.astimezone():%Y-%m-%d %H:%M:%S}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def command(name: str, *words: str, options: Sequence[str] = (), db: str | None = None) -> str:
     """A command line to paste into a shell."""
     where = [] if db is None else ["--db", _without_password(db)]

@@ -26,6 +26,7 @@ _MOVED = {
     "flowfn._model.outcome.RunEvent": "flowfn._model.reports",
     "flowfn._model.outcome.StepEvent": "flowfn._model.reports",
     "flowfn._model.outcome.StepInfo": "flowfn._model.reports",
+    "flowfn._worker.assignment.Aborted": "flowfn._lowlevel.stopping",
     "flowfn.agents._deep.subagents": "flowfn.agents._deep.create",
     "flowfn.agents.middleware._portable": "flowfn.agents.middleware._base",
     "flowfn.agents.middleware._portable.invoke": "flowfn.agents._steps",

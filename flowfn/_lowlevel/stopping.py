@@ -5,6 +5,10 @@ from __future__ import annotations
 from flowfn._lowlevel.attempts import AttemptHandle
 
 
+class Aborted(BaseException):
+    """Whoever executed the run, a worker or its parent's caller, could not wait any longer."""
+
+
 class Stopper:
     """A request to drain or to abort, which is passed on to each attempt that is attached."""
 

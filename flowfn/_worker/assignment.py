@@ -18,10 +18,6 @@ from flowfn._savers.lease import Lease
 from flowfn._savers.tables import Tables
 
 
-class Aborted(BaseException):
-    """The worker could not wait any longer."""
-
-
 class Assignment(Stopper):
     """A run that the worker has claimed, and the means to drain or abort its attempts."""
 

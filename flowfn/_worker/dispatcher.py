@@ -17,6 +17,7 @@ from flowfn._concurrency.signal import Pending, Wakeup, run_now
 from flowfn._hosts.blocking import BLOCKING
 from flowfn._hosts.loops import LoopHost
 from flowfn._lowlevel import Host
+from flowfn._lowlevel.stopping import Aborted
 from flowfn._model import clock
 from flowfn._model.errors import StorageError
 from flowfn._model.log import log
@@ -30,7 +31,7 @@ from flowfn._savers.saver import Saver, Transaction
 from flowfn._savers.tables import Tables
 from flowfn._worker import claiming
 from flowfn._worker.alarms import Alarms
-from flowfn._worker.assignment import Aborted, Assignment, hand_back
+from flowfn._worker.assignment import Assignment, hand_back
 from flowfn._worker.claiming import Source
 from flowfn._worker.limit_watch import LimitWatch
 from flowfn._worker.places import Places

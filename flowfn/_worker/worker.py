@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-from flowfn._api.flow import AnyFlow, BaseFlow
+from flowfn._api.flow import AnyFlow, require_flow
 from flowfn._api.operations import Operations
 from flowfn._checkpointers.base import Checkpointer
 from flowfn._checkpointers.opening import CheckpointerLike, to_checkpointer
@@ -95,7 +95,8 @@ class Worker:
             raise UsageError("A Worker needs a flow or a schedule, as in Worker(my_flow).")
         grouped: dict[Checkpointer, dict[FlowOrigin, AnyFlow]] = {}
         for flow in flows:
-            _check_flow(flow)
+            advice = "Write Worker(first, second, schedules=[...])."
+            require_flow(flow, "Worker", "functions under @entrypoint", advice)
             served, origin = grouped.setdefault(self._storage_of(flow), {}), flow._program.origin
             alike = (
                 other for other in served if other.name == origin.name and other.is_same(origin)
@@ -172,16 +173,6 @@ class Worker:
         assert dispatcher is not None
         await host.wait(dispatcher.ended, shield=True)
         dispatcher.ended.result()
-
-
-def _check_flow(flow: object) -> None:
-    if not isinstance(flow, BaseFlow):
-        raise UsageError(
-            f"Worker takes functions under @entrypoint, not {flow!r}. Write Worker(first, second, "
-            "schedules=[...])."
-        )
-    if flow._lacks_self:
-        raise UsageError(f"{flow.name} is a method. Pass it bound, as instance.{flow.__name__}.")
 
 
 def _to_schedules(given: Iterable[Schedule]) -> list[Schedule]:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
-from flowfn._api.flow import AnyFlow, BaseFlow
-from flowfn._codec.preview import preview
+from flowfn._api.flow import AnyFlow, require_flow
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._lowlevel import Host, Settings, running_step
 from flowfn._model.errors import UsageError
+from flowfn._model.options import check_options
 from flowfn._model.queueing import When
 from flowfn._model.records import Run
 from flowfn._model.resources import Resources
@@ -22,17 +22,20 @@ from flowfn.evals._retrial import Retrial
 from flowfn.evals._scoring import Scorers, ScorersLike
 from flowfn.evals._selection import conditions, selected_runs
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
-def backtest(
-    flow: AnyFlow,
-    *,
-    labels: Mapping[str, str] | None = None,
-    since: When | None = None,
-    limit: int | None = None,
-    rerun: Iterable[Any] = (),
-    scorers: ScorersLike | None = None,
-    context: Any = None,
-) -> Report:
+
+class BacktestOptions(TypedDict, total=False):
+    labels: Mapping[str, str] | None
+    since: When | None
+    limit: int | None
+    rerun: Iterable[Any]
+    scorers: ScorersLike | None
+    context: Any
+
+
+def backtest(flow: AnyFlow, **options: Unpack[BacktestOptions]) -> Report:
     """Replay a flow's done and failed runs against the present code, and write nothing.
 
     The bodies of flows do run. No task does, unless `rerun` names it.
@@ -45,46 +48,24 @@ def backtest(
         scorers: Functions that score each new output.
         context: What `get_runtime().context` gives, since a run does not store its own.
     """
-    return blocking(_backtest, flow, labels, since, limit, rerun, scorers, context)
+    return blocking(_backtest, flow, options)
 
 
-async def abacktest(
-    flow: AnyFlow,
-    *,
-    labels: Mapping[str, str] | None = None,
-    since: When | None = None,
-    limit: int | None = None,
-    rerun: Iterable[Any] = (),
-    scorers: ScorersLike | None = None,
-    context: Any = None,
-) -> Report:
+async def abacktest(flow: AnyFlow, **options: Unpack[BacktestOptions]) -> Report:
     """`backtest`, for async callers."""
-    return await awaiting(_backtest, flow, labels, since, limit, rerun, scorers, context)
+    return await awaiting(_backtest, flow, options)
 
 
-async def _backtest(
-    host: Host,
-    flow: AnyFlow,
-    labels: Mapping[str, str] | None,
-    since: When | None,
-    limit: int | None,
-    rerun: Iterable[Any],
-    scorers: ScorersLike | None,
-    context: Any,
-) -> Report:
-    if not isinstance(flow, BaseFlow):
-        raise UsageError(
-            "backtest() takes a function under @entrypoint, a compiled graph or an agent, not "
-            f"{preview(flow)}."
-        )
-    if flow._lacks_self:
-        raise UsageError(f"{flow.name} is a method. Write backtest(instance.{flow.__name__}).")
+async def _backtest(host: Host, flow: AnyFlow, options: BacktestOptions) -> Report:
+    check_options("backtest()", options, BacktestOptions)
+    require_flow(flow, "backtest()", "a function under @entrypoint, a compiled graph or an agent")
     if running_step() is not None:
         raise UsageError("backtest() was called in a flow or a task. Call it outside any.")
-    tests = conditions(flow, ("done", "failed"), labels, since, limit)
-    names, runs = Rerun(rerun), partial(selected_runs, host, flow, tests, limit)
-    job = flow._program.job(flow._receiver, None, Settings(resources=Resources(context)))
-    retrial = Retrial(host, flow, job, names, Scorers(scorers))
+    limit, resources = options.get("limit"), Resources(options.get("context"))
+    tests = conditions(flow, ("done", "failed"), options.get("labels"), options.get("since"), limit)
+    names, runs = Rerun(options.get("rerun", ())), partial(selected_runs, host, flow, tests, limit)
+    job = flow._program.job(flow._receiver, None, Settings(resources=resources))
+    retrial = Retrial(host, flow, job, names, Scorers(options.get("scorers")))
     if names.texts:
         await _check_names(host, flow, names, runs())
     results = [await retrial.of(run) async for run in runs()]

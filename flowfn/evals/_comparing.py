@@ -11,10 +11,11 @@ from typing import Any
 from flowfn._codec.answers.json_values import value_json
 from flowfn._drawing.diagram import printable
 from flowfn._model.errors import UsageError
+from flowfn._model.wording import counted
 from flowfn.evals._json import as_json, means_json, record_json
 from flowfn.evals._results import ABSENT, JUDGED, Report, Result
 from flowfn.evals._statistics import Mean, average, by_score, difference_of, is_close
-from flowfn.evals._tables import SEVERITY, counted, grid, interval, more, number, shown
+from flowfn.evals._tables import SEVERITY, grid, interval, more, number, shown
 from flowfn.evals._thresholds import out_of_bounds, require
 
 _VERDICTS = ("worse", "mixed", "better", "changed", "same")

@@ -19,13 +19,12 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from flowfn._adapter.entrypoint import entrypoint
-from flowfn._api.flow import AnyFlow, BaseFlow
+from flowfn._api.flow import AnyFlow, require_flow
 from flowfn._api.operations import Operations
 from flowfn._api.script import Script
 from flowfn._api.task import task
 from flowfn._checkpointers.opening import CheckpointerLike, to_checkpointer
 from flowfn._codec.calls import Binder
-from flowfn._codec.preview import preview
 from flowfn._concurrency.signal import run_now
 from flowfn._hosts.calling import awaiting, blocking
 from flowfn._lowlevel import Host, step_in_flow
@@ -217,14 +216,9 @@ def _as_function(work: Callable[..., Coroutine[Any, Any, Any]], is_async: bool) 
 def _to_flow(target: Any) -> AnyFlow:
     is_plain = inspect.isfunction(target) or isinstance(target, MethodType | partial)
     flow = entrypoint(target) if is_plain else target
-    if not isinstance(flow, BaseFlow):
-        raise UsageError(
-            "evaluate() takes a flow, a compiled graph, an agent or a plain function, not "
-            f"{preview(flow)}. Wrap anything else in a function that calls it."
-        )
-    if flow._lacks_self:
-        raise UsageError(f"{flow.name} is a method. Evaluate it as an attribute of an instance.")
-    return flow
+    kinds = "a flow, a compiled graph, an agent or a plain function"
+    advice = "Wrap anything else in a function that calls it."
+    return require_flow(flow, "evaluate()", kinds, advice)
 
 
 async def _tell_of_resuming(host: Host, do: Operations, taken: Taken) -> None:

@@ -9,6 +9,7 @@ from typing import Any, get_args
 
 from flowfn._codec.preview import clip, preview
 from flowfn._drawing.diagram import printable
+from flowfn._model.wording import counted
 from flowfn.evals._results import ABSENT, JUDGED, Report, Result, Status
 from flowfn.evals._statistics import Mean, average
 
@@ -150,10 +151,6 @@ def interval(mean: Mean, sign: str = "") -> str:
 
 def tally(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{counts[x]:,} {x}" for x in SEVERITY if counts.get(x)) or "none"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def more(count: int) -> list[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
@@ -12,7 +11,7 @@ from starlette.responses import Response
 
 from flowfn._api import acts, by_name
 from flowfn._api.operations import Records
-from flowfn._model.durations import DURATIONS, seconds_in
+from flowfn._model.durations import DURATIONS, from_iso, seconds_in
 from flowfn._model.errors import UsageError
 from flowfn._model.queueing import Queueing
 from flowfn._runs.runs import Snapshot
@@ -62,7 +61,7 @@ def to_queueing(**given: Any) -> Queueing:
 
 def _to_when(text: str) -> float | datetime:
     seconds = seconds_in(text)
-    return datetime.fromisoformat(re.sub("Z$", "+00:00", text)) if seconds is None else seconds
+    return from_iso(datetime, text) if seconds is None else seconds
 
 
 async def changed(visit: Visit, snapshot: Snapshot) -> Json:

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, get_args
 from starlette.datastructures import ImmutableMultiDict
 
 from flowfn._model import clock
-from flowfn._model.durations import DURATIONS, seconds_in
+from flowfn._model.durations import DURATIONS, from_iso, seconds_in
 from flowfn._model.options import is_storable
 from flowfn._model.records import FORMAT, Run, Status
 from flowfn._runs import bulk
@@ -102,7 +102,7 @@ def _to_time(text: str, *, is_end: bool = False) -> float:
     if (seconds := seconds_in(text)) is not None:
         return clock.current.now() - seconds
     try:
-        moment = datetime.fromisoformat(re.sub("Z$", "+00:00", text))
+        moment = from_iso(datetime, text)
     except ValueError:
         advice = f"Write {DURATIONS}, or 2030-01-31T09:00."
         raise Problem(400, f"{text!r} is neither an age nor a time. {advice}") from None

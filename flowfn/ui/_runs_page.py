@@ -12,11 +12,11 @@ from starlette.responses import Response
 
 from flowfn._model.options import MAX_THREAD_ID_BYTES
 from flowfn._model.queueing import Queueing
+from flowfn._model.wording import counted
 from flowfn._runs import bulk
 from flowfn.ui import _finding
 from flowfn.ui._finding import Filters
 from flowfn.ui._problems import Problem
-from flowfn.ui._templates import plural
 from flowfn.ui._visit import Visit, get, post
 
 Act = Literal["retry", "cancel"]
@@ -89,7 +89,7 @@ async def _ask(act: Act, visit: Visit, has_grown: bool = False) -> Response:
     back = visit.url("/runs", **view)
     if not matches:
         return visit.redirect(back, f"No run matches that you can {act}.", "info")
-    runs = plural(len(matches), "run")
+    runs = counted(len(matches), "run")
     return visit.render(
         "runs_confirm.html",
         409 if has_grown else 200,
@@ -121,7 +121,7 @@ async def _perform(act: Act, visit: Visit) -> Response:
         report = await visit.do(bulk.retry, saver, matches, Queueing())
     else:
         report = await visit.do(bulk.cancel, saver, matches)
-    said = [_PAST[act].format(plural(report.done, "run"))]
+    said = [_PAST[act].format(counted(report.done, "run"))]
     if changed := asked - report.done - len(report.refused):
         said.append(f"Left {changed:,} alone that had changed meanwhile.")
     if report.refused:

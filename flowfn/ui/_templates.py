@@ -12,6 +12,7 @@ import jinja2
 from markupsafe import Markup, escape
 
 from flowfn._model import clock
+from flowfn._model.wording import counted
 
 STATIC = Path(__file__).with_name("static")
 _UNITS = (("year", 365 * 86400), ("day", 86400), ("hour", 3600), ("minute", 60), ("second", 1))
@@ -26,10 +27,6 @@ _UNSEEN = re.compile(
 def version_of(name: str) -> str:
     """A hash of a static file. It is part of the address, so browsers may keep the file."""
     return hashlib.sha256((STATIC / name).read_bytes()).hexdigest()[:10]
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def duration(seconds: float) -> str:
@@ -50,7 +47,7 @@ def relative(at: float) -> str:
     if abs(ahead) < 5:
         return "in a moment" if ahead > 1 else "just now"
     unit, size = next(each for each in _UNITS if abs(ahead) >= each[1])
-    span = plural(round(abs(ahead) / size), unit)
+    span = counted(round(abs(ahead) / size), unit)
     return f"in {span}" if ahead > 0 else f"{span} ago"
 
 
@@ -78,5 +75,10 @@ environment = jinja2.Environment(
     auto_reload=False,
 )
 environment.filters.update(
-    exact=escape, plural=plural, duration=duration, relative=relative, iso=iso, number="{:,}".format
+    exact=escape,
+    counted=counted,
+    duration=duration,
+    relative=relative,
+    iso=iso,
+    number="{:,}".format,
 )

@@ -12,6 +12,7 @@ from langchain_core.messages import AIMessage, RemoveMessage, ToolMessage
 from flowfn import Command, FlowWarning, InvalidAnswer, UsageError, interrupt
 from flowfn.agents import ScriptedModel, create_agent
 from flowfn.agents.middleware import HumanInTheLoopMiddleware, before_model
+from tests.agents.support import look_and_pay
 
 THREAD = {"configurable": {"thread_id": "1"}}
 APPROVE = {"decisions": [{"type": "approve"}]}
@@ -25,19 +26,9 @@ class Desk:
         self.saver, self.model, self.done = saver, ScriptedModel(script), []
 
     def agent(self, *tools, review=True, middleware=(), **options):
-        def look() -> str:
-            """Look."""
-            self.done.append("look")
-            return "Looked"
-
-        def pay(amount: int) -> str:
-            """Pay."""
-            self.done.append(amount)
-            return "Paid"
-
         middleware = [*middleware, HumanInTheLoopMiddleware({"pay": review})]
         options |= {"middleware": middleware, "checkpointer": self.saver}
-        return create_agent(self.model, [*tools, look, pay], **options)
+        return create_agent(self.model, [*tools, *look_and_pay(self.done)], **options)
 
 
 @pytest.fixture

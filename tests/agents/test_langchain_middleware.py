@@ -20,6 +20,7 @@ from pydantic import BaseModel, field_validator
 
 from flowfn import Command, InMemorySaver, InvalidAnswer, UsageError
 from flowfn.agents import ScriptedModel, ToolRuntime, create_agent, create_deep_agent, middleware
+from tests.agents.support import look_and_pay
 
 THREAD = {"configurable": {"thread_id": "1"}}
 PAY = ("pay", {"amount": 5})
@@ -32,19 +33,9 @@ class Desk:
         self.is_async, self.saver, self.done = is_async, InMemorySaver(), []
 
     def open(self, script, *stack):
-        def look() -> str:
-            """Look."""
-            self.done.append("look")
-            return "Looked"
-
-        def pay(amount: int) -> str:
-            """Pay."""
-            self.done.append(amount)
-            return "Paid"
-
         self.model = ScriptedModel(script)
         self.agent = create_agent(
-            self.model, [look, pay], middleware=stack, checkpointer=self.saver
+            self.model, look_and_pay(self.done), middleware=stack, checkpointer=self.saver
         )
 
     def send(self, given):

@@ -5,27 +5,22 @@ from __future__ import annotations
 import datetime as dt
 import enum
 import json
-import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal
+from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 from uuid import UUID
 
 from flowfn._codec.classes import MISSING, fields_of
 from flowfn._codec.preview import preview
-
-
-def _iso(cls: Any) -> Callable[[str], Any]:
-    # Python 3.10 does not read the Z.
-    return lambda spelled: cls.fromisoformat(re.sub("Z$", "+00:00", spelled))
-
+from flowfn._model.durations import from_iso
 
 # The class that a string of each format stands for, and how to read one.
 FORMATS: dict[str, tuple[type, Callable[[str], Any]]] = {
-    "date-time": (dt.datetime, _iso(dt.datetime)),
-    "date": (dt.date, _iso(dt.date)),
-    "time": (dt.time, _iso(dt.time)),
+    "date-time": (dt.datetime, partial(from_iso, dt.datetime)),
+    "date": (dt.date, partial(from_iso, dt.date)),
+    "time": (dt.time, partial(from_iso, dt.time)),
     "duration": (dt.timedelta, str),
     "uuid": (UUID, UUID),
     "decimal": (Decimal, Decimal),
