@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from flowfn import InMemorySaver, PostgresSaver, SqliteSaver
+from flowfn._concurrency import background
 from tests.savers import servers
 
 TESTS = Path(__file__).parent
@@ -178,6 +179,7 @@ def default_checkpointer_is_temporary(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def no_thread_is_left():
     """A test that abandons a sync body must let it end."""
+    background._streak = 0  # Earlier tests' quick runs must not make this one's threads linger.
     yield
     for thread in threading.enumerate():
         if thread.name == "flowfn":

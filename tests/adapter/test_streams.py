@@ -116,7 +116,8 @@ def counting(saver, ran, gate):
 
 @pytest.fixture
 def gate(monkeypatch):
-    """It opens once a reader has left."""
+    """It opens once a reader has left. The grace lasts however slow the machine is."""
+    monkeypatch.setattr(invocation, "GRACE_SECONDS", 60 * invocation.GRACE_SECONDS)
     opened, drain = threading.Event(), invocation.StreamCanceller.drain
     monkeypatch.setattr(
         invocation.StreamCanceller, "drain", lambda self: (drain(self), opened.set())

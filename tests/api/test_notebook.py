@@ -2,6 +2,8 @@
 
 import os
 import re
+import tempfile
+from contextlib import ExitStack
 
 import pytest
 
@@ -34,14 +36,20 @@ ASYNC = """async def job():
 def kernel(tmp_path, monkeypatch):
     for name in ("JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR"):
         monkeypatch.setenv(name, str(tmp_path / name))
-    from jupyter_client.manager import start_new_kernel
+    from jupyter_client.manager import KernelManager
 
     paths = [os.getcwd(), *filter(None, [os.environ.get("PYTHONPATH")])]
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
-    manager, client = start_new_kernel(cwd=str(tmp_path), env=env)
-    yield client
-    client.stop_channels()
-    manager.shutdown_kernel(now=True)
+    # Over TCP, another test could take one of the ports before the kernel does.
+    with tempfile.TemporaryDirectory() as short_path, ExitStack() as stack:
+        manager = KernelManager(kernel_name="python", transport="ipc", ip=f"{short_path}/kernel")
+        manager.start_kernel(cwd=str(tmp_path), env=env)
+        stack.callback(manager.shutdown_kernel, now=True)
+        client = manager.client()
+        client.start_channels()
+        stack.callback(client.stop_channels)
+        client.wait_for_ready(timeout=60)
+        yield client
 
 
 @pytest.mark.slow

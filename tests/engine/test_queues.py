@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import queue
+import threading
 from contextlib import suppress
 
 import pytest
@@ -106,8 +107,11 @@ def warnings_queue():
     [(interrupt, "pause"), (lambda text: ask(text).result(), "pause"), (int, "fail")],
 )
 def test_a_task_that_holds_up_the_stop_is_named(flow, ran, warnings_queue, is_async, stop, verb):
+    began = threading.Event()
+
     @task
     def consume(name):
+        began.set()
         ran.append(warnings_queue.get(timeout=PATIENCE))
 
     @task
@@ -116,10 +120,12 @@ def test_a_task_that_holds_up_the_stop_is_named(flow, ran, warnings_queue, is_as
 
     def body():
         outer()
+        assert began.wait(PATIENCE)
         stop("ok?")
 
     async def async_body():
         outer()
+        assert await asyncio.to_thread(began.wait, PATIENCE)
         await aask("ok?") if stop not in (interrupt, int) else stop("ok?")
 
     with suppress(ValueError):

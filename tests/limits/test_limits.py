@@ -1,6 +1,7 @@
 import asyncio
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
@@ -23,7 +24,9 @@ from flowfn import (
     sleep,
     task,
 )
+from flowfn._concurrency import background
 from flowfn._concurrency.signal import Signal
+from flowfn._engine.scope import Scope
 from flowfn._limits import report
 from flowfn._savers.copying import copy
 from flowfn.testing import FakeClock
@@ -119,21 +122,29 @@ def test_no_place_is_held_between_tries(saver, pool):
     assert run.result().status == "cancelled"
 
 
-@pytest.mark.parametrize("timeout", [0.3, TimeoutPolicy(idle_timeout=0.3)])
-def test_a_timeout_does_not_count_the_wait(timeout, door, pool):
-    saver = InMemorySaver()
+@pytest.mark.parametrize("timeout", [10, TimeoutPolicy(idle_timeout=10)])
+def test_a_timeout_does_not_count_the_wait(timeout, door, pool, monkeypatch):
+    saver, monotonic = InMemorySaver(), time.monotonic
     begin(pool, calling(saver, door, ONE), "a")
     door.wait_for("a")
     run = begin(pool, calling(saver, str, ONE, "timed", timeout=timeout), "b")
     wait_for_waiters(saver, 1)
-    with pytest.raises(TaskTimeout):  # By its end, that much time has passed.
-        task(door, timeout=0.3)("stuck").result()
+    monkeypatch.setattr(time, "monotonic", lambda: monotonic() + 10)
+    with pytest.raises(TaskTimeout):  # By its end, every earlier timer has gone off.
+        task(door, timeout=0.01)("stuck").result()
     door.open()
     assert run.result() == "b"
 
 
 @pytest.mark.parametrize("in_pool", [False, True])
-def test_a_body_that_timed_out_keeps_its_place_until_it_ends(saver, door, pool, in_pool):
+def test_a_body_that_timed_out_keeps_its_place_until_it_ends(
+    saver, door, pool, in_pool, monkeypatch
+):
+    def once_begun(scope, time_out=Scope.time_out):
+        """A try that times out before a pool has begun it never runs."""
+        time_out(scope) if door.came else background.after(0.01, scope.time_out)
+
+    monkeypatch.setattr(Scope, "time_out", once_begun)
     with ThreadPoolExecutor(2) as executor:
         timed = calling(
             saver, door, ONE, "timed", timeout=0.1, executor=executor if in_pool else None

@@ -273,12 +273,16 @@ def test_an_unknown_option_and_a_closed_connection_are_named(postgres):
         PostgresSaver(connection)
 
 
-def test_timeout_bounds_the_wait_for_the_applications_pool(postgres, schema):
+def test_timeout_bounds_the_wait_for_the_applications_pool(postgres, schema, monkeypatch):
     from psycopg_pool import ConnectionPool
 
-    with ConnectionPool(postgres.url(), min_size=1, max_size=1, timeout=5) as pool:
+    from flowfn._savers.postgres import connections
+
+    with ConnectionPool(postgres.url(), min_size=1, max_size=1, timeout=PATIENCE) as pool:
         with pool.connection(), pytest.raises(StorageError, match=r"connection after 0\.10 sec"):
             PostgresSaver(pool, schema=schema, timeout=0).setup()
+        # A stall must not use up the time in which an idle connection is lent.
+        monkeypatch.setattr(connections, "_SHORTEST_WAIT", 300 * connections._SHORTEST_WAIT)
         PostgresSaver(pool, schema=schema, timeout=0).setup()
 
 

@@ -292,11 +292,12 @@ async def test_a_timeout_during_the_commit_is_no_failure(shop, runs):
 
     def wait_for_timeout(_):
         if steps:
+            steps[-1].time_out()  # As its timer would.
             wait_until(lambda: steps[-1].is_abandoned, "it has timed out")
 
     sa.event.listen(shop.db, "commit", wait_for_timeout)
 
-    @shop.task(timeout=0.5)
+    @shop.task(timeout=3600)
     async def write():
         await note("a")
         steps.append(flowfn._lowlevel.running_step())

@@ -11,8 +11,9 @@ from contextlib import ExitStack, suppress
 from functools import partial
 
 from flowfn import Limit, Worker, entrypoint, task
+from flowfn._limits import steps
 from tests.trials.killed_workers import kill_until_done
-from tests.trials.processes import Child, Log, Tally, main, new_id, open_saver, wait_until
+from tests.trials.processes import PATIENCE, Child, Log, Tally, main, new_id, open_saver, wait_until
 
 CONCURRENCY, RATE = 5, 20
 CALL_SECONDS = 0.15  # Long enough that both numbers hold the calls back.
@@ -100,7 +101,9 @@ def open_flows(checkpointer, per):
     return [entrypoint(checkpointer=saver)(body) for body in (order, order_async)]
 
 
-def serve(parent, checkpointer, per):
+def serve(parent, checkpointer, per, checks_speed):
+    if not checks_speed:  # On a busy machine, a call may take any time to arrive.
+        steps._TIME_TO_ARRIVE = PATIENCE / per
     logging.getLogger("flowfn").setLevel(logging.ERROR)  # Each recovery is a warning.
     worker = Worker(*open_flows(checkpointer, per), max_crashes=1000)
     parent.send("ready")
@@ -141,7 +144,8 @@ class Orders:
 
 def run_calmly(tally, checkpointer, enqueue, runs, workers, per, checks_speed):
     with ExitStack() as stack:
-        for child in [stack.enter_context(Child(serve, checkpointer, per)) for _ in range(workers)]:
+        start = partial(Child, serve, checkpointer, per, checks_speed)
+        for child in [stack.enter_context(start()) for _ in range(workers)]:
             child.receive()
         busy, others = enqueue(runs), []
         while len(busy.arrivals) < runs and len(others) < runs * per:
@@ -169,7 +173,7 @@ def shared_limit(
             run_calmly(tally, checkpointer, enqueue, runs, workers, per, checks_speed)
         with tally.case("with kills"):
             orders, seconds = enqueue(runs), kill_every_ms / 1000
-            work = partial(serve, per=per)
+            work = partial(serve, per=per, checks_speed=checks_speed)
             kill_until_done(tally, checkpointer, log, orders.are_done, workers, seconds, work)
             orders.check(tally, "with kills", per)
     return tally

@@ -1,6 +1,6 @@
 from tests.trials.shared_limit import shared_limit
 
-# A long window leaves a call time to arrive on a busy machine, whose speed proves nothing.
+# A long window holds calls back even on a busy machine, whose speed proves nothing.
 SMALL = {"runs": 22, "workers": 2, "per": 3, "kill_every_ms": 300, "checks_speed": 0}
 
 

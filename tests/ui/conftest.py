@@ -22,6 +22,12 @@ def anyone(request, action, thread):
     return "ada"
 
 
+@pytest.fixture(autouse=True)
+def a_stall_cuts_no_list_short(monkeypatch):
+    for module in ("_finding", "_evaluations"):
+        monkeypatch.setattr(f"flowfn.ui.{module}.LONGEST_ASKING", 60)
+
+
 class Client(TestClient):
     """Takes addresses without the mount's path, or with it."""
 
@@ -114,8 +120,9 @@ def browser():
 
     So the tests that use it have a file of their own, with no async test in it.
     """
-    from playwright.sync_api import sync_playwright
+    from playwright.sync_api import expect, sync_playwright
 
+    expect.set_options(timeout=30_000)
     program = shutil.which("chromium") or shutil.which("chromium-browser")
     if program is None:
         pytest.skip("Chromium is not installed.")

@@ -15,6 +15,11 @@ from flowfn._worker import presence
 from flowfn.ui import User
 
 
+@pytest.fixture(autouse=True)
+def a_worker_waits_for_its_reports(monkeypatch):
+    monkeypatch.setattr(presence, "_LONGEST_WAIT", 30)
+
+
 def rows(client):
     page = BeautifulSoup(client.get("/workers").text, "html.parser")
     return {

@@ -195,7 +195,13 @@ def test_a_wrong_answer_is_explained_and_not_stored(db, client, schema, fields, 
     assert thread.outcome().status == "paused"
 
 
-def test_the_page_says_who_was_first_and_bears_a_double_submit(db, connect):
+@pytest.fixture
+def stopped_clock():
+    with FakeClock():
+        yield
+
+
+def test_the_page_says_who_was_first_and_bears_a_double_submit(db, connect, stopped_clock):
     thread = asking(db, response_schema=bool)
     ada, bo = form_on(connect(db)), form_on(connect(db, lambda *_: "bo"))
     assert "Your answer is recorded" in text_of(ada({"a": "0"}))
