@@ -123,12 +123,14 @@ def merged(*configs: Config | None) -> Config:
     """Later ones win. As in LangChain, a key that is not known belongs in `configurable`."""
     whole: dict[str, Any] = {}
     for config in configs:
-        if not isinstance(config, Mapping | None):
+        if config is None:
+            continue
+        if not isinstance(config, Mapping):
             raise UsageError(
                 f"A config is a dict, as in {{'configurable': {{'thread_id': '1'}}}}, not "
                 f"{config!r}. A flow takes one input here, so put several values in a dict."
             )
-        for key, value in (config or {}).items():
+        for key, value in config.items():
             if value is not None:
                 _merge(whole, key, value)
     limit = whole.get("max_concurrency", 1)

@@ -43,24 +43,25 @@ from flowfn._savers.saver import Transaction
 from flowfn._savers.tables import Tables
 
 
-class Stage(enum.Enum):
+class Stage(enum.IntEnum):
     NEW = enum.auto()
     STARTED = enum.auto()
     CLOSED = enum.auto()
 
 
-class Health(enum.Enum):
+class Health(enum.IntEnum):
     RUNNING = enum.auto()
     DRAINING = enum.auto()
     ABORTED = enum.auto()
 
 
+NEW, STARTED, CLOSED = Stage
 RUNNING, DRAINING, ABORTED = Health
 
 STAGES: dict[Stage, set[Stage]] = {
-    Stage.NEW: {Stage.STARTED, Stage.CLOSED},
-    Stage.STARTED: {Stage.CLOSED},
-    Stage.CLOSED: set(),
+    NEW: {STARTED, CLOSED},
+    STARTED: {CLOSED},
+    CLOSED: set(),
 }
 HEALTHS: dict[Health, set[Health]] = {
     RUNNING: {DRAINING, ABORTED},
@@ -139,6 +140,14 @@ class Guard(Protocol):
 
 
 class Attempt:
+    __slots__ = (
+        "_cancelling", "_keeper", "_shelf", "around", "backlog", "codec", "drained", "error",
+        "format", "guard", "health", "in_flow", "input", "is_cancelling", "is_dry", "journal",
+        "lease", "listeners", "lock", "mail", "next_arguments", "next_number", "previous",
+        "replayed_until", "reviser", "root", "run", "run_id", "runner", "scratch", "settings",
+        "stage", "stores", "thread_id", "top", "unclaimed", "witnesses", "writer",
+    )  # fmt: skip
+
     def __init__(
         self,
         host: Host,
@@ -161,7 +170,7 @@ class Attempt:
         cancelling: Callable[[Sequence[str]], Transaction[list[str]]] | None = None,
     ) -> None:
         self.lock = locks.RLock()
-        self.stage = Stage.NEW
+        self.stage = NEW
         self.health = RUNNING
         self.error: BaseException | None = None  # Why it drains or was aborted.
         self.drained = Signal()
@@ -243,7 +252,7 @@ class Attempt:
         if self.is_dry:
             root.context.run(only_replaying.set, True)
         with self.lock:
-            self._enter(Stage.STARTED)
+            self._enter(STARTED)
             if self.error is None:
                 self.top.launch(root)
             else:
@@ -277,8 +286,8 @@ class Attempt:
 
     def close(self) -> None:
         with self.lock:
-            if self.stage is not Stage.CLOSED:
-                self._enter(Stage.CLOSED)
+            if self.stage is not CLOSED:
+                self._enter(CLOSED)
             if self._keeper is not None:
                 self._keeper.cancel()
         self.runner.close()
@@ -455,7 +464,7 @@ class Attempt:
     def commit_in_batch(self, write: WriteBatch, item: Any) -> None:
         """Commit an item within 50 ms, and no later than any record that comes after it."""
         with self.lock:
-            if self.stage is Stage.STARTED and not self.is_aborted:
+            if self.stage is STARTED and not self.is_aborted:
                 self.writer.add_to_batch(write, item)
 
     async def commit_all(self, host: Host) -> None:
@@ -490,7 +499,7 @@ class Attempt:
         def note(written: Pending[tuple[bool, Moment]]) -> None:
             if written.error is None and written.value[0]:
                 lease.note_renewal(written.value[1])
-            elif self.stage is not Stage.CLOSED:
+            elif self.stage is not CLOSED:
                 self._lose_database(written.error)
             tended.set()
 
@@ -499,7 +508,7 @@ class Attempt:
 
     def _keep_lease(self) -> None:
         with self.lock:
-            if self.lease is not None and self.stage is Stage.STARTED and not self.is_aborted:
+            if self.lease is not None and self.stage is STARTED and not self.is_aborted:
                 self._keeper = background.after(
                     min(_POLL_SECONDS, self.lease.seconds / 4), self._tick
                 )
@@ -508,7 +517,7 @@ class Attempt:
         if (loop := self.top.host.loop) is not None:
             # Wake the loop, which overlooks a Ctrl-C that comes just before it sleeps.
             loop.after_turns(lambda is_quiet: None)
-        if self.settings.durability != "exit" and self.stage is Stage.STARTED:
+        if self.settings.durability != "exit" and self.stage is STARTED:
             self.writer.flush()  # So that readers see the start of a long step.
         if self.guard is not None:
             self.guard.poll()

@@ -7,7 +7,7 @@ from functools import partial
 
 from flowfn._concurrency import background
 from flowfn._concurrency.signal import run_now
-from flowfn._engine.attempt import Attempt, Stage
+from flowfn._engine.attempt import CLOSED, Attempt
 from flowfn._hosts.blocking import BLOCKING
 from flowfn._model import clock
 from flowfn._model.errors import StorageError
@@ -24,7 +24,7 @@ def enforce(attempt: Attempt, lease: Lease) -> None:
     run = lease.run
 
     def look() -> None:
-        if attempt.stage is Stage.CLOSED or run.deadline is None:
+        if attempt.stage is CLOSED or run.deadline is None:
             return
         if (left := run.deadline - clock.current.now()) > 0:
             background.after(min(left, _LONGEST_WAIT), look)

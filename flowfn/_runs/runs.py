@@ -203,8 +203,10 @@ def _to_run(address: Address, new: NewRun) -> Run:
 
 
 async def _begin_journal(tables: Tables, run: Run, arguments: bytes | None) -> None:
-    first = Record(0, records.STARTED, records.ROOT, records.TOP, run.created, run.flow)
-    await tables.set_input(run, first._replace(value=arguments))
+    first = Record(
+        0, records.STARTED, records.ROOT, records.TOP, run.created, run.flow, value=arguments
+    )
+    await tables.set_input(run, first)
 
 
 async def add(
