@@ -17,9 +17,9 @@ Modules:        flowfn.graph, flowfn.agents, flowfn.testing
 import importlib as _importlib
 import typing as _typing
 
-from flowfn._adapter.command import Command, EmptyInputError, Send
 from flowfn._adapter.entrypoint import entrypoint
 from flowfn._adapter.flow import Flow
+from flowfn._adapter.inputs import EmptyInputError
 from flowfn._api.control import GraphDrained, RunControl
 from flowfn._api.inside import (
     current_step,
@@ -62,6 +62,7 @@ from flowfn._model.outcome import CurrentStep, Interrupt, Outcome
 from flowfn._model.policies import RetryPolicy
 
 if _typing.TYPE_CHECKING:
+    from flowfn._adapter.command import Command, Send
     from flowfn._adapter.state.shapes import CheckpointTuple, GraphOutput, PregelTask, StateSnapshot
     from flowfn._api.runtime import Runtime, StreamWriter, get_config, get_runtime, get_store
     from flowfn._api.timeouts import TimeoutPolicy
@@ -221,6 +222,7 @@ _ON_DEMAND = {
     "_api.waits": "as_completed asleep continue_as_new race receive sleep",
     "_api.timeouts": "TimeoutPolicy",
     "_api.runtime": "Runtime StreamWriter get_config get_runtime get_store",
+    "_adapter.command": "Command Send",
     "_adapter.state.shapes": "CheckpointTuple GraphOutput PregelTask StateSnapshot",
     "_checking.runs": "Finding acheck_runs check_runs",
     "_children.future": "ChildFuture",

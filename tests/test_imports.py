@@ -77,8 +77,9 @@ def test_a_first_invoke_imports_only_what_it_runs(tmp_path):
         print(*set(sys.modules) - before)
     """
     unused = """
-        _adapter.chunks _adapter.embedding _adapter.nested _adapter.state.checkpoints
-        _adapter.state.shapes _adapter.streams _api.mapping _api.runtime _api.timeouts
+        _adapter.chunks _adapter.command _adapter.embedding _adapter.nested
+        _adapter.state.checkpoints _adapter.state.shapes _adapter.streams _adapter.tokens
+        _api.mapping _api.runtime _api.timeouts
         _codec.format1 _model.reports _runs.answers _runs.history _runs.polling
     """
     modules = {"pathlib", "random", *(f"flowfn.{name}" for name in unused.split())}

@@ -9,8 +9,8 @@ from datetime import datetime, timezone
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
-from flowfn._adapter import langchain, output_keys
-from flowfn._adapter.command import INTERRUPT
+from flowfn._adapter import output_keys, tokens
+from flowfn._adapter.inputs import INTERRUPT
 from flowfn._adapter.request import Request, StreamMode
 from flowfn._adapter.state.shapes import StateSnapshot
 from flowfn._api.places import FlowKind, kind_of
@@ -196,9 +196,9 @@ class Translator:
     def on_write(self, path: Path, event: Event) -> None:
         if isinstance(event.value, GraphEvent):
             event.value.send_chunks(self, path)
-        elif isinstance(event.value, langchain.ToolEvent):
+        elif isinstance(event.value, tokens.ToolEvent):
             self.send(self.flow_namespace(path), "tools", event.value.data)
-        elif not isinstance(event.value, langchain.Token):
+        elif not isinstance(event.value, tokens.Token):
             self.send(self.namespace(_without_built_ins(path)), "custom", event.value)
         elif self.messages is not None:
             self.messages.add(path, event.value)
@@ -327,21 +327,21 @@ class _Messages:
 
     def pass_over(self, given: Any) -> None:
         if isinstance(given, dict):  # As in LangGraph, a bare list's messages are not passed over.
-            self._seen.update(message.id for message in langchain.messages_in(given))
+            self._seen.update(message.id for message in tokens.messages_in(given))
 
-    def add(self, path: Path, token: langchain.Token) -> None:
+    def add(self, path: Path, token: tokens.Token) -> None:
         if metadata := self._send(path, token):
             self._provisional[token.message.id] = path, metadata
 
     def settle(self, path: Path, value: Any) -> None:
         self._pop_under(path)
-        for message in langchain.messages_in(value):
-            self._send(path, langchain.Token(message, {}, is_whole=True))
+        for message in tokens.messages_in(value):
+            self._send(path, tokens.Token(message, {}, is_whole=True))
 
     def take_back(self, path: Path) -> None:
         for message_id, (origin, metadata) in self._pop_under(path).items():
             self._seen.discard(message_id)
-            chunk = langchain.empty_chunk(message_id), {**metadata, "retried": True}
+            chunk = tokens.empty_chunk(message_id), {**metadata, "retried": True}
             self._translator.send(self._translator.flow_namespace(origin), "messages", chunk)
 
     def _pop_under(self, path: Path) -> dict[str, tuple[Path, dict[str, Any]]]:
@@ -351,7 +351,7 @@ class _Messages:
             self._provisional.pop(message_id, None)
         return under
 
-    def _send(self, path: Path, token: langchain.Token) -> dict[str, Any] | None:
+    def _send(self, path: Path, token: tokens.Token) -> dict[str, Any] | None:
         translator, message, path = self._translator, token.message, _without_built_ins(path)
         if message.id is None:
             message.id = f"lc_{os.urandom(16).hex()}"

@@ -18,8 +18,8 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from flowfn._adapter.chunks import GraphEvent
-from flowfn._adapter.langchain import Token, ToolEvent
 from flowfn._adapter.request import Config, thread_of
+from flowfn._adapter.tokens import Token, ToolEvent
 from flowfn._api.flow import AnyFlow
 from flowfn._api.operations import Operations
 from flowfn._api.program import INJECTED

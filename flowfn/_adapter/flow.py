@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, overload
 
 from flowfn._adapter import langchain, output_keys
 from flowfn._adapter.chaining import Chainable
-from flowfn._adapter.command import INTERRUPT, edits_state
+from flowfn._adapter.inputs import INTERRUPT, edits_state
 from flowfn._adapter.invocation import Invocation, enclosing_node, is_nested
 from flowfn._adapter.request import Config, Request, RunOptions, StreamMode, merged
 from flowfn._api.flow import FlowOptions

@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from flowfn._adapter import langchain
-from flowfn._adapter.command import EmptyInputError, answers_in, is_command
+from flowfn._adapter.inputs import EmptyInputError, answers_in, is_command
 from flowfn._adapter.request import Config, Request, RequestResources, thread_of
 from flowfn._adapter.state.configs import notes_of, wanted_checkpoint
 from flowfn._adapter.state.methods import AnyFlow

@@ -8,7 +8,7 @@ from typing import Any
 
 from flowfn._adapter import langchain
 from flowfn._adapter.chunks import Path, Translator
-from flowfn._adapter.command import is_command
+from flowfn._adapter.inputs import is_command
 from flowfn._adapter.invocation import Reply
 from flowfn._adapter.request import Request, merged, thread_of
 from flowfn._adapter.state.methods import AnyFlow

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Protocol, TypedDict
 
-from flowfn._adapter.command import is_command
+from flowfn._adapter.inputs import is_command
 from flowfn._api.control import RunControl
 from flowfn._lowlevel import RunningStep
 from flowfn._model.errors import UsageError

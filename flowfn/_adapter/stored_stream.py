@@ -9,7 +9,7 @@ from typing import Any
 
 from flowfn._adapter import langchain
 from flowfn._adapter.chunks import Translator
-from flowfn._adapter.command import INTERRUPT
+from flowfn._adapter.inputs import INTERRUPT
 from flowfn._adapter.request import Request, RunOptions, StreamMode
 from flowfn._lowlevel import Ending, Proceed, RunningStep, Spec, as_wrapper
 from flowfn._model.errors import UsageError

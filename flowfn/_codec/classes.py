@@ -57,6 +57,12 @@ def lineage(cls: type) -> Iterator[str]:
         yield f"{str(base.__module__).partition('.')[0]}.{base.__name__}"
 
 
+@per_class
+def names_of(cls: type) -> frozenset[str]:
+    """Its `lineage`, for a question that is asked often."""
+    return frozenset(lineage(cls))
+
+
 def nearest_in(table: Mapping[str, T], cls: type) -> T | None:
     """The entry of a class, or of its nearest base, in a table whose keys are as `lineage`'s."""
     return next((table[name] for name in lineage(cls) if name in table), None)

@@ -4,6 +4,7 @@ from functools import lru_cache
 
 # A package's entry holds for the modules in it too. A class's goes before its module's.
 _MOVED = {
+    "flowfn._adapter.command.EmptyInputError": "flowfn._adapter.inputs",
     "flowfn._adapter.flow.GraphOutput": "flowfn._adapter.state.shapes",
     "flowfn._api.cache": "flowfn._cache",
     "flowfn._api.checking": "flowfn._checking.runs",

@@ -1,7 +1,6 @@
 """What a checkpointer holds: runs, the records of their journals, waits and messages."""
 
-from __future__ import annotations
-
+# No `from __future__ import annotations`: a named tuple would compile each of them at import.
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial

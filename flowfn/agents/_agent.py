@@ -8,8 +8,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from flowfn._adapter.chaining import Side, count_as_runnable
-from flowfn._adapter.command import edits_state
 from flowfn._adapter.flow import Flow
+from flowfn._adapter.inputs import edits_state
 from flowfn._adapter.request import Config, Request, RunOptions, request_of
 from flowfn._adapter.state.checkpoints import Checkpoint
 from flowfn._adapter.streams import AsyncStream

@@ -14,7 +14,7 @@ from langchain_core.tools.base import _DirectlyInjectedToolArg, get_all_basemode
 from pydantic.json_schema import SkipJsonSchema
 from typing_extensions import get_type_hints
 
-from flowfn._adapter.langchain import ToolEvent
+from flowfn._adapter.tokens import ToolEvent
 from flowfn._api.inside import get_stream_writer
 from flowfn._api.runtime import Runtime, get_config, get_runtime
 from flowfn._codec.classes import lineage

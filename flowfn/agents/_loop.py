@@ -9,7 +9,8 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, ToolMessage
 
-from flowfn._adapter.command import Command, is_command
+from flowfn._adapter.command import Command
+from flowfn._adapter.inputs import is_command
 from flowfn._api.control import stop_if_drained
 from flowfn._api.runtime import get_config, get_runtime
 from flowfn._lowlevel import step_in_flow

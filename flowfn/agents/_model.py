@@ -11,8 +11,8 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.runnables.config import var_child_runnable_config
 
-from flowfn._adapter.command import answers_in
-from flowfn._adapter.langchain import is_muted
+from flowfn._adapter.inputs import answers_in
+from flowfn._adapter.tokens import is_muted
 from flowfn._model.errors import UsageError
 from flowfn.agents import _steps
 from flowfn.agents._cut_off import reply_of

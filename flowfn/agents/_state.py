@@ -22,7 +22,7 @@ from typing_extensions import (
     is_typeddict,
 )
 
-from flowfn._adapter.command import is_command
+from flowfn._adapter.inputs import is_command
 from flowfn._codec.classes import is_a, lineage
 from flowfn._model.errors import UsageError
 from flowfn.graph import add_messages

@@ -9,8 +9,8 @@ from typing import Any, Literal
 from langchain_core.messages import ToolMessage, convert_to_messages
 from langchain_core.runnables import Runnable
 
-from flowfn._adapter.command import is_command
 from flowfn._adapter.entrypoint import entrypoint
+from flowfn._adapter.inputs import is_command
 from flowfn._adapter.request import Config
 from flowfn._concurrency.signal import run_now
 from flowfn._lowlevel import running_step

@@ -9,7 +9,8 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage, ToolMessage
 
-from flowfn._adapter.command import Command, is_command
+from flowfn._adapter.command import Command
+from flowfn._adapter.inputs import is_command
 from flowfn._model.errors import UsageError
 from flowfn.agents._state import with_ids
 from flowfn.graph import REMOVE_ALL_MESSAGES

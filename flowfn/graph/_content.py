@@ -9,7 +9,7 @@ from dataclasses import fields, is_dataclass
 from hashlib import blake2b
 from typing import Any
 
-from flowfn._codec.classes import lineage, per_class
+from flowfn._codec.classes import names_of
 
 ToolCall = dict[str, Any]
 
@@ -18,13 +18,8 @@ _IDS = ("id", "call_id", "tool_use_id", "signature")
 _DEEPEST = 60
 
 
-@per_class
-def _lineage(kind: type) -> frozenset[str]:
-    return frozenset(lineage(kind))
-
-
 def is_message(value: Any) -> bool:
-    return "langchain_core.BaseMessage" in _lineage(type(value))
+    return "langchain_core.BaseMessage" in names_of(type(value))
 
 
 def digest(*values: Any) -> bytes:
@@ -57,7 +52,7 @@ def _parts_of(value: Any) -> Mapping[Any, Any] | None:
         return {key: each for key, each in value.items() if key != "id"} if is_call else value
     if is_dataclass(value) and not isinstance(value, type):
         return {each.name: getattr(value, each.name, None) for each in fields(value)}
-    return dict(value) if "pydantic.BaseModel" in _lineage(type(value)) else None
+    return dict(value) if "pydantic.BaseModel" in names_of(type(value)) else None
 
 
 def _said_by(message: Any) -> list[Any]:

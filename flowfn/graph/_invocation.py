@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from flowfn._adapter.command import Command, EmptyInputError, answers_in, edits_state
+from flowfn._adapter.command import Command
+from flowfn._adapter.inputs import EmptyInputError, answers_in, edits_state
 from flowfn._adapter.invocation import Invocation
 from flowfn._adapter.state.checkpoints import namespace_of, task_id
 from flowfn._adapter.state.configs import wanted_checkpoint

@@ -8,7 +8,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from flowfn._adapter.command import EmptyInputError
+from flowfn._adapter.inputs import EmptyInputError
 from flowfn._adapter.request import request_of
 from flowfn._api.control import stop_if_drained
 from flowfn._api.inside import await_reply

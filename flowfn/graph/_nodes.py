@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from flowfn._adapter.command import Command, is_command, is_send
+from flowfn._adapter.command import Command
+from flowfn._adapter.inputs import is_command, is_send
 from flowfn._api.task import with_cache
 from flowfn._api.timeouts import Timeout, with_timeout
 from flowfn._hosts.future import Future

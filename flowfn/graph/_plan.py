@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
-from flowfn._adapter.command import Command, Send, is_command, is_langgraphs, is_send
+from flowfn._adapter.command import Command, Send
+from flowfn._adapter.inputs import is_command, is_langgraphs, is_send
 from flowfn._api.places import TracePolicy
 from flowfn._api.timeouts import Timeout, TimeoutPolicy, plain_timeout
 from flowfn._codec.preview import preview

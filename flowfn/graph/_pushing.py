@@ -7,7 +7,7 @@ from uuid import uuid4
 
 from flowfn._adapter.chunks import NODE
 from flowfn._adapter.command import Command
-from flowfn._adapter.langchain import Token
+from flowfn._adapter.tokens import Token
 from flowfn._api.inside import writer_of
 from flowfn._lowlevel import step_in_flow
 from flowfn._model.errors import UsageError

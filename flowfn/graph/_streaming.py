@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from flowfn._adapter.chunks import GraphEvent, Path, Translator, plain_interrupts
-from flowfn._adapter.command import INTERRUPT
+from flowfn._adapter.inputs import INTERRUPT
 from flowfn._adapter.state.checkpoints import checkpoint_id, metadata_of, origin_of
 from flowfn._adapter.state.snapshots import config_in, to_snapshot
 from flowfn._lowlevel import CalledStep, RunningStep

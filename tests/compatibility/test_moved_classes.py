@@ -6,6 +6,7 @@ import flowfn
 from flowfn._codec import pickling
 
 OLD_MODULES = {
+    "EmptyInputError": "flowfn._adapter.command",
     "GraphOutput": "flowfn._adapter.flow",
     **dict.fromkeys(["Doubt", "RunEvent", "StepEvent", "StepInfo"], "flowfn._model.outcome"),
 }

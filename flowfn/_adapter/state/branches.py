@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from flowfn._adapter.command import answers_in, is_command
+from flowfn._adapter.inputs import answers_in, is_command
 from flowfn._adapter.request import Config, Request
 from flowfn._adapter.state import checkpoints
 from flowfn._adapter.state.checkpoints import Checkpoint, Supplier, find
