@@ -219,9 +219,18 @@ def test_the_loser_of_a_race_is_cancelled_while_its_parent_goes_on(family):
     def in_a_task():
         return family.child.spawn("ask").result()
 
+    @task
+    def wait_for_losers():
+        wait_until(lambda: len(family.child.threads()) == 2, "both losers are spawned")
+
+    @family.flow
+    def wins():
+        wait_for_losers().result()
+        return 8
+
     @family.flow
     def parent():
-        winner = race(family.child.spawn("ask"), in_a_task(), family.child.spawn(4)).result()
+        winner = race(family.child.spawn("ask"), in_a_task(), wins.spawn()).result()
         return winner, interrupt("Go on?")
 
     thread = parent.thread("p")
@@ -236,10 +245,12 @@ def test_the_child_that_ended_first_wins_a_race_that_is_decided_later(quick):
         return race(*(quick.child.spawn("ask") for _ in range(3))).result()
 
     thread = parent.thread("p")
-    thread.run()
-    for place in (1, 2, 0):
-        quick.of(place, thread).resume(place)
-    assert thread.resume().value == 1
+    with FakeClock() as clock:
+        thread.run()
+        for place in (1, 2, 0):
+            clock.advance(60)  # So long is the head start, which a stall must not use up.
+            quick.of(place, thread).resume(place)
+        assert thread.resume().value == 1
 
 
 def test_a_child_runs_while_its_parents_task_does(quick):
