@@ -16,6 +16,9 @@ MISSING: Any = object()
 UNCOUNTED = {"flowfn_counts": False}
 """The metadata of a field of our own that differs between attempts, or that older runs lack."""
 
+MODEL_PARTS = "__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__"
+"""All that a pydantic model holds."""
+
 # Python 3.12 took list, set and dict comprehensions out of qualified names.
 _COMPREHENSION = r"<(?:list|set|dict)comp>\."
 
@@ -76,6 +79,18 @@ def is_a(value: object, *names: str) -> bool:
 @per_class
 def is_pydantic(cls: type) -> bool:
     return "pydantic.BaseModel" in lineage(cls)
+
+
+def model_setters(cls: type) -> list[Callable[[Any, Any], None]]:
+    """What sets each of `MODEL_PARTS` in a blank pydantic model, and runs no code of its class."""
+    return [_setter(cls, name) for name in MODEL_PARTS]
+
+
+def _setter(cls: type, name: str) -> Callable[[Any, Any], None]:
+    slot = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
+    if isinstance(slot, types.MemberDescriptorType | types.GetSetDescriptorType):
+        return slot.__set__  # It takes half the time.
+    return lambda model, value: object.__setattr__(model, name, value)
 
 
 def is_frozen(cls: Any) -> bool:

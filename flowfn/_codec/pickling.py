@@ -25,7 +25,7 @@ from flowfn._codec.exceptions import Storable, reduce_error, succeeds
 from flowfn._codec.moved import RENAMED, present_name
 from flowfn._codec.pages import Page, Pages, reducer_of
 from flowfn._codec.preview import preview_error
-from flowfn._codec.records import is_restorable, reduce_record
+from flowfn._codec.records import is_restorable, record_reducer
 from flowfn._codec.references import SCRIPT_MODULES, from_script, look_up, script_name
 from flowfn._model.errors import SerializationError
 
@@ -58,9 +58,9 @@ def _surely_loads(cls: type) -> bool:
 
 
 @per_class
-def _is_sure_record(cls: type) -> bool:
+def _sure_reducer(cls: type) -> Callable[[Any], Any] | None:
     """One question in place of several, as a conversation has thousands of records."""
-    return is_restorable(cls) and _surely_loads(cls)
+    return record_reducer(cls) if is_restorable(cls) and _surely_loads(cls) else None
 
 
 class Reducers:
@@ -105,9 +105,9 @@ class _Rules(Reducers):
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
-        if _is_sure_record(cls):
+        if reduce := _sure_reducer(cls):
             self.latest = obj
-            return reduce_record(obj)
+            return reduce(obj)
         if issubclass(cls, type) or cls is types.FunctionType:
             module, qualname = obj.__module__, obj.__qualname__
             if module in SCRIPT_MODULES and look_up(sys.modules.get(module), qualname) is obj:
@@ -124,7 +124,7 @@ class _Rules(Reducers):
                 return reduced
         if cls is io.TextIOWrapper:
             raise TypeError("it is an open file")  # cloudpickle would give back a StringIO
-        return reduce_record(obj) if is_restorable(cls) else NotImplemented
+        return record_reducer(cls)(obj) if is_restorable(cls) else NotImplemented
 
     def _reduce_to_clean(self, obj: Any) -> Any:
         """Store an error as a copy of it that has no credentials."""

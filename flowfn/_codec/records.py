@@ -8,16 +8,19 @@ from __future__ import annotations
 import copy
 import copyreg
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from flowfn._codec.classes import (
     MISSING,
+    MODEL_PARTS,
     Field,
     attributes_of,
     fields_of,
     has_named_fields,
     is_a,
     is_pydantic,
+    model_setters,
     name_of,
     per_class,
     set_attributes,
@@ -26,7 +29,6 @@ from flowfn._model.errors import SerializationError
 
 _PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
 _GENERATED_HOOKS = "_dataclass_getstate", "_dataclass_setstate", "slots_getstate", "slots_setstate"
-_put = object.__setattr__
 
 
 @per_class
@@ -58,19 +60,23 @@ def _plain_fields(cls: Any) -> frozenset[str] | None:
 def fill(model: Any, stored: tuple[dict[str, Any], str, Any]) -> None:
     """Restore a plain pydantic model from its short form."""
     values, given, extra = stored
-    if values.keys() != _plain_fields(type(model)):  # Its class has changed since.
-        names = "__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__"
-        restore(model, (dict(zip(names, (values, given.split(), extra, None), strict=True)), ()))
+    names, fields_set, (set_values, set_given, set_extra, set_private) = _filling(
+        type(model), given
+    )
+    if values.keys() != names:  # Its class has changed since.
+        state = dict(zip(MODEL_PARTS, (values, given.split(), extra, None), strict=True))
+        restore(model, (state, ()))
         return
-    _put(model, "__dict__", values)
-    _put(model, "__pydantic_fields_set__", set(_names_in(given)))
-    _put(model, "__pydantic_extra__", extra)
-    _put(model, "__pydantic_private__", None)
+    set_values(model, values)
+    set_given(model, fields_set.copy())
+    set_extra(model, extra)
+    set_private(model, None)
 
 
 @functools.lru_cache(maxsize=1024)
-def _names_in(given: str) -> frozenset[str]:
-    return frozenset(given.split())
+def _filling(cls: Any, given: str) -> tuple[frozenset[str] | None, set[str], list[Any]]:
+    """All that `fill` needs in one look-up, as a conversation has thousands of messages."""
+    return _plain_fields(cls), set(given.split()), model_setters(cls)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -78,14 +84,26 @@ def _spelled(names: frozenset[str]) -> str:
     return " ".join(sorted(names))
 
 
-def reduce_record(record: Any) -> tuple[Any, ...]:
-    cls: Any = type(record)
+@per_class
+def record_reducer(cls: type) -> Callable[[Any], tuple[Any, ...]]:
+    """What reduces the instances of a record class: to the short form, where that says all."""
     names = _plain_fields(cls)
-    if names and (values := record.__dict__).keys() == names:
-        given = frozenset(record.__pydantic_fields_set__)
-        if given <= names:
-            short = values, _spelled(given), record.__pydantic_extra__
-            return copyreg.__newobj__, (cls,), short, None, None, fill  # type: ignore[attr-defined]
+    if not names:
+        return _reduce_in_full
+    create, arguments = copyreg.__newobj__, (cls,)  # type: ignore[attr-defined]
+
+    def reduce_model(model: Any) -> tuple[Any, ...]:
+        values = model.__dict__
+        if values.keys() == names and (given := frozenset(model.__pydantic_fields_set__)) <= names:
+            short = values, _spelled(given), model.__pydantic_extra__
+            return create, arguments, short, None, None, fill
+        return _reduce_in_full(model)
+
+    return reduce_model
+
+
+def _reduce_in_full(record: Any) -> tuple[Any, ...]:
+    cls: Any = type(record)
     if cls.__new__ is object.__new__:
         reduced: tuple[Any, ...] = copyreg.__newobj__, (cls,)  # type: ignore[attr-defined]
     else:
@@ -132,6 +150,8 @@ def _restore_model(model: Any, state: dict[str, Any], values: dict[str, Any]) ->
     names = {field.name for field in fields_of(type(model)) or ()}
     kept = {name: value for name, value in values.items() if name in names}
     model.__setstate__({**_with_fields_set(state, set), "__dict__": kept})
+    if "__pydantic_extra__" in values:  # A class that gives it a type keeps it in `__dict__`.
+        object.__setattr__(model, "__pydantic_extra__", values["__pydantic_extra__"])
     declared = getattr(type(model), "__private_attributes__", {})
     if declared and hasattr(model, "__pydantic_private__"):
         private = model.__pydantic_private__ or {}

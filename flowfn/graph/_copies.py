@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from flowfn._codec.classes import per_class
+from flowfn._codec.classes import model_setters, per_class
 from flowfn._codec.format1.fingerprint import fingerprint
 from flowfn._lowlevel import warn
 
 _ATOMS = frozenset({str, int, float, bool, bytes, type(None)})
-_CONTAINERS = frozenset({dict, list})
-_new, _put = object.__new__, object.__setattr__
 
 
 def isolated(value: Any) -> Any:
@@ -26,34 +24,65 @@ def isolated(value: Any) -> Any:
 
 def _copy(value: Any) -> Any:
     kind = type(value)
-    if kind is dict:
-        twin = {**value}
-        for key, item in value.items():
-            if (cls := type(item)) not in _ATOMS:  # Most of what a message holds is empty.
-                twin[key] = item.copy() if cls in _CONTAINERS and not item else _copy(item)
+    return value if kind in _ATOMS else _copier(kind)(value)
+
+
+@per_class
+def _copier(cls: type) -> Callable[[Any], Any]:
+    if hasattr(cls, "__pydantic_fields__") and not getattr(cls, "__pydantic_root_model__", True):
+        return _model_copier(cls)
+    return _COPIERS.get(cls, _copy_other)
+
+
+def _copy_dict(value: dict[Any, Any]) -> dict[Any, Any]:
+    twin = value.copy()
+    for key, item in value.items():
+        # Most of what a message holds is None, text or empty, and that takes no call.
+        if item is None or (kind := type(item)) is str:
+            continue
+        if kind is dict:
+            twin[key] = _copy_dict(item) if item else {}
+        elif kind is list:
+            twin[key] = _copy_list(item) if item else []
+        elif kind not in _ATOMS:
+            twin[key] = _copier(kind)(item)
+    return twin
+
+
+def _copy_list(value: Iterable[Any]) -> list[Any]:
+    return [item if (kind := type(item)) in _ATOMS else _copier(kind)(item) for item in value]
+
+
+def _model_copier(cls: type) -> Callable[[Any], Any]:
+    set_values, set_given, set_extra, set_private = model_setters(cls)
+    new = object.__new__
+
+    def copy_model(model: Any) -> Any:
+        if getattr(model, "__pydantic_private__", True) is not None:
+            return _copy_other(model)
+        twin: Any = new(cls)
+        extra = model.__pydantic_extra__
+        set_values(twin, _copy_dict(model.__dict__))
+        set_given(twin, {*model.__pydantic_fields_set__})
+        set_extra(twin, {} if extra == {} else _copy(extra))
+        set_private(twin, None)
         return twin
-    if kind is list:
-        return [item if type(item) in _ATOMS else _copy(item) for item in value]
-    if kind in _ATOMS:
-        return value
-    if kind is tuple:
-        return tuple(map(_copy, value))
-    if _is_model(kind) and getattr(value, "__pydantic_private__", True) is None:
-        model, extra = _new(kind), value.__pydantic_extra__
-        _put(model, "__dict__", _copy(value.__dict__))
-        _put(model, "__pydantic_extra__", {} if extra == {} else _copy(extra))
-        _put(model, "__pydantic_fields_set__", set(value.__pydantic_fields_set__))
-        _put(model, "__pydantic_private__", None)
-        return model
+
+    return copy_model
+
+
+def _copy_other(value: Any) -> Any:
     try:
         return copy.deepcopy(value)
     except Exception:  # It cannot be stored either, and that has the better error.
         return value
 
 
-@per_class
-def _is_model(cls: type) -> bool:
-    return hasattr(cls, "__pydantic_fields__") and not getattr(cls, "__pydantic_root_model__", True)
+_COPIERS: dict[type, Callable[[Any], Any]] = {
+    dict: _copy_dict,
+    list: _copy_list,
+    tuple: lambda value: tuple(_copy_list(value)),
+}
 
 
 def warn_of_lost_changes(
