@@ -8,7 +8,7 @@ from typing import Any
 from flowfn._encryption.columns import NEVER_NULL, Places, plan_of
 from flowfn._encryption.keys import Cell, Key
 from flowfn._model.errors import StorageError
-from flowfn._savers.schema import Connection
+from flowfn._savers.schema import Connection, sender
 
 _NEVER_NULL = NEVER_NULL.encode()
 
@@ -47,6 +47,9 @@ class SealingConnection:
 
     async def change(self, sql: str, parameters: Any = ()) -> int:
         return await self._connection.change(sql, self._sealed(parameters, plan_of(sql).parameters))
+
+    async def send(self, sql: str, parameters: Any = ()) -> None:
+        await sender(self._connection)(sql, self._sealed(parameters, plan_of(sql).parameters))
 
     def _sealed(self, parameters: Any, places: Places) -> list[Any]:
         values, seal = list(parameters), self._cipher.key.seal

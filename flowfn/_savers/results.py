@@ -15,7 +15,7 @@ from contextlib import suppress
 from flowfn._model.errors import StorageError
 from flowfn._model.records import Result, Run
 from flowfn._savers import deltas
-from flowfn._savers.schema import Connection
+from flowfn._savers.schema import Connection, sender
 
 _SMALLEST = 256  # Below this, a delta saves less than it costs.
 _VIEW = b"view:"  # No stored value begins so.
@@ -29,6 +29,7 @@ class ResultsTable:
         self.dialect = connection.dialect
         self.rows = connection.rows
         self.change = connection.change
+        self.send = sender(connection)
 
     async def result(self, run: int) -> Result | None:
         row = await self._row(run)

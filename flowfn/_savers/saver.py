@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Protocol
 
 from flowfn._concurrency import background, locks
 from flowfn._concurrency.forks import ForkAware
-from flowfn._concurrency.signal import Pending
+from flowfn._concurrency.signal import Pending, Signal
 from flowfn._model.errors import StorageError
 from flowfn._model.records import Record
 from flowfn._model.typevars import T
@@ -27,6 +27,9 @@ Appended = Callable[[Pending[bool]], object]
 
 _FIRST_RETRY = 0.002
 _LAST_RETRY = 0.25
+# For so many commits after one that was shared, other writers are expected. A chain never yields.
+_CROWDED_COMMITS = 3
+_MOST_YIELDS = 8
 
 
 class Encryption(Protocol):
@@ -83,6 +86,7 @@ class Saver(ABC, ForkAware):
         self._lock = locks.Lock()
         self._queue: list[_Write[Any]] = []
         self._leader: _Write[Any] | None = None  # Its caller sees to it that the queue commits.
+        self._crowded_for = 0
         super().__init__()
 
     def after_fork(self, *, in_child: bool) -> None:
@@ -240,6 +244,22 @@ class Saver(ABC, ForkAware):
         transaction = methodcaller("append", run, token, records)
         self.write(transaction, may_block=may_block, atomic=fits_one_statement(records), then=then)
 
+    def newest_write(self) -> Signal | None:
+        """The newest write that is yet to be committed, once ready threads have added theirs."""
+        self._gather()
+        return next(iter(self._queue[-1:]), None)
+
+    def _gather(self) -> None:
+        """Let the threads that are ready run, for as long as they add writes.
+
+        A commit wakes all its writers, and the first to come back would otherwise commit alone.
+        """
+        for _ in range(_MOST_YIELDS):
+            count = len(self._queue)
+            time.sleep(0)
+            if len(self._queue) <= count:
+                return
+
     def _commit_all(self, leader: _Write[Any]) -> None:
         try:
             while self._leader is leader:
@@ -249,8 +269,14 @@ class Saver(ABC, ForkAware):
                 background.submit(partial(self._commit_all, leader))
 
     def _commit_queue(self) -> None:
+        if self._crowded_for:
+            self._gather()
         # Writes leave the queue last, so that after a Ctrl-C another thread commits those not set.
         taken = self._queue[:]
+        if len(taken) > 1 and not self.never_blocks:
+            self._crowded_for = _CROWDED_COMMITS
+        elif self._crowded_for:
+            self._crowded_for -= 1
         batch = [write for write in taken if not write.is_set]
         try:
             if batch:
@@ -313,7 +339,7 @@ class Saver(ABC, ForkAware):
             return
         batch = sorted(batch, key=attrgetter("last"))
         if not all(write.atomic for write in batch):
-            await tables.change("SAVEPOINT whole")
+            await tables.send("SAVEPOINT whole")
             try:
                 for write in batch:
                     write.error, write.value = None, await write.transaction(tables)

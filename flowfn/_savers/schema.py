@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 from flowfn._model.structs import struct
@@ -56,6 +56,15 @@ class Connection(Protocol):
 
     async def change(self, sql: str, parameters: Any = ()) -> int:
         """Run a statement, and return how many rows it changed."""
+
+
+def sender(connection: Connection) -> Callable[..., Awaitable[object]]:
+    """The way to run a statement whose reply nobody needs. It takes what `change` takes.
+
+    A connection that has `send` may hold the statement back until its next round trip, which then
+    raises its fault. So this is not for a statement whose refusal must fail only its own caller.
+    """
+    return getattr(connection, "send", connection.change)
 
 
 _FORMAT_1 = """

@@ -207,7 +207,7 @@ class Tables(ResultsTable):
     async def lock(self, thread: str) -> Run | None:
         """Keep other writers off the thread until the commit, and return its current run."""
         if self.dialect.lock_thread is not None:
-            await self.rows(self.dialect.lock_thread, [thread])
+            await self.send(self.dialect.lock_thread, [thread])
         # Appends and renewals lock only the row.
         return await self.current_run(thread, self.dialect.for_update)
 
@@ -329,7 +329,7 @@ class Tables(ResultsTable):
 
     async def update_run(self, run: Run) -> None:
         labels = "".join(_label_lines(run.labels))
-        await self.change(_UPDATE_RUN, (*_run_state(run), labels, run.id))
+        await self.send(_UPDATE_RUN, (*_run_state(run), labels, run.id))
         await self._tell_workers(run)
 
     async def set_alarm(self, run: int, at: float | None) -> None:

@@ -45,6 +45,8 @@ if TYPE_CHECKING:
 _LONGEST_BACKOFF = 10.0
 # A poll spares an idle worker the write lock. While runs are left over, it seldom needs one.
 _POLL_IN_BACKLOG = 0.1
+# In a backlog, a claim gives way to so many commits that follow one another, unless one is slow.
+_COMMITS_BEFORE_CLAIM, _LONGEST_COMMIT = 3, 0.05
 # Whoever has the due runs locked may not take them all. The rests then double, up to the usual.
 _FIRST_RETRY = 0.01
 # How long cancelled async bodies get to clean up. A sync one cannot be stopped at all.
@@ -151,6 +153,8 @@ class Dispatcher:
         retry = _FIRST_RETRY
         while not self._deadlines:
             self._may_have_missed = self._is_locked_out = False
+            if self._has_backlog:
+                self._let_commits_pass()
             self._reap()
             for ticker in self._tickers:
                 self._guarded(ticker.checkpointer._saver, ticker.advance)
@@ -210,6 +214,15 @@ class Dispatcher:
         )
 
     # Taking runs
+
+    def _let_commits_pass(self) -> None:
+        """A claim costs little more for ten runs than for one, and these commits may end some."""
+        saver = self._options.sources[0].checkpointer._saver
+        for _ in range(_COMMITS_BEFORE_CLAIM):
+            if all(each.is_over for each in self._active) or not (write := saver.newest_write()):
+                return
+            if not write.block(_LONGEST_COMMIT):
+                return
 
     def _fill(self) -> bool:
         """Take what there is room for. True if there may be more at once."""

@@ -46,7 +46,7 @@ def test_a_short_run_takes_few_round_trips(postgres_url, monkeypatch):
 
     def counting(self, sql, *args, **kwargs):
         sent.append(sql)
-        execute(self, sql, *args, **kwargs)
+        return execute(self, sql, *args, **kwargs)
 
     monkeypatch.setattr(Statements, "_execute", counting)
     work(flow, concurrency=60)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,7 +26,12 @@ if TYPE_CHECKING:
 
 READERS = 4
 _SHORTEST_WAIT = 0.1  # With none at all, a pool does not even lend an idle connection.
-_IDLE = TransactionStatus.IDLE
+
+
+def _is_idle(raw: psycopg.Connection[Any]) -> bool:
+    """False if it is broken, or a Ctrl-C has left it in a transaction or a pipeline."""
+    pgconn = raw.pgconn
+    return pgconn.transaction_status == TransactionStatus.IDLE and not pgconn.pipeline_status
 
 
 @dataclass(slots=True)
@@ -87,7 +93,8 @@ class OwnConnections(Connections):
         super().__init__(schema)
 
     def _reset(self) -> None:
-        self._idle: list[Session] = []
+        # The writer keeps to the right end and readers to the left, as each prepares other queries.
+        self._idle: deque[Session] = deque()
         self._readers = threading.Semaphore(READERS)
 
     def address(self) -> Address:
@@ -95,26 +102,30 @@ class OwnConnections(Connections):
 
     def lend(self, work: Callable[[Session], T], *, writing: bool) -> T:
         if writing:  # A saver has one writer at a time.
-            return self._lend(work)
+            return self._lend(work, writing)
         with self._readers:
-            return self._lend(work)
+            return self._lend(work, writing)
 
-    def _lend(self, work: Callable[[Session], T]) -> T:
-        session = self._take_idle() or Session(self.open(), is_own=True)
+    def _lend(self, work: Callable[[Session], T], writing: bool) -> T:
+        session = self._take_idle(writing) or self._new_session()
         try:
             return work(session)
         finally:
             # A standby is not kept even for reads: it may follow a primary that is gone.
             raw = session.raw
-            is_idle = raw.pgconn.transaction_status == _IDLE
-            if is_idle and not self._address.is_unwanted_standby(raw):
-                self._idle.append(session)
+            if _is_idle(raw) and not self._address.is_unwanted_standby(raw):
+                (self._idle.append if writing else self._idle.appendleft)(session)
             else:
                 self.discard(raw)
 
-    def _take_idle(self) -> Session | None:
+    def _new_session(self) -> Session:
+        raw = self.open()
+        raw.prepare_threshold = 1  # Planning takes several times as long as most statements.
+        return Session(raw, is_own=True)
+
+    def _take_idle(self, writing: bool = True) -> Session | None:
         try:
-            return self._idle.pop()
+            return self._idle.pop() if writing else self._idle.popleft()
         except IndexError:
             return None
 
@@ -151,9 +162,9 @@ class PoolConnections(Connections):
             raw.autocommit = True
             return work(Session(raw, is_own=False))
         finally:
-            try:
+            if _is_idle(raw):
                 raw.autocommit = autocommit
-            except psycopg.Error:  # It is broken, or Ctrl-C left it in a transaction.
+            else:
                 raw.close()
             self._pool.putconn(raw)
 

@@ -24,6 +24,7 @@ from flowfn._savers.postgres.address import ConnectFailed, is_read_only
 from flowfn._savers.postgres.connections import Connections, Session
 from flowfn._savers.postgres.dialect import identifier
 from flowfn._savers.postgres.listener import is_direct, listening
+from flowfn._savers.postgres.pipeline import Prepared
 from flowfn._savers.postgres.statements import Statements
 from flowfn._savers.saver import Saver, Transaction
 from flowfn._savers.tables import Tables
@@ -33,8 +34,10 @@ _LONGEST_SETTING_MS = 2**31 - 1
 _ANY_TEXT = ("UTF8", "SQL_ASCII")
 
 # A lost connection, a deadlock, too many clients, a lock's timeout, a restart, a stalled session,
-# and a primary that has become a standby.
-_TRANSIENT = ("08", "40", "53300", "55P03", "57P01", "57P02", "57P03", "57P05", "25P03", "25006")
+# a primary that has become a standby, and a prepared statement that is gone.
+_TRANSIENT = (
+    "08", "40", "53300", "55P03", "57P01", "57P02", "57P03", "57P05", "25P03", "25006", "26000",
+)  # fmt: skip
 _IS_COMING_UP = re.compile("the database system is|too many|closed the connection unexpectedly")
 
 _CREATE_COMMITS = (
@@ -92,6 +95,10 @@ class Postgres(Saver):
                 return run_now(work(tables))
             except psycopg.errors.ReadOnlySqlTransaction:
                 session.raw.close()  # So that the next try can reach the new primary.
+                raise
+            except psycopg.errors.InvalidSqlStatementName:
+                if prepared := Prepared.on(session.raw):
+                    prepared.forget()
                 raise
 
         return self._connections.lend(run, writing=writing)

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import psycopg
 from psycopg import errors
-from psycopg.adapt import Dumper
-from psycopg.pq import Format
-from psycopg.rows import tuple_row
+from psycopg.adapt import Dumper, PyFormat, Transformer
+from psycopg.pq import Format, TransactionStatus
+from psycopg.pq.abc import PGresult
 
 from flowfn._model.errors import LimitExceeded
 from flowfn._savers.postgres.dialect import dialect_of, translate
+from flowfn._savers.postgres.pipeline import Prepared, Request, run_script, run_together
 from flowfn._savers.schema import Untyped
 
 # The server hangs up on a message of 1 GiB, which would pass for a fault worth retrying.
 _MOST_BYTES = 2**30 - 2**20
 # Unless it may block, libpq moves all that is left after each piece it sends: quadratic time.
 _MOST_WITHOUT_BLOCKING = 4 * 2**20
+# So few that their replies fit a socket's buffer, and that `Prepared` drops none of their names.
+_MOST_HELD = 32
+_LARGEST_HELD = 2**16
 _NUL_SIGN = "\u2400"  # PostgreSQL's text cannot hold a NUL. Ids have none, and values are bytes.
 
 
@@ -28,19 +30,14 @@ def storable(parameters: Any) -> list[Any]:
     return [x.replace("\0", _NUL_SIGN) if isinstance(x, str) else x for x in parameters]
 
 
-def _send(raw: psycopg.Connection[Any], parameters: Any, send: Callable[[], object]) -> None:
-    size = sum([len(each) for each in parameters if type(each) is bytes])
-    if size > _MOST_BYTES:
-        raise LimitExceeded(
-            f"PostgreSQL cannot hold {size:,} bytes in one row, whatever max_value_bytes= allows. "
-            "Store the data elsewhere, and pass its path or key."
-        )
-    if size <= _MOST_WITHOUT_BLOCKING:
-        send()
-        return
+def _size(parameters: Any) -> int:
+    return sum([len(each) for each in parameters if type(each) is bytes])
+
+
+def _run_blocking(raw: psycopg.Connection[Any], requests: list[Request]) -> PGresult:
     try:
         raw.pgconn.nonblocking = 0
-        send()
+        return run_together(raw, requests)
     finally:
         with suppress(psycopg.OperationalError):  # The connection is lost.
             raw.pgconn.nonblocking = 1
@@ -58,14 +55,20 @@ class Statements:
 
     def __init__(self, raw: psycopg.Connection[Any], schema: str, *, may_prepare: bool) -> None:
         self.dialect = dialect_of(schema)
-        self._raw, self._schema, self._may_prepare = raw, schema, may_prepare
+        self._raw, self._schema = raw, schema
+        self._prepared = Prepared.on(raw) if may_prepare else None
         self._owes_notice = False
-        self._cursor = psycopg.RawCursor(raw, row_factory=tuple_row)
-        self._cursor.adapters.register_dumper(Untyped, _AsItIs)
+        self._held: list[Request] = []
+        context = psycopg.RawCursor(raw)  # Its adapters are a copy of the connection's.
+        context.adapters.register_dumper(Untyped, _AsItIs)
+        self._adapter = Transformer(context)
 
     async def rows(self, sql: str, parameters: Any = ()) -> list[Any]:
-        self._execute(sql, parameters, binary=True)
-        return self._cursor.fetchall()
+        reply = self._execute(sql, parameters, has_rows=True)
+        if not reply.ntuples:
+            return []
+        self._adapter.set_pgresult(reply)
+        return self._adapter.load_rows(0, reply.ntuples, tuple)
 
     async def change(self, sql: str, parameters: Any = ()) -> int:
         # The server lets one transaction with a NOTIFY commit at a time, flush and all. On its own
@@ -73,27 +76,48 @@ class Statements:
         if sql == self.dialect.notify:
             self._owes_notice = True
             return 0
-        if self._owes_notice and sql in ("COMMIT", "ROLLBACK"):
-            self._owes_notice = False
-            sql = f"{sql}; {self.dialect.notify}" if sql == "COMMIT" else sql
-        # In text mode, SQL without parameters may be several statements in one round trip.
-        self._execute(sql, parameters, binary=False)
-        return self._cursor.rowcount
+        if sql == "ROLLBACK":
+            self._owes_notice, self._held = False, []
+        elif sql == "COMMIT" and self._owes_notice:
+            self._owes_notice, sql = False, f"{sql}; {self.dialect.notify}"
+        return self._execute(sql, parameters, has_rows=False).command_tuples or 0
 
-    def _execute(self, sql: str, parameters: Any, *, binary: bool) -> None:
-        values = storable(parameters)
-        prepare = None if values and self._may_prepare else False
-        query = translate(sql, self._schema)
-        send = partial(self._cursor.execute, query, values or None, prepare=prepare, binary=binary)
+    async def send(self, sql: str, parameters: Any = ()) -> None:
+        """In a transaction, hold a statement back until the next round trip."""
+        may_hold = self._raw.pgconn.transaction_status == TransactionStatus.INTRANS
+        if may_hold and len(self._held) < _MOST_HELD and _size(parameters) < _LARGEST_HELD:
+            self._held.append(self._request(sql, parameters))
+        else:
+            self._execute(sql, parameters, has_rows=False)
+
+    def _execute(self, sql: str, parameters: Any, *, has_rows: bool) -> PGresult:
+        raw = self._raw
+        if (size := _size(parameters)) > _MOST_BYTES:
+            raise LimitExceeded(
+                f"PostgreSQL cannot hold {size:,} bytes in one row, whatever max_value_bytes= "
+                "allows. Store the data elsewhere, and pass its path or key."
+            )
+        request = self._request(sql, parameters) if parameters or has_rows else None
+        held, self._held = self._held, []
         try:
-            _send(self._raw, parameters, send)
+            if request is None:
+                if held:
+                    run_together(raw, held)
+                return run_script(raw, translate(sql, self._schema))
+            if size <= _MOST_WITHOUT_BLOCKING:
+                return run_together(raw, [*held, request])
+            return _run_blocking(raw, [*held, request])
         except errors.ProgramLimitExceeded as error:  # It must not fail those who share its commit.
             raise LimitExceeded(
                 f"PostgreSQL cannot hold this: {error.diag.message_primary}. Keep a namespace with "
                 "its key, and a thread id with a message's id, under 2,600 bytes."
             ) from error
-        except BaseException:
-            # On Python 3.14, a Ctrl-C can leave psycopg's lock held. Nobody else has this one.
-            if self._raw.lock.locked():
-                self._raw.lock.release()
-            raise
+
+    def _request(self, sql: str, parameters: Any) -> Request:
+        query, adapter = translate(sql, self._schema), self._adapter
+        if not parameters:
+            return Request(query, [], (), None, None)
+        values = adapter.dump_sequence(storable(parameters), [PyFormat.AUTO] * len(parameters))
+        types = adapter.types or ()
+        name = self._prepared.name_for(self._raw, (query, types)) if self._prepared else None
+        return Request(query, values, types, adapter.formats, name)
