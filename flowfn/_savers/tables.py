@@ -36,7 +36,8 @@ from flowfn._savers.schema import DELETING, Dialect, columns, flow_from, stored_
 # key, and a commit touches no second index.
 _SEQ_BITS = 28
 _ROWS_PER_INSERT = 32
-_BYTES_PER_INSERT = 64 * 2**20  # PostgreSQL takes no statement of 1 GiB.
+# SQLite keeps the last values of each cached statement, and each count of rows has a statement.
+_BYTES_PER_INSERT = 2**18
 _IDS_PER_QUERY = 500
 _WORTH_COPYING = 1024
 
@@ -190,8 +191,11 @@ def fits_one_statement(records: Sequence[Record]) -> bool:
 
 
 def _inserts(records: Sequence[Record]) -> Iterator[Sequence[Record]]:
-    for chunk in chunks(records, _ROWS_PER_INSERT):
-        yield from [chunk] if fits_one_statement(chunk) else chunks(chunk, 1)
+    if not fits_one_statement(records):
+        for part in chunks(records, min(_ROWS_PER_INSERT, (len(records) + 1) // 2)):
+            yield from _inserts(part)
+    elif records:
+        yield records
 
 
 class Tables(ResultsTable):

@@ -7,6 +7,9 @@ import pytest
 
 from flowfn import InMemorySaver, SqliteSaver, StorageError, entrypoint, task
 from tests.hosts.support import LOOPS, call
+from tests.savers.test_contract import Database, record
+from tests.trials.big_map import usage
+from tests.trials.processes import call_in_child
 
 
 @pytest.fixture
@@ -39,6 +42,21 @@ def test_new_files_are_private(tmp_path):
     finally:
         os.umask(old)
     assert modes == dict.fromkeys(["runs.db", "runs.db-wal", "runs.db-shm"], 0o600)
+
+
+def growth_from_commits_of_every_size(parent, path):
+    with SqliteSaver(path, fsync=False) as saver:
+        db, value = Database(saver._saver), bytes(200_000)
+        run, before = db.new(), usage()[1]
+        for count in range(1, 25):
+            places = range(100 * count, 101 * count)
+            assert db.append(run.id, "mine", [record(seq)._replace(value=value) for seq in places])
+        return usage()[1] - before
+
+
+@pytest.mark.slow
+def test_committed_values_do_not_stay_in_memory(path):
+    assert call_in_child(growth_from_commits_of_every_size, path) < 20e6  # Of 60 MB.
 
 
 def test_closing_leaves_one_file(path):
