@@ -428,7 +428,9 @@ def test_odd_hidden_parameters(lib):
 
     calls = [("whoami", {"user": "root"}), ("optional", {}), ("bare", {}), ("absent", {"n": 1})]
     tools = [whoami, optional, bare, absent]
-    return plain(agent(lib, [calls, "Done"], tools, checkpointer=False).invoke(HI))
+    # LangGraph takes the repr of all tools for `bare`, which fails if one changes as it begins.
+    in_turn = {"max_concurrency": 1}
+    return plain(agent(lib, [calls, "Done"], tools, checkpointer=False).invoke(HI, in_turn))
 
 
 @same
