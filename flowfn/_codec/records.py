@@ -60,9 +60,8 @@ def _plain_fields(cls: Any) -> frozenset[str] | None:
 def fill(model: Any, stored: tuple[dict[str, Any], str, Any]) -> None:
     """Restore a plain pydantic model from its short form."""
     values, given, extra = stored
-    names, fields_set, (set_values, set_given, set_extra, set_private) = _filling(
-        type(model), given
-    )
+    cls: Any = type(model)
+    names, fields_set, (set_values, set_given, set_extra, set_private) = _filling(cls, given)
     if values.keys() != names:  # Its class has changed since.
         state = dict(zip(MODEL_PARTS, (values, given.split(), extra, None), strict=True))
         restore(model, (state, ()))
