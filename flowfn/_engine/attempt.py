@@ -114,8 +114,8 @@ class Runner(Protocol):
     async def wait_aside(self, step: Step, host: Host, signal: Signal, seconds: float) -> None:
         """`host.wait`, for a try that has not begun its body, and so needs no thread meanwhile."""
 
-    def awaits_worker(self, step: Step) -> bool:
-        """Whether it is queued, and a thread is on its way to that queue. Ask under the lock."""
+    def has_thread(self, step: Step) -> bool:
+        """Whether a thread has taken it, or is on its way to its queue. Ask under the lock."""
 
     def room(self, threads: int) -> AbstractContextManager[None]:
         """Let so many more sync steps run at once, unless the user has set a limit."""

@@ -59,6 +59,7 @@ class Lanes:
         self._running = 0
         self._waiting: dict[Step, _Lane] = {}  # A queue may still have steps that have left this.
         self._blocked: dict[_Lane, None] = {}  # The lanes that have work and no room.
+        self._taken: set[Step] = set()  # Those that a thread is running, or is about to.
         self._suspended: dict[Step, Iterator[Signal]] = {}
         self.for_waiters: set[Step] = set()  # Inline steps, which only their callers run.
 
@@ -91,6 +92,7 @@ class Lanes:
                 self.for_waiters.remove(step)
             else:
                 return
+            self._taken.add(step)
             if loop_token is not None:
                 step.meet_loop(loop_token)
         try:
@@ -99,8 +101,10 @@ class Lanes:
             if lane is not None:
                 self._leave(lane)
 
-    def awaits_worker(self, step: Step) -> bool:
-        return (lane := self._waiting.get(step)) is not None and lane.awaits_worker
+    def has_thread(self, step: Step) -> bool:
+        if (lane := self._waiting.get(step)) is not None:
+            return lane.awaits_worker
+        return step in self._taken or step in self.for_waiters
 
     @contextmanager
     def room(self, threads: int) -> Iterator[None]:
@@ -116,7 +120,9 @@ class Lanes:
     def _advance(self, step: Step) -> None:
         """Run a step until it is over, or leaves its thread."""
         work = self._suspended.pop(step, None) or perform(step, self._blocking).__await__()
-        if (over := step.context.run(next, work, None)) is not None:
+        over = step.context.run(next, work, None)
+        self._taken.discard(step)
+        if over is not None:
             self._suspended[step] = work
             over.on_set(partial(self._bring_back, step))
 
@@ -188,6 +194,7 @@ class Lanes:
             if spawn is not None:
                 spawn(partial(self._leave, lane))
                 continue
+            self._taken.add(step)
             self._start_worker(lane)
             return step
         if lane.queue:

@@ -204,7 +204,7 @@ class _Sleepers:
             return False
         inner = step.inner
         if inner is None:  # It waits for a thread or for its turn, which a sleeper may be holding.
-            return not (self._attempt.runner.awaits_worker(step) or has_just_ended(step))
+            return not (self._attempt.runner.has_thread(step) or has_just_ended(step))
         able = [each for each in inner.active if each.state is RUNNING or not is_stopped]
         return (is_stopped or bool(able)) and all(
             self._does_no_work(each, idle, stopped_loops) for each in able

@@ -102,8 +102,8 @@ class Runner:
         else:
             await host.wait(signal, seconds)
 
-    def awaits_worker(self, step: Step) -> bool:
-        return self._lanes.awaits_worker(step)
+    def has_thread(self, step: Step) -> bool:
+        return self._lanes.has_thread(step)
 
     def room(self, threads: int) -> AbstractContextManager[None]:
         return self._lanes.room(threads)
