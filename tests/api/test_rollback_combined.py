@@ -18,9 +18,10 @@ from flowfn import (
     rollback,
     task,
 )
-from flowfn._engine.scope import Scope
+from flowfn._engine.scope import Scope, current_scope
 from flowfn.graph import START, StateGraph
 from tests.api.test_rollback import Agency, Declined, from_outside
+from tests.trials.processes import wait_until
 
 
 @pytest.fixture
@@ -90,6 +91,47 @@ def test_a_child_that_is_done_as_its_block_fails_is_undone(saver, agency):
     parent.thread("t").enqueue()
     work(parent)
     assert (parent.thread("t").outcome().status, str(agency)) == ("failed", "+b -b")
+
+
+@pytest.mark.parametrize("in_task", [False, True])
+def test_a_child_that_is_done_is_undone_though_its_spawn_has_parked(
+    saver, agency, in_task, monkeypatch
+):
+    failures, scopes = [], []
+
+    async def park_at_once(*_):
+        pass
+
+    @entrypoint(checkpointer=saver)
+    def child():
+        return agency.book("b").result()
+
+    @task
+    async def delegate():
+        return await child.spawn()
+
+    @task
+    def fail_once_the_child_is_done():
+        wait_until(lambda: scopes[-1].parked, "the spawn has parked")
+        from_outside(lambda: work(child))()
+        failures.append(True)
+        raise Declined
+
+    @entrypoint(checkpointer=saver)
+    async def parent():
+        async def branch():
+            undo(agency.release, await future)
+
+        scopes.append(current_scope.get())
+        async with rollback() as undo:
+            future = delegate() if in_task else child.spawn()
+            await asyncio.gather(branch(), fail_once_the_child_is_done())
+
+    monkeypatch.setattr("flowfn._children.spawning._wait", park_at_once)
+    parent.thread("t").enqueue()
+    work(parent)
+    assert (parent.thread("t").outcome().status, str(agency)) == ("failed", "+b -b")
+    assert failures == [True]
 
 
 @pytest.mark.parametrize("cancelled", ["parent", "grandparent"])

@@ -169,6 +169,13 @@ class Block:
         found = {thread for key in self.keys for thread in mail.children.get(step_id(key), ())}
         return sorted(found - mail.undo_children)
 
+    def parked_children(self) -> set[str]:
+        """Those for which one of its steps has parked."""
+        with self.scope.attempt.lock:
+            parked = (step for step in self.scope.parked if step.key in self.keys)
+            waits = (ask.wait for step in parked for ask in step.asks or ())
+            return {wait.id for wait in waits if wait.kind == "child"}
+
     def enter_context(self) -> None:
         _innermost.set(self)
 

@@ -98,7 +98,9 @@ class RollbackGuard:
             if isinstance(error, Exception):
                 add_note(error, _CUT_OFF_EARLY)
             return
-        must_undo = is_cut_off and bool(block.undo_calls or block.active_steps())
+        must_undo = is_cut_off and bool(
+            block.undo_calls or block.active_steps() or block.parked_children()
+        )
         is_kept = not must_undo and not block.is_closing
         if is_kept:
             self._keep(block)

@@ -31,6 +31,9 @@ async def _undo_async(number: int, block: Block, is_busy: Callable[[], bool]) ->
     await _let_branches_end(block, is_busy, scope.host)
     if await _cancel_children(block, scope):
         await _let_branches_end(block, is_busy, scope.host)
+        if block.done_children & block.parked_children():
+            scope.pause()  # Only the next attempt can be given their results.
+            raise Pause
     block.is_over = True
     with attempt.lock:
         if scope.abandoned:
