@@ -61,6 +61,7 @@ class _Source:
     def __init__(self, saver: Saver, tables: Tables) -> None:
         self._saver, self._tables, self.dialect = saver, tables, tables.dialect
         self.is_open = True
+        self.fault: Exception | None = None
 
     async def rows(self, sql: str, parameters: Any = ()) -> list[Any]:
         if not self.is_open:  # After a Ctrl-C, another thread takes up the target's writes.
@@ -68,6 +69,7 @@ class _Source:
         try:
             return await self._tables.rows(sql, parameters)
         except self._saver.faults as fault:
+            self.fault = fault
             raise self._saver.explain(fault, "read") from fault
 
     async def change(self, sql: str, parameters: Any = ()) -> int:
@@ -91,6 +93,8 @@ def copy(old: Saver, new: Saver) -> Copied:
         try:
             written = new.write(partial(_copy, Tables(source)), may_block=True)
             written.block()
+            if written.error and source.fault:  # Nothing was copied, and `use` may mend this.
+                raise source.fault
             return written.result()
         finally:
             source.is_open = False
@@ -98,7 +102,7 @@ def copy(old: Saver, new: Saver) -> Copied:
                 await tables.change("ROLLBACK")
 
     try:
-        return old.use(read, writing=False)  # Not `Saver.read`, which may run it again.
+        return old.use(read, writing=False)  # `Saver.read` retries even once it is copied.
     except old.faults as fault:
         raise old.explain(fault, "read") from fault
 

@@ -162,11 +162,13 @@ class PoolConnections(Connections):
             raw.autocommit = True
             return work(Session(raw, is_own=False))
         finally:
-            if _is_idle(raw):
-                raw.autocommit = autocommit
-            else:
-                raw.close()
-            self._pool.putconn(raw)
+            try:
+                if _is_idle(raw):
+                    raw.autocommit = autocommit
+            finally:  # Even after a Ctrl-C, the pool gets it back, and replaces one that is closed.
+                if not _is_idle(raw) or raw.autocommit != autocommit:
+                    raw.close()
+                self._pool.putconn(raw)
 
     def after_fork(self, *, in_child: bool) -> None:
         super().after_fork(in_child=in_child)

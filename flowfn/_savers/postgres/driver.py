@@ -11,7 +11,7 @@ import os
 import re
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 
 import psycopg
@@ -24,7 +24,7 @@ from flowfn._savers.postgres.address import ConnectFailed, is_read_only
 from flowfn._savers.postgres.connections import Connections, Session
 from flowfn._savers.postgres.dialect import identifier
 from flowfn._savers.postgres.listener import is_direct, listening
-from flowfn._savers.postgres.pipeline import Prepared
+from flowfn._savers.postgres.pipeline import Prepared, is_outdated
 from flowfn._savers.postgres.statements import Statements
 from flowfn._savers.saver import Saver, Transaction
 from flowfn._savers.tables import Tables
@@ -34,10 +34,8 @@ _LONGEST_SETTING_MS = 2**31 - 1
 _ANY_TEXT = ("UTF8", "SQL_ASCII")
 
 # A lost connection, a deadlock, too many clients, a lock's timeout, a restart, a stalled session,
-# a primary that has become a standby, and a prepared statement that is gone.
-_TRANSIENT = (
-    "08", "40", "53300", "55P03", "57P01", "57P02", "57P03", "57P05", "25P03", "25006", "26000",
-)  # fmt: skip
+# and a primary that has become a standby.
+_TRANSIENT = ("08", "40", "53300", "55P03", "57P01", "57P02", "57P03", "57P05", "25P03", "25006")
 _IS_COMING_UP = re.compile("the database system is|too many|closed the connection unexpectedly")
 
 _CREATE_COMMITS = (
@@ -82,7 +80,7 @@ class Postgres(Saver):
             self._name = os.urandom(12).hex()
 
     def use(self, work: Transaction[T], *, writing: bool) -> T:
-        def run(session: Session) -> T:
+        def run(session: Session, is_first_try: bool = True) -> T:
             try:
                 # The check of a lease changes nothing, but must not see the past.
                 if writing and is_read_only(session.raw):
@@ -96,10 +94,14 @@ class Postgres(Saver):
             except psycopg.errors.ReadOnlySqlTransaction:
                 session.raw.close()  # So that the next try can reach the new primary.
                 raise
-            except psycopg.errors.InvalidSqlStatementName:
-                if prepared := Prepared.on(session.raw):
-                    prepared.forget()
-                raise
+            except psycopg.Error as fault:
+                # A statement that was prepared before a table changed could fail for ever.
+                if not self.is_transient(fault) and (prepared := Prepared.on(session.raw)):
+                    with suppress(psycopg.Error):
+                        prepared.forget(session.raw)
+                if not (is_first_try and is_outdated(fault)):
+                    raise
+            return run(session, is_first_try=False)
 
         return self._connections.lend(run, writing=writing)
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -20,6 +20,7 @@ from psycopg.waiting import Wait
 
 _MOST_PREPARED = 100
 _MOST_COUNTED = 1000
+_NAMES = b"SELECT name FROM pg_catalog.pg_prepared_statements"
 _FAILED, _SYNC = ExecStatus.FATAL_ERROR, ExecStatus.PIPELINE_SYNC
 
 _Key = tuple[bytes, tuple[int, ...]]
@@ -68,10 +69,21 @@ class Prepared:
         self._names[key] = name
         return name
 
-    def forget(self) -> None:
-        """A pool's other users have deallocated them. That may recur, so it grows slower to try."""
-        self._names.clear()
-        self._threshold = 2 * self._threshold + 1
+    def forget(self, raw: psycopg.Connection[Any]) -> None:
+        """Deallocate them all, on a connection that is in no transaction."""
+        names, self._names = set(self._names.values()), {}
+        found = run_script(raw, _NAMES)
+        left = names & {found.get_value(row, 0) for row in range(found.ntuples)}
+        if left != names:  # A pool's other users have deallocated some, and may do so often.
+            self._threshold = 2 * self._threshold + 1
+        run_script(raw, b"".join([b"DEALLOCATE %s;" % name for name in left]))
+
+
+def is_outdated(fault: psycopg.Error) -> bool:
+    """Whether a prepared statement is gone, or a table that it reads has other types by now."""
+    if isinstance(fault, errors.FeatureNotSupported):
+        return fault.diag.source_function == "RevalidateCachedQuery"  # Its text is translated.
+    return isinstance(fault, errors.InvalidSqlStatementName)
 
 
 _prepared: WeakKeyDictionary[psycopg.Connection[Any], Prepared] = WeakKeyDictionary()
@@ -83,21 +95,32 @@ def run_script(raw: psycopg.Connection[Any], script: bytes) -> PGresult:
     return raw.wait(_last_reply(raw))
 
 
-def run_together(raw: psycopg.Connection[Any], requests: Iterable[Request]) -> PGresult:
-    """Run statements until one fails. It returns the last reply, whose rows are binary."""
+def run_together(raw: psycopg.Connection[Any], requests: Sequence[Request]) -> PGresult:
+    """Run statements until one fails. It returns the last reply, whose rows are binary.
+
+    Only several need a pipeline, which libpq has since version 14.
+    """
     pgconn = raw.pgconn
+    if len(requests) == 1:
+        _send(pgconn, requests[0])
+        return raw.wait(_last_reply(raw))
     try:
         pgconn.enter_pipeline_mode()
-        for query, values, types, formats, name in requests:
-            if name is None:
-                pgconn.send_query_params(query, values, types, formats, Format.BINARY)
-            else:
-                pgconn.send_query_prepared(name, values, formats, Format.BINARY)
+        for request in requests:
+            _send(pgconn, request)
         pgconn.pipeline_sync()
         return raw.wait(_last_reply(raw))
     finally:
         with suppress(psycopg.OperationalError):  # It is lost or busy, and so is not used again.
             pgconn.exit_pipeline_mode()
+
+
+def _send(pgconn: PGconn, request: Request) -> None:
+    query, values, types, formats, name = request
+    if name is None:
+        pgconn.send_query_params(query, values, types, formats, Format.BINARY)
+    else:
+        pgconn.send_query_prepared(name, values, formats, Format.BINARY)
 
 
 def _last_reply(raw: psycopg.Connection[Any]) -> Generator[Wait, int, PGresult]:

@@ -59,6 +59,7 @@ class Statements:
         self._prepared = Prepared.on(raw) if may_prepare else None
         self._owes_notice = False
         self._held: list[Request] = []
+        self._most_held = _MOST_HELD if psycopg.capabilities.has_pipeline() else 0
         context = psycopg.RawCursor(raw)  # Its adapters are a copy of the connection's.
         context.adapters.register_dumper(Untyped, _AsItIs)
         self._adapter = Transformer(context)
@@ -68,7 +69,9 @@ class Statements:
         if not reply.ntuples:
             return []
         self._adapter.set_pgresult(reply)
-        return self._adapter.load_rows(0, reply.ntuples, tuple)
+        rows = self._adapter.load_rows(0, reply.ntuples, tuple)
+        self._adapter.set_pgresult(None)  # Or an idle connection would hold on to large values.
+        return rows
 
     async def change(self, sql: str, parameters: Any = ()) -> int:
         # The server lets one transaction with a NOTIFY commit at a time, flush and all. On its own
@@ -85,7 +88,7 @@ class Statements:
     async def send(self, sql: str, parameters: Any = ()) -> None:
         """In a transaction, hold a statement back until the next round trip."""
         may_hold = self._raw.pgconn.transaction_status == TransactionStatus.INTRANS
-        if may_hold and len(self._held) < _MOST_HELD and _size(parameters) < _LARGEST_HELD:
+        if may_hold and len(self._held) < self._most_held and _size(parameters) < _LARGEST_HELD:
             self._held.append(self._request(sql, parameters))
         else:
             self._execute(sql, parameters, has_rows=False)
