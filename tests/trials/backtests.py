@@ -9,6 +9,7 @@ import argparse
 import asyncio
 import logging
 import random
+import re
 import sys
 import warnings
 from collections import Counter
@@ -62,8 +63,9 @@ class RealRun(Run):
         scopes = [(records.ROOT, ())]
         for scope, around in scopes:
             for key, entry in journal.scopes.get(scope, {}).items():
-                label, x = self.steps.get(journal.step_id(key), (None, None))
-                if label is not None:
+                # From the record, as a race's loser may be cancelled before its body has begun.
+                if given := re.fullmatch(r"label=(\d+), x=(\d+)", entry.first.args or ""):
+                    label, x = map(int, given.groups())
                     is_sure = key in ended and key not in cancelled
                     call = self.program.calls[label]
                     yield call, x, (entry.done if is_sure else None), around
