@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Awaitable, Callable, Container
 from functools import partial
 
@@ -11,7 +12,7 @@ from flowfn._engine import waits
 from flowfn._engine.attempt import Attempt
 from flowfn._engine.catching_up import has_just_ended
 from flowfn._engine.host import Ending, Host, Pause
-from flowfn._engine.scope import BodyWatch, Scope
+from flowfn._engine.scope import OPEN, BodyWatch, Scope
 from flowfn._engine.step import RUNNING, Step
 from flowfn._model import clock
 
@@ -117,10 +118,27 @@ def _holds_room(step: Step) -> bool:
 def _is_alone(step: Step) -> bool:
     with step.scope.attempt.lock:
         while not step.is_root:
-            if not step.spec.inline or len(step.scope.active) > 1:
+            if not (step.spec.inline and step.is_awaited) or len(step.scope.active) > 1:
                 return False
             step = step.scope.step
     return True
+
+
+class _Lulls(dict[int, float]):
+    """When a scope's steps were first seen to do no work, by the number of its calls so far."""
+
+
+def _may_call_more(scope: Scope) -> bool:
+    """Whether its body has yet to wait, and so may start a step that races those which would park.
+
+    There is a limit, as the body may be waiting for them in a way that we cannot see.
+    """
+    if scope.phase is not OPEN or scope.paused:
+        return False
+    if any(step.is_awaited for step in (*scope.active, *scope.parked, *scope.held)):
+        return False
+    now = time.monotonic()
+    return now - scope.local(_Lulls).setdefault(scope.calls, now) < LONGEST_IN_PLACE
 
 
 class _Sleepers:
@@ -206,9 +224,9 @@ class _Sleepers:
         if inner is None:  # It waits for a thread or for its turn, which a sleeper may be holding.
             return not (self._attempt.runner.has_thread(step) or has_just_ended(step))
         able = [each for each in inner.active if each.state is RUNNING or not is_stopped]
-        return (is_stopped or bool(able)) and all(
-            self._does_no_work(each, idle, stopped_loops) for each in able
-        )
+        if not all(self._does_no_work(each, idle, stopped_loops) for each in able):
+            return False
+        return is_stopped or (bool(able) and not _may_call_more(inner))
 
 
 def _stopped_loops(root: Step) -> list[object]:

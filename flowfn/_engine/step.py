@@ -160,9 +160,9 @@ class Step(Signal):
 
     __slots__ = (
         "args", "armed", "asks", "batch", "began", "call", "changes", "check_globals", "context",
-        "detail", "ending", "entry", "gated", "inner", "is_root", "kept", "key", "kwargs",
-        "loop_token", "moment", "number", "place", "preview", "reading", "scope", "seen_at", "seq",
-        "site", "spec", "started", "state", "timed_from", "tries",
+        "detail", "ending", "entry", "gated", "inner", "is_awaited", "is_root", "kept", "key",
+        "kwargs", "loop_token", "moment", "number", "place", "preview", "reading", "scope",
+        "seen_at", "seq", "site", "spec", "started", "state", "timed_from", "tries",
     )  # fmt: skip
 
     def __init__(
@@ -189,6 +189,7 @@ class Step(Signal):
         self.timed_from = clock.current.monotonic()
         self.number = 0  # Its place among the calls of the attempt.
         self.gated = batch is None and (not spec.inline or spec.is_async)
+        self.is_awaited = batch is not None  # Whether any code has begun to wait for it.
 
         # Its arguments
         self.call: Call | None = None  # Their fingerprint, unless nothing is recorded.
@@ -492,6 +493,9 @@ class Step(Signal):
             self.scope.release(self)
 
     # For its caller
+
+    def note_awaited(self) -> None:
+        self.is_awaited = True
 
     def note_seen(self, calls: int | None) -> None:
         """Its scope saw how it ended after so many calls. With None, that has yet to happen."""

@@ -85,6 +85,7 @@ class Future(FutureProtocol, _Base[T]):
         return ending or Ending(error=concurrent.futures.CancelledError())
 
     def done(self) -> bool:
+        self._step.note_awaited()  # The caller may be polling.
         return self._step.is_set or self._gave_up
 
     def running(self) -> bool:
@@ -147,6 +148,7 @@ class Future(FutureProtocol, _Base[T]):
         with self._condition:
             if self._signal is None:
                 self._signal = Signal()
+                self._step.note_awaited()
                 self._step.on_set(self._signal.set)
                 if self._gave_up:
                     self._signal.set()

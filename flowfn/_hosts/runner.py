@@ -61,6 +61,7 @@ class Runner:
         if host.loop is None:
             self.block(step)
             return
+        step.note_awaited()
         if step in self._lanes.for_waiters:
             background.submit(partial(self._lanes.run_here, step, None))
         await host.wait(step)
@@ -69,6 +70,7 @@ class Runner:
         """Wait on this thread. A step that has not begun is run here, which saves a switch."""
         if step.is_set:
             return
+        step.note_awaited()
         here = running_token()
         blocks_loop = here is not None and is_on_loop_of(step.scope)
         if blocks_loop or step.state is HELD:

@@ -79,6 +79,7 @@ class CalledStep(_StepView):
 
     def on_end(self, callback: Callable[[], None]) -> None:
         """Call back once it has ended, paused or been cancelled. The callback must not wait."""
+        self._step.note_awaited()
         self._step.on_set(callback)
 
     def poll(self) -> None:

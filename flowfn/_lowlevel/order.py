@@ -42,6 +42,7 @@ class Completed(Generic[T]):
             self._added += 1
             if future._step.place:
                 heapq.heappush(self._reserved, (future._step.place, self._added))
+            future._step.note_awaited()
             future._step.on_set(partial(self._note, future, self._added))
 
     def _note(self, future: Future[T], place: int) -> None:

@@ -73,23 +73,18 @@ def test_a_child_that_could_never_start_is_not_stored(saver, flow):
 
 
 def test_a_parent_that_races_a_child_with_a_timer_lends_it_its_place(flow):
-    began = threading.Event()
-
     @flow
     def child():
         return "child"
 
     @task
     def timer():
-        began.set()
         sleep(25)  # Too short to park the run.
         return "timer"
 
     @flow
     def parent():
-        timing = timer()
-        assert began.wait(30)  # A spawn parks if no other step is there when it has to wait.
-        return race(child.spawn(), timing).result()
+        return race(child.spawn(), timer()).result()
 
     parent.thread("p").enqueue()
     Worker(parent, child, concurrency=1).run(until_idle=True)
