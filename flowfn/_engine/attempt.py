@@ -115,7 +115,7 @@ class Runner(Protocol):
         """`host.wait`, for a try that has not begun its body, and so needs no thread meanwhile."""
 
     def has_thread(self, step: Step) -> bool:
-        """Whether a thread has taken it, or is on its way to its queue. Ask under the lock."""
+        """Whether a thread or a loop has taken it, or is on its way to it. Ask under the lock."""
 
     def room(self, threads: int) -> AbstractContextManager[None]:
         """Let so many more sync steps run at once, unless the user has set a limit."""

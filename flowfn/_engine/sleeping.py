@@ -64,8 +64,8 @@ async def wait_for(
 ) -> bool:
     """Wait in place for the signal, or for so long. False if the step was dropped, or is to park.
 
-    With `may_park`, that is so as soon as no other step of the attempt works. With `aside`, it
-    waits for room under a limit, and a sync step may give up its thread and go on in another.
+    With `may_park`, that is so once all else in the attempt only waits. With `aside`, it waits
+    for room under a limit, and a sync step may give up its thread and go on in another.
     """
     step, host, attempt = scope.step, scope.host, scope.attempt
     if may_park and not signal.is_set and (step.blocks_loop(host) or _is_alone(step)):
@@ -222,9 +222,11 @@ class _Sleepers:
             return False
         inner = step.inner
         if inner is None:  # It waits for a thread or for its turn, which a sleeper may be holding.
-            return not (self._attempt.runner.has_thread(step) or has_just_ended(step))
+            is_taken = not is_stopped and self._attempt.runner.has_thread(step)
+            return not (is_taken or has_just_ended(step))
         able = [each for each in inner.active if each.state is RUNNING or not is_stopped]
         if not all(self._does_no_work(each, idle, stopped_loops) for each in able):
+            inner.local(_Lulls).clear()
             return False
         return is_stopped or (bool(able) and not _may_call_more(inner))
 

@@ -89,6 +89,7 @@ class Future(FutureProtocol, _Base[T]):
         return self._step.is_set or self._gave_up
 
     def running(self) -> bool:
+        self._step.note_awaited()
         return self._step.state is RUNNING and not self._gave_up
 
     def cancelled(self) -> bool:

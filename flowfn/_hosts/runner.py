@@ -43,6 +43,7 @@ class Runner:
         is_blocking = attempt.in_flow and attempt.top.host.loop is None
         self._caller_blocks = running_token() if is_blocking else None
         self._side_loops: list[SideLoop] = []
+        self._on_loops: set[Step] = set()  # Those that a loop is running, or is about to.
 
     def launch(self, step: Step) -> None:
         is_direct = step.spec.inline or step.is_root
@@ -105,7 +106,7 @@ class Runner:
             await host.wait(signal, seconds)
 
     def has_thread(self, step: Step) -> bool:
-        return self._lanes.has_thread(step)
+        return step in self._on_loops or self._lanes.has_thread(step)
 
     def room(self, threads: int) -> AbstractContextManager[None]:
         return self._lanes.room(threads)
@@ -116,6 +117,7 @@ class Runner:
 
     def _spawn(self, step: Step, host: LoopHost, then: Callable[[], None] | None) -> None:
         step.meet_loop(host.token)
+        self._on_loops.add(step)
         step.scope.count_cleanups(1)
         if step.scope.host.loop is None and host.token is running_asyncio() and not step.is_root:
             then = borrowed.note_step(
@@ -130,6 +132,7 @@ class Runner:
         try:
             await perform(step, host)
         finally:
+            self._on_loops.discard(step)
             step.scope.count_cleanups(-1)
             if then is not None:
                 then()

@@ -6,8 +6,9 @@ from datetime import timedelta
 
 import pytest
 
-from flowfn import entrypoint, interrupt, race, sleep, task
+from flowfn import asleep, entrypoint, interrupt, race, rollback, sleep, task
 from flowfn._engine import sleeping
+from flowfn._engine.step import RUNNING
 from tests.hosts.support import LOOPS, PATIENCE, call
 from tests.trials.processes import wait_until
 
@@ -25,6 +26,11 @@ def prepare():
     pass
 
 
+def is_running(future):
+    """To ask the future itself would count as waiting for it."""
+    return future._step.state is RUNNING
+
+
 @pytest.fixture
 def dawdle(monkeypatch):
     """Stay in a body until a step has parked, or the engine has twice had the chance to park it."""
@@ -36,7 +42,7 @@ def dawdle(monkeypatch):
 
     def dawdle(future):
         looks.clear()
-        wait_until(lambda: len(looks) > 2 or not future.running(), "a look at the waits")
+        wait_until(lambda: len(looks) > 2 or not is_running(future), "a look at the waits")
 
     monkeypatch.setattr(sleeping._Sleepers, "_look_after", counted)
     return dawdle
@@ -81,6 +87,30 @@ def test_a_child_wins_against_a_task_that_is_called_much_later(saver, dawdle, ca
     assert call(caller, thread, "run").value == "child"
 
 
+def test_a_rival_counts_as_working_before_a_busy_loop_has_begun_it(saver, dawdle):
+    racing = threading.Event()
+
+    @entrypoint(checkpointer=saver)
+    def child():
+        assert racing.wait(PATIENCE)
+        return "child"
+
+    @task
+    async def timer():
+        racing.set()
+        await asleep(10)
+        return "timer"
+
+    @entrypoint(checkpointer=saver)
+    async def parent():
+        spawned = child.spawn()
+        await asyncio.to_thread(dawdle, spawned)
+        asyncio.get_running_loop().call_soon(dawdle, spawned)
+        return await race(spawned, timer())
+
+    assert asyncio.run(parent.thread("t").arun()).value == "child"
+
+
 def test_a_long_sleep_parks_only_once_the_body_waits(saver, dawdle):
     was_running = []
 
@@ -88,7 +118,7 @@ def test_a_long_sleep_parks_only_once_the_body_waits(saver, dawdle):
     def flow():
         timer = nap()
         dawdle(timer)
-        was_running.append(timer.running())
+        was_running.append(is_running(timer))
         timer.result()
 
     assert flow.thread("t").run().status == "sleeping"
@@ -97,6 +127,11 @@ def test_a_long_sleep_parks_only_once_the_body_waits(saver, dawdle):
 
 def polls(timer):
     wait_until(timer.done, "the sleep to park")
+    timer.result()
+
+
+def polls_running(timer):
+    wait_until(lambda: not timer.running(), "the sleep to park")
     timer.result()
 
 
@@ -114,7 +149,13 @@ def returns(timer):
 
 @pytest.mark.parametrize(
     ("then", "status"),
-    [(polls, "sleeping"), (returns, "sleeping"), (asks, "paused"), (asks_in_a_task, "paused")],
+    [
+        (polls, "sleeping"),
+        (polls_running, "sleeping"),
+        (returns, "sleeping"),
+        (asks, "paused"),
+        (asks_in_a_task, "paused"),
+    ],
 )
 def test_a_body_that_calls_no_more_lets_the_sleep_park(saver, monkeypatch, then, status):
     monkeypatch.setattr(sleeping, "LONGEST_IN_PLACE", 1800)  # It does not come to the limit.
@@ -124,6 +165,19 @@ def test_a_body_that_calls_no_more_lets_the_sleep_park(saver, monkeypatch, then,
         then(nap())
 
     assert flow.thread("t").run().status == status
+
+
+@pytest.mark.parametrize("caller", LOOPS)
+def test_an_undo_call_that_sleeps_parks_at_once(saver, monkeypatch, caller):
+    monkeypatch.setattr(sleeping, "LONGEST_IN_PLACE", 1800)
+
+    @entrypoint(checkpointer=saver)
+    async def flow():
+        async with rollback() as undo:
+            undo(nap)
+            raise KeyError
+
+    assert call(caller, flow.thread("t"), "run").status == "sleeping"
 
 
 def test_a_body_that_waits_for_its_task_in_another_way_is_parked_in_the_end(saver, monkeypatch):

@@ -145,6 +145,7 @@ class RollbackGuard:
         if host.loop is None:
             self._attempt.runner.block(step)
         else:
+            step.note_awaited()
             await host.wait(step, shield=True)
 
     def _conclude(self, block: Block, step: Step, error: BaseException | None) -> None:
