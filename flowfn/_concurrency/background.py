@@ -24,7 +24,7 @@ Work = Callable[[], object]
 # Each poll takes the GIL from the code that makes the offers, so polls slow down while in vain.
 _FASTEST_POLL, _SLOWEST_POLL = 0.001, 0.004
 _POLLS_BEFORE_SLEEP = 20
-_LONGEST_JOIN = 2.0
+LONGEST_JOIN = 2.0
 # After so many users in a row, each of whom came so soon after the last, the threads linger.
 _STREAK, _SOON = 8, 0.005
 _LINGER = 0.02
@@ -107,7 +107,8 @@ class _ThreadPool:
             dropped, self.offers, self.timers = (self.offers, self.timers), [], []
         return dropped
 
-    def end(self) -> None:
+    def end(self) -> list[threading.Thread]:
+        """This gives the threads to wait for."""
         with self.lock:
             self.over = True
             for _ in range(self.idle):
@@ -116,10 +117,8 @@ class _ThreadPool:
         self.take_jobs()
         if self.wakeup is not None:
             self.wakeup.set()
-        threads, self.threads = self.threads, []
-        for thread in threads:
-            if thread is not threading.current_thread() and thread.ident not in in_user_code:
-                thread.join(_LONGEST_JOIN)
+        threads, self.threads, here = self.threads, [], threading.current_thread()
+        return [each for each in threads if each is not here and each.ident not in in_user_code]
 
     def _start(self, target: Callable[..., None], argument: object) -> None:
         thread = threading.Thread(target=target, args=[argument], name="flowfn", daemon=True)
@@ -209,18 +208,28 @@ def hold() -> None:
 
 
 def release() -> None:
+    join(leave())
+
+
+def leave() -> list[threading.Thread]:
+    """`release`, for a caller who will wait in its own way for the threads that now end."""
     global _is_lingering, _left, _users
     with _lock:
         _users = max(0, _users - 1)
         if _users:
-            return
+            return []
         pool, _left = _pool, time.monotonic()
         if _streak >= _STREAK and _left - _came < _BRIEF and pool.is_at_rest():
             _dropped = pool.take_jobs()
             pool.after(_LINGER, _stop_lingering)
             _is_lingering = True
-            return
-    pool.end()
+            return []
+    return pool.end()
+
+
+def join(threads: list[threading.Thread]) -> None:
+    for thread in threads:
+        thread.join(LONGEST_JOIN)
 
 
 def _stop_lingering() -> None:
@@ -229,7 +238,7 @@ def _stop_lingering() -> None:
         if not _is_lingering:
             return
         pool, _is_lingering = _pool, False
-    pool.end()
+    join(pool.end())
 
 
 if hasattr(os, "register_at_fork"):  # Python warns of a fork in a process that has threads.

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextvars
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate
 
 from flowfn._concurrency import background
-from flowfn._concurrency.signal import Pending, run_now
+from flowfn._concurrency.signal import Pending, Signal, run_now
 from flowfn._engine.host import Host
 from flowfn._hosts.blocking import BLOCKING
 from flowfn._hosts.loops import running_host
@@ -38,13 +39,24 @@ def blocking(operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -
 
 async def awaiting(operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     background.hold()
+    is_stopped = False  # A coroutine that is cancelled or closed cannot wait on its loop.
     try:
         return await operation(running_host(), *args, **kwargs)
     except BaseException as caught:
-        error = _for_user(caught)
+        error, is_stopped = _for_user(caught), not isinstance(caught, Exception)
     finally:
-        background.release()
+        if is_stopped:
+            background.release()
+        elif threads := background.leave():
+            await _join_on_loop(threads)
     raise error
+
+
+async def _join_on_loop(threads: list[threading.Thread]) -> None:
+    """Let the loop turn meanwhile. This sets no timer, as the loop's clock may be a fake one."""
+    give_up = time.monotonic() + background.LONGEST_JOIN
+    while any(thread.is_alive() for thread in threads) and time.monotonic() < give_up:
+        await running_host().wait(Signal(), 0)
 
 
 def in_background(job: Callable[[], T]) -> Pending[T]:

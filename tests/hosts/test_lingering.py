@@ -1,14 +1,17 @@
-"""Runs that come in quick succession share the background threads."""
+"""When the background threads end. Runs that come in quick succession share them."""
 
 import gc
 import os
 import threading
 import weakref
+from contextlib import nullcontext
 
+import anyio
 import pytest
 
 from flowfn import InMemorySaver, entrypoint, task
 from flowfn._concurrency import background
+from tests.hosts.support import LOOPS, PATIENCE, on_loop
 
 
 class Thing:
@@ -76,3 +79,33 @@ def test_they_end_before_a_fork(lingering):
     os.waitpid(child, 0)
     assert lingering
     assert not our_threads()
+
+
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_loop_goes_on_turning_while_its_run_waits_for_them_to_end(monkeypatch, loop, fails):
+    monkeypatch.setattr(background, "LONGEST_JOIN", 2 * PATIENCE)
+    has_turned, seen = threading.Event(), []
+
+    @entrypoint
+    async def flow():
+        background.submit(lambda: seen.append(has_turned.wait(PATIENCE)))
+        turning.start_soon(turn_once_they_are_ending)
+        if fails:
+            raise KeyError
+
+    async def turn_once_they_are_ending():
+        while not background._pool.over:
+            await anyio.sleep(0)
+        has_turned.set()
+
+    async def main():
+        nonlocal turning
+        async with anyio.create_task_group() as turning:
+            with pytest.raises(KeyError) if fails else nullcontext():
+                await flow()
+            assert not our_threads()
+
+    turning = None
+    on_loop(loop, main)
+    assert seen == [True]
