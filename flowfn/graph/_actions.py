@@ -35,7 +35,7 @@ class Action:
             given = module.RunnableParallel(given)  # LangChain's meaning of a dict of runnables.
         self.given = given
         self.flow = given if isinstance(given, BaseFlow) else None
-        self.has_twin = self.flow is None and all(hasattr(given, m) for m in ("invoke", "ainvoke"))
+        self.has_twin = self.flow is None and _is_runnable(given)
         """It is called by `ainvoke` if the run's caller is async."""
         if not (self.has_twin or callable(given)):
             raise InvalidGraphError(f"A {role} is a function, a flow or a graph, not {given!r}.")
@@ -105,6 +105,12 @@ class Action:
         function = function_of(self.fn)
         hint = None if self.flow else annotations_of(function).get(name)
         return None if hint is None else resolved(hint, function, hint)
+
+
+def _is_runnable(given: Any) -> bool:
+    if callable(given) and hasattr(given, "no_such_attribute"):
+        return "invoke" in dir(given)  # A mock has every name, but lists only those in use.
+    return hasattr(given, "invoke") and hasattr(given, "ainvoke")
 
 
 def _gotos(hint: Any) -> Iterator[Any]:

@@ -1,11 +1,12 @@
 """What programs do with a builder and a compiled graph, besides adding nodes and running it."""
 
 import asyncio
+from unittest.mock import AsyncMock, MagicMock, Mock
 
 import cloudpickle
 import pytest
 from langchain_core.language_models import FakeListChatModel
-from langchain_core.runnables import RunnableLambda
+from langchain_core.runnables import Runnable, RunnableLambda
 
 from flowfn import (
     Command,
@@ -172,3 +173,21 @@ def test_a_plain_graph_imports_neither_langchain_nor_pydantic(tmp_path):
         print({"langchain_core", "pydantic"} & set(sys.modules))
     """
     assert output_of(tmp_path, source) == "set()\n"
+
+
+@pytest.mark.parametrize("kind", [Mock, MagicMock, AsyncMock])
+def test_a_mock_stands_for_a_function(kind):
+    node, router = kind(return_value={"log": ["mocked"]}), kind(return_value="__end__")
+    builder = StateGraph(Log).add_node("a", node).add_edge("__start__", "a")
+    graph = builder.add_conditional_edges("a", router).compile(checkpointer=InMemorySaver())
+    assert asyncio.run(graph.ainvoke({"log": []}, THREAD)) == {"log": ["mocked"]}
+    node.assert_called_once_with({"log": []})
+    router.assert_called_once_with({"log": ["mocked"]})
+
+
+@pytest.mark.parametrize("spec", [None, Runnable])
+def test_a_mock_that_is_given_invoke_stands_for_a_runnable(spec):
+    node = Mock(spec=spec)
+    node.invoke.return_value = {"log": ["mocked"]}
+    graph = StateGraph(Log).add_node("a", node).add_edge("__start__", "a").compile()
+    assert graph.invoke({"log": []}) == {"log": ["mocked"]}
