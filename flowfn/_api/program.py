@@ -89,8 +89,9 @@ def _origin_of(spec: Spec) -> FlowOrigin:
     fn = inspect.unwrap(spec.fn)
     module, code = module_of(spec.fn), getattr(fn, "__code__", None)
     # The bodies of graphs and agents are ours, so only their names tell them apart.
-    has_module = module.partition(".")[0] not in ("", "builtins", "flowfn")
-    file = None if code is None else os.path.abspath(code.co_filename)
+    package = module.partition(".")[0]
+    has_module = package not in ("", "builtins", "flowfn")
+    file = None if code is None or package == "flowfn" else os.path.abspath(code.co_filename)
     return FlowOrigin(spec.name, names_of(fn)[1], module if has_module else None, file)
 
 
