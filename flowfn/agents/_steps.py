@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Coroutine
+from contextvars import ContextVar
 from itertools import islice
 from typing import Any, NamedTuple
 
 from flowfn._api.places import StepKind
 from flowfn._codec.calls import Binder
+from flowfn._concurrency.signal import run_now
 from flowfn._hosts.future import Future
+from flowfn._hosts.loops import running_asyncio
 from flowfn._lowlevel import CalledStep, RunningStep, Spec, positions, step_in_flow, steps
-from flowfn._lowlevel.positions import on_loop as on_loop
 from flowfn._model.typevars import T
 from flowfn.graph._frontier import KEPT
 from flowfn.graph._subgraphs import kept_in
@@ -60,6 +62,25 @@ class ModelCall(NamedTuple):
     setup: str
     is_altered: bool
     """Whether it gets other messages than the state has."""
+
+
+_is_blocking = ContextVar("flowfn_hook_is_blocking", default=False)
+
+
+def on_loop() -> bool:
+    """Whether the running step is async or, outside any step, whether a hook's caller is."""
+    if steps.running_step() is not None:
+        return positions.on_loop()
+    return not _is_blocking.get() and running_asyncio() is not None
+
+
+def run_blocking(work: Coroutine[Any, Any, T]) -> T:
+    """Run it for a sync caller, though that caller's thread may have an event loop."""
+    token = _is_blocking.set(True)
+    try:
+        return run_now(work)
+    finally:
+        _is_blocking.reset(token)
 
 
 def start(

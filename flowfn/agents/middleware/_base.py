@@ -12,7 +12,7 @@ from typing_extensions import TypeVar
 from flowfn._concurrency.signal import run_now
 from flowfn._model.errors import UsageError
 from flowfn.agents._state import AgentState
-from flowfn.agents._steps import on_loop
+from flowfn.agents._steps import on_loop, run_blocking
 from flowfn.agents.middleware._requests import (
     ContextT,
     ModelCallResult,
@@ -23,6 +23,7 @@ from flowfn.agents.middleware._requests import (
 )
 
 StateT = TypeVar("StateT", default=Any)
+F = TypeVar("F", bound=Callable[..., Any])
 
 ModelHandler = Callable[[ModelRequest[Any]], ModelResponse[Any]]
 AsyncModelHandler = Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
@@ -32,6 +33,8 @@ Handler = Callable[[Any], Coroutine[Any, Any, Any]]
 
 NODE_HOOKS = ("before_agent", "before_model", "after_model", "after_agent")
 WRAP_HOOKS = ("wrap_model_call", "wrap_tool_call")
+_PARAMETERS = ("state", "request", "first", "runtime", "handler", "second")
+"""The names that a sync twin takes its two arguments by. The first release had the ordinals."""
 
 
 class AgentMiddleware(Generic[StateT, ContextT, ResponseT]):
@@ -106,13 +109,24 @@ class PortableMiddleware(AgentMiddleware):
 def sync_twin(hook: Callable[..., Any], *, wraps: bool) -> Callable[..., Any]:
     """The sync method for an async one that suspends only `on_loop()`."""
 
-    def twin(self: Any, first: Any, second: Any) -> Any:
+    def twin(self: Any, *args: Any, **named: Any) -> Any:
+        args += tuple(named.pop(name) for name in _PARAMETERS if name in named)
+        if named or len(args) != 2:
+            raise TypeError(f"This hook takes {'request, handler' if wraps else 'state, runtime'}.")
+        first, second = args
+
         async def handler(request: Any) -> Any:
             return second(request)
 
-        return run_now(hook(self, first, handler if wraps else second))
+        return run_blocking(hook(self, first, handler if wraps else second))
 
     return twin
+
+
+def not_a_step(hook: F) -> F:
+    """Mark a hook that only subclasses and tests call, as the agent has its work done elsewhere."""
+    vars(hook)["is_step"] = False
+    return hook
 
 
 @dataclass(frozen=True)
@@ -138,7 +152,7 @@ def hooks_of(middleware: Sequence[Any], hook: str) -> list[Hook]:
     def own(each: Any, name: str) -> Any:
         method = getattr(each, name)
         is_default = getattr(method, "__func__", None) is getattr(AgentMiddleware, name)
-        return None if is_default else method
+        return None if is_default or getattr(method, "is_step", True) is False else method
 
     found = [Hook(f"{m.name}.{hook}", own(m, hook), own(m, "a" + hook)) for m in middleware]
     return [each for each in found if each.sync or each.awaitable]

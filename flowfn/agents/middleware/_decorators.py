@@ -53,7 +53,7 @@ def _decorator(hook: str) -> _HookDecorator:
         members = {
             "a" + hook if is_async(func) else hook: staticmethod(func),
             "state_schema": state_schema or AgentState,
-            "tools": tools or (),
+            "tools": tools or [],
         }
         return type(name or names_of(func)[1], (AgentMiddleware,), members)()
 
@@ -81,4 +81,4 @@ def dynamic_prompt(func: Callable[[ModelRequest[Any]], Any] | None = None, /) ->
         return await handler(request.override(system_message=to_system_message(prompt)))
 
     base = AgentMiddleware if is_async(func) else PortableMiddleware
-    return type(names_of(func)[1], (base,), {"awrap_model_call": with_prompt})()
+    return type(names_of(func)[1], (base,), {"awrap_model_call": with_prompt, "tools": []})()

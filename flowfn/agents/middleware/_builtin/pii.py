@@ -15,9 +15,14 @@ from typing_extensions import NotRequired
 from flowfn import FlowError, UsageError
 from flowfn._model.policies import check_choice
 from flowfn.agents._model import unstreamed
-from flowfn.agents._state import AgentState, PrivateStateAttr
+from flowfn.agents._state import AgentState, PrivateStateAttr, last_turn
 from flowfn.agents._tool_results import with_results_changed
-from flowfn.agents.middleware._base import AsyncModelHandler, AsyncToolHandler, PortableMiddleware
+from flowfn.agents.middleware._base import (
+    AsyncModelHandler,
+    AsyncToolHandler,
+    PortableMiddleware,
+    not_a_step,
+)
 from flowfn.agents.middleware._builtin import detectors
 from flowfn.agents.middleware._builtin.detectors import PIIMatch, Span, Strategy
 from flowfn.agents.middleware._requests import ModelCallResult, ModelRequest, ToolCallRequest
@@ -102,6 +107,20 @@ class PIIMiddleware(PortableMiddleware):
             response = await handler(request)
         result = [self._cleaned(m) if isinstance(m, AIMessage) else m for m in response.result]
         return replace(response, result=result)
+
+    @not_a_step
+    def after_model(self, state: Any, runtime: Any) -> dict[str, Any] | None:
+        """The last reply, cleaned. In an agent the wrapper does this, ahead of any stream."""
+        return self._with_clean_reply(state)
+
+    @not_a_step
+    async def aafter_model(self, state: Any, runtime: Any) -> dict[str, Any] | None:
+        return self._with_clean_reply(state)
+
+    def _with_clean_reply(self, state: Any) -> dict[str, Any] | None:
+        reply = last_turn(state["messages"])[0] if self.apply_to_output else None
+        clean = reply and self._cleaned(reply)
+        return None if clean is reply else {"messages": [clean]}
 
     async def awrap_tool_call(self, request: ToolCallRequest, handler: AsyncToolHandler) -> Any:
         if not self.apply_to_tool_results:

@@ -11,7 +11,7 @@ from typing_extensions import NotRequired, TypedDict
 from flowfn import Command
 from flowfn.agents._injection import ToolRuntime
 from flowfn.agents._state import AgentState, OmitFromInput, feedback, open_calls
-from flowfn.agents.middleware._base import AgentMiddleware
+from flowfn.agents.middleware._base import AgentMiddleware, not_a_step
 from flowfn.agents.middleware._decorators import dynamic_prompt
 from flowfn.agents.middleware._requests import ModelRequest
 
@@ -19,6 +19,7 @@ _DESCRIPTION = (
     "Keep a plan for work of several steps. Each call replaces the whole list. Mark an item "
     "in_progress as you begin it and completed as soon as it is done. A short job needs no list."
 )
+_ONE_CALL = "Error: each call replaces the list, so send it whole in one call."
 
 
 class Todo(TypedDict):
@@ -30,11 +31,15 @@ class _TodoState(AgentState):
     todos: NotRequired[Annotated[list[Todo], OmitFromInput]]
 
 
+def _refusals(state: Any) -> dict[str, Any] | None:
+    """An update that refuses the turn's writes, if it has several."""
+    calls = [call for call in open_calls(state["messages"]) if call["name"] == "write_todos"]
+    return {"messages": [feedback(call, _ONE_CALL) for call in calls]} if len(calls) > 1 else None
+
+
 def write_todos(todos: list[Todo], runtime: ToolRuntime) -> Any:
-    calls = [c for c in open_calls(runtime.state["messages"]) if c["name"] == "write_todos"]
-    if len(calls) > 1:
-        call = {"name": "write_todos", "id": runtime.tool_call_id}
-        return feedback(call, "Error: each call replaces the list, so send it whole in one call.")
+    if _refusals(runtime.state):
+        return feedback({"name": "write_todos", "id": runtime.tool_call_id}, _ONE_CALL)
     done = ToolMessage(f"Updated todo list to {todos}", tool_call_id=runtime.tool_call_id)
     return Command(update={"todos": todos, "messages": [done]})
 
@@ -56,6 +61,15 @@ class TodoListMiddleware(AgentMiddleware):
             prompter = dynamic_prompt(self._prompt_for)
             for name in ("wrap_model_call", "awrap_model_call"):
                 setattr(self, name, getattr(prompter, name))
+
+    @not_a_step
+    def after_model(self, state: Any, runtime: Any) -> dict[str, Any] | None:
+        """Refuse parallel writes. In an agent the tool does this itself."""
+        return _refusals(state)
+
+    @not_a_step
+    async def aafter_model(self, state: Any, runtime: Any) -> dict[str, Any] | None:
+        return _refusals(state)
 
     def _prompt_for(self, request: ModelRequest[Any]) -> SystemMessage:
         if (own := request.system_message) is None:
