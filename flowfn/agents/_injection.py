@@ -71,6 +71,9 @@ class _HooksRuntime(ToolRuntime[Any, Any]):
     execution_info: Any
 
 
+_HooksRuntime.__name__ = ToolRuntime.__name__  # For messages. Pickles go by `__qualname__`.
+
+
 class InjectedState(InjectedToolArg):
     """In `Annotated`, gives a tool's parameter the state, or one key of it."""
 

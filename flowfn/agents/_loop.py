@@ -68,7 +68,9 @@ class AgentLoop:
     def __init__(self, plan: AgentPlan, state: State) -> None:
         self._plan, self._state = plan, state
         self._own_step = step_in_flow("An agent")
-        self._caller = ModelCaller(plan.model_wrappers, plan.name, state.has_message)
+        self._caller = ModelCaller(
+            plan.model_wrappers, plan.name, state.has_message, plan.toolbox.can_run
+        )
         self._recorded = RecordedSteps()
         self._approvals = Approvals(plan.hooks["after_model"])
         self._round = self._stages = self._invalid_turns = 0

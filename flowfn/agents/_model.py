@@ -10,9 +10,12 @@ from typing import Any, cast
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.runnables.config import var_child_runnable_config
+from langchain_core.tools import BaseTool
 
 from flowfn._adapter.inputs import answers_in
 from flowfn._adapter.tokens import is_muted
+from flowfn._lowlevel import warn
+from flowfn._lowlevel.positions import name_of_part
 from flowfn._model.errors import UsageError
 from flowfn.agents import _steps
 from flowfn.agents._cut_off import reply_of
@@ -54,11 +57,16 @@ class ModelCaller:
     """Calls the model, for one attempt of one run."""
 
     def __init__(
-        self, wrappers: Chain, speaker: str | None, is_known: Callable[[Any], bool]
+        self,
+        wrappers: Chain,
+        speaker: str | None,
+        is_known: Callable[[Any], bool],
+        can_run: Callable[[Any], bool],
     ) -> None:
         self._wrappers = wrappers
         self._speaker = speaker
         self._is_known = is_known
+        self._can_run = can_run
         self._last_binding: tuple[list[Any], dict[str, Any], Any] = [], {}, None
 
     async def turn(self, request: ModelRequest[Any]) -> list[Update]:
@@ -75,6 +83,8 @@ class ModelCaller:
 
         async def innermost(request: ModelRequest[Any]) -> ModelResponse[Any]:
             added.clear()  # They came with a response that an outer wrapper has dropped.
+            if self._wrappers.hooks:
+                self._warn_of_unknown(request.tools)
             return await self._respond(request)
 
         response = await self._wrappers(request, innermost, tidy)
@@ -82,6 +92,17 @@ class ModelCaller:
         if request.response_format is not None or response.structured_response is not None:
             update[STRUCTURED] = response.structured_response
         return [with_ids(update), *added]
+
+    def _warn_of_unknown(self, tools: list[Any]) -> None:
+        """It is no error, as a hook may answer such calls, or only read their arguments."""
+        for tool in tools:
+            is_ours = isinstance(tool, BaseTool) or callable(tool)  # A provider runs the others.
+            if is_ours and not self._can_run(name := name_of_part(tool)):
+                warn(
+                    f"A wrap_model_call hook offers the model the tool {name!r}, which the agent "
+                    "cannot run. Add it to tools= of create_agent or to the middleware's tools, "
+                    "or pass it on in a wrap_tool_call hook with request.override(tool=...)."
+                )
 
     async def _respond(self, request: ModelRequest[Any]) -> ModelResponse[Any]:
         strategy = strategy_for(

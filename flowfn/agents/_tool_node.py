@@ -159,9 +159,15 @@ class _NodeToolbox(Toolbox):
         key = self._messages_key
         return [to_result(call, part, key) if is_command(part) else part for part in value]
 
-    def _check(self, call: Any, result: Any) -> None:
-        if not (is_command(result) and result.goto and result.update is None):
-            super()._check(call, result)
+    def _checked(self, call: Any, result: Any) -> Any:
+        if is_command(result) and result.goto and result.update is None:
+            return result
+        try:
+            return super()._checked(call, result)
+        except ToolUsageError as error:
+            if (text := self._on_error(error)) is None:
+                raise
+            return feedback(call, text)
 
 
 def _error_text(handling: ErrorHandling, error: Exception) -> str | None:

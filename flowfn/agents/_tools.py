@@ -91,6 +91,10 @@ class Toolbox:
             ):
                 offer_name(part, "")
 
+    def can_run(self, name: str) -> bool:
+        """Whether a call of this name may find a tool, if only one that a wrapper brings."""
+        return name in self.by_name or bool(self._wrappers.hooks)
+
     def reads_state(self, name: str) -> bool:
         return name in self.by_name and self._hidden_of(self.by_name[name]).takes_state
 
@@ -156,14 +160,14 @@ class Toolbox:
             return with_tool_name(request.tool_call, result, key)
 
         result = await self._wrappers(request, lambda last: guard(call, last, innermost), tidy)
-        self._check(call, result)
-        return result
+        return self._checked(call, result)
 
     def _to_result(self, call: Any, value: Any) -> Any:
         return to_result(call, value, self._messages_key)
 
-    def _check(self, call: Any, result: Any) -> None:
+    def _checked(self, call: Any, result: Any) -> Any:
         check_is_answered(call, result, self._messages_key)
+        return result
 
     def _hidden_of(self, tool: BaseTool) -> Hidden:
         return self._hidden.get(id(tool)) or Hidden(tool)
