@@ -6,7 +6,7 @@ import inspect
 import json
 import re
 from collections.abc import Callable
-from copy import deepcopy
+from copy import copy, deepcopy
 from types import UnionType
 from typing import Any, Generic, Union, get_args, get_origin
 
@@ -23,6 +23,8 @@ from flowfn.agents.middleware._requests import ModelResponse, ResponseT
 
 Errors = type[Exception] | tuple[type[Exception], ...]
 ErrorHandling = bool | str | Errors | Callable[[Any], str]
+
+_NO_OBJECTS = ("array", "string", "number", "integer", "boolean")
 
 
 class StructuredOutputError(FlowError):
@@ -70,8 +72,10 @@ class _Shape:
         self._adapter = None if isinstance(schema, dict) else TypeAdapter(schema)
         self.json = schema if self._adapter is None else self._adapter.json_schema()
         self.name = getattr(schema, "__name__", None) or self.json.get("title", "response_format")
-        if self.json.get("type", "object") != "object":
-            raise UsageError(f"response_format takes a class with fields, not {schema!r}.")
+        if self.json.get("type", "object") != "object" and not _is_no_object(schema):
+            raise UsageError(
+                f"response_format takes a class with fields or a JSON Schema, not {schema!r}."
+            )
 
     def parse(self, read: Callable[[], Any], message: AIMessage) -> Any:
         try:
@@ -80,6 +84,11 @@ class _Shape:
             return self._adapter.validate_python(read())
         except (ValueError, InvalidAnswer) as error:
             raise StructuredOutputValidationError(self.name, error, message) from error
+
+
+def _is_no_object(schema: Any) -> bool:
+    """Whether it is the JSON Schema of a list or a single value, which no tool call can hold."""
+    return isinstance(schema, dict) and schema.get("type") in _NO_OBJECTS
 
 
 def _variants(schema: Any) -> list[Any]:
@@ -104,6 +113,11 @@ class ToolStrategy(Generic[ResponseT]):
         tool_message_content: str | None = None,
         handle_errors: ErrorHandling = True,
     ) -> None:
+        if any(map(_is_no_object, _variants(schema))):
+            raise UsageError(
+                f"A tool's arguments are an object, so ToolStrategy cannot ask for {schema!r}. "
+                "Make it a property of an object, or use ProviderStrategy."
+            )
         self.schema = schema
         self.tool_message_content = tool_message_content
         self.handle_errors = handle_errors
@@ -174,8 +188,9 @@ class AutoStrategy(Generic[ResponseT]):
 
     def __init__(self, schema: Any) -> None:
         self.schema = schema
-        self._by_tool: ToolStrategy = ToolStrategy(schema)
-        self._native = ProviderStrategy(schema) if len(_variants(schema)) == 1 else None
+        self._by_tool: ToolStrategy | None = None if _is_no_object(schema) else ToolStrategy(schema)
+        is_single = self._by_tool is None or len(_variants(schema)) == 1
+        self._native = ProviderStrategy(schema) if is_single else None
 
 
 def to_strategy(given: Any) -> ToolStrategy | ProviderStrategy | AutoStrategy | None:
@@ -199,8 +214,18 @@ def strategy_for(
         return strategy
     is_able = (getattr(model, "profile", None) or {}).get("structured_output")
     if not is_able or (has_tools and _is_early_gemini(model)):
-        return strategy._by_tool
+        return strategy._by_tool or strategy._native
     return strategy._native or strategy._by_tool
+
+
+def without_retries(given: Any) -> Any:
+    """The same response format, but one that raises at the provider's first invalid reply."""
+    strategy = copy(to_strategy(given))
+    if isinstance(strategy, AutoStrategy):
+        strategy._native = without_retries(strategy._native)
+    elif isinstance(strategy, ProviderStrategy):
+        strategy.max_retries = 0
+    return strategy
 
 
 def _is_early_gemini(model: Any) -> bool:

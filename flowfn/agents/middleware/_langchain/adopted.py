@@ -12,9 +12,11 @@ import langchain
 from langchain.agents.middleware import AgentMiddleware as TheirMiddleware
 from langchain.agents.middleware import PIIMiddleware
 
+from flowfn._codec.classes import is_a
 from flowfn._concurrency.signal import run_now
 from flowfn._model.errors import UsageError
 from flowfn.agents._steps import on_loop
+from flowfn.agents._structured import without_retries
 from flowfn.agents.middleware._base import (
     NODE_HOOKS,
     WRAP_HOOKS,
@@ -65,12 +67,19 @@ class Adopted(AgentMiddleware):
 
         async def inner(given: Any) -> Any:
             with disguises.put_on():
-                result = await handler(translation.our_request(given, request))
+                result = await handler(self._passed_on(translation.our_request(given, request)))
             return translation.their_result(result)
 
         with as_in_langgraph(self.answer_schema) as config, disguises.taken_off():
             shown = translation.their_request(request, runtime_in(config))
             return await _result(hook(shown, inner if on_loop() else lambda r: run_now(inner(r))))
+
+    def _passed_on(self, request: Any) -> Any:
+        """A refusal is no valid response, so asking again would hide it from its guard."""
+        is_guard = is_a(self.original, "langchain.ModelRefusalMiddleware")
+        if not (is_guard and getattr(request, "response_format", None)):
+            return request
+        return request.override(response_format=without_retries(request.response_format))
 
 
 def _refuse_a_leaky_guard(original: Any) -> None:
