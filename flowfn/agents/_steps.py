@@ -64,23 +64,31 @@ class ModelCall(NamedTuple):
     """Whether it gets other messages than the state has."""
 
 
-_is_blocking = ContextVar("flowfn_hook_is_blocking", default=False)
+_blocked_at: ContextVar[object] = ContextVar("flowfn_blocked_at", default=False)
+"""The place where a sync hook is running. The steps that it starts are other places."""
+
+
+def _place(step: RunningStep) -> object:
+    return object()
+
+
+def _here() -> object:
+    return (step := steps.running_step()) and step.local(_place)
 
 
 def on_loop() -> bool:
-    """Whether the running step is async or, outside any step, whether a hook's caller is."""
-    if steps.running_step() is not None:
-        return positions.on_loop()
-    return not _is_blocking.get() and running_asyncio() is not None
+    """Whether this code may await: it is in no sync hook, and its step or caller is async."""
+    has_loop = positions.on_loop() if steps.running_step() else running_asyncio() is not None
+    return has_loop and ((place := _blocked_at.get()) is False or place is not _here())
 
 
 def run_blocking(work: Coroutine[Any, Any, T]) -> T:
     """Run it for a sync caller, though that caller's thread may have an event loop."""
-    token = _is_blocking.set(True)
+    token = _blocked_at.set(_here())
     try:
         return run_now(work)
     finally:
-        _is_blocking.reset(token)
+        _blocked_at.reset(token)
 
 
 def start(

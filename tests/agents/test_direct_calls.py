@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 
-from flowfn import UsageError
+from flowfn import Command, InMemorySaver, UsageError
 from flowfn.agents import ScriptedModel, create_agent
 from flowfn.agents.middleware import (
     HumanInTheLoopMiddleware,
@@ -57,6 +57,42 @@ async def test_an_async_summarizer_runs_on_the_loop_that_awaits_the_hook():
 
     summaries = SummarizationMiddleware(ScriptedModel([]), summarizer=write, **SIZES)
     assert summary_in(await summaries.abefore_model(chat(), None)) == "True"
+
+
+@pytest.mark.parametrize("in_thread", [False, True])
+async def test_an_async_hook_of_a_subclass_may_call_its_sync_one(in_thread):
+    async def by_sync(hook, *args):
+        return await asyncio.to_thread(hook, *args) if in_thread else hook(*args)
+
+    class Summaries(SummarizationMiddleware):
+        def before_model(self, state, runtime):
+            return super().before_model(state, runtime)
+
+        async def abefore_model(self, state, runtime):
+            return await by_sync(self.before_model, state, runtime)
+
+    class Review(HumanInTheLoopMiddleware):
+        def after_model(self, state, runtime):
+            return super().after_model(state, runtime)
+
+        async def aafter_model(self, state, runtime):
+            return await by_sync(self.after_model, state, runtime)
+
+    def pay():
+        """Pay."""
+        return "Paid"
+
+    writer, config = TwoSided(["sync"]), {"configurable": {"thread_id": "1"}}
+    stack = [
+        Summaries(writer, trigger=("messages", 4), keep=("messages", 3)),
+        Review({"pay": True}),
+    ]
+    model = ScriptedModel(lambda seen: "Done" if seen[-1].type == "tool" else ("pay", {}))
+    agent = create_agent(model, [pay], middleware=stack, checkpointer=InMemorySaver())
+    asked = await agent.ainvoke({"messages": ["a", "b", "c", "d"]}, config)
+    assert asked["messages"][0].text.endswith("\nsync") and asked["__interrupt__"]
+    state = await agent.ainvoke(Command(resume={"decisions": [{"type": "approve"}]}), config)
+    assert [each.text for each in state["messages"][-2:]] == ["Paid", "Done"]
 
 
 async def test_an_awaited_retry_leaves_the_loop_free_while_it_waits():
