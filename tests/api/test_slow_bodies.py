@@ -48,16 +48,26 @@ def dawdle(monkeypatch):
     return dawdle
 
 
-@pytest.mark.parametrize("between", [None, prepare])
-@pytest.mark.parametrize("caller", ["sync", *LOOPS])
-def test_a_child_wins_against_a_task_that_is_called_much_later(saver, dawdle, caller, between):
-    racing = threading.Event()
+@pytest.fixture
+def racing():
+    return threading.Event()
 
+
+@pytest.fixture
+def child(saver, racing):
     @entrypoint(checkpointer=saver)
     def child():
         assert racing.wait(PATIENCE)
         return "child"
 
+    return child
+
+
+@pytest.mark.parametrize("between", [None, prepare])
+@pytest.mark.parametrize("caller", ["sync", *LOOPS])
+def test_a_child_wins_against_a_task_that_is_called_much_later(
+    saver, dawdle, child, racing, caller, between
+):
     @task
     def timer():
         racing.set()
@@ -87,14 +97,7 @@ def test_a_child_wins_against_a_task_that_is_called_much_later(saver, dawdle, ca
     assert call(caller, thread, "run").value == "child"
 
 
-def test_a_rival_counts_as_working_before_a_busy_loop_has_begun_it(saver, dawdle):
-    racing = threading.Event()
-
-    @entrypoint(checkpointer=saver)
-    def child():
-        assert racing.wait(PATIENCE)
-        return "child"
-
+def test_a_rival_counts_as_working_before_a_busy_loop_has_begun_it(saver, dawdle, child, racing):
     @task
     async def timer():
         racing.set()
