@@ -145,7 +145,12 @@ Loaded = tuple[Any, tuple[PregelTask, ...]]
 
 def _of_graph(plan: GraphPlan, load: Callable[[], Loaded]) -> Loaded:
     values, tasks = load()
-    return dict.fromkeys(plan.keys, values) if plan.state.is_whole else values, tasks
+    if not plan.state.is_whole:
+        return values, tasks
+    keyed = partial(dict.fromkeys, plan.keys)
+    return keyed(values), tuple(
+        task if task.result is None else task._replace(result=keyed(task.result)) for task in tasks
+    )
 
 
 def _of_agent(saved: Callable[[], Any], load: Callable[[], Loaded]) -> Loaded:

@@ -276,7 +276,7 @@ class RunView:
     def _task(self, superstep: Superstep, task: Task) -> PregelTask:
         plan, history = self.recorded.plan, self.recorded.history
         id, record = history.journal.step_id(superstep.keys[task]), superstep.records.get(task)
-        result = None if record is None else plan.result(record)
+        result = None if record is None else plan.shown_result(record)
         asked = interrupts(self.do, history.run, self.asked(superstep, task))
         error = next(filter(None, map(self._error, superstep.entries.get(task, ()))), None)
         listed = listed_task(plan, history.run, self.namespace, task, id)

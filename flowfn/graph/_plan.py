@@ -150,6 +150,11 @@ class GraphPlan:
                 writes.setdefault(key, []).append(value)
         return {key: all[0] if len(all) == 1 else {"$writes": all} for key, all in writes.items()}
 
+    def shown_result(self, record: NodeRecord) -> Any:
+        """The same, as snapshots have it."""
+        result = self.result(record)
+        return result.get(WHOLE) if self.state.is_whole else result
+
     def record(self, node: str, returned: Any) -> NodeRecord:
         """What a node's return value says: its update, and where its commands lead."""
         record: NodeRecord = {}

@@ -1,7 +1,9 @@
 """A graph's pauses, states, history and edits, on both libraries."""
 
 import itertools
+import operator
 import threading
+from typing import Annotated
 
 import pytest
 
@@ -76,6 +78,19 @@ def test_the_whole_state_of_a_pause(lib):
     graph = asking(lib)
     paused = graph.invoke({}, THREAD), graph.get_state(THREAD), graph.invoke(None, THREAD)
     return paused, graph.invoke(lib.Command(resume="!"), THREAD), outline(graph)
+
+
+@same
+@pytest.mark.parametrize(
+    ("schema", "update"), [(Annotated[list, operator.add], [1]), (dict, {"n": 1})]
+)
+def test_the_results_of_tasks_where_the_state_has_no_keys(lib, schema, update):
+    builder = lib.StateGraph(schema).add_node("a", lambda state: update)
+    graph = saved(lib, builder.set_entry_point("a"))
+    graph.invoke(update, THREAD)
+    results = [[task.result for task in each.tasks] for each in graph.get_state_history(THREAD)]
+    stored = list(graph.checkpointer.list(THREAD))[1].pending_writes
+    return results, [write[1:] for write in stored]
 
 
 @same
