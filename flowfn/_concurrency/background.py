@@ -16,7 +16,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from flowfn._concurrency import forks, locks
-from flowfn._concurrency.signal import Signal, Wakeup
+from flowfn._concurrency.signal import Wakeup
 from flowfn._model.log import log
 
 Work = Callable[[], object]
@@ -44,25 +44,13 @@ class Timer:
         self.job = None
 
 
-class PoolThread(threading.Thread):
-    def __init__(self, target: Callable[..., None], argument: object) -> None:
-        super().__init__(target=target, args=[argument], name="flowfn", daemon=True)
-        self.finished = Signal()  # Its last act. It is alive for a moment longer.
-
-    def run(self) -> None:
-        try:
-            super().run()
-        finally:
-            self.finished.set()
-
-
 class _ThreadPool:
     """The workers and the timer thread, from the first `hold` to the last `release`."""
 
     def __init__(self) -> None:
         self.lock = locks.Lock()
         self.over = False
-        self.threads: list[PoolThread] = []
+        self.threads: list[threading.Thread] = []
         self.jobs: SimpleQueue[Work | None] = SimpleQueue()
         self.idle = 0
         self.offers: list[Work] = []
@@ -119,7 +107,7 @@ class _ThreadPool:
             dropped, self.offers, self.timers = (self.offers, self.timers), [], []
         return dropped
 
-    def end(self) -> list[PoolThread]:
+    def end(self) -> list[threading.Thread]:
         """This gives the threads to wait for."""
         with self.lock:
             self.over = True
@@ -133,7 +121,7 @@ class _ThreadPool:
         return [each for each in threads if each is not here and each.ident not in in_user_code]
 
     def _start(self, target: Callable[..., None], argument: object) -> None:
-        thread = PoolThread(target, argument)
+        thread = threading.Thread(target=target, args=[argument], name="flowfn", daemon=True)
         thread.start()
         if not self.over:
             self.threads.append(thread)
@@ -223,7 +211,7 @@ def release() -> None:
     join(leave())
 
 
-def leave() -> list[PoolThread]:
+def leave() -> list[threading.Thread]:
     """`release`, for a caller who will wait in its own way for the threads that now end."""
     global _is_lingering, _left, _users
     with _lock:
@@ -239,7 +227,7 @@ def leave() -> list[PoolThread]:
     return pool.end()
 
 
-def join(threads: list[PoolThread]) -> None:
+def join(threads: list[threading.Thread]) -> None:
     for thread in threads:
         thread.join(LONGEST_JOIN)
 

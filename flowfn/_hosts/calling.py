@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate
 
@@ -16,8 +17,6 @@ from flowfn._model.tracebacks import trim
 from flowfn._model.typevars import P, T
 
 Operation = Callable[Concatenate[Host, P], Coroutine[Any, Any, T]]
-
-_TURNS_TO_EXIT = 3  # A finished thread needs the GIL once more, which each turn of a loop gives up.
 
 
 class Raised(Exception):
@@ -53,15 +52,11 @@ async def awaiting(operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwa
     raise error
 
 
-async def _join_on_loop(threads: list[background.PoolThread]) -> None:
-    """Let the loop turn while they finish their jobs."""
-    host = running_host()
-    for thread in threads:
-        await host.wait(thread.finished, background.LONGEST_JOIN)
-    for _ in range(_TURNS_TO_EXIT):
-        if any(thread.is_alive() for thread in threads):
-            await host.wait(Signal(), 0)
-    background.join([thread for thread in threads if thread.finished.is_set])
+async def _join_on_loop(threads: list[threading.Thread]) -> None:
+    """Let the loop turn meanwhile. This sets no timer, as the loop's clock may be a fake one."""
+    give_up = time.monotonic() + background.LONGEST_JOIN
+    while any(thread.is_alive() for thread in threads) and time.monotonic() < give_up:
+        await running_host().wait(Signal(), 0)
 
 
 def in_background(job: Callable[[], T]) -> Pending[T]:

@@ -8,6 +8,7 @@ from contextlib import nullcontext
 
 import anyio
 import pytest
+import trio.testing
 
 from flowfn import InMemorySaver, entrypoint, task
 from flowfn._concurrency import background
@@ -109,3 +110,19 @@ def test_a_loop_goes_on_turning_while_its_run_waits_for_them_to_end(monkeypatch,
     turning = None
     on_loop(loop, main)
     assert seen == [True]
+
+
+def test_a_loops_fake_clock_stands_still_while_its_run_waits_for_them_to_end(monkeypatch):
+    monkeypatch.setattr(background, "LONGEST_JOIN", 0.05)
+    clock, has_returned, stuck = trio.testing.MockClock(autojump_threshold=0), threading.Event(), []
+
+    @entrypoint
+    async def flow():
+        background.submit(lambda: has_returned.wait(PATIENCE))
+        stuck.extend(our_threads())
+
+    trio.run(flow, clock=clock)
+    has_returned.set()
+    for thread in stuck:
+        thread.join(PATIENCE)
+    assert clock.current_time() == 0

@@ -15,6 +15,7 @@ from dataclasses import replace
 from functools import partial
 
 from flowfn import continue_as_new, entrypoint, interrupt, receive, task
+from flowfn._concurrency import background
 from tests.savers import servers
 from tests.trials.processes import Tally, main, new_id, open_saver
 
@@ -43,11 +44,13 @@ class Meter:
 
 @contextmanager
 def measuring(meter):
+    background.hold()  # A loop polls for the threads' end, as often as the scheduler makes it.
     meter.start()
     try:
         yield
     finally:
         meter.stop()
+        background.release()
 
 
 def write(saver, transaction):
