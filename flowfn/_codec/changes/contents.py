@@ -32,23 +32,23 @@ _TABLE = struct.Struct("<625I")  # A Mersenne Twister's words, and its position 
 def changed_spans(old: bytes, new: bytes) -> list[list[Any]]:
     """The offsets and bytes that make `old` into `new`, once it is cut to that length."""
     spans: list[list[int]] = []
-
-    def search(start: int, end: int) -> None:
-        if old[start:end] == new[start:end]:
-            return
-        if end - start > _BLOCK and start < len(old):
-            step = max((end - start) // _FAN, _BLOCK)
-            for at in range(start, end, step):
-                search(at, min(at + step, end))
-        elif spans and spans[-1][1] == start:
-            spans[-1][1] = end
-        else:
-            spans.append([start, end])
-
     shared = min(len(old), len(new))
-    search(0, shared)
-    search(shared, len(new))
+    _add_spans(spans, old, new, 0, shared)
+    _add_spans(spans, old, new, shared, len(new))
     return [[start, new[start:end]] for start, end in spans]
+
+
+def _add_spans(spans: list[list[int]], old: bytes, new: bytes, start: int, end: int) -> None:
+    if old[start:end] == new[start:end]:
+        return
+    if end - start > _BLOCK and start < len(old):
+        step = max((end - start) // _FAN, _BLOCK)
+        for at in range(start, end, step):
+            _add_spans(spans, old, new, at, min(at + step, end))
+    elif spans and spans[-1][1] == start:
+        spans[-1][1] = end
+    else:
+        spans.append([start, end])
 
 
 class Bytes(Content):

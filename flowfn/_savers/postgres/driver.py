@@ -80,30 +80,30 @@ class Postgres(Saver):
             self._name = os.urandom(12).hex()
 
     def use(self, work: Transaction[T], *, writing: bool) -> T:
-        def run(session: Session, is_first_try: bool = True) -> T:
-            try:
-                # The check of a lease changes nothing, but must not see the past.
-                if writing and is_read_only(session.raw):
-                    raise psycopg.errors.ReadOnlySqlTransaction("the server is read-only")
-                tables = session.tables or run_now(self._set_up(session))
-                if writing and not self._is_migrated:
-                    run_now(
-                        self._migrate(self._begin, self._alter, Tables(self._unprepared(session)))
-                    )
-                return run_now(work(tables))
-            except psycopg.errors.ReadOnlySqlTransaction:
-                session.raw.close()  # So that the next try can reach the new primary.
-                raise
-            except psycopg.Error as fault:
-                # A statement that was prepared before a table changed could fail for ever.
-                if not self.is_transient(fault) and (prepared := Prepared.on(session.raw)):
-                    with suppress(psycopg.Error):
-                        prepared.forget(session.raw)
-                if not (is_first_try and is_outdated(fault)):
-                    raise
-            return run(session, is_first_try=False)
+        return self._connections.lend(partial(self._run, work, writing), writing=writing)
 
-        return self._connections.lend(run, writing=writing)
+    def _run(
+        self, work: Transaction[T], writing: bool, session: Session, is_first_try: bool = True
+    ) -> T:
+        try:
+            # The check of a lease changes nothing, but must not see the past.
+            if writing and is_read_only(session.raw):
+                raise psycopg.errors.ReadOnlySqlTransaction("the server is read-only")
+            tables = session.tables or run_now(self._set_up(session))
+            if writing and not self._is_migrated:
+                run_now(self._migrate(self._begin, self._alter, Tables(self._unprepared(session))))
+            return run_now(work(tables))
+        except psycopg.errors.ReadOnlySqlTransaction:
+            session.raw.close()  # So that the next try can reach the new primary.
+            raise
+        except psycopg.Error as fault:
+            # A statement that was prepared before a table changed could fail for ever.
+            if not self.is_transient(fault) and (prepared := Prepared.on(session.raw)):
+                with suppress(psycopg.Error):
+                    prepared.forget(session.raw)
+            if not (is_first_try and is_outdated(fault)):
+                raise
+        return self._run(work, writing, session, is_first_try=False)
 
     def write_apart(self, transaction: Transaction[None]) -> None:
         """Try once to write beside the queue, so that a refusal fails nobody else's write."""
