@@ -110,6 +110,7 @@ class ArgumentReading(Protocol):
     def compare(self, entry: Entry) -> None: ...
     def restore(self, entry: Entry, ending: Ending) -> Ending: ...
     def review(self, ending: Ending) -> None: ...
+    def close(self) -> None: ...
 
 
 class ArgumentChanges(Protocol):
@@ -221,6 +222,8 @@ class Step(Signal):
         if state not in TRANSITIONS[self.state]:
             raise AssertionError(f"{self.about()} cannot go from {self.state!r} to {state!r}.")
         self.state = state
+        if state is SETTLED and self.reading is not None:
+            self.reading.close()
 
     # What it is
 

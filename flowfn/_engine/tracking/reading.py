@@ -325,6 +325,10 @@ class Reading(ContentReader):
             step.note("touched", touched)
             self._touch(touched)
 
+    def close(self) -> None:
+        """Break the cycle with its step, which would keep the arguments until a collection."""
+        del self._step
+
     def _changed_parts(self, passed: Passed) -> list[str]:
         obj, entry = passed.obj, passed.entry
         try:
