@@ -19,6 +19,7 @@ from flowfn import (
     task,
 )
 from flowfn._engine.scope import Scope, current_scope
+from flowfn._engine.undoing.guard import RollbackGuard
 from flowfn.graph import START, StateGraph
 from tests.api.test_rollback import Agency, Declined, from_outside
 from tests.trials.processes import wait_until
@@ -314,7 +315,12 @@ def test_a_cancel_undoes_a_child_that_is_the_first_step_of_its_block(saver, agen
 
 
 @pytest.mark.parametrize("is_quick", [False, True])
-def test_a_child_that_is_spawned_just_after_a_cancel_is_stopped_or_undone(saver, agency, is_quick):
+def test_a_child_that_is_spawned_just_after_a_cancel_is_stopped_or_undone(
+    saver, agency, is_quick, monkeypatch
+):
+    """An attempt that heard of the cancel first, by a poll or by the step, would start no child."""
+    monkeypatch.setattr(RollbackGuard, "poll", lambda self: None)
+
     @entrypoint(checkpointer=saver)
     def child():
         return agency.book("b").result()
@@ -324,11 +330,14 @@ def test_a_child_that_is_spawned_just_after_a_cancel_is_stopped_or_undone(saver,
         with rollback() as undo:
             undo(agency.release, agency.book("a").result())
             from_outside(between.pop(0))()
-            undo(agency.release, child.spawn().result())
+            with current_scope.get().attempt.lock:
+                spawned = child.spawn()
+            undo(agency.release, spawned.result())
 
     thread = parent.thread("t")
     between = [thread.cancel, lambda: is_quick and work(child)]
     thread.enqueue()
     work(parent)
     assert thread.outcome().status == "cancelled"
+    assert statuses_of_children(thread) == ["done" if is_quick else "cancelled"]
     assert str(agency) == ("+a +b -b -a" if is_quick else "+a -a")
